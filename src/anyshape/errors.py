@@ -1,0 +1,69 @@
+"""The errors that anyshape raises. Each is also catchable as what eager PyTorch raises in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anyshape.source import SourceLine, user_line
+
+
+class Error(Exception):
+    """Names the user's line, the cause and, where there is one, the fix."""
+
+    def __init__(
+        self, cause: str, *, at: SourceLine | None = None, because: Sequence[str] = (), fix: str | None = None
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.at = at or user_line()
+        self.because = tuple(because)
+        self.fix = fix
+
+    def __str__(self) -> str:
+        lines = [f"{self.at}: {self.cause}" if self.at else self.cause]
+        if self.at and self.at.text:
+            lines.append(f"    {self.at.text}")
+        lines += [f"  {reason}" for reason in self.because]
+        if self.fix:
+            lines.append(f"  fix: {self.fix}")
+        return "\n".join(lines)
+
+
+class ShapeError(Error, RuntimeError, ValueError):
+    """Sizes or ranks that an operator cannot accept."""
+
+
+class OutOfRangeError(ShapeError, IndexError):
+    """An index or a dimension beyond the end of what it selects from."""
+
+
+class DTypeError(Error, RuntimeError, TypeError):
+    """An element type that an operator cannot accept."""
+
+
+class ArgumentError(Error, RuntimeError, TypeError, ValueError):
+    """A missing, unknown, mistyped or invalid argument."""
+
+
+class DivisionByZeroError(Error, RuntimeError, ZeroDivisionError):
+    """An integer division by zero."""
+
+
+class OutOfMemoryError(Error, RuntimeError, MemoryError):
+    """A call needs more memory than can be allocated."""
+
+
+class SchemaError(Error, RuntimeError, ValueError):
+    """A malformed operator schema, or a definition that conflicts with another."""
+
+
+class DataDependentError(Error, RuntimeError):
+    """Python asked for a value that only the data of a tensor can give, while it was being traced."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """Valid code that anyshape cannot compile."""
+
+
+class SettingError(Error, ValueError):
+    """An environment variable with a value that makes no sense."""

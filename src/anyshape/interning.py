@@ -1,0 +1,25 @@
+"""One object for each distinct value, so that equality is identity."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+
+_objects: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def intern(make: Callable[..., T], *parts: Hashable) -> T:
+    """The one live result of `make(*parts)`."""
+    key = (make, parts)
+    found = _objects.get(key)
+    if found is None:
+        with _lock:
+            found = _objects.get(key)
+            if found is None:
+                found = _objects[key] = make(*parts)
+    return found

@@ -1,0 +1,56 @@
+"""What the environment says about how to run."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from anyshape.errors import SettingError
+
+MAX_THREADS = 1024
+
+
+def thread_count() -> int:
+    """`ANYSHAPE_NUM_THREADS` if set, else the CPUs that this process may use."""
+    text = os.environ.get("ANYSHAPE_NUM_THREADS", "").strip()
+    if text:
+        if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+            raise SettingError(f"ANYSHAPE_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
+        return int(text)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Rounded down: threads that spin past the quota get the whole group throttled.
+    return max(1, int(min(allowed, cpu_quota())))
+
+
+def cpu_target() -> str | None:
+    """The instruction set that `ANYSHAPE_CPU_TARGET` asks for in place of the host's best."""
+    return os.environ.get("ANYSHAPE_CPU_TARGET", "").strip().lower() or None
+
+
+def cpu_quota(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU limit, in cores, on this process's control group or any group above it."""
+    return min(map(_quota_of, _control_groups(mount, membership)), default=math.inf)
+
+
+def _control_groups(mount: Path, membership: Path) -> Iterator[Path]:
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):  # Version 2 names no controllers.
+            group = Path(path.lstrip("/"))
+            yield from (mount / controllers / level for level in (group, *group.parents))
+
+
+def _quota_of(group: Path) -> float:
+    fields = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+    if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
+        return int(fields[0]) / int(fields[1])
+    return math.inf  # No file, "max" or -1.
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,52 @@
+"""Comparisons that the tests share. The oracle is always eager PyTorch or NumPy."""
+
+import numpy as np
+import torch
+
+import anyshape
+
+# Relative and absolute, for elements of size near one.
+TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+def as_numpy(x):
+    if isinstance(x, torch.Tensor):
+        x = x.detach()
+        if x.dtype is torch.bfloat16:
+            return x.view(torch.int16).numpy().view(anyshape.bfloat16.numpy)
+    return np.asarray(x)
+
+
+def relative_error(actual, expected):
+    actual, expected = (as_numpy(x).astype(np.float64) for x in (actual, expected))
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_close(actual, expected):
+    """The same structure, shapes and dtypes. Integers are equal, floats are close, and NaN matches NaN."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        actual, expected = list(actual.values()), list(expected.values())
+    if isinstance(expected, tuple | list):
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_close(got, wanted)
+    elif isinstance(expected, torch.Tensor | anyshape.Tensor | np.ndarray | np.generic):
+        got, wanted = as_numpy(actual), as_numpy(expected)
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if tolerance := TOLERANCES.get(wanted.dtype.name):
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol=tolerance, atol=tolerance)
+        else:
+            np.testing.assert_array_equal(got, wanted)
+    else:
+        assert type(actual) is type(expected) and actual == expected
+
+
+def assert_matches_eager(function, calls, programs=1):
+    """Compiles once, makes each call, and returns the compiled function."""
+    fast = anyshape.compile(function)
+    with torch.no_grad():
+        for args in calls:
+            assert_close(fast(*args), function(*args))
+    assert (len(fast.programs), fast.eager_calls) == (programs, 0), fast.programs
+    return fast
