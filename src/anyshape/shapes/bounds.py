@@ -1,0 +1,115 @@
+"""Sound bounds on sizes. An unbounded end is an infinite float; every finite end is an int."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import TypeAlias
+
+from anyshape.shapes.expr import Atom, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear
+from anyshape.shapes.polynomial_division import divide
+
+Range: TypeAlias = tuple[float, float]
+# Ranges that are known to hold beyond those the symbols were born with. Hashable, so that answers are cached.
+Narrowed: TypeAlias = frozenset[tuple[Symbol, Range]]
+
+_NONE: Narrowed = frozenset()
+_ELIMINATIONS = 8  # Each min or max may double the work.
+
+
+def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
+    return lower_bound(size, narrowed), -lower_bound(size * -1, narrowed)
+
+
+def is_nonnegative(size: Size) -> bool:
+    return lower_bound(size) >= 0
+
+
+def lies_below(size: Size, limit: Size) -> bool:
+    """Whether `0 <= size < limit` is certain."""
+    return is_nonnegative(size) and is_nonnegative(limit - size - 1)
+
+
+@lru_cache(maxsize=1 << 14)
+def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATIONS) -> float:
+    """Intervals forget that `n` and `min(n, 4)` move together, so atoms are also eliminated one at a time."""
+    if isinstance(size, int):
+        return size
+    best = _interval(size, narrowed)[0]
+    related = [atom for atom in factors_of(size) if not isinstance(atom, Symbol) or atom.extent is not None]
+    if fuel and related:
+        # Outermost first: its operands may cancel against the other terms.
+        atom = max(related, key=lambda atom: (bool(atom.operands), len(atom.text)))
+        if parts := split_linear(size, atom):
+            best = max(best, _eliminate(atom, *parts, narrowed, fuel - 1))
+    return best
+
+
+def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: int) -> float:
+    """A lower bound of `scale*atom + rest` that no longer treats the atom as independent."""
+
+    def lowest(size: Size) -> float:
+        return lower_bound(size, narrowed, fuel)
+
+    def between(factor: Size, low: Size, high: Size, offset: Size) -> list[Size]:
+        """The ends at which `factor*x + offset` may be least, for x in [low, high]."""
+        least, most = _interval(factor, narrowed)
+        return [factor * end + offset for end in ([low] if least >= 0 else [high] if most <= 0 else [low, high])]
+
+    if isinstance(atom, Symbol) and atom.extent is not None:
+        return min(map(lowest, between(scale, 0, atom.extent - 1, rest)))
+    if isinstance(atom, Extremum):
+        least, most = _interval(scale, narrowed)
+        above_both = least >= 0 if atom.is_max else most <= 0
+        return (max if above_both else min)(lowest(scale * operand + rest) for operand in atom.operands)
+    if isinstance(atom, FloorDiv) and lowest(atom.operands[1]) >= 0:
+        numerator, divisor = atom.operands
+        low = numerator - divisor + 1  # divisor*atom lies in [low, numerator].
+        multiple, remainder = divide(scale, divisor)
+        if remainder == 0:
+            return min(map(lowest, between(multiple, low, numerator, rest)))
+        magnified = between(scale, low, numerator, rest * divisor)
+        if isinstance(divisor, int):
+            return -_floor_divide(-min(map(lowest, magnified)), divisor)
+        if all(lowest(end + divisor - 1) >= 0 for end in magnified):
+            return 0
+    return -math.inf
+
+
+def _interval(size: Size, narrowed: Narrowed) -> Range:
+    if isinstance(size, int):
+        return size, size
+    low: float = 0
+    high: float = 0
+    for monomial, c in size.terms:
+        ends: Range = (c, c)
+        for atom in monomial:
+            corners = [a * b if a and b else 0 for a in ends for b in _atom_range(atom, narrowed)]
+            ends = min(corners), max(corners)
+        low, high = low + ends[0], high + ends[1]
+    return low, high
+
+
+@lru_cache(maxsize=1 << 12)
+def _atom_range(atom: Atom, narrowed: Narrowed) -> Range:
+    if isinstance(atom, Symbol):
+        return dict(narrowed).get(atom, (atom.low, atom.high))
+    (low, high), (other_low, other_high) = (bounds(operand, narrowed) for operand in atom.operands)
+    if isinstance(atom, Extremum):
+        pick = max if atom.is_max else min
+        return pick(low, other_low), pick(high, other_high)
+    if other_low < 0:
+        magnitude = max(abs(low), abs(high))
+        return -magnitude, magnitude
+    smallest, largest = max(other_low, 1), max(other_high, 1)
+    return _floor_divide(low, largest if low >= 0 else smallest), _floor_divide(
+        high, smallest if high >= 0 else largest
+    )
+
+
+def _floor_divide(numerator: float, divisor: float) -> float:
+    if abs(numerator) == math.inf:
+        return numerator
+    if divisor == math.inf:
+        return 0 if numerator >= 0 else -1
+    return numerator // divisor

@@ -1,0 +1,136 @@
+"""Conditions on sizes. One that the sizes' own ranges decide is a plain `bool`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from anyshape.shapes.bounds import Narrowed, bounds
+from anyshape.shapes.expr import Expr, Size, Symbol, evaluate, from_terms
+
+Relation: TypeAlias = Literal["==", "!=", ">="]
+_TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
+
+
+class _Undecided:
+    def __bool__(self) -> bool:
+        raise TypeError(f"`{self}` is undecided: ask with known(), assume(), guard() or require()")
+
+
+@dataclass(frozen=True)
+class Comparison(_Undecided):
+    """`difference <relation> 0`"""
+
+    difference: Expr
+    relation: Relation
+
+    def __str__(self) -> str:
+        left = from_terms(term for term in self.difference.terms if term[1] > 0)
+        right = left - self.difference
+        if isinstance(left, int):
+            return f"{right} {'<=' if self.relation == '>=' else self.relation} {left}"
+        return f"{left} {self.relation} {right}"
+
+
+@dataclass(frozen=True)
+class Junction(_Undecided):
+    needs_all: bool
+    parts: tuple[Comparison | Junction, ...]
+
+    def __str__(self) -> str:
+        texts = (f"({part})" if isinstance(part, Junction) else str(part) for part in self.parts)
+        return (" and " if self.needs_all else " or ").join(texts)
+
+
+Condition: TypeAlias = bool | Comparison | Junction
+
+
+def eq(left: Size, right: Size) -> Condition:
+    return left is right or compare(left - right, "==")
+
+
+def ne(left: Size, right: Size) -> Condition:
+    return compare(left - right, "!=")
+
+
+def ge(left: Size, right: Size) -> Condition:
+    return compare(left - right, ">=")
+
+
+def gt(left: Size, right: Size) -> Condition:
+    return compare(left - right - 1, ">=")
+
+
+def le(left: Size, right: Size) -> Condition:
+    return ge(right, left)
+
+
+def lt(left: Size, right: Size) -> Condition:
+    return gt(right, left)
+
+
+def compare(difference: Size, relation: Relation, narrowed: Narrowed = frozenset()) -> Condition:
+    if isinstance(difference, int):
+        return _TESTS[relation](difference, 0)
+    scale = math.gcd(*(c for monomial, c in difference.terms if monomial))
+    if relation != ">=":
+        if any(c % scale for _, c in difference.terms):
+            return relation == "!="
+        scale = scale if difference.terms[0][1] > 0 else -scale
+    reduced = from_terms((monomial, c // scale) for monomial, c in difference.terms)
+    assert isinstance(reduced, Expr)
+    low, high = bounds(reduced, narrowed)
+    if relation == ">=":
+        if low >= 0 or high < 0:
+            return low >= 0
+    elif low > 0 or high < 0 or low == high:
+        return (low == high == 0) == (relation == "==")
+    return Comparison(reduced, relation)
+
+
+def all_of(*conditions: Condition) -> Condition:
+    return _join(True, conditions)
+
+
+def any_of(*conditions: Condition) -> Condition:
+    return _join(False, conditions)
+
+
+def negate(condition: Condition) -> Condition:
+    if isinstance(condition, bool):
+        return not condition
+    if isinstance(condition, Junction):
+        return _join(not condition.needs_all, tuple(map(negate, condition.parts)))
+    if condition.relation == ">=":
+        return lt(condition.difference, 0)
+    return Comparison(condition.difference, "!=" if condition.relation == "==" else "==")
+
+
+def map_comparisons(condition: Condition, replace: Callable[[Comparison], Condition]) -> Condition:
+    if isinstance(condition, Junction):
+        return _join(condition.needs_all, tuple(map_comparisons(part, replace) for part in condition.parts))
+    return condition if isinstance(condition, bool) else replace(condition)
+
+
+def comparisons_of(condition: Condition) -> Iterator[Comparison]:
+    if isinstance(condition, Junction):
+        for part in condition.parts:
+            yield from comparisons_of(part)
+    elif isinstance(condition, Comparison):
+        yield condition
+
+
+def holds(condition: Condition, values: Mapping[Symbol, int]) -> bool:
+    return map_comparisons(condition, lambda c: compare(evaluate(c.difference, values), c.relation)) is True
+
+
+def _join(needs_all: bool, conditions: tuple[Condition, ...]) -> Condition:
+    if any(condition is (not needs_all) for condition in conditions):
+        return not needs_all
+    parts = tuple(dict.fromkeys(condition for condition in conditions if not isinstance(condition, bool)))
+    if not parts:
+        return needs_all
+    return parts[0] if len(parts) == 1 else Junction(needs_all, parts)

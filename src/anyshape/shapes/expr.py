@@ -1,0 +1,221 @@
+"""Symbolic sizes: integer polynomials over atoms, in one canonical, interned form.
+
+A constant is always a plain `int`, so code written for sizes runs on concrete ones at no cost.
+`==` on an `Expr` asks whether two expressions are the same one; to ask about their values, use `conditions`.
+There is no modulo atom: `a % b` is `a - b*(a//b)`, so a split index recombines by plain cancellation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from anyshape.interning import intern
+
+Size: TypeAlias = "int | Expr"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+
+class Expr:
+    """A sum of terms that is not a constant."""
+
+    __slots__ = ("__weakref__", "symbols", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for monomial, _ in terms for a in monomial))
+
+    def __add__(self, other: Size) -> Size:
+        return from_terms((*self.terms, *terms_of(other))) if other != 0 else self
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self if other == 1 else from_terms((monomial, c * other) for monomial, c in self.terms)
+        return from_terms((tuple(sorted(m + n, key=_text)), c * d) for m, c in self.terms for n, d in other.terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return self * -1 + other
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the size {self} has no truth value: compare it through anyshape.shapes")
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, c in sorted(self.terms, key=lambda term: term[1] < 0):
+            factors = [f"({a})" if isinstance(a, FloorDiv) and (c != 1 or monomial[1:]) else a.text for a in monomial]
+            if abs(c) != 1 or not monomial:
+                factors.insert(0, str(abs(c)))
+            text += (" - " if c < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+class Atom(Expr):
+    """A factor that polynomial arithmetic cannot look into."""
+
+    __slots__ = ("operands", "text")
+
+    def __init__(self, text: str, *operands: Size) -> None:
+        self.text = text
+        self.operands = operands
+        self.terms = (((self,), 1),)
+        self.symbols = symbols_of(*operands)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Symbol(Atom):
+    """An unknown in `[low, high]`. A loop index also lies below its `extent`, which may be symbolic."""
+
+    __slots__ = ("extent", "high", "low")
+
+    def __init__(self, name: str, low: float, high: float, extent: Size | None) -> None:
+        super().__init__(name)
+        self.low, self.high, self.extent = low, high, extent
+        self.symbols = frozenset({self})
+
+
+class FloorDiv(Atom):
+    """Rounds as Python does. Whoever divides must see to it that the divisor is not zero."""
+
+    __slots__ = ()
+
+    def __init__(self, numerator: Size, divisor: Size) -> None:
+        super().__init__(f"{_grouped(numerator)}//{_grouped(divisor)}", numerator, divisor)
+
+
+class Extremum(Atom):
+    __slots__ = ("is_max",)
+
+    def __init__(self, is_max: bool, left: Size, right: Size) -> None:
+        super().__init__(f"{'max' if is_max else 'min'}({left}, {right})", left, right)
+        self.is_max = is_max
+
+
+def symbol(name: str, low: float = 0, high: float = math.inf) -> Symbol:
+    return intern(Symbol, name, low, high, None)
+
+
+def loop_index(name: str, extent: Size) -> Symbol:
+    return intern(Symbol, name, 0, max(extent - 1, 0) if isinstance(extent, int) else math.inf, extent)
+
+
+def extent_of(index: Symbol) -> Size:
+    assert index.extent is not None, f"{index} is not a loop index"
+    return index.extent
+
+
+def terms_of(size: Size) -> Terms:
+    if isinstance(size, int):
+        return (((), size),) if size else ()
+    return size.terms
+
+
+def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    """The canonical sum of terms whose monomials are already sorted."""
+    sums: dict[Monomial, int] = {}
+    for monomial, c in terms:
+        sums[monomial] = sums.get(monomial, 0) + c
+    kept = [term for term in sums.items() if term[1]]
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        monomial, c = kept[0]
+        if not monomial:
+            return c
+        if c == 1 and len(monomial) == 1:
+            return monomial[0]
+    else:
+        kept.sort(key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))
+    return intern(Expr, tuple(kept))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return from_terms(term for size in sizes for term in terms_of(size))
+
+
+def symbols_of(*sizes: Size) -> frozenset[Symbol]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+
+
+def factors_of(size: Size) -> list[Atom]:
+    """The distinct atoms that the terms multiply, without looking inside them."""
+    return list(dict.fromkeys(atom for monomial, _ in terms_of(size) for atom in monomial))
+
+
+def atoms_of(size: Size) -> Iterator[Atom]:
+    """Every atom, nested ones too."""
+    for atom in factors_of(size):
+        yield atom
+        for operand in atom.operands:
+            yield from atoms_of(operand)
+
+
+def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:
+    """`(a, b)` such that `size == a*atom + b` and neither has `atom` as a factor; None if it is squared."""
+    scaled, rest = [], []
+    for monomial, c in terms_of(size):
+        others = tuple(factor for factor in monomial if factor is not atom)
+        if len(others) == len(monomial):
+            rest.append((monomial, c))
+        elif len(others) == len(monomial) - 1:
+            scaled.append((others, c))
+        else:
+            return None
+    return from_terms(scaled), from_terms(rest)
+
+
+def stride_of(size: Size, index: Symbol) -> Size | None:
+    """How far `size` moves when `index` grows by one, or None if that depends on `index`."""
+    if isinstance(size, int) or index not in size.symbols:
+        return 0
+    parts = split_linear(size, index)
+    return None if parts is None or index in symbols_of(*parts) else parts[0]
+
+
+def map_factors(size: Size, replace: Callable[[Atom], Size]) -> Size:
+    if isinstance(size, int):
+        return size
+    replaced = {atom: replace(atom) for atom in factors_of(size)}
+    if all(new is old for old, new in replaced.items()):
+        return size
+    return total(product(replaced[atom] for atom in monomial) * c for monomial, c in size.terms)
+
+
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    if isinstance(size, int):
+        return size
+    if isinstance(size, Symbol):
+        return values[size]
+    if isinstance(size, Atom):
+        left, right = (evaluate(operand, values) for operand in size.operands)
+        if isinstance(size, Extremum):
+            return max(left, right) if size.is_max else min(left, right)
+        return left // right
+    return sum(c * math.prod(evaluate(atom, values) for atom in monomial) for monomial, c in size.terms)
+
+
+def _text(atom: Atom) -> str:
+    return atom.text
+
+
+def _grouped(size: Size) -> str:
+    return str(size) if isinstance(size, int | Symbol | Extremum) else f"({size})"
