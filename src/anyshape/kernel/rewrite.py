@@ -1,0 +1,71 @@
+"""Substituting indices and buffers throughout a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+from anyshape.kernel import build
+from anyshape.kernel.loops import Store
+from anyshape.kernel.scalar import Apply, Branch, Buffer, IndexValue, Indirect, Load, Reduce, Scalar
+from anyshape.shapes import Expr, Size, Symbol, extent_of
+from anyshape.shapes.algebra import rewrite
+from anyshape.shapes.expr import Atom
+
+T = TypeVar("T")
+
+
+class Rewriter:
+    """`relocate(buffer, offset)` gives the new place of each load and store, after `indices` are substituted."""
+
+    def __init__(
+        self,
+        indices: Mapping[Symbol, Size] | None = None,
+        relocate: Callable[[Buffer, Size], tuple[Buffer, Size]] = lambda buffer, offset: (buffer, offset),
+    ) -> None:
+        self._indices = indices or {}
+        self._relocate = relocate
+        self._done: dict[Scalar, Scalar] = {}
+
+    def __call__(self, item: T) -> T:
+        return self._visit(item)
+
+    def _visit(self, item: Any) -> Any:
+        if isinstance(item, Scalar):
+            if item not in self._done:
+                self._done[item] = self._scalar(item)
+            return self._done[item]
+        if isinstance(item, Expr):
+            return rewrite(item, self._atom)
+        if isinstance(item, tuple):
+            return tuple(map(self._visit, item))
+        if isinstance(item, Buffer):
+            return self._relocate(item, 0)[0]
+        if isinstance(item, Store):
+            return Store(*self._relocate(item.buffer, self._visit(item.offset)), self._visit(item.value))
+        if is_dataclass(item) and not isinstance(item, type):
+            return replace(item, **{field.name: self._visit(getattr(item, field.name)) for field in fields(item)})
+        return item
+
+    def _atom(self, atom: Atom) -> Size:
+        if isinstance(atom, Indirect):
+            return build.as_index(self._visit(atom.value), extent_of(atom))
+        return self._indices.get(atom, atom) if isinstance(atom, Symbol) else atom
+
+    def _scalar(self, scalar: Scalar) -> Scalar:
+        if isinstance(scalar, Load):
+            return build.load(*self._relocate(scalar.buffer, self._visit(scalar.offset)))
+        if isinstance(scalar, IndexValue):
+            return build.index_value(self._visit(scalar.size))
+        operands = self._visit(scalar.operands)
+        if operands == scalar.operands:
+            return scalar
+        if isinstance(scalar, Reduce):
+            return build.reduce(scalar.function, scalar.indices, *operands)
+        if isinstance(scalar, Branch):
+            return build.branch(*operands)
+        assert isinstance(scalar, Apply)
+        if scalar.function == "cast":
+            return build.cast(operands[0], scalar.dtype)
+        return build.select(*operands) if scalar.function == "select" else build.apply(scalar.function, *operands)

@@ -1,0 +1,236 @@
+"""Pointwise operators that are made of other pointwise operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from anyshape.dispatch import Operator
+from anyshape.errors import ArgumentError, DivisionByZeroError, DTypeError, UnsupportedError
+from anyshape.ops import pointwise
+from anyshape.ops.checks import CheckDivisor
+from anyshape.ops.creation import filled, positions
+from anyshape.ops.definition import composite
+from anyshape.ops.pointwise import Convert, convert, maximum, minimum, mul, where
+from anyshape.ops.rules import require_floating
+from anyshape.shapes import Size, ne, require
+from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
+
+
+def in_floats(x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
+    """Evaluates a formula of several steps at full precision, and rounds once."""
+    dtype = x.dtype if x.dtype.is_floating_point else DEFAULT_FLOAT
+    return convert(formula(convert(x, dtype.arithmetic)), dtype)
+
+
+def _scaled(x: Any, other: Any, alpha: Any) -> tuple[Any, Any]:
+    if alpha == 1:
+        return x, other
+    dtype = result_type((x, other))
+    if isinstance(alpha, float) and not dtype.is_floating_point:
+        raise DTypeError(f"alpha cannot be a float for {dtype} tensors")
+    return x, mul(convert(other, dtype) if isinstance(other, Tensor) else filled((), other, dtype), alpha)
+
+
+@composite("anyshape::add(Tensor x, Tensor other, *, Scalar alpha=1) -> Tensor", numbers_as_tensors=True)
+def add(x: Any, other: Any, alpha: Any) -> Tensor:
+    return pointwise.add(*_scaled(x, other, alpha))
+
+
+@composite("anyshape::sub(Tensor x, Tensor other, *, Scalar alpha=1) -> Tensor", numbers_as_tensors=True)
+def sub(x: Any, other: Any, alpha: Any) -> Tensor:
+    return pointwise.sub(*_scaled(x, other, alpha))
+
+
+def _checked_division(divide: Operator) -> Callable[[Any, Any], Tensor]:
+    def kernel(x: Any, divisor: Any) -> Tensor:
+        result = divide(x, divisor)
+        if not result.dtype.is_floating_point:
+            if isinstance(divisor, Tensor):
+                CheckDivisor.operator(convert(divisor, result.dtype).expand(result.sizes))
+            else:
+                require(ne(divisor, 0), "integer division by zero", error=DivisionByZeroError)
+        return result
+
+    return kernel
+
+
+_BINARY = "(Tensor x, Tensor other) -> Tensor"
+floor_divide = composite(f"anyshape::floor_divide{_BINARY}", True)(_checked_division(pointwise.floored_quotient))
+remainder = composite(f"anyshape::remainder{_BINARY}", True)(_checked_division(pointwise.floored_rest))
+fmod = composite(f"anyshape::fmod{_BINARY}", True)(_checked_division(pointwise.truncated_rest))
+_DIVISIONS: dict[str | None, Callable[[Any, Any], Tensor]] = {
+    None: pointwise.div,
+    "floor": floor_divide,
+    "trunc": _checked_division(pointwise.truncated_quotient),
+}
+
+
+@composite("anyshape::div(Tensor x, Tensor other, *, str? rounding_mode=None) -> Tensor", numbers_as_tensors=True)
+def div(x: Any, other: Any, rounding_mode: str | None) -> Tensor:
+    if rounding_mode not in _DIVISIONS:
+        raise ArgumentError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return _DIVISIONS[rounding_mode](x, other)
+
+
+_CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    0.5: pointwise.sqrt,
+    -0.5: lambda x: 1 / pointwise.sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+@composite("anyshape::pow(Tensor x, Tensor exponent) -> Tensor", numbers_as_tensors=True)
+def power(x: Any, exponent: Any) -> Tensor:
+    dtype = result_type((x, exponent))
+    by_number = isinstance(x, Tensor) and isinstance(exponent, int | float)
+    if dtype.is_floating_point:
+        cheap = _CHEAP_POWERS.get(exponent) if by_number else None
+        return in_floats(x, cheap) if cheap else pointwise.power(x, exponent)
+    if not by_number:
+        raise UnsupportedError("the operator pow is not supported for integers with an exponent that is not a constant")
+    require(exponent >= 0, "an integer cannot be raised to the negative power {}", exponent, error=ArgumentError)
+    squares = [convert(x, dtype)]
+    while len(squares) < exponent.bit_length():
+        squares.append(squares[-1] * squares[-1])
+    return reduce(mul, [square for bit, square in enumerate(squares) if exponent >> bit & 1], filled(x.sizes, 1, dtype))
+
+
+@composite("anyshape::square(Tensor x) -> Tensor")
+def square(x: Tensor) -> Tensor:
+    return power(x, 2)
+
+
+@composite("anyshape::rsqrt(Tensor x) -> Tensor")
+def rsqrt(x: Tensor) -> Tensor:
+    return power(x, -0.5)
+
+
+@composite("anyshape::reciprocal(Tensor x) -> Tensor")
+def reciprocal(x: Tensor) -> Tensor:
+    return pointwise.div(1, x)
+
+
+@composite("anyshape::log2(Tensor x) -> Tensor")
+def log2(x: Tensor) -> Tensor:
+    # In float64, so that a power of two gives a whole number.
+    return in_floats(x, lambda x: pointwise.log(convert(x, DType.float64)) / math.log(2))
+
+
+@composite("anyshape::sign(Tensor x) -> Tensor")
+def sign(x: Tensor) -> Tensor:
+    return x.clone() if x.dtype is DType.bool else convert(x > 0, x.dtype) - convert(x < 0, x.dtype)
+
+
+@composite("anyshape::clamp(Tensor x, Tensor? min=None, Tensor? max=None) -> Tensor", numbers_as_tensors=True)
+def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    require(low is not None or high is not None, "clamp needs min, max or both", error=ArgumentError)
+    raised = x if low is None else maximum(x, low)
+    return raised if high is None else minimum(raised, high)
+
+
+@composite("anyshape::masked_fill(Tensor x, Tensor mask, Tensor value) -> Tensor", numbers_as_tensors=True)
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        require(value.ndim == 0, "masked_fill needs a single value, not a tensor of shape {}", value.sizes)
+    return where(mask, convert(value, x.dtype) if isinstance(value, Tensor) else filled((), value, x.dtype), x)
+
+
+@composite("anyshape::isnan(Tensor x) -> Tensor")
+def isnan(x: Tensor) -> Tensor:
+    return x != x
+
+
+@composite("anyshape::isinf(Tensor x) -> Tensor")
+def isinf(x: Tensor) -> Tensor:
+    return abs(x) == math.inf if x.dtype.is_floating_point else filled(x.sizes, False, DType.bool)
+
+
+@composite("anyshape::isfinite(Tensor x) -> Tensor")
+def isfinite(x: Tensor) -> Tensor:
+    return abs(x) < math.inf if x.dtype.is_floating_point else filled(x.sizes, True, DType.bool)
+
+
+@composite("anyshape::logical_not(Tensor x) -> Tensor")
+def logical_not(x: Tensor) -> Tensor:
+    return ~Convert.operator(x, DType.bool)
+
+
+def _define_logical(name: str, bitwise: Operator) -> None:
+    composite(f"anyshape::logical_{name}{_BINARY}")(
+        lambda x, y: bitwise(convert(x, DType.bool), convert(y, DType.bool))
+    )
+
+
+_define_logical("and", pointwise.bitwise_and)
+_define_logical("or", pointwise.bitwise_or)
+_define_logical("xor", pointwise.bitwise_xor)
+
+
+def _above_diagonal(name: str, x: Tensor) -> Tensor:
+    """How far each element lies to the right of the diagonal."""
+    require(x.ndim >= 2, f"{name} needs a tensor with at least two axes, not shape {{}}", x.sizes)
+    return positions(x.sizes[-2:], 1) - positions(x.sizes[-2:], 0)
+
+
+@composite("anyshape::tril(Tensor x, SymInt diagonal=0) -> Tensor")
+def tril(x: Tensor, diagonal: Size) -> Tensor:
+    return masked_fill(x, pointwise.greater(_above_diagonal("tril", x), diagonal), 0)
+
+
+@composite("anyshape::triu(Tensor x, SymInt diagonal=0) -> Tensor")
+def triu(x: Tensor, diagonal: Size) -> Tensor:
+    return masked_fill(x, pointwise.less(_above_diagonal("triu", x), diagonal), 0)
+
+
+@composite("anyshape::relu(Tensor x) -> Tensor")
+def relu(x: Tensor) -> Tensor:
+    require(x.dtype is not DType.bool, "relu is not defined for bool tensors", error=DTypeError)
+    return maximum(x, 0)
+
+
+@composite("anyshape::sigmoid(Tensor x) -> Tensor")
+def sigmoid(x: Tensor) -> Tensor:
+    return in_floats(x, lambda x: 1 / (1 + pointwise.exp(-x)))
+
+
+def _activation(name: str, x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
+    require_floating(name, x)
+    return in_floats(x, formula)
+
+
+@composite("anyshape::silu(Tensor x) -> Tensor")
+def silu(x: Tensor) -> Tensor:
+    return _activation("silu", x, lambda x: x / (1 + pointwise.exp(-x)))
+
+
+@composite('anyshape::gelu(Tensor x, *, str approximate="none") -> Tensor')
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "none":
+        return _activation("gelu", x, lambda x: x * 0.5 * (1 + pointwise.erf(x * math.sqrt(0.5))))
+    if approximate != "tanh":
+        raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    scale = math.sqrt(2 / math.pi)
+    return _activation("gelu", x, lambda x: x * 0.5 * (1 + pointwise.tanh((x + x * x * x * 0.044715) * scale)))
+
+
+@composite("anyshape::leaky_relu(Tensor x, Scalar negative_slope=0.01) -> Tensor")
+def leaky_relu(x: Tensor, negative_slope: Any) -> Tensor:
+    return _activation("leaky_relu", x, lambda x: where(x > 0, x, mul(x, negative_slope)))
+
+
+@composite("anyshape::elu(Tensor x, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor")
+def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
+    return _activation(
+        "elu", x, lambda x: mul(where(x > 0, x, mul(pointwise.expm1(mul(x, input_scale)), alpha)), scale)
+    )
+
+
+@composite("anyshape::softplus(Tensor x, float beta=1.0, float threshold=20.0) -> Tensor")
+def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return _activation("softplus", x, lambda x: where(x * beta > threshold, x, (x * beta).exp().log1p() / beta))

@@ -1,0 +1,87 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from anyshape.errors import ArgumentError, DTypeError
+from anyshape.ops.definition import Pattern, Primitive, composite, primitive
+from anyshape.ops.pointwise import convert, where
+from anyshape.ops.rules import broadcast, replaced, require_broadcasts_to, require_floating, require_same_dtype
+from anyshape.shapes import Size, eq, floor_div, gt, require
+from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
+
+
+@primitive(
+    "prim::attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float? scale, bool is_causal) -> Tensor"
+)
+class Attention(Primitive):
+    """A query whose scores are all minus infinity gets zeros. No scale means one over the root of the width."""
+
+    pattern = Pattern.ATTENTION
+
+    def shape(
+        self, query: Typed, key: Typed, value: Typed, bias: Typed | None, scale: float | None, is_causal: bool
+    ) -> TensorType:
+        shapes = query.sizes, key.sizes, value.sizes
+        message = "attention cannot take queries of shape {}, keys of shape {} and values of shape {}"
+        require(min(map(len, shapes)) >= 2, message, *shapes)
+        require(eq(query.sizes[-1], key.sizes[-1]), message, *shapes)
+        require(eq(key.sizes[-2], value.sizes[-2]), message, *shapes)
+        heads = broadcast(*(sizes[:-2] for sizes in shapes))
+        if bias is not None:
+            require_broadcasts_to(bias.sizes, (*heads, query.sizes[-2], key.sizes[-2]), "an attention mask")
+        return TensorType((*heads, query.sizes[-2], value.sizes[-1]), query.dtype)
+
+    def reference(
+        self,
+        result: TensorType,
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None,
+        scale: float | None,
+        is_causal: bool,
+    ) -> Array:
+        scores = query @ key.mT * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+        scores = scores if bias is None else scores + bias
+        if is_causal:
+            scores = np.where(np.tri(scores.shape[-2], scores.shape[-1], dtype=np.bool_), scores, -np.inf)
+        peak = scores.max(-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        sums = weights.sum(-1, keepdims=True)
+        return weights @ value / np.where(sums == 0, 1, sums)
+
+
+def _shared_between(x: Tensor, heads: Size) -> Tensor:
+    """Repeats each head of `x` for the group of query heads that uses it."""
+    own = x.sizes[-3]
+    require(gt(own, 0), "grouped attention needs at least one key and value head")
+    group = floor_div(heads, own)
+    require(eq(group * own, heads), "{} query heads cannot share {} key or value heads", heads, own)
+    axis = x.ndim - 3
+    return x.unsqueeze(-3).expand(replaced(x.sizes, axis, own, group)).reshape(replaced(x.sizes, axis, heads))
+
+
+@composite(
+    "anyshape::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None,"
+    " *, bool is_causal=False, float? scale=None, bool enable_gqa=False) -> Tensor"
+)
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, grouped: bool
+) -> Tensor:
+    require_floating("attention", query)
+    require_same_dtype("attention", query, key, value)
+    if grouped:
+        require(min(query.ndim, key.ndim, value.ndim) >= 3, "grouped attention needs an axis of heads")
+        key, value = _shared_between(key, query.sizes[-3]), _shared_between(value, query.sizes[-3])
+    if mask is not None:
+        if is_causal:
+            raise ArgumentError("attention takes a mask or is_causal, not both")
+        if mask.dtype not in (DType.bool, DType.float32, query.dtype):
+            raise DTypeError(f"an attention mask must be bool, float32 or {query.dtype}, not {mask.dtype}")
+        mask = where(mask, 0.0, -math.inf) if mask.dtype is DType.bool else mask
+    operands = (None if x is None else convert(x, query.dtype.arithmetic) for x in (query, key, value, mask))
+    return convert(Attention.operator(*operands, scale, is_causal), query.dtype)

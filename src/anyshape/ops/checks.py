@@ -1,0 +1,63 @@
+"""Operators that raise on bad data. A graph keeps them even when nothing uses what they guard."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyshape.errors import DivisionByZeroError, OutOfRangeError
+from anyshape.kernel import Scalar, Source, apply, cast, constant, index_value, loop_nest, reduce, select
+from anyshape.kernel.build import identity_of
+from anyshape.kernel.loops import CheckKernel
+from anyshape.ops.definition import Pattern, Primitive, primitive
+from anyshape.shapes import Complaint, Size
+from anyshape.tensor import Array, DType
+
+
+class Check(Primitive):
+    pattern = Pattern.CHECK
+
+    def shape(self, *args: Any) -> None:
+        return None
+
+    def offends(self, *args: Any, **kwargs: Any) -> Scalar:
+        """`(element as int64, ...)`"""
+        raise NotImplementedError
+
+    def complaint(self, *args: Any, **kwargs: Any) -> Complaint:
+        """Takes the arguments after the tensor. `{witness}` in the message is the largest offending element."""
+        raise NotImplementedError
+
+    def kernel(self, x: Source, *args: Any) -> CheckKernel:
+        loops, index = loop_nest("k", x.sizes)
+        value = cast(x.at(index), DType.int64)
+        offends = self.offends(value, *args)
+        offender = select(offends, value, identity_of("maximum", DType.int64))
+        return CheckKernel(reduce("maximum", loops, offends), reduce("maximum", loops, offender))
+
+
+@primitive("prim::check_index(Tensor index, SymInt size, bool from_either_end, str target) -> ()")
+class CheckIndex(Check):
+    def reference(self, result: None, index: Array, size: int, from_either_end: bool, target: str) -> None:
+        offenders = index[(index >= size) | (index < (-size if from_either_end else 0))]
+        if offenders.size:
+            raise self.complaint(size, from_either_end, target).to_error({}, witness=offenders.max())
+
+    def offends(self, index: Scalar, size: Size, from_either_end: bool, target: str) -> Scalar:
+        lowest = index_value(size * -1 if from_either_end else 0)
+        return apply("or", apply("lt", index, lowest), apply("le", index_value(size), index))
+
+    def complaint(self, size: Size, from_either_end: bool, target: str) -> Complaint:
+        return Complaint(OutOfRangeError, "index {witness} is out of range for {} of size {}", (target, size))
+
+
+@primitive("prim::check_divisor(Tensor divisor) -> ()")
+class CheckDivisor(Check):
+    def reference(self, result: None, divisor: Array) -> None:
+        if not divisor.all():
+            raise self.complaint().to_error({})
+
+    def offends(self, divisor: Scalar) -> Scalar:
+        return apply("eq", divisor, constant(0, DType.int64))
+
+    def complaint(self) -> Complaint:
+        return Complaint(DivisionByZeroError, "integer division by zero", ())

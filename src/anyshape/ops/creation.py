@@ -1,0 +1,130 @@
+"""Operators that make tensors, and `to`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anyshape.errors import ArgumentError
+from anyshape.kernel import Index, Scalar, constant, index_value
+from anyshape.ops.definition import Pattern, Primitive, composite, primitive
+from anyshape.ops.pointwise import add, convert, equal, mul
+from anyshape.ops.rules import require_valid_sizes
+from anyshape.ops.views import Clone, unsqueeze
+from anyshape.shapes import Size, ceil_div, ge, require, specialise
+from anyshape.tensor import DEFAULT_FLOAT, Array, DType, Sizes, Tensor, TensorOptions, TensorType, convert_array
+from anyshape.tensor.dtype import dtype_of_number
+
+
+@primitive("prim::full(SymInt[] sizes, Scalar value, ScalarType dtype) -> Tensor")
+class Full(Primitive):
+    pattern = Pattern.POINTWISE
+
+    def shape(self, sizes: Sizes, value: Any, dtype: DType) -> TensorType:
+        require_valid_sizes(sizes)
+        return TensorType(sizes, dtype)
+
+    def reference(self, result: TensorType, sizes: tuple[int, ...], value: Any, dtype: DType) -> Array:
+        return np.full(sizes, convert_array(value, dtype))
+
+    def lower(self, result: TensorType, index: Index, sizes: Sizes, value: Any, dtype: DType) -> Scalar:
+        return constant(value, dtype)
+
+
+@primitive("prim::iota(SymInt length) -> Tensor")
+class Iota(Primitive):
+    pattern = Pattern.POINTWISE
+
+    def shape(self, length: Size) -> TensorType:
+        require_valid_sizes((length,))
+        return TensorType((length,), DType.int64)
+
+    def reference(self, result: TensorType, length: int) -> Array:
+        return np.arange(length)
+
+    def lower(self, result: TensorType, index: Index, length: Size) -> Scalar:
+        return index_value(index[0])
+
+
+def positions(sizes: Sizes, axis: int) -> Tensor:
+    """Each element's index along `axis`, shaped to broadcast against `sizes`."""
+    return Iota.operator(sizes[axis]).view([size if i == axis else 1 for i, size in enumerate(sizes)])
+
+
+def filled(sizes: Sizes, value: Any, dtype: DType) -> Tensor:
+    """Refuses a number that the dtype cannot hold, as PyTorch does."""
+    low, high = dtype.limits
+    if isinstance(value, int | float) and dtype is not DType.bool:
+        if dtype.is_floating_point:
+            fits = not math.isfinite(value) or math.isfinite(convert_array(value, dtype).item())
+        else:
+            fits = (low if dtype.is_signed else -high) <= value <= high
+        if not fits:
+            raise ArgumentError(f"the value {value} cannot be converted to {dtype} without overflow")
+    return Full.operator(sizes, value, dtype)
+
+
+@composite("anyshape::full(SymInt[] size, Scalar fill_value, *, OPTIONS) -> Tensor")
+def full(size: Sizes, fill_value: Any, options: TensorOptions) -> Tensor:
+    return filled(size, fill_value, options.dtype or dtype_of_number(fill_value))
+
+
+@composite("anyshape::full_like(Tensor x, Scalar fill_value, *, OPTIONS) -> Tensor")
+def full_like(x: Tensor, fill_value: Any, options: TensorOptions) -> Tensor:
+    return filled(x.sizes, fill_value, options.dtype or x.dtype)
+
+
+@composite("anyshape::new_full(Tensor x, SymInt[] size, Scalar fill_value, *, OPTIONS) -> Tensor")
+def new_full(x: Tensor, size: Sizes, fill_value: Any, options: TensorOptions) -> Tensor:
+    return filled(size, fill_value, options.dtype or x.dtype)
+
+
+def _define_constant_factories(name: str, value: int) -> None:
+    composite(f"anyshape::{name}(SymInt[] size, *, OPTIONS) -> Tensor")(
+        lambda size, options: filled(size, value, options.dtype or DEFAULT_FLOAT)
+    )
+    composite(f"anyshape::{name}_like(Tensor x, *, OPTIONS) -> Tensor")(
+        lambda x, options: filled(x.sizes, value, options.dtype or x.dtype)
+    )
+    composite(f"anyshape::new_{name}(Tensor x, SymInt[] size, *, OPTIONS) -> Tensor")(
+        lambda x, size, options: filled(size, value, options.dtype or x.dtype)
+    )
+
+
+_define_constant_factories("zeros", 0)
+_define_constant_factories("ones", 1)
+_define_constant_factories("empty", 0)  # Any contents are right, and a graph value must have some.
+
+
+@composite("anyshape::arange(Scalar start, Scalar? end=None, Scalar step=1, *, OPTIONS) -> Tensor")
+def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
+    start, end = (0, start) if end is None else (start, end)
+    step = step if isinstance(step, float) else specialise(step)
+    require(step != 0, "the step of arange cannot be zero", error=ArgumentError)
+    backwards = "arange cannot go from {} to {} in steps of {}"
+    if not any(isinstance(bound, float) for bound in (start, end, step)):
+        distance = (end - start) * (1 if step > 0 else -1)
+        require(ge(distance, 0), backwards, start, end, step)
+        steps = Iota.operator(ceil_div(distance, abs(step)))
+        return convert(steps if (start, step) == (0, 1) else add(mul(steps, step), start), options.dtype or DType.int64)
+    if isinstance(start, float) or isinstance(end, float) or step != 1:
+        start, end = (bound if isinstance(bound, float) else specialise(bound) for bound in (start, end))
+        require(0 <= (end - start) / step < math.inf, backwards, start, end, step)
+        length = math.ceil((end - start) / step)
+    else:
+        length = end - start
+    return convert(add(mul(convert(Iota.operator(length), DType.float64), step), start), options.dtype or DEFAULT_FLOAT)
+
+
+@composite("anyshape::eye(SymInt n, SymInt? m=None, *, OPTIONS) -> Tensor")
+def eye(n: Size, m: Size | None, options: TensorOptions) -> Tensor:
+    diagonal = equal(unsqueeze(Iota.operator(n), 1), Iota.operator(n if m is None else m))
+    return convert(diagonal, options.dtype or DEFAULT_FLOAT)
+
+
+@composite("anyshape::to(Tensor(a) x, *, bool copy=False, OPTIONS) -> Tensor(a)")
+def to(x: Tensor, copy: bool, options: TensorOptions) -> Tensor:
+    converted = convert(x, options.dtype or x.dtype)
+    return Clone.operator(x) if copy and converted is x else converted

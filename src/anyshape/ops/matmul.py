@@ -1,0 +1,99 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anyshape.errors import DTypeError
+from anyshape.kernel import Index, Scalar, Source, apply, branch, constant, index_value
+from anyshape.ops.definition import Pattern, Primitive, composite, primitive
+from anyshape.ops.pointwise import convert
+from anyshape.ops.reductions import sum_over
+from anyshape.ops.rules import broadcast, require_broadcasts_to, require_same_dtype
+from anyshape.shapes import ceil_div, eq, require
+from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
+
+_MISMATCH = "cannot multiply matrices of shapes {} and {}"
+
+
+@primitive("prim::matmul(Tensor left, Tensor right) -> Tensor")
+class Matmul(Primitive):
+    """Of float32 or float64 tensors with two axes or more. Those before the last two broadcast."""
+
+    pattern = Pattern.MATMUL
+
+    def shape(self, left: Typed, right: Typed) -> TensorType:
+        require(eq(left.sizes[-1], right.sizes[-2]), _MISMATCH, left.sizes, right.sizes)
+        return TensorType((*broadcast(left.sizes[:-2], right.sizes[:-2]), left.sizes[-2], right.sizes[-1]), left.dtype)
+
+    def reference(self, result: TensorType, left: Array, right: Array) -> Array:
+        return np.matmul(left, right)
+
+
+@primitive("prim::pack_panels(Tensor matrix, int width) -> Tensor")
+class PackPanels(Primitive):
+    """Cuts a matrix into panels of `width` columns, the last padded with zeros: the order a matmul reads it in."""
+
+    pattern = Pattern.CONCATENATE
+
+    def shape(self, matrix: Typed, width: int) -> TensorType:
+        rows, columns = matrix.sizes
+        return TensorType((ceil_div(columns, width), rows, width), matrix.dtype)
+
+    def reference(self, result: TensorType, matrix: Array, width: int) -> Array:
+        padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
+        return padded.reshape(len(matrix), padded.shape[1] // width, width).transpose(1, 0, 2).copy()
+
+    def lower(self, result: TensorType, index: Index, matrix: Source, width: int) -> Scalar:
+        panel, row, lane = index
+        column = panel * width + lane
+        exists = apply("lt", index_value(column), index_value(matrix.sizes[1]))
+        return branch(exists, matrix.at((row, column)), constant(0, matrix.dtype))
+
+
+@primitive("prim::matmul_panels(Tensor left, Tensor panels, int columns) -> Tensor")
+class MatmulPanels(Primitive):
+    pattern = Pattern.MATMUL
+
+    def shape(self, left: Typed, panels: Typed, columns: int) -> TensorType:
+        return TensorType((*left.sizes[:-1], columns), left.dtype)
+
+    def reference(self, result: TensorType, left: Array, panels: Array, columns: int) -> Array:
+        count, rows, width = panels.shape
+        return np.matmul(left, panels.transpose(1, 0, 2).reshape(rows, count * width)[:, :columns])
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """The product before it is rounded to half precision."""
+    require(left.ndim > 0 and right.ndim > 0, _MISMATCH, left.sizes, right.sizes)
+    require_same_dtype("a matrix product", left, right)
+    if left.dtype is DType.bool:
+        raise DTypeError("a matrix product is not defined for bool tensors")
+    require(eq(left.sizes[-1], right.sizes[-2 if right.ndim > 1 else 0]), _MISMATCH, left.sizes, right.sizes)
+    left, right = convert(left, left.dtype.arithmetic), convert(right, right.dtype.arithmetic)
+    if right.ndim == 1:
+        return sum_over(left * right, [left.ndim - 1]).squeeze(-1)
+    if left.ndim == 1:
+        return _wide_product(left.unsqueeze(0), right).squeeze(-2)
+    if left.dtype.is_floating_point:
+        return Matmul.operator(left, right)
+    terms = left.unsqueeze(-1) * right.unsqueeze(-3)
+    return sum_over(terms, [terms.ndim - 2]).squeeze(-2)
+
+
+@composite("anyshape::matmul(Tensor x, Tensor other) -> Tensor")
+def matmul(x: Tensor, other: Tensor) -> Tensor:
+    return convert(_wide_product(x, other), x.dtype)
+
+
+@composite("anyshape::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    message = "a linear layer with a weight of shape {} cannot take a tensor of shape {}"
+    require(x.ndim > 0 and weight.ndim in (1, 2), message, weight.sizes, x.sizes)
+    require(eq(x.sizes[-1], weight.sizes[-1]), message, weight.sizes, x.sizes)
+    require_same_dtype("a linear layer", x, weight, bias)
+    result = _wide_product(x, weight.T)
+    if bias is not None:
+        require_broadcasts_to(bias.sizes, result.sizes, "a bias")
+        result = result + bias
+    return convert(result, x.dtype)

@@ -1,0 +1,188 @@
+"""Operators that combine the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anyshape.dispatch import Operator
+from anyshape.errors import DTypeError, OutOfRangeError
+from anyshape.kernel import Index, Scalar, Source, cast, loop_nest, reduce
+from anyshape.ops import pointwise
+from anyshape.ops.arithmetic import in_floats
+from anyshape.ops.creation import positions
+from anyshape.ops.definition import Pattern, Primitive, composite, register_primitive
+from anyshape.ops.pointwise import convert, where
+from anyshape.ops.rules import axes_of, axis_of, require_floating
+from anyshape.shapes import gt, product, require
+from anyshape.tensor import Array, DType, Tensor, TensorType, Typed, convert_array
+
+Dims = tuple[int, ...] | None
+
+
+class Reduction(Primitive):
+    """Keeps the reduced axes, at size one. Over no elements it gives the identity."""
+
+    pattern = Pattern.REDUCE
+
+    def __init__(self, function: str, ufunc: np.ufunc) -> None:
+        self.function, self.ufunc = function, ufunc
+
+    def shape(self, x: Typed, axes: tuple[int, ...]) -> TensorType:
+        return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes)), x.dtype)
+
+    def reference(self, result: TensorType, x: Array, axes: tuple[int, ...]) -> Array:
+        low, high = result.dtype.limits
+        initial = {"add": 0, "mul": 1, "maximum": low, "minimum": high}[self.function]
+        exact = DType.float64 if self.function == "add" and result.dtype.is_floating_point else result.dtype.arithmetic
+        return self.ufunc.reduce(convert_array(x, exact), axes, exact.numpy, keepdims=True, initial=initial)
+
+    def lower(self, result: TensorType, index: Index, x: Source, axes: tuple[int, ...]) -> Scalar:
+        loops, inner = loop_nest("k", [size if axis in axes else 1 for axis, size in enumerate(x.sizes)])
+        element = x.at(tuple(inner[axis] if axis in axes else index[axis] for axis in range(len(index))))
+        return cast(reduce(self.function, loops, cast(element, x.dtype.arithmetic)), x.dtype)
+
+
+def _define(name: str, function: str, ufunc: np.ufunc) -> Operator:
+    return register_primitive(f"prim::{name}(Tensor x, int[] axes) -> Tensor", Reduction(function, ufunc))
+
+
+sum_over = _define("sum", "add", np.add)
+product_over = _define("prod", "mul", np.multiply)
+largest_over = _define("max", "maximum", np.maximum)
+smallest_over = _define("min", "minimum", np.minimum)
+
+
+def mean_over(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return pointwise.div(sum_over(x, axes), product(x.sizes[axis] for axis in axes))
+
+
+def _reduced(x: Tensor, dim: Dims, keepdim: bool, over: Callable[[Tensor, tuple[int, ...]], Tensor]) -> Tensor:
+    axes = axes_of(dim, x.ndim)
+    kept = over(x, axes)
+    return kept if keepdim else kept.view([size for axis, size in enumerate(kept.sizes) if axis not in axes])
+
+
+def _accumulating(x: Tensor, dtype: DType | None) -> Tensor:
+    return convert(x, dtype or (x.dtype if x.dtype.is_floating_point else DType.int64))
+
+
+def _require_elements(name: str, x: Tensor, dim: Dims) -> None:
+    for axis in axes_of(dim, x.ndim):
+        message = f"{name} has no answer for dimension {axis} of shape {{}}, which is empty"
+        require(gt(x.sizes[axis], 0), message, x.sizes, error=OutOfRangeError)
+
+
+_ARGUMENTS = "Tensor x, int[1]? dim=None, bool keepdim=False"
+
+
+@composite(f"anyshape::sum({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
+def sum_of(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    return _reduced(_accumulating(x, dtype), dim, keepdim, sum_over)
+
+
+@composite(f"anyshape::prod({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
+def prod(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    return _reduced(_accumulating(x, dtype), dim, keepdim, product_over)
+
+
+@composite(f"anyshape::mean({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
+def mean(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    x = convert(x, dtype or x.dtype)
+    require_floating("mean", x)
+    return in_floats(x, lambda x: _reduced(x, dim, keepdim, mean_over))
+
+
+@composite(f"anyshape::amax({_ARGUMENTS}) -> Tensor")
+def amax(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    _require_elements("max", x, dim)
+    return _reduced(x, dim, keepdim, largest_over)
+
+
+@composite(f"anyshape::amin({_ARGUMENTS}) -> Tensor")
+def amin(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    _require_elements("min", x, dim)
+    return _reduced(x, dim, keepdim, smallest_over)
+
+
+def _logical(x: Tensor, dim: Dims, keepdim: bool, over: Operator) -> Tensor:
+    truth = convert(x, DType.bool)
+    result = truth.clone() if dim == () else _reduced(truth, dim, keepdim, over)
+    return convert(result, DType.uint8) if x.dtype is DType.uint8 else result
+
+
+@composite(f"anyshape::any({_ARGUMENTS}) -> Tensor")
+def any_of(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return _logical(x, dim, keepdim, largest_over)
+
+
+@composite(f"anyshape::all({_ARGUMENTS}) -> Tensor")
+def all_of(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return _logical(x, dim, keepdim, smallest_over)
+
+
+def _first_position(extreme: Operator, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None or not x.ndim:
+        axis_of(dim or 0, x.ndim)
+        return _first_position(extreme, x.flatten(), 0, False).view([1] * (x.ndim if keepdim else 0))
+    axis = axis_of(dim, x.ndim)
+    # A NaN is the extreme, and equals nothing.
+    found = (x == extreme(x, axis, True)) | (x != x)
+    return _reduced(where(found, positions(x.sizes, axis), x.sizes[axis]), (axis,), keepdim, smallest_over)
+
+
+@composite("anyshape::argmax(Tensor x, int? dim=None, bool keepdim=False) -> Tensor")
+def argmax(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    return _first_position(amax, x, dim, keepdim)
+
+
+@composite("anyshape::argmin(Tensor x, int? dim=None, bool keepdim=False) -> Tensor")
+def argmin(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    return _first_position(amin, x, dim, keepdim)
+
+
+_SPREAD_ARGUMENTS = "Tensor x, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
+
+
+@composite(f"anyshape::var({_SPREAD_ARGUMENTS}) -> Tensor")
+def var(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
+    def variance_over(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        centred = x - mean_over(x, axes)
+        count = x.new_full((), product(x.sizes[axis] for axis in axes))
+        freedom = pointwise.maximum(pointwise.sub(count, 1 if correction is None else correction), 0)
+        return sum_over(centred * centred, axes) / freedom
+
+    require_floating("var", x)
+    return in_floats(x, lambda x: _reduced(x, dim, keepdim, variance_over))
+
+
+@composite(f"anyshape::std({_SPREAD_ARGUMENTS}) -> Tensor")
+def std(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
+    require_floating("std", x)
+    return in_floats(x, lambda x: var(x, dim, correction=correction, keepdim=keepdim).sqrt())
+
+
+@composite("anyshape::logsumexp(Tensor x, int[1] dim, bool keepdim=False) -> Tensor")
+def logsumexp(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    def over(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        peak = largest_over(x, axes)
+        shift = where(abs(peak) == math.inf, 0, peak)
+        return sum_over((x - shift).exp(), axes).log() + shift
+
+    return in_floats(x, lambda x: _reduced(x, dim, keepdim, over))
+
+
+@composite("anyshape::norm(Tensor x, float p=2.0, int[1]? dim=None, bool keepdim=False) -> Tensor")
+def norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+    def over(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if abs(p) == math.inf:
+            return (amax if p > 0 else amin)(abs(x), axes, True)
+        if p in (0, 1):
+            return sum_over(abs(x) if p else convert(x != 0, x.dtype), axes)
+        return sum_over(abs(x) ** p, axes) ** (1 / p)
+
+    require(x.dtype.is_floating_point, f"norm needs a floating-point tensor, not {x.dtype}", error=DTypeError)
+    return in_floats(x, lambda x: _reduced(x, dim, keepdim, over))

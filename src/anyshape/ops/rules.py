@@ -1,0 +1,93 @@
+"""Pieces that shape rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
+from anyshape.shapes import Size, all_of, any_of, assume, eq, ge, known, require, simplify
+from anyshape.tensor import Sizes, Typed
+
+T = TypeVar("T")
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """As in PyTorch, a tensor with no axes accepts 0 and -1."""
+    span = max(rank, 1)
+    if not -span <= dim < span:
+        raise OutOfRangeError(f"dimension {dim} is out of range: expected one from {-span} to {span - 1}")
+    return dim % span
+
+
+def axes_of(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Sorted. No dimensions at all means every one."""
+    axes = sorted(axis_of(dim, rank) for dim in dims or range(rank))
+    if len(set(axes)) < len(axes):
+        raise ArgumentError(f"a dimension appears twice in {list(dims or ())}")
+    return tuple(axes) if rank else ()
+
+
+def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def broadcast(*shapes: Sizes) -> Sizes:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape != result:
+            rank = max(len(result), len(shape))
+            pairs = zip(_padded(result, rank), _padded(shape, rank), strict=True)
+            result = tuple(_broadcast_size(left, right, result, shape) for left, right in pairs)
+    return result
+
+
+def _padded(sizes: Sizes, rank: int) -> Sizes:
+    return (1,) * (rank - len(sizes)) + sizes
+
+
+def _broadcast_size(left: Size, right: Size, *shapes: Sizes) -> Size:
+    if left == right or known(eq(right, 1)):
+        return left
+    if known(eq(left, 1)):
+        return right
+    require(
+        any_of(eq(left, right), eq(left, 1), eq(right, 1)),
+        "cannot broadcast shapes {} and {}: the sizes {} and {} differ, and neither is 1",
+        *shapes, left, right,
+    )  # fmt: skip
+    # Equality first: a first call with one token must not fix either size at 1.
+    if assume(eq(left, right)) or assume(eq(right, 1)):
+        return simplify(left)
+    assume(eq(left, 1))
+    return right
+
+
+def require_broadcasts_to(sizes: Sizes, target: Sizes, what: str) -> None:
+    message = f"{what} of shape {{}} cannot be broadcast to {{}}"
+    require(len(sizes) <= len(target), message, sizes, target)
+    for size, wanted in zip(reversed(sizes), reversed(target), strict=False):
+        require(any_of(eq(size, wanted), eq(size, 1)), message, sizes, target)
+        if not known(eq(size, 1)) and not assume(eq(size, wanted)):
+            assume(eq(size, 1))
+
+
+def require_equal(left: Sizes, right: Sizes, template: str, *details: object) -> None:
+    require(len(left) == len(right), template, *details)
+    for one, other in zip(left, right, strict=True):
+        require(eq(one, other), template, *details)
+
+
+def require_valid_sizes(sizes: Sizes) -> None:
+    require(all_of(*(ge(size, 0) for size in sizes)), "a shape cannot have a negative size: {}", sizes)
+
+
+def require_floating(name: str, x: Typed) -> None:
+    if not x.dtype.is_floating_point:
+        raise DTypeError(f"{name} needs a floating-point tensor, not {x.dtype}")
+
+
+def require_same_dtype(name: str, *tensors: Typed | None) -> None:
+    dtypes = list(dict.fromkeys(str(tensor.dtype) for tensor in tensors if tensor is not None))
+    if len(dtypes) > 1:
+        raise DTypeError(f"{name} needs tensors of one dtype, but got {' and '.join(dtypes)}")

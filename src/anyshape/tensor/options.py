@@ -1,0 +1,30 @@
+"""Where a tensor lives and what it holds: the options that every factory spells the same way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anyshape.errors import UnsupportedError
+from anyshape.tensor.dtype import DType
+
+OPTIONS_SCHEMA = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+CPU = "cpu"
+STRIDED = "strided"
+
+
+@dataclass(frozen=True)
+class TensorOptions:
+    """None means the default for a factory, and the input's own property for `to` and `*_like`."""
+
+    dtype: DType | None
+    layout: str | None
+    device: str | None
+    pin_memory: bool | None
+
+    def __post_init__(self) -> None:
+        if self.layout not in (None, STRIDED):
+            raise UnsupportedError(f"the layout {self.layout} is not supported: tensors are {STRIDED}")
+        if self.device is not None and self.device.partition(":")[0] != CPU:
+            raise UnsupportedError(f"the device {self.device} is not supported: tensors live on the {CPU}")
+        if self.pin_memory:
+            raise UnsupportedError("pinned memory is not supported")

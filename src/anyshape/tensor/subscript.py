@@ -1,0 +1,77 @@
+"""`x[...]` as a chain of operators."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from anyshape.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from anyshape.shapes import SymInt
+from anyshape.tensor.conversion import tensor
+from anyshape.tensor.core import Tensor, named_operator
+from anyshape.tensor.dtype import INTEGER, DType
+
+
+def get_item(x: Tensor, key: Any) -> Tensor:
+    view, indices = _apply_basic_indices(x, key)
+    return view if indices is None else named_operator("anyshape::index")(view, indices)
+
+
+def set_item(x: Tensor, key: Any, value: Any) -> None:
+    view, indices = _apply_basic_indices(x, key)
+    if indices is None:
+        if isinstance(value, Tensor | np.ndarray):
+            view.copy_(value)
+        else:
+            view.fill_(value)
+    else:
+        named_operator("anyshape::index_put_")(view, indices, value)
+
+
+def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None] | None]:
+    """The view that ints, slices, None and `...` select, and the tensor that indexes each of its axes, if any does."""
+    parts = [_as_tensor_if_sequence(part) for part in (key if isinstance(key, tuple) else (key,))]
+    consumed = sum(map(_axes_consumed, parts))
+    if consumed > x.ndim:
+        raise OutOfRangeError(f"too many indices: {consumed}, for a tensor with {x.ndim} axes")
+    if sum(part is Ellipsis for part in parts) > 1:
+        raise OutOfRangeError("an index can have only one `...`")
+    spanned = x.ndim - consumed
+    axis = 0
+    indices: list[Tensor | None] = []
+    for part in parts:
+        if isinstance(part, Tensor) and not part.ndim and part.dtype.category == INTEGER:
+            x = named_operator("prim::select_at")(x, axis, part)
+        elif isinstance(part, Tensor):
+            indices.append(part)
+            axis += _axes_consumed(part)
+        elif isinstance(part, bool | np.bool_):
+            raise UnsupportedError("indexing with True or False is not supported")
+        elif isinstance(part, numbers.Integral | SymInt):
+            x = named_operator("anyshape::select")(x, axis, part)
+        else:
+            if part is None:
+                x = named_operator("anyshape::unsqueeze")(x, axis)
+            elif isinstance(part, slice):
+                step = 1 if part.step is None else part.step
+                x = named_operator("anyshape::slice")(x, axis, part.start, part.stop, step)
+            elif part is not Ellipsis:
+                raise ArgumentError(f"cannot index a tensor with {type(part).__name__}")
+            kept = spanned if part is Ellipsis else 1
+            indices += [None] * kept
+            axis += kept
+    return x, indices if any(index is not None for index in indices) else None
+
+
+def _as_tensor_if_sequence(part: Any) -> Any:
+    if isinstance(part, list | tuple | range | np.ndarray):
+        return tensor(part, None if np.size(part) else DType.int64)
+    return part
+
+
+def _axes_consumed(part: Any) -> int:
+    if isinstance(part, Tensor) and part.dtype is DType.bool:
+        return part.ndim
+    return 0 if part is None or part is Ellipsis else 1
