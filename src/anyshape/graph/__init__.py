@@ -1,0 +1,8 @@
+"""The IR, its printer, verifier and interpreter, and the tracer that builds it."""
+
+from anyshape.graph.interpreter import interpret
+from anyshape.graph.ir import Graph, Node, Value, map_values
+from anyshape.graph.tracer import Tracer, current_tracer
+from anyshape.graph.verifier import verify
+
+__all__ = ["Graph", "Node", "Tracer", "Value", "current_tracer", "interpret", "map_values", "verify"]

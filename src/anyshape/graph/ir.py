@@ -1,0 +1,107 @@
+"""The graph: pure nodes over values that have sizes and a dtype, but no strides and no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from anyshape.ops import Primitive
+from anyshape.shapes import Condition, Symbol
+from anyshape.source import SourceLine
+from anyshape.tensor import DType, Sizes, TensorType
+
+
+class Value:
+    __slots__ = ("dtype", "name", "node", "sizes")
+
+    def __init__(self, kind: TensorType, node: Node | None = None, name: str | None = None) -> None:
+        self.sizes: Sizes = kind.sizes
+        self.dtype: DType = kind.dtype
+        self.node = node
+        self.name = name
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.sizes, self.dtype)
+
+
+class Node:
+    """`args` follow the primitive's schema, with values in place of tensors."""
+
+    __slots__ = ("args", "at", "primitive", "results")
+
+    def __init__(self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType, at: SourceLine | None) -> None:
+        self.primitive = primitive
+        self.args = args
+        self.results = tuple(Value(kind, self) for kind in kinds)
+        self.at = at
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(_values_in(self.args))
+
+    @property
+    def has_effect(self) -> bool:
+        return not self.results
+
+
+@dataclass(eq=False)
+class Graph:
+    # One for each axis of each input, in order. The inputs' own types show what was learned about them.
+    symbols: tuple[Symbol, ...] = ()
+    inputs: list[Value] = field(default_factory=list)
+    weights: list[Value] = field(default_factory=list)
+    # Weights whose changes cannot be seen. Nothing may be prepared from them.
+    volatile: set[Value] = field(default_factory=set)
+    # What shape rules relied on. Whoever runs the graph checks these first.
+    facts: tuple[Condition, ...] = ()
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    made_by: str = "tracing"
+
+    def __str__(self) -> str:
+        from anyshape.graph.printer import format_graph
+
+        return format_graph(self)
+
+    def fingerprint(self) -> Hashable:
+        """Equal for graphs that compute the same thing in the same way, whatever lines they came from."""
+        values = [*self.inputs, *self.weights, *(result for node in self.nodes for result in node.results)]
+        number = {value: position for position, value in enumerate(values)}.__getitem__
+        return (
+            self.symbols,
+            self.facts,
+            len(self.inputs),
+            tuple((value.type, value in self.volatile) for value in values),
+            tuple((node.primitive, argument_key(node.args, number)) for node in self.nodes),
+            tuple(map(number, self.outputs)),
+        )
+
+
+def map_values(argument: Any, replace: Callable[[Value], Any]) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map_values(item, replace) for item in argument)
+    return replace(argument) if isinstance(argument, Value) else argument
+
+
+def argument_key(argument: Any, identify: Callable[[Value], Hashable]) -> Hashable:
+    """Tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(argument, tuple):
+        return tuple(argument_key(item, identify) for item in argument)
+    if isinstance(argument, Value):
+        return Value, identify(argument)
+    return ("number", repr(argument)) if isinstance(argument, bool | float) else argument
+
+
+def _values_in(argument: Any) -> Iterator[Value]:
+    if isinstance(argument, Value):
+        yield argument
+    elif isinstance(argument, tuple):
+        for item in argument:
+            yield from _values_in(item)

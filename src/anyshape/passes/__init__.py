@@ -1,0 +1,30 @@
+"""Graph to graph. A pass only transforms; the driver verifies what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from anyshape.graph import Graph, verify
+from anyshape.passes.decompose import decompose
+from anyshape.passes.matmuls import merge_sibling_matmuls, pack_weights
+from anyshape.passes.prepare import split_off_preparation
+from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
+from anyshape.passes.simplify import simplify
+
+__all__ = ["PIPELINE", "optimise", "pack_weights", "split_off_preparation"]
+
+PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
+    decompose,
+    simplify,  # Gives equal values equal spellings, for the next pass to find.
+    share_common_subexpressions,  # Siblings are found by the identity of their input.
+    remove_dead_code,  # A dead matmul must not be merged into a live one.
+    merge_sibling_matmuls,
+)
+
+
+def optimise(graph: Graph) -> Graph:
+    for transform in PIPELINE:
+        graph = replace(transform(graph), made_by=transform.__name__)
+        verify(graph)
+    return graph

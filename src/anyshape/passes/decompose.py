@@ -1,0 +1,20 @@
+"""Replaces the operators that were recorded whole with what they are made of."""
+
+from __future__ import annotations
+
+from anyshape.graph import Graph, Tracer, map_values
+from anyshape.ops import Pattern
+from anyshape.passes.rebuild import Rebuilder
+from anyshape.shapes import ShapeEnvironment
+
+
+def decompose(graph: Graph) -> Graph:
+    rebuilder = Rebuilder(graph)
+    # With no examples, a decomposition that asked a new question about sizes would fail instead of guessing.
+    tracer = Tracer(ShapeEnvironment(), rebuilder.graph)
+    with tracer.active():
+        for node in rebuilder:
+            if node.primitive.pattern is Pattern.DECOMPOSED:
+                tracer.line = node.at
+                rebuilder.replace(tracer.value_of(node.primitive.decompose(*map_values(node.args, tracer.tensor_of))))
+    return rebuilder.graph

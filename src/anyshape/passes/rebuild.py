@@ -1,0 +1,69 @@
+"""What passes share: copying a graph node by node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from anyshape.graph import Graph, Node, Value, map_values
+from anyshape.ops import PRIMITIVES, Primitive
+from anyshape.shapes import Expr
+from anyshape.source import SourceLine
+from anyshape.tensor import TensorType
+
+
+class Rebuilder:
+    """Iterating gives each node, reading the new graph's values. Unless it is replaced, it is kept."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = replace(graph, nodes=[], outputs=[])
+        self._old = graph
+        self._new_values: dict[Value, Value] = {}
+        self._replacement: tuple[Value, ...] | None = None
+        self._at: SourceLine | None = None
+
+    def __iter__(self) -> Iterator[Node]:
+        for old in self._old.nodes:
+            args = map_values(old.args, self.new_value)
+            node = old if args == old.args else Node(old.primitive, args, *(r.type for r in old.results), at=old.at)
+            self._replacement, self._at = None, old.at
+            yield node
+            if self._replacement is None:
+                self.graph.nodes.append(node)
+            self._new_values.update(zip(old.results, self._replacement or node.results, strict=True))
+        self.graph.outputs = [self.new_value(output) for output in self._old.outputs]
+
+    def new_value(self, old: Value) -> Value:
+        return self._new_values.get(old, old)
+
+    def replace(self, *results: Value) -> None:
+        self._replacement = results
+
+    def emit(self, definition: Primitive | type[Primitive], *args: Any, kind: TensorType | None = None) -> Value:
+        """Without `kind`, the shape rule gives it, and must be able to decide what it asks."""
+        primitive = PRIMITIVES[definition.operator]
+        kind = kind or primitive.shape(*args)
+        assert kind is not None
+        self.graph.nodes.append(Node(primitive, args, kind, at=self._at))
+        return self.graph.nodes[-1].result
+
+
+def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
+    """Those whose results are the same at every call, until a weight changes."""
+    fixed = set(graph.weights) - graph.volatile
+    nodes = []
+    for node in graph.nodes:
+        if fixed.issuperset(node.operands) and not _mentions_size((node.args, *(r.sizes for r in node.results))):
+            nodes.append(node)
+            fixed.update(node.results)
+    return nodes
+
+
+def values_fixed_by_weights(graph: Graph) -> set[Value]:
+    results = {result for node in nodes_fixed_by_weights(graph) for result in node.results}
+    return results | (set(graph.weights) - graph.volatile)
+
+
+def _mentions_size(argument: Any) -> bool:
+    return any(map(_mentions_size, argument)) if isinstance(argument, tuple) else isinstance(argument, Expr)

@@ -1,0 +1,31 @@
+"""Removes work that is repeated or unused."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from anyshape.graph import Graph, Node
+from anyshape.graph.ir import argument_key
+from anyshape.passes.rebuild import Rebuilder
+
+
+def share_common_subexpressions(graph: Graph) -> Graph:
+    rebuilder = Rebuilder(graph)
+    seen: dict[Hashable, Node] = {}
+    for node in rebuilder:
+        first = seen.setdefault((node.primitive, argument_key(node.args, lambda value: value)), node)
+        if first is not node:
+            rebuilder.replace(*first.results)
+    return rebuilder.graph
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    """Inputs and weights stay, used or not: their positions are the program's interface."""
+    needed = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if node.has_effect or not needed.isdisjoint(node.results):
+            kept.append(node)
+            needed.update(node.operands)
+    return replace(graph, nodes=kept[::-1])

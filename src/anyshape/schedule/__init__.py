@@ -1,0 +1,68 @@
+"""Graph to kernels: fusion, layouts and the memory plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from anyshape.graph import Graph, Node, Value
+from anyshape.kernel import Buffer
+from anyshape.kernel.loops import buffers_of
+from anyshape.ops import PRIMITIVES
+from anyshape.ops.pointwise import Convert
+from anyshape.schedule.fusion import fuse
+from anyshape.schedule.lowering import Launch, Lowering
+from anyshape.schedule.memory import MemoryPlan, plan_memory
+from anyshape.schedule.rows import form_kernels
+from anyshape.shapes import Symbol, product
+from anyshape.tensor import Sizes
+
+__all__ = ["Launch", "Schedule", "schedule"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Inputs, weights and outputs are dense and row-major. Every other buffer has a slot, or is local."""
+
+    symbols: tuple[Symbol, ...]
+    inputs: list[Buffer]
+    weights: list[Buffer]
+    outputs: dict[Buffer, Sizes]
+    launches: list[Launch]
+    memory: MemoryPlan
+
+
+def schedule(graph: Graph) -> Schedule:
+    graph = _with_fresh_outputs(graph)
+    lowering = Lowering(graph, fuse(graph))
+    steps = list(lowering.steps())
+    placements = lowering.placements
+    outputs = {placements[value].buffer: value.sizes for value in graph.outputs}
+    launches = form_kernels(steps, set(outputs))
+    external = {*graph.inputs, *graph.weights, *graph.outputs}
+    temporaries = {
+        placement.buffer: product(placement.stored_sizes) * value.dtype.itemsize
+        for value, placement in placements.items()
+        if value not in external
+    }
+    return Schedule(
+        graph.symbols,
+        [placements[value].buffer for value in graph.inputs],
+        [placements[value].buffer for value in graph.weights],
+        outputs,
+        launches,
+        plan_memory([buffers_of(launch.kernel) for launch in launches], temporaries),
+    )
+
+
+def _with_fresh_outputs(graph: Graph) -> Graph:
+    """Each output gets memory of its own, even one that repeats an input, a weight or another output."""
+    taken = {*graph.inputs, *graph.weights}
+    nodes = list(graph.nodes)
+    outputs: list[Value] = []
+    for value in graph.outputs:
+        if value in taken:
+            nodes.append(Node(PRIMITIVES[Convert.operator], (value, value.dtype), value.type, at=None))
+            value = nodes[-1].result
+        taken.add(value)
+        outputs.append(value)
+    return replace(graph, nodes=nodes, outputs=outputs)

@@ -1,0 +1,118 @@
+"""Decides which values are stored. Every other value is computed where it is read.
+
+The graph is walked backwards, collecting for each value the ways that it is read. One that is read in a single way,
+each element at most once, joins its reader. A reduction, matmul or attention joins a reader that takes each of its
+elements exactly once, and that reader becomes its epilogue.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from anyshape.graph import Graph, Node, Value
+from anyshape.ops import Pattern
+from anyshape.ops.pointwise import Elementwise
+from anyshape.ops.views import Expand, Rearrangement
+from anyshape.schedule.matrices import stored_source_of_left
+from anyshape.shapes import product
+
+_MAX_DEPTH = 40  # Lowering recurses along a chain.
+_MAX_RECOMPUTED = 12  # Operations on indices alone that are cheaper than a trip through memory.
+_ANCHORS = (Pattern.MATMUL, Pattern.ATTENTION)
+
+
+class Access(NamedTuple):
+    root: Node  # The stored value, or the check, that is being computed.
+    path: tuple[tuple[Node, int], ...] = ()  # Each node on the way that changes the index, and its operand.
+    is_repeated: bool = False
+    is_one_to_one: bool = True
+
+
+class Anchor(NamedTuple):
+    node: Node
+    views: tuple[Node, ...]  # From its result to the stored value.
+
+
+@dataclass
+class Fusion:
+    roots: list[Node] = field(default_factory=list)  # In the graph's order.
+    anchors: dict[Node, Anchor] = field(default_factory=dict)
+    dense: set[Value] = field(default_factory=set)  # Must be stored whole, in row-major order.
+    left_sources: dict[Node, Value] = field(default_factory=dict)  # Where each matmul reads its left side.
+
+
+def fuse(graph: Graph) -> Fusion:
+    fusion = Fusion(dense=set(graph.outputs))
+    recomputed = _cheap_to_recompute(graph)
+    accesses: dict[Value, set[Access]] = defaultdict(set)
+    depths: dict[Value, int] = defaultdict(int)
+    hosts_reduction: set[Node] = set()
+
+    def can_join(node: Node) -> bool:
+        if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
+            return False
+        pattern = node.primitive.pattern
+        if pattern is Pattern.VIEW or node.result in recomputed:
+            return True
+        access, *others = accesses[node.result]
+        if others or access.is_repeated:
+            return False
+        if pattern is Pattern.REDUCE or pattern in _ANCHORS:
+            is_taken = access.root in fusion.anchors or (pattern in _ANCHORS and access.root in hosts_reduction)
+            return access.is_one_to_one and not is_taken
+        return True
+
+    for node in reversed(graph.nodes):
+        if can_join(node):
+            own, depth = accesses[node.result], depths[node.result] + 1
+        else:
+            own, depth = {Access(node)}, 0
+            fusion.roots.append(node)
+        if node.primitive.pattern is Pattern.REDUCE:
+            hosts_reduction.update(access.root for access in own)
+        elif node.primitive.pattern in _ANCHORS:
+            (access,) = own
+            fusion.anchors[access.root] = Anchor(node, tuple(view for view, _ in reversed(access.path)))
+        if node.primitive.pattern is Pattern.MATMUL:
+            fusion.left_sources[node] = stored_source_of_left(node)
+            fusion.dense.add(fusion.left_sources[node])
+        for position, operand in enumerate(node.operands):
+            accesses[operand].update(_through(access, node, position, operand) for access in own)
+            depths[operand] = max(depths[operand], depth)
+    fusion.roots.reverse()
+    return fusion
+
+
+def _through(access: Access, node: Node, position: int, operand: Value) -> Access:
+    """How the operand is read, when the node's result is read by `access`."""
+    if node.primitive.pattern is Pattern.POINTWISE and operand.sizes == node.result.sizes:
+        return access
+    return Access(
+        access.root,
+        (*access.path, (node, position)),
+        access.is_repeated or _repeats(node, position, operand),
+        access.is_one_to_one and isinstance(node.primitive, Rearrangement),
+    )
+
+
+def _repeats(node: Node, position: int, operand: Value) -> bool:
+    pattern = node.primitive.pattern
+    if pattern is Pattern.ATTENTION:
+        return product(operand.sizes[:-2]) != product(node.result.sizes[:-2]) or position == 3
+    if pattern is Pattern.POINTWISE or isinstance(node.primitive, Expand):
+        return product(operand.sizes) != product(node.result.sizes)
+    return pattern in (Pattern.GATHER, Pattern.MATMUL)
+
+
+def _cheap_to_recompute(graph: Graph) -> dict[Value, int]:
+    """Masks and positions that are made from indices and constants alone, with what each costs."""
+    costs: dict[Value, int] = {}
+    for node in graph.nodes:
+        if node.primitive.pattern in (Pattern.POINTWISE, Pattern.VIEW) and all(x in costs for x in node.operands):
+            cost = sum(costs[x] for x in node.operands) + (node.primitive.pattern is Pattern.POINTWISE)
+            is_real_arithmetic = isinstance(node.primitive, Elementwise) and node.result.dtype.is_floating_point
+            if cost <= _MAX_RECOMPUTED and not is_real_arithmetic:
+                costs[node.result] = cost
+    return costs

@@ -1,0 +1,147 @@
+"""Turns each stored value into loops, with everything that was fused into it inlined."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from anyshape.graph import Graph, Value, map_values
+from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, build, flatten, loop_nest, unflatten
+from anyshape.kernel.loops import AttentionKernel, Kernel, MatmulKernel, Matrix, Nest, Store
+from anyshape.ops import Pattern
+from anyshape.ops.checks import Check
+from anyshape.ops.matmul import MatmulPanels
+from anyshape.ops.views import Rearrangement
+from anyshape.schedule.fusion import Anchor, Fusion
+from anyshape.schedule.matrices import MatmulSpace, beneath_views
+from anyshape.shapes import Complaint, Size, Symbol, extent_of, loop_index, minimum, product
+from anyshape.tensor import Sizes
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    complaint: Complaint | None = None  # What a check raises.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A value in row-major order. An axis along which it does not vary is stored at size one."""
+
+    buffer: Buffer
+    stored_sizes: Sizes
+
+    def offset(self, index: Index) -> Size:
+        return flatten(
+            [0 if size == 1 else i for i, size in zip(index, self.stored_sizes, strict=True)], self.stored_sizes
+        )
+
+
+class Lowering:
+    def __init__(self, graph: Graph, fusion: Fusion) -> None:
+        self.placements: dict[Value, Placement] = {}
+        self._fusion = fusion
+        self._numbers = itertools.count()
+        self._elements: dict[tuple[Value, Index], Scalar] = {}
+        self._accumulated: dict[Value, Scalar] = {}
+        for value in (*graph.inputs, *graph.weights):
+            self._place(value, value.sizes)
+
+    def steps(self) -> Iterator[Nest | Launch]:
+        """A nest is left open, for the next stage to group with its neighbours."""
+        for node in self._fusion.roots:
+            self._elements.clear()
+            if isinstance(node.primitive, Check):
+                complaint = replace(node.primitive.complaint(*node.args[1:]), at=node.at)
+                yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), complaint)
+            elif 0 in node.result.sizes:
+                self._place(node.result, node.result.sizes)
+            elif anchor := self._fusion.anchors.get(node):
+                lower = self._matmul if anchor.node.primitive.pattern is Pattern.MATMUL else self._attention
+                yield Launch(lower(anchor, node.result))
+            else:
+                yield self._nest(node.result)
+
+    def _place(self, value: Value, stored_sizes: Sizes) -> Placement:
+        self.placements[value] = Placement(Buffer(next(self._numbers), value.dtype), stored_sizes)
+        return self.placements[value]
+
+    def _source(self, value: Value) -> Source:
+        return Source(value.sizes, value.dtype, partial(self._element, value))
+
+    def _element(self, value: Value, index: Index) -> Scalar:
+        if placement := self.placements.get(value):
+            return build.load(placement.buffer, placement.offset(index))
+        if value in self._accumulated:
+            return self._accumulated[value]
+        if 0 in value.sizes:
+            return build.constant(0, value.dtype)  # There is no such element, so this is never reached.
+        if (value, index) not in self._elements:
+            assert value.node is not None
+            sources = map_values(value.node.args, self._source)
+            self._elements[value, index] = value.node.primitive.lower(value.type, index, *sources)
+        return self._elements[value, index]
+
+    def _nest(self, value: Value) -> Nest:
+        loops, index = loop_nest("i", value.sizes)
+        element = self._element(value, index)
+        idle = [] if value in self._fusion.dense else [loop for loop in loops if loop not in element.symbols]
+        placement = self._place(value, tuple(1 if i in idle else n for i, n in zip(index, value.sizes, strict=True)))
+        # An idle axis runs once, or not at all if it is empty: then the elements to be read may not exist.
+        once = [loop_index(loop.text, minimum(extent_of(loop), 1)) for loop in idle]
+        needed = [loop for loop in once if loop.extent != 1] + [loop for loop in loops if loop not in idle]
+        return Nest(tuple(needed), Store(placement.buffer, placement.offset(index), element))
+
+    def _epilogue(self, anchor: Anchor, stored: Value, index: Index, *position: Symbol) -> Store:
+        self._accumulated[anchor.node.result] = build.accumulated(anchor.node.result.dtype, *position)
+        for view in anchor.views:
+            assert isinstance(view.primitive, Rearrangement)
+            index = view.primitive.result_index(index, view.result.sizes, view.args[0].sizes, *view.args[1:])
+        element = self._element(stored, index)
+        placement = self._place(stored, stored.sizes)
+        return Store(placement.buffer, placement.offset(index), element)
+
+    def _matmul(self, anchor: Anchor, stored: Value) -> MatmulKernel:
+        space = MatmulSpace.of(anchor.node)
+        left, right = anchor.node.operands
+        packed = isinstance(anchor.node.primitive, MatmulPanels)
+        right_side = self.placements[right].buffer if packed else self._element(right, space.right_index)
+        store = self._epilogue(anchor, stored, space.result_index, space.batch, space.row, space.column)
+        if 0 in left.sizes:  # An empty sum reads nothing.
+            matrix = Matrix(store.buffer, 0, 0)
+        else:
+            source, index = beneath_views(left, space.left_index, until=self._fusion.left_sources[anchor.node])
+            layout = space.start_and_stride(self.placements[source].offset(index))
+            assert layout is not None
+            matrix = Matrix(self.placements[source].buffer, *layout)
+        return MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store)
+
+    def _attention(self, anchor: Anchor, stored: Value) -> AttentionKernel:
+        queries, keys, values, bias, scale, is_causal = anchor.node.args
+        heads = anchor.node.result.sizes[:-2]
+        head, query = loop_index("head", product(heads)), loop_index("query", queries.sizes[-2])
+        key, feature = loop_index("key", keys.sizes[-2]), loop_index("feature", queries.sizes[-1])
+        column = loop_index("column", values.sizes[-1])
+        head_index = unflatten(head, heads)
+
+        def read(value: Value, row: Symbol, within: Symbol) -> Scalar:
+            sizes = (*heads, extent_of(row), extent_of(within))
+            return self._element(value, broadcast_index((*head_index, row, within), sizes, value.sizes))
+
+        dtype = queries.dtype
+        if scale is None:
+            root = build.apply("sqrt", build.constant(queries.sizes[-1], dtype))
+            factor = build.apply(
+                "div", build.constant(1, dtype), build.apply("maximum", root, build.constant(1, dtype))
+            )
+        else:
+            factor = build.constant(scale, dtype)
+        return AttentionKernel(
+            head, query, key, feature, column,
+            read(queries, query, feature), read(keys, key, feature), read(values, key, column),
+            None if bias is None else read(bias, query, key),
+            factor, is_causal,
+            self._epilogue(anchor, stored, (*head_index, query, column), head, query, column),
+        )  # fmt: skip
