@@ -1,0 +1,1 @@
+"""Kernels and a memory plan to machine code."""

@@ -1,0 +1,38 @@
+"""How Python and generated code talk: through a frame, which is an array of 64-bit words.
+
+After the header come every input's sizes, then every input's address, then a word for each output.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from anyshape.tensor import DType
+
+ARENA = 0  # In: the address of two words, the arena's address and its bytes. The program grows it as needed.
+WEIGHTS = 1  # In: the address of a table of addresses.
+SAMPLES = 2  # In: the address of a count, and that many pairs of an address and the word expected there.
+FAILED = 3  # Out: which requirement or which launch failed.
+WITNESS = 4  # Out: the element that failed a check.
+HEADER_WORDS = 5
+
+
+class Status(IntEnum):
+    DONE = 0
+    GUARD_FAILED = 1
+    REQUIREMENT_FAILED = 2
+    CHECK_FAILED = 3
+    WEIGHTS_CHANGED = 4
+    OUT_OF_MEMORY = 5
+
+
+# An output is one allocation: a DLManagedTensorVersioned, its shape and strides, and its data. `free` deletes it.
+OUTPUT_VERSION, OUTPUT_DELETER, OUTPUT_DATA, OUTPUT_DEVICE, OUTPUT_RANK_AND_DTYPE = 0, 2, 4, 5, 6
+OUTPUT_SHAPE, OUTPUT_STRIDES, OUTPUT_WORDS = 7, 8, 10
+DLPACK_VERSION, DLPACK_CPU, DLPACK_UNSIGNED = 1, 1, 1
+
+
+def dlpack_type_code(dtype: DType) -> int:
+    if dtype.is_floating_point:
+        return 4 if dtype is DType.bfloat16 else 2
+    return 6 if dtype is DType.bool else 0 if dtype.is_signed else DLPACK_UNSIGNED

@@ -1,0 +1,53 @@
+"""Code that finds a call its memory: the arena, and a new allocation for each output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from anyshape.backends.cpu import abi
+from anyshape.backends.cpu.ir import Function, Pointer, Value
+from anyshape.backends.cpu.sizes import SizeEmitter
+from anyshape.backends.cpu.tasks import ALIGNMENT
+from anyshape.shapes import Size, maximum, product
+from anyshape.tensor import DType, Sizes
+
+
+def output_bytes(sizes: Sizes, dtype: DType) -> Size:
+    return product(sizes) * dtype.itemsize + 8 * (abi.OUTPUT_WORDS + 2 * len(sizes)) + ALIGNMENT
+
+
+def reserve_arena(function: Function, arena: Pointer, needed: Value) -> Value:
+    """The arena's first aligned byte, or null. `needed` includes room to align."""
+    address, capacity = arena.of("ptr"), arena + 1
+    with function.when(capacity.load() < needed):
+        function.call("free", [address.load()])
+        grown = function.call("malloc", [needed], "ptr")
+        address.store(grown)
+        capacity.store(grown.equals(0).select(0, needed))
+    return _aligned(address.load())
+
+
+def describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DType) -> Value:
+    """Fills in the DLPack header at the start of an allocation, and returns the address of the data."""
+    function, rank = sizes.function, len(shape)
+    extents, strides = block + abi.OUTPUT_WORDS, block + (abi.OUTPUT_WORDS + rank)
+    data = _aligned((strides + rank).address)
+    fields: Mapping[int, Value | int] = {
+        abi.OUTPUT_VERSION: abi.DLPACK_VERSION,
+        abi.OUTPUT_DELETER: function.address_of("free"),
+        abi.OUTPUT_DATA: data,
+        abi.OUTPUT_DEVICE: abi.DLPACK_CPU,
+        abi.OUTPUT_RANK_AND_DTYPE: rank | abi.dlpack_type_code(dtype) << 32 | 8 * dtype.itemsize << 40 | 1 << 48,
+        abi.OUTPUT_SHAPE: extents.address,
+        abi.OUTPUT_STRIDES: strides.address,
+    }
+    for word in range(abi.OUTPUT_WORDS):
+        (block + word).store(fields.get(word, 0))
+    for axis, size in enumerate(shape):
+        (extents + axis).store(sizes.size(size))
+        (strides + axis).store(sizes.size(product(maximum(later, 1) for later in shape[axis + 1 :])))
+    return data
+
+
+def _aligned(address: Value) -> Value:
+    return ((address.cast("ptrtoint", "i64") + (ALIGNMENT - 1)) & -ALIGNMENT).cast("inttoptr", "ptr")

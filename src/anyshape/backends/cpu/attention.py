@@ -1,0 +1,119 @@
+"""Attention: one task for each head and block of queries. Only one tile's rows of scores exist at any time."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from anyshape.backends.cpu import elements
+from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.ir import Pointer, Value, Variable
+from anyshape.backends.cpu.target import Target
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
+from anyshape.backends.cpu.tiles import Tile, share
+from anyshape.backends.cpu.transcendental import LOG2_E, exp2_of_nonpositive
+from anyshape.kernel.loops import AttentionKernel
+from anyshape.shapes import ceil_div, extent_of, maximum, minimum, round_up
+
+_LEAST_BLOCK_QUERIES = 32  # Each block packs the keys and values again.
+
+
+class _Workspace(NamedTuple):
+    queries: Pointer
+    keys: Pointer
+    values: Pointer
+    scores: Pointer
+
+
+class AttentionTasks(Tasks):
+    def __init__(self, kernel: AttentionKernel, target: Target) -> None:
+        super().__init__()
+        self._kernel = kernel
+        self._tile = tile = Tile(target, kernel.queries.dtype)
+        heads, queries, keys = extent_of(kernel.head), extent_of(kernel.query), extent_of(kernel.key)
+        features, columns = extent_of(kernel.feature), round_up(extent_of(kernel.column), tile.width)
+        self._padded_keys = round_up(keys, tile.width)
+        counts = tile.height * features, self._padded_keys * features, columns * keys, tile.height * self._padded_keys
+        self._scratch = [self.reserve(count, tile.dtype) for count in counts]
+        for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(heads, 1))
+        self._blocks = minimum(for_threads, ceil_div(queries, _LEAST_BLOCK_QUERIES))
+        self.count = heads * self._blocks
+        self.work = heads * (queries + 16) * ceil_div(keys + 16, target.lanes) * (features + columns + 32)
+
+    def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
+        kernel, tile, function = self._kernel, self._tile, emitter.function
+        space = _Workspace(*(place.within(scratch, emitter) for place in self._scratch))
+        blocks = emitter.size(self._blocks)
+        queries, keys, features, columns = (
+            emitter.size(extent_of(index)) for index in (kernel.query, kernel.key, kernel.feature, kernel.column)
+        )
+        with function.loop(first, end) as task, emitter.scope({kernel.head: task // blocks}):
+            with function.loop(0, keys, tile.width) as start, emitter.scope():
+                tile.pack(emitter, kernel.keys, kernel.feature, kernel.key, start, space.keys + start * features)
+            with function.loop(0, columns, tile.width) as start, emitter.scope():
+                tile.pack(emitter, kernel.values, kernel.key, kernel.column, start, space.values + start * keys)
+            top, bottom = share(queries, task - task // blocks * blocks, blocks)
+            tiles = (bottom - top + (tile.height - 1)) // tile.height
+            with function.loop(0, tiles) as number, emitter.scope():
+                start, stop = (top + row for row in share(bottom - top, number, tiles))
+                self._emit_tile(emitter, space, start, stop)
+
+    def _emit_tile(self, emitter: Emitter, space: _Workspace, top: Value, bottom: Value) -> None:
+        kernel, tile, function = self._kernel, self._tile, emitter.function
+        keys, features, columns = (emitter.size(extent_of(i)) for i in (kernel.key, kernel.feature, kernel.column))
+        rows, stride = bottom - top, emitter.size(self._padded_keys)
+        visible = keys.at_most(bottom) if kernel.is_causal else keys
+        normalisers, sums = (
+            function.stack(tile.element, tile.height),
+            function.stack(tile.element, tile.height * tile.width),
+        )
+
+        with emitter.loop(kernel.query, top, bottom, ()) as query:
+            row = space.queries + (query - top) * features
+            emitter.nest([kernel.feature], lambda: emitter.put(row, emitter.value(kernel.queries)), [kernel.queries])
+        with function.loop(0, visible, tile.width) as start:
+            panel = space.keys + start * features
+            tile.multiply(rows, features, (space.queries, features), panel, (space.scores + start, stride))
+        with emitter.loop(kernel.query, top, bottom, [kernel.scale]) as query:
+            normaliser = self._emit_softmax(emitter, space.scores + (query - top) * stride, query, visible)
+            (normalisers + (query - top)).store(normaliser)
+        with function.loop(0, columns, tile.width) as start:
+            tile.multiply(rows, visible, (space.scores, stride), space.values + start * keys, (sums, tile.width))
+            with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
+                normaliser = (normalisers + (query - top)).load()
+                tile.finish_row(
+                    emitter, kernel.store, kernel.column, start, sums + (query - top) * tile.width, normaliser
+                )
+
+    def _emit_softmax(self, emitter: Emitter, scores: Pointer, query: Value, visible: Value) -> Value:
+        """Turns a row of scores into weights, and returns what to multiply their weighted sum by."""
+        kernel, function, element = self._kernel, emitter.function, self._tile.element
+        peaks = Variable(function.constant(-math.inf, element, emitter.target.lanes))
+        totals = Variable(function.constant(0, element, emitter.target.lanes))
+
+        def scale() -> None:
+            score = emitter.get(scores) * emitter.value(kernel.scale)
+            if kernel.bias is not None:
+                score += emitter.value(kernel.bias)
+            if kernel.is_causal:
+                score = (emitter.size(kernel.key) > query).select(-math.inf, score)
+            emitter.put(scores, score)
+            emitter.accumulate(peaks, peaks.get().at_least(score))  # A NaN is skipped here, and poisons the total.
+
+        def exponentiate() -> None:
+            below = emitter.get(scores) - shift
+            weight = (
+                exp2_of_nonpositive(below * LOG2_E)
+                if element == "float"
+                else elements.apply("exp", self._tile.dtype, below)
+            )
+            emitter.put(scores, weight)
+            emitter.accumulate(totals, totals.get() + weight)
+
+        zero = function.integer(0)
+        emitter.vector_loop(kernel.key, zero, visible, scale, [] if kernel.bias is None else [kernel.bias])
+        peak = peaks.get().across(Value.at_least)
+        shift = peak.equals(-math.inf).select(0.0, peak)
+        emitter.vector_loop(kernel.key, zero, visible, exponentiate)
+        total = totals.get().across(Value.__add__)
+        return total.equals(0.0).select(0.0, total.like(1.0) / total)

@@ -1,0 +1,246 @@
+"""Vector code for scalar expressions and the loops around them.
+
+In a vector loop its index is bound to a vector, so whatever depends on it becomes a vector by broadcasting.
+Before each loop, every part of its body that is already determined is computed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from anyshape.backends.cpu import elements
+from anyshape.backends.cpu.ir import Function, Pointer, Value, Variable
+from anyshape.backends.cpu.sizes import SizeEmitter
+from anyshape.backends.cpu.target import Target
+from anyshape.kernel.build import identity_of
+from anyshape.kernel.loops import Store
+from anyshape.kernel.scalar import (
+    Apply,
+    Branch,
+    Buffer,
+    Constant,
+    IndexValue,
+    Indirect,
+    Load,
+    Reduce,
+    Scalar,
+    indirect_values,
+    size_of,
+)
+from anyshape.shapes import Size, Symbol, extent_of, mod, product, stride_of
+from anyshape.shapes.expr import Atom, atoms_of
+from anyshape.tensor import DType
+
+_LONGEST_FLOAT32_SUM = 4096  # A longer one, or one of unknown length, is taken in float64.
+
+
+class Lanes(NamedTuple):
+    symbol: Symbol
+    first: Value  # The index in lane 0.
+    mask: Value | None  # None when every lane is in use.
+
+
+class Emitter(SizeEmitter):
+    def __init__(
+        self, function: Function, target: Target, symbols: Mapping[Symbol, Value], buffers: Mapping[Buffer, Pointer]
+    ) -> None:
+        super().__init__(function, symbols)
+        self.target = target
+        self.buffers = dict(buffers)
+        self.lanes: Lanes | None = None
+        self.accumulated: Value | None = None
+
+    def value(self, scalar: Scalar) -> Value:
+        if scalar not in self.known:
+            self.known[scalar] = self._scalar(scalar)
+        return self.known[scalar]
+
+    def store(self, store: Store) -> None:
+        value = elements.to_memory(self.value(store.value), store.buffer.dtype, self.target)
+        pointer, lanes = self._locate(store.buffer, store.offset)
+        pointer.store(value.splat(lanes), self.mask if lanes else None)
+
+    def get(self, row: Pointer) -> Value:
+        """The elements of a row at the index of the running vector loop."""
+        assert self.lanes is not None
+        return (row + self.lanes.first).load(self.target.lanes, self.mask)
+
+    def put(self, row: Pointer, value: Value) -> None:
+        assert self.lanes is not None
+        (row + self.lanes.first).store(value.splat(self.target.lanes), self.mask)
+
+    def accumulate(self, total: Variable, combined: Value) -> None:
+        """Updates a running total in the lanes that are in use."""
+        total.set(combined if self.mask is None else self.mask.select(combined, total.get()))
+
+    @property
+    def mask(self) -> Value | None:
+        return self.lanes.mask if self.lanes else None
+
+    def nest(self, loops: Sequence[Symbol], body: Callable[[], None], uses: Sequence[Scalar | Store]) -> None:
+        """The last loop is a vector loop, unless an enclosing one already is."""
+        if not loops:
+            body()
+        elif len(loops) == 1 and self.lanes is None:
+            extent = extent_of(loops[0])
+            self.vector_loop(loops[0], self.function.integer(0), self.size(extent), body, uses, self.is_whole(extent))
+        else:
+            with self.loop(loops[0], 0, self.size(extent_of(loops[0])), uses):
+                self.nest(loops[1:], body, uses)
+
+    def is_whole(self, count: Size) -> bool:
+        return mod(count, self.target.lanes) == 0
+
+    @contextmanager
+    def loop(self, index: Symbol, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[Value]:
+        with (
+            self._entered(start, stop, uses),
+            self.function.loop(start, stop) as position,
+            self.scope({index: position}),
+        ):
+            yield position
+
+    def vector_loop(
+        self,
+        index: Symbol,
+        start: Value,
+        stop: Value,
+        body: Callable[[], None],
+        uses: Sequence[Scalar | Store] = (),
+        is_whole: bool = False,
+    ) -> None:
+        """Whole vectors, then a masked one for the rest, unless `is_whole` says that there is none."""
+        function, width = self.function, self.target.lanes
+
+        def step(first: Value, mask: Value | None) -> None:
+            with self.scope({index: first + function.lane_numbers(width)}), self._using(Lanes(index, first, mask)):
+                body()
+
+        with self._entered(start, stop, uses):
+            end_of_whole = stop if is_whole else stop - ((stop - start) & (width - 1))
+            with function.loop(start, end_of_whole, width) as first:
+                step(first, None)
+            if not is_whole:
+                with function.when(end_of_whole < stop):
+                    rest = (stop - end_of_whole).cast("trunc", "i32")
+                    step(end_of_whole, function.lane_numbers(width, element="i32") < rest)
+
+    @contextmanager
+    def _entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
+        """An empty loop hoists nothing: what its body would read need not exist."""
+        with self.function.when(stop > start), self.scope():
+            seen: set[Scalar] = set()
+            for use in uses:
+                if isinstance(use, Store):
+                    self._hoist_atoms(use.offset)
+                self._hoist(use.value if isinstance(use, Store) else use, seen)
+            yield
+
+    def _hoist(self, scalar: Scalar, seen: set[Scalar]) -> None:
+        if scalar in seen:
+            return
+        seen.add(scalar)
+        if self.is_bound(scalar.symbols):
+            self.value(scalar)
+            return
+        if (size := size_of(scalar)) is not None:
+            self._hoist_atoms(size)
+        # The arms of a branch may not be taken, and the loops of a reduction may be empty.
+        certain = 0 if isinstance(scalar, Reduce) else 1 if isinstance(scalar, Branch) else None
+        for child in (*scalar.operands[:certain], *indirect_values(size)):
+            self._hoist(child, seen)
+
+    def _hoist_atoms(self, size: Size) -> None:
+        for atom in atoms_of(size):
+            if self.is_bound(atom.symbols):
+                self.size(atom)
+
+    @contextmanager
+    def _using(self, lanes: Lanes | None) -> Iterator[None]:
+        outer, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = outer
+
+    def _atom(self, atom: Atom) -> Value:
+        if not isinstance(atom, Indirect):
+            return super()._atom(atom)
+        return self.value(atom.value).intrinsic("umin", self.size(extent_of(atom) - 1))
+
+    def _locate(self, buffer: Buffer, offset: Size) -> tuple[Pointer, int]:
+        """Where the elements lie, and in how many lanes: none if the offset is the same for all."""
+        base, width = self.buffers[buffer], self.target.lanes
+        stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
+        if stride == 0:
+            return base + self.size(offset), 0
+        assert self.lanes is not None
+        if stride is None:
+            return base + self.size(offset), width
+        first = base + (self.size(offset - stride * self.lanes.symbol) + self.size(stride) * self.lanes.first)
+        if stride == 1:
+            return first, width
+        if isinstance(stride, int) and abs(stride) * width < 2**31:  # Narrow offsets make one gather, not two.
+            return first + self.function.lane_numbers(width, stride, "i32"), width
+        return first + self.function.lane_numbers(width) * self.size(stride), width
+
+    def _scalar(self, scalar: Scalar) -> Value:
+        if isinstance(scalar, Constant):
+            return self.function.constant(scalar.value, elements.register_type(scalar.dtype))
+        if isinstance(scalar, IndexValue):
+            return self.size(scalar.size)
+        if isinstance(scalar, Load):
+            pointer, lanes = self._locate(scalar.buffer, scalar.offset)
+            return elements.from_memory(pointer.load(lanes, self.mask if lanes else None), scalar.dtype, self.target)
+        if isinstance(scalar, Branch):
+            return self._branch(scalar)
+        if isinstance(scalar, Reduce):
+            return self._reduce(scalar)
+        if isinstance(scalar, Apply):
+            first, *rest = map(self.value, scalar.operands)
+            if scalar.function == "cast":
+                return elements.cast(first, scalar.operands[0].dtype, scalar.dtype, self.target)
+            if scalar.function == "select":
+                return first.select(*rest)
+            return elements.apply(scalar.function, scalar.operands[0].dtype, first, *rest)
+        assert self.accumulated is not None
+        return self.accumulated
+
+    def _width_of(self, scalar: Scalar) -> int:
+        return self.target.lanes if self.lanes and self.lanes.symbol in scalar.symbols else 0
+
+    def _branch(self, scalar: Branch) -> Value:
+        condition = self.value(scalar.operands[0])
+        result = Variable(self.function.constant(0, elements.register_type(scalar.dtype), self._width_of(scalar)))
+        for taken, arm in zip((condition, ~condition), scalar.operands[1:], strict=True):
+            lanes = self.lanes
+            if lanes and taken.lanes:
+                taken = taken if lanes.mask is None else taken & lanes.mask
+                lanes = lanes._replace(mask=taken)
+            with self.function.when(taken.any()), self.scope(), self._using(lanes):
+                result.set(taken.select(self.value(arm), result.get()))
+        return result.get()
+
+    def _reduce(self, scalar: Reduce) -> Value:
+        """Side by side if it differs between the lanes of a vector loop; otherwise its own last loop is one."""
+        (body,), is_side_by_side = scalar.operands, bool(self._width_of(scalar))
+        count = product(map(extent_of, scalar.indices))
+        is_short = isinstance(count, int) and count <= _LONGEST_FLOAT32_SUM
+        dtype = (
+            DType.float64 if scalar.function == "add" and body.dtype is DType.float32 and not is_short else body.dtype
+        )
+        total = Variable(self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes))
+
+        def combine(left: Value, right: Value) -> Value:
+            return elements.apply(scalar.function, dtype, left, right)
+
+        def step() -> None:
+            self.accumulate(
+                total, combine(total.get(), elements.cast(self.value(body), body.dtype, dtype, self.target))
+            )
+
+        with self._using(self.lanes if is_side_by_side else None):
+            self.nest(scalar.indices, step, [body])
+        return elements.cast(
+            total.get() if is_side_by_side else total.get().across(combine), dtype, body.dtype, self.target
+        )

@@ -1,0 +1,105 @@
+"""Code that evaluates sizes and conditions."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+
+from anyshape.backends.cpu.ir import Function, Value
+from anyshape.shapes import Condition, Size, Symbol, is_nonnegative
+from anyshape.shapes.conditions import Junction
+from anyshape.shapes.expr import Atom, Expr, Extremum
+
+_PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
+
+
+class SizeEmitter:
+    """Remembers what it has emitted for as long as that code is certain to have run."""
+
+    def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
+        self.function = function
+        self.known: ChainMap[Hashable, Value] = ChainMap(dict(symbols.items()))
+        self._depth = dict.fromkeys(symbols, 0)  # How many scopes deep each symbol was bound.
+
+    @contextmanager
+    def scope(self, bindings: Mapping[Symbol, Value] | None = None) -> Iterator[None]:
+        """For code that may not run, or that runs with more symbols bound."""
+        outer = self.known, self._depth
+        self.known = self.known.new_child(dict((bindings or {}).items()))
+        self._depth = self._depth | dict.fromkeys(bindings or (), len(self.known.maps))
+        yield
+        self.known, self._depth = outer
+
+    def is_bound(self, symbols: frozenset[Symbol]) -> bool:
+        return symbols <= self._depth.keys()
+
+    def size(self, size: Size) -> Value:
+        if isinstance(size, int):
+            return self.function.integer((size + 2**63) % 2**64 - 2**63)
+        if size not in self.known:
+            self.known[size] = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
+        return self.known[size]
+
+    def condition(self, condition: Condition) -> Value:
+        if isinstance(condition, bool):
+            return self.function.constant(condition, "i1")
+        if isinstance(condition, Junction):
+            return reduce(Value.__and__ if condition.needs_all else Value.__or__, map(self.condition, condition.parts))
+        return self.size(condition.difference).compare(_PREDICATES[condition.relation], 0)
+
+    def _add(self, left: Value, right: Value) -> Value:
+        return left + right
+
+    def _multiply(self, left: Value, right: Value) -> Value:
+        return left * right
+
+    def _polynomial(self, size: Expr) -> Value:
+        """What changes least is combined first, so that LLVM can move it out of the loops."""
+
+        def depth(atom: Atom) -> int:
+            return max((self._depth[symbol] for symbol in atom.symbols), default=0)
+
+        terms = []
+        for monomial, c in sorted(size.terms, key=lambda term: max(map(depth, term[0]), default=0)):
+            factors: list[Size] = [*([c] if c != 1 or not monomial else []), *sorted(monomial, key=depth)]
+            terms.append(reduce(self._multiply, map(self.size, factors)))
+        return reduce(self._add, terms)
+
+    def _atom(self, atom: Atom) -> Value:
+        left, right = map(self.size, atom.operands)
+        if isinstance(atom, Extremum):
+            return left.at_least(right) if atom.is_max else left.at_most(right)
+        numerator, divisor = atom.operands
+        if not isinstance(divisor, int):  # Hoisted out of an empty loop, a division must not trap.
+            right = right.equals(0).select(1, right)
+        if is_nonnegative(numerator) and is_nonnegative(divisor):
+            return left // right
+        quotient = left.binary("sdiv", right)
+        rest = left - quotient * right
+        return quotient - (rest.differs(0) & (rest.binary("xor", right) < 0)).cast("zext", "i64")
+
+
+class CheckedSizeEmitter(SizeEmitter):
+    """For counts of bytes, in straight-line code: `overflowed` says whether any went beyond 63 bits."""
+
+    def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
+        super().__init__(function, symbols)
+        self.overflowed = function.constant(False, "i1")
+
+    def size(self, size: Size) -> Value:
+        if isinstance(size, int) and abs(size) >= 2**63:
+            self.overflowed = self.function.constant(True, "i1")
+        return super().size(size)
+
+    def _add(self, left: Value, right: Value) -> Value:
+        return self._checked("sadd", left, right)
+
+    def _multiply(self, left: Value, right: Value) -> Value:
+        return self._checked("smul", left, right)
+
+    def _checked(self, operation: str, left: Value, right: Value) -> Value:
+        pair = self.function.call(f"llvm.{operation}.with.overflow.i64", [left, right], "{i64, i1}")
+        self.overflowed |= self.function.emit(f"extractvalue {pair}, 1", "i1")
+        return self.function.emit(f"extractvalue {pair}, 0", "i64")

@@ -1,0 +1,74 @@
+"""The processors that code can be generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from anyshape import settings
+from anyshape.errors import SettingError, UnsupportedError
+from anyshape.tensor import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # Of float32 in one register.
+    # A matmul tile's accumulators, a row of the right side and one broadcast must fit in the registers.
+    tile_rows: int
+    tile_vectors: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.name != "neon"
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.name != "sse2"
+
+    def lanes_of(self, dtype: DType) -> int:
+        return self.lanes * 4 // dtype.itemsize
+
+    def panel_width(self, dtype: DType) -> int:
+        return self.tile_vectors * self.lanes_of(dtype)
+
+
+# Best first. Each is the least processor of its kind, with the features that it needs.
+_AVX2 = "+avx2,+fma,+f16c"
+BASELINES = {
+    "avx512": Target(
+        "avx512", "x86_64-linux-gnu", "x86-64", f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl", 16, 8, 2
+    ),
+    "avx2": Target("avx2", "x86_64-linux-gnu", "x86-64", _AVX2, 8, 6, 2),
+    "sse2": Target("sse2", "x86_64-linux-gnu", "x86-64", "+sse2", 4, 4, 2),
+    "neon": Target("neon", "aarch64-linux-gnu", "generic", "", 4, 5, 4),
+}
+
+
+@cache
+def runnable_targets() -> dict[str, Target]:
+    """What this processor can run, best first. The best is tuned for it; the rest use no more than they name."""
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
+    targets: dict[str, Target] = {}
+    for name, baseline in BASELINES.items():
+        needed = [feature[1:] for feature in baseline.features.split(",") if feature]
+        if baseline.triple.startswith(architecture) and all(features.get(feature) for feature in needed):
+            tuning = {} if targets else {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
+            targets[name] = replace(baseline, triple=triple, **tuning)
+    if not targets or "windows" in triple:
+        raise UnsupportedError(f"cannot generate code for {triple}: only x86-64 and aarch64 with POSIX threads")
+    return targets
+
+
+def current_target() -> Target:
+    targets = runnable_targets()
+    name = settings.cpu_target() or next(iter(targets))
+    if name not in targets:
+        raise SettingError(f"ANYSHAPE_CPU_TARGET is {name!r}, but this processor runs only {', '.join(targets)}")
+    return targets[name]

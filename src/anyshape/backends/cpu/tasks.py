@@ -1,0 +1,40 @@
+"""What the program needs to know of a kernel in order to launch it."""
+
+from __future__ import annotations
+
+from anyshape.backends.cpu.elements import memory_type
+from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.ir import Pointer, Value
+from anyshape.shapes import Size, round_up, symbol
+from anyshape.tensor import DType
+
+THREADS = symbol("threads", low=1)
+CHUNKS_PER_THREAD = 4  # Enough for a thread that starts late, or runs slowly, to be made up for.
+ALIGNMENT = 64
+
+
+class Tasks:
+    """A kernel as `count` independent tasks. `work` is a rough count of vector instructions in all of them."""
+
+    count: Size
+    work: Size
+
+    def __init__(self) -> None:
+        self.scratch_bytes: Size = 0
+
+    def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
+        raise NotImplementedError
+
+    def reserve(self, count: Size, dtype: DType) -> Scratch:
+        """Room for `count` elements, for each thread."""
+        start = self.scratch_bytes
+        self.scratch_bytes += round_up(count * dtype.itemsize, ALIGNMENT)
+        return Scratch(start, dtype)
+
+
+class Scratch:
+    def __init__(self, start: Size, dtype: DType) -> None:
+        self._start, self._dtype = start, dtype
+
+    def within(self, scratch: Pointer, emitter: Emitter) -> Pointer:
+        return (scratch + emitter.size(self._start)).of(memory_type(self._dtype))

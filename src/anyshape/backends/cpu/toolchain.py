@@ -1,0 +1,62 @@
+"""IR text to object code, and object code to addresses. Nothing here needs a C compiler."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from anyshape.backends.cpu.ir import Module
+from anyshape.backends.cpu.target import Target, runnable_targets
+
+_library_numbers = itertools.count()
+_lock = threading.Lock()  # A target machine serves one compilation at a time.
+
+
+class Library:
+    """Machine code that stays mapped for as long as this object lives."""
+
+    def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        with _lock:
+            self._handle = builder.link(_linker(), f"anyshape{next(_library_numbers)}")
+
+    def __getitem__(self, name: str) -> int:
+        return self._handle[name]
+
+
+def compile_module(module: Module, target: Target) -> bytes:
+    """The IR is already vectorised and hoisted: a full pipeline would triple the time and gain nothing."""
+    with _lock:
+        machine = _machine(target)
+        parsed = llvm.parse_assembly(str(module), llvm.create_context())
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        parsed.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+        return machine.emit_object(parsed)
+
+
+def _new_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_lljit_compiler(_new_machine(next(iter(runnable_targets().values()))), use_jit_link=True)

@@ -1,0 +1,7 @@
+"""Programs, built from graphs: entry guards, arenas and prepared weights."""
+
+from anyshape.runtime.exchange import Exchange
+from anyshape.runtime.program import Entry, Program, WeightsReplaced
+from anyshape.runtime.weights import Weight
+
+__all__ = ["Entry", "Exchange", "Program", "Weight", "WeightsReplaced"]

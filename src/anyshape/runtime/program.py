@@ -1,0 +1,88 @@
+"""A program is a graph as machine code. An entry is the way into one for a particular trace and its weights."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+
+from anyshape.backends import cpu
+from anyshape.backends.cpu.abi import FAILED, Status
+from anyshape.graph import Graph
+from anyshape.passes import optimise, pack_weights, split_off_preparation
+from anyshape.runtime.executable import Executable
+from anyshape.runtime.weights import Prepared, Weight
+from anyshape.shapes import EntryCheck
+
+
+class Program:
+    """Serves every shape that meets its graph's facts."""
+
+    def __init__(self, traced: Graph) -> None:
+        target = cpu.current_target()
+        self.graph = optimise(traced)
+        self._preparation, main = split_off_preparation(pack_weights(self.graph, target.panel_width))
+        self._prepare = Executable(self._preparation, target) if self._preparation.nodes else None
+        self._main = Executable(main, target)
+        self._bindings: weakref.WeakValueDictionary[tuple[int, ...], _Binding] = weakref.WeakValueDictionary()
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)
+        return f"<program({inputs}), {len(self._main.schedule.launches)} kernel launches>"
+
+
+class _Binding:
+    """Entries that read the same weights share what is prepared from them."""
+
+    def __init__(self, program: Program, weights: Sequence[Weight]) -> None:
+        self._program, self._weights = program, weights
+        self._prepared: Prepared | None = None
+        self._lock = threading.Lock()
+
+    def current(self, stale: Prepared | None = None) -> Prepared | None:
+        """None if a weight no longer has the shape and dtype that were traced."""
+        prepared = self._prepared
+        if prepared is not None and prepared is not stale and prepared.is_current():
+            return prepared
+        graph = self._program._preparation
+        with self._lock:
+            if self._prepared is not prepared and self._prepared is not None and self._prepared.is_current():
+                return self._prepared
+            self._prepared = prepared = None  # Frees the old copy before the new one is made.
+            for (exchange, tensor), value in zip(self._weights, graph.weights, strict=True):
+                if (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
+                    return None
+            self._prepared = prepared = Prepared(graph, self._program._prepare, self._weights)
+            return prepared
+
+
+class WeightsReplaced(Exception):
+    """The trace read a weight that has since been given another shape or dtype."""
+
+
+class Entry:
+    def __init__(self, program: Program, checks: Sequence[EntryCheck], weights: Sequence[Weight]) -> None:
+        self.program = program
+        self.checks = checks
+        self._main = program._main
+        self._function = cpu.compile_entry(self._main.run, program.graph.symbols, checks)
+        identities = tuple(id(weight.tensor) for weight in weights)
+        self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
+
+    def call(self, inputs: Sequence[int]) -> Sequence[int] | EntryCheck:
+        """Takes the inputs' sizes, then their addresses. Gives the outputs' blocks, or the guard that failed."""
+        prepared = self._binding.current()
+        if prepared is None:
+            raise WeightsReplaced
+        status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs)
+        if status == Status.WEIGHTS_CHANGED:
+            self._binding.current(stale=prepared)
+            return self.call(inputs)
+        if not status:
+            return self._main.outputs(frame)
+        if status not in (Status.GUARD_FAILED, Status.REQUIREMENT_FAILED):
+            raise self._main.error(status, frame)
+        check = self.checks[frame[FAILED]]
+        if check.complaint:
+            raise check.complaint.to_error(self._main.sizes(frame))
+        return check

@@ -1,0 +1,74 @@
+"""A program's weights, and what was prepared from them."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anyshape.backends.cpu import abi
+from anyshape.graph import Graph
+from anyshape.runtime.exchange import Exchange, adopt_array
+from anyshape.runtime.executable import Executable, address_of
+
+_SAMPLES_PER_WEIGHT = 3
+
+
+class Weight(NamedTuple):
+    exchange: Exchange
+    tensor: Any
+
+
+class Prepared:
+    """Immutable, so a call that is running keeps a whole and living set while another thread prepares anew."""
+
+    def __init__(self, preparation: Graph, executable: Executable | None, weights: Sequence[Weight]) -> None:
+        by_library: dict[Exchange, list[Any]] = defaultdict(list)
+        for weight in weights:
+            by_library[weight.exchange].append(weight.tensor)
+        self._stamps = [(exchange, tensors, exchange.stamps(tensors)) for exchange, tensors in by_library.items()]
+
+        self._is_reusable = True
+        self._memory, addresses = [], []
+        for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
+            dense = exchange.dense(tensor)
+            self._memory.append(exchange.pinned(dense))
+            addresses.append(exchange.address(dense))
+            if dense is not tensor and value in preparation.volatile:
+                self._is_reusable = False  # Nothing would say when the copy has gone stale.
+        self._table = array("q", addresses)
+        self._samples = _sample(preparation, addresses)
+        if executable:
+            status, frame = executable.call(executable.run, address_of(self._table), 0, ())
+            if status != abi.Status.DONE:
+                raise executable.error(status, frame)
+            blocks = zip(executable.outputs(frame), preparation.outputs, strict=True)
+            self._results = [adopt_array(block, value.dtype) for block, value in blocks]
+            self._table.extend(result.ctypes.data for result in self._results)
+        self.table, self.samples = address_of(self._table), address_of(self._samples)
+
+    def is_current(self) -> bool:
+        for exchange, tensors, stamps in self._stamps:
+            if exchange.stamps(tensors) != stamps:
+                return False
+        return self._is_reusable
+
+
+def _sample(preparation: Graph, addresses: Sequence[int]) -> array[int]:
+    """A few words of each weight that was prepared from, for every call to compare.
+
+    They notice a write that no version counter saw, such as `p.data.add_()`, if it changed the whole weight.
+    """
+    read = {operand for node in preparation.nodes for operand in node.operands}
+    words = array("q", [0])
+    for value, address in zip(preparation.weights, addresses, strict=True):
+        last = math.prod(size for size in value.sizes if isinstance(size, int)) * value.dtype.itemsize - 8
+        if value in read and last >= 0:
+            for sample in range(_SAMPLES_PER_WEIGHT):
+                place = address + last * sample // (_SAMPLES_PER_WEIGHT - 1)
+                words.extend((place, ctypes.c_int64.from_address(place).value))
+                words[0] += 1
+    return words
