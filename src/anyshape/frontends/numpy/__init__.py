@@ -1,0 +1,43 @@
+"""The NumPy front end: a function of arrays is traced with proxies that follow NumPy's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.numpy import functions as _functions  # noqa: F401  (fills the proxy's tables)
+from anyshape.frontends.numpy.proxy import ArrayProxy
+from anyshape.jit.frontend import Frontend
+from anyshape.runtime.exchange import adopt_array, dense_array
+from anyshape.tensor import Array, DType, Tensor
+from anyshape.tensor.dtype import from_numpy_dtype
+
+
+class NumpyFrontend(Frontend):
+    tensor_type = np.ndarray
+
+    def describe(self, tensor: Array) -> Hashable:
+        kind: type = type(tensor)
+        return kind, tensor.dtype, tensor.ndim
+
+    def dtype_of(self, tensor: Array) -> DType:
+        if type(tensor) not in (np.ndarray, np.memmap):
+            raise UnsupportedError(f"arrays of the subclass {type(tensor).__name__} are not supported")
+        return from_numpy_dtype(tensor.dtype)
+
+    def address(self, tensor: Array) -> int:
+        return tensor.ctypes.data
+
+    def dense(self, tensor: Array) -> Array:
+        return dense_array(tensor)
+
+    def adopt(self, block: int, dtype: DType) -> Array:
+        return adopt_array(block, dtype)
+
+    def proxy(self, traced: Tensor, example: Array) -> ArrayProxy:
+        return ArrayProxy(traced)
+
+    def traced_tensor(self, value: object) -> Tensor | None:
+        return value.traced if isinstance(value, ArrayProxy) else None

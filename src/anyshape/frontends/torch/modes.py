@@ -1,0 +1,188 @@
+"""The two modes that catch PyTorch's calls while code is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from anyshape.dispatch.binding import BindingError
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
+from anyshape.frontends.torch.proxy import Proxy, Translator, our_dtype
+from anyshape.graph import Tracer
+from anyshape.tensor import DType, Tensor
+from anyshape.tensor.core import needs_data
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_AUTOCAST = torch._C.DispatchKey.AutocastCPU
+_IN_PLACE_SPELLINGS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
+
+
+class _MissingOperator(UnsupportedError):
+    def __init__(self, operator: Any, detail: str | None = None) -> None:
+        super().__init__(
+            f"the operator {operator.name()} is not supported",
+            because=[detail] if detail else [],
+            fix="move this step out of the compiled function, or write it with other operators",
+        )
+        self.operator = operator
+
+
+def _translation_of(operator: Any) -> Translation | None:
+    namespace, _, name = operator._schema.name.partition("::")
+    overload = operator._schema.overload_name or "default"
+    if namespace != "aten" or any(argument.is_out for argument in operator._schema.arguments):
+        return None
+    found = TRANSLATIONS.get(f"{name}.{overload}") or TRANSLATIONS.get(name)
+    if found or not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
+        return found
+    pure_name = _IN_PLACE_SPELLINGS.get(name) or name.removesuffix("_")
+    pure = TRANSLATIONS.get(f"{pure_name}.{overload}") or TRANSLATIONS.get(pure_name)
+    if pure is None:
+        return None
+
+    def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = pure(x, *args, **kwargs)
+        return x if result is x else x._update(result)
+
+    return in_place
+
+
+class Operators(TorchDispatchMode):
+    """Below autograd, it receives linear, layer_norm and attention whole."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports Dynamo at the first operator.
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+        self._call_records_grad = torch.is_grad_enabled()
+        self.autocasts = False  # PyTorch hides autocast from us, so the function mode notes it on the way in.
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
+        translation = _translation_of(operator)
+        if translation is None:
+            return self._decompose(operator, args, kwargs)
+        args = [argument for argument in args if not isinstance(argument, torch.memory_format)]
+        try:
+            return self.run(translation, args, kwargs, keeps_grad=not operator.name().startswith(_WITHOUT_GRAD))
+        except BindingError as error:
+            raise _MissingOperator(operator, f"in this form: {error.cause}") from None
+
+    def run(self, translation: Translation, args: Any, kwargs: dict[str, Any], keeps_grad: bool = True) -> Any:
+        translator = Translator(self._tracer)
+        options = {name: translator.to_ours(value) for name, value in kwargs.items()}
+        ours = translator.to_ours(args)
+        result = translation(*ours, **options)
+        default = our_dtype(torch.get_default_dtype())
+        if default is not DType.float32 and _is_default_float(result, translator):
+            if translator.dtypes:
+                raise UnsupportedError(
+                    f"promoting integers to the default dtype {default} is not supported", fix="convert them first"
+                )
+            result = translation(*ours, **{**options, "dtype": default})
+        return translator.to_torch(result, keeps_grad and translator.reads_grad and self._records_grad())
+
+    def _records_grad(self) -> bool:
+        # A custom autograd.Function runs with both grad modes off, yet its results do need gradients.
+        in_custom_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        return torch.is_grad_enabled() or (in_custom_function and self._call_records_grad)
+
+    def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+            raise _MissingOperator(operator)
+        try:
+            with self, torch._C._SetExcludeDispatchKeyGuard(_AUTOCAST, not self.autocasts):
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        except _MissingOperator as inner:
+            raise _MissingOperator(operator, f"it needs {inner.operator.name()}") from None
+        except RuntimeError as error:
+            if type(error) is RuntimeError and "symbolic" in str(error):
+                raise _MissingOperator(operator, "PyTorch's own definition of it needs fixed sizes") from None
+            raise
+
+
+_WITHOUT_GRAD = ("aten::detach", "aten::new_", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full")))
+
+
+def _is_default_float(result: object, translator: Translator) -> bool:
+    return isinstance(result, Tensor) and result.dtype is DType.float32 and DType.float32 not in translator.dtypes
+
+
+_NEED_DATA = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__index__"})
+_NEED_STRIDES = frozenset({"stride", "storage_offset"})
+_NEED_AUTOGRAD = frozenset({"backward", "grad", "register_hook", "retain_grad"})
+_DIRECT: dict[str, Translation] = {
+    # PyTorch's own indexing asks whether each slice is the whole axis, and fixes a size that is used as an index.
+    "__getitem__": Tensor.__getitem__,
+    "__setitem__": Tensor.__setitem__,
+    # Its `contiguous` would believe the nominal strides.
+    "contiguous": lambda x, *memory_format, **options: x.contiguous(),
+}
+
+
+class Bindings(TorchFunctionMode):
+    """The few calls that PyTorch's Python bindings would answer, wrongly for us, before its dispatcher sees them.
+
+    Any function mode also turns off the fused fast path of `nn.TransformerEncoderLayer`.
+    """
+
+    def __init__(self, operators: Operators) -> None:
+        super().__init__()
+        self._operators = operators
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        self._operators.autocasts = torch.is_autocast_enabled("cpu")
+        if name in _DIRECT and isinstance(args[0], torch.Tensor):
+            return self._operators.run(_DIRECT[name], args, {})
+        if name in _NEED_DATA:
+            raise needs_data(f"{name}()")
+        if name in _NEED_AUTOGRAD:
+            raise UnsupportedError(f"{name}() is not supported inside compiled code")
+        if name in ("__get__", "__set__"):
+            return self._access(function, args)
+        if name in ("__repr__", "__format__"):
+            return self._operators.run(repr, args[:1], {})
+        if args and isinstance(args[0], Proxy):
+            if name in _NEED_STRIDES:
+                raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no strides")
+            if name == "is_contiguous":
+                return True
+            if name in ("requires_grad_", "detach_"):
+                args[0].needs_grad = name == "requires_grad_" and bool((*args[1:], *kwargs.values(), True)[0])
+                return args[0]
+        return function(*args, **kwargs)
+
+    def _access(self, accessor: Any, args: Any) -> Any:
+        attribute, tensor = getattr(accessor.__self__, "__name__", ""), args[0]
+        if accessor.__name__ == "__set__":
+            if attribute != "requires_grad" or not isinstance(tensor, Proxy):
+                raise UnsupportedError(f"setting a tensor's `{attribute}` is not supported inside compiled code")
+            tensor.needs_grad = args[1]
+            return None
+        if attribute == "data":
+            return self._operators.run(TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
+        if attribute == "grad":
+            raise UnsupportedError("reading a tensor's `grad` is not supported inside compiled code")
+        return tensor.needs_grad if attribute == "requires_grad" and isinstance(tensor, Proxy) else accessor(*args)
+
+
+@contextmanager
+def intercepting(tracer: Tracer) -> Iterator[None]:
+    operators = Operators(tracer)
+    cached_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # It would keep our proxies, or hand us casts of older weights.
+    try:
+        with torch._C._AutoDispatchBelowADInplaceOrView(), operators, Bindings(operators):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached_casts)

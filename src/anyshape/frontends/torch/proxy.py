@@ -1,0 +1,111 @@
+"""The torch tensors without data that the user's code is traced with, and the translation of values both ways."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.sizes import to_torch_size
+from anyshape.graph import Tracer
+from anyshape.graph.tracer import escaped_tensor
+from anyshape.shapes import SymInt, product
+from anyshape.tensor import DType, Tensor, TensorType
+from anyshape.tensor.dtype import unsupported_dtype
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
+_OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+class Proxy(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    traced: Tensor
+    needs_grad: bool
+
+    @staticmethod
+    def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool) -> Proxy:
+        sizes = [to_torch_size(size) for size in traced.sizes]
+        strides = [to_torch_size(product(traced.sizes[axis + 1 :])) for axis in range(traced.ndim)]  # Nominal.
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, sizes, strides, 0, dtype=TORCH_DTYPES[traced.dtype], device=_CPU
+        )
+        self.traced, self.needs_grad = traced, needs_grad and traced.dtype.is_floating_point
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise escaped_tensor()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.traced)
+
+
+_CPU = torch.device("cpu")
+
+
+def our_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _OUR_DTYPES:
+        raise unsupported_dtype(dtype)
+    return _OUR_DTYPES[dtype]
+
+
+def readable_dtype(tensor: torch.Tensor) -> DType:
+    """Refuses a tensor whose memory is not plainly its elements."""
+    if isinstance(tensor, Proxy):
+        raise escaped_tensor()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
+        type(tensor) is not torch.Tensor
+        and type(tensor).__torch_function__ is not torch.nn.Parameter.__torch_function__
+    ):
+        raise UnsupportedError(f"tensors of the subclass {type(tensor).__name__} are not supported")
+    if not tensor.is_cpu:
+        raise UnsupportedError(f"tensors on the device {tensor.device} are not supported", fix="move them to the cpu")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnsupportedError("sparse and nested tensors are not supported", fix="convert them with to_dense()")
+    return our_dtype(tensor.dtype)
+
+
+class Translator:
+    """Translates the arguments of one operator, and then its results."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._originals: dict[int, torch.Tensor] = {}
+        self.dtypes: set[DType] = set()
+        self.reads_grad = False
+
+    def to_ours(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            traced = value.traced if isinstance(value, Proxy) else self._lift(value)
+            self._originals[id(traced)] = value
+            self.dtypes.add(traced.dtype)
+            self.reads_grad |= value.needs_grad if isinstance(value, Proxy) else value.requires_grad
+            return traced
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
+        if isinstance(value, torch.SymInt):
+            return SymInt(value.node.size)
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return float(value) if isinstance(value, torch.SymFloat) else bool(value)
+        if isinstance(value, slice):
+            return slice(*self.to_ours((value.start, value.stop, value.step)))
+        if isinstance(value, torch.dtype):
+            self.dtypes.add(our_dtype(value))
+            return our_dtype(value)
+        return str(value).removeprefix("torch.") if isinstance(value, torch.device | torch.layout) else value
+
+    def to_torch(self, value: Any, needs_grad: bool) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.to_torch(item, needs_grad) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        original = self._originals.get(id(value))
+        if isinstance(original, Proxy):  # It was written in place, or handed back unchanged.
+            original.needs_grad |= needs_grad and value.dtype.is_floating_point
+        return Proxy(value, needs_grad) if original is None else original
+
+    def _lift(self, tensor: torch.Tensor) -> Tensor:
+        kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
+        # A tensor made under inference mode has no version counter.
+        return self._tracer.add_weight(tensor, kind, id(tensor), is_volatile=tensor.is_inference())

@@ -1,0 +1,84 @@
+"""What `compile` needs from each tensor library. Front ends register themselves here."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from anyshape.graph import Tracer
+from anyshape.runtime import Exchange
+from anyshape.shapes import Size
+from anyshape.tensor import Tensor
+
+
+class Frontend(Exchange):
+    tensor_type: type
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return frontend_of, (self.tensor_type,)
+
+    def describe(self, tensor: Any) -> Hashable:
+        """All that a trace may take for granted about an argument: everything but its sizes and its values."""
+        raise NotImplementedError
+
+    def mode(self) -> Hashable:
+        """The library's global settings that a trace depends on."""
+        return None
+
+    def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def proxy(self, traced: Tensor, example: Any) -> Any:
+        """What the user's code gets in place of an argument."""
+        return traced
+
+    def traced_tensor(self, value: object) -> Tensor | None:
+        """The tensor behind one of this front end's proxies."""
+        return None
+
+    def traced_size(self, value: object) -> Size | None:
+        return None
+
+    def size_proxy(self, size: Size) -> Any:
+        """The opposite of `traced_size`."""
+        raise NotImplementedError
+
+    def finisher(
+        self, proxies: Sequence[Any], weights: Sequence[Any]
+    ) -> Callable[[list[Any], Sequence[Any]], None] | None:
+        """A last step for every call, if the trace's outputs need one. It gets the results and the arguments."""
+        return None
+
+    def stand_in(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
+        """The compiled form of one of the library's own objects, such as a module."""
+        return None
+
+    def shared_state(self, value: object) -> Sequence[object]:
+        """Library globals that the behaviour of `value` depends on."""
+        return ()
+
+
+_frontends: list[Frontend] = []
+_waiting: dict[str, Callable[[], Frontend]] = {}
+_lock = threading.RLock()
+
+
+def register_frontend(library: str, load: Callable[[], Frontend]) -> None:
+    """It is loaded once the user has imported the library."""
+    _waiting[library] = load
+
+
+def frontends() -> list[Frontend]:
+    if any(library in sys.modules for library in tuple(_waiting)):
+        with _lock:
+            for library in [library for library in _waiting if library in sys.modules]:
+                _frontends.append(_waiting[library]())
+                del _waiting[library]
+    return _frontends
+
+
+def frontend_of(kind: type) -> Frontend | None:
+    return next((frontend for frontend in frontends() if issubclass(kind, frontend.tensor_type)), None)

@@ -1,0 +1,88 @@
+"""A recipe for what a traced function returned, to be followed with each call's own tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from anyshape.errors import UnsupportedError
+from anyshape.jit.containers import assembler, is_container, parts_of
+from anyshape.jit.frontend import Frontend, frontend_of, frontends
+from anyshape.shapes import Size, Symbol, evaluate
+from anyshape.tensor import Tensor
+
+
+class Call(NamedTuple):
+    outputs: Sequence[Any]
+    arguments: Sequence[Any]
+    sizes: Callable[[], Mapping[Symbol, int]]
+
+
+Recipe: TypeAlias = Callable[[Call], Any]
+
+
+class Output(NamedTuple):
+    frontend: Frontend
+    proxy: Any
+    tensor: Tensor
+
+
+class RecipeWriter:
+    def __init__(self, inputs: Mapping[int, Any], existing: Container[int]) -> None:
+        """`inputs` are the proxies of the arguments, by position; `existing` the ids of what was there before."""
+        self.outputs: list[Output] = []
+        self.traced_parts = 0  # How many tensors and sizes the recipes so far take from a call.
+        self._inputs = {id(proxy): position for position, proxy in inputs.items()}
+        self._existing = existing
+        self._positions: dict[int, int] = {}
+        self._open: set[int] = set()
+
+    def recipe(self, value: Any) -> Recipe:
+        if traced := self._traced(value):
+            self.traced_parts += 1
+            return traced
+        if id(value) in self._existing or isinstance(value, type | ModuleType):
+            return lambda call: value
+        if isinstance(value, np.ndarray | Tensor | set):  # Made while tracing: a caller may write to it.
+            return lambda call: value.clone() if isinstance(value, Tensor) else value.copy()
+        if frontend_of(type(value)):
+            return lambda call: value
+        if id(value) in self._open:
+            raise UnsupportedError(f"the result holds a {type(value).__name__} that contains itself")
+        return self._composite(value)
+
+    def _composite(self, value: Any) -> Recipe:
+        before, parts = self.traced_parts, parts_of(value)
+        self._open.add(id(value))
+        recipes = [self.recipe(part) for part in parts.values()]
+        if isinstance(value, FunctionType):
+            for cell in value.__closure__ or ():
+                self.recipe(cell.cell_contents)
+        self._open.remove(id(value))
+        if isinstance(value, Iterator) or (isinstance(value, FunctionType) and self.traced_parts > before):
+            raise UnsupportedError(f"a compiled function cannot return a {type(value).__name__}", fix="return a list")
+        if not is_container(type(value)) and self.traced_parts == before:
+            return lambda call: value
+        assemble = assembler(value, list(parts))
+        return lambda call: assemble([recipe(call) for recipe in recipes])
+
+    def _traced(self, value: Any) -> Recipe | None:
+        if id(value) in self._inputs:
+            argument = self._inputs[id(value)]
+            return lambda call: call.arguments[argument]
+        for frontend in frontends():
+            if (tensor := frontend.traced_tensor(value)) is not None:
+                output = self._positions.setdefault(id(value), len(self.outputs))
+                if output == len(self.outputs):
+                    self.outputs.append(Output(frontend, value, tensor))
+                return lambda call: call.outputs[output]
+            if (size := frontend.traced_size(value)) is not None:
+                return _size_recipe(size)
+        return None
+
+
+def _size_recipe(size: Size) -> Recipe:
+    return lambda call: evaluate(size, call.sizes())
