@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.containers import is_container, map_leaves, parts_of, path_to
 from anyshape.errors import ArgumentError
-from anyshape.jit.containers import is_container, map_leaves, parts_of, path_to
 from anyshape.jit.frontend import Frontend, frontend_of
 
 _VALUE, _SPELLING, _CONTAINER, _OBJECT = range(1, 5)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.jit.containers import slot_names
+from anyshape.containers import slot_names
 from anyshape.jit.frontend import frontend_of, frontends
 from anyshape.jit.places import Attribute, Name, Place, Whole
 from anyshape.tensor import Array

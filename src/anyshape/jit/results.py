@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from anyshape.containers import assembler, is_container, parts_of
 from anyshape.errors import UnsupportedError
-from anyshape.jit.containers import assembler, is_container, parts_of
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.shapes import Size, Symbol, evaluate
 from anyshape.tensor import Tensor

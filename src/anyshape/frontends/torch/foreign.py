@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshape.jit.containers import map_leaves
+from anyshape.containers import map_leaves
 from anyshape.runtime.exchange import dense_array
 from anyshape.tensor import Array, DType, Tensor
 
