@@ -1,10 +1,11 @@
 """Schemas, keys, tables and calls. Knows no particular operator."""
 
-from anyshape.dispatch.keys import Alias, Key, adjust_keys
-from anyshape.dispatch.operator import Operator, all_operators, define, find_operator, register_fallback
+from anyshape.dispatch.keys import Alias, Key, adjust_keys, local_keys
+from anyshape.dispatch.operator import Operator, all_operators, define, find_operator
 from anyshape.dispatch.schema import Schema
+from anyshape.dispatch.table import Handle, fallthrough, register_fallback
 
 __all__ = [
-    "Alias", "Key", "Operator", "Schema", "adjust_keys", "all_operators", "define", "find_operator",
-    "register_fallback",
+    "Alias", "Handle", "Key", "Operator", "Schema", "adjust_keys", "all_operators", "define", "fallthrough",
+    "find_operator", "local_keys", "register_fallback",
 ]  # fmt: skip

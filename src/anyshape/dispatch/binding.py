@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from anyshape.dispatch.schema import Schema, Type
-from anyshape.errors import ArgumentError
+from anyshape.dispatch.schema import Argument, Schema, Type
+from anyshape.errors import ArgumentError, SchemaError
 from anyshape.shapes import Expr, SymInt, simplify, specialise
 
 Converter: TypeAlias = Callable[[Any], Any]
@@ -62,6 +62,15 @@ CONVERTERS: dict[str, Converter] = {
     "bool": lambda value: bool(instance_of(bool, np.bool_)(value)),
     "str": instance_of(str),
 }
+# The classes of the values that a kernel gets for each type, the usual one first. The tensor layer adds its own.
+PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "SymInt": (int, SymInt),
+    "int": (int,),
+    "float": (float,),
+    "Scalar": (float, int, bool, SymInt),
+    "bool": (bool,),
+    "str": (str,),
+}
 
 
 def _converter(kind: Type, numbers_as_tensors: bool) -> Converter:
@@ -81,49 +90,92 @@ def _converter(kind: Type, numbers_as_tensors: bool) -> Converter:
     return convert_list
 
 
+def _ready_types(kind: Type, numbers_as_tensors: bool) -> frozenset[type]:
+    """The classes whose own instances the converter would return as they are."""
+    if kind.name == "?" and kind.element is not None:
+        return _ready_types(kind.element, numbers_as_tensors) | {type(None)}
+    numbers = PYTHON_TYPES["Scalar"] if numbers_as_tensors and kind.name == "Tensor" else ()
+    return frozenset((*PYTHON_TYPES.get(kind.name, ()), *numbers)) - {SymInt}
+
+
+def describe(value: Any) -> str:
+    """The class of a value, for an error message. Another library's `Tensor` must not read as ours."""
+    package, name = type(value).__module__.partition(".")[0], type(value).__name__
+    if isinstance(value, tuple | list):
+        return f"{name} of {', '.join(dict.fromkeys(map(describe, value))) or 'nothing'}"
+    return "None" if value is None else name if package in ("builtins", "anyshape") else f"{package}.{name}"
+
+
 class Binder:
-    def __init__(self, schema: Schema, numbers_as_tensors: bool) -> None:
-        self._schema = schema
-        self._converters = [_converter(argument.type, numbers_as_tensors) for argument in schema.arguments]
-        positional = [argument.type for argument in schema.arguments if not argument.keyword_only]
+    def __init__(self, schema: Schema, numbers_as_tensors: bool = False) -> None:
+        self.schema, self.numbers_as_tensors = schema, numbers_as_tensors
+        arguments = schema.arguments
+        for argument in (*arguments, *schema.returns):
+            if argument.type.base not in CONVERTERS:
+                usable = ", ".join(name for name in CONVERTERS if name.isidentifier())
+                raise SchemaError(
+                    f"{schema.full_name}: an operator cannot take or return the type {argument.type}",
+                    because=[f"the usable types are {usable}, and their lists and optionals"],
+                )
+        self.converters = [_converter(argument.type, numbers_as_tensors) for argument in arguments]
+        self.ready_types = [_ready_types(argument.type, numbers_as_tensors) for argument in arguments]
+        self.defaults = tuple(map(self._default, arguments, self.converters))
+        self._position_of = {argument.name: i for i, argument in enumerate(arguments)}
+        # A call that gives this many by position needs no others.
+        self._enough = max((i + 1 for i, argument in enumerate(arguments) if not argument.has_default), default=0)
+        positional = [argument.type for argument in arguments if not argument.keyword_only]
         self._positional = len(positional)
         # As in PyTorch, `x.view(2, 3)` stands for `x.view([2, 3])` when the list is all there is to give.
         others = [str(kind) for kind in positional if kind.name != "Tensor"]
         self._spreads = others in (["int[]"], ["SymInt[]"]) and positional[-1].name == "[]"
+        # So many arguments by position, and the remaining defaults, are a whole call.
+        self.usual_count = None if self._spreads or self._enough > self._positional else self._positional
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self.convert(self.complete(args, kwargs))
+
+    def complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """One value for each argument, not yet converted."""
         last = self._positional - 1
         if self._spreads and len(args) > last and not isinstance(args[last], tuple | list):
             args = (*args[:last], args[last:])
-        if kwargs or not len(args) == self._positional == len(self._converters):
-            args = self._complete(args, kwargs)
-        return self.convert(args)
-
-    def convert(self, values: tuple[Any, ...] | list[Any]) -> list[Any]:
-        converted: list[Any] = []
-        try:
-            for convert, value in zip(self._converters, values, strict=True):
-                converted.append(convert(value))
-        except Mismatch:
-            argument, value = self._schema.arguments[len(converted)], values[len(converted)]
-            given = type(value).__name__
-            if isinstance(value, tuple | list):
-                given += f" of {', '.join(dict.fromkeys(type(item).__name__ for item in value)) or 'nothing'}"
-            raise self._error(f"the argument `{argument.name}` must be {argument.type}, not {given}") from None
-        return converted
-
-    def _complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        arguments = self._schema.arguments
         if len(args) > self._positional:
             raise self._error(f"it takes {self._positional} positional arguments, but {len(args)} were given")
-        for name in kwargs:
-            if not any(argument.name == name for argument in arguments[len(args) :]):
-                given = any(argument.name == name for argument in arguments)
-                raise self._error(f"the argument `{name}` " + ("was given twice" if given else "does not exist"))
-        for argument in arguments[len(args) :]:
+        return self.fill(args, kwargs)
+
+    def fill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """The leading values, keyword-only ones too, followed by the named ones and the defaults."""
+        count = len(args)
+        values = [*args, *self.defaults[count:]]
+        for name, value in kwargs.items():
+            position = self._position_of.get(name, -1)
+            if position < count:
+                raise self._error(f"the argument `{name}` " + ("does not exist" if position < 0 else "was given twice"))
+            values[position] = value
+        for argument in self.schema.arguments[count : self._enough]:
             if not argument.has_default and argument.name not in kwargs:
                 raise self._error(f"the argument `{argument.name}` is missing")
-        return (*args, *(kwargs.get(argument.name, argument.default) for argument in arguments[len(args) :]))
+        return values
+
+    def convert(self, values: Sequence[Any]) -> list[Any]:
+        if len(values) != len(self.converters):
+            raise self._error(f"it takes {len(self.converters)} arguments, but {len(values)} were given")
+        try:
+            return [convert(value) for convert, value in zip(self.converters, values, strict=True)]
+        except Mismatch:
+            raise self.mismatch(values) from None
+
+    def mismatch(self, values: Sequence[Any]) -> BindingError:
+        """The error for values of which one does not convert."""
+        for argument, convert, value in zip(self.schema.arguments, self.converters, values, strict=True):
+            try:
+                convert(value)
+            except Mismatch:
+                return self._error(f"the argument `{argument.name}` must be {argument.type}, not {describe(value)}")
+        return self._error("an argument has the wrong type")
+
+    def _default(self, argument: Argument, convert: Converter) -> Any:
+        return convert(argument.default) if argument.has_default else None
 
     def _error(self, cause: str) -> BindingError:
-        return BindingError(f"{self._schema.full_name}: {cause}", because=[f"its schema is {self._schema}"])
+        return BindingError(f"{self.schema.full_name}: {cause}", because=[f"its schema is {self.schema}"])

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, IntEnum
 
+from anyshape.errors import ArgumentError
+
 
 class Key(IntEnum):
     """The keys that a call can select, lowest priority first. The value is the key set's bit length."""
@@ -52,6 +54,35 @@ COVERED_BY = {
     Alias.CompositeExplicitAutograd: frozenset({Key.Undefined, *AUTOGRAD_KEY_OF}),
     Alias.CompositeImplicitAutograd: frozenset({Key.Undefined, *AUTOGRAD_KEY_OF, *BACKEND_OF}),
 }
+_BY_NAME: dict[str, Key | Alias] = {**Key.__members__, **Alias.__members__}
+
+
+def as_key(key: Key | Alias | str) -> Key | Alias:
+    if isinstance(key, Key | Alias):
+        return key
+    if isinstance(key, str) and key in _BY_NAME:
+        return _BY_NAME[key]
+    raise ArgumentError(f"there is no dispatch key {key!r}; the keys are {', '.join(_BY_NAME)}")
+
+
+def covered_by(key: Key | Alias) -> frozenset[Key]:
+    return COVERED_BY[key] if isinstance(key, Alias) else frozenset({key})
+
+
+def autograd_key_of(key: Key | Alias) -> Key | None:
+    """Only a backend has one."""
+    return AUTOGRAD_KEY_OF.get(key) if isinstance(key, Key) else None
+
+
+def keys_of(value: object) -> int:
+    """The key set of a tensor, or of all the tensors in a tuple. That of anything else is empty."""
+    if type(value) is not tuple:
+        return getattr(value, "_keys", 0)
+    keys = 0
+    for item in value:
+        keys |= keys_of(item)
+    return keys
+
 
 # The keys that this thread adds to every call, and the mask of those that it lets through.
 local_keys: ContextVar[tuple[int, int]] = ContextVar("anyshape_local_keys", default=(0, -1))

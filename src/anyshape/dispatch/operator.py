@@ -1,113 +1,109 @@
-"""Operators, their dispatch tables and the registry. Tables are computed at registration, never at a call."""
+"""Operators and their registry."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from anyshape.dispatch.binding import Binder
-from anyshape.dispatch.keys import AUTOGRAD_KEY_OF, BACKEND_OF, COVERED_BY, Alias, Key, local_keys
+from anyshape.dispatch.fast_call import fast_call
+from anyshape.dispatch.keys import Alias, Key, as_key, keys_of, local_keys
 from anyshape.dispatch.schema import Schema
-from anyshape.errors import SchemaError, UnsupportedError
-
-# A kernel takes every argument of its schema by position.
-Kernel: TypeAlias = Callable[..., Any]
-# A fallback serves every operator: it gets the operator, the call's key set and the arguments.
-Fallback: TypeAlias = Callable[["Operator", int, list[Any]], Any]
-
-_EXPLICIT, _IMPLICIT = Alias.CompositeExplicitAutograd, Alias.CompositeImplicitAutograd
-
-
-def fallthrough(operator: Operator, keys: int, arguments: list[Any]) -> Any:
-    """As a fallback: the key is skipped. Tables mask such keys out, so this is never on a call's path."""
-    return operator.redispatch(keys, Key(keys.bit_length()), arguments)
-
+from anyshape.dispatch.table import Handle, Kernel, Table
+from anyshape.errors import ArgumentError, SchemaError
 
 _operators: dict[str, Operator] = {}
-_fallbacks: dict[Key, Fallback] = dict.fromkeys(BACKEND_OF, fallthrough)
+_BELOW = [key.below for key in Key]
 
 
 class Operator:
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    else:
+        # Python finds `__call__` on the class. As a slot it is each operator's own function, with no frame between.
+        __slots__ = ("__call__", "__dict__", "__weakref__")
+
     def __init__(self, schema: Schema, numbers_as_tensors: bool = False) -> None:
         self.schema = schema
         self.name = schema.full_name.partition("::")[2]
-        self._bind = Binder(schema, numbers_as_tensors)
-        self._tensor_positions = [i for i, argument in enumerate(schema.arguments) if argument.type.base == "Tensor"]
-        self._registered: dict[Key | Alias, Kernel] = {}
-        self._sources: list[Key | Alias | str] = ["missing"] * len(Key)
-        self._kernels: list[Kernel | None] = [None] * len(Key)
-        self._handled = -1  # The keys that do not fall through.
-        self._recompute(Key)
+        self._binder = Binder(schema, numbers_as_tensors)
+        self._table = Table(schema.full_name)
+        # The same as calling the operator, for a caller that counts nanoseconds.
+        self.call: Callable[..., Any] = fast_call(self._binder, self._table, self._run)
+        self.__call__ = self.call  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         return f"<operator {self.schema}>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._bind(args, kwargs)
-        keys, allowed = local_keys.get()
-        for position in self._tensor_positions:
-            value = arguments[position]
-            for tensor in value if type(value) is tuple else (value,):
-                keys |= getattr(tensor, "_keys", 0)
-        return self._run(keys & allowed, arguments)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Like a function, an operator is copied and pickled by name."""
+        return _defined_operator, (self.schema.full_name,)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """The values that a kernel would get for this call."""
+        return self._binder(args, kwargs)
 
     def call_bound(self, arguments: Iterable[Any]) -> Any:
         """Call with one value for each argument of the schema, keyword-only ones too."""
-        return self(**{argument.name: value for argument, value in zip(self.schema.arguments, arguments, strict=True)})
+        values = self._binder.convert(tuple(arguments))
+        included, allowed = local_keys.get()
+        return self._run((included | keys_of(tuple(values))) & allowed, values)
+
+    def call_boxed(self, stack: list[Any]) -> None:
+        """Replace the arguments on top of the stack by the results. Defaults complete a stack that is too short."""
+        start = max(len(stack) - len(self.schema.arguments), 0)
+        result = self.call_bound(self._binder.fill(tuple(stack[start:]), {}))
+        stack[start:] = [result] if len(self.schema.returns) == 1 else result if self.schema.returns else []
 
     def redispatch(self, keys: int, below: Key, arguments: list[Any]) -> Any:
-        return self._run(keys & below.below, arguments)
+        return self._run(keys & _BELOW[below], arguments)
 
-    def register(self, key: Key | Alias, kernel: Kernel) -> None:
-        if {key, *self._registered} >= {_EXPLICIT, _IMPLICIT}:
-            raise SchemaError(f"{self.schema.full_name} cannot have both {_EXPLICIT.name} and {_IMPLICIT.name} kernels")
-        self._registered[key] = kernel
-        self._recompute(_affected_by(key))
+    def register(self, key: Key | Alias | str, kernel: Kernel) -> Handle:
+        """The newest kernel of a key serves it, until its handle is removed."""
+        key = as_key(key)
+        if not callable(kernel):
+            given = type(kernel).__name__
+            raise ArgumentError(f"the {key.name} kernel of {self.schema.full_name} must be callable, not {given}")
+        return self._table.add(key, kernel)
+
+    def has_kernel(self, key: Key | Alias | str) -> bool:
+        """Whether a kernel is registered for this very key."""
+        return as_key(key) in self._table.registered
+
+    def kernels(self) -> dict[Key | Alias, Kernel]:
+        """The newest kernel of each key that has one. Each takes every argument by position."""
+        return {key: handles[-1].function for key, handles in self._table.registered.items()}
+
+    def table(self) -> dict[str, str]:
+        """For each runtime key, the registered key that serves it, or "fallback", "missing" or "ambiguous"."""
+        sources = zip(Key, self._table.sources, strict=True)
+        return {key.name: source if isinstance(source, str) else source.name for key, source in sources}
+
+    def undefine(self) -> None:
+        """Free the name for another definition. Code that holds this operator can still call it."""
+        if _operators.get(self.schema.full_name) is self:
+            del _operators[self.schema.full_name]
 
     def _run(self, keys: int, arguments: list[Any]) -> Any:
-        keys &= self._handled
+        table = self._table
+        keys &= table.handled
         slot = keys.bit_length()
-        kernel = self._kernels[slot]
-        if kernel is not None:
+        if (kernel := table.kernels[slot]) is not None:
             return kernel(*arguments)
-        if self._sources[slot] == "fallback":
-            return _fallbacks[Key(slot)](self, keys, arguments)
-        raise UnsupportedError(f"the kernel of {self.schema.full_name} for {Key(slot).name} is {self._sources[slot]}")
-
-    def _recompute(self, keys: Iterable[Key]) -> None:
-        for key in keys:
-            source = self._sources[key] = self._resolve(key)
-            self._kernels[key] = None if isinstance(source, str) else self._registered[source]
-            skipped = source == "fallback" and _fallbacks[key] is fallthrough
-            self._handled = self._handled & ~key.bit if skipped else self._handled | key.bit
-
-    def _resolve(self, key: Key) -> Key | Alias | str:
-        registered = self._registered
-        if key in registered:
-            return key
-        if _EXPLICIT in registered and key in COVERED_BY[_EXPLICIT]:
-            return _EXPLICIT
-        if _IMPLICIT in registered and key in COVERED_BY[_IMPLICIT]:
-            # The composite would hide the backend's own kernel from autograd.
-            if BACKEND_OF.get(key) not in registered:
-                return _IMPLICIT
-            if key is Key.AutogradOther:
-                return "ambiguous"
-        if Alias.Autograd in registered and key in BACKEND_OF:
-            return Alias.Autograd
-        return "fallback" if key in _fallbacks else "missing"
-
-
-def _affected_by(key: Key | Alias) -> Iterable[Key]:
-    if isinstance(key, Alias):
-        return COVERED_BY[key]
-    return (key, AUTOGRAD_KEY_OF[key]) if key in AUTOGRAD_KEY_OF else (key,)
+        if (fallback := table.fallbacks[slot]) is not None:
+            return fallback(self, keys, arguments)
+        raise table.refusal(Key(slot))
 
 
 def define(text: str, numbers_as_tensors: bool = False) -> Operator:
+    """A new operator with no kernels. With `numbers_as_tensors`, its Tensor arguments may be Python numbers too."""
     schema = Schema.parse(text)
     if schema.full_name in _operators:
-        raise SchemaError(f"{schema.full_name} is already defined, as {_operators[schema.full_name].schema}")
+        raise SchemaError(
+            f"{schema.full_name} is already defined, as {_operators[schema.full_name].schema}",
+            fix="choose another name or overload, or call undefine() on the old operator",
+        )
     operator = _operators[schema.full_name] = Operator(schema, numbers_as_tensors)
     return operator
 
@@ -120,7 +116,7 @@ def all_operators() -> list[Operator]:
     return list(_operators.values())
 
 
-def register_fallback(key: Key, fallback: Fallback) -> None:
-    _fallbacks[key] = fallback
-    for operator in _operators.values():
-        operator._recompute(_affected_by(key))
+def _defined_operator(full_name: str) -> Operator:
+    if full_name not in _operators:
+        raise SchemaError(f"the operator {full_name} is not defined")
+    return _operators[full_name]

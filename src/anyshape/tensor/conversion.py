@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.dispatch.binding import CONVERTERS, Mismatch, instance_of, scalar
-from anyshape.tensor.core import Tensor, Writes
+from anyshape.dispatch.binding import CONVERTERS, PYTHON_TYPES, Mismatch, instance_of, scalar
+from anyshape.errors import ArgumentError
+from anyshape.tensor.core import Array, Memory, Tensor
+from anyshape.tensor.dlpack import import_array
 from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, convert_array, from_numpy_dtype
 
 
@@ -20,24 +22,46 @@ class Wrapper:
         self.traced = traced
 
 
-def tensor(data: Any, dtype: DType | None = None) -> Tensor:
+def tensor(data: Any, dtype: DType | None = None, *, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of an array, a tensor, a number or nested lists. Python floats become float32, as in PyTorch."""
-    if isinstance(data, Tensor):
-        return data.to(dtype=dtype, copy=True)
-    array = np.array(data)
-    if dtype is None:
-        python_floats = array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic)
-        dtype = DEFAULT_FLOAT if python_floats else from_numpy_dtype(array.dtype)
-    return Tensor(convert_array(array, _dtype(dtype)))
+    if isinstance(data, Tensor | Wrapper):
+        copy = _tensor(data).detach().to(dtype=dtype, copy=True)
+    else:
+        array = _array_of(data)
+        if dtype is None:
+            python_floats = array.dtype == np.float64 and not hasattr(data, "dtype")
+            dtype = DEFAULT_FLOAT if python_floats else from_numpy_dtype(array.dtype)
+        copy = Tensor(convert_array(array, _checked_dtype(dtype)))
+    return (copy if device is None else copy.to(device=device)).requires_grad_(requires_grad)
+
+
+def _checked_dtype(dtype: object) -> DType:
+    try:
+        return _dtype(dtype)
+    except Mismatch:
+        raise ArgumentError(f"dtype must be one of anyshape's, such as anyshape.float32, not {dtype!r}") from None
+
+
+def _array_of(data: Any) -> Array:
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+        return import_array(data).copy()
+    try:
+        array = np.array(data)
+    except ValueError:
+        raise ArgumentError("cannot make a tensor from nested sequences of unequal lengths") from None
+    if array.dtype.kind in "OSU":
+        raise ArgumentError(f"cannot make a tensor from this {type(data).__name__}: it must hold only 64-bit numbers")
+    return array
 
 
 def from_dlpack(source: Any) -> Tensor:
     """A tensor that shares the memory of a NumPy array, a torch tensor or any other DLPack exporter."""
     if isinstance(source, Tensor):
-        return Tensor(source.numpy(), source._writes)
-    return Tensor(
-        np.asarray(source) if isinstance(source, np.ndarray) else np.from_dlpack(source), Writes(foreign=True)
-    )
+        return source.detach()
+    array = np.asarray(source) if isinstance(source, np.ndarray) else import_array(source)
+    if not array.dtype.isnative:
+        raise ArgumentError("cannot share an array whose bytes are in the other order", fix="use anyshape.tensor()")
+    return Tensor(array, Memory(is_foreign=True))
 
 
 def _tensor(value: Any) -> Tensor:
@@ -72,3 +96,4 @@ CONVERTERS.update(
         "MemoryFormat": instance_of(str),
     }
 )
+PYTHON_TYPES.update(Tensor=(Tensor,), ScalarType=(DType,), Device=(str,), Layout=(str,), MemoryFormat=(str,))
