@@ -5,29 +5,37 @@ Every operator of the `anyshape` namespace, such as `anyshape.zeros` or `anyshap
 
 from __future__ import annotations
 
-from anyshape import dispatch as _dispatch
+from typing import Any
+
 from anyshape import frontends as _frontends  # noqa: F401  (registers them)
+from anyshape.autograd import grad, register_derivative, value_and_grad
+from anyshape.dispatch import Schema, define
+from anyshape.dispatch import all_operators as _all_operators
 from anyshape.errors import DataDependentError, Error, ShapeError, UnsupportedError
 from anyshape.jit import compile
+from anyshape.ops.random import manual_seed
 from anyshape.tensor import DType, Tensor, from_dlpack, tensor
+from anyshape.tensor.lookup import public_operator as _public_operator
+from anyshape.tensor.modes import enable_grad, is_grad_enabled, no_grad
 
 bool = DType.bool
 uint8, int8, int16, int32, int64 = DType.uint8, DType.int8, DType.int16, DType.int32, DType.int64
 float16, bfloat16, float32, float64 = DType.float16, DType.bfloat16, DType.float32, DType.float64
 
 __all__ = [
-    "DType", "DataDependentError", "Error", "ShapeError", "Tensor", "UnsupportedError", "bfloat16", "compile",
-    "float16", "float32", "float64", "from_dlpack", "int8", "int16", "int32", "int64", "tensor", "uint8",
+    "DType", "DataDependentError", "Error", "Schema", "ShapeError", "Tensor", "UnsupportedError", "bfloat16", "compile",
+    "define", "enable_grad", "float16", "float32", "float64", "from_dlpack", "grad", "int8", "int16", "int32", "int64",
+    "is_grad_enabled", "manual_seed", "no_grad", "register_derivative", "tensor", "uint8", "value_and_grad",
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> _dispatch.Operator:
-    operator = _dispatch.find_operator(f"anyshape::{name}")
+def __getattr__(name: str) -> Any:
+    operator = _public_operator(name)
     if operator is None:
         raise AttributeError(f"module 'anyshape' has no attribute {name!r}")
     return operator
 
 
 def __dir__() -> list[str]:
-    operators = [op.name for op in _dispatch.all_operators() if op.schema.name.startswith("anyshape::")]
-    return sorted([*__all__, "bool", *operators])
+    names = (operator.schema.name.partition("::") for operator in _all_operators())
+    return sorted({*__all__, "bool", *(name for namespace, _, name in names if namespace == "anyshape")})

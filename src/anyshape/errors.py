@@ -61,6 +61,10 @@ class DataDependentError(Error, RuntimeError):
     """Python asked for a value that only the data of a tensor can give, while it was being traced."""
 
 
+class GradientError(Error, RuntimeError):
+    """A gradient that cannot be computed, or a write that would make one wrong."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """Valid code that anyshape cannot compile."""
 

@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from anyshape.autograd.tape import Step, attach, edge_of
+from anyshape.errors import UnsupportedError
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.exchange import adopt_array, dense_array
 from anyshape.shapes import Size, SymInt, to_user
 from anyshape.tensor import DType, Tensor
+from anyshape.tensor.modes import is_grad_enabled
+
+
+class _NoBackward(Step):
+    def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        raise UnsupportedError(
+            "backward through the result of a compiled function is not supported",
+            fix="compile the gradient itself: anyshape.compile(anyshape.grad(function))",
+        )
 
 
 class NativeFrontend(Frontend):
     tensor_type = Tensor
 
     def describe(self, tensor: Tensor) -> Hashable:
-        return tensor.dtype, len(tensor.sizes)
+        return tensor.dtype, len(tensor.sizes), tensor._keys
+
+    def mode(self) -> Hashable:
+        return is_grad_enabled()
 
     def dtype_of(self, tensor: Tensor) -> DType:
         if tensor._traced is not None:
             raise escaped_tensor()
+        tensor._read("a compiled function")
         return tensor.dtype
 
     def address(self, tensor: Tensor) -> int:
@@ -37,7 +52,22 @@ class NativeFrontend(Frontend):
         return Tensor(adopt_array(block, dtype))
 
     def stamps(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return [tensor._writes.count for tensor in tensors]
+        return [tensor._memory.writes for tensor in tensors]
+
+    def proxy(self, traced: Tensor, example: Tensor) -> Tensor:
+        return traced.requires_grad_(example.requires_grad)
+
+    def finisher(self, proxies: Sequence[Any], weights: Sequence[Any]) -> Callable[[list[Any], Sequence[Any]], None]:
+        def refuse_backward(results: list[Any], arguments: Sequence[Any]) -> None:
+            # Asked at each call, since a captured tensor may have come to require grad.
+            sources = [x for x in (*arguments, *weights) if isinstance(x, Tensor) and x.requires_grad]
+            if sources and is_grad_enabled():
+                step = _NoBackward([edge_of(source) for source in sources], len(results))
+                for number, result in enumerate(results):
+                    if isinstance(result, Tensor) and result.dtype.is_floating_point:
+                        attach(result, step, number)
+
+        return refuse_backward
 
     def traced_tensor(self, value: object) -> Tensor | None:
         return value if isinstance(value, Tensor) and value._traced is not None else None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshape.errors import ShapeError
-from anyshape.graph.ir import Graph, Value
-from anyshape.shapes import Expr, evaluate
+from anyshape.graph.ir import Graph, Node, Value
+from anyshape.ops.opaque import tensors_returned
+from anyshape.shapes import Expr, Symbol, evaluate
 from anyshape.shapes.conditions import holds
 from anyshape.tensor import Tensor
 
@@ -18,7 +19,13 @@ def interpret(graph: Graph, inputs: Sequence[Tensor], weights: Sequence[Tensor] 
         if not holds(fact, sizes):
             raise ShapeError(f"this graph serves only shapes where {fact}")
     tensors = dict(zip([*graph.inputs, *graph.weights], [*inputs, *weights], strict=True))
+    for node in graph.nodes:
+        # A graph value has no strides that could forbid a view.
+        tensors.update(zip(node.results, (x.contiguous() for x in call_node(node, tensors, sizes)), strict=True))
+    return [tensors[output] for output in graph.outputs]
 
+
+def call_node(node: Node, tensors: Mapping[Value, Tensor], sizes: Mapping[Symbol, int]) -> list[Tensor]:
     def concrete(argument: Any) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(concrete, argument))
@@ -26,8 +33,4 @@ def interpret(graph: Graph, inputs: Sequence[Tensor], weights: Sequence[Tensor] 
             return evaluate(argument, sizes)
         return tensors[argument] if isinstance(argument, Value) else argument
 
-    for node in graph.nodes:
-        result = node.primitive.operator.call_bound(concrete(node.args))
-        if node.results:
-            tensors[node.result] = result.contiguous()  # A graph value has no strides that could forbid a view.
-    return [tensors[output] for output in graph.outputs]
+    return tensors_returned(node.primitive.operator.call_bound(concrete(node.args)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from anyshape.ops import Primitive
+from anyshape.ops import Pattern, Primitive
 from anyshape.shapes import Condition, Symbol
 from anyshape.source import SourceLine
 from anyshape.tensor import DType, Sizes, TensorType
@@ -48,7 +48,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        return not self.results
+        return self.primitive.pattern in (Pattern.CHECK, Pattern.OPAQUE)
 
 
 @dataclass(eq=False)

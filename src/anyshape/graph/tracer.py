@@ -7,17 +7,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from anyshape import dispatch
+from anyshape.containers import map_leaves
 from anyshape.dispatch import Key, Operator, adjust_keys, register_fallback
 from anyshape.errors import UnsupportedError
 from anyshape.graph.aliases import Alias, Storage
 from anyshape.graph.ir import Graph, Node, Value
 from anyshape.ops import PRIMITIVES, Primitive
+from anyshape.ops.opaque import Opaque, tensors_returned
 from anyshape.ops.writes import overwrite
 from anyshape.shapes import Expr, ShapeEnvironment
 from anyshape.source import SourceLine, user_line
 from anyshape.tensor import DType, Tensor, TensorType
 
 _TRACED_KEYS = Key.CPU.bit | Key.Tracer.bit
+_COMPOSITES = (dispatch.Alias.CompositeImplicitAutograd, dispatch.Alias.CompositeExplicitAutograd)
 _current: ContextVar[Tracer | None] = ContextVar("anyshape_tracer", default=None)
 
 
@@ -96,10 +100,18 @@ class Tracer:
         node = self._append(primitive, args, kind)
         if primitive.aliases == "never":
             return self.tensor_of(node.result)
-        return self._tensor(kind, self._alias_of(arguments[0]).viewed_by(node))
+        view = self._tensor(kind, self._alias_of(arguments[0]).viewed_by(node))
+        return primitive.as_view(view, *arguments) if primitive.aliases == "always" else view
+
+    def record_opaque(self, primitive: Opaque, arguments: list[Any]) -> Any:
+        returned = primitive.results_without_data(arguments)
+        kinds = [TensorType(x.sizes, x.dtype) for x in tensors_returned(returned)]
+        results = iter(self._append(primitive, self._values(tuple(arguments)), *kinds).results)
+        return map_leaves(returned, lambda x: None if x is None else self.tensor_of(next(results)))
 
     def record_write(self, target: Tensor, source: Tensor) -> Tensor:
         self._alias_of(target).write(self.value_of(source), self.emit)
+        target._memory.writes += 1
         return target
 
     def _append(self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType) -> Node:
@@ -119,7 +131,7 @@ class Tracer:
             # An array becomes a new Tensor at each use, so a weight is known by its memory.
             array = tensor.numpy()
             key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-            tensor = self.add_weight(tensor, TensorType(tensor.sizes, tensor.dtype), key, tensor._writes.foreign)
+            tensor = self.add_weight(tensor, TensorType(tensor.sizes, tensor.dtype), key, tensor._memory.is_foreign)
         if tensor._traced.tracer is not self:
             raise escaped_tensor()
         return tensor._traced.alias
@@ -144,7 +156,10 @@ def _trace(operator: Operator, keys: int, arguments: list[Any]) -> Any:
         return tracer.record_write(*arguments)
     if operator in PRIMITIVES:
         return tracer.record(PRIMITIVES[operator], arguments)
-    return operator.redispatch(keys, Key.Tracer, arguments)
+    if operator.has_kernel(Key.CPU) and not any(map(operator.has_kernel, _COMPOSITES)):
+        return tracer.record_opaque(Opaque(operator), arguments)
+    # The empty key set selects the composite kernel, which fuses, over a CPU kernel beside it.
+    return operator.redispatch(0 if operator.has_kernel(Key.CPU) else keys, Key.Tracer, arguments)
 
 
 register_fallback(Key.Tracer, _trace)

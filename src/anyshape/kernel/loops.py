@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import TypeAlias
 
-from anyshape.kernel.scalar import Buffer, Load, Scalar, walk
-from anyshape.shapes import Size, Symbol
+from anyshape.kernel.scalar import Buffer, Load, Scalar, indirect_values, walk
+from anyshape.shapes import Expr, Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,10 @@ class Store:
     buffer: Buffer
     offset: Size
     value: Scalar
+    accumulates: bool = False
 
     def __str__(self) -> str:
-        return f"{self.buffer}[{self.offset}] = {self.value}"
+        return f"{self.buffer}[{self.offset}] {'+=' if self.accumulates else '='} {self.value}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ class CheckKernel:
 
     failed: Scalar
     witness: Scalar
+
+
+@dataclass(frozen=True)
+class PythonKernel:
+    """Hands the addresses of whole buffers, operands and then results, to an opaque operator."""
+
+    buffers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ class AttentionKernel:
     store: Store
 
 
-Kernel: TypeAlias = RowKernel | CheckKernel | MatmulKernel | AttentionKernel
+Kernel: TypeAlias = RowKernel | CheckKernel | PythonKernel | MatmulKernel | AttentionKernel
 
 
 def parts_of(item: object) -> Iterator[object]:
@@ -102,7 +110,9 @@ def parts_of(item: object) -> Iterator[object]:
 
 
 def scalars_of(item: object) -> Iterator[Scalar]:
-    return walk(*(part for part in parts_of(item) if isinstance(part, Scalar)))
+    parts = list(parts_of(item))
+    in_offsets = (value for part in parts if isinstance(part, Expr) for value in indirect_values(part))
+    return walk(*(part for part in parts if isinstance(part, Scalar)), *in_offsets)
 
 
 def loads_of(item: object) -> list[Load]:

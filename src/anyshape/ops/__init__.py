@@ -1,22 +1,11 @@
 """The operators, one family a file. Importing this package defines them all."""
 
-from anyshape.ops import (
-    arithmetic,
-    attention,
-    checks,
-    creation,
-    indexing,
-    joining,
-    matmul,
-    normalisation,
-    pointwise,
-    reductions,
-    views,
-    writes,
-)
+import importlib
+import pkgutil
+
 from anyshape.ops.definition import PRIMITIVES, Pattern, Primitive
 
-__all__ = [
-    "PRIMITIVES", "Pattern", "Primitive", "arithmetic", "attention", "checks", "creation", "indexing", "joining",
-    "matmul", "normalisation", "pointwise", "reductions", "views", "writes",
-]  # fmt: skip
+__all__ = ["PRIMITIVES", "Pattern", "Primitive"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

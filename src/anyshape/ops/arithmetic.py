@@ -13,7 +13,7 @@ from anyshape.ops import pointwise
 from anyshape.ops.checks import CheckDivisor
 from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
-from anyshape.ops.pointwise import Convert, convert, maximum, minimum, mul, where
+from anyshape.ops.pointwise import Convert, convert, mul, where
 from anyshape.ops.rules import require_floating
 from anyshape.shapes import Size, ne, require
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
@@ -130,8 +130,9 @@ def sign(x: Tensor) -> Tensor:
 @composite("anyshape::clamp(Tensor x, Tensor? min=None, Tensor? max=None) -> Tensor", numbers_as_tensors=True)
 def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     require(low is not None or high is not None, "clamp needs min, max or both", error=ArgumentError)
-    raised = x if low is None else maximum(x, low)
-    return raised if high is None else minimum(raised, high)
+    # Not maximum and minimum, which would halve the gradient at a bound. A bound that is NaN wins.
+    raised = x if low is None else where(pointwise.less(x, low) | (low != low), low, x)
+    return raised if high is None else where(pointwise.greater(raised, high) | (high != high), high, raised)
 
 
 @composite("anyshape::masked_fill(Tensor x, Tensor mask, Tensor value) -> Tensor", numbers_as_tensors=True)
@@ -191,12 +192,7 @@ def triu(x: Tensor, diagonal: Size) -> Tensor:
 @composite("anyshape::relu(Tensor x) -> Tensor")
 def relu(x: Tensor) -> Tensor:
     require(x.dtype is not DType.bool, "relu is not defined for bool tensors", error=DTypeError)
-    return maximum(x, 0)
-
-
-@composite("anyshape::sigmoid(Tensor x) -> Tensor")
-def sigmoid(x: Tensor) -> Tensor:
-    return in_floats(x, lambda x: 1 / (1 + pointwise.exp(-x)))
+    return where(x <= 0, 0, x)  # Not maximum, whose gradient at zero is a half.
 
 
 def _activation(name: str, x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
@@ -206,7 +202,7 @@ def _activation(name: str, x: Tensor, formula: Callable[[Tensor], Tensor]) -> Te
 
 @composite("anyshape::silu(Tensor x) -> Tensor")
 def silu(x: Tensor) -> Tensor:
-    return _activation("silu", x, lambda x: x / (1 + pointwise.exp(-x)))
+    return _activation("silu", x, lambda x: x * pointwise.sigmoid(x))
 
 
 @composite('anyshape::gelu(Tensor x, *, str approximate="none") -> Tensor')
@@ -227,10 +223,14 @@ def leaky_relu(x: Tensor, negative_slope: Any) -> Tensor:
 @composite("anyshape::elu(Tensor x, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor")
 def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
     return _activation(
-        "elu", x, lambda x: mul(where(x > 0, x, mul(pointwise.expm1(mul(x, input_scale)), alpha)), scale)
+        "elu",
+        x,
+        lambda x: mul(where(x > 0, x, mul(pointwise.expm1(mul(clamp(x, None, 0), input_scale)), alpha)), scale),
     )
 
 
 @composite("anyshape::softplus(Tensor x, float beta=1.0, float threshold=20.0) -> Tensor")
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    return _activation("softplus", x, lambda x: where(x * beta > threshold, x, (x * beta).exp().log1p() / beta))
+    return _activation(
+        "softplus", x, lambda x: where(x * beta > threshold, x, clamp(x * beta, None, threshold).exp().log1p() / beta)
+    )

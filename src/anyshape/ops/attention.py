@@ -54,6 +54,31 @@ class Attention(Primitive):
         sums = weights.sum(-1, keepdims=True)
         return weights @ value / np.where(sums == 0, 1, sums)
 
+    def derivative(
+        self,
+        position: int,
+        gradient: Tensor,
+        result: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        scale: float | None,
+        is_causal: bool,
+    ) -> Tensor:
+        factor = query.new_full((), query.sizes[-1]).clamp(1).rsqrt() if scale is None else scale
+        scores = query @ key.mT * factor
+        scores = scores if bias is None else scores + bias
+        if is_causal:
+            scores = where(scores.new_ones(scores.sizes[-2:], dtype=DType.bool).tril(), scores, -math.inf)
+        is_masked_out = (scores == -math.inf).all(-1, True)
+        weights = where(is_masked_out, 0, where(is_masked_out, 0, scores).softmax(-1))
+        if position == 2:
+            return weights.mT @ gradient
+        of_weights = gradient @ value.mT
+        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, True))
+        return of_scores if position == 3 else (of_scores @ key if position == 0 else of_scores.mT @ query) * factor
+
 
 def _shared_between(x: Tensor, heads: Size) -> Tensor:
     """Repeats each head of `x` for the group of query heads that uses it."""

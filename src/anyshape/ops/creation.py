@@ -9,13 +9,14 @@ import numpy as np
 
 from anyshape.errors import ArgumentError
 from anyshape.kernel import Index, Scalar, constant, index_value
-from anyshape.ops.definition import Pattern, Primitive, composite, primitive
-from anyshape.ops.pointwise import add, convert, equal, mul
+from anyshape.ops.definition import Pattern, Primitive, primitive, with_options
+from anyshape.ops.pointwise import Convert, add, convert, equal, mul
 from anyshape.ops.rules import require_valid_sizes
 from anyshape.ops.views import Clone, unsqueeze
 from anyshape.shapes import Size, ceil_div, ge, require, specialise
 from anyshape.tensor import DEFAULT_FLOAT, Array, DType, Sizes, Tensor, TensorOptions, TensorType, convert_array
 from anyshape.tensor.dtype import dtype_of_number
+from anyshape.tensor.options import META
 
 
 @primitive("prim::full(SymInt[] sizes, Scalar value, ScalarType dtype) -> Tensor")
@@ -66,29 +67,29 @@ def filled(sizes: Sizes, value: Any, dtype: DType) -> Tensor:
     return Full.operator(sizes, value, dtype)
 
 
-@composite("anyshape::full(SymInt[] size, Scalar fill_value, *, OPTIONS) -> Tensor")
+@with_options("anyshape::full(SymInt[] size, Scalar fill_value, *, OPTIONS) -> Tensor")
 def full(size: Sizes, fill_value: Any, options: TensorOptions) -> Tensor:
     return filled(size, fill_value, options.dtype or dtype_of_number(fill_value))
 
 
-@composite("anyshape::full_like(Tensor x, Scalar fill_value, *, OPTIONS) -> Tensor")
+@with_options("anyshape::full_like(Tensor x, Scalar fill_value, *, OPTIONS) -> Tensor")
 def full_like(x: Tensor, fill_value: Any, options: TensorOptions) -> Tensor:
     return filled(x.sizes, fill_value, options.dtype or x.dtype)
 
 
-@composite("anyshape::new_full(Tensor x, SymInt[] size, Scalar fill_value, *, OPTIONS) -> Tensor")
+@with_options("anyshape::new_full(Tensor x, SymInt[] size, Scalar fill_value, *, OPTIONS) -> Tensor")
 def new_full(x: Tensor, size: Sizes, fill_value: Any, options: TensorOptions) -> Tensor:
     return filled(size, fill_value, options.dtype or x.dtype)
 
 
 def _define_constant_factories(name: str, value: int) -> None:
-    composite(f"anyshape::{name}(SymInt[] size, *, OPTIONS) -> Tensor")(
+    with_options(f"anyshape::{name}(SymInt[] size, *, OPTIONS) -> Tensor")(
         lambda size, options: filled(size, value, options.dtype or DEFAULT_FLOAT)
     )
-    composite(f"anyshape::{name}_like(Tensor x, *, OPTIONS) -> Tensor")(
+    with_options(f"anyshape::{name}_like(Tensor x, *, OPTIONS) -> Tensor")(
         lambda x, options: filled(x.sizes, value, options.dtype or x.dtype)
     )
-    composite(f"anyshape::new_{name}(Tensor x, SymInt[] size, *, OPTIONS) -> Tensor")(
+    with_options(f"anyshape::new_{name}(Tensor x, SymInt[] size, *, OPTIONS) -> Tensor")(
         lambda x, size, options: filled(size, value, options.dtype or x.dtype)
     )
 
@@ -98,7 +99,7 @@ _define_constant_factories("ones", 1)
 _define_constant_factories("empty", 0)  # Any contents are right, and a graph value must have some.
 
 
-@composite("anyshape::arange(Scalar start, Scalar? end=None, Scalar step=1, *, OPTIONS) -> Tensor")
+@with_options("anyshape::arange(Scalar start, Scalar? end=None, Scalar step=1, *, OPTIONS) -> Tensor")
 def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
     start, end = (0, start) if end is None else (start, end)
     step = step if isinstance(step, float) else specialise(step)
@@ -118,13 +119,17 @@ def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
     return convert(add(mul(convert(Iota.operator(length), DType.float64), step), start), options.dtype or DEFAULT_FLOAT)
 
 
-@composite("anyshape::eye(SymInt n, SymInt? m=None, *, OPTIONS) -> Tensor")
+@with_options("anyshape::eye(SymInt n, SymInt? m=None, *, OPTIONS) -> Tensor")
 def eye(n: Size, m: Size | None, options: TensorOptions) -> Tensor:
     diagonal = equal(unsqueeze(Iota.operator(n), 1), Iota.operator(n if m is None else m))
     return convert(diagonal, options.dtype or DEFAULT_FLOAT)
 
 
-@composite("anyshape::to(Tensor(a) x, *, bool copy=False, OPTIONS) -> Tensor(a)")
+@with_options("anyshape::to(Tensor(a) x, *, bool copy=False, OPTIONS) -> Tensor(a)")
 def to(x: Tensor, copy: bool, options: TensorOptions) -> Tensor:
+    if options.device == META and x.device != META:
+        return Convert.operator(x, options.dtype or x.dtype)
+    if options.device != META == x.device:
+        raise ArgumentError("a meta tensor has no data to move to another device")
     converted = convert(x, options.dtype or x.dtype)
     return Clone.operator(x) if copy and converted is x else converted

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import copy_context
 from enum import Enum, auto
 from typing import Any, Literal
 
 import numpy as np
 
-from anyshape.dispatch import Alias, Key, Operator, define
+from anyshape.dispatch import Alias, Key, Operator, adjust_keys, define
 from anyshape.kernel import Scalar
 from anyshape.tensor import Tensor, TensorOptions, TensorType, convert_array
-from anyshape.tensor.options import OPTIONS_SCHEMA
+from anyshape.tensor.core import Origin
+from anyshape.tensor.modes import refuse_while_tracing
+from anyshape.tensor.options import META, OPTIONS_SCHEMA
 
 Aliasing = Literal["never", "maybe", "always"]
 
@@ -27,7 +30,19 @@ class Pattern(Enum):
     CHECK = auto()  # No result: it may raise.
     MATMUL = auto()
     ATTENTION = auto()
+    SCATTER = auto()  # A copy of the first, with some elements stored over it.
+    OPAQUE = auto()  # Run by Python, on whole tensors.
     DECOMPOSED = auto()  # Recorded whole, and replaced by a pass.
+
+
+# NumPy keeps its error settings in a context variable. Running in a copy of this costs a tenth of `errstate`.
+with np.errstate(all="ignore"):
+    _QUIET = copy_context()
+
+
+def quietly(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs NumPy code with no warnings about overflow or NaN, as PyTorch gives none."""
+    return _QUIET.copy().run(function, *args)
 
 
 class Primitive:
@@ -37,6 +52,8 @@ class Primitive:
     operator: Operator
     # Whether eager PyTorch's result shares memory with the first argument; "maybe" depends on strides.
     aliases: Aliasing = "never"
+    # Whether the derivative reads the values of the arguments or the result, and not only their shapes.
+    derivative_reads_values = True
 
     def shape(self, *args: Any, **kwargs: Any) -> TensorType | None:
         """Checks the arguments and gives the result's type. Tensors are `Typed`, with any kind of size."""
@@ -50,9 +67,38 @@ class Primitive:
         """`(result type, index, ...)`, with tensors as `Source`: the element of the result at that index."""
         raise NotImplementedError
 
+    def derivative(self, *args: Any, **kwargs: Any) -> Any:
+        """`(position, gradient, result, ...)`: the gradient of the argument there, or of each tensor in a list.
+
+        Autograd sums it over the axes that were broadcast, and converts its dtype.
+        """
+        raise NotImplementedError
+
     def decompose(self, *args: Any, **kwargs: Any) -> Tensor:
         """The result in terms of other operators."""
         raise NotImplementedError
+
+    def cpu_kernel(self) -> Callable[..., Any]:
+        return lambda *args: self.run(*args)
+
+    def run(self, *args: Any) -> Any:
+        kind = self.shape(*args)
+        array = quietly(self.reference, kind, *map(_arrays, args))
+        if kind is None:
+            return None
+        result = Tensor(convert_array(array, kind.dtype))
+        is_view = self.aliases == "always" or (self.aliases == "maybe" and np.may_share_memory(array, args[0].numpy()))
+        return self.as_view(result, *args) if is_view else result
+
+    def run_without_data(self, *args: Any) -> Any:
+        """The Meta kernel."""
+        kind = self.shape(*args)
+        result = None if kind is None else Tensor._without_data(kind, Key.Meta.bit)
+        return self.as_view(result, *args) if result is not None and self.aliases == "always" else result
+
+    def as_view(self, result: Tensor, source: Tensor, *options: Any) -> Tensor:
+        result._become_view(Origin(source, self, options), source._memory)
+        return result
 
     def __repr__(self) -> str:
         return self.operator.name
@@ -65,17 +111,11 @@ def register_primitive(schema: str, definition: Primitive, numbers_as_tensors: b
     operator = definition.operator = define(schema, numbers_as_tensors)
     PRIMITIVES[operator] = definition
 
-    def run_reference(*args: Any) -> Tensor | None:
-        result = definition.shape(*args)
-        with np.errstate(all="ignore"):
-            array = definition.reference(result, *map(_arrays, args))
-        if result is None:
-            return None
-        array = convert_array(array, result.dtype)
-        shares_memory = definition.aliases != "never" and np.may_share_memory(array, args[0].numpy())
-        return Tensor(array, args[0]._writes if shares_memory else None)
-
-    operator.register(Key.CPU, run_reference)
+    run = definition.cpu_kernel()
+    operator.register(Key.CPU, run)
+    operator.register(Key.Meta, lambda *args: definition.run_without_data(*args))
+    if numbers_as_tensors or not any(argument.type.base == "Tensor" for argument in operator.schema.arguments):
+        operator.register(Key.Undefined, run)
     return operator
 
 
@@ -88,15 +128,34 @@ def primitive(schema: str, numbers_as_tensors: bool = False) -> Callable[[type[P
 
 
 def composite(schema: str, numbers_as_tensors: bool = False) -> Callable[[Callable[..., Any]], Operator]:
-    """`OPTIONS` at the end of the arguments stands for the tensor options, which reach the kernel as one value."""
-
     def decorate(kernel: Callable[..., Any]) -> Operator:
-        def pack_options(*args: Any) -> Any:
-            return kernel(*args[:-4], TensorOptions(*args[-4:]))
-
-        operator = define(schema.replace("OPTIONS)", f"{OPTIONS_SCHEMA})"), numbers_as_tensors)
-        operator.register(Alias.CompositeImplicitAutograd, pack_options if "OPTIONS)" in schema else kernel)
+        operator = define(schema, numbers_as_tensors)
+        operator.register(Alias.CompositeImplicitAutograd, kernel)
         return operator
+
+    return decorate
+
+
+def with_options(schema: str) -> Callable[[Callable[..., Tensor]], Operator]:
+    """The one adapter for tensor options. `OPTIONS` stands for them in the schema; the kernel gets them packed, last.
+
+    An operator that makes a new tensor also takes `requires_grad`.
+    """
+    is_factory = schema.endswith("-> Tensor")
+
+    def decorate(kernel: Callable[..., Tensor]) -> Operator:
+        def unpacked(*args: Any) -> Tensor:
+            *given, dtype, layout, device, pin_memory = args[:-1] if is_factory else args
+            like = given[0] if given and isinstance(given[0], Tensor) else None
+            options = TensorOptions(dtype, layout, device or (None if like is None else like.device), pin_memory)
+            if options.device == META:
+                refuse_while_tracing("the meta device", "use the cpu")
+            with adjust_keys(include=Key.Meta.bit if options.device == META else 0):
+                result = kernel(*given, options)
+            return result.requires_grad_() if is_factory and args[-1] else result
+
+        spelled = OPTIONS_SCHEMA + ", bool requires_grad=False" * is_factory
+        return composite(schema.replace("OPTIONS", spelled))(unpacked)
 
     return decorate
 

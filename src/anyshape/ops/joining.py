@@ -13,7 +13,7 @@ from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.rules import axis_of, replaced, require_equal
-from anyshape.ops.views import narrow, strided_key
+from anyshape.ops.views import Stride, narrow, strided_key
 from anyshape.shapes import Size, decide, eq, floor_div, ge, maximum, mod, require, simplify, total
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed, promote_types
 
@@ -25,6 +25,7 @@ def _is_below(position: Size, limit: Size) -> Scalar:
 @primitive("prim::cat(Tensor[] pieces, int axis) -> Tensor")
 class Concatenate(Primitive):
     pattern = Pattern.CONCATENATE
+    derivative_reads_values = False
 
     def shape(self, pieces: tuple[Typed, ...], axis: int) -> TensorType:
         first = pieces[0].sizes
@@ -48,12 +49,18 @@ class Concatenate(Primitive):
             self.lower(result, replaced(index, axis, index[axis] - border), back, axis),
         )
 
+    def derivative(
+        self, position: int, gradient: Tensor, result: Tensor, pieces: tuple[Tensor, ...], axis: int
+    ) -> tuple[Tensor, ...]:
+        return gradient.split_with_sizes([piece.sizes[axis] for piece in pieces], axis)
+
 
 @primitive("prim::overlay(Tensor base, Tensor patch, int axis, SymInt start, int step) -> Tensor")
 class Overlay(Primitive):
     """`base`, with `patch` in place of the elements that `stride` would select."""
 
     pattern = Pattern.CONCATENATE
+    derivative_reads_values = False
 
     def shape(self, base: Typed, patch: Typed, axis: int, start: Size, step: int) -> TensorType:
         return TensorType(base.sizes, base.dtype)
@@ -70,6 +77,13 @@ class Overlay(Primitive):
         within = apply("and", _is_below(-1, position), _is_below(position, patch.sizes[axis]))
         on_step = apply("eq", index_value(mod(index[axis] - start, step)), index_value(0))
         return branch(apply("and", within, on_step), patch.at(replaced(index, axis, position)), base.at(index))
+
+    def derivative(
+        self, position: int, gradient: Tensor, _: Tensor, base: Tensor, patch: Tensor, axis: int, start: Size, step: int
+    ) -> Tensor:
+        if position == 0:
+            return Overlay.operator(gradient, gradient.new_zeros(patch.sizes), axis, start, step)
+        return Stride.operator(gradient, axis, start, patch.sizes[axis], step)
 
 
 @composite("anyshape::cat(Tensor[] tensors, int dim=0) -> Tensor")

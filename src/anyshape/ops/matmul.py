@@ -29,6 +29,13 @@ class Matmul(Primitive):
     def reference(self, result: TensorType, left: Array, right: Array) -> Array:
         return np.matmul(left, right)
 
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        if position == 0:
+            return gradient @ right.mT
+        if right.ndim == 2:  # One product over all the rows, not one for each batch and then their sum.
+            left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
+        return left.mT @ gradient
+
 
 @primitive("prim::pack_panels(Tensor matrix, int width) -> Tensor")
 class PackPanels(Primitive):

@@ -43,6 +43,9 @@ class Softmax(_OverAxes):
 
         return in_floats(x, formula)
 
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return result * (gradient - sum_over(gradient * result, axes))
+
 
 @primitive("prim::log_softmax(Tensor x, int[] axes) -> Tensor")
 class LogSoftmax(_OverAxes):
@@ -57,6 +60,9 @@ class LogSoftmax(_OverAxes):
 
         return in_floats(x, formula)
 
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return gradient - result.exp() * sum_over(gradient, axes)
+
 
 @primitive("prim::standardise(Tensor x, int[] axes, float eps) -> Tensor")
 class Standardise(_OverAxes):
@@ -70,6 +76,15 @@ class Standardise(_OverAxes):
             return centred * (mean_over(centred * centred, axes) + eps).rsqrt()
 
         return in_floats(x, formula)
+
+    def derivative(
+        self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...], eps: float
+    ) -> Tensor:
+        centred = x - mean_over(x, axes)
+        along_result = result * mean_over(gradient * result, axes)
+        return (gradient - mean_over(gradient, axes) - along_result) * (
+            mean_over(centred * centred, axes) + eps
+        ).rsqrt()
 
 
 @composite("anyshape::softmax(Tensor x, int dim, ScalarType? dtype=None) -> Tensor")

@@ -12,9 +12,9 @@ import numpy as np
 from anyshape.dispatch import Operator
 from anyshape.errors import DTypeError
 from anyshape.kernel import Index, Scalar, Source, apply, broadcast_index, cast, constant, select
-from anyshape.ops.definition import Pattern, Primitive, primitive, register_primitive
+from anyshape.ops.definition import Pattern, Primitive, primitive, quietly, register_primitive
 from anyshape.ops.rules import broadcast
-from anyshape.tensor import DEFAULT_FLOAT, Array, DType, TensorType, Typed, convert_array, result_type
+from anyshape.tensor import DEFAULT_FLOAT, Array, DType, Tensor, TensorType, Typed, convert_array, result_type
 from anyshape.tensor.dtype import from_numpy_dtype
 
 
@@ -41,11 +41,55 @@ def _is_tensor(operand: Any) -> bool:
     return hasattr(operand, "dtype")
 
 
+# (gradient, result, *operands), for one operand.
+Derivative = Callable[..., Tensor]
+
+
+def _passed_on(gradient: Tensor, *_: Tensor) -> Tensor:
+    return gradient
+
+
+def _negated(gradient: Tensor, *_: Tensor) -> Tensor:
+    return -gradient
+
+
+def _flat(gradient: Tensor, *_: Tensor) -> Tensor:
+    return gradient.new_zeros(gradient.sizes)
+
+
+def _unless_beaten(gradient: Tensor, beaten: Tensor, tied: Tensor) -> Tensor:
+    return where(beaten, 0, where(tied, gradient / 2, gradient))
+
+
 class Elementwise(Primitive):
     pattern = Pattern.POINTWISE
 
-    def __init__(self, domain: Domain, on_arrays: Callable[..., Any], on_scalars: Callable[..., Scalar]) -> None:
-        self.domain, self.on_arrays, self.on_scalars = domain, on_arrays, on_scalars
+    def __init__(
+        self,
+        domain: Domain,
+        on_arrays: Callable[..., Any],
+        on_scalars: Callable[..., Scalar],
+        derivatives: tuple[Derivative, ...],
+    ) -> None:
+        self.domain, self.on_arrays, self.on_scalars, self.derivatives = domain, on_arrays, on_scalars, derivatives
+        self.derivative_reads_values = not {_passed_on, _negated, _flat}.issuperset(derivatives)
+
+    def cpu_kernel(self) -> Callable[..., Any]:
+        run, on_arrays = self.run, self.on_arrays
+        plain_dtypes = () if self.domain is Domain.BITS else (DType.float32, DType.float64)
+
+        def kernel(*operands: Any) -> Any:
+            x, other = operands[0], operands[-1]
+            is_plain = type(x) is type(other) is Tensor and x.dtype is other.dtype and x.dtype in plain_dtypes
+            if is_plain and x.sizes == other.sizes != ():  # NumPy needs no help with types or shapes.
+                return Tensor(quietly(on_arrays, x._data, other._data) if operands[1:] else quietly(on_arrays, x._data))
+            return run(*operands)
+
+        return kernel
+
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, *operands: Any) -> Tensor:
+        values = (x if _is_tensor(x) else gradient.new_full((), x, dtype=result.dtype.arithmetic) for x in operands)
+        return self.derivatives[position](gradient, result, *values)
 
     def shape(self, *operands: Any) -> TensorType:
         dtype = self._common_dtype(operands)
@@ -80,15 +124,20 @@ class Elementwise(Primitive):
 
 
 def _define(
-    name: str, arity: int, domain: Domain, on_arrays: Callable[..., Any], lowering: str | Callable[..., Scalar]
+    name: str,
+    arity: int,
+    domain: Domain,
+    on_arrays: Callable[..., Any],
+    lowering: str | Callable[..., Scalar],
+    *derivatives: Derivative,
 ) -> Operator:
     on_scalars = (lambda *values: apply(lowering, *values)) if isinstance(lowering, str) else lowering
     schema = f"{name}({'Tensor x, Tensor other' if arity == 2 else 'Tensor x'}) -> Tensor"
-    return register_primitive(schema, Elementwise(domain, on_arrays, on_scalars), numbers_as_tensors=arity == 2)
+    return register_primitive(schema, Elementwise(domain, on_arrays, on_scalars, derivatives), arity == 2)
 
 
-def _real(name: str, on_arrays: Callable[..., Any]) -> Operator:
-    return _define(f"anyshape::{name}", 1, Domain.REALS, on_arrays, name)
+def _real(name: str, on_arrays: Callable[..., Any], derivative: Derivative) -> Operator:
+    return _define(f"anyshape::{name}", 1, Domain.REALS, on_arrays, name, derivative)
 
 
 def _rounding(name: str, on_arrays: Callable[..., Any]) -> Operator:
@@ -98,11 +147,17 @@ def _rounding(name: str, on_arrays: Callable[..., Any]) -> Operator:
         Domain.NUMBERS,
         lambda x: on_arrays(x) if x.dtype.kind == "f" else x.copy(),
         lambda x: apply(name, x) if x.dtype.is_floating_point else x,
+        _flat,
     )
 
 
 def _erf(x: Array) -> Array:
     return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def _lower_sigmoid(x: Scalar) -> Scalar:
+    one = constant(1, x.dtype)
+    return apply("div", one, apply("add", one, apply("exp", apply("neg", x))))
 
 
 def _truncated_quotient(x: Array, divisor: Array) -> Array:
@@ -135,36 +190,66 @@ def _lower_floored_quotient(x: Scalar, divisor: Scalar) -> Scalar:
     return select(apply("eq", divisor, constant(0, x.dtype)), apply("div", x, divisor), quotient)
 
 
-exp = _real("exp", np.exp)
-expm1 = _real("expm1", np.expm1)
-log = _real("log", np.log)
-log1p = _real("log1p", np.log1p)
-sqrt = _real("sqrt", np.sqrt)
-sin = _real("sin", np.sin)
-cos = _real("cos", np.cos)
-tanh = _real("tanh", np.tanh)
-erf = _real("erf", _erf)
+exp = _real("exp", np.exp, lambda g, y, x: g * y)
+expm1 = _real("expm1", np.expm1, lambda g, y, x: g * (y + 1))
+log = _real("log", np.log, lambda g, y, x: g / x)
+log1p = _real("log1p", np.log1p, lambda g, y, x: g / (x + 1))
+sqrt = _real("sqrt", np.sqrt, lambda g, y, x: g / (y * 2))
+sin = _real("sin", np.sin, lambda g, y, x: g * x.cos())
+cos = _real("cos", np.cos, lambda g, y, x: -g * x.sin())
+tanh = _real("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
+erf = _real("erf", _erf, lambda g, y, x: g * (-x * x).exp() * (2 / math.sqrt(math.pi)))
+sigmoid = _define(
+    "anyshape::sigmoid", 1, Domain.REALS, lambda x: 1 / (1 + np.exp(-x)), _lower_sigmoid,
+    lambda g, y, x: g * y * (1 - y),
+)  # fmt: skip
 
 floor = _rounding("floor", np.floor)
 ceil = _rounding("ceil", np.ceil)
 trunc = _rounding("trunc", np.trunc)
 round_half_even = _rounding("round", np.rint)
 
-neg = _define("anyshape::neg", 1, Domain.NUMBERS, np.negative, "neg")
-absolute = _define("anyshape::abs", 1, Domain.NUMBERS, np.abs, "abs")
-add = _define("prim::add", 2, Domain.ANY, np.add, "add")
-sub = _define("prim::sub", 2, Domain.NUMBERS, np.subtract, "sub")
-mul = _define("anyshape::mul", 2, Domain.ANY, np.multiply, "mul")
-div = _define("prim::div", 2, Domain.REALS, np.divide, "div")
-power = _define("prim::pow", 2, Domain.REALS, np.power, "pow")
-maximum = _define("anyshape::maximum", 2, Domain.ANY, np.maximum, "maximum")
-minimum = _define("anyshape::minimum", 2, Domain.ANY, np.minimum, "minimum")
+neg = _define("anyshape::neg", 1, Domain.NUMBERS, np.negative, "neg", _negated)
+absolute = _define("anyshape::abs", 1, Domain.NUMBERS, np.abs, "abs", lambda g, y, x: g * x.sign())
+add = _define("prim::add", 2, Domain.ANY, np.add, "add", _passed_on, _passed_on)
+sub = _define("prim::sub", 2, Domain.NUMBERS, np.subtract, "sub", _passed_on, _negated)
+mul = _define("anyshape::mul", 2, Domain.ANY, np.multiply, "mul", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
+div = _define(
+    "prim::div", 2, Domain.REALS, np.divide, "div",
+    lambda g, y, a, b: g / b,
+    lambda g, y, a, b: -g * (a / b / b),
+)  # fmt: skip
+power: Operator = _define(
+    "prim::pow", 2, Domain.REALS, np.power, "pow",
+    lambda g, y, a, b: where(b == 0, 0, g * b * power(a, convert(b, y.dtype) - 1)),
+    lambda g, y, a, b: where((a == 0) & (b >= 0), 0, g * y * convert(a, y.dtype).log()),
+)  # fmt: skip
+maximum = _define(
+    "anyshape::maximum", 2, Domain.ANY, np.maximum, "maximum",
+    lambda g, y, a, b: _unless_beaten(g, a < b, a == b),
+    lambda g, y, a, b: _unless_beaten(g, b < a, a == b),
+)  # fmt: skip
+minimum = _define(
+    "anyshape::minimum", 2, Domain.ANY, np.minimum, "minimum",
+    lambda g, y, a, b: _unless_beaten(g, a > b, a == b),
+    lambda g, y, a, b: _unless_beaten(g, b > a, a == b),
+)  # fmt: skip
 
 # These four leave a zero divisor to the composites that call them.
-floored_quotient = _define("prim::floor_divide", 2, Domain.NUMBERS, np.floor_divide, _lower_floored_quotient)
-truncated_quotient = _define("prim::trunc_divide", 2, Domain.NUMBERS, _truncated_quotient, _lower_truncated_quotient)
-floored_rest = _define("prim::remainder", 2, Domain.NUMBERS, np.remainder, _lower_remainder)
-truncated_rest = _define("prim::fmod", 2, Domain.NUMBERS, np.fmod, "fmod")
+floored_quotient = _define(
+    "prim::floor_divide", 2, Domain.NUMBERS, np.floor_divide, _lower_floored_quotient, _flat, _flat
+)
+truncated_quotient = _define(
+    "prim::trunc_divide", 2, Domain.NUMBERS, _truncated_quotient, _lower_truncated_quotient, _flat, _flat
+)
+floored_rest = _define(
+    "prim::remainder", 2, Domain.NUMBERS, np.remainder, _lower_remainder,
+    _passed_on, lambda g, y, a, b: -g * floored_quotient(a, b),
+)  # fmt: skip
+truncated_rest = _define(
+    "prim::fmod", 2, Domain.NUMBERS, np.fmod, "fmod",
+    _passed_on, lambda g, y, a, b: -g * truncated_quotient(a, b),
+)  # fmt: skip
 
 bitwise_not = _define("anyshape::bitwise_not", 1, Domain.BITS, np.invert, "not")
 bitwise_and = _define("anyshape::bitwise_and", 2, Domain.BITS, np.bitwise_and, "and")
@@ -195,10 +280,14 @@ class Where(Primitive):
         chosen = (element(choice, result, index, result.dtype) for choice in choices)
         return select(element(condition, result, index, DType.bool), *chosen)
 
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, condition: Any, *_: Any) -> Tensor:
+        return where(condition, gradient, 0) if position == 1 else where(condition, 0, gradient)
+
 
 @primitive("prim::convert(Tensor x, ScalarType dtype) -> Tensor")
 class Convert(Primitive):
     pattern = Pattern.POINTWISE
+    derivative_reads_values = False
 
     def shape(self, x: Typed, dtype: DType) -> TensorType:
         return TensorType(x.sizes, dtype)
@@ -209,8 +298,11 @@ class Convert(Primitive):
     def lower(self, result: TensorType, index: Index, x: Source, dtype: DType) -> Scalar:
         return cast(x.at(index), dtype)
 
+    def derivative(self, position: int, gradient: Tensor, *_: Any) -> Tensor:
+        return gradient
 
-where = Where.operator
+
+where: Operator = Where.operator
 
 
 def convert(x: Any, dtype: DType) -> Any:

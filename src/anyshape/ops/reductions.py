@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Reduction(Primitive):
 
     def __init__(self, function: str, ufunc: np.ufunc) -> None:
         self.function, self.ufunc = function, ufunc
+        self.derivative_reads_values = function != "add"
 
     def shape(self, x: Typed, axes: tuple[int, ...]) -> TensorType:
         return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes)), x.dtype)
@@ -44,6 +45,23 @@ class Reduction(Primitive):
         loops, inner = loop_nest("k", [size if axis in axes else 1 for axis, size in enumerate(x.sizes)])
         element = x.at(tuple(inner[axis] if axis in axes else index[axis] for axis in range(len(index))))
         return cast(reduce(self.function, loops, cast(element, x.dtype.arithmetic)), x.dtype)
+
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if self.function == "add":
+            return gradient.expand(x.sizes)
+        if self.function == "mul":
+            return gradient * _product_of_the_others(x, axes)
+        chosen = convert(x == result, x.dtype)  # Ties share the gradient.
+        return gradient * chosen / sum_over(chosen, axes)
+
+
+def _product_of_the_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Divides no zero out. It is exact through the second derivative."""
+    is_zero = x == 0
+    nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
+    other_zeros = sum_over(is_zero.long(), axes) - is_zero.long()
+    lone_zero = sum_over(zeros, axes) - zeros
+    return product_over(nonzero, axes) / nonzero * where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
 
 
 def _define(name: str, function: str, ufunc: np.ufunc) -> Operator:
@@ -144,6 +162,25 @@ def argmin(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return _first_position(amin, x, dim, keepdim)
 
 
+class Extreme(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _define_extreme(name: str, of_all: Operator, position_of: Operator, of_two: Operator) -> None:
+    def along(x: Tensor, dim: int, keepdim: bool) -> Extreme:
+        first = position_of(x, dim, True)
+        found = x.gather(dim, first), first
+        return Extreme(*(part if keepdim else part.squeeze(dim) for part in found))
+
+    composite(f"anyshape::{name}.all(Tensor x) -> Tensor")(lambda x: of_all(x))
+    composite(f"anyshape::{name}.dim(Tensor x, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")(along)
+    composite(f"anyshape::{name}.other(Tensor x, Tensor other) -> Tensor")(lambda x, other: of_two(x, other))
+
+
+_define_extreme("max", amax, argmax, pointwise.maximum)
+_define_extreme("min", amin, argmin, pointwise.minimum)
+
 _SPREAD_ARGUMENTS = "Tensor x, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
 
 
@@ -168,7 +205,7 @@ def std(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
 @composite("anyshape::logsumexp(Tensor x, int[1] dim, bool keepdim=False) -> Tensor")
 def logsumexp(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     def over(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        peak = largest_over(x, axes)
+        peak = largest_over(x.detach(), axes)
         shift = where(abs(peak) == math.inf, 0, peak)
         return sum_over((x - shift).exp(), axes).log() + shift
 
@@ -182,7 +219,9 @@ def norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
             return (amax if p > 0 else amin)(abs(x), axes, True)
         if p in (0, 1):
             return sum_over(abs(x) if p else convert(x != 0, x.dtype), axes)
-        return sum_over(abs(x) ** p, axes) ** (1 / p)
+        powers = sum_over(x * x if p == 2 else abs(x) ** p, axes)
+        is_zero = (powers == 0) & (p > 0)  # There the root has no slope, and the gradient is taken to be zero.
+        return where(is_zero, 0, where(is_zero, 1, powers) ** (1 / p))
 
     require(x.dtype.is_floating_point, f"norm needs a floating-point tensor, not {x.dtype}", error=DTypeError)
     return in_floats(x, lambda x: _reduced(x, dim, keepdim, over))

@@ -30,11 +30,13 @@ from anyshape.shapes import (
     total,
 )
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
+from anyshape.tensor.lookup import named_operator
 
 
 class View(Primitive):
     pattern = Pattern.VIEW
     aliases: Aliasing = "always"
+    derivative_reads_values = False
 
     def lower(self, result: TensorType, index: Index, x: Source, *args: Any) -> Scalar:
         return x.at(self.source_index(index, result.sizes, x.sizes, *args))
@@ -63,6 +65,9 @@ class _Reshaping(Rearrangement):
 
     def result_index(self, index: Index, result: Sizes, source: Sizes, _: Sizes) -> Index:
         return _same_position(index, source, result)
+
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, sizes: Sizes) -> Tensor:
+        return Reshape.operator(gradient, x.sizes)
 
 
 def _same_position(index: Index, sizes: Sizes, other: Sizes) -> Index:
@@ -109,6 +114,9 @@ class Permute(Rearrangement):
     def result_index(self, index: Index, result: Sizes, source: Sizes, axes: tuple[int, ...]) -> Index:
         return tuple(index[axis] for axis in axes)
 
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return Permute.operator(gradient, [axes.index(axis) for axis in range(len(axes))])
+
 
 @primitive("prim::expand(Tensor(a) x, SymInt[] sizes) -> Tensor(a)")
 class Expand(View):
@@ -122,6 +130,9 @@ class Expand(View):
 
     def source_index(self, index: Index, result: Sizes, source: Sizes, _: Sizes) -> Index:
         return broadcast_index(index, result, source)
+
+    def derivative(self, position: int, gradient: Tensor, *_: Any) -> Tensor:
+        return gradient
 
 
 @primitive("prim::stride(Tensor(a) x, int axis, SymInt start, SymInt length, int step) -> Tensor(a)")
@@ -139,6 +150,11 @@ class Stride(View):
     ) -> Index:
         return replaced(index, axis, start + index[axis] * step)
 
+    def derivative(
+        self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, start: Size, _: Size, step: int
+    ) -> Tensor:
+        return named_operator("prim::overlay")(gradient.new_zeros(x.sizes), gradient, axis, start, step)
+
 
 def strided_key(axis: int, start: int, length: int, step: int) -> tuple[slice, ...]:
     stop = start + length * step
@@ -149,12 +165,16 @@ class _Identity(Primitive):
     """Graph values have no memory of their own, so only the tracer's record of aliases tells these apart."""
 
     pattern = Pattern.DECOMPOSED
+    derivative_reads_values = False
 
     def shape(self, x: Typed) -> TensorType:
         return TensorType(x.sizes, x.dtype)
 
     def decompose(self, x: Tensor) -> Tensor:
         return x
+
+    def derivative(self, position: int, gradient: Tensor, *_: Any) -> Tensor:
+        return gradient
 
 
 @primitive("anyshape::clone(Tensor x) -> Tensor")
@@ -177,6 +197,10 @@ class Detach(_Identity):
 
     def reference(self, result: TensorType, x: Array) -> Array:
         return x
+
+    def as_view(self, result: Tensor, source: Tensor, *options: Any) -> Tensor:
+        result._become_view(None, source._memory)
+        return result
 
 
 def _with_inferred_size(x: Tensor, sizes: Sizes) -> Sizes:
@@ -244,6 +268,22 @@ def permute(x: Tensor, dims: tuple[int, ...]) -> Tensor:
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     first, second = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
     return Permute.operator(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@composite("anyshape::t(Tensor(a) x) -> Tensor(a)")
+def transpose_matrix(x: Tensor) -> Tensor:
+    require(x.ndim <= 2, "t() needs a tensor with at most two axes, not shape {}", x.sizes)
+    return x.T
+
+
+@composite("anyshape::view_as(Tensor(a) x, Tensor other) -> Tensor(a)")
+def view_as(x: Tensor, other: Tensor) -> Tensor:
+    return view(x, other.sizes)
+
+
+@composite("anyshape::expand_as(Tensor(a) x, Tensor other) -> Tensor(a)")
+def expand_as(x: Tensor, other: Tensor) -> Tensor:
+    return expand(x, other.sizes)
 
 
 @composite("anyshape::expand(Tensor(a) x, SymInt[] size) -> Tensor(a)")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from anyshape.graph import Graph, Node, Value, map_values
-from anyshape.ops import PRIMITIVES, Primitive
+from anyshape.ops import PRIMITIVES, Pattern, Primitive
 from anyshape.shapes import Expr
 from anyshape.source import SourceLine
 from anyshape.tensor import TensorType
@@ -54,7 +54,12 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
     fixed = set(graph.weights) - graph.volatile
     nodes = []
     for node in graph.nodes:
-        if fixed.issuperset(node.operands) and not _mentions_size((node.args, *(r.sizes for r in node.results))):
+        is_pure = node.primitive.pattern is not Pattern.OPAQUE
+        if (
+            is_pure
+            and fixed.issuperset(node.operands)
+            and not _mentions_size((node.args, *(r.sizes for r in node.results)))
+        ):
             nodes.append(node)
             fixed.update(node.results)
     return nodes

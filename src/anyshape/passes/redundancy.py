@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from anyshape.graph import Graph, Node
 from anyshape.graph.ir import argument_key
+from anyshape.ops import Pattern
 from anyshape.passes.rebuild import Rebuilder
 
 
@@ -15,7 +16,7 @@ def share_common_subexpressions(graph: Graph) -> Graph:
     seen: dict[Hashable, Node] = {}
     for node in rebuilder:
         first = seen.setdefault((node.primitive, argument_key(node.args, lambda value: value)), node)
-        if first is not node:
+        if first is not node and node.primitive.pattern is not Pattern.OPAQUE:  # It may keep state.
             rebuilder.replace(*first.results)
     return rebuilder.graph
 

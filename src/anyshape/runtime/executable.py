@@ -10,6 +10,7 @@ from anyshape.backends.cpu import abi
 from anyshape.errors import Error, OutOfMemoryError
 from anyshape.graph import Graph
 from anyshape.runtime.arenas import ArenaPool
+from anyshape.runtime.callbacks import Callbacks
 from anyshape.schedule import schedule
 from anyshape.shapes import Symbol
 
@@ -21,7 +22,8 @@ def address_of(words: array[int]) -> int:
 class Executable:
     def __init__(self, graph: Graph, target: cpu.Target) -> None:
         self.schedule = schedule(graph)
-        self.run = cpu.compile_schedule(self.schedule, target)
+        self._callbacks = Callbacks(self.schedule)
+        self.run = cpu.compile_schedule(self.schedule, target, self._callbacks.address)
         self._arenas = ArenaPool.shared()
         self._after_inputs = [0] * len(graph.outputs)
 
@@ -47,5 +49,6 @@ class Executable:
             because = [", ".join(f"{symbol} is {size}" for symbol, size in sizes.items())] if sizes else []
             return OutOfMemoryError("this call needs more memory than can be allocated", because=because)
         complaint = self.schedule.launches[frame[abi.FAILED]].complaint
-        assert status == abi.Status.CHECK_FAILED and complaint is not None
+        if complaint is None:
+            return self._callbacks.take_error()
         return complaint.to_error(sizes, witness=frame[abi.WITNESS])

@@ -62,7 +62,7 @@ def fuse(graph: Graph) -> Fusion:
         if pattern is Pattern.REDUCE or pattern in _ANCHORS:
             is_taken = access.root in fusion.anchors or (pattern in _ANCHORS and access.root in hosts_reduction)
             return access.is_one_to_one and not is_taken
-        return True
+        return pattern is not Pattern.SCATTER
 
     for node in reversed(graph.nodes):
         if can_join(node):
@@ -78,6 +78,10 @@ def fuse(graph: Graph) -> Fusion:
         if node.primitive.pattern is Pattern.MATMUL:
             fusion.left_sources[node] = stored_source_of_left(node)
             fusion.dense.add(fusion.left_sources[node])
+        elif node.primitive.pattern is Pattern.SCATTER:
+            fusion.dense.add(node.result)
+        elif node.primitive.pattern is Pattern.OPAQUE:
+            fusion.dense.update(node.operands)
         for position, operand in enumerate(node.operands):
             accesses[operand].update(_through(access, node, position, operand) for access in own)
             depths[operand] = max(depths[operand], depth)
@@ -103,6 +107,8 @@ def _repeats(node: Node, position: int, operand: Value) -> bool:
         return product(operand.sizes[:-2]) != product(node.result.sizes[:-2]) or position == 3
     if pattern is Pattern.POINTWISE or isinstance(node.primitive, Expand):
         return product(operand.sizes) != product(node.result.sizes)
+    if pattern is Pattern.SCATTER:
+        return 0 < position < len(node.operands) - 1  # The indices.
     return pattern in (Pattern.GATHER, Pattern.MATMUL)
 
 

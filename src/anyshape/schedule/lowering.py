@@ -8,22 +8,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from anyshape.graph import Graph, Value, map_values
+from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, build, flatten, loop_nest, unflatten
-from anyshape.kernel.loops import AttentionKernel, Kernel, MatmulKernel, Matrix, Nest, Store
+from anyshape.kernel.loops import AttentionKernel, Kernel, MatmulKernel, Matrix, Nest, PythonKernel, RowKernel, Store
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
+from anyshape.ops.indexing import Scatter
 from anyshape.ops.matmul import MatmulPanels
 from anyshape.ops.views import Rearrangement
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
-from anyshape.shapes import Complaint, Size, Symbol, extent_of, loop_index, minimum, product
+from anyshape.shapes import Complaint, Size, Symbol, extent_of, loop_index, minimum, product, stride_of
 from anyshape.tensor import Sizes
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     complaint: Complaint | None = None  # What a check raises.
+    opaque: Node | None = None  # What a Python kernel runs.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Lowering:
             if isinstance(node.primitive, Check):
                 complaint = replace(node.primitive.complaint(*node.args[1:]), at=node.at)
                 yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), complaint)
+            elif node.primitive.pattern is Pattern.OPAQUE:
+                operands = [self.placements[operand] for operand in dict.fromkeys(node.operands)]
+                results = [self._place(result, result.sizes) for result in node.results]
+                yield Launch(PythonKernel(tuple(placement.buffer for placement in operands + results)), opaque=node)
             elif 0 in node.result.sizes:
                 self._place(node.result, node.result.sizes)
             elif anchor := self._fusion.anchors.get(node):
@@ -63,6 +69,8 @@ class Lowering:
                 yield Launch(lower(anchor, node.result))
             else:
                 yield self._nest(node.result)
+                if isinstance(node.primitive, Scatter) and 0 not in node.args[2].sizes:
+                    yield Launch(self._scatter(node.primitive, node))
 
     def _place(self, value: Value, stored_sizes: Sizes) -> Placement:
         self.placements[value] = Placement(Buffer(next(self._numbers), value.dtype), stored_sizes)
@@ -93,6 +101,18 @@ class Lowering:
         once = [loop_index(loop.text, minimum(extent_of(loop), 1)) for loop in idle]
         needed = [loop for loop in once if loop.extent != 1] + [loop for loop in loops if loop not in idle]
         return Nest(tuple(needed), Store(placement.buffer, placement.offset(index), element))
+
+    def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
+        """In order and on one thread, since two stores may meet."""
+        base, indices, values, accumulate = map_values(node.args, self._source)
+        loops, index = loop_nest("i", values.sizes)
+        target = self.placements[node.result]
+        offset = target.offset(primitive.destination(index, base, indices, values))
+        if loops and stride_of(offset, loops[-1]) != 1:
+            loops = (*loops, loop_index("once", 1))  # The last loop runs in lanes, which must not collide.
+        return RowKernel(
+            loop_index("row", 1), (Nest(loops, Store(target.buffer, offset, values.at(index), accumulate)),)
+        )
 
     def _epilogue(self, anchor: Anchor, stored: Value, index: Index, *position: Symbol) -> Store:
         self._accumulated[anchor.node.result] = build.accumulated(anchor.node.result.dtype, *position)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from anyshape.kernel import Buffer, unflatten
-from anyshape.kernel.loops import MatmulKernel, Nest, RowKernel, loads_of, scalars_of
+from anyshape.kernel.loops import Nest, RowKernel, buffers_of, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Reduce, size_of
 from anyshape.schedule.lowering import Launch
@@ -33,9 +33,8 @@ def form_kernels(steps: Sequence[Nest | Launch], outputs: set[Buffer]) -> list[L
 
 
 def _buffers_read(step: Nest | Launch) -> set[Buffer]:
-    kernel = step.kernel if isinstance(step, Launch) else step
-    matrix = [kernel.left.buffer] if isinstance(kernel, MatmulKernel) else []
-    return {*matrix, *(load.buffer for load in loads_of(kernel))}
+    """For a finished kernel, all that it touches: it may update a buffer in place."""
+    return set(buffers_of(step.kernel)) if isinstance(step, Launch) else {load.buffer for load in loads_of(step)}
 
 
 def _groups(steps: Sequence[Nest | Launch]) -> Iterator[Nest | Launch | RowKernel]:

@@ -10,8 +10,9 @@ import numpy as np
 from anyshape.errors import ArgumentError, OutOfRangeError, UnsupportedError
 from anyshape.shapes import SymInt
 from anyshape.tensor.conversion import tensor
-from anyshape.tensor.core import Tensor, named_operator
+from anyshape.tensor.core import Tensor
 from anyshape.tensor.dtype import INTEGER, DType
+from anyshape.tensor.lookup import named_operator
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:

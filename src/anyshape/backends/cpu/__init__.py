@@ -32,11 +32,10 @@ class NativeFunction:
         self.call: Callable[[int], int] = _SIGNATURE(self.address)
 
 
-def compile_schedule(schedule: Schedule, target: Target) -> NativeFunction:
+def compile_schedule(schedule: Schedule, target: Target, call_python: int) -> NativeFunction:
     pool = shared_pool()
-    return NativeFunction(
-        ProgramBuilder(schedule, target, pool.threads).module, "run", target, {"parallel": pool.parallel}
-    )
+    module = ProgramBuilder(schedule, target, pool.threads).module
+    return NativeFunction(module, "run", target, {"parallel": pool.parallel, "call_python": call_python})
 
 
 def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[EntryCheck]) -> NativeFunction:

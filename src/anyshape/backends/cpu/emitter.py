@@ -58,9 +58,16 @@ class Emitter(SizeEmitter):
         return self.known[scalar]
 
     def store(self, store: Store) -> None:
-        value = elements.to_memory(self.value(store.value), store.buffer.dtype, self.target)
+        value, dtype = self.value(store.value), store.buffer.dtype
         pointer, lanes = self._locate(store.buffer, store.offset)
-        pointer.store(value.splat(lanes), self.mask if lanes else None)
+        mask = self.mask if lanes else None
+        # A vector with one place to go comes from a loop of one step, so only its first lane is in use.
+        value = value.splat(lanes) if lanes else value.across(lambda low, high: low)
+        if store.accumulates:
+            value = elements.apply(
+                "add", dtype, elements.from_memory(pointer.load(lanes, mask), dtype, self.target), value
+            )
+        pointer.store(elements.to_memory(value, dtype, self.target), mask)
 
     def get(self, row: Pointer) -> Value:
         """The elements of a row at the index of the running vector loop."""

@@ -22,7 +22,15 @@ from anyshape.backends.cpu.sizes import CheckedSizeEmitter, SizeEmitter
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import ALIGNMENT, CHUNKS_PER_THREAD, THREADS, Tasks
 from anyshape.kernel import Buffer
-from anyshape.kernel.loops import AttentionKernel, CheckKernel, Kernel, MatmulKernel, buffers_of
+from anyshape.kernel.loops import (
+    AttentionKernel,
+    CheckKernel,
+    Kernel,
+    MatmulKernel,
+    PythonKernel,
+    RowKernel,
+    buffers_of,
+)
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, Symbol, round_up, total
@@ -49,12 +57,15 @@ class ProgramBuilder:
         return {symbol: (context + (_HEADER_WORDS + i)).load() for i, symbol in enumerate(self._symbols)}
 
     def _define_launches(self) -> None:
-        """`launch_all(context)` returns 0, or one more than the number of the launch whose check failed."""
+        """`launch_all(context)` returns 0, or one more than the number of the launch that failed."""
         function = Function(self.module, "launch_all", ["ptr"], "i64")
         context = Pointer(function.parameters[0], "i64")
         sizes = SizeEmitter(function, self._read_symbols(context))
         splits: dict[str, tuple[Value, Value]] = {}
         for number, launch in enumerate(self._schedule.launches):
+            if isinstance(launch.kernel, PythonKernel):
+                self._call_python(context, number, launch.kernel)
+                continue
             buffers = buffers_of(launch.kernel)
             name, tasks = self._kernel_for(launch.kernel, buffers)
             self.module.define_integers(f"operands{number}", [self._place[b] for b in buffers if not b.is_local])
@@ -68,6 +79,14 @@ class ProgramBuilder:
                 splits[name] = count, (sizes.size(tasks.work) // _LEAST_CHUNK_WORK).at_most(most).at_most(count)
             function.call("parallel", [function.address_of(name), context, operands, *splits[name]])
         function.leave(0)
+
+    def _call_python(self, context: Pointer, number: int, kernel: PythonKernel) -> None:
+        function = context.address.function
+        addresses = function.stack("i64", len(kernel.buffers) + 1)
+        for position, buffer in enumerate(kernel.buffers):
+            (addresses + position).store((context + self._place[buffer]).load())
+        with function.when(function.call("call_python", [number, context + _HEADER_WORDS, addresses], "i64") > 0):
+            function.leave(number + 1)
 
     def _kernel_for(self, kernel: Kernel, buffers: Sequence[Buffer]) -> tuple[str, Tasks | None]:
         renamed = {buffer: Buffer(number, buffer.dtype, buffer.is_local) for number, buffer in enumerate(buffers)}
@@ -103,6 +122,7 @@ class ProgramBuilder:
         elif isinstance(kernel, AttentionKernel):
             tasks = AttentionTasks(kernel, self._target)
         else:
+            assert isinstance(kernel, RowKernel)
             tasks = RowTasks(kernel, self._target)
         first, end, thread = function.parameters[2:]
         scratch = Pointer((context + _SCRATCH).of("ptr").load(), "i8") + thread * (context + _SCRATCH_STRIDE).load()

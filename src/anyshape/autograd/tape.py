@@ -1,0 +1,98 @@
+"""The tape: each tensor that requires grad points to the step that made it, and each step to those before."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anyshape.errors import GradientError
+from anyshape.tensor import Tensor, TensorType
+
+_serial_numbers = itertools.count()
+
+
+class Step:
+    def __init__(self, inputs: Sequence[Edge], result_count: int = 1) -> None:
+        self.inputs = inputs
+        self.result_count = result_count
+        self.serial = next(_serial_numbers)  # Always above those of its inputs.
+
+    def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        """From those of its results, of which at least one is given, to those of the inputs that are wanted."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Lets go of what was saved for `backward`."""
+
+
+class Leaf(Step):
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(())
+        self.tensor = weakref.ref(tensor)
+
+
+class Edge(NamedTuple):
+    """One result of a step."""
+
+    step: Step
+    result: int
+    type: TensorType
+
+    @property
+    def is_leaf(self) -> bool:
+        return isinstance(self.step, Leaf)
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """For a tensor that requires grad."""
+    if tensor._history is None:
+        attach(tensor, Leaf(tensor))
+    return tensor._history
+
+
+def attach(tensor: Tensor, step: Step, result: int = 0) -> Tensor:
+    tensor._set_history(Edge(step, result, TensorType(tensor.sizes, tensor.dtype)))
+    return tensor
+
+
+class Saved:
+    """A tensor as a step saw it."""
+
+    __slots__ = ("_history", "_twin", "_writes")
+
+    def __init__(self, tensor: Tensor, keeps_values: bool) -> None:
+        self._twin = tensor._twin() if keeps_values else Unreadable(tensor, "its values were not saved")
+        self._writes = self._twin._memory.writes
+        self._history = tensor._history if keeps_values else None
+
+    def restore(self, operator: str) -> Tensor:
+        """Overwriting it is an error only if the derivative goes on to read it."""
+        if isinstance(self._twin, Unreadable):
+            return self._twin
+        if self._twin._memory.writes != self._writes:
+            return Unreadable(self._twin, f"the gradient of {operator} needs a tensor that was overwritten in place")
+        tensor = self._twin._twin()
+        if self._history is not None:
+            tensor._set_history(self._history)
+        return tensor
+
+
+class Unreadable(Tensor):
+    """Has a shape and a dtype. Any operator that it is passed to raises."""
+
+    __slots__ = ("_cause",)
+
+    def __init__(self, like: Tensor, cause: str) -> None:
+        super().__init__()
+        self.sizes, self.dtype, self._cause = like.sizes, like.dtype, cause
+
+    @property
+    def _keys(self) -> int:
+        cause = f"{self._cause} ({TensorType(self.sizes, self.dtype)})"
+        raise GradientError(cause, fix="clone() it before the write, or use the operator that is not in place")
+
+    @_keys.setter
+    def _keys(self, keys: Any) -> None:
+        pass
