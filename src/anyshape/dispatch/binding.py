@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anyshape.dispatch.schema import Argument, Schema, Type
+from anyshape.dispatch.parts import CODES, Argument, Type, name_of_code
+from anyshape.dispatch.schema import Schema
 from anyshape.errors import ArgumentError, SchemaError
 from anyshape.shapes import Expr, SymInt, simplify, specialise
 
@@ -110,6 +111,8 @@ class Binder:
     def __init__(self, schema: Schema, numbers_as_tensors: bool = False) -> None:
         self.schema, self.numbers_as_tensors = schema, numbers_as_tensors
         arguments = schema.arguments
+        if schema.variadic:
+            raise SchemaError(f"{schema.full_name}: an operator cannot take `...`", fix="take a list instead")
         for argument in (*arguments, *schema.returns):
             if argument.type.base not in CONVERTERS:
                 usable = ", ".join(name for name in CONVERTERS if name.isidentifier())
@@ -175,7 +178,16 @@ class Binder:
         return self._error("an argument has the wrong type")
 
     def _default(self, argument: Argument, convert: Converter) -> Any:
-        return convert(argument.default) if argument.has_default else None
+        def decode(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(decode, value))
+            if value is None or argument.type.base not in CODES:
+                return value
+            if (name := name_of_code(argument.type.base, value)) is None:
+                raise SchemaError(f"{self.schema.full_name}: the default of `{argument}` is not one that we support")
+            return np.dtype(name) if argument.type.base == "ScalarType" else name
+
+        return convert(decode(argument.default)) if argument.has_default else None
 
     def _error(self, cause: str) -> BindingError:
         return BindingError(f"{self.schema.full_name}: {cause}", because=[f"its schema is {self.schema}"])

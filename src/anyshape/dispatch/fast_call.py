@@ -12,7 +12,7 @@ from typing import Any
 
 from anyshape.dispatch.binding import Binder, Mismatch
 from anyshape.dispatch.keys import keys_of, local_keys
-from anyshape.dispatch.schema import Type
+from anyshape.dispatch.parts import Type
 from anyshape.dispatch.table import Table
 
 _TEMPLATE = """

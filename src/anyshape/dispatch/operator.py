@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any
 
 from anyshape.dispatch.binding import Binder
 from anyshape.dispatch.fast_call import fast_call
 from anyshape.dispatch.keys import Alias, Key, as_key, keys_of, local_keys
 from anyshape.dispatch.schema import Schema
+from anyshape.dispatch.signatures import checked_kernel, is_built_in
 from anyshape.dispatch.table import Handle, Kernel, Table
 from anyshape.errors import ArgumentError, SchemaError
 
 _operators: dict[str, Operator] = {}
+_OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
 _BELOW = [key.below for key in Key]
 
 
@@ -40,6 +43,17 @@ class Operator:
         """Like a function, an operator is copied and pickled by name."""
         return _defined_operator, (self.schema.full_name,)
 
+    @property
+    def __signature__(self) -> Signature:
+        """For `inspect`, and so for an operator that is registered as the kernel of another."""
+        parameters = []
+        for argument, default in zip(self.schema.arguments, self._binder.defaults, strict=True):
+            kind = Parameter.KEYWORD_ONLY if argument.keyword_only else Parameter.POSITIONAL_OR_KEYWORD
+            parameters.append(
+                Parameter(argument.name, kind, default=default if argument.has_default else Parameter.empty)
+            )
+        return Signature(parameters)
+
     def bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """The values that a kernel would get for this call."""
         return self._binder(args, kwargs)
@@ -65,7 +79,7 @@ class Operator:
         if not callable(kernel):
             given = type(kernel).__name__
             raise ArgumentError(f"the {key.name} kernel of {self.schema.full_name} must be callable, not {given}")
-        return self._table.add(key, kernel)
+        return self._table.add(key, kernel if is_built_in(kernel) else checked_kernel(self.schema, key.name, kernel))
 
     def has_kernel(self, key: Key | Alias | str) -> bool:
         """Whether a kernel is registered for this very key."""
@@ -104,6 +118,7 @@ def define(text: str, numbers_as_tensors: bool = False) -> Operator:
             f"{schema.full_name} is already defined, as {_operators[schema.full_name].schema}",
             fix="choose another name or overload, or call undefine() on the old operator",
         )
+    _check_tensor_options(schema)
     operator = _operators[schema.full_name] = Operator(schema, numbers_as_tensors)
     return operator
 
@@ -114,6 +129,21 @@ def find_operator(full_name: str) -> Operator | None:
 
 def all_operators() -> list[Operator]:
     return list(_operators.values())
+
+
+def _check_tensor_options(schema: Schema) -> None:
+    """A dtype or a device alone is an ordinary argument."""
+    keywords = [argument for argument in schema.arguments if argument.keyword_only]
+    takes_options = {"dtype", "device"} <= {argument.name for argument in keywords} or any(
+        argument.name == "pin_memory" or (argument.name, argument.type.base) == ("layout", "Layout")
+        for argument in schema.arguments
+    )
+    spelled = [f"{argument.type} {argument.name}" for argument in keywords]
+    if takes_options and not any(spelled[i : i + len(_OPTIONS)] == _OPTIONS for i in range(len(spelled))):
+        raise SchemaError(
+            f"{schema.full_name}: tensor options must be optional, keyword-only and adjacent",
+            fix=f"write `*, {'=None, '.join(_OPTIONS)}=None`",
+        )
 
 
 def _defined_operator(full_name: str) -> Operator:

@@ -1,0 +1,39 @@
+"""One call as a file holds it: by name, and without the arguments that equal their defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anyshape.dispatch.binding import Binder, BindingError
+from anyshape.dispatch.schema import Schema
+
+
+def stored_call(schema: Schema, arguments: Sequence[Any]) -> dict[str, Any]:
+    """Leaving defaults out lets a reader load the call even if it has never heard of those arguments."""
+    binder = Binder(schema)
+    triples = zip(schema.arguments, binder.convert(arguments), binder.defaults, strict=True)
+    return {
+        argument.name: value
+        for argument, value, default in triples
+        if not (argument.has_default and _identical(value, default))
+    }
+
+
+def why_not_loadable(stored: Mapping[str, Any], reader: Schema) -> str | None:
+    """A call loads when each of its values fits the reader's schema, and defaults fill the rest."""
+    binder = Binder(reader)
+    try:
+        binder.convert(binder.fill((), dict(stored)))
+    except BindingError as error:
+        return error.cause
+    return None
+
+
+def _identical(value: Any, default: Any) -> bool:
+    """Stricter than `==`: 1 and 1.0 promote differently, and 0.0 is not -0.0."""
+    if type(value) is not type(default):
+        return False
+    if isinstance(value, tuple):
+        return len(value) == len(default) and all(map(_identical, value, default))
+    return repr(value) == repr(default)
