@@ -21,7 +21,7 @@ def thread_count() -> int:
         return int(text)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Rounded down: threads that spin past the quota get the whole group throttled.
-    return max(1, int(min(allowed, cpu_quota())))
+    return max(1, int(min(allowed, cpu_quota(), MAX_THREADS)))
 
 
 def cpu_target() -> str | None:
@@ -36,10 +36,13 @@ def cpu_quota(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 
 def _control_groups(mount: Path, membership: Path) -> Iterator[Path]:
     for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):  # Version 2 names no controllers.
-            group = Path(path.lstrip("/"))
-            yield from (mount / controllers / level for level in (group, *group.parents))
+        controllers, _, path = line.partition(":")[2].partition(":")
+        group = Path(path.lstrip("/"))
+        if not path or ".." in group.parts:  # A group outside this container's view has no files in it.
+            continue
+        # Version 2 names no controllers. Version 1 may order them differently here and in the directory's name.
+        roots = [controllers, "cpu"] if "cpu" in controllers.split(",") else [] if controllers else [""]
+        yield from (mount / root / level for root in roots for level in (group, *group.parents))
 
 
 def _quota_of(group: Path) -> float:
@@ -51,6 +54,6 @@ def _quota_of(group: Path) -> float:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
