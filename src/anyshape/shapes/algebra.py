@@ -15,11 +15,14 @@ from anyshape.shapes.expr import (
     Size,
     factors_of,
     from_terms,
+    innermost_first,
     map_factors,
     split_linear,
     terms_of,
 )
 from anyshape.shapes.polynomial_division import divide, without
+
+_LARGEST_COEFFICIENT = 1 << 62  # Generated code computes in 64 bits.
 
 
 def floor_div(numerator: Size, divisor: Size) -> Size:
@@ -58,8 +61,10 @@ def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
 def rewrite(size: Size, replace: Callable[[Atom], Size]) -> Size:
     """Apply `replace` to every atom, innermost first, and simplify what that changes."""
 
-    def visit(atom: Atom) -> Size:
-        operands = tuple(map_factors(operand, visit) for operand in atom.operands)
+    done: dict[Atom, Size] = {}
+
+    def rebuild(atom: Atom) -> Size:
+        operands = tuple(map_factors(operand, done.__getitem__) for operand in atom.operands)
         if operands == atom.operands:
             return replace(atom)
         if isinstance(atom, Extremum):
@@ -67,7 +72,9 @@ def rewrite(size: Size, replace: Callable[[Atom], Size]) -> Size:
         # A divisor can become zero only in code that never runs, such as the body of an empty loop.
         return map_factors(floor_div(*operands), replace) if operands[1] != 0 else 0
 
-    return map_factors(size, visit)
+    for atom in innermost_first(size):
+        done[atom] = rebuild(atom)
+    return map_factors(size, done.__getitem__)
 
 
 def _extremum(is_max: bool, left: Size, right: Size) -> Size:
@@ -77,7 +84,11 @@ def _extremum(is_max: bool, left: Size, right: Size) -> Size:
         return left if is_max else right
     if is_nonnegative(right - left):
         return right if is_max else left
-    return intern(Extremum, is_max, *sorted((left, right), key=lambda size: (isinstance(size, int), str(size))))
+    return intern(Extremum, is_max, *sorted((left, right), key=_operand_order))
+
+
+def _operand_order(size: Size) -> tuple[bool, list[tuple[list[str], int]]]:
+    return isinstance(size, int), [([atom.order for atom in monomial], c) for monomial, c in terms_of(size)]
 
 
 @lru_cache(maxsize=1 << 13)
@@ -90,8 +101,9 @@ def _symbolic_floor_div(numerator: Size, divisor: Size) -> Size:
 
 
 def make_divisor_positive(numerator: Size, divisor: Size) -> Size | None:
-    """a // -k == -a // k"""
-    return floor_div(numerator * -1, -divisor) if isinstance(divisor, int) and divisor < 0 else None
+    """a // -d == -a // d"""
+    is_negative = not is_nonnegative(divisor) and is_nonnegative(divisor * -1)
+    return floor_div(numerator * -1, divisor * -1) if is_negative else None
 
 
 def vanish_below_divisor(numerator: Size, divisor: Size) -> Size | None:
@@ -108,7 +120,7 @@ def extract_multiples(numerator: Size, divisor: Size) -> Size | None:
 
 
 def cancel_common_factor(numerator: Size, divisor: Size) -> Size | None:
-    """(g*a + r) // (g*b) == a // b when 0 <= r < g, or r == 0"""
+    """(g*a + r) // (g*b) == a // b when r == 0, or 0 <= r < g and b > 0"""
     if len(terms_of(divisor)) != 1:
         return None
     ((factors, scale),) = terms_of(divisor)
@@ -120,7 +132,7 @@ def cancel_common_factor(numerator: Size, divisor: Size) -> Size | None:
         common = from_terms([(shared, math.gcd(c, scale))])
         if common != 1:
             quotient, remainder = divide(numerator, common)
-            if remainder == 0 or lies_below(remainder, common):
+            if remainder == 0 or (is_nonnegative(divisor) and lies_below(remainder, common)):
                 return floor_div(quotient, divide(divisor, common)[0])
     return None
 
@@ -133,7 +145,9 @@ def merge_nested_divisions(numerator: Size, divisor: Size) -> Size | None:
         parts = split_linear(numerator, atom) if isinstance(atom, FloorDiv) else None
         if parts and parts[0] == 1 and isinstance(parts[1], int):
             inner, first_divisor = atom.operands
-            return floor_div(inner + parts[1] * first_divisor, first_divisor * divisor)
+            merged = inner + parts[1] * first_divisor, first_divisor * divisor
+            if all(abs(c) < _LARGEST_COEFFICIENT for size in merged for _, c in terms_of(size)):
+                return floor_div(*merged)
     return None
 
 

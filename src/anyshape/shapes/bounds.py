@@ -6,12 +6,14 @@ import math
 from functools import lru_cache
 from typing import TypeAlias
 
-from anyshape.shapes.expr import Atom, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear
+from anyshape.shapes.expr import Atom, Expr, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear
 from anyshape.shapes.polynomial_division import divide
 
 Range: TypeAlias = tuple[float, float]
 # Ranges that are known to hold beyond those the symbols were born with. Hashable, so that answers are cached.
 Narrowed: TypeAlias = frozenset[tuple[Symbol, Range]]
+# An index exists only while its loop runs, so an extent such as `n - 2` is positive wherever the index appears.
+Extents: TypeAlias = tuple[Expr, ...]
 
 _NONE: Narrowed = frozenset()
 _ELIMINATIONS = 8  # Each min or max may double the work.
@@ -31,29 +33,33 @@ def lies_below(size: Size, limit: Size) -> bool:
 
 
 @lru_cache(maxsize=1 << 14)
-def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATIONS) -> float:
+def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATIONS, extents: Extents = ()) -> float:
     """Intervals forget that `n` and `min(n, 4)` move together, so atoms are also eliminated one at a time."""
     if isinstance(size, int):
         return size
     best = _interval(size, narrowed)[0]
-    related = [atom for atom in factors_of(size) if not isinstance(atom, Symbol) or atom.extent is not None]
+    related = [atom for atom in factors_of(size) if atom.depth]
     if fuel and related:
-        # Outermost first: its operands may cancel against the other terms.
-        atom = max(related, key=lambda atom: (bool(atom.operands), len(atom.text)))
+        for index in related:
+            extent = index.extent if isinstance(index, Symbol) else None
+            if isinstance(extent, Expr) and extent not in extents and _interval(extent, narrowed)[0] < 0:
+                extents = (*extents, extent)
+        # Indices before sizes, and outermost first: its operands or its extent may cancel against the other terms.
+        atom = max(related, key=lambda atom: (any(s.extent is not None for s in atom.symbols), atom.depth))
         if parts := split_linear(size, atom):
-            best = max(best, _eliminate(atom, *parts, narrowed, fuel - 1))
+            best = max(best, _eliminate(atom, *parts, narrowed, fuel - 1, extents))
     return best
 
 
-def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: int) -> float:
+def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: int, extents: Extents) -> float:
     """A lower bound of `scale*atom + rest` that no longer treats the atom as independent."""
 
     def lowest(size: Size) -> float:
-        return lower_bound(size, narrowed, fuel)
+        return lower_bound(size, narrowed, fuel, extents)
 
     def between(factor: Size, low: Size, high: Size, offset: Size) -> list[Size]:
         """The ends at which `factor*x + offset` may be least, for x in [low, high]."""
-        least, most = _interval(factor, narrowed)
+        least, most = _interval(_cancel(factor, extents), narrowed)
         return [factor * end + offset for end in ([low] if least >= 0 else [high] if most <= 0 else [low, high])]
 
     if isinstance(atom, Symbol) and atom.extent is not None:
@@ -76,6 +82,15 @@ def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: in
     return -math.inf
 
 
+def _cancel(size: Size, extents: Extents) -> Size:
+    """A size of the same sign."""
+    for extent in extents:
+        quotient, remainder = divide(size, extent)
+        if quotient != 0 and remainder == 0:
+            return _cancel(quotient, extents)
+    return size
+
+
 def _interval(size: Size, narrowed: Narrowed) -> Range:
     if isinstance(size, int):
         return size, size
@@ -84,9 +99,9 @@ def _interval(size: Size, narrowed: Narrowed) -> Range:
     for monomial, c in size.terms:
         ends: Range = (c, c)
         for atom in monomial:
-            corners = [a * b if a and b else 0 for a in ends for b in _atom_range(atom, narrowed)]
+            corners = [_multiply(a, b) for a in ends for b in _atom_range(atom, narrowed)]
             ends = min(corners), max(corners)
-        low, high = low + ends[0], high + ends[1]
+        low, high = _add(low, ends[0]), _add(high, ends[1])
     return low, high
 
 
@@ -105,6 +120,17 @@ def _atom_range(atom: Atom, narrowed: Narrowed) -> Range:
     return _floor_divide(low, largest if low >= 0 else smallest), _floor_divide(
         high, smallest if high >= 0 else largest
     )
+
+
+# An int that meets an infinity in plain arithmetic is made a float first, and a huge one cannot be.
+def _add(left: float, right: float) -> float:
+    return left if isinstance(left, float) else right if isinstance(right, float) else left + right
+
+
+def _multiply(left: float, right: float) -> float:
+    if isinstance(left, int) and isinstance(right, int):
+        return left * right
+    return 0 if left == 0 or right == 0 else math.inf if (left > 0) == (right > 0) else -math.inf
 
 
 def _floor_divide(numerator: float, divisor: float) -> float:

@@ -130,7 +130,9 @@ def holds(condition: Condition, values: Mapping[Symbol, int]) -> bool:
 def _join(needs_all: bool, conditions: tuple[Condition, ...]) -> Condition:
     if any(condition is (not needs_all) for condition in conditions):
         return not needs_all
-    parts = tuple(dict.fromkeys(condition for condition in conditions if not isinstance(condition, bool)))
+    undecided = [condition for condition in conditions if not isinstance(condition, bool)]
+    groups = (c.parts if isinstance(c, Junction) and c.needs_all == needs_all else (c,) for c in undecided)
+    parts = tuple(dict.fromkeys(part for group in groups for part in group))
     if not parts:
         return needs_all
     return parts[0] if len(parts) == 1 else Junction(needs_all, parts)

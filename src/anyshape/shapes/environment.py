@@ -12,7 +12,6 @@ A guard teaches the environment nothing, so two traces that differ only in their
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,32 +19,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshape.errors import Error, ShapeError, UnsupportedError
-from anyshape.shapes.algebra import substitute
-from anyshape.shapes.bounds import Range, lower_bound
-from anyshape.shapes.conditions import (
-    Comparison,
-    Condition,
-    Junction,
-    compare,
-    comparisons_of,
-    eq,
-    holds,
-    map_comparisons,
-    negate,
-)
-from anyshape.shapes.expr import (
-    Atom,
-    Expr,
-    Extremum,
-    Size,
-    Symbol,
-    atoms_of,
-    evaluate,
-    factors_of,
-    split_linear,
-    symbol,
-    symbols_of,
-)
+from anyshape.shapes.conditions import Condition, comparisons_of, eq, holds, negate
+from anyshape.shapes.expr import Expr, Size, Symbol, evaluate, symbol, symbols_of
+from anyshape.shapes.knowledge import Knowledge
 from anyshape.source import SourceLine, user_line
 
 
@@ -64,7 +40,7 @@ class Complaint:
         def concrete(detail: Any) -> Any:
             if isinstance(detail, tuple | list):
                 return [concrete(item) for item in detail]
-            if isinstance(detail, Expr):
+            if isinstance(detail, Expr) and detail.symbols <= values.keys():
                 involved.update(detail.symbols)
                 return evaluate(detail, values)
             return detail
@@ -90,9 +66,7 @@ class ShapeEnvironment:
         self.checks: list[EntryCheck] = []
         self.facts: list[Condition] = []
         self._guarded: set[Condition] = set()
-        self._proved: set[Condition] = set()
-        self._replacements: dict[Atom, Size] = {}
-        self._ranges: dict[Symbol, Range] = {}
+        self._knowledge = Knowledge(self.examples)
 
     def new_size(self, name: str, example: int) -> Symbol:
         while symbol(name) in self.examples:
@@ -101,21 +75,11 @@ class ShapeEnvironment:
         return symbol(name)
 
     def simplify(self, size: Size) -> Size:
-        return substitute(size, self._replacements)
+        return self._knowledge.simplify(size)
 
     def reduce(self, condition: Condition) -> Condition:
         """The condition in the light of the facts."""
-
-        def visit(comparison: Comparison) -> Condition:
-            reduced = compare(
-                self.simplify(comparison.difference), comparison.relation, frozenset(self._ranges.items())
-            )
-            if comparison in self._proved or reduced in self._proved:
-                return True
-            return False if negate(reduced) in self._proved else reduced
-
-        reduced = map_comparisons(condition, visit)
-        return reduced in self._proved or reduced
+        return self._knowledge.reduce(condition)
 
     def guard(self, condition: Condition) -> bool:
         condition = self.reduce(condition)
@@ -136,7 +100,7 @@ class ShapeEnvironment:
             return False
         self.checks.append(EntryCheck(condition, user_line(), complaint))
         self.facts.append(condition)
-        self._learn(condition)
+        self._knowledge.learn(condition)
         return True
 
     def specialise(self, size: Size) -> int:
@@ -152,44 +116,6 @@ class ShapeEnvironment:
     def _check_is_ours(self, *sizes: Size) -> None:
         if not symbols_of(*sizes) <= self.examples.keys():
             raise _escaped()
-
-    def _learn(self, condition: Condition) -> None:
-        self._proved.add(condition)
-        if isinstance(condition, Junction) and condition.needs_all:
-            for part in condition.parts:
-                self._learn(self.reduce(part))
-        elif isinstance(condition, Comparison) and condition.relation == "==":
-            self._learn_equality(condition.difference)
-        elif isinstance(condition, Comparison) and condition.relation == ">=":
-            self._narrow(condition.difference)
-
-    def _learn_equality(self, difference: Expr) -> None:
-        """Solve for one atom: a compound one if possible, else the symbol that was bound last."""
-        order: list[Atom] = list(self.examples)
-        for atom in sorted(factors_of(difference), key=lambda a: -order.index(a) if a in order else -math.inf):
-            parts = split_linear(difference, atom)
-            if parts is None or not isinstance(parts[0], int):
-                continue
-            scale, rest = parts[0], parts[1]
-            if abs(scale) != 1 or atom in atoms_of(rest):
-                continue
-            value = rest * -scale
-            if isinstance(atom, Symbol) and lower_bound(value) < atom.low:
-                continue  # The replacement would forget that a size is not negative.
-            self._replacements = {old: substitute(new, {atom: value}) for old, new in self._replacements.items()}
-            self._replacements[atom] = value
-            if isinstance(atom, Extremum):
-                for operand in atom.operands:
-                    self._narrow(value - operand if atom.is_max else operand - value)
-            return
-
-    def _narrow(self, nonnegative: Size) -> None:
-        atoms = factors_of(nonnegative)
-        if len(atoms) == 1 and isinstance(size := atoms[0], Symbol) and (parts := split_linear(nonnegative, size)):
-            scale, rest = parts
-            assert isinstance(scale, int) and isinstance(rest, int)
-            low, high = self._ranges.get(size, (size.low, size.high))
-            self._ranges[size] = (max(low, -(rest // scale)), high) if scale > 0 else (low, min(high, rest // -scale))
 
     @contextmanager
     def active(self) -> Iterator[None]:

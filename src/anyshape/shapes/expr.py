@@ -7,7 +7,10 @@ There is no modulo atom: `a % b` is `a - b*(a//b)`, so a split index recombines 
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -16,6 +19,10 @@ from anyshape.interning import intern
 Size: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+
+_LONGEST_TEXT = 2000  # A clamped slice names its size twice, so nesting doubles the text.
+_serials = itertools.count()
+_order = operator.attrgetter("order")
 
 
 class Expr:
@@ -33,7 +40,7 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
             return self if other == 1 else from_terms((monomial, c * other) for monomial, c in self.terms)
-        return from_terms((tuple(sorted(m + n, key=_text)), c * d) for m, c in self.terms for n, d in other.terms)
+        return from_terms((tuple(sorted(m + n, key=_order)), c * d) for m, c in self.terms for n, d in other.terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -46,6 +53,11 @@ class Expr:
 
     def __rsub__(self, other: Size) -> Size:
         return self * -1 + other
+
+    def __deepcopy__(self, memo: object = None) -> Expr:
+        return self  # A copy would be another size.
+
+    __copy__ = __deepcopy__
 
     def __bool__(self) -> bool:
         raise TypeError(f"the size {self} has no truth value: compare it through anyshape.shapes")
@@ -63,10 +75,14 @@ class Expr:
 class Atom(Expr):
     """A factor that polynomial arithmetic cannot look into."""
 
-    __slots__ = ("operands", "text")
+    __slots__ = ("depth", "operands", "order", "text")
 
     def __init__(self, text: str, *operands: Size) -> None:
+        if len(text) > _LONGEST_TEXT:
+            text = f"<size {hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}>"
         self.text = text
+        self.order = f"{text}\0{next(_serials)}"  # Different atoms may be spelled alike.
+        self.depth: int = _depth_above(*operands)
         self.operands = operands
         self.terms = (((self,), 1),)
         self.symbols = symbols_of(*operands)
@@ -84,6 +100,7 @@ class Symbol(Atom):
         super().__init__(name)
         self.low, self.high, self.extent = low, high, extent
         self.symbols = frozenset({self})
+        self.depth = 0 if extent is None else _depth_above(extent)
 
 
 class FloorDiv(Atom):
@@ -104,6 +121,8 @@ class Extremum(Atom):
 
 
 def symbol(name: str, low: float = 0, high: float = math.inf) -> Symbol:
+    # Finite ends are ints, since bounds that were summed as floats would be rounded.
+    low, high = low if low == -math.inf else math.ceil(low), high if high == math.inf else math.floor(high)
     return intern(Symbol, name, low, high, None)
 
 
@@ -137,7 +156,7 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
         if c == 1 and len(monomial) == 1:
             return monomial[0]
     else:
-        kept.sort(key=lambda term: (-len(term[0]), [atom.text for atom in term[0]]))
+        kept.sort(key=lambda term: (-len(term[0]), [atom.order for atom in term[0]]))
     return intern(Expr, tuple(kept))
 
 
@@ -162,11 +181,19 @@ def factors_of(size: Size) -> list[Atom]:
 
 
 def atoms_of(size: Size) -> Iterator[Atom]:
-    """Every atom, nested ones too."""
-    for atom in factors_of(size):
-        yield atom
-        for operand in atom.operands:
-            yield from atoms_of(operand)
+    """Every distinct atom, nested ones too."""
+    seen: set[Atom] = set()
+    pending = factors_of(size)[::-1]
+    while pending:
+        atom = pending.pop()
+        if atom not in seen:
+            seen.add(atom)
+            yield atom
+            pending += [inner for operand in atom.operands for inner in factors_of(operand)][::-1]
+
+
+def innermost_first(size: Size) -> list[Atom]:
+    return sorted(atoms_of(size), key=lambda atom: atom.depth)
 
 
 def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:
@@ -205,16 +232,23 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
         return size
     if isinstance(size, Symbol):
         return values[size]
-    if isinstance(size, Atom):
-        left, right = (evaluate(operand, values) for operand in size.operands)
-        if isinstance(size, Extremum):
-            return max(left, right) if size.is_max else min(left, right)
-        return left // right
-    return sum(c * math.prod(evaluate(atom, values) for atom in monomial) for monomial, c in size.terms)
+    found: dict[Atom, int] = {}
+
+    def value_of(part: Size) -> int:
+        return sum(c * math.prod(found[atom] for atom in monomial) for monomial, c in terms_of(part))
+
+    for atom in innermost_first(size):
+        if isinstance(atom, Symbol):
+            found[atom] = values[atom]
+        else:
+            apply = (max if atom.is_max else min) if isinstance(atom, Extremum) else operator.floordiv
+            found[atom] = apply(*map(value_of, atom.operands))
+    return value_of(size)
 
 
-def _text(atom: Atom) -> str:
-    return atom.text
+def _depth_above(*sizes: Size) -> int:
+    """An atom lies deeper than all that its value or its range is made from."""
+    return 1 + max((atom.depth for size in sizes for atom in factors_of(size)), default=0)
 
 
 def _grouped(size: Size) -> str:

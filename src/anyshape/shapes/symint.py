@@ -7,11 +7,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from anyshape.errors import DivisionByZeroError
 from anyshape.shapes import conditions
 from anyshape.shapes.algebra import floor_div, maximum, mod
 from anyshape.shapes.environment import guard, require, simplify, specialise
 from anyshape.shapes.expr import Size, product
+
+_SYMBOLIC_UFUNCS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
+    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod, np.equal: operator.eq, np.not_equal: operator.ne, np.less: operator.lt,
+    np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge,
+}  # fmt: skip
 
 
 def checked_floor_div(numerator: Size, divisor: Size) -> Size:
@@ -29,17 +37,26 @@ def to_user(size: Size) -> int | SymInt:
     return size if isinstance(size, int) else SymInt(size)
 
 
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.ndim == 0 and value.dtype.kind == "i"
+    return isinstance(value, SymInt | int)
+
+
 def _method(
     concrete: Callable[[Any, Any], Any], symbolic: Callable[[Size, Size], Any] | None = None, reflected: bool = False
 ) -> Callable[[SymInt, Any], Any]:
-    """Stays symbolic between integers. Anything else sees the size's value, under a guard."""
+    """Stays symbolic between 64-bit integers. Anything else sees the size's value, under a guard."""
 
     def method(self: SymInt, other: Any) -> Any:
-        if symbolic and isinstance(other, SymInt | numbers.Integral):
+        if symbolic and (
+            isinstance(other, SymInt) or (isinstance(other, numbers.Integral) and int(other).bit_length() < 64)
+        ):
             size = other.size if isinstance(other, SymInt) else int(other)
             result = symbolic(size, self.size) if reflected else symbolic(self.size, size)
             return guard(result) if isinstance(result, conditions.Condition) else to_user(result)
-        if isinstance(other, SymInt | numbers.Number | list | tuple | str):
+        is_repeated = concrete is operator.mul and isinstance(other, list | tuple | str | bytes)
+        if is_repeated or isinstance(other, SymInt | numbers.Number):
             value = int(other) if isinstance(other, SymInt) else other
             return concrete(value, int(self)) if reflected else concrete(int(self), value)
         return NotImplemented
@@ -65,12 +82,11 @@ class SymInt:
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv, checked_floor_div)
     __mod__, __rmod__ = _both_ways(operator.mod, checked_mod)
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
-    __divmod__, __rdivmod__ = _both_ways(divmod)
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)
     __xor__, __rxor__ = _both_ways(operator.xor)
-    __lshift__, __rlshift__ = _both_ways(operator.lshift)
-    __rshift__, __rrshift__ = _both_ways(operator.rshift)
+    __rlshift__ = _method(operator.lshift, reflected=True)
+    __rrshift__ = _method(operator.rshift, reflected=True)
     __rpow__ = _method(operator.pow, reflected=True)
     __eq__ = _method(operator.eq, conditions.eq)
     __ne__ = _method(operator.ne, conditions.ne)
@@ -79,13 +95,30 @@ class SymInt:
     __gt__ = _method(operator.gt, conditions.gt)
     __ge__ = _method(operator.ge, conditions.ge)
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __divmod__(self, other: Any) -> Any:
+        return (self // other, self % other) if isinstance(other, SymInt | numbers.Number) else NotImplemented
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return (other // self, other % self) if isinstance(other, numbers.Number) else NotImplemented
+
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+        if modulus is not None:
+            return pow(int(self), operator.index(exponent), operator.index(modulus))
         if type(exponent) is int and 0 <= exponent <= 4:
             return to_user(product([self.size] * exponent))
         return _method(operator.pow)(self, exponent)
 
+    def __lshift__(self, bits: Any) -> Any:
+        return self * (1 << int(bits)) if isinstance(bits, SymInt | numbers.Integral) else NotImplemented
+
+    def __rshift__(self, bits: Any) -> Any:
+        return self // (1 << int(bits)) if isinstance(bits, SymInt | numbers.Integral) else NotImplemented
+
     def __neg__(self) -> int | SymInt:
         return to_user(self.size * -1)
+
+    def __invert__(self) -> int | SymInt:
+        return to_user(-1 - self.size)
 
     def __abs__(self) -> int | SymInt:
         return to_user(maximum(self.size, self.size * -1))
@@ -96,7 +129,7 @@ class SymInt:
     __floor__ = __ceil__ = __trunc__ = __pos__
 
     def __round__(self, digits: int | None = None) -> int | SymInt:
-        return self if digits is None else round(int(self), digits)
+        return self if digits is None or digits >= 0 else round(int(self), digits)
 
     def __bool__(self) -> bool:
         return guard(conditions.ne(self.size, 0))
@@ -108,6 +141,20 @@ class SymInt:
 
     def __float__(self) -> float:
         return float(int(self))
+
+    def __getattr__(self, name: str) -> Any:
+        """`bit_length` and the other methods of an int."""
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(int(self), name)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Left alone, NumPy would make an array of objects, on which even `np.sqrt(size)` fails."""
+        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, SymInt | np.ndarray) for x in inputs):
+            return NotImplemented  # A traced array keeps the size symbolic.
+        if ufunc in _SYMBOLIC_UFUNCS and method == "__call__" and not options and all(map(_is_integer, inputs)):
+            return _SYMBOLIC_UFUNCS[ufunc](*(x if isinstance(x, SymInt) else int(x) for x in inputs))
+        return getattr(ufunc, method)(*(int(x) if isinstance(x, SymInt) else x for x in inputs), **options)
 
     def __hash__(self) -> int:
         return hash(int(self))

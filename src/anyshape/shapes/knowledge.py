@@ -1,0 +1,129 @@
+"""What follows from a set of conditions that are taken to hold: ranges, substitutions and other conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from anyshape.shapes.algebra import substitute
+from anyshape.shapes.bounds import Narrowed, lower_bound
+from anyshape.shapes.conditions import (
+    Comparison,
+    Condition,
+    Junction,
+    all_of,
+    any_of,
+    compare,
+    eq,
+    ge,
+    gt,
+    le,
+    lt,
+    negate,
+)
+from anyshape.shapes.expr import Atom, Expr, Extremum, Size, Symbol, atoms_of, factors_of, split_linear
+
+
+class Knowledge:
+    """`symbols` is in order of age: an equality replaces a younger symbol by an older one."""
+
+    def __init__(self, symbols: Collection[Symbol]) -> None:
+        self._symbols = symbols
+        self._replacements: dict[Atom, Size] = {}
+        self._ranges: Narrowed = frozenset()
+        # Spelled without the replaced atoms, as every question is.
+        self._proved: list[Comparison | Junction] = []
+
+    def simplify(self, size: Size) -> Size:
+        return substitute(size, self._replacements)
+
+    def reduce(self, condition: Condition) -> Condition:
+        """An equivalent condition wherever the facts hold; a bool if they decide it."""
+        if isinstance(condition, Junction):
+            condition = (all_of if condition.needs_all else any_of)(*map(self.reduce, condition.parts))
+        elif isinstance(condition, Comparison):
+            condition = compare(self.simplify(condition.difference), condition.relation, self._ranges)
+        if isinstance(condition, bool) or not self._proved:
+            return condition
+        return True if self._follows(condition) else False if self._follows(negate(condition)) else condition
+
+    def learn(self, condition: Condition) -> None:
+        pending = [condition]
+        while pending:
+            fact = self.reduce(pending.pop())
+            if isinstance(fact, Comparison):
+                # One alternative fewer may leave a single one.
+                pending += self._take_back(lambda old: isinstance(old, Junction))
+                pending += self._learn_comparison(fact)
+            elif isinstance(fact, Junction) and fact.needs_all:
+                pending += reversed(fact.parts)
+            elif isinstance(fact, Junction):
+                self._proved.append(fact)
+
+    def _follows(self, condition: Condition) -> bool:
+        if isinstance(condition, bool):
+            return condition
+        return any(self._implies(fact, condition) for fact in self._proved)
+
+    def _implies(self, fact: Comparison | Junction, claim: Comparison | Junction) -> bool:
+        if isinstance(fact, Junction):
+            return isinstance(claim, Junction) and not claim.needs_all and set(fact.parts) <= set(claim.parts)
+        if isinstance(claim, Junction) or fact.relation != ">=" or claim.relation == "==":
+            return fact == claim
+        given, asked = fact.difference, claim.difference
+        margins = [asked] if claim.relation == ">=" else [asked - 1, -1 - asked]
+        # By intervals alone, since every question meets every fact.
+        return given.symbols <= asked.symbols and any(lower_bound(m - given, self._ranges, 0) >= 0 for m in margins)
+
+    def _learn_comparison(self, fact: Comparison) -> list[Condition]:
+        """Returns what else is now to be learned."""
+        difference = fact.difference
+        if fact.relation == "==" and (solution := self._solve(difference)):
+            return self._replace(*solution)
+        self._proved.append(fact)
+        if fact.relation == "==":
+            return []
+        if fact.relation == ">=":
+            self._narrow(difference)
+            return [eq(difference, 0)] if self.reduce(le(difference, 0)) is True else []
+        # A value that is ruled out at one end of a range moves that end.
+        ends = (ge(difference, 0), gt(difference, 0)), (le(difference, 0), lt(difference, 0))
+        return [strict for weak, strict in ends if self.reduce(weak) is True]
+
+    def _solve(self, zero: Expr) -> tuple[Atom, Size] | None:
+        """An atom and its value: the outermost compound one if possible, else the youngest symbol."""
+        ages: dict[Atom, int] = {size: age for age, size in enumerate(self._symbols)}
+        for atom in sorted(factors_of(zero), key=lambda atom: (-atom.depth, -ages.get(atom, 0))):
+            parts = split_linear(zero, atom)
+            if parts is None or parts[0] not in (1, -1) or atom in atoms_of(parts[1]):
+                continue
+            value = parts[1] * parts[0] * -1
+            # Otherwise the replacement would forget that a size is not negative.
+            if not isinstance(atom, Symbol) or lower_bound(value) >= atom.low:
+                return atom, value
+        return None
+
+    def _replace(self, atom: Atom, value: Size) -> list[Condition]:
+        """Returns the facts that were spelled with the atom, to be learned again without it."""
+        again = self._take_back(lambda old: isinstance(old, Comparison) and atom in atoms_of(old.difference))
+        for old in [old for old in self._replacements if atom in atoms_of(old)]:
+            again.append(eq(old, self._replacements.pop(old)))
+        self._replacements[atom] = value
+        self._replacements = {old: self.simplify(new) for old, new in self._replacements.items()}
+        if isinstance(atom, Extremum):
+            again += [(le if atom.is_max else ge)(operand, value) for operand in atom.operands]
+        return again
+
+    def _take_back(self, is_stale: Callable[[Condition], bool]) -> list[Condition]:
+        stale: list[Condition] = [fact for fact in self._proved if is_stale(fact)]
+        self._proved = [fact for fact in self._proved if fact not in stale]
+        return stale
+
+    def _narrow(self, nonnegative: Size) -> None:
+        atoms = factors_of(nonnegative)
+        if len(atoms) == 1 and isinstance(size := atoms[0], Symbol) and (parts := split_linear(nonnegative, size)):
+            scale, rest = parts
+            assert isinstance(scale, int) and isinstance(rest, int)
+            ranges = dict(self._ranges)
+            low, high = ranges.get(size, (size.low, size.high))
+            ranges[size] = (max(low, -(rest // scale)), high) if scale > 0 else (low, min(high, rest // -scale))
+            self._ranges = frozenset(ranges.items())
