@@ -5,7 +5,6 @@ import math
 import operator
 from fractions import Fraction
 
-import numpy as np
 import pytest
 
 from anyshape.shapes import ShapeEnvironment, SymInt, evaluate
@@ -18,7 +17,7 @@ BINARY = [
 ]  # fmt: skip
 UNARY = [
     operator.neg, operator.pos, operator.invert, operator.index, operator.not_, abs, bool, int, float, complex, str,
-    hash, round, math.floor, math.ceil, math.trunc, math.exp, range, hex, copy.copy, copy.deepcopy, np.exp,
+    hash, round, math.floor, math.ceil, math.trunc, math.exp, range, hex, copy.copy, copy.deepcopy,
     lambda n: round(n, -1), lambda n: round(n, 2), lambda n: pow(n, 3, 5), lambda n: f"{n:03d}",
     lambda n: n.bit_length(), lambda n: n.numerator, lambda n: [1, 2, 3, 4][:n], lambda n: {2: "two"}.get(n),
 ]  # fmt: skip
@@ -71,18 +70,11 @@ def test_functions_of_one_size_act_as_on_ints(function):
 
 def test_integer_arithmetic_needs_no_guard():
     def arithmetic(n):
-        return (*divmod(n, 3), ~n, n << 2, n >> 1, n**2, abs(5 - n), round(n, 1), np.int64(2) * n, n == (1,))
+        return (*divmod(n, 3), ~n, n << 2, n >> 1, n**2, abs(5 - n), round(n, 1), n == (1,))
 
     environment, size, result = trace(arithmetic, 4)
     assert environment.checks == []
     assert concrete(result, {size: 11}) == arithmetic(11)
-
-
-def test_a_size_beside_an_array_has_the_weak_type_of_an_int():
-    array = np.arange(3, dtype=np.float32)
-    _, _, results = trace(lambda n: (array * n, n - array, array / np.sqrt(n)), 4)
-    for result, expected in zip(results, (array * 4, 4 - array, array / np.sqrt(4)), strict=True):
-        np.testing.assert_array_equal(result, expected, strict=True)
 
 
 def test_a_divisor_of_zero_is_an_error_on_the_call_that_has_it():

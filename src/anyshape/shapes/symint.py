@@ -7,19 +7,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from anyshape.errors import DivisionByZeroError
 from anyshape.shapes import conditions
 from anyshape.shapes.algebra import floor_div, maximum, mod
 from anyshape.shapes.environment import guard, require, simplify, specialise
 from anyshape.shapes.expr import Size, product
-
-_SYMBOLIC_UFUNCS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
-    np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul, np.floor_divide: operator.floordiv,
-    np.remainder: operator.mod, np.equal: operator.eq, np.not_equal: operator.ne, np.less: operator.lt,
-    np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge,
-}  # fmt: skip
 
 
 def checked_floor_div(numerator: Size, divisor: Size) -> Size:
@@ -35,12 +27,6 @@ def checked_mod(numerator: Size, divisor: Size) -> Size:
 def to_user(size: Size) -> int | SymInt:
     size = simplify(size)
     return size if isinstance(size, int) else SymInt(size)
-
-
-def _is_integer(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.ndim == 0 and value.dtype.kind == "i"
-    return isinstance(value, SymInt | int)
 
 
 def _method(
@@ -147,14 +133,6 @@ class SymInt:
         if name.startswith("_") or not hasattr(int, name):
             raise AttributeError(f"'int' object has no attribute {name!r}")
         return getattr(int(self), name)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """Left alone, NumPy would make an array of objects, on which even `np.sqrt(size)` fails."""
-        if any(hasattr(x, "__array_ufunc__") and not isinstance(x, SymInt | np.ndarray) for x in inputs):
-            return NotImplemented  # A traced array keeps the size symbolic.
-        if ufunc in _SYMBOLIC_UFUNCS and method == "__call__" and not options and all(map(_is_integer, inputs)):
-            return _SYMBOLIC_UFUNCS[ufunc](*(x if isinstance(x, SymInt) else int(x) for x in inputs))
-        return getattr(ufunc, method)(*(int(x) if isinstance(x, SymInt) else x for x in inputs), **options)
 
     def __hash__(self) -> int:
         return hash(int(self))

@@ -47,7 +47,9 @@ def to_memory(value: Value, dtype: DType, target: Target) -> Value:
 def _widen_half(half: Value) -> Value:
     bits = half.cast("zext", "i32")
     shifted = (bits & 0x7FFF) << 13
-    finite = (shifted.cast("bitcast", "float") * 2.0**112).cast("bitcast", "i32")  # Moves the exponent's bias.
+    # No float32 denormal arises on the way: they are slow, and the processor may be set to flush them.
+    denormal = ((bits & 0x3FF).cast("sitofp", "float") * 2.0**-24).cast("bitcast", "i32")
+    finite = (shifted < 0x400 << 13).select(denormal, shifted + (112 << 23))
     magnitude = (shifted < 0x7C00 << 13).select(finite, shifted | 0x7F800000)
     return (magnitude | ((bits & 0x8000) << 16)).cast("bitcast", "float")
 

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 
 from anyshape import settings
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.cpu.target import Target, current_target
-from anyshape.backends.cpu.toolchain import Library, compile_module
+from anyshape.backends.cpu.toolchain import LLVM_LOCK, Library, compile_module
 
 # A kernel is called as kernel(context, operands, first task, end task, thread number).
 KERNEL_PARAMETERS = ("ptr", "ptr", "i64", "i64", "i64")
@@ -149,12 +148,11 @@ class Pool:
 
 
 _pools: list[Pool] = []
-_lock = threading.Lock()
 
 
 def shared_pool() -> Pool:
     """Started by the first compilation."""
-    with _lock:
+    with LLVM_LOCK:
         if not _pools:
             _pools.append(Pool())
         return _pools[0]

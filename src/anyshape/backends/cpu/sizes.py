@@ -7,10 +7,12 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 
+from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.ir import Function, Value
 from anyshape.shapes import Condition, Size, Symbol, is_nonnegative
 from anyshape.shapes.conditions import Junction
 from anyshape.shapes.expr import Atom, Expr, Extremum
+from anyshape.tensor import DType
 
 _PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
 
@@ -72,11 +74,10 @@ class SizeEmitter:
         if isinstance(atom, Extremum):
             return left.at_least(right) if atom.is_max else left.at_most(right)
         numerator, divisor = atom.operands
-        if not isinstance(divisor, int):  # Hoisted out of an empty loop, a division must not trap.
-            right = right.equals(0).select(1, right)
+        is_safe = isinstance(divisor, int) and divisor > 0  # Any other could trap, if hoisted out of an empty loop.
         if is_nonnegative(numerator) and is_nonnegative(divisor):
-            return left // right
-        quotient = left.binary("sdiv", right)
+            return left // (right if is_safe else right.equals(0).select(1, right))
+        quotient = left.binary("sdiv", right) if is_safe else elements.apply("div", DType.int64, left, right)
         rest = left - quotient * right
         return quotient - (rest.differs(0) & (rest.binary("xor", right) < 0)).cast("zext", "i64")
 

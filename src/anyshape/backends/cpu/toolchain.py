@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import threading
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -14,7 +14,11 @@ from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
-_lock = threading.Lock()  # A target machine serves one compilation at a time.
+
+# llvmlite takes this lock for each call. We hold it for longer: a target machine serves one compilation at a time,
+# and a forked child must not inherit half of one.
+LLVM_LOCK = llvm.ffi.lib._lock
+os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
 
 
 class Library:
@@ -26,7 +30,7 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        with _lock:
+        with LLVM_LOCK:
             self._handle = builder.link(_linker(), f"anyshape{next(_library_numbers)}")
 
     def __getitem__(self, name: str) -> int:
@@ -34,18 +38,27 @@ class Library:
 
 
 def compile_module(module: Module, target: Target) -> bytes:
+    with LLVM_LOCK:
+        return _machine(target).emit_object(_optimised(module, _machine(target)))
+
+
+def assembly_of(module: Module, target: Target) -> str:
+    """The same code as text. The target need not be one that this processor runs."""
+    with LLVM_LOCK:
+        return _machine(target).emit_assembly(_optimised(module, _machine(target)))
+
+
+def _optimised(module: Module, machine: Any) -> Any:
     """The IR is already vectorised and hoisted: a full pipeline would triple the time and gain nothing."""
-    with _lock:
-        machine = _machine(target)
-        parsed = llvm.parse_assembly(str(module), llvm.create_context())
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-        parsed.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
-        return machine.emit_object(parsed)
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+    return parsed
 
 
 def _new_machine(target: Target) -> Any:

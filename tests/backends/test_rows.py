@@ -1,0 +1,75 @@
+"""Reductions, gathers and joins, at lengths on both sides of every vector width."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_close, assert_matches_eager
+
+import anyshape
+
+LENGTHS = (7, 1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 31, 32, 33, 131)
+SHAPES = [*zip(LENGTHS, reversed(LENGTHS), strict=True), (1, 1), (257, 300)]
+EMPTY = [(0, 5), (5, 0), (0, 0)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int8, torch.int64], ids=str)
+def test_sums_and_products_cover_each_element_once(target, dtype):
+    def reductions(x):
+        signs = torch.where(x > 0, 1, -1).to(dtype)
+        return x.sum(), x.sum(0), x.sum(1), signs.prod(0), signs.prod(1), (x > 3).any(1), (x > -4).all(0)
+
+    assert_matches_eager(reductions, [(torch.randint(-4, 5, shape).to(dtype),) for shape in SHAPES + EMPTY])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16], ids=str)
+def test_extremes_ignore_idle_lanes_and_keep_nan(target, dtype):
+    def extremes(x):
+        return x.amax(), x.amax(0), x.amax(1), (-x).amin(1), x.argmax(1), x.argmin(0)
+
+    inputs = [torch.randint(-50, -1, shape).to(dtype) for shape in SHAPES]
+    if dtype.is_floating_point:
+        inputs += [x.masked_fill(torch.rand(x.shape) < 0.05, torch.nan) for x in inputs]
+    assert_matches_eager(extremes, [(x,) for x in inputs])
+
+
+def test_normalisations_serve_any_shape(target):
+    def normalise(x):
+        return x.softmax(1), x.softmax(0), x.log_softmax(1), F.layer_norm(x, x.shape[1:]), x.mean(1)
+
+    assert_matches_eager(normalise, [(torch.randn(shape) * 3,) for shape in SHAPES + EMPTY])
+
+
+def test_a_long_sum_loses_no_small_terms(target):
+    x = torch.full((3_000_000, 2), 0.1)
+    total, columns = anyshape.compile(lambda x: (x.sum(), x.sum(0)))(x)
+    assert_close((total, columns), (x.double().sum().float(), x.double().sum(0).float()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bool], ids=str)
+def test_gathers_and_strided_reads_find_their_elements(target, dtype):
+    def gathers(x, rows, columns):
+        return (
+            F.embedding(rows, x),
+            x[:, columns - x.shape[1]],
+            x.gather(1, columns.expand(x.shape[0], -1)),
+            x[rows, columns],
+            x.T.contiguous(),
+            x[:, ::3].flip(1),
+        )
+
+    calls = [
+        (torch.randn(m, n).relu().to(dtype), torch.randint(m, (count,)), torch.randint(n, (count,)))
+        for m, n in SHAPES
+        for count in (19, 0, 1, 32)
+    ]
+    assert_matches_eager(gathers, calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.uint8], ids=str)
+def test_joins_may_change_source_in_any_lane(target, dtype):
+    def joins(x, y):
+        return torch.cat([x, y, x], 1) + 1, torch.cat([x.T, y.T]), torch.cat([y, x], 1).sum(1), F.pad(x, (3, 2, 1, 0))
+
+    lengths = (0, *LENGTHS)
+    calls = [[torch.randint(50, (3, n)).to(dtype) for n in (a, b)] for a in LENGTHS + lengths[:1] for b in lengths]
+    assert_matches_eager(joins, calls)

@@ -1,0 +1,30 @@
+import itertools
+
+import pytest
+import torch
+
+import anyshape
+
+EDGES = (7, -(2**63), -(2**63) + 1, -7, -2, -1, 1, 2, 3, 2**32, 2**63 - 1)
+
+
+def carriers(number):
+    """Empty tensors, from whose lengths `carried` makes the number."""
+    return torch.empty(max(number, 0), 0), torch.empty(max(-1 - number, 0), 0), torch.empty(int(number < 0), 0)
+
+
+def carried(positive, negative, sign):
+    return positive.shape[0] - negative.shape[0] - sign.shape[0]
+
+
+def test_sizes_divide_as_python_does_and_never_trap():
+    def divide(x, left, right):
+        return x + carried(*left) // carried(*right), x + carried(*left) % carried(*right)
+
+    fast, zero = anyshape.compile(divide), torch.tensor(0)
+    for a, b in itertools.product(EDGES, repeat=2):
+        quotient, rest = map(int, fast(zero, carriers(a), carriers(b)))
+        assert (quotient % 2**64, rest) == (a // b % 2**64, a % b), (a, b)
+    with pytest.raises(ZeroDivisionError):
+        fast(zero, carriers(1), carriers(0))
+    assert not fast.eager_calls

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+
+import anyshape
+
+# The most that each may be off, in units in the last place of the exact result.
+BOUNDS = {"exp": 1.5, "log": 3.0, "tanh": 2.5, "erf": 3.0}
+
+
+def functions(x):
+    return {name: getattr(torch, name)(x) for name in BOUNDS}
+
+
+def assert_within_bounds(fast, patterns):
+    x = patterns.to(torch.int32).view(torch.float32)
+    results = fast(x)
+    for name, exact in functions(x.double()).items():
+        actual, rounded = results[name], exact.float()
+        assert torch.equal(actual.isnan(), exact.isnan()), name
+        assert torch.equal(actual.isinf(), rounded.isinf()), name
+        assert torch.equal(actual.signbit() | exact.isnan(), exact.signbit() | exact.isnan()), name
+        unit = (exact.abs().clamp(min=2.0**-126).view(torch.int64) & 0x7FF << 52).view(torch.float64) * 2.0**-23
+        error = ((actual - exact).abs() / unit).where(rounded.isfinite(), 0)
+        assert error.max() <= BOUNDS[name], f"{name}({x[error.argmax()].item()!r}) is off by {error.max():.2f}"
+
+
+def test_errors_stay_within_a_few_units_in_the_last_place(target):
+    # Where a formula changes, a result leaves the range, or the input does.
+    edges = torch.tensor([0, 2.0**-126, 0.5**0.5, 0.625, 0.75, 1, 2**0.5, 4, 9, 87.3365, 88.72284, 103.972, torch.inf])
+    near_edges = torch.cat([edges, -edges]).view(torch.int32)[:, None] + torch.arange(-2000, 2000)
+    patterns = torch.cat([torch.arange(-(2**31), 2**31, 4099), near_edges.flatten()])
+    assert_within_bounds(anyshape.compile(functions), patterns)
+
+
+@pytest.mark.slow
+def test_errors_stay_within_bounds_on_a_dense_sweep(target):
+    fast = anyshape.compile(functions)
+    for start in range(-(2**31), 2**31, 2**25):
+        assert_within_bounds(fast, torch.arange(start, start + 2**25, 31))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_special_values_are_exact(target, dtype):
+    x = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan], dtype=dtype)
+    results = anyshape.compile(functions)(x)
+    for name, expected in functions(x).items():
+        assert list(map(repr, results[name].tolist())) == list(map(repr, expected.tolist())), name
+
+
+def test_functions_from_the_maths_library_get_every_lane(target):
+    def library(x, y):
+        return np.sin(x), np.cos(x), np.expm1(x), np.log1p(y), y**x, np.fmod(x, y)
+
+    fast = anyshape.compile(library)
+    for length in 37, 0, 1, 16:
+        x, y = np.linspace(-9, 9, length, dtype=np.float32), np.linspace(0.1, 3, length, dtype=np.float32)
+        np.testing.assert_allclose(fast(x, y), library(x.astype(float), y.astype(float)), rtol=3e-7)
