@@ -14,7 +14,7 @@ from anyshape.ops.checks import CheckDivisor
 from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import Convert, convert, mul, where
-from anyshape.ops.rules import require_floating
+from anyshape.ops.rules import require_floating, require_same_dtype, require_tensors
 from anyshape.shapes import Size, ne, require
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
 
@@ -122,6 +122,44 @@ def log2(x: Tensor) -> Tensor:
     return in_floats(x, lambda x: pointwise.log(convert(x, DType.float64)) / math.log(2))
 
 
+@composite("anyshape::tan(Tensor x) -> Tensor")
+def tan(x: Tensor) -> Tensor:
+    return in_floats(x, lambda x: x.sin() / x.cos())
+
+
+@composite("anyshape::sinh(Tensor x) -> Tensor")
+def sinh(x: Tensor) -> Tensor:
+    def formula(x: Tensor) -> Tensor:
+        # By half the argument, which overflows no sooner than the result. expm1 keeps small results exact.
+        up, down = (x / 2).expm1(), (x / -2).expm1()
+        return (up - down) * ((up + down) / 2 + 1)
+
+    return in_floats(x, formula)
+
+
+@composite("anyshape::cosh(Tensor x) -> Tensor")
+def cosh(x: Tensor) -> Tensor:
+    def formula(x: Tensor) -> Tensor:
+        up, down = (x / 2).exp(), (x / -2).exp()
+        return up / 2 * up + down / 2 * down
+
+    return in_floats(x, formula)
+
+
+@composite("anyshape::lerp(Tensor x, Tensor end, Tensor weight) -> Tensor", numbers_as_tensors=True)
+def lerp(x: Any, end: Any, weight: Any) -> Tensor:
+    def from_nearer_end(start: Tensor) -> Tensor:
+        share = convert(weight, start.dtype) if isinstance(weight, Tensor) else filled((), weight, start.dtype)
+        stop = convert(end, start.dtype)
+        is_near = abs(share) < 0.5
+        return where(is_near, start, stop) + where(is_near, share, share - 1) * (stop - start)
+
+    require_tensors("lerp", x, end)
+    require_floating("lerp", x)
+    require_same_dtype("lerp", x, end, weight if isinstance(weight, Tensor) and weight.ndim else None)
+    return in_floats(x, from_nearer_end)
+
+
 @composite("anyshape::sign(Tensor x) -> Tensor")
 def sign(x: Tensor) -> Tensor:
     return x.clone() if x.dtype is DType.bool else convert(x > 0, x.dtype) - convert(x < 0, x.dtype)
@@ -133,6 +171,16 @@ def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     # Not maximum and minimum, which would halve the gradient at a bound. A bound that is NaN wins.
     raised = x if low is None else where(pointwise.less(x, low) | (low != low), low, x)
     return raised if high is None else where(pointwise.greater(raised, high) | (high != high), high, raised)
+
+
+@composite("anyshape::clamp_min(Tensor x, Tensor min) -> Tensor", numbers_as_tensors=True)
+def clamp_min(x: Tensor, low: Any) -> Tensor:
+    return clamp(x, low, None)
+
+
+@composite("anyshape::clamp_max(Tensor x, Tensor max) -> Tensor", numbers_as_tensors=True)
+def clamp_max(x: Tensor, high: Any) -> Tensor:
+    return clamp(x, None, high)
 
 
 @composite("anyshape::masked_fill(Tensor x, Tensor mask, Tensor value) -> Tensor", numbers_as_tensors=True)
@@ -155,6 +203,18 @@ def isinf(x: Tensor) -> Tensor:
 @composite("anyshape::isfinite(Tensor x) -> Tensor")
 def isfinite(x: Tensor) -> Tensor:
     return abs(x) < math.inf if x.dtype.is_floating_point else filled(x.sizes, True, DType.bool)
+
+
+@composite(
+    "anyshape::isclose(Tensor x, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> Tensor"
+)
+def isclose(x: Tensor, other: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
+    require_same_dtype("isclose", x, other)
+    require(min(rtol, atol) >= 0, "the tolerances {} and {} cannot be negative", rtol, atol, error=ArgumentError)
+    same = (x == other) | (isnan(x) & isnan(other)) if equal_nan else x == other
+    x, other = (convert(one, one.dtype if one.dtype.is_floating_point else DEFAULT_FLOAT) for one in (x, other))
+    gap = abs(x - other)
+    return same | (isfinite(gap) & (gap <= abs(other * rtol) + atol))
 
 
 @composite("anyshape::logical_not(Tensor x) -> Tensor")
@@ -187,50 +247,3 @@ def tril(x: Tensor, diagonal: Size) -> Tensor:
 @composite("anyshape::triu(Tensor x, SymInt diagonal=0) -> Tensor")
 def triu(x: Tensor, diagonal: Size) -> Tensor:
     return masked_fill(x, pointwise.less(_above_diagonal("triu", x), diagonal), 0)
-
-
-@composite("anyshape::relu(Tensor x) -> Tensor")
-def relu(x: Tensor) -> Tensor:
-    require(x.dtype is not DType.bool, "relu is not defined for bool tensors", error=DTypeError)
-    return where(x <= 0, 0, x)  # Not maximum, whose gradient at zero is a half.
-
-
-def _activation(name: str, x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
-    require_floating(name, x)
-    return in_floats(x, formula)
-
-
-@composite("anyshape::silu(Tensor x) -> Tensor")
-def silu(x: Tensor) -> Tensor:
-    return _activation("silu", x, lambda x: x * pointwise.sigmoid(x))
-
-
-@composite('anyshape::gelu(Tensor x, *, str approximate="none") -> Tensor')
-def gelu(x: Tensor, approximate: str) -> Tensor:
-    if approximate == "none":
-        return _activation("gelu", x, lambda x: x * 0.5 * (1 + pointwise.erf(x * math.sqrt(0.5))))
-    if approximate != "tanh":
-        raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    scale = math.sqrt(2 / math.pi)
-    return _activation("gelu", x, lambda x: x * 0.5 * (1 + pointwise.tanh((x + x * x * x * 0.044715) * scale)))
-
-
-@composite("anyshape::leaky_relu(Tensor x, Scalar negative_slope=0.01) -> Tensor")
-def leaky_relu(x: Tensor, negative_slope: Any) -> Tensor:
-    return _activation("leaky_relu", x, lambda x: where(x > 0, x, mul(x, negative_slope)))
-
-
-@composite("anyshape::elu(Tensor x, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor")
-def elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
-    return _activation(
-        "elu",
-        x,
-        lambda x: mul(where(x > 0, x, mul(pointwise.expm1(mul(clamp(x, None, 0), input_scale)), alpha)), scale),
-    )
-
-
-@composite("anyshape::softplus(Tensor x, float beta=1.0, float threshold=20.0) -> Tensor")
-def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    return _activation(
-        "softplus", x, lambda x: where(x * beta > threshold, x, clamp(x * beta, None, threshold).exp().log1p() / beta)
-    )

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.errors import ArgumentError
+from anyshape.errors import ArgumentError, DTypeError
 from anyshape.kernel import Index, Scalar, constant, index_value
-from anyshape.ops.definition import Pattern, Primitive, primitive, with_options
-from anyshape.ops.pointwise import Convert, add, convert, equal, mul
+from anyshape.ops.definition import Pattern, Primitive, composite, primitive, with_options
+from anyshape.ops.pointwise import Convert, add, convert, div, equal, less, mul, sub, where
+from anyshape.ops.reshaping import unsqueeze
 from anyshape.ops.rules import require_valid_sizes
-from anyshape.ops.views import Clone, unsqueeze
-from anyshape.shapes import Size, ceil_div, ge, require, specialise
+from anyshape.ops.views import Clone
+from anyshape.shapes import Size, ceil_div, ge, maximum, require, specialise
 from anyshape.tensor import DEFAULT_FLOAT, Array, DType, Sizes, Tensor, TensorOptions, TensorType, convert_array
 from anyshape.tensor.dtype import dtype_of_number
 from anyshape.tensor.options import META
@@ -119,6 +120,17 @@ def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
     return convert(add(mul(convert(Iota.operator(length), DType.float64), step), start), options.dtype or DEFAULT_FLOAT)
 
 
+@with_options("anyshape::linspace(Scalar start, Scalar end, SymInt steps, *, OPTIONS) -> Tensor")
+def linspace(start: Any, end: Any, steps: Size, options: TensorOptions) -> Tensor:
+    dtype = options.dtype or DEFAULT_FLOAT
+    require(dtype is not DType.bool, "linspace cannot make bool tensors", error=DTypeError)
+    first, last = (convert(filled((), bound, dtype), DType.float64) for bound in (start, end))
+    index, gaps = convert(Iota.operator(steps), DType.float64), maximum(steps - 1, 1)
+    step = div(last - first, gaps)
+    # From the nearer end, so that both are exact.
+    return convert(where(less(index * 2, gaps), first + step * index, last - step * sub(gaps, index)), dtype)
+
+
 @with_options("anyshape::eye(SymInt n, SymInt? m=None, *, OPTIONS) -> Tensor")
 def eye(n: Size, m: Size | None, options: TensorOptions) -> Tensor:
     diagonal = equal(unsqueeze(Iota.operator(n), 1), Iota.operator(n if m is None else m))
@@ -133,3 +145,8 @@ def to(x: Tensor, copy: bool, options: TensorOptions) -> Tensor:
         raise ArgumentError("a meta tensor has no data to move to another device")
     converted = convert(x, options.dtype or x.dtype)
     return Clone.operator(x) if copy and converted is x else converted
+
+
+@composite("anyshape::type_as(Tensor(a) x, Tensor other) -> Tensor(a)")
+def type_as(x: Tensor, other: Tensor) -> Tensor:
+    return to(x, dtype=other.dtype, device=other.device)

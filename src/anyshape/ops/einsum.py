@@ -11,8 +11,10 @@ import numpy as np
 
 from anyshape.errors import ArgumentError, ShapeError
 from anyshape.kernel import Index
+from anyshape.ops.creation import positions
 from anyshape.ops.definition import Aliasing, composite, primitive
 from anyshape.ops.matmul import matmul
+from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, broadcast
 from anyshape.ops.views import View
 from anyshape.shapes import eq, minimum, product, require
@@ -38,6 +40,9 @@ class Diagonal(View):
 
     def source_index(self, index: Index, result: Sizes, source: Sizes) -> Index:
         return (*index, index[-1])
+
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor) -> Tensor:
+        return where(positions(x.sizes[-2:], 0) == positions(x.sizes[-2:], 1), gradient.unsqueeze(-1), 0)
 
 
 def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:

@@ -13,7 +13,8 @@ from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.rules import axis_of, replaced, require_equal
-from anyshape.ops.views import Stride, narrow, strided_key
+from anyshape.ops.slicing import narrow
+from anyshape.ops.views import Stride, strided_key
 from anyshape.shapes import Size, decide, eq, floor_div, ge, maximum, mod, require, simplify, total
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed, promote_types
 

@@ -9,7 +9,7 @@ from anyshape.kernel import Index, Scalar, Source, apply, branch, constant, inde
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.reductions import sum_over
-from anyshape.ops.rules import broadcast, require_broadcasts_to, require_same_dtype
+from anyshape.ops.rules import broadcast, require_broadcasts_to, require_equal, require_same_dtype
 from anyshape.shapes import ceil_div, eq, require
 from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
 
@@ -91,6 +91,28 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
 @composite("anyshape::matmul(Tensor x, Tensor other) -> Tensor")
 def matmul(x: Tensor, other: Tensor) -> Tensor:
     return convert(_wide_product(x, other), x.dtype)
+
+
+def _define_for_ranks(name: str, second: str, *ranks: int) -> None:
+    def multiply(x: Tensor, other: Tensor) -> Tensor:
+        message = f"{name} cannot multiply tensors of shapes {{}} and {{}}"
+        require((x.ndim, other.ndim) == ranks, message, x.sizes, other.sizes)
+        require_equal(x.sizes[:-2], other.sizes[:-2], message, x.sizes, other.sizes)
+        return matmul(x, other)
+
+    composite(f"anyshape::{name}(Tensor x, Tensor {second}) -> Tensor")(multiply)
+
+
+_define_for_ranks("dot", "tensor", 1, 1)
+_define_for_ranks("mv", "vec", 2, 1)
+_define_for_ranks("mm", "mat2", 2, 2)
+_define_for_ranks("bmm", "mat2", 3, 3)
+
+
+@composite("anyshape::outer(Tensor x, Tensor vec2) -> Tensor")
+def outer(x: Tensor, other: Tensor) -> Tensor:
+    require(x.ndim == other.ndim == 1, "outer needs two vectors, not shapes {} and {}", x.sizes, other.sizes)
+    return x.unsqueeze(1) * other
 
 
 @composite("anyshape::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor")

@@ -51,6 +51,16 @@ def rand(size: Sizes, options: TensorOptions) -> Tensor:
     return _drawn("rand", size, dtype, options, lambda shape: _generator.integers(steps, size=shape) / steps)
 
 
+@with_options("anyshape::randn_like(Tensor x, *, OPTIONS) -> Tensor")
+def randn_like(x: Tensor, options: TensorOptions) -> Tensor:
+    return randn(x.sizes, dtype=options.dtype or x.dtype, device=options.device)
+
+
+@with_options("anyshape::rand_like(Tensor x, *, OPTIONS) -> Tensor")
+def rand_like(x: Tensor, options: TensorOptions) -> Tensor:
+    return rand(x.sizes, dtype=options.dtype or x.dtype, device=options.device)
+
+
 @with_options("anyshape::randint.low(int low, int high, SymInt[] size, *, OPTIONS) -> Tensor")
 def randint(low: int, high: int, size: Sizes, options: TensorOptions) -> Tensor:
     require(low < high, "randint needs low below high, but got {} and {}", low, high, error=ArgumentError)

@@ -142,6 +142,11 @@ def all_of(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return _logical(x, dim, keepdim, smallest_over)
 
 
+@composite("anyshape::count_nonzero(Tensor x, int[1]? dim=None) -> Tensor")
+def count_nonzero(x: Tensor, dim: Dims) -> Tensor:
+    return sum_of(convert(x, DType.bool), dim)
+
+
 def _first_position(extreme: Operator, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     if dim is None or not x.ndim:
         axis_of(dim or 0, x.ndim)

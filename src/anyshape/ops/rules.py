@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
 from anyshape.shapes import Size, all_of, any_of, assume, eq, ge, known, require, simplify
-from anyshape.tensor import Sizes, Typed
+from anyshape.tensor import Sizes, Tensor, Typed
 
 T = TypeVar("T")
 
@@ -18,6 +18,11 @@ def axis_of(dim: int, rank: int) -> int:
     if not -span <= dim < span:
         raise OutOfRangeError(f"dimension {dim} is out of range: expected one from {-span} to {span - 1}")
     return dim % span
+
+
+def existing_axis(x: Typed, dim: int) -> int:
+    require(len(x.sizes) > 0, "cannot index a tensor that has no axes", error=OutOfRangeError)
+    return axis_of(dim, len(x.sizes))
 
 
 def axes_of(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
@@ -80,6 +85,12 @@ def require_equal(left: Sizes, right: Sizes, template: str, *details: object) ->
 
 def require_valid_sizes(sizes: Sizes) -> None:
     require(all_of(*(ge(size, 0) for size in sizes)), "a shape cannot have a negative size: {}", sizes)
+
+
+def require_tensors(name: str, *operands: object) -> None:
+    """For an operator that takes numbers in the place of some tensors, but not of these."""
+    if not all(isinstance(operand, Tensor) for operand in operands):
+        raise ArgumentError(f"{name} was given a number where it needs a tensor")
 
 
 def require_floating(name: str, x: Typed) -> None:

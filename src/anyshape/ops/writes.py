@@ -8,9 +8,9 @@ from anyshape.dispatch import Key, define
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops.creation import filled
 from anyshape.ops.definition import composite
-from anyshape.ops.indexing import index_put, without_leading_ones
 from anyshape.ops.pointwise import convert
 from anyshape.ops.rules import require_equal
+from anyshape.ops.scatters import index_put, without_leading_ones
 from anyshape.shapes import require
 from anyshape.tensor import Tensor
 

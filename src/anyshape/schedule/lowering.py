@@ -13,8 +13,8 @@ from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, buil
 from anyshape.kernel.loops import AttentionKernel, Kernel, MatmulKernel, Matrix, Nest, PythonKernel, RowKernel, Store
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
-from anyshape.ops.indexing import Scatter
 from anyshape.ops.matmul import MatmulPanels
+from anyshape.ops.scatters import Scatter
 from anyshape.ops.views import Rearrangement
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.matrices import MatmulSpace, beneath_views

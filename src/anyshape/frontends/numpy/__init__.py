@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.numpy import functions as _functions  # noqa: F401  (fills the proxy's tables)
+from anyshape.frontends.numpy import functions, indexing, reductions, sizes, ufuncs  # noqa: F401  (they register)
+from anyshape.frontends.numpy.factories import traced_factories
+from anyshape.frontends.numpy.operands import reading_arrays
 from anyshape.frontends.numpy.proxy import ArrayProxy
+from anyshape.graph import Tracer
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.exchange import adopt_array, dense_array
 from anyshape.tensor import Array, DType, Tensor
@@ -35,6 +39,11 @@ class NumpyFrontend(Frontend):
 
     def adopt(self, block: int, dtype: DType) -> Array:
         return adopt_array(block, dtype)
+
+    @contextmanager
+    def tracing(self, tracer: Tracer) -> Iterator[None]:
+        with reading_arrays(), traced_factories():
+            yield
 
     def proxy(self, traced: Tensor, example: Array) -> ArrayProxy:
         return ArrayProxy(traced)

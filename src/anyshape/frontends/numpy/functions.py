@@ -1,225 +1,178 @@
-"""NumPy's ufuncs, functions and array methods in terms of our operators, with NumPy's dtypes."""
+"""NumPy's functions that describe, convert, rearrange, join and split arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.numpy.proxy import FUNCTIONS, METHODS, UFUNCS
-from anyshape.ops import pointwise
-from anyshape.ops.arithmetic import isnan
-from anyshape.ops.creation import filled
-from anyshape.ops.joining import cat
-from anyshape.ops.pointwise import convert, where
-from anyshape.ops.rules import axis_of
+from anyshape.frontends.numpy.operands import as_dtype, as_tensor, listed, promoted, result_type, size_of
+from anyshape.frontends.numpy.table import UFUNCS, offer, offers
+from anyshape.ops.einsum import diagonal
+from anyshape.ops.joining import cat, stack
+from anyshape.ops.rules import axes_of, axis_of, replaced
 from anyshape.ops.views import Stride
-from anyshape.shapes import SymInt, eq, require
-from anyshape.tensor import DType, Tensor
-from anyshape.tensor.core import named_operator
-from anyshape.tensor.dtype import from_numpy_dtype
-
-Function = Callable[..., Any]
+from anyshape.shapes import eq, floor_div, ge, mod, require
+from anyshape.tensor import Tensor
 
 
-def _is_weak(operand: Any) -> bool:
-    """A Python number takes the dtype of the arrays that it meets."""
-    return type(operand) in (int, float, SymInt)
+def _at_least(rank: int, value: Any) -> Tensor:
+    x = as_tensor(value)
+    return x if x.ndim >= rank else x.view([*[1] * (rank - x.ndim), *x.sizes])
 
 
-def _as_tensor(operand: Any) -> Tensor:
-    return operand if isinstance(operand, Tensor) else Tensor(np.asarray(operand))
+def _tensors(arrays: Any) -> list[Tensor]:
+    return promoted(*map(as_tensor, arrays))
 
 
-def _as(operand: Any, dtype: np.dtype[Any]) -> Tensor:
-    ours = from_numpy_dtype(dtype)
-    if _is_weak(operand):
-        return filled((), operand.size if isinstance(operand, SymInt) else operand, ours)
-    return convert(_as_tensor(operand), ours)
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.expand(*x.sizes, *x.sizes) if x.ndim == 1 else x
 
 
-def _promoted(*operands: Any) -> list[Tensor]:
-    kinds = [(0.0 if type(x) is float else 0) if _is_weak(x) else _as_tensor(x).dtype.numpy for x in operands]
-    return [_as(operand, np.result_type(*kinds)) for operand in operands]
+offer(
+    {
+        "shape": lambda x: x.shape,
+        "ndim": lambda x: x.ndim,
+        "size": lambda x, axis=None: x.numel() if axis is None else x.shape[axis],
+        "result_type": result_type,
+        "copy": lambda x: x.clone(),
+        "ravel": lambda x: x.flatten().contiguous(),
+        "flatten": lambda x: x.flatten().clone(),
+        "astype": lambda x, dtype, *, copy=True: as_dtype(x, dtype).to(copy=copy),
+        "swapaxes": lambda x, axis1, axis2: x.transpose(axis1, axis2),
+        "moveaxis": lambda x, source, destination: x.movedim(listed(source), listed(destination)),
+        "matrix_transpose": lambda x: x.mT,
+        "broadcast_to": lambda x, shape: x.expand(listed(shape)),
+        "atleast_1d": lambda x: _at_least(1, x),
+        "atleast_2d": lambda x: _at_least(2, x),
+        "tril": lambda x, k=0: _as_matrix(x).tril(k),
+        "triu": lambda x, k=0: _as_matrix(x).triu(k),
+        "diagonal": lambda x, offset=0, axis1=0, axis2=1: diagonal(x, offset, axis1, axis2),
+        "stack": lambda arrays, axis=0: stack(_tensors(arrays), axis),
+        "vstack": lambda arrays: _concatenate([_at_least(2, x) for x in arrays]),
+        "column_stack": lambda arrays: _concatenate(
+            [x if x.ndim > 1 else x.flatten()[:, None] for x in _tensors(arrays)], 1
+        ),
+    }
+)
 
 
-def _define_ufunc(ufunc: np.ufunc, operator: Function) -> None:
-    def call(*operands: Any) -> Tensor:
-        kinds = [(float if type(x) is float else int) if _is_weak(x) else _as_tensor(x).dtype.numpy for x in operands]
-        *inputs, output = ufunc.resolve_dtypes((*kinds, None))
-        tensors: list[Any] = [_as(operand, dtype) for operand, dtype in zip(operands, inputs, strict=True)]
-        if ufunc is np.power and type(operands[1]) in (int, float):
-            tensors[1] = operands[1]  # A constant exponent has cheaper forms.
-        return convert(operator(*tensors), from_numpy_dtype(output))
-
-    UFUNCS[ufunc] = call
-
-
-def _zero_for_zero_divisor(divide: Function) -> Function:
-    return lambda x, divisor: (
-        divide(x, divisor) if x.dtype.is_floating_point else where(divisor == 0, 0, divide(x, divisor))
-    )
-
-
-_SAME = """
-    add bitwise_and bitwise_or bitwise_xor ceil cos exp expm1 floor isfinite isinf isnan log log1p log2 logical_and
-    logical_not logical_or logical_xor matmul maximum minimum sin sqrt square tanh trunc
-"""
-_RENAMED = {
-    "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "negative": "neg", "positive": "clone",
-    "absolute": "abs", "fabs": "abs", "invert": "bitwise_not", "rint": "round", "equal": "eq", "not_equal": "ne",
-    "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge",
-}  # fmt: skip
-for _name in (*_SAME.split(), *_RENAMED):
-    _define_ufunc(getattr(np, _name), named_operator(f"anyshape::{_RENAMED.get(_name, _name)}"))
-_define_ufunc(np.floor_divide, _zero_for_zero_divisor(pointwise.floored_quotient))
-_define_ufunc(np.remainder, _zero_for_zero_divisor(pointwise.floored_rest))
-_define_ufunc(np.fmod, _zero_for_zero_divisor(pointwise.truncated_rest))
-_define_ufunc(np.sign, lambda x: where(isnan(x), x, x.sign()))
-
-
-def _offers(*names: str) -> Callable[[Function], Function]:
-    """As the NumPy functions with these names, and as the array methods."""
-
-    def register(function: Function) -> Function:
-        for name in names:
-            if hasattr(np.ndarray, name):
-                METHODS[name] = function
-            if hasattr(np, name):
-                FUNCTIONS[getattr(np, name)] = function
-        return function
-
-    return register
-
-
-def _define_reduction(names: Sequence[str], reduce: Function, in_floats: bool = False) -> None:
-    @_offers(*names)
-    def call(
-        x: Tensor, axis: Any = None, *, keepdims: bool = False, dim: Any = None, keepdim: bool = False, **options: Any
-    ) -> Any:
-        if unknown := options.keys() - ({"ddof"} if names[0] in ("var", "std") else set()) - {"dtype"}:
-            raise UnsupportedError(f"the operator numpy.{names[0]} is not supported with {', '.join(sorted(unknown))}")
-        dtype = options.pop("dtype", None) or (np.float64 if in_floats and not x.dtype.is_floating_point else None)
-        x, axis = x if dtype is None else _as(x, np.dtype(dtype)), dim if axis is None else axis
-        if axis == ():  # No axes, where PyTorch's spelling means all.
-            x, axis, keepdims, keepdim = x[None], 0, False, False
-        result = reduce(x, axis, keepdims or keepdim, **options)
-        return result if dtype is None else _as(result, np.dtype(dtype))
-
-
-for _names in ["sum"], ["prod"], ["amax", "max"], ["amin", "min"], ["argmax"], ["argmin"]:
-    _define_reduction(_names, named_operator(f"anyshape::{_names[0]}"))
-_define_reduction(["any"], lambda x, axis, keep: x.bool().any(axis, keep))
-_define_reduction(["all"], lambda x, axis, keep: x.bool().all(axis, keep))
-_define_reduction(["mean"], named_operator("anyshape::mean"), in_floats=True)
-_define_reduction(["var"], lambda x, axis, keep, ddof=0: x.var(axis, correction=ddof, keepdim=keep), in_floats=True)
-_define_reduction(["std"], lambda x, axis, keep, ddof=0: x.std(axis, correction=ddof, keepdim=keep), in_floats=True)
-
-
-def _define_like(name: str, value: int) -> None:
-    _offers(f"{name}_like")(lambda x, dtype=None: _full_like(x, value, dtype))
-
-
-@_offers("full_like")
-def _full_like(x: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
-    return _as(fill_value, np.dtype(dtype or x.dtype.numpy)).expand(x.sizes).clone()
-
-
-_define_like("zeros", 0)
-_define_like("ones", 1)
-_define_like("empty", 0)
-
-_offers("shape")(lambda x: x.shape)
-_offers("ndim")(lambda x: x.ndim)
-_offers("copy")(lambda x: x.clone())
-_offers("ravel")(lambda x: x.reshape(-1) if x.ndim != 1 else x.contiguous())
-_offers("flatten")(lambda x: x.flatten().clone())
-_offers("astype")(lambda x, dtype, copy=True: x.to(dtype=from_numpy_dtype(np.dtype(dtype)), copy=copy))
-_offers("swapaxes")(lambda x, axis1, axis2: x.transpose(axis1, axis2))
-_offers("broadcast_to")(lambda x, shape: x.expand(shape))
-_offers("ascontiguousarray")(lambda x: x.contiguous())
-_offers("tril")(lambda x, k=0: x.tril(k))
-_offers("triu")(lambda x, k=0: x.triu(k))
-_offers("where")(lambda condition, x, y: where(_as(condition, np.dtype(bool)), *_promoted(x, y)))
-_offers("stack")(lambda arrays, axis=0: named_operator("anyshape::stack")(_promoted(*arrays), axis))
-_offers("concatenate")(lambda arrays, axis=0: cat(_promoted(*arrays), axis))
-_offers("outer")(lambda x, y: UFUNCS[np.multiply](_as_tensor(x).flatten()[:, None], _as_tensor(y).flatten()))
-
-
-def _euclidean_norm(x: Tensor, *, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return (x if x.dtype.is_floating_point else convert(x, DType.float64)).norm(2.0, axis, keepdims)
-
-
-FUNCTIONS[np.linalg.norm] = _euclidean_norm
-
-
-@_offers("reshape")
+@offers("reshape")
 def _reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     return x.reshape(*sizes) if shape is None else x.reshape(shape)
 
 
-@_offers("transpose")
+@offers("transpose")
 def _transpose(x: Tensor, *order: Any, axes: Any = None) -> Tensor:
     order = order if axes is None else (axes,)
-    return x.T if order in ((), (None,)) else x.permute(*order)
+    return x.T if not order or order[0] is None else x.permute(*order)
 
 
-@_offers("expand_dims")
+@offers("expand_dims")
 def _expand_dims(x: Tensor, axis: int | Sequence[int]) -> Tensor:
-    axes = [axis] if isinstance(axis, int) else axis
-    for position in sorted(axis_of(one, x.ndim + len(axes)) for one in axes):
+    axes = listed(axis)
+    for position in axes_of(axes, x.ndim + len(axes)) if axes else ():
         x = x.unsqueeze(position)
     return x
 
 
-@_offers("squeeze")
+@offers("squeeze")
 def _squeeze(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
-    for one in () if axis is None else [axis] if isinstance(axis, int) else axis:
+    for one in () if axis is None else listed(axis):
         require(eq(x.sizes[axis_of(one, x.ndim)], 1), "cannot squeeze axis {} of shape {}", one, x.sizes)
     return x.squeeze(axis)
 
 
-@_offers("clip")
-def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    raised = x.clone() if min is None else UFUNCS[np.maximum](x, min)
-    return raised if max is None else UFUNCS[np.minimum](raised, max)
+@offers("flip")
+def flip(x: Tensor, axis: Any = None) -> Tensor:
+    """A view, which PyTorch's is not."""
+    for one in range(x.ndim) if axis is None else [axis_of(one, x.ndim) for one in listed(axis)]:
+        x = Stride.operator(x, one, x.sizes[one] - 1, x.sizes[one], -1)
+    return x
 
 
-@_offers("dot")
-def _dot(x: Any, y: Any) -> Tensor:
-    ranks = _as_tensor(x).ndim, _as_tensor(y).ndim
-    if ranks[1] > 2:
-        raise UnsupportedError("the operator numpy.dot is not supported beyond two axes on the right", fix="use @")
-    return UFUNCS[np.matmul](x, y) if all(ranks) else UFUNCS[np.multiply](_as_tensor(x), _as_tensor(y))
+@offers("roll")
+def _roll(x: Tensor, shift: Any, axis: Any = None) -> Tensor:
+    shifts, axes = listed(shift), [] if axis is None else listed(axis)
+    return x.roll(shifts * len(axes) if len(shifts) == 1 and axes else shifts, axes)
 
 
-def _checked_key(key: Any) -> tuple[Any, ...]:
-    parts = key if isinstance(key, tuple) else (key,)
-    selecting = [i for i, part in enumerate(parts) if not (part is None or part is ... or isinstance(part, slice))]
-    has_array = any(isinstance(part, list | tuple) or getattr(part, "ndim", 0) for part in parts)
-    # Here NumPy and PyTorch order the result's axes differently.
-    if has_array and selecting[-1] - selecting[0] >= len(selecting):
-        raise UnsupportedError("index arrays and integers with a slice between them are not supported")
-    return parts
+@offers("diag")
+def _diag(x: Tensor, k: int = 0) -> Tensor:
+    require(x.ndim in (1, 2), "diag needs one axis or two, not shape {}", x.sizes)
+    if x.ndim == 2:
+        return diagonal(x, k)
+    return _as_matrix(x.pad([max(k, 0), max(-k, 0)])).tril(k).triu(k)
 
 
-@_offers("__getitem__")
-def _get_item(x: Tensor, key: Any) -> Tensor:
-    parts = list(_checked_key(key))
-    spanned = x.ndim - sum(part is not None and part is not ... for part in parts)
-    axis = 0
-    for position, part in enumerate(parts):
-        if isinstance(part, slice) and part.step is not None and part.step < 0 and axis < x.ndim:
-            size = x.sizes[axis]
-            x = Stride.operator(x, axis, size - 1, size, -1)
-            start, stop = (None if bound is None else -1 - bound for bound in (part.start, part.stop))
-            parts[position] = slice(start, stop, -part.step)
-        axis += spanned if part is ... else part is not None
-    return x[tuple(parts)]
+@offers("concatenate")
+def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
+    tensors = _tensors(arrays)
+    return cat([x.flatten() for x in tensors]) if axis is None else cat(tensors, axis)
 
 
-@_offers("__setitem__")
-def _set_item(x: Tensor, key: Any, value: Any) -> None:
-    x[_checked_key(key)] = _as(value, x.dtype.numpy)
+@offers("append")
+def _append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
+    return _concatenate([arr, values], axis)
+
+
+@offers("hstack")
+def _side_by_side(arrays: Any) -> Tensor:
+    tensors = [_at_least(1, x) for x in arrays]
+    return _concatenate(tensors, min(1, tensors[0].ndim - 1))
+
+
+@offers("array_split")
+def _split_unevenly(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    if isinstance(indices_or_sections, tuple | list | np.ndarray):
+        return [x.slice(axis, start, stop) for start, stop in pairwise([0, *indices_or_sections, None])]
+    count, size = int(indices_or_sections), x.sizes[axis_of(axis, x.ndim)]
+    require(count > 0, "cannot split an array into {} sections", count)
+    return list(x.split_with_sizes([floor_div(size + count - 1 - piece, count) for piece in range(count)], axis))
+
+
+@offers("split")
+def _split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    if not isinstance(indices_or_sections, tuple | list | np.ndarray):
+        count, size = int(indices_or_sections), x.sizes[axis_of(axis, x.ndim)]
+        require(count > 0 and eq(mod(size, count), 0), "cannot split a size of {} into {} equal sections", size, count)
+        return list(x.split_with_sizes([floor_div(size, count)] * count, axis))
+    return _split_unevenly(x, indices_or_sections, axis)
+
+
+@offers("tile")
+def _tile(x: Tensor, reps: Any) -> Tensor:
+    return x.repeat([*[1] * (x.ndim - len(listed(reps))), *listed(reps)])
+
+
+@offers("repeat")
+def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
+    if isinstance(repeats, Tensor | np.ndarray | list | tuple):
+        raise UnsupportedError("the operator numpy.repeat is not supported with an array of counts")
+    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    spaced = x.unsqueeze(axis + 1)
+    return spaced.repeat(replaced([1] * spaced.ndim, axis + 1, repeats)).flatten(axis, axis + 1)
+
+
+@offers("pad")
+def _pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    if mode != "constant" or not np.isscalar(constant_values):
+        raise UnsupportedError("the operator numpy.pad is supported only with one constant value")
+    rows = listed(pad_width)
+    rows = [listed(row) for row in rows] if isinstance(rows[0], tuple | list | np.ndarray) else [rows]
+    require(len(rows) in (1, x.ndim) and all(len(row) in (1, 2) for row in rows), "cannot pad by {}", pad_width)
+    amounts = [row[side] for row in reversed(rows * x.ndim if len(rows) == 1 else rows) for side in (0, -1)]
+    for amount in amounts:
+        require(ge(size_of(amount), 0), "cannot pad by a negative amount")
+    return x.pad(amounts, value=constant_values)
+
+
+@offers("diff")
+def _diff(x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
+    require(n >= 0, "the order of a difference cannot be negative, but is {}", n)
+    for _ in range(n):
+        x = UFUNCS[np.not_equal if x.dtype.numpy.kind == "b" else np.subtract](x.slice(axis, 1), x.slice(axis, 0, -1))
+    return x

@@ -20,6 +20,7 @@ from anyshape.tensor.core import needs_data
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST = torch._C.DispatchKey.AutocastCPU
+_DETACH_IN_PLACE = torch.ops.aten.detach_.default
 _IN_PLACE_SPELLINGS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
 
@@ -68,16 +69,22 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
+        if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
+            args[0].needs_grad = False
+            return args[0]
         translation = _translation_of(operator)
         if translation is None:
             return self._decompose(operator, args, kwargs)
         args = [argument for argument in args if not isinstance(argument, torch.memory_format)]
         try:
-            return self.run(translation, args, kwargs, keeps_grad=not operator.name().startswith(_WITHOUT_GRAD))
+            keeps_grad = not operator.name().startswith(_WITHOUT_GRAD)
+            return self.run(translation, args, kwargs, keeps_grad, writes=operator._schema.is_mutable)
         except BindingError as error:
             raise _MissingOperator(operator, f"in this form: {error.cause}") from None
 
-    def run(self, translation: Translation, args: Any, kwargs: dict[str, Any], keeps_grad: bool = True) -> Any:
+    def run(
+        self, translation: Translation, args: Any, kwargs: dict[str, Any], keeps_grad: bool = True, writes: bool = False
+    ) -> Any:
         translator = Translator(self._tracer)
         options = {name: translator.to_ours(value) for name, value in kwargs.items()}
         ours = translator.to_ours(args)
@@ -89,12 +96,19 @@ class Operators(TorchDispatchMode):
                     f"promoting integers to the default dtype {default} is not supported", fix="convert them first"
                 )
             result = translation(*ours, **{**options, "dtype": default})
-        return translator.to_torch(result, keeps_grad and translator.reads_grad and self._records_grad())
+        needs_grad = (keeps_grad and translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
+        result = translator.to_torch(result, needs_grad)
+        if args and isinstance(source := args[0], Proxy):
+            if writes and needs_grad:
+                source.take_grad()
+            for view in result if isinstance(result, list) else [result]:
+                if keeps_grad and isinstance(view, Proxy):
+                    view.link_if_view_of(source)
+        return result
 
-    def _records_grad(self) -> bool:
-        # A custom autograd.Function runs with both grad modes off, yet its results do need gradients.
-        in_custom_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        return torch.is_grad_enabled() or (in_custom_function and self._call_records_grad)
+    def _in_custom_function(self) -> bool:
+        """An autograd.Function runs with both grad modes off. Its backward gives gradients to whatever it computes."""
+        return self._call_records_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
@@ -143,7 +157,7 @@ class Bindings(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._operators.autocasts = torch.is_autocast_enabled("cpu")
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
-            return self._operators.run(_DIRECT[name], args, {})
+            return self._operators.run(_DIRECT[name], args, {}, writes=name == "__setitem__")
         if name in _NEED_DATA:
             raise needs_data(f"{name}()")
         if name in _NEED_AUTOGRAD:
@@ -157,8 +171,8 @@ class Bindings(TorchFunctionMode):
                 raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no strides")
             if name == "is_contiguous":
                 return True
-            if name in ("requires_grad_", "detach_"):
-                args[0].needs_grad = name == "requires_grad_" and bool((*args[1:], *kwargs.values(), True)[0])
+            if name == "requires_grad_":
+                args[0].needs_grad = bool((*args[1:], *kwargs.values(), True)[0])
                 return args[0]
         return function(*args, **kwargs)
 

@@ -21,17 +21,34 @@ _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 class Proxy(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     traced: Tensor
-    needs_grad: bool
+    _needs_grad: bool
+    # Shared with its views: whether something that needs gradients was written to their memory.
+    _took_grad: list[bool]
 
     @staticmethod
     def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool) -> Proxy:
         sizes = [to_torch_size(size) for size in traced.sizes]
         strides = [to_torch_size(product(traced.sizes[axis + 1 :])) for axis in range(traced.ndim)]  # Nominal.
         self = torch.Tensor._make_wrapper_subclass(
-            cls, sizes, strides, 0, dtype=TORCH_DTYPES[traced.dtype], device=_CPU
+            cls, sizes, strides, 0, dtype=TORCH_DTYPES[traced.dtype], device=_CPU, storage_size=0
         )
-        self.traced, self.needs_grad = traced, needs_grad and traced.dtype.is_floating_point
+        self.traced, self._needs_grad, self._took_grad = traced, needs_grad, [False]
         return self
+
+    @property
+    def needs_grad(self) -> bool:
+        return (self._needs_grad or self._took_grad[0]) and self.traced.dtype.is_floating_point
+
+    @needs_grad.setter
+    def needs_grad(self, value: bool) -> None:
+        self._needs_grad, self._took_grad = value, self._took_grad if value else [False]
+
+    def take_grad(self) -> None:
+        self._took_grad[0] = True
+
+    def link_if_view_of(self, source: Proxy) -> None:
+        if self.traced._traced.alias.storage is source.traced._traced.alias.storage:
+            self._took_grad = source._took_grad
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -100,9 +117,7 @@ class Translator:
             return [self.to_torch(item, needs_grad) for item in value]
         if not isinstance(value, Tensor):
             return value
-        original = self._originals.get(id(value))
-        if isinstance(original, Proxy):  # It was written in place, or handed back unchanged.
-            original.needs_grad |= needs_grad and value.dtype.is_floating_point
+        original = self._originals.get(id(value))  # It was written in place, or handed back unchanged.
         return Proxy(value, needs_grad) if original is None else original
 
     def _lift(self, tensor: torch.Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from anyshape import shapes
@@ -17,6 +18,55 @@ from anyshape.shapes.symint import checked_floor_div, checked_mod
 def to_torch_size(size: Size) -> int | torch.SymInt:
     size = simplify(size)
     return size if isinstance(size, int) else torch.SymInt(SizeNode(size))
+
+
+def _on_numbers(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def method(self: torch.SymInt, other: Any) -> Any:
+        return (
+            function(int(self), _value_of(other)) if isinstance(other, int | float | torch.SymInt) else NotImplemented
+        )
+
+    return method
+
+
+def _value_of(value: Any) -> Any:
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
+class _UserSize(torch.SymInt):
+    """Where PyTorch's own would fail, print a symbol's name or give a symbolic float, ours gives its value."""
+
+    __truediv__ = _on_numbers(operator.truediv)
+    __rtruediv__ = _on_numbers(lambda size, other: other / size)
+
+    def __sym_float__(self) -> float:
+        return float(int(self))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __repr__(self) -> str:
+        return repr(int(self))
+
+    def __format__(self, specification: str) -> str:
+        return format(int(self), specification)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(int(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*map(_value_of, inputs), **options)
+
+
+def _new_size(kind: type[torch.SymInt], node: object = None, *args: Any, **kwargs: Any) -> torch.SymInt:
+    return object.__new__(_UserSize if isinstance(node, SizeNode) else kind)
+
+
+# PyTorch wraps a node anew whenever it hands out a size, always in this class. Other nodes are left as they were.
+torch.SymInt.__new__ = staticmethod(_new_size)  # type: ignore[method-assign, assignment]
 
 
 class _Node:
@@ -37,7 +87,7 @@ class _Node:
 
     def is_constant(self) -> bool:
         """Only Python asks, and then takes the plain value. So `length > 1` in model code is a guard and a bool."""
-        return True
+        return not self.is_float()  # PyTorch has no way to take a float's.
 
     def clone(self) -> _Node:
         return self
@@ -57,12 +107,19 @@ class _Node:
     str = _graph_repr
 
 
+def _operands(*nodes: SizeNode) -> list[Size]:
+    """Generated code counts in 64 bits, so arithmetic with a larger number is left to Python."""
+    sizes = [simplify(node.size) for node in nodes]
+    fits = all(size.bit_length() < 64 for size in sizes if isinstance(size, int))
+    return sizes if fits else list(map(specialise, sizes))
+
+
 def _size_method(function: Callable[[Size, Size], Size]) -> Callable[[SizeNode, SizeNode], SizeNode]:
-    return lambda self, other: SizeNode(function(simplify(self.size), simplify(other.size)))
+    return lambda self, other: SizeNode(function(*_operands(self, other)))
 
 
 def _comparison(function: Callable[[Size, Size], Condition]) -> Callable[[SizeNode, SizeNode], ConditionNode]:
-    return lambda self, other: ConditionNode(function(self.size, other.size))
+    return lambda self, other: ConditionNode(function(*_operands(self, other)))
 
 
 def _on_values(function: Callable[..., Any]) -> Callable[..., _Node]:

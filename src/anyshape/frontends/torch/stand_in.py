@@ -6,6 +6,7 @@ stand-in as `self`, and reach the compiled `forward`.
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import types
@@ -64,6 +65,7 @@ def stand_in_for(module: torch.nn.Module, compile_function: Callable[[Callable[.
         # Code that makes another of its own class, as slicing a Sequential does, must get an ordinary module.
         "__new__": lambda kind, *args, **kwargs: base(*args, **kwargs),
         "__reduce_ex__": lambda self, protocol: (stand_in_for, (original, compile_function)),
+        "__copy__": lambda self: stand_in_for(copy.copy(original), compile_function),
         "__getattr__": attribute,
         "forward": _OwnForward(forward),
         _ORIGINAL: original,

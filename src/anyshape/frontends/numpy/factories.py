@@ -1,0 +1,109 @@
+"""NumPy's functions that make arrays.
+
+NumPy offers most of them no way to reach a proxy. So, for the length of a trace, they are replaced in its namespace
+by functions that pass on every call without a traced array or a symbolic size among its arguments.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from anyshape.frontends.numpy.indexing import take
+from anyshape.frontends.numpy.operands import as_dtype, as_tensor, holds, is_tracing, listed, result_type, size_of
+from anyshape.frontends.numpy.proxy import ArrayProxy, call
+from anyshape.frontends.numpy.table import Function, offer
+from anyshape.ops.creation import Iota
+from anyshape.ops.rules import require_valid_sizes
+from anyshape.shapes import SymInt, ceil_div, maximum
+from anyshape.tensor import Tensor
+
+
+def _as_array(value: Any, dtype: Any = None, *, copy: bool | None = None) -> Tensor:
+    x = as_tensor(value) if dtype is None else as_dtype(value, dtype)
+    return x.clone() if copy else x
+
+
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    sizes = tuple(map(size_of, listed(shape)))
+    require_valid_sizes(sizes)
+    return _as_array(fill_value, dtype).expand(sizes).clone()
+
+
+def _full_like(x: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    return _full(x.shape if shape is None else shape, fill_value, x.dtype.numpy if dtype is None else dtype)
+
+
+def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    start, stop = (0, start) if stop is None else (start, stop)
+    if result_type(start, stop, step).kind != "i" or not step:
+        return np.arange(*(int(n) if isinstance(n, SymInt) else n for n in (start, stop, step)), dtype=dtype)
+    distance = (size_of(stop) - size_of(start)) * (1 if step > 0 else -1)
+    steps = Iota.operator(maximum(ceil_div(distance, abs(int(step))), 0))
+    return _as_array(steps * step + start, dtype)
+
+
+def _right_of_diagonal(rows: Any, columns: Any) -> Tensor:
+    return Iota.operator(rows if columns is None else columns) - Iota.operator(rows)[:, None]
+
+
+_FACTORIES: dict[str, Function] = {
+    "array": lambda value, dtype=None, *, copy=True: _as_array(value, dtype, copy=copy),
+    "asarray": _as_array,
+    "asanyarray": _as_array,
+    "ascontiguousarray": lambda value, dtype=None: (x := _as_array(value, dtype)).view(x.sizes or [1]).contiguous(),
+    "take": take,  # NumPy looks for a proxy in its table, but not in its indices.
+    "arange": _arange,
+    "full": _full,
+    "zeros": lambda shape, dtype=float: _full(shape, 0, np.dtype(dtype)),
+    "ones": lambda shape, dtype=float: _full(shape, 1, np.dtype(dtype)),
+    "empty": lambda shape, dtype=float: _full(shape, 0, np.dtype(dtype)),
+    "eye": lambda N, M=None, k=0, dtype=float: as_dtype(_right_of_diagonal(N, M) == k, dtype),
+    "identity": lambda n, dtype=float: as_dtype(_right_of_diagonal(n, n) == 0, dtype),
+    "tri": lambda N, M=None, k=0, dtype=float: as_dtype(_right_of_diagonal(N, M) <= k, dtype),
+}
+offer(
+    {
+        "full_like": _full_like,
+        "zeros_like empty_like": lambda x, dtype=None, *, shape=None: _full_like(x, 0, dtype, shape=shape),
+        "ones_like": lambda x, dtype=None, *, shape=None: _full_like(x, 1, dtype, shape=shape),
+    }
+)
+
+
+def _stand_in(name: str, original: Function) -> Function:
+    @wraps(original)
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        if is_tracing() and holds([*args, *kwargs.values()], ArrayProxy, SymInt):
+            package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            if package not in ("numpy", "anyshape"):  # These count on an ordinary array.
+                return call(name, _FACTORIES[name], *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return factory
+
+
+_ORIGINALS = {name: getattr(np, name) for name in _FACTORIES}
+_STAND_INS = {name: _stand_in(name, original) for name, original in _ORIGINALS.items()}
+_traces: list[None] = []  # One entry for each that is running, on any thread.
+_lock = threading.Lock()
+
+
+@contextmanager
+def traced_factories() -> Iterator[None]:
+    with _lock:
+        _traces.append(None)
+        vars(np).update(_STAND_INS)
+    try:
+        yield
+    finally:
+        with _lock:
+            _traces.pop()
+            if not _traces:
+                vars(np).update(_ORIGINALS)

@@ -1,0 +1,111 @@
+"""Arrays, NumPy scalars and Python numbers as tensors, by NumPy's rules of promotion."""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from anyshape.errors import UnsupportedError
+from anyshape.ops.creation import Full
+from anyshape.ops.joining import stack
+from anyshape.ops.pointwise import convert
+from anyshape.shapes import Size, SymInt, all_of, ge, le, require
+from anyshape.tensor import Array, Tensor
+from anyshape.tensor.dtype import from_numpy_dtype
+
+# The ordinary arrays that the running trace has read, by id, each with its checksum.
+_arrays_read: ContextVar[dict[int, tuple[Array, int]] | None] = ContextVar("anyshape_arrays_read", default=None)
+
+
+@contextmanager
+def reading_arrays() -> Iterator[None]:
+    arrays: dict[int, tuple[Array, int]] = {}
+    token = _arrays_read.set(arrays)
+    try:
+        yield
+        for array, _ in arrays.values():
+            _note_contents(array)
+    finally:
+        _arrays_read.reset(token)
+
+
+def is_tracing() -> bool:
+    return _arrays_read.get() is not None
+
+
+def _note_contents(array: Array) -> None:
+    """A program reads an array when it runs, and so would miss what the array held earlier in the trace."""
+    arrays, checksum = _arrays_read.get(), zlib.crc32(array.tobytes())
+    if arrays is not None and arrays.setdefault(id(array), (array, checksum))[1] != checksum:
+        raise UnsupportedError(
+            "writing to an ordinary NumPy array after it met a traced one is not supported", fix="write to a copy()"
+        )
+
+
+def is_weak(operand: Any) -> bool:
+    """A Python number takes the dtype of the arrays that it meets."""
+    return type(operand) in (int, float, SymInt)
+
+
+def holds(value: Any, *kinds: type) -> bool:
+    return any(holds(item, *kinds) for item in value) if isinstance(value, tuple | list) else isinstance(value, kinds)
+
+
+def as_tensor(operand: Any) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    if isinstance(operand, SymInt):
+        return as_dtype(operand, np.int64)
+    if holds(operand, Tensor, SymInt):
+        return stack(promoted(*map(as_tensor, operand)))
+    if isinstance(operand, np.ndarray) and type(operand) not in (np.ndarray, np.memmap):
+        raise UnsupportedError(f"arrays of the subclass {type(operand).__name__} are not supported")
+    array = np.asarray(operand)
+    if not isinstance(operand, np.ndarray):
+        return Tensor(array) if array.ndim else Full.operator((), array.item(), from_numpy_dtype(array.dtype))
+    _note_contents(operand)
+    return Tensor(array)
+
+
+def as_dtype(operand: Any, dtype: Any) -> Tensor:
+    ours = from_numpy_dtype(np.dtype(dtype))
+    if isinstance(operand, SymInt):
+        if ours.numpy.kind in "iu" and ours.itemsize < 8:
+            low, high = map(int, ours.limits)
+            fits = all_of(ge(operand.size, low), le(operand.size, high))
+            require(fits, "the size {} is out of bounds for {}", operand.size, ours)
+        return Full.operator((), operand.size, ours)
+    return convert(as_tensor(np.array(operand, dtype)[()] if is_weak(operand) else operand), ours)
+
+
+def as_floats(operand: Any) -> Tensor:
+    x = as_tensor(operand)
+    return x if x.dtype.is_floating_point else as_dtype(x, np.float64)
+
+
+def result_type(*operands: Any) -> np.dtype[Any]:
+    def kind(x: Any) -> Any:
+        return 0 if isinstance(x, SymInt) else x.dtype.numpy if isinstance(x, Tensor) else x
+
+    return np.result_type(*map(kind, operands))
+
+
+def promoted(*operands: Any) -> list[Tensor]:
+    operands = tuple(x if is_weak(x) else as_tensor(x) for x in operands)
+    dtype = result_type(*operands)
+    return [as_dtype(x, dtype) for x in operands]
+
+
+def listed(value: Any) -> list[Any]:
+    """A shape, or some axes: NumPy takes one number in place of a sequence."""
+    return list(value) if isinstance(value, tuple | list | range | np.ndarray) else [value]
+
+
+def size_of(number: Any) -> Size:
+    return number.size if isinstance(number, SymInt) else operator.index(number)

@@ -1,0 +1,90 @@
+"""Operators that make, convert, rearrange, index or overwrite tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyshape.errors import ShapeError, UnsupportedError
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
+from anyshape.ops.creation import positions
+from anyshape.ops.einsum import diagonal
+from anyshape.ops.rules import axis_of, broadcast, replaced, require_same_dtype
+from anyshape.shapes import floor_div, require
+from anyshape.tensor import DType, Tensor
+
+same_as_ours("""
+    arange cat chunk clone contiguous detach empty empty_like eye fill_ flatten flip full full_like index.Tensor
+    index_add index_select linspace.default narrow.default new_empty new_full new_ones new_zeros one_hot ones ones_like
+    permute repeat reshape roll scatter.src scatter.value scatter_add select slice split.Tensor split_with_sizes squeeze
+    stack t transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like
+""")
+
+TRANSLATIONS.update(
+    {
+        "_unsafe_view": ours("reshape"),
+        "lift_fresh": ours("clone"),  # What torch.tensor() makes may be written to.
+        "split.sizes": ours("split_with_sizes"),
+        "diagonal": diagonal,
+        "detach_": lambda x: x,  # torch.tensor() ends with it.
+        "alias": lambda x: x.view(x.sizes),
+        "expand": lambda x, size, implicit=False: x.expand(size),
+        "broadcast_tensors": lambda tensors: [x.expand(broadcast(*(x.sizes for x in tensors))) for x in tensors],
+        "gather": lambda x, dim, index, sparse_grad=False: x.gather(dim, index),
+        "constant_pad_nd": lambda x, pad, value=0: x.pad(pad, value=value),
+        "fill": lambda x, value: x.clone().fill_(value),
+        "scalar_tensor": lambda value, dtype=None, **options: ours("full")(
+            (), value, dtype=dtype or DType.float32, **options
+        ),
+        "to.dtype": lambda x, dtype, non_blocking=False, copy=False, *_: x.to(dtype=dtype, copy=copy),
+        "to.device": lambda x, device, dtype, non_blocking=False, copy=False, *_: x.to(device, dtype, copy=copy),
+        "to.other": lambda x, other, non_blocking=False, copy=False, *_: x.to(other, copy=copy),
+        "to.dtype_layout": lambda x, non_blocking=False, **options: x.to(**options),
+        "_to_copy": lambda x, non_blocking=False, **options: x.to(copy=True, **options),
+    }
+)
+
+
+@translates("copy_")
+def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    return x.copy_(source.expand(x.sizes)) if isinstance(source, Tensor) else x.fill_(source)
+
+
+@translates("index_put.default")
+def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    require_same_dtype("index_put", x, values)
+    return x.index_put(indices, values, accumulate)
+
+
+@translates("pad")
+def _pad(x: Tensor, pad: list[Any], mode: str = "constant", value: float | None = None) -> Tensor:
+    if mode != "constant":
+        raise UnsupportedError(f"the operator pad is not supported in the mode {mode!r}")
+    return x.pad(pad, value=0 if value is None else value)
+
+
+@translates("tensor_split.sections")
+def _equal_sections(x: Tensor, sections: Any, dim: int = 0) -> list[Tensor]:
+    count = int(sections)
+    require(count > 0 and x.ndim > 0, "cannot split shape {} into {} sections", x.sizes, count)
+    size = x.sizes[axis_of(dim, x.ndim)]
+    return x.split_with_sizes([floor_div(size + count - 1 - piece, count) for piece in range(count)], dim)
+
+
+@translates("repeat_interleave.self_int")
+def _repeat_each(x: Tensor, repeats: Any, dim: int | None = None, output_size: Any = None) -> Tensor:
+    x, axis = (x.flatten(), 0) if dim is None else (x, axis_of(dim, x.ndim))
+    spaced = x.unsqueeze(axis + 1)
+    repeated = spaced.repeat(replaced([1] * spaced.ndim, axis + 1, repeats)).flatten(axis, axis + 1)
+    if output_size is not None and output_size != repeated.shape[axis]:
+        raise ShapeError(f"output_size is {output_size}, but must be {repeated.shape[axis]}")
+    return repeated
+
+
+@translates("take_along_dim")
+def _take_along(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return x.flatten().gather(0, indices.flatten())
+    message = "take_along_dim cannot index shape {} with shape {}"
+    require(x.ndim == indices.ndim, message, x.sizes, indices.sizes)
+    axis = axis_of(dim, x.ndim)
+    return x.index([indices if other == axis else positions(x.sizes, other) for other in range(x.ndim)])

@@ -1,0 +1,29 @@
+"""The table of translations. A key is an operator with all its overloads, or `operator.overload`, which wins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from anyshape.tensor.lookup import named_operator
+
+Translation = Callable[..., Any]
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def ours(name: str) -> Translation:
+    return named_operator(f"anyshape::{name}")
+
+
+def translates(*keys: str) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(keys, translation))
+        return translation
+
+    return register
+
+
+def same_as_ours(keys: str) -> None:
+    """For those whose namesake among ours has the same arguments in the same order."""
+    TRANSLATIONS.update({key: ours(key.partition(".")[0]) for key in keys.split()})

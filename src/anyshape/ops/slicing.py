@@ -1,0 +1,116 @@
+"""Operators that take evenly spaced elements along an axis."""
+
+from __future__ import annotations
+
+from anyshape.errors import ArgumentError, OutOfRangeError
+from anyshape.ops.definition import composite
+from anyshape.ops.rules import axis_of, existing_axis, replaced, require_valid_sizes
+from anyshape.ops.views import Clone, StrictReshape, Stride
+from anyshape.shapes import (
+    Size,
+    all_of,
+    ceil_div,
+    decide,
+    eq,
+    ge,
+    known,
+    lt,
+    maximum,
+    minimum,
+    ne,
+    require,
+    simplify,
+    specialise,
+    total,
+)
+from anyshape.tensor import Sizes, Tensor
+
+
+def _from_either_end(position: Size, size: Size) -> Size:
+    return position + size if decide(lt(position, 0)) else position
+
+
+def _clamped_bound(bound: Size, size: Size) -> Size:
+    if isinstance(bound, int) and abs(bound) >= 1 << 62:  # How PyTorch spells an open end.
+        return size if bound > 0 else 0
+    if known(lt(bound, 0)) or not decide(ge(bound, 0)):
+        return maximum(size + bound, 0)
+    return bound if known(ge(size, bound)) else minimum(bound, size)
+
+
+@composite("anyshape::slice(Tensor(a) x, int dim=0, SymInt? start=None, SymInt? end=None, int step=1) -> Tensor(a)")
+def slice_axis(x: Tensor, dim: int, start: Size | None, end: Size | None, step: int) -> Tensor:
+    axis = existing_axis(x, dim)
+    if step <= 0:
+        raise ArgumentError(f"the step of a slice must be positive, not {step}", fix="use flip() to reverse an axis")
+    size = simplify(x.sizes[axis])
+    first = 0 if start is None else _clamped_bound(start, size)
+    stop = size if end is None else _clamped_bound(end, size)
+    return Stride.operator(x, axis, first, ceil_div(maximum(stop - first, 0), step), step)
+
+
+@composite("anyshape::narrow(Tensor(a) x, int dim, SymInt start, SymInt length) -> Tensor(a)")
+def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
+    axis = existing_axis(x, dim)
+    first = _from_either_end(start, x.sizes[axis])
+    require(
+        all_of(ge(first, 0), ge(length, 0), ge(x.sizes[axis], first + length)),
+        "cannot take {} elements from position {} of an axis of size {}", length, start, x.sizes[axis],
+        error=OutOfRangeError,
+    )  # fmt: skip
+    return Stride.operator(x, axis, first, length, 1)
+
+
+@composite("anyshape::select(Tensor(a) x, int dim, SymInt index) -> Tensor(a)")
+def select(x: Tensor, dim: int, index: Size) -> Tensor:
+    axis = existing_axis(x, dim)
+    size = x.sizes[axis]
+    require(
+        all_of(lt(index, size), ge(index + size, 0)),
+        "index {} is out of range for dimension {} of shape {}", index, axis, x.sizes,
+        error=OutOfRangeError,
+    )  # fmt: skip
+    return StrictReshape.operator(
+        Stride.operator(x, axis, _from_either_end(index, size), 1, 1), replaced(x.sizes, axis)
+    )
+
+
+@composite("anyshape::flip(Tensor x, int[] dims) -> Tensor")
+def flip(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    for axis in [axis_of(dim, x.ndim) for dim in dims if x.ndim]:
+        x = Stride.operator(x, axis, x.sizes[axis] - 1, x.sizes[axis], -1)
+    return Clone.operator(x)
+
+
+@composite("anyshape::unbind(Tensor(a) x, int dim=0) -> Tensor(a)[]")
+def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return tuple(select(x, dim, index) for index in range(specialise(x.sizes[existing_axis(x, dim)])))
+
+
+@composite("anyshape::split(Tensor(a) x, SymInt[1] split_size, int dim=0) -> Tensor(a)[]")
+def split(x: Tensor, split_size: Sizes, dim: int) -> tuple[Tensor, ...]:
+    """One size cuts equal pieces and a shorter last one; several give each piece's own."""
+    size = x.sizes[existing_axis(x, dim)]
+    if len(split_size) == 1 and decide(ne(size, 0)):
+        (piece,) = split_size
+        require(ge(piece, 1), "cannot split a size of {} into pieces of {}", size, piece)
+        whole = specialise(ceil_div(size, piece)) - 1
+        split_size = (*[piece] * whole, size - piece * whole)
+    elif len(split_size) == 1:
+        split_size = (0,)
+    return split_with_sizes(x, split_size, dim)
+
+
+@composite("anyshape::split_with_sizes(Tensor(a) x, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]")
+def split_with_sizes(x: Tensor, split_sizes: Sizes, dim: int) -> tuple[Tensor, ...]:
+    axis = existing_axis(x, dim)
+    require_valid_sizes(split_sizes)
+    require(eq(total(split_sizes), x.sizes[axis]), "the pieces {} do not add up to {}", split_sizes, x.sizes[axis])
+    return tuple(Stride.operator(x, axis, total(split_sizes[:i]), size, 1) for i, size in enumerate(split_sizes))
+
+
+@composite("anyshape::chunk(Tensor(a) x, int chunks, int dim=0) -> Tensor(a)[]")
+def chunk(x: Tensor, chunks: int, dim: int) -> tuple[Tensor, ...]:
+    require(chunks > 0, "cannot cut a tensor into {} chunks", chunks)
+    size = x.sizes[existing_axis(x, dim)]
+    return split_with_sizes(x, [0] * chunks, dim) if decide(eq(size, 0)) else split(x, ceil_div(size, chunks), dim)

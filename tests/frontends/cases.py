@@ -1,0 +1,64 @@
+"""Runs cases that are written one to a line: statements between semicolons, and then the expression to compare."""
+
+import warnings
+
+import pytest
+from support import assert_close
+
+import anyshape
+
+# The first has no equal sizes and no 1, as most first calls do.
+NOT_EMPTY = [(3, 5), (1, 1), (1, 7), (2, 1), (4, 4), (2, 19)]
+ANY_SIZE = [*NOT_EMPTY, (0, 3), (2, 0)]
+
+
+def lines(text):
+    return [line.strip() for line in text.strip().splitlines()]
+
+
+def function_of(cases, names, namespace):
+    """Takes the named arguments, and gives each case's result by its text."""
+    source = [f"def cases({', '.join(names)}):", "    results = {}"]
+    for case in cases:
+        *statements, result = case.split("; ")
+        source += [f"    {line}" for line in (*statements, f"results[{case!r}] = {result}")]
+    scope = {**namespace, "__name__": "cases"}
+    exec("\n".join([*source, "    return results"]), scope)
+    return scope["cases"]
+
+
+def assert_cases_match(cases, make_inputs, namespace, sizes, programs=1):
+    function = function_of(cases, make_inputs(*sizes[0]), namespace)
+    fast = anyshape.compile(function)
+    for size in sizes:
+        inputs = make_inputs(*size)
+        with warnings.catch_warnings(action="ignore"):  # Of empty means and divisions by zero.
+            actual, expected = fast(**inputs), function(**inputs)
+        for case in cases:
+            try:
+                assert_close(actual[case], expected[case])
+            except AssertionError as error:
+                error.add_note(f"in `{case}` at the sizes {size}")
+                raise
+    assert fast.eager_calls == 0
+    assert programs is None or len(fast.programs) == programs
+
+
+def assert_both_raise(case, inputs, namespace):
+    """Ours can be caught as the built-in error that the library raises."""
+    function = function_of([case], inputs, namespace)
+    with pytest.raises((RuntimeError, IndexError, ValueError, TypeError, OverflowError)) as eager:
+        function(**inputs)
+    kind = next(kind for kind in eager.type.__mro__ if kind.__module__ == "builtins")
+    with pytest.raises(RuntimeError if kind is NotImplementedError else kind) as ours:
+        anyshape.compile(function)(**inputs)
+    assert not isinstance(ours.value, anyshape.UnsupportedError)
+
+
+def assert_refused(case, name, inputs, namespace):
+    function = function_of([case], inputs, namespace)
+    with pytest.raises((anyshape.UnsupportedError, anyshape.DataDependentError)) as raised:
+        anyshape.compile(function)(**inputs)
+    assert name in raised.value.cause
+    assert raised.value.at.file == function.__code__.co_filename
+    function(**inputs)  # It is valid code.

@@ -1,0 +1,335 @@
+"""PyTorch expressions, by family. `inputs` gives their variables."""
+
+import math
+
+import torch
+from frontends.cases import lines
+from torch import nn
+from torch.nn import functional
+
+
+def inputs(b, n):
+    random = torch.Generator().manual_seed(b * 100 + n)
+    x, y = torch.randn(2, b, n, 4, generator=random)
+    i, j = torch.randint(-9, 10, (2, b, n, 4), generator=random)
+    odd = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 2.5, -1.5, 30.0])
+    return {
+        "x": x, "y": y, "i": i, "j": (j.abs() + 1).int(), "m": j > 0, "h": y.half(), "d": x.double(),
+        "s": odd[i % 8], "k": i[..., 0] % 4, "a": y[..., 0].clone(),
+    }  # fmt: skip
+
+
+def _trained(module):
+    with torch.no_grad():
+        for name, tensor in module.state_dict().items():
+            if tensor.is_floating_point():
+                tensor.copy_(torch.rand_like(tensor) + 0.5 if "var" in name else torch.randn_like(tensor) / 2)
+    return module.eval().requires_grad_(False)
+
+
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    NAMESPACE = {
+        "torch": torch, "nn": nn, "F": functional, "aten": torch.ops.aten, "inf": math.inf,
+        "W": torch.randn(4, 4), "V": torch.randn(4), "P": torch.rand(4) + 0.5, "I": torch.tensor([2, 0, 3]),
+        "linear": _trained(nn.Linear(4, 3)),
+        "bilinear": _trained(nn.Bilinear(4, 4, 3)),
+        "embedding": _trained(nn.Embedding(4, 3, padding_idx=1)),
+        "layer_norm": _trained(nn.LayerNorm(4)),
+        "rms_norm": _trained(nn.RMSNorm(4)),
+        "batch_norm": _trained(nn.BatchNorm1d(4)),
+        "group_norm": _trained(nn.GroupNorm(2, 4)),
+        "instance_norm": _trained(nn.InstanceNorm1d(4, affine=True, track_running_stats=True)),
+        "prelu": _trained(nn.PReLU(4)),
+        "heads": _trained(nn.MultiheadAttention(4, 2, batch_first=True)),
+        "length_first": _trained(nn.MultiheadAttention(4, 2)),
+        "encoder": _trained(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
+        "decoder": _trained(nn.TransformerDecoderLayer(4, 2, 8, batch_first=True, norm_first=True, activation="gelu")),
+    }  # fmt: skip
+
+# One program serves these at every size.
+AT_ANY_SIZE = {
+    "arithmetic": """
+        x + y, x - 2, 3 - x, x * i, i / j, 2 / x, -i, +x, m + m, m * 2, i + 0.5, h * 2.5, h + x, d * j
+        x.add(y, alpha=2), torch.sub(i, j, alpha=3), torch.rsub(x, y, alpha=2), torch.subtract(x, 1), x.multiply(y)
+        aten.add.Scalar(x, 2, 3), aten.sub.Scalar(x, 2, 3), aten.rsub.Scalar(x, 2, 3), aten.mul.Scalar(i, 2)
+        aten.div.Scalar(i, 2), aten.div.Scalar_mode(i, 2, rounding_mode="floor"), aten.floor_divide.Scalar(i, 2)
+        i // j, i % j, i % -3, 7 % j, i.fmod(j), x.fmod(0.75), x % 0.75, x // 0.75, torch.true_divide(i, 2)
+        i.div(j, rounding_mode="trunc"), torch.div(x, 0.75, rounding_mode="floor"), torch.remainder(7, j)
+        x**2, x.abs() ** y, 2**x, i**3, j**0.5, x.pow(0), x.square(), m.square(), j.rsqrt(), j.reciprocal()
+        x * torch.tensor(2.0, dtype=torch.float64), j + torch.tensor(2), x.sum() * h
+        x.addcmul(x, y, value=0.5), i.addcmul(i, j, value=2), h.addcmul(h, h), x.addcdiv(y, j), h.addcdiv(h, j)
+        x.lerp(y, 0.3), torch.lerp(x, y, x.sigmoid()), h.lerp(h * 2, 0.75), s.logaddexp(s.flip(-1)), x.logaddexp(d)
+        x * x.shape[0], i + x.size(1), x / x.shape[-1], i % (x.shape[1] + 1), x.numel() - i
+    """,
+    "functions": """
+        s.abs(), s.sign(), i.sign(), m.sign(), s.ceil(), s.floor(), s.round(), s.trunc(), s.frac(), i.floor(), s.fix()
+        s.exp(), s.expm1(), s.exp2(), s.log(), s.log1p(), s.log2(), s.log10(), s.sqrt(), j.log(), h.exp(), d.log()
+        s.sin(), s.cos(), s.tan(), s.sinh(), s.cosh(), s.tanh(), s.erf(), s.sigmoid(), i.sigmoid(), i.sinh()
+        x.round(decimals=1), (x * 100).round(decimals=-1), torch.special.expit(x), torch.special.erf(x)
+        s.nan_to_num(), s.nan_to_num(1, 2, 3), s.half().nan_to_num(neginf=0), i.nan_to_num()
+        s.clamp(-1, 1), s.clamp(min=0), x.clamp(max=y), x.clip(y, y + 1), i.clamp(0.5), x.clamp(1, -1)
+        x.clamp_min(0), x.clamp_min(y), x.clamp_max(0), x.clamp_max(y), i.clamp(max=x.shape[1])
+        s.maximum(x), s.minimum(x), torch.max(x, y), i.min(j), torch.maximum(m, ~m)
+    """,
+    "logic": """
+        x == y, i == 2, x != y, s != 0, x < y, i < 0.5, x <= d, i <= 2, x > y, x > 0, i >= j, i >= 2, x.greater(y)
+        s.isnan(), s.isinf(), s.isfinite(), i.isfinite(), x.isclose(y, atol=0.5)
+        i & j, i | j, i ^ j, i & 3, i | 3, i ^ 3, ~i, ~m, m & (x > 0), m | True
+        i.bitwise_and(j), i.bitwise_or(j), i.bitwise_xor(j), i.bitwise_and(3), i.bitwise_or(3), i.bitwise_xor(3)
+        torch.bitwise_and(3, i), torch.bitwise_or(3, i), torch.bitwise_xor(3, i)
+        i.logical_and(x), i.logical_or(m), m.logical_xor(s), s.logical_not()
+        torch.where(m, x, i), torch.where(m, x, 0), torch.where(m, 1.5, i), torch.where(m, 1, 0.5), x.where(m, y)
+        x.masked_fill(m, -inf), i.masked_fill(m, 2.5), x.masked_fill(m[..., :1], torch.tensor(3))
+        x.tril(), x.triu(1), m.tril(-1), a.triu(a.shape[1] - a.shape[0])
+    """,
+    "activations": """
+        F.relu(s), F.relu(i), F.relu6(x * 5), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.mish(x)
+        F.elu(s, 0.5), F.selu(s), F.celu(s, 2.0), F.leaky_relu(s, 0.2), F.softsign(x), F.tanhshrink(x)
+        F.softplus(s), F.softplus(x, 2, 1), F.logsigmoid(s), F.hardsigmoid(s), F.hardswish(x), F.hardswish(h)
+        F.hardtanh(s), F.hardtanh(i * 10**8 + 1, -1e9, 1e9), F.threshold(s, 0.5, 7), F.threshold(i, 1.5, 7)
+        F.hardshrink(s), F.softshrink(s, 0.3), F.glu(x), F.glu(x.mT, 1), F.prelu(x, P[:1]), prelu(x.mT)
+        x.softmax(-1), F.softmax(x, 1), x.softmax(0, torch.float64), F.log_softmax(x, 1), F.softmin(x, -1)
+        s.softmax(-1), s.log_softmax(-1), h.softmax(-1), i.softmax(-1, dtype=torch.float32), x.sum().softmax(0)
+        F.dropout(x, 0.5, False), F.dropout(x, 0.0), F.dropout1d(x, 0.5, False), F.alpha_dropout(x)
+        F.feature_alpha_dropout(x), F.dropout(x + 1, 0.5, False, True)
+    """,
+    "reductions": """
+        x.sum(), x.sum(1), x.sum((0, -1), True), x.sum([]), j.sum(1), m.sum(), x.sum(dtype=torch.float64), h.sum(-1)
+        x.mean(), x.mean(1), x.mean([0, 2], keepdim=True), i.mean(-1, dtype=torch.float32), x.sum(axis=1, keepdims=True)
+        x.tanh().prod(), j.prod(-1, True), x.logsumexp(1), s.logsumexp(-1, True), x.sum().sum(0)
+        m.any(), m.all(), m.any(1), x.all(-1, True), m.any((0, 1)), m.all((0, 2), True), m.byte().any(-1), m.any(())
+        x.var(), x.var(False), x.var(1), x.var(1, False), x.var(1, True, True), x.var(-1, correction=2, keepdim=True)
+        x.std(), x.std(True), x.std(0), x.std((0, 1), unbiased=False), torch.std_mean(x, -1)
+        torch.var_mean(x, -1, False), torch.var_mean(x, 1, correction=0), torch.std_mean(x, correction=2)
+        x.norm(), x.norm(1), x.norm(2, 1), x.norm(3, (0, 1), True), x.norm(inf, -1), x.norm(0, -1), x.norm(dim=-1)
+        torch.linalg.norm(x, dim=-1), torch.linalg.norm(a), torch.linalg.vector_norm(x, 1, -1, dtype=torch.float64)
+        aten.norm.Scalar(x), aten.norm.ScalarOpt_dim(x, None, [1], True), x.norm("fro", (1, 2))
+        x.max(-1), s.min(-1, True), s.argmax(-1), i.argmin(2, True), x.amax(-1), i.amin(2, True), x.aminmax(dim=-1)
+        x.max(dim=-1).indices, torch.count_nonzero(i), i.count_nonzero(1), i.count_nonzero((0, 1)), a.trace()
+        F.normalize(x, dim=-1), F.normalize(x, 1, 1), F.cosine_similarity(x, y, -1), F.cosine_similarity(x, V, 2)
+        F.pairwise_distance(x, y), torch.cdist(x, y), torch.cdist(x, W, 1)
+    """,
+    "views": """
+        x.view(-1, 4), x.reshape(x.shape[0], x.shape[1], 2, 2), x.flatten(), x.flatten(1), x.flatten(0, 1), x.ravel()
+        x.view_as(y), x.reshape_as(y.mT), V.expand_as(x), x.unflatten(-1, (2, -1)), nn.Flatten()(x), x.sum().flatten()
+        x.permute(2, 0, 1), x.transpose(0, -1), x.mT.contiguous(), a.t(), a.T, V.t(), x.swapaxes(0, 1), x.mH
+        x.movedim(0, -1), x.moveaxis((0, 1), (2, 0)), x.unsqueeze(1), x.unsqueeze(-1).squeeze(-1), x.detach()
+        x[None, ..., None].squeeze((0, -1)), W[None].squeeze(), x.squeeze(()), aten.alias(x), aten._unsafe_view(x, [-1])
+        x.expand(2, -1, -1, -1), a[..., None].expand(-1, -1, 3), V.broadcast_to(x.shape), torch.broadcast_tensors(x, V)
+        x.narrow(-1, 1, 2), x.narrow(2, -2, 2), x.select(2, -1), x.flip(0, 2), a.fliplr(), torch.atleast_3d(a)
+        x.diagonal(), x.diagonal(1, 1, 2), a.diagonal(-2), torch.meshgrid(a.sum(0), a.sum(1), indexing="ij")
+        x.chunk(2, -1), x.chunk(3, 2), x.split(3, -1), x.split([1, 3], 2), aten.split.sizes(x, [4], 2), x.unbind(-1)
+        x.tensor_split(3, 1), x.tensor_split([1, 3], 1), x.tensor_split(2)
+    """,
+    "copies": """
+        torch.cat([x, y]), torch.cat((x, i, h), -1), torch.concat([x, y[:, 1:]], 1), torch.cat([torch.empty(0), x], 1)
+        torch.stack([x, y]), torch.stack((x, i), -1), torch.hstack([a, a]), torch.vstack([a, a]), x.clone()
+        x.repeat(2, 1, 3), a.repeat(2, 1, 1), x.tile(2), x.roll(1, 1), x.roll((1, -5), (0, 2)), a.roll(2)
+        x.repeat_interleave(2, 1), a.repeat_interleave(3), x.repeat_interleave(x.shape[1], dim=-1)
+        F.pad(x, (1, 2)), F.pad(x, (-1, 0, 2, 1), value=3), F.pad(m, (0, 1), value=True)
+        aten.constant_pad_nd(i, [1, 0])
+        x.long(), i.float(), x.bool(), x.bfloat16(), x.to(torch.float16), x.type_as(d), x.to(i), x.type(torch.int32)
+        x.to("cpu"), x.to("cpu", torch.float64), x.to(dtype=torch.int8, device=x.device), aten._to_copy(x), x.cpu()
+        x.to(torch.float32, False, True), x.contiguous(), aten.contiguous(x)
+        x.to(memory_format=torch.contiguous_format), aten.contiguous.default(x), aten.to.other(x, d)
+        x.diff(dim=-1), F.one_hot(k, 5)
+    """,
+    "factories": """
+        torch.zeros(x.shape), torch.ones(x.shape[0], 2, dtype=torch.bool), torch.full(a.shape, 3), torch.full((2,), 0.5)
+        torch.zeros_like(i), torch.ones_like(x, dtype=torch.int32), torch.full_like(i, 2.5), torch.full_like(x, len(x))
+        x.new_zeros(a.shape), i.new_ones(3), x.new_full((len(x),), 2), x.new_tensor([1, 2]), torch.tensor([1.5]) + x
+        torch.empty(a.shape).fill_(2), torch.empty_like(x).copy_(y), x.new_empty(2).zero_(), torch.fill(x, 2)
+        torch.fill(x, V.sum()), torch.scalar_tensor(2), torch.scalar_tensor(len(x), dtype=torch.int64)
+        torch.arange(len(x)), torch.arange(1, x.shape[1] + 1), torch.arange(x.shape[1], -1, -2), torch.arange(0, 1, 0.3)
+        torch.arange(0, x.shape[1], 2, dtype=torch.float32), torch.arange(len(x), device=x.device), torch.as_tensor(x)
+        torch.eye(x.shape[1]), torch.eye(len(x), 3, dtype=torch.int64), torch.linspace(-1, 2, 5)
+        torch.linspace(0, 1, 1)
+    """,
+    "indexing": """
+        x[1:], x[:, :-1], x[:, -2:], x[::2, 1::3], x[..., 0], x[:, None, :, -1], x[5:2], x[:, : x.shape[0]], x[...]
+        aten.slice.Tensor(x, 1, 1, None, 2), aten.index.Tensor(x, [None, None, I]), x[:, x.shape[1] // 2 :]
+        W[k], W[k, k], W[:, k], W[k, 1], W[-1 - k], x[..., I], x[:, :, [0, -1]], x[..., I[0]], W[k[..., None], I]
+        x[torch.arange(len(x))[:, None], torch.arange(x.shape[1]), k], x[torch.arange(len(x)), :, 0]
+        x.gather(2, j.long() % 4), x.gather(-1, k[..., None]), x.index_select(2, I), W.index_select(0, k.flatten())
+        x.take_along_dim(k[..., None], -1), W.take_along_dim(k), embedding(k), F.embedding(k.int(), W)
+    """,
+    "writes": """
+        t = x + 1; t += y; t *= 2; t -= 1; t /= 3; t **= 2; t
+        t = i + 1; t //= j; t %= 5; t &= 6; t |= 8; t ^= j; t
+        t = x.clone(); t.add_(y, alpha=2).mul_(h).clamp_(-1, 1).exp_().sqrt_().neg_().abs_().sigmoid_().tanh_(); t
+        t = x.clone(); t.masked_fill_(m, 2).tril_().addcmul_(x, y).lerp_(y, 0.5).clamp_min_(-1).div_(d); t
+        t = s.clone(); t.nan_to_num_(0, 1, 2).div_(0.75, rounding_mode="floor").round_(decimals=1).gt_(0); t
+        t = x - 1; F.relu(t, True); F.silu(t, True); F.hardtanh(t, 0, 0.5, True); F.elu(t, inplace=True); t
+        t = x - 1; F.leaky_relu(t, 0.1, True); F.hardswish(t, True); F.threshold(t, 0, 2, True); F.selu(t, True); t
+        t = x.clone(); t[..., 0] = 1; t[:, 1:] = y[:, :-1]; t[::2] += 1; t[..., 1::2] *= y[..., ::2]; t
+        t = x.clone(); u = t.mT; u[:, 1].zero_(); v = t[..., 2:]; t += 1; v.mul_(2); t, u, v
+        t = x.clone(); u = t + 0; t.view(-1).add_(1); t.chunk(2, -1)[1].fill_(V[0]); t.unsqueeze(0).sub_(3); t, u
+        t = x.clone(); t[m] = 0; t[t > 1] = 5; t[a > 0] = -1; t[..., V > 0] = torch.tensor(3.0); t
+        t = i.clone(); t[..., 0] = 2.7; t[..., 1] = a * 3; t[..., 2].copy_(5); t[..., 3] = len(x); t
+        t = x.clone(); t.index_put_((m,), torch.tensor(2.0)); t, x.index_put((m,), torch.tensor(1.0))
+        t = x.clone(); u = t.float(); v = t.to(torch.float32, copy=True); t.detach().add_(1); u, v
+        t = torch.zeros(len(x), 2); t[:, 0] = a.sum(1); u = torch.tensor([1.0, 2.0]); u[0] = x.sum(); t, u
+        t = a @ a.T; t.addmm_(a, a.T, beta=0.5); torch.einsum("ij->ji", t)[:1].zero_(); t
+    """,
+    "scatters": """
+        x.scatter(2, k[..., None], 1.5), x.scatter(-1, k[..., None], y), x.scatter_add(2, j.long() % 4, y)
+        x.index_add(2, I, y[..., 1:], alpha=2), W.index_put((k,), x, accumulate=True)
+        t = x.clone(); t[..., I] = 0; t[:, :, [1]] += y[..., :1]; t.scatter_(2, k[..., None], 7); t
+    """,
+    "products": """
+        x @ W, x @ y.mT, x @ V, V @ x.mT, a.T @ a, i @ i.mT, d @ d.mT, h @ h.mT, torch.linalg.matmul(x, W)
+        a.mm(a.T), x.bmm(y.mT), a.mv(a.sum(0)), a.sum(0).dot(a.sum(0)), a.sum(0).outer(V), torch.inner(x, V)
+        torch.addmm(a.sum(1), a, a.T, beta=2, alpha=3), torch.baddbmm(s[..., :1], x, y.mT, beta=0)
+        torch.addmv(a.sum(1), a, a.sum(0), alpha=0.5), torch.baddbmm(i[..., :1], i, i.mT, beta=2.5)
+        linear(x), F.linear(x, W), F.linear(x, V), F.linear(x, W, V), torch.linalg.vecdot(x, y)
+        torch.tensordot(x, W, 1), torch.tensordot(x, y, ([0, 2], [0, -1])), torch.tensordot(V, a, 0)
+    """,
+    "einsum": """
+        torch.einsum("bnd,bmd->bnm", x, y), torch.einsum("bnd,de", x, W), torch.einsum("b n d, b n d -> b", [x, y])
+        torch.einsum("...d,ed->...e", x, W), torch.einsum("...d,...d", x, V), torch.einsum("b...,b...->b", x, y)
+        torch.einsum("bnd->db", x), torch.einsum("ba", a), torch.einsum("bnd->", j), torch.einsum("aB", a)
+        torch.einsum("ii", W), torch.einsum("bii->bi", x @ y.mT), torch.einsum("bn,d->dnb", a, V)
+        torch.einsum("bnd,de,bme->bnm", x, W, y), torch.einsum("bnd,cme->bc", x, y), torch.einsum(",d", a.sum(), V)
+        torch.einsum("bnd,bnd->bn", x, y[..., :1].sum(-1, True)), torch.einsum("bnd,bmd->nm", i, i)
+        torch.einsum(x, [0, 1, 2], W, [2, 3], [3, 0, 1])
+    """,
+    "layers": """
+        layer_norm(x), F.layer_norm(x, x.shape[1:]), F.layer_norm(h, (4,), eps=0.1), rms_norm(x), F.rms_norm(d, [4])
+        batch_norm(x.mT), batch_norm(x.flatten(0, 1)), group_norm(x.mT), F.group_norm(x.mT, 1)
+        F.scaled_dot_product_attention(x, y, x), F.scaled_dot_product_attention(x, y, x, is_causal=True, scale=0.3)
+        F.scaled_dot_product_attention(x, y, x, a[:, None] > 0), F.scaled_dot_product_attention(x, y, x, a[:, None])
+    """,
+    "losses": """
+        F.mse_loss(x, y), F.mse_loss(x, d, reduction="none"), nn.MSELoss(reduction="sum")(x, y), F.l1_loss(x, y)
+        F.smooth_l1_loss(x, y, beta=0.5), F.smooth_l1_loss(x, y, beta=0), F.huber_loss(x, y, "none", 0.5)
+        F.binary_cross_entropy_with_logits(x, y.sigmoid()), nn.BCEWithLogitsLoss(P, pos_weight=P)(x, m.float())
+        F.cross_entropy(x.flatten(0, 1), k.flatten()), F.cross_entropy(x.mT, k, P, ignore_index=1, label_smoothing=0.1)
+        F.cross_entropy(x.mT, k, reduction="none"), F.cross_entropy(V, I[0]), F.nll_loss(x.mT, k, P, reduction="sum")
+        F.cross_entropy(x.mT, y.softmax(-1).mT, P, reduction="sum", label_smoothing=0.2)
+        F.cross_entropy(x.mT, k.masked_fill(a > 0, -100)), F.nll_loss(x.flatten(0, 1), k.flatten(), ignore_index=0)
+    """,
+}
+
+# Eager PyTorch refuses these when a size is 0.
+WHEN_NOT_EMPTY = {
+    "extremes": """
+        x.max(), s.min(), x.amax(), x.amin((0, 1)), x.argmax(), i.argmin(), i.argmax(1), i.max(1), m.max(0), x.aminmax()
+        x[0], x[-1, -1], x[:, x.shape[1] - 1], x[[0], :, [1]], x[0, :, I], x.view(len(x), -1), x.norm(-inf, 1)
+        instance_norm(x.mT)
+        F.instance_norm(x), F.batch_norm(x, None, None, training=True), F.cross_entropy(x.mT, y.softmax(-1).mT)
+    """,
+    "attention modules": """
+        heads(x, x, x), heads(x, y, y, need_weights=False)[0], length_first(x, y, x, average_attn_weights=False)
+        heads(x, x, x, key_padding_mask=a * 0, attn_mask=a.T @ a)
+        t = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1); heads(x, y, y, attn_mask=t)
+    """,
+    "transformer layers": """
+        encoder(x), encoder(x, src_key_padding_mask=(a > 0) & (torch.arange(x.shape[1]) > 0))
+        decoder(x, y, nn.Transformer.generate_square_subsequent_mask(x.shape[1]), tgt_is_causal=True)
+    """,
+}
+
+# The number of results, or their rank, follows the sizes.
+WITH_A_PROGRAM_FOR_SOME_SIZES = "x.squeeze(), x.squeeze(1), x.chunk(2, 1), x.split(2), x.unbind(0), list(a)"
+
+INVALID = lines("""
+    x + x[..., :3]
+    m.sub(m)
+    i.add(j, alpha=0.5)
+    i // (j * 0)
+    i.addcdiv(i, j)
+    i.lerp(i, 0.5)
+    x.lerp(d, 0.5)
+    x.bitwise_and(y)
+    F.hardsigmoid(i)
+    F.mish(i)
+    F.softshrink(x, -1)
+    F.glu(x, 1)
+    F.prelu(x, P)
+    F.dropout(x, 2.0, False)
+    x.clamp()
+    i.mean()
+    i.softmax(0)
+    x.sum(3)
+    x.sum((0, 0))
+    x[:, :0].max(1)
+    x[:0].max()
+    x.trace()
+    x.view(7, -1)
+    x.t()
+    x.permute(0, 0, 1)
+    x.expand(2, 5, 4)
+    x.narrow(1, 4, 2)
+    x.diagonal(0, 1, 1)
+    x.split([2], 1)
+    aten.split.sizes(x, [2], 1)
+    x.tensor_split(0)
+    x.repeat_interleave(-1, 0)
+    x.repeat_interleave(2, 0, output_size=5)
+    torch.cat([x, a])
+    torch.stack([x, x[1:]])
+    x[3]
+    x[..., I + 2]
+    x.gather(2, i)
+    embedding(k - 4)
+    F.one_hot(k + 4, 4)
+    F.one_hot(j, 20)
+    i.clone().add_(x)
+    a.clone().add_(a[None])
+    a.clone().copy_(a[None])
+    x.matmul(d.mT)
+    x @ y
+    x.mm(W)
+    x.bmm(W[None])
+    torch.addmm(x, a, a.T)
+    torch.einsum("bn,bn", x, y)
+    torch.einsum("bnd->be", x)
+    torch.einsum("bnd->bb", x)
+    torch.einsum("bnd,bdn", x, y)
+    torch.einsum("bbd", x)
+    torch.einsum("b1d", x)
+    torch.einsum("bnd,bnd", x)
+    torch.einsum("bnd,bmd->bnm", x, d)
+    torch.cdist(x, a)
+    layer_norm(a)
+    batch_norm(x)
+    F.group_norm(x, 2)
+    F.cross_entropy(x.mT, k + 4)
+    F.cross_entropy(x.mT, k.int())
+    F.nll_loss(x.mT, k[1:])
+    F.huber_loss(x, y, delta=0)
+""")
+
+# Valid code, and a word that the error must have.
+REFUSED = {
+    "x.sort()": "sort",
+    "x.argsort()": "sort",
+    "x.topk(2)": "topk",
+    "x.cumsum(1)": "cumsum",
+    "x.scatter_reduce(2, k[..., None], y, 'amax')": "scatter_reduce",
+    "F.conv1d(x.mT, W[..., None])": "conv1d",
+    "F.max_pool1d(x, 2)": "max_pool1d",
+    "F.avg_pool2d(x, 2)": "avg_pool2d",
+    "F.pad(x, (1, 1), 'reflect')": "pad",
+    "torch.randn(x.shape)": "randn",
+    "torch.rand_like(x)": "rand_like",
+    "F.dropout(x)": "dropout",
+    "F.batch_norm(x.mT, V * 1, P * 1, training=True)": "batch_norm",
+    "x[m]": "index",
+    "x.nonzero()": "nonzero",
+    "torch.where(m)": "where",
+    "x.masked_select(m)": "masked_select",
+    "i.unique()": "unique",
+    "F.one_hot(k)": "one_hot",
+    "W.repeat_interleave(k[0, :4], 0)": "repeat_interleave",
+    "x.view(torch.int32)": "view",
+    "torch.add(x, y, out=torch.empty_like(x))": "add",
+    "x.clone().unsqueeze_(0)": "unsqueeze_",
+    "t = a.clone(); t.diagonal().zero_(); t + 1": "write",
+    "x.sum().item()": "Python value",
+    "aten._local_scalar_dense(x.sum())": "Python value",
+    "bool(m.any())": "Python value",
+    "torch.equal(x, y)": "Python value",
+    "torch.allclose(x, y)": "Python value",
+}
