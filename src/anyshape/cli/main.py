@@ -31,7 +31,7 @@ def demo(
     try:
         run_demo(model)
     except Error as error:
-        raise _failure(str(error)) from None
+        raise _failure("\n".join([error.cause, *error.because])) from None
 
 
 def _failure(message: str) -> typer.Exit:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from anyshape.containers import is_container, map_leaves, parts_of, path_to
 from anyshape.errors import ArgumentError
-from anyshape.jit.frontend import Frontend, frontend_of
+from anyshape.jit.frontend import Frontend, frontend_of, frontends
 
 _VALUE, _SPELLING, _CONTAINER, _OBJECT = range(1, 5)
+_VALUE_TYPES = (int, str, bytes, type(None), range, frozenset, enum.Enum, np.dtype)
 _roles: dict[type, Frontend | int] = {}
 
 
@@ -36,30 +37,31 @@ def _role_of(kind: type) -> Frontend | int:
     if kind not in _roles:
         if issubclass(kind, float | complex | np.generic | slice):  # 0.0 equals -0.0, and NaN nothing.
             _roles[kind] = _SPELLING
-        elif issubclass(kind, int | str | bytes | type(None) | range | frozenset | enum.Enum | np.dtype):
+        elif issubclass(kind, (_VALUE_TYPES, *(frontend.value_types for frontend in frontends()))):
             _roles[kind] = _VALUE
-        else:
-            _roles[kind] = frontend_of(kind) or (_CONTAINER if is_container(kind) else _OBJECT)
-    return _roles[kind]
+        elif role := frontend_of(kind) or (is_container(kind) and _CONTAINER):
+            _roles[kind] = role
+    return _roles.get(kind, _OBJECT)  # Other classes are not kept: a compiled module's holds the whole model.
 
 
 class Arguments:
-    __slots__ = ("_positions", "args", "frontends", "kwargs", "objects", "signature", "tensors")
+    __slots__ = ("_positions", "args", "carried", "frontends", "kwargs", "objects", "signature", "tensors")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], carried: Sequence[Any] = ()) -> None:
+        """`carried` are values that the function finds in its own state, and that are handled like arguments."""
+        self.args, self.kwargs, self.carried = args, kwargs, carried
         self.tensors: list[Any] = []
         self.frontends: list[Frontend] = []  # One for each tensor.
         self.objects: list[object] = []
         self._positions: dict[int, int] = {}
         try:
-            self.signature = (*map(self._describe, (*args, *kwargs.values())), tuple(kwargs))
+            self.signature = (*map(self._describe, (*args, *kwargs.values(), *carried)), tuple(kwargs))
         except RecursionError:
             raise ArgumentError("an argument contains itself, or is nested too deeply") from None
 
     def _describe(self, value: Any) -> object:
         role = _roles.get(type(value)) or _role_of(type(value))
-        if isinstance(role, Frontend):
+        if not isinstance(role, int):
             # A tensor that is passed twice is one input, since the code may ask `x is y`.
             position = self._positions.setdefault(id(value), len(self.tensors))
             if position < len(self.tensors):
@@ -80,7 +82,7 @@ class Arguments:
     def named_tensors(self, function: Callable[..., Any]) -> dict[int, str]:
         """Each tensor's position and name, in an order that does not depend on how the call was spelled."""
         names: dict[int, str] = {}
-        for name, value in _by_parameter(function, self.args, self.kwargs):
+        for name, value in (*_by_parameter(function, self.args, self.kwargs), ("state", self.carried)):
             for path, tensor in self._tensors_in(name, value):
                 names.setdefault(self._positions[id(tensor)], path)
         return names
@@ -92,10 +94,10 @@ class Arguments:
             for part, item in parts_of(value).items():
                 yield from self._tensors_in(path_to(path, part), item)
 
-    def replaced(self, proxies: dict[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def replaced(self, proxies: dict[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any]]:
         """Copies of the arguments, with the tensor at each position replaced."""
         by_identity = {identity: proxies[position] for identity, position in self._positions.items()}
-        return map_leaves((self.args, self.kwargs), lambda value: by_identity.get(id(value), value))
+        return map_leaves((self.args, self.kwargs, self.carried), lambda value: by_identity.get(id(value), value))
 
 
 def _by_parameter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:

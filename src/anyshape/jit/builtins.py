@@ -32,12 +32,16 @@ def _isinstance(value: Any, kinds: Any, /) -> bool:
     return isinstance(0 if _as_size(value) else value, kinds)
 
 
+def _fits(value: object) -> bool:
+    return type(value) is int and value.bit_length() < 64
+
+
 def _extremum(builtin: Callable[..., Any], symbolic: Callable[[Size, Size], Size]) -> Callable[..., Any]:
     def choose(*args: Any, **kwargs: Any) -> Any:
         values = args[0] if len(args) == 1 else args
         if not kwargs and isinstance(values, tuple | list):
             found = [_as_size(value) for value in values]
-            if any(found) and all(pair or type(value) is int for pair, value in zip(found, values, strict=True)):
+            if any(found) and all(pair or _fits(value) for pair, value in zip(found, values, strict=True)):
                 sizes = [pair[1] if pair else value for pair, value in zip(found, values, strict=True)]
                 return next(filter(None, found))[0].size_proxy(reduce(symbolic, sizes))
         return builtin(*args, **kwargs)
@@ -53,6 +57,10 @@ _SHADOWS: dict[str, Callable[..., Any]] = {
 }
 _users: Counter[int] = Counter()
 _lock = threading.Lock()
+
+
+def is_shadow(value: object) -> bool:
+    return any(value is shadow for shadow in _SHADOWS.values())
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from anyshape.tensor import Tensor
 
 class Frontend(Exchange):
     tensor_type: type
+    value_types: tuple[type, ...] = ()  # Immutable, so that equal ones may share a trace.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return frontend_of, (self.tensor_type,)
@@ -56,6 +57,10 @@ class Frontend(Exchange):
         """The compiled form of one of the library's own objects, such as a module."""
         return None
 
+    def watched_attributes(self) -> Sequence[str]:
+        """The attributes of a weight that the running trace depends on, besides its shape and dtype."""
+        return ()
+
     def shared_state(self, value: object) -> Sequence[object]:
         """Library globals that the behaviour of `value` depends on."""
         return ()
@@ -72,7 +77,7 @@ def register_frontend(library: str, load: Callable[[], Frontend]) -> None:
 
 
 def frontends() -> list[Frontend]:
-    if any(library in sys.modules for library in tuple(_waiting)):
+    if _waiting and any(library in sys.modules for library in tuple(_waiting)):
         with _lock:
             for library in [library for library in _waiting if library in sys.modules]:
                 _frontends.append(_waiting[library]())

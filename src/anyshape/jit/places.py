@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 ABSENT = object()
@@ -13,7 +13,8 @@ ABSENT = object()
 class Place:
     """`contents` are what it held when it was found."""
 
-    def __init__(self, is_attribute: bool) -> None:
+    def __init__(self, identity: Hashable, is_attribute: bool) -> None:
+        self.identity = identity  # Equal whenever the same place is found again.
         self.is_attribute = is_attribute  # Whether it belongs to an object, and not to a function's surroundings.
         self.contents = self.read()
 
@@ -26,9 +27,16 @@ class Place:
     def has_changed(self) -> bool:
         return not _same_contents(self.read(), self.contents)
 
+    def follow(self, other: Place) -> None:
+        """Takes over a change that another view of this place saw, unless an earlier change came before it."""
+        if _same_contents(self.contents, other.contents):
+            self.contents = self.read()
+
 
 class Whole(Place):
     """A container. Its `views` stay current, so that all containers can be read in one sweep."""
+
+    is_swept = True
 
     def __init__(self, container: Any, is_attribute: bool, has_fixed_keys: bool = False) -> None:
         self.container = container
@@ -36,7 +44,7 @@ class Whole(Place):
         self.views: list[Collection[Any]] = [container]
         if self.is_mapping:
             self.views = [container.values()] if has_fixed_keys else [container.keys(), container.values()]
-        super().__init__(is_attribute)
+        super().__init__(id(container), is_attribute)
 
     def read(self) -> list[Any]:
         return [item for pair in self.container.items() for item in pair] if self.is_mapping else list(self.container)
@@ -45,38 +53,61 @@ class Whole(Place):
         if isinstance(self.container, list | deque):
             self.container.clear()
             self.container.extend(contents)
+        elif self.is_mapping:
+            # Emptied only if it must be: another thread may be reading the object that it belongs to.
+            if list(self.container) != list(contents[: 2 * len(self.container) : 2]):
+                self.container.clear()
+            for key, value in zip(contents[::2], contents[1::2], strict=True):
+                if self.container.get(key, ABSENT) is not value:
+                    self.container[key] = value
         else:
-            new = dict(zip(contents[::2], contents[1::2], strict=True)) if self.is_mapping else contents
             self.container.clear()
-            self.container.update(new)
+            self.container.update(contents)
 
 
-class Name(Place):
-    """One global of a module, or one attribute of a class."""
+class Census(Place):
+    """How many attributes a class has, since a new one may hide another."""
 
-    def __init__(self, owner: dict[str, Any] | type, name: str) -> None:
-        self._owner, self.name = owner, name
+    def __init__(self, owner: type) -> None:
+        self.namespace = vars(owner)
+        super().__init__(id(owner), is_attribute=False)
+
+    def read(self) -> list[Any]:
+        return [len(self.namespace)]
+
+    def write(self, contents: Sequence[Any]) -> None:
+        """An attribute that traced code gives to a class stays."""
+
+
+class Slot(Place):
+    """A place for one value."""
+
+    def __init__(self, owner: Any, name: Any, is_attribute: bool) -> None:
+        self.owner, self.name = owner, name
+        super().__init__((id(owner), name), is_attribute)
+
+
+class Name(Slot):
+    """One item of a dict, such as a global, or one attribute of a class."""
+
+    def __init__(self, owner: dict[Any, Any] | type, name: Any) -> None:
         self.namespace = owner if isinstance(owner, dict) else vars(owner)
-        super().__init__(is_attribute=False)
+        super().__init__(owner, name, is_attribute=False)
 
     def read(self) -> list[Any]:
         return [self.namespace.get(self.name, ABSENT)]
 
     def write(self, contents: Sequence[Any]) -> None:
-        if not isinstance(self._owner, dict):
-            _set_attribute(self._owner, self.name, contents[0])
+        if not isinstance(self.owner, dict):
+            _set_attribute(self.owner, self.name, contents[0])
         elif contents[0] is ABSENT:
-            self._owner.pop(self.name, None)
+            self.owner.pop(self.name, None)
         else:
-            self._owner[self.name] = contents[0]
+            self.owner[self.name] = contents[0]
 
 
-class Attribute(Place):
-    """One that is not in a `__dict__`: a slot, or the contents of a closure cell."""
-
-    def __init__(self, owner: object, name: str, is_attribute: bool) -> None:
-        self.owner, self.name = owner, name
-        super().__init__(is_attribute)
+class Attribute(Slot):
+    """One that is not in a `__dict__`, such as the contents of a closure cell."""
 
     def read(self) -> list[Any]:
         try:

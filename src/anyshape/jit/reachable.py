@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from anyshape.containers import slot_names
-from anyshape.jit.frontend import frontend_of, frontends
-from anyshape.jit.places import Attribute, Name, Place, Whole
+from anyshape.jit.builtins import is_shadow
+from anyshape.jit.frontend import Frontend, frontend_of, frontends
+from anyshape.jit.places import Attribute, Census, Name, Place, Whole
 from anyshape.tensor import Array
 
 # Their own globals and classes are taken not to change. Their instances, such as modules, are still looked into.
@@ -42,6 +43,7 @@ class Reachable:
     def __init__(self, roots: Iterable[object]) -> None:
         self.places: list[Place] = []
         self.arrays: list[Array] = []
+        self.frontends: dict[Frontend, None] = {}  # Those of the tensors found.
         self.user_globals: dict[int, dict[str, Any]] = {}
         self.paths: dict[int, str] = {}  # Of every object found, by id.
         self._found: list[object] = []  # Keeps those ids taken.
@@ -68,7 +70,9 @@ class Reachable:
         for name in sorted(names):
             if (id(owner), name) not in self._names:
                 self._names.add((id(owner), name))
-                self._add(Name(owner, name), name)
+                place = Name(owner, name)
+                if not is_shadow(place.contents[0]):  # Another thread is tracing.
+                    self._add(place, name)
 
     def _add_mapping(
         self, mapping: dict[Any, Any], path: str, is_attribute: bool, has_fixed_keys: bool = False
@@ -98,7 +102,9 @@ class Reachable:
                 self._modules.append(value)
         elif issubclass(kind, type):
             self._visit_class(value)
-        elif kind is not tuple and not frontend_of(kind):
+        elif frontend := frontend_of(kind):
+            self.frontends[frontend] = None
+        elif kind is not tuple:
             self._visit_object(value, path)
         if issubclass(kind, list | set | deque | tuple | frozenset):
             for position, item in enumerate(value):
@@ -122,18 +128,16 @@ class Reachable:
             self._add_names(function.__globals__, _globals_assigned_in(function.__code__))
             for module in filter(None, map(sys.modules.get, names)):  # An import inside the function.
                 self._reach(module, "", False)
-            for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-                self._reach(default, function.__name__, False)
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):  # A notebook's reload replaces these.
+                self._add(Attribute(function, name, is_attribute=False), function.__name__)
             if vars(function):
                 self._add_mapping(vars(function), function.__name__, False)
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if not _is_library(base.__module__):
-                names = [
-                    name for name in vars(base) if not name.startswith(("__", "_abc_")) or name in _SPECIAL_METHODS
-                ]
-                self._add_names(base, names)
+                self._add_names(base, [name for name, member in vars(base).items() if _is_authored(name, member)])
+                self.places.append(Census(base))
             elif isinstance(vars(base).get("forward"), types.FunctionType):  # People patch these.
                 self._add_names(base, ["forward"])
 
@@ -148,6 +152,8 @@ class Reachable:
             package in _STANDARD_RECORDS or package not in sys.stdlib_module_names or not _is_library(package)
         ):
             self._reach(kind, path, False)
+            if callable(value):  # People patch a module by giving it another class.
+                self.places.append(Attribute(value, "__class__", is_attribute=True))
             namespace = getattr(value, "__dict__", None)
             if isinstance(namespace, dict) and id(namespace) not in self.paths:
                 self.paths[id(namespace)] = path
@@ -159,13 +165,17 @@ class Reachable:
                     self._reach(shared, "", True)
 
 
-_SPECIAL_METHODS = frozenset({"__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__enter__"})
+def _is_authored(name: str, member: object) -> bool:
+    """Whether a class attribute is the user's, and not Python's own bookkeeping."""
+    return not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType | staticmethod | classmethod)
+
+
 _WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
-    property: ("fget",),
+    property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from anyshape.containers import assembler, is_container, parts_of
 from anyshape.errors import UnsupportedError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
+from anyshape.jit.places import Attribute
 from anyshape.shapes import Size, Symbol, evaluate
 from anyshape.tensor import Tensor
 
@@ -34,6 +34,7 @@ class RecipeWriter:
     def __init__(self, inputs: Mapping[int, Any], existing: Container[int]) -> None:
         """`inputs` are the proxies of the arguments, by position; `existing` the ids of what was there before."""
         self.outputs: list[Output] = []
+        self.sizes: list[Size] = []
         self.traced_parts = 0  # How many tensors and sizes the recipes so far take from a call.
         self._inputs = {id(proxy): position for position, proxy in inputs.items()}
         self._existing = existing
@@ -46,10 +47,13 @@ class RecipeWriter:
             return traced
         if id(value) in self._existing or isinstance(value, type | ModuleType):
             return lambda call: value
-        if isinstance(value, np.ndarray | Tensor | set):  # Made while tracing: a caller may write to it.
-            return lambda call: value.clone() if isinstance(value, Tensor) else value.copy()
+        # These were made while tracing, and a caller may write to them.
         if frontend_of(type(value)):
-            return lambda call: value
+            return lambda call: copy.deepcopy(value)
+        if isinstance(value, set | bytearray):
+            if any(map(self._traced, value)):
+                raise UnsupportedError("a compiled function cannot return a set of tensors", fix="return a list")
+            return lambda call: value.copy()
         if id(value) in self._open:
             raise UnsupportedError(f"the result holds a {type(value).__name__} that contains itself")
         return self._composite(value)
@@ -60,7 +64,7 @@ class RecipeWriter:
         recipes = [self.recipe(part) for part in parts.values()]
         if isinstance(value, FunctionType):
             for cell in value.__closure__ or ():
-                self.recipe(cell.cell_contents)
+                self.recipe(Attribute(cell, "cell_contents", is_attribute=False).contents[0])
         self._open.remove(id(value))
         if isinstance(value, Iterator) or (isinstance(value, FunctionType) and self.traced_parts > before):
             raise UnsupportedError(f"a compiled function cannot return a {type(value).__name__}", fix="return a list")
@@ -80,6 +84,7 @@ class RecipeWriter:
                     self.outputs.append(Output(frontend, value, tensor))
                 return lambda call: call.outputs[output]
             if (size := frontend.traced_size(value)) is not None:
+                self.sizes.append(size)
                 return _size_recipe(size)
         return None
 
