@@ -47,7 +47,7 @@ class _OperatorStep(Step):
     def __init__(self, operator: Operator, arguments: Sequence[Any], results: Sequence[Tensor], keeps: bool) -> None:
         tracked = [found for found in _tensors_in(arguments) if found[2].requires_grad]
         super().__init__([edge_of(tensor) for _, _, tensor in tracked], len(results))
-        self._operator = operator
+        self._operator, self.name = operator, operator.name
         self._places = [(position, item) for position, item, _ in tracked]
         self._keeps_values = keeps
         # The results are saved before they have a history, which would point back here.

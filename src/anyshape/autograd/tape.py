@@ -14,6 +14,8 @@ _serial_numbers = itertools.count()
 
 
 class Step:
+    name = "step"
+
     def __init__(self, inputs: Sequence[Edge], result_count: int = 1) -> None:
         self.inputs = inputs
         self.result_count = result_count
@@ -22,6 +24,9 @@ class Step:
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         """From those of its results, of which at least one is given, to those of the inputs that are wanted."""
         raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
 
     def release(self) -> None:
         """Lets go of what was saved for `backward`."""

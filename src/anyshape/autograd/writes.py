@@ -16,6 +16,8 @@ from anyshape.tensor.modes import no_grad
 
 
 class _WriteStep(Step):
+    name = "write"
+
     def __init__(self, base: Tensor, views: Sequence[Tensor], source: Tensor) -> None:
         self._tracks = base.requires_grad and bool(views), source.requires_grad
         super().__init__([edge_of(x) for x, is_tracked in zip((base, source), self._tracks, strict=True) if is_tracked])

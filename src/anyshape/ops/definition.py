@@ -13,6 +13,7 @@ from anyshape.dispatch import Alias, Key, Operator, adjust_keys, define
 from anyshape.kernel import Scalar
 from anyshape.tensor import Tensor, TensorOptions, TensorType, convert_array
 from anyshape.tensor.core import Origin
+from anyshape.tensor.methods import add_method
 from anyshape.tensor.modes import refuse_while_tracing
 from anyshape.tensor.options import META, OPTIONS_SCHEMA
 
@@ -79,7 +80,7 @@ class Primitive:
         raise NotImplementedError
 
     def cpu_kernel(self) -> Callable[..., Any]:
-        return lambda *args: self.run(*args)
+        return self.run
 
     def run(self, *args: Any) -> Any:
         kind = self.shape(*args)
@@ -110,6 +111,7 @@ PRIMITIVES: dict[Operator, Primitive] = {}
 def register_primitive(schema: str, definition: Primitive, numbers_as_tensors: bool = False) -> Operator:
     operator = definition.operator = define(schema, numbers_as_tensors)
     PRIMITIVES[operator] = definition
+    add_method(operator)
 
     run = definition.cpu_kernel()
     operator.register(Key.CPU, run)
@@ -131,6 +133,7 @@ def composite(schema: str, numbers_as_tensors: bool = False) -> Callable[[Callab
     def decorate(kernel: Callable[..., Any]) -> Operator:
         operator = define(schema, numbers_as_tensors)
         operator.register(Alias.CompositeImplicitAutograd, kernel)
+        add_method(operator)
         return operator
 
     return decorate

@@ -1,9 +1,10 @@
 """Tensors, their element types and their options."""
 
+from anyshape.tensor.core import Tensor  # isort: skip  (first: it imports the modules that need it)
 from anyshape.tensor.conversion import from_dlpack, tensor
-from anyshape.tensor.core import Array, Sizes, Tensor, TensorType, Typed
 from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, convert_array, promote_types, result_type
 from anyshape.tensor.options import TensorOptions
+from anyshape.tensor.tensor_type import Array, Sizes, TensorType, Typed
 
 __all__ = [
     "DEFAULT_FLOAT", "Array", "DType", "Sizes", "Tensor", "TensorOptions", "TensorType", "Typed", "convert_array",

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from anyshape.dispatch.binding import CONVERTERS, PYTHON_TYPES, Mismatch, instance_of, scalar
 from anyshape.errors import ArgumentError
-from anyshape.tensor.core import Array, Memory, Tensor
+from anyshape.tensor.core import ForeignMemory, Tensor
 from anyshape.tensor.dlpack import import_array
-from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, convert_array, from_numpy_dtype
+from anyshape.tensor.dtype import DEFAULT_FLOAT, INTEGER, DType, convert_array, from_numpy_dtype, promote_types
+from anyshape.tensor.tensor_type import Array
+
+_PYTHON_DTYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}
 
 
 class Wrapper:
@@ -28,11 +32,33 @@ def tensor(data: Any, dtype: DType | None = None, *, device: str | None = None, 
         copy = _tensor(data).detach().to(dtype=dtype, copy=True)
     else:
         array = _array_of(data)
+        is_python = not hasattr(data, "dtype")
         if dtype is None:
-            python_floats = array.dtype == np.float64 and not hasattr(data, "dtype")
-            dtype = DEFAULT_FLOAT if python_floats else from_numpy_dtype(array.dtype)
-        copy = Tensor(convert_array(array, _checked_dtype(dtype)))
+            dtype = _dtype_of_items(data) if is_python else from_numpy_dtype(array.dtype)
+        dtype = _checked_dtype(dtype)
+        if is_python:
+            _require_fit(array, dtype)
+        copy = Tensor(convert_array(array, dtype))
     return (copy if device is None else copy.to(device=device)).requires_grad_(requires_grad)
+
+
+def _dtype_of_items(data: Any) -> DType:
+    """NumPy would make every Python float a float64."""
+    if isinstance(data, list | tuple):
+        samples = {type(item): item for item in data}
+        items = samples.values() if samples.keys() <= _PYTHON_DTYPES.keys() else data
+        return reduce(promote_types, map(_dtype_of_items, items)) if data else DEFAULT_FLOAT
+    dtype = from_numpy_dtype(np.asarray(data).dtype)
+    return DEFAULT_FLOAT if dtype is DType.float64 and not hasattr(data, "dtype") else dtype
+
+
+def _require_fit(numbers: Array, dtype: DType) -> None:
+    """An array's elements wrap, but a number that was written out must fit."""
+    if dtype.category == INTEGER and numbers.size:
+        low, high = dtype.limits
+        for value in (numbers.min().item(), numbers.max().item()):
+            if not (low if dtype.is_signed else -high) - 1 < value < high + 1:
+                raise ArgumentError(f"the value {value} cannot be converted to {dtype} without overflow")
 
 
 def _checked_dtype(dtype: object) -> DType:
@@ -61,7 +87,7 @@ def from_dlpack(source: Any) -> Tensor:
     array = np.asarray(source) if isinstance(source, np.ndarray) else import_array(source)
     if not array.dtype.isnative:
         raise ArgumentError("cannot share an array whose bytes are in the other order", fix="use anyshape.tensor()")
-    return Tensor(array, Memory(is_foreign=True))
+    return Tensor(array, ForeignMemory())
 
 
 def _tensor(value: Any) -> Tensor:
@@ -83,6 +109,8 @@ def _dtype(value: Any) -> DType:
         return value
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return from_numpy_dtype(np.dtype(value))
+    if isinstance(value, type) and value in _PYTHON_DTYPES:
+        return _PYTHON_DTYPES[value]
     raise Mismatch
 
 

@@ -1,55 +1,40 @@
-"""The tensor. Its methods are operators, which it finds by name."""
+"""The tensor: what it holds, and how Python reads it. Its arithmetic is in `methods`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from anyshape.dispatch import Key
-from anyshape.errors import ArgumentError, DataDependentError, DTypeError, GradientError, ShapeError
-from anyshape.shapes import Size, SymInt, product, specialise, to_user
+from anyshape.errors import ArgumentError, DataDependentError, DTypeError, GradientError, ShapeError, UnsupportedError
+from anyshape.shapes import SymInt, product, specialise, to_user
 from anyshape.tensor.dlpack import export_array
-from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, convert_array, from_numpy_dtype
-from anyshape.tensor.lookup import named_operator, public_operator
-from anyshape.tensor.modes import AUTOGRAD_KEYS, is_grad_enabled, refuse_while_tracing
+from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, from_numpy_dtype
+from anyshape.tensor.methods import Methods
+from anyshape.tensor.modes import AUTOGRAD_KEYS, refuse_while_tracing
 from anyshape.tensor.options import CPU, META
+from anyshape.tensor.printing import tensor_repr
+from anyshape.tensor.tensor_type import Array, Sizes, TensorType
 
-Array: TypeAlias = np.ndarray[Any, Any]
-Sizes: TypeAlias = tuple[Size, ...]
-
-_CPU_KEYS = Key.CPU.bit
-
-
-class Typed(Protocol):
-    """All that a shape rule may know of a tensor."""
-
-    @property
-    def sizes(self) -> Sizes: ...
-    @property
-    def dtype(self) -> DType: ...
-
-
-class TensorType(NamedTuple):
-    sizes: Sizes
-    dtype: DType
-
-    def __str__(self) -> str:
-        return f"{self.dtype.short}[{', '.join(map(str, self.sizes))}]"
+_CPU_KEYS, _META_KEY = Key.CPU.bit, Key.Meta.bit
+_DTYPES = {dtype.numpy: dtype for dtype in DType}
 
 
 class Memory:
-    """What a tensor and its views share. Writes that another library makes to foreign memory are not counted."""
+    """What a tensor and its views share. Every result makes one, so it has defaults and no `__init__`."""
 
-    __slots__ = ("is_foreign", "views", "writes")
+    writes = 0
+    is_foreign = False
+    views: WeakValueDictionary[int, Tensor] | None = None  # Oldest first.
 
-    def __init__(self, is_foreign: bool = False) -> None:
-        self.writes = 0
-        self.is_foreign = is_foreign
-        self.views: WeakValueDictionary[int, Tensor] | None = None  # Oldest first.
+
+class ForeignMemory(Memory):
+    """Another library may write to it, and such writes are not counted."""
+
+    is_foreign = True
 
 
 class Origin(NamedTuple):
@@ -60,25 +45,7 @@ class Origin(NamedTuple):
     options: tuple[Any, ...]
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        if type(other) is not Tensor and not isinstance(other, Tensor | int | float | SymInt | np.ndarray | np.generic):
-            return NotImplemented
-        return named_operator(name)(other, self) if reflected else named_operator(name)(self, other)
-
-    return method
-
-
-def _arithmetic(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
-    """The plain, the reflected and the in-place method."""
-
-    def in_place(self: Tensor, other: Any) -> Tensor:
-        return self._apply_in_place(named_operator(name), other)
-
-    return _binary(name), _binary(name, reflected=True), in_place
-
-
-class Tensor:
+class Tensor(Methods):
     """An array with PyTorch's spelling and semantics. While code is traced, it has sizes and no data."""
 
     __slots__ = (
@@ -103,9 +70,16 @@ class Tensor:
         self._history: Any = None  # Autograd's record of what made this tensor.
         self._origin: Origin | None = None
         self._grad: Tensor | None = None
-        self._keys = 0 if data is None else _CPU_KEYS
-        self.dtype: DType = DEFAULT_FLOAT if data is None else from_numpy_dtype(data.dtype)
-        self.sizes: Sizes = () if data is None else data.shape
+        if data is None:
+            self._keys = 0
+            self.dtype: DType = DEFAULT_FLOAT
+            self.sizes: Sizes = ()
+        elif isinstance(data, np.ndarray):
+            self._keys = _CPU_KEYS
+            self.dtype = _DTYPES.get(data.dtype) or from_numpy_dtype(data.dtype)
+            self.sizes = data.shape
+        else:
+            raise ArgumentError(f"Tensor() wraps an array, not {type(data).__name__}", fix="use anyshape.tensor()")
 
     @staticmethod
     def _without_data(kind: TensorType, keys: int, traced: object = None) -> Tensor:
@@ -130,7 +104,7 @@ class Tensor:
 
     def _set_history(self, history: object) -> None:
         self._history = history
-        self._keys |= (Key.AutogradMeta if self._keys & Key.Meta.bit else Key.AutogradCPU).bit
+        self._keys |= (Key.AutogradMeta if self._keys & _META_KEY else Key.AutogradCPU).bit
 
     @property
     def requires_grad(self) -> bool:
@@ -157,6 +131,10 @@ class Tensor:
         return self._history is None or self._history.is_leaf
 
     @property
+    def grad_fn(self) -> Any:
+        return None if self.is_leaf else self._history.step
+
+    @property
     def grad(self) -> Tensor | None:
         refuse_while_tracing("reading `grad`", "use anyshape.grad(), or pass the gradient as an argument")
         return self._grad
@@ -164,6 +142,8 @@ class Tensor:
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         refuse_while_tracing("setting `grad`", "use anyshape.grad()")
+        if not isinstance(gradient, Tensor | None):
+            raise ArgumentError(f"`grad` must be a tensor or None, not {type(gradient).__name__}")
         if gradient is not None and (gradient.sizes, gradient.dtype) != (self.sizes, self.dtype):
             given, own = (TensorType(x.sizes, x.dtype) for x in (gradient, self))
             raise ShapeError(f"the gradient of a tensor of type {own} cannot be of type {given}")
@@ -171,7 +151,14 @@ class Tensor:
 
     @property
     def data(self) -> Tensor:
-        return named_operator("anyshape::detach")(self)
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """For `x.data -= step`, which assigns what it has just written."""
+        is_written_back = isinstance(value, Tensor) and value._memory is self._memory and value._origin is None
+        if not (is_written_back and value._data is self._data):
+            raise UnsupportedError("a tensor cannot be given other memory", fix="use x.data.copy_(value)")
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -183,15 +170,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        return META if self._keys & Key.Meta.bit else CPU
-
-    @property
-    def T(self) -> Tensor:
-        return named_operator("anyshape::permute")(self, tuple(reversed(range(self.ndim))))
-
-    @property
-    def mT(self) -> Tensor:
-        return named_operator("anyshape::transpose")(self, -2, -1)
+        return META if self._keys & _META_KEY else CPU
 
     def dim(self) -> int:
         return self.ndim
@@ -201,6 +180,12 @@ class Tensor:
 
     def numel(self) -> int | SymInt:
         return to_user(product(self.sizes))
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return self._read("data_ptr()").ctypes.data
 
     def stride(self, dim: int | None = None) -> Any:
         strides = tuple(step // self.dtype.itemsize for step in self._read("stride()").strides)
@@ -222,63 +207,13 @@ class Tensor:
     def item(self) -> Any:
         return self._only_element("item()")
 
-    def to(self, *args: Any, **options: Any) -> Tensor:
-        for argument in args:
-            if isinstance(argument, Tensor):
-                options["dtype"] = argument.dtype
-            else:
-                options["device" if isinstance(argument, str) else "dtype"] = argument
-        return named_operator("anyshape::to")(self, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
-            if name in _CONVERSIONS:
-                return lambda: self.to(_CONVERSIONS[name])
-            if (operator := public_operator(name)) is not None:
-                return partial(operator, self)
-            if name.endswith("_") and (operator := public_operator(name[:-1])) and name[:-1] in _IN_PLACE:
-                return partial(self._apply_in_place, operator)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    __add__, __radd__, __iadd__ = _arithmetic("prim::add")
-    __sub__, __rsub__, __isub__ = _arithmetic("prim::sub")
-    __mul__, __rmul__, __imul__ = _arithmetic("anyshape::mul")
-    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("prim::div")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("anyshape::floor_divide")
-    __mod__, __rmod__, __imod__ = _arithmetic("anyshape::remainder")
-    __pow__, __rpow__, __ipow__ = _arithmetic("anyshape::pow")
-    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("anyshape::matmul")
-    __and__, __rand__, __iand__ = _arithmetic("anyshape::bitwise_and")
-    __or__, __ror__, __ior__ = _arithmetic("anyshape::bitwise_or")
-    __xor__, __rxor__, __ixor__ = _arithmetic("anyshape::bitwise_xor")
-    __eq__ = _binary("anyshape::eq")  # type: ignore[assignment]
-    __ne__ = _binary("anyshape::ne")  # type: ignore[assignment]
-    __lt__ = _binary("anyshape::lt")
-    __le__ = _binary("anyshape::le")
-    __gt__ = _binary("anyshape::gt")
-    __ge__ = _binary("anyshape::ge")
-    __hash__ = object.__hash__
-
-    def __neg__(self) -> Tensor:
-        return named_operator("anyshape::neg")(self)
-
-    def __pos__(self) -> Tensor:
-        return self
-
-    def __abs__(self) -> Tensor:
-        return named_operator("anyshape::abs")(self)
-
-    def __invert__(self) -> Tensor:
-        return named_operator("anyshape::bitwise_not")(self)
+    def new_tensor(self, data: Any, dtype: DType | None = None, *, requires_grad: bool = False) -> Tensor:
+        return tensor(data, dtype or self.dtype, device=self.device, requires_grad=requires_grad)
 
     def __getitem__(self, key: Any) -> Tensor:
-        from anyshape.tensor.subscript import get_item
-
         return get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from anyshape.tensor.subscript import set_item
-
         set_item(self, key, value)
 
     def __len__(self) -> int:
@@ -304,7 +239,9 @@ class Tensor:
         return int(self)
 
     def __format__(self, specification: str) -> str:
-        return format(self.item(), specification) if self._data is not None and not self.sizes else repr(self)
+        if self._data is not None and not self.sizes:
+            return format(self.item(), specification)
+        return super().__format__(specification)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._read("conversion to a NumPy array"), dtype=dtype, copy=copy)
@@ -316,31 +253,16 @@ class Tensor:
         return self._read("export through DLPack").__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.device == META:
-            return _unpickle_meta, (self.sizes, self.dtype.name, self.requires_grad)
-        return _unpickle, (self._read("pickling or copying"), self.requires_grad, self._grad)
+        return reduce_tensor(self)
+
+    def __copy__(self) -> Tensor:
+        return shallow_copy(self)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        return deep_copy(self, memo)
 
     def __repr__(self) -> str:
-        if not self._keys:
-            return "tensor(undefined)"
-        details = [f"size={self.sizes}"] if self._data is None or not self._data.size else []
-        details += [] if self.dtype in (DType.bool, DType.int64, DType.float32) else [f"dtype={self.dtype!r}"]
-        details += [f"device={META!r}"] * (self.device == META) + ["requires_grad=True"] * self.requires_grad
-        values = "..."
-        if self._data is not None:
-            readable = convert_array(self._data, self.dtype.arithmetic)
-            values = np.array2string(readable, separator=", ", precision=4, prefix="tensor(")
-        return f"tensor({', '.join([values, *details])})"
-
-    def _apply_in_place(self, operator: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        operands = (self, *args, *kwargs.values())
-        if is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands):
-            before = self.clone()  # The derivative may need what is about to be overwritten.
-            return self._update(operator(before, *(before if x is self else x for x in args), **kwargs))
-        return self._update(operator(self, *args, **kwargs))
-
-    def _update(self, result: Tensor) -> Tensor:
-        return named_operator("prim::update_")(self, result)
+        return tensor_repr(self)
 
     def _read(self, purpose: str) -> Array:
         if self._data is not None:
@@ -356,17 +278,6 @@ class Tensor:
         return data.item()
 
 
-# Pickles name these two, so they must stay importable from here.
-def _unpickle(data: Array, requires_grad: bool, gradient: Tensor | None) -> Tensor:
-    tensor = Tensor(data).requires_grad_(requires_grad)
-    tensor._grad = gradient
-    return tensor
-
-
-def _unpickle_meta(sizes: Sizes, dtype: str, requires_grad: bool) -> Tensor:
-    return Tensor._without_data(TensorType(sizes, DType[dtype]), Key.Meta.bit).requires_grad_(requires_grad)
-
-
 def needs_data(purpose: str) -> DataDependentError:
     return DataDependentError(
         f"{purpose} needs the values of a tensor, which do not exist while the code is traced",
@@ -374,18 +285,7 @@ def needs_data(purpose: str) -> DataDependentError:
     )
 
 
-_CONVERSIONS = {
-    "bool": DType.bool,
-    "int": DType.int32,
-    "long": DType.int64,
-    "half": DType.float16,
-    "bfloat16": DType.bfloat16,
-    "float": DType.float32,
-    "double": DType.float64,
-}
-_IN_PLACE_NAMES = """
-    abs add bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp cos div erf exp expm1 floor floor_divide fmod
-    index_add log log1p log2 masked_fill mul neg pow reciprocal relu remainder round rsqrt scatter scatter_add sigmoid
-    sign sin sqrt square sub tanh tril triu trunc
-"""
-_IN_PLACE = frozenset(_IN_PLACE_NAMES.split())
+# These make tensors, so they come after the class. An import inside a method would cost a microsecond a call.
+from anyshape.tensor.conversion import tensor  # noqa: E402
+from anyshape.tensor.copying import deep_copy, reduce_tensor, shallow_copy  # noqa: E402
+from anyshape.tensor.subscript import get_item, set_item  # noqa: E402

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.errors import ArgumentError, OutOfRangeError, UnsupportedError
+from anyshape.errors import ArgumentError, OutOfRangeError
 from anyshape.shapes import SymInt
 from anyshape.tensor.conversion import tensor
 from anyshape.tensor.core import Tensor
@@ -17,7 +17,9 @@ from anyshape.tensor.lookup import named_operator
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     view, indices = _apply_basic_indices(x, key)
-    return view if indices is None else named_operator("anyshape::index")(view, indices)
+    if indices is not None:
+        return named_operator("anyshape::index")(view, indices)
+    return x.view(x.sizes) if view is x else view  # `x[...]` is another tensor, with a `requires_grad` of its own.
 
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
@@ -33,7 +35,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
 
 def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None] | None]:
     """The view that ints, slices, None and `...` select, and the tensor that indexes each of its axes, if any does."""
-    parts = [_as_tensor_if_sequence(part) for part in (key if isinstance(key, tuple) else (key,))]
+    parts = [_as_tensor_if_sequence(part) for part in (key if _lists_axes(key) else (key,))]
     consumed = sum(map(_axes_consumed, parts))
     if consumed > x.ndim:
         raise OutOfRangeError(f"too many indices: {consumed}, for a tensor with {x.ndim} axes")
@@ -45,25 +47,36 @@ def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | Non
     for part in parts:
         if isinstance(part, Tensor) and not part.ndim and part.dtype.category == INTEGER:
             x = named_operator("prim::select_at")(x, axis, part)
+        elif isinstance(part, bool | np.bool_) or (isinstance(part, Tensor) and not _axes_consumed(part)):
+            # One truth value is a mask over a new axis of size 1.
+            x = named_operator("anyshape::unsqueeze")(x, axis)
+            indices.append(part.view(1) if isinstance(part, Tensor) else named_operator("prim::iota")(int(part)))
+            axis += 1
         elif isinstance(part, Tensor):
             indices.append(part)
             axis += _axes_consumed(part)
-        elif isinstance(part, bool | np.bool_):
-            raise UnsupportedError("indexing with True or False is not supported")
         elif isinstance(part, numbers.Integral | SymInt):
             x = named_operator("anyshape::select")(x, axis, part)
         else:
             if part is None:
                 x = named_operator("anyshape::unsqueeze")(x, axis)
             elif isinstance(part, slice):
-                step = 1 if part.step is None else part.step
-                x = named_operator("anyshape::slice")(x, axis, part.start, part.stop, step)
+                bounds = (part.start, part.stop, 1 if part.step is None else part.step)
+                bounds_as_sizes = (bound.__index__() if isinstance(bound, Tensor) else bound for bound in bounds)
+                x = named_operator("anyshape::slice")(x, axis, *bounds_as_sizes)
             elif part is not Ellipsis:
                 raise ArgumentError(f"cannot index a tensor with {type(part).__name__}")
             kept = spanned if part is Ellipsis else 1
             indices += [None] * kept
             axis += kept
     return x, indices if any(index is not None for index in indices) else None
+
+
+def _lists_axes(key: Any) -> bool:
+    """PyTorch reads a short list as a tuple, unless it holds only numbers."""
+    if isinstance(key, list) and len(key) < 32:
+        return not all(isinstance(item, numbers.Number | np.bool_ | SymInt) for item in key)
+    return isinstance(key, tuple)
 
 
 def _as_tensor_if_sequence(part: Any) -> Any:
@@ -75,4 +88,4 @@ def _as_tensor_if_sequence(part: Any) -> Any:
 def _axes_consumed(part: Any) -> int:
     if isinstance(part, Tensor) and part.dtype is DType.bool:
         return part.ndim
-    return 0 if part is None or part is Ellipsis else 1
+    return 0 if part is None or part is Ellipsis or isinstance(part, bool | np.bool_) else 1
