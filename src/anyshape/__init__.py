@@ -11,9 +11,11 @@ from anyshape import frontends as _frontends  # noqa: F401  (registers them)
 from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
-from anyshape.errors import DataDependentError, Error, ShapeError, UnsupportedError
+from anyshape.errors import ConstraintViolationError, DataDependentError, Error, ShapeError, UnsupportedError
 from anyshape.jit import compile
 from anyshape.ops.random import manual_seed
+from anyshape.shapes.hints import optimization_hint
+from anyshape.shapes.queries import check, guard_or_false, guard_or_true, statically_known_true
 from anyshape.tensor import DType, Tensor, from_dlpack, tensor
 from anyshape.tensor.lookup import public_operator as _public_operator
 from anyshape.tensor.modes import enable_grad, is_grad_enabled, no_grad
@@ -23,9 +25,11 @@ uint8, int8, int16, int32, int64 = DType.uint8, DType.int8, DType.int16, DType.i
 float16, bfloat16, float32, float64 = DType.float16, DType.bfloat16, DType.float32, DType.float64
 
 __all__ = [
-    "DType", "DataDependentError", "Error", "Schema", "ShapeError", "Tensor", "UnsupportedError", "bfloat16", "compile",
-    "define", "enable_grad", "float16", "float32", "float64", "from_dlpack", "grad", "int8", "int16", "int32", "int64",
-    "is_grad_enabled", "manual_seed", "no_grad", "register_derivative", "tensor", "uint8", "value_and_grad",
+    "ConstraintViolationError", "DType", "DataDependentError", "Error", "Schema", "ShapeError", "Tensor",
+    "UnsupportedError", "bfloat16", "check", "compile", "define", "enable_grad", "float16", "float32", "float64",
+    "from_dlpack", "grad", "guard_or_false", "guard_or_true", "int8", "int16", "int32", "int64", "is_grad_enabled",
+    "manual_seed", "no_grad", "optimization_hint", "register_derivative", "statically_known_true", "tensor", "uint8",
+    "value_and_grad",
 ]  # fmt: skip
 
 

@@ -49,6 +49,18 @@ class DivisionByZeroError(Error, RuntimeError, ZeroDivisionError):
     """An integer division by zero."""
 
 
+class NumberError(Error, RuntimeError, ValueError, OverflowError):
+    """Arithmetic on a value that was read from a tensor has no result, or none that 64 bits hold."""
+
+
+class CheckError(ShapeError, AssertionError):
+    """A condition that was given to `check` does not hold."""
+
+
+class ConstraintViolationError(Error, RuntimeError):
+    """The code fixes or narrows a size that was marked as free to change."""
+
+
 class OutOfMemoryError(Error, RuntimeError, MemoryError):
     """A call needs more memory than can be allocated."""
 

@@ -198,7 +198,6 @@ REFUSED = {
     "x * 1j": "complex",
     "x[m]": "mask",
     "W[k]": "ordinary NumPy array",
-    "float(x.sum())": "float()",
     "t = np.zeros(4); t += x[0, 0]; t": "that NumPy made",
     "t = np.zeros(4); v = x + t; t[0] = 1; v + t": "ordinary NumPy array",
 }

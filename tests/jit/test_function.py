@@ -78,7 +78,7 @@ def test_calls_beyond_max_programs_run_uncompiled_with_one_warning():
 
 
 def test_traces_are_capped_even_when_they_share_a_program():
-    fast = anyshape.compile(lambda x: x + 1 if int(x.shape[0]) else x, max_programs=1)
+    fast = anyshape.compile(lambda x: x + 1 if range(len(x)) else x, max_programs=1)
     with pytest.warns(RuntimeWarning, match="traced 4 times.*guard"):
         for length in range(1, 7):
             assert_close(fast(torch.zeros(length)), torch.ones(length))

@@ -11,7 +11,7 @@ import numpy as np
 from anyshape.dispatch.parts import CODES, Argument, Type, name_of_code
 from anyshape.dispatch.schema import Schema
 from anyshape.errors import ArgumentError, SchemaError
-from anyshape.shapes import Expr, SymInt, simplify, specialise
+from anyshape.shapes import Expr, Real, SymFloat, SymInt, simplify, specialise, to_user, to_user_float
 
 Converter: TypeAlias = Callable[[Any], Any]
 
@@ -37,12 +37,13 @@ def _size(value: Any) -> Any:
 def scalar(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         return bool(value)
+    if isinstance(value, SymFloat | Real):
+        return to_user_float(value.bits)
     return float(value) if isinstance(value, float | np.floating) else _size(value)
 
 
 def _float(value: Any) -> float:
-    value = scalar(value)
-    return float(specialise(value) if isinstance(value, Expr) else value)
+    return (to_user(value) if isinstance(value := scalar(value), Expr) else value) * 1.0
 
 
 def instance_of(*kinds: type) -> Converter:

@@ -10,7 +10,6 @@ from anyshape.errors import UnsupportedError
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.exchange import adopt_array, dense_array
-from anyshape.shapes import Size, SymInt, to_user
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.modes import is_grad_enabled
 
@@ -71,9 +70,3 @@ class NativeFrontend(Frontend):
 
     def traced_tensor(self, value: object) -> Tensor | None:
         return value if isinstance(value, Tensor) and value._traced is not None else None
-
-    def traced_size(self, value: object) -> Size | None:
-        return value.size if isinstance(value, SymInt) else None
-
-    def size_proxy(self, size: Size) -> int | SymInt:
-        return to_user(size)

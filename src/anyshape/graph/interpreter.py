@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from anyshape.errors import ShapeError
-from anyshape.graph.ir import Graph, Node, Value
+from anyshape.graph.ir import Graph, Node, Value, map_values
 from anyshape.ops.opaque import tensors_returned
-from anyshape.shapes import Expr, Symbol, evaluate
+from anyshape.shapes import Symbol, evaluate
+from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds
 from anyshape.tensor import Tensor
 
@@ -26,11 +26,5 @@ def interpret(graph: Graph, inputs: Sequence[Tensor], weights: Sequence[Tensor] 
 
 
 def call_node(node: Node, tensors: Mapping[Value, Tensor], sizes: Mapping[Symbol, int]) -> list[Tensor]:
-    def concrete(argument: Any) -> Any:
-        if isinstance(argument, tuple):
-            return tuple(map(concrete, argument))
-        if isinstance(argument, Expr):
-            return evaluate(argument, sizes)
-        return tensors[argument] if isinstance(argument, Value) else argument
-
-    return tensors_returned(node.primitive.operator.call_bound(concrete(node.args)))
+    args = map_values(map_sizes(node.args, lambda size: evaluate(size, sizes)), tensors.__getitem__)
+    return tensors_returned(node.primitive.operator.call_bound(args))

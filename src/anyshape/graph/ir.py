@@ -96,7 +96,7 @@ def argument_key(argument: Any, identify: Callable[[Value], Hashable]) -> Hashab
         return tuple(argument_key(item, identify) for item in argument)
     if isinstance(argument, Value):
         return Value, identify(argument)
-    return ("number", repr(argument)) if isinstance(argument, bool | float) else argument
+    return ("number", repr(argument)) if type(argument) in (bool, float) else argument
 
 
 def _values_in(argument: Any) -> Iterator[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 from anyshape import dispatch
@@ -16,7 +17,8 @@ from anyshape.graph.ir import Graph, Node, Value
 from anyshape.ops import PRIMITIVES, Primitive
 from anyshape.ops.opaque import Opaque, tensors_returned
 from anyshape.ops.writes import overwrite
-from anyshape.shapes import Expr, ShapeEnvironment
+from anyshape.shapes import Real, ShapeEnvironment, SymFloat
+from anyshape.shapes.arguments import map_sizes
 from anyshape.source import SourceLine, user_line
 from anyshape.tensor import DType, Tensor, TensorType
 
@@ -75,12 +77,7 @@ class Tracer:
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """Respells every size by what the whole trace learned."""
-
-        def respell(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return tuple(map(respell, item))
-            return self.environment.simplify(item) if isinstance(item, Expr) else item
-
+        respell = partial(map_sizes, replace=self.environment.simplify)
         graph = self.graph
         graph.outputs = [self.value_of(output) for output in outputs]
         graph.facts = tuple(self.environment.facts)
@@ -124,6 +121,8 @@ class Tracer:
     def _values(self, argument: Any) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(self._values, argument))
+        if isinstance(argument, SymFloat):
+            return Real(argument.bits)
         return self.value_of(argument) if isinstance(argument, Tensor) else argument
 
     def _alias_of(self, tensor: Tensor) -> Alias:

@@ -1,83 +1,94 @@
-"""Builtins that understand symbolic sizes, put in the globals of the user's code for the length of a trace.
+"""Versions of `len`, `int`, `math.sqrt` and the like that keep numbers symbolic, where Python's own would fix them.
 
-Python's own would fix a size (`len`, `min`, `max`) or give a wrong answer (`isinstance(size, int)`).
-These pass everything else through, so code that runs on another thread meanwhile is not affected.
+All pass ordinary values through.
 """
 
 from __future__ import annotations
 
-import builtins
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import reduce
+import math
+from collections.abc import Callable, Iterator
+from functools import partial, reduce, wraps
+from types import ModuleType
 from typing import Any
 
-from anyshape.jit.frontend import Frontend, frontends
-from anyshape.shapes import Size, maximum, minimum
+from anyshape.jit.frontend import frontends
+from anyshape.shapes import Symbolic, SymFloat
+from anyshape.shapes.floats import LIBRARY_FUNCTIONS
+from anyshape.shapes.numbers import extremum, is_infinite, library_function, to_user_bool
 
 
-def _as_size(value: object) -> tuple[Frontend, Size] | None:
-    sizes = ((frontend, frontend.traced_size(value)) for frontend in frontends())
-    return next(((frontend, size) for frontend, size in sizes if size is not None), None)
+def _is_traced(value: object) -> bool:
+    return any(frontend.traced_tensor(value) is not None for frontend in frontends())
 
 
 def _len(value: Any, /) -> Any:
-    is_traced = any(frontend.traced_tensor(value) is not None for frontend in frontends())
-    return value.shape[0] if is_traced and value.ndim else len(value)
+    return value.shape[0] if _is_traced(value) and value.ndim else len(value)
 
 
-def _isinstance(value: Any, kinds: Any, /) -> bool:
-    return isinstance(0 if _as_size(value) else value, kinds)
+def _type(value: Any, *rest: Any, **options: Any) -> type:
+    return value.builtin if isinstance(value, Symbolic) else type(value, *rest, **options)
 
 
-def _fits(value: object) -> bool:
-    return type(value) is int and value.bit_length() < 64
+def _conversion(kind: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:
+            return kind(*args, **kwargs)
+        number = args[0].item() if _is_traced(args[0]) else args[0]
+        return symbolic(number) if isinstance(number, Symbolic) else kind(number)
+
+    return convert
 
 
-def _extremum(builtin: Callable[..., Any], symbolic: Callable[[Size, Size], Size]) -> Callable[..., Any]:
+def _extremum(builtin: Callable[..., Any]) -> Callable[..., Any]:
     def choose(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Iterator):
+            args = (list(args[0]),)
         values = args[0] if len(args) == 1 else args
-        if not kwargs and isinstance(values, tuple | list):
-            found = [_as_size(value) for value in values]
-            if any(found) and all(pair or _fits(value) for pair, value in zip(found, values, strict=True)):
-                sizes = [pair[1] if pair else value for pair, value in zip(found, values, strict=True)]
-                return next(filter(None, found))[0].size_proxy(reduce(symbolic, sizes))
+        if not kwargs and isinstance(values, tuple | list) and any(isinstance(x, Symbolic) for x in values):
+            return reduce(partial(extremum, builtin is max), values)
         return builtin(*args, **kwargs)
 
     return choose
 
 
-_SHADOWS: dict[str, Callable[..., Any]] = {
-    "len": _len,
-    "isinstance": _isinstance,
-    "min": _extremum(builtins.min, minimum),
-    "max": _extremum(builtins.max, maximum),
+def _math_function(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    """`symbolic` gives None where it has no answer."""
+
+    @wraps(original := getattr(math, name))
+    def function(*args: Any) -> Any:
+        result = symbolic(*args) if any(isinstance(x, Symbolic) for x in args) else None
+        return original(*args) if result is None else result
+
+    return function
+
+
+def _log(x: Any, *base: Any) -> Any:
+    return _MATH["log"](x) / _MATH["log"](*base) if base else library_function("log", x)
+
+
+def _is_infinite(x: Any) -> Any:
+    return isinstance(x, SymFloat) and bool(to_user_bool(is_infinite(x.bits)))
+
+
+_SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
+    **{name: partial(library_function, name) for name in LIBRARY_FUNCTIONS},
+    "log": _log,
+    "fabs": lambda x: abs(x * 1.0),
+    "isnan": lambda x: bool(x != x),
+    "isinf": _is_infinite,
+    "isfinite": lambda x: bool(abs(x * 1.0) < math.inf),
 }
-_users: Counter[int] = Counter()
-_lock = threading.Lock()
+_MATH = {name: _math_function(name, symbolic) for name, symbolic in _SYMBOLIC_MATH.items()}
+_math_module = ModuleType("math")
+vars(_math_module).update(vars(math), **_MATH)
 
-
-def is_shadow(value: object) -> bool:
-    return any(value is shadow for shadow in _SHADOWS.values())
-
-
-@contextmanager
-def size_aware_builtins(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    namespaces = list(namespaces)
-    with _lock:
-        for namespace in namespaces:
-            _users[id(namespace)] += 1
-            for name, shadow in _SHADOWS.items():
-                namespace.setdefault(name, shadow)
-    try:
-        yield
-    finally:
-        with _lock:
-            for namespace in namespaces:
-                _users[id(namespace)] -= 1
-                if not _users[id(namespace)]:
-                    del _users[id(namespace)]
-                    for name in [name for name in _SHADOWS if namespace.get(name) is _SHADOWS[name]]:
-                        del namespace[name]
+REPLACEMENTS: dict[Any, Any] = {
+    len: _len,
+    min: _extremum(min),
+    max: _extremum(max),
+    int: _conversion(int, lambda number: math.trunc(number + 0)),
+    float: _conversion(float, lambda number: number * 1.0),
+    type: _type,
+    math: _math_module,
+    **{getattr(math, name): function for name, function in _MATH.items()},
+}

@@ -6,13 +6,14 @@ and give what it should hold as one more result. So they stay valid although the
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from anyshape.graph import Graph
 from anyshape.jit.frontend import frontend_of
 from anyshape.jit.places import Name, Place, Slot, Whole
-from anyshape.shapes import EntryCheck, Expr, Size, symbols_of
+from anyshape.shapes import Size, SizeCheck, symbols_of
+from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.conditions import comparisons_of
 
 _CARRIED = object()
@@ -67,12 +68,12 @@ def split_off_slots(places: list[Place], identities: set[Hashable]) -> tuple[lis
 
 
 def drop_unread_inputs(
-    graph: Graph, checks: Sequence[EntryCheck], sizes: Sequence[Size], order: list[int], first_carried: int
+    graph: Graph, checks: Sequence[SizeCheck], sizes: Sequence[Size], order: list[int], first_carried: int
 ) -> list[int]:
     """A slot that is only written then costs no second program. Gives what is left of the inputs' `order`."""
     operands = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
     conditions = [part.difference for check in checks for part in comparisons_of(check.condition)]
-    symbols = symbols_of(*sizes, *conditions, *_sizes_in(tuple(node.args for node in graph.nodes)))
+    symbols = symbols_of(*sizes, *conditions, *sizes_in(tuple(node.args for node in graph.nodes)))
     own = iter(graph.symbols)
     inputs = [(at, value, [next(own) for _ in value.sizes]) for at, value in zip(order, graph.inputs, strict=True)]
     kept = [
@@ -83,14 +84,6 @@ def drop_unread_inputs(
     graph.inputs = [value for _, value, _ in kept]
     graph.symbols = tuple(axis for _, _, axes in kept for axis in axes)
     return [at for at, _, _ in kept]
-
-
-def _sizes_in(argument: Any) -> Iterator[Expr]:
-    if isinstance(argument, Expr):
-        yield argument
-    elif isinstance(argument, tuple):
-        for item in argument:
-            yield from _sizes_in(item)
 
 
 def _can_be_carried(value: object) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 
 from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
-from anyshape.shapes import Size
 from anyshape.tensor import Tensor
 
 
@@ -39,13 +38,6 @@ class Frontend(Exchange):
     def traced_tensor(self, value: object) -> Tensor | None:
         """The tensor behind one of this front end's proxies."""
         return None
-
-    def traced_size(self, value: object) -> Size | None:
-        return None
-
-    def size_proxy(self, size: Size) -> Any:
-        """The opposite of `traced_size`."""
-        raise NotImplementedError
 
     def finisher(
         self, proxies: Sequence[Any], weights: Sequence[Any]

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
+from anyshape.jit.redirection import original_code
+
 ABSENT = object()
 
 
@@ -133,6 +135,8 @@ def _same_contents(new: Sequence[Any], old: Sequence[Any]) -> bool:
 def _are_interchangeable(new: Any, old: Any) -> bool:
     if new is old or type(new) is not type(old):
         return new is old
+    if type(new) is types.CodeType:
+        return original_code(new) is original_code(old)
     if type(new) is tuple:
         return _same_contents(new, old)
     return type(new) in (int, float, str, bytes) and repr(new) == repr(old)

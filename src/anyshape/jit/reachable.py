@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from anyshape.containers import slot_names
-from anyshape.jit.builtins import is_shadow
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute, Census, Name, Place, Whole
+from anyshape.jit.redirection import code_objects
 from anyshape.tensor import Array
 
 # Their own globals and classes are taken not to change. Their instances, such as modules, are still looked into.
@@ -44,7 +44,7 @@ class Reachable:
         self.places: list[Place] = []
         self.arrays: list[Array] = []
         self.frontends: dict[Frontend, None] = {}  # Those of the tensors found.
-        self.user_globals: dict[int, dict[str, Any]] = {}
+        self.user_functions: list[types.FunctionType] = []
         self.paths: dict[int, str] = {}  # Of every object found, by id.
         self._found: list[object] = []  # Keeps those ids taken.
         self._names: set[tuple[int, str]] = set()
@@ -70,9 +70,7 @@ class Reachable:
         for name in sorted(names):
             if (id(owner), name) not in self._names:
                 self._names.add((id(owner), name))
-                place = Name(owner, name)
-                if not is_shadow(place.contents[0]):  # Another thread is tracing.
-                    self._add(place, name)
+                self._add(Name(owner, name), name)
 
     def _add_mapping(
         self, mapping: dict[Any, Any], path: str, is_attribute: bool, has_fixed_keys: bool = False
@@ -121,7 +119,7 @@ class Reachable:
             elif callable(place.contents[0]):  # A decorator may hold the user's function.
                 self._reach(place.contents[0], name, False)
         if not is_library:
-            self.user_globals[id(function.__globals__)] = function.__globals__
+            self.user_functions.append(function)
             names = set(_names_in(function.__code__))
             self._mentioned |= names
             self._add_names(function.__globals__, names & function.__globals__.keys())
@@ -181,21 +179,14 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
 }
 
 
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
-
-
 def _names_in(code: types.CodeType) -> Iterator[str]:
     """Strings count, since `getattr` may be given one."""
-    for inner in _code_objects(code):
+    for inner in code_objects(code):
         yield from inner.co_names
         yield from (constant for constant in inner.co_consts if isinstance(constant, str) and constant.isidentifier())
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def _globals_assigned_in(code: types.CodeType) -> frozenset[str]:
-    instructions = (step for inner in _code_objects(code) for step in dis.get_instructions(inner))
+    instructions = (step for inner in code_objects(code) for step in dis.get_instructions(inner))
     return frozenset(step.argval for step in instructions if step.opname == "STORE_GLOBAL")

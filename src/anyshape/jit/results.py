@@ -11,7 +11,8 @@ from anyshape.containers import assembler, is_container, parts_of
 from anyshape.errors import UnsupportedError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute
-from anyshape.shapes import Size, Symbol, evaluate
+from anyshape.shapes import Size, Symbol, Symbolic
+from anyshape.shapes.arguments import sizes_in
 from anyshape.tensor import Tensor
 
 
@@ -83,11 +84,7 @@ class RecipeWriter:
                 if output == len(self.outputs):
                     self.outputs.append(Output(frontend, value, tensor))
                 return lambda call: call.outputs[output]
-            if (size := frontend.traced_size(value)) is not None:
-                self.sizes.append(size)
-                return _size_recipe(size)
+        if isinstance(value, Symbolic):
+            self.sizes += sizes_in(value.expression)
+            return lambda call: value.value_at(call.sizes())
         return None
-
-
-def _size_recipe(size: Size) -> Recipe:
-    return lambda call: evaluate(size, call.sizes())

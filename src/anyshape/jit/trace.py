@@ -9,13 +9,13 @@ from anyshape.jit.places import Place
 from anyshape.jit.results import Call
 from anyshape.jit.tracing import Recording
 from anyshape.runtime import Entry, Program
-from anyshape.shapes import EntryCheck
+from anyshape.shapes import SizeCheck
 
 
 class Miss:
     """Why a call was turned away. Most are never reported, so a guard is put into words only then."""
 
-    def __init__(self, reason: str | EntryCheck) -> None:
+    def __init__(self, reason: str | SizeCheck) -> None:
         self._reason = reason
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ class Trace:
             sizes += dense.shape
             addresses.append(frontend.address(dense))
         blocks = self.entry.call(sizes + addresses)
-        if isinstance(blocks, EntryCheck):
+        if isinstance(blocks, SizeCheck):
             return Miss(blocks)
         outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=True)]
         for finish in self._finishers:

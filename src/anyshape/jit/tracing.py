@@ -10,21 +10,21 @@ from typing import Any
 from anyshape.errors import UnsupportedError
 from anyshape.graph import Graph, Tracer
 from anyshape.jit.arguments import Arguments
-from anyshape.jit.builtins import size_aware_builtins
 from anyshape.jit.carried import drop_unread_inputs, rebound_slots, split_off_slots
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute, Place, Slot, Whole
 from anyshape.jit.reachable import Reachable
+from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.results import Output, Recipe, RecipeWriter
 from anyshape.jit.snapshot import Snapshot
 from anyshape.runtime import Weight
-from anyshape.shapes import EntryCheck
+from anyshape.shapes import SizeCheck
 
 
 @dataclass
 class Recording:
     graph: Graph
-    checks: list[EntryCheck]
+    checks: list[SizeCheck]
     weights: list[Weight]
     input_order: list[int]  # Where each of the graph's inputs is among the call's tensors.
     outputs: list[Output]
@@ -60,7 +60,7 @@ def record(
             for slot, proxy in zip(carried, carried_proxies, strict=True):
                 slot.write([proxy])
             copies = Reachable([*args, *kwargs.values()])
-            with size_aware_builtins(state.user_globals.values()):
+            with size_aware_builtins(state.user_functions):
                 result = function(*args, **kwargs)
             _refuse_changed_arguments(copies, state)
             changed = [place for place in places if place.has_changed()]

@@ -18,7 +18,7 @@ from anyshape.kernel.scalar import (
     Reduce,
     Scalar,
 )
-from anyshape.shapes import Expr, Size, Symbol, eq, le, lies_below, lt, ne
+from anyshape.shapes import Expr, Real, Size, Symbol, eq, le, lies_below, lt, ne
 from anyshape.shapes.bounds import bounds
 from anyshape.tensor import DType, convert_array
 
@@ -30,6 +30,8 @@ def constant(value: Any, dtype: DType) -> Scalar:
     """A number or a size, converted to `dtype`."""
     if isinstance(value, Expr):
         return cast(intern(IndexValue, value), dtype)
+    if isinstance(value, Real):
+        return cast(bitcast(index_value(value.bits), DType.float64), dtype)
     exact = convert_array(value, dtype).item()
     return intern(Constant, dtype, repr(float(exact) if dtype.is_floating_point else int(exact)))
 
@@ -52,6 +54,11 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
     if isinstance(value, Constant):
         return constant(value.value, dtype)
     return intern(Apply, "cast", dtype, value)
+
+
+def bitcast(value: Scalar, dtype: DType) -> Scalar:
+    """The same bits: between float32 and int32, or float64 and int64."""
+    return intern(Apply, "bitcast", dtype, value)
 
 
 def apply(function: str, *operands: Scalar) -> Scalar:

@@ -68,6 +68,6 @@ class Rewriter:
         if isinstance(scalar, Branch):
             return build.branch(*operands)
         assert isinstance(scalar, Apply)
-        if scalar.function == "cast":
-            return build.cast(operands[0], scalar.dtype)
+        if scalar.function in ("cast", "bitcast"):
+            return (build.cast if scalar.function == "cast" else build.bitcast)(operands[0], scalar.dtype)
         return build.select(*operands) if scalar.function == "select" else build.apply(scalar.function, *operands)

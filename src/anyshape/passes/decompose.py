@@ -5,7 +5,7 @@ from __future__ import annotations
 from anyshape.graph import Graph, Tracer, map_values
 from anyshape.ops import Pattern
 from anyshape.passes.rebuild import Rebuilder
-from anyshape.shapes import ShapeEnvironment
+from anyshape.shapes import Real, ShapeEnvironment, to_user_float
 
 
 def decompose(graph: Graph) -> Graph:
@@ -16,5 +16,6 @@ def decompose(graph: Graph) -> Graph:
         for node in rebuilder:
             if node.primitive.pattern is Pattern.DECOMPOSED:
                 tracer.line = node.at
-                rebuilder.replace(tracer.value_of(node.primitive.decompose(*map_values(node.args, tracer.tensor_of))))
+                args = (to_user_float(x.bits) if isinstance(x, Real) else x for x in node.args)
+                rebuilder.replace(tracer.value_of(node.primitive.decompose(*map_values(tuple(args), tracer.tensor_of))))
     return rebuilder.graph

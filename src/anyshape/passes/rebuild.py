@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.ops import PRIMITIVES, Pattern, Primitive
-from anyshape.shapes import Expr
+from anyshape.shapes.arguments import is_symbolic
 from anyshape.source import SourceLine
 from anyshape.tensor import TensorType
 
@@ -58,7 +58,7 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
         if (
             is_pure
             and fixed.issuperset(node.operands)
-            and not _mentions_size((node.args, *(r.sizes for r in node.results)))
+            and not is_symbolic((node.args, *(r.sizes for r in node.results)))
         ):
             nodes.append(node)
             fixed.update(node.results)
@@ -68,7 +68,3 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
 def values_fixed_by_weights(graph: Graph) -> set[Value]:
     results = {result for node in nodes_fixed_by_weights(graph) for result in node.results}
     return results | (set(graph.weights) - graph.volatile)
-
-
-def _mentions_size(argument: Any) -> bool:
-    return any(map(_mentions_size, argument)) if isinstance(argument, tuple) else isinstance(argument, Expr)

@@ -11,7 +11,7 @@ from anyshape.ops import Pattern
 from anyshape.ops.creation import Full
 from anyshape.ops.views import Expand, Permute, Reshape, StrictReshape, Stride
 from anyshape.passes.rebuild import Rebuilder
-from anyshape.shapes import Expr
+from anyshape.shapes.arguments import is_symbolic
 from anyshape.tensor import convert_array
 
 
@@ -32,7 +32,7 @@ def fold_constants(node: Node, rebuilder: Rebuilder) -> Value | None:
         return None
     if node.primitive.pattern is Pattern.VIEW:
         fill = fills[node.args[0]]
-    elif node.primitive.pattern is Pattern.POINTWISE and not any(isinstance(a, Expr) for a in node.args):
+    elif node.primitive.pattern is Pattern.POINTWISE and not is_symbolic(node.args):
         # One element stands for all, at a rank that keeps its standing in dtype promotion.
         samples = map_values(node.args, lambda x: convert_array(fills[x], x.dtype).reshape([1] * len(x.sizes)))
         with np.errstate(all="ignore"):
@@ -69,6 +69,6 @@ def drop_idle_view(node: Node, rebuilder: Rebuilder) -> Value | None:
 
 
 def _fill_of(value: Value) -> Any:
-    if value.node and isinstance(value.node.primitive, Full) and not isinstance(value.node.args[1], Expr):
+    if value.node and isinstance(value.node.primitive, Full) and not is_symbolic(value.node.args[1]):
         return value.node.args[1]
     return None

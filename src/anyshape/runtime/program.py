@@ -12,7 +12,7 @@ from anyshape.graph import Graph
 from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.weights import Prepared, Weight
-from anyshape.shapes import EntryCheck
+from anyshape.shapes import SizeCheck
 
 
 class Program:
@@ -61,7 +61,7 @@ class WeightsReplaced(Exception):
 
 
 class Entry:
-    def __init__(self, program: Program, checks: Sequence[EntryCheck], weights: Sequence[Weight]) -> None:
+    def __init__(self, program: Program, checks: Sequence[SizeCheck], weights: Sequence[Weight]) -> None:
         self.program = program
         self.checks = checks
         self._main = program._main
@@ -69,7 +69,7 @@ class Entry:
         identities = tuple(id(weight.tensor) for weight in weights)
         self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
 
-    def call(self, inputs: Sequence[int]) -> Sequence[int] | EntryCheck:
+    def call(self, inputs: Sequence[int]) -> Sequence[int] | SizeCheck:
         """Takes the inputs' sizes, then their addresses. Gives the outputs' blocks, or the guard that failed."""
         prepared = self._binding.current()
         if prepared is None:

@@ -10,6 +10,7 @@ from anyshape.interning import intern
 from anyshape.shapes.bounds import is_nonnegative, lies_below
 from anyshape.shapes.expr import (
     Atom,
+    Call,
     Extremum,
     FloorDiv,
     Size,
@@ -20,6 +21,7 @@ from anyshape.shapes.expr import (
     split_linear,
     terms_of,
 )
+from anyshape.shapes.floats import call
 from anyshape.shapes.polynomial_division import divide, without
 
 _LARGEST_COEFFICIENT = 1 << 62  # Generated code computes in 64 bits.
@@ -54,6 +56,11 @@ def maximum(left: Size, right: Size) -> Size:
     return _extremum(True, left, right)
 
 
+def is_negative(size: Size) -> Size:
+    """1 or 0, for choosing between sizes with no guard."""
+    return minimum(maximum(size * -1, 0), 1)
+
+
 def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     return rewrite(size, lambda atom: replacements.get(atom, atom)) if replacements else size
 
@@ -69,6 +76,8 @@ def rewrite(size: Size, replace: Callable[[Atom], Size]) -> Size:
             return replace(atom)
         if isinstance(atom, Extremum):
             return map_factors(_extremum(atom.is_max, *operands), replace)
+        if isinstance(atom, Call):
+            return map_factors(call(atom.function, *operands), replace)
         # A divisor can become zero only in code that never runs, such as the body of an empty loop.
         return map_factors(floor_div(*operands), replace) if operands[1] != 0 else 0
 
@@ -102,8 +111,8 @@ def _symbolic_floor_div(numerator: Size, divisor: Size) -> Size:
 
 def make_divisor_positive(numerator: Size, divisor: Size) -> Size | None:
     """a // -d == -a // d"""
-    is_negative = not is_nonnegative(divisor) and is_nonnegative(divisor * -1)
-    return floor_div(numerator * -1, divisor * -1) if is_negative else None
+    is_below_zero = not is_nonnegative(divisor) and is_nonnegative(divisor * -1)
+    return floor_div(numerator * -1, divisor * -1) if is_below_zero else None
 
 
 def vanish_below_divisor(numerator: Size, divisor: Size) -> Size | None:

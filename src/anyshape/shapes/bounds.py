@@ -6,7 +6,7 @@ import math
 from functools import lru_cache
 from typing import TypeAlias
 
-from anyshape.shapes.expr import Atom, Expr, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear
 from anyshape.shapes.polynomial_division import divide
 
 Range: TypeAlias = tuple[float, float]
@@ -109,6 +109,8 @@ def _interval(size: Size, narrowed: Narrowed) -> Range:
 def _atom_range(atom: Atom, narrowed: Narrowed) -> Range:
     if isinstance(atom, Symbol):
         return dict(narrowed).get(atom, (atom.low, atom.high))
+    if isinstance(atom, Call):
+        return atom.ends
     (low, high), (other_low, other_high) = (bounds(operand, narrowed) for operand in atom.operands)
     if isinstance(atom, Extremum):
         pick = max if atom.is_max else min

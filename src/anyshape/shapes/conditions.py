@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from anyshape.shapes.bounds import Narrowed, bounds
-from anyshape.shapes.expr import Expr, Size, Symbol, evaluate, from_terms
+from anyshape.shapes.expr import Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of
 
 Relation: TypeAlias = Literal["==", "!=", ">="]
 _TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
@@ -28,6 +28,8 @@ class Comparison(_Undecided):
     relation: Relation
 
     def __str__(self) -> str:
+        if isinstance(test := self.difference, Call) and test.ends == (0, 1) and self.relation != ">=":
+            return f"not {test}" if self.relation == "==" else str(test)
         left = from_terms(term for term in self.difference.terms if term[1] > 0)
         right = left - self.difference
         if isinstance(left, int):
@@ -121,6 +123,10 @@ def comparisons_of(condition: Condition) -> Iterator[Comparison]:
             yield from comparisons_of(part)
     elif isinstance(condition, Comparison):
         yield condition
+
+
+def symbols_in(condition: Condition) -> frozenset[Symbol]:
+    return symbols_of(*(comparison.difference for comparison in comparisons_of(condition)))
 
 
 def holds(condition: Condition, values: Mapping[Symbol, int]) -> bool:

@@ -1,78 +1,66 @@
 """What one trace knows about its sizes, and the four ways to ask about them.
 
-| Question  | Answers from the example | If a later call disagrees | The graph may rely on it |
-|-----------|--------------------------|---------------------------|--------------------------|
-| `known`   | never                    | cannot happen             | yes                      |
-| `guard`   | yes                      | another trace             | no                       |
-| `assume`  | yes                      | another trace             | yes                      |
-| `require` | yes                      | an error                  | yes                      |
+| Question  | With an example | With none (unbacked)  | If a later call disagrees | The graph may rely on it |
+|-----------|-----------------|-----------------------|---------------------------|--------------------------|
+| `known`   | ignores it      | false, unless proved  | cannot happen             | yes                      |
+| `guard`   | follows it      | an error              | another trace             | no                       |
+| `assume`  | follows it      | false, unless proved  | another trace             | yes                      |
+| `require` | follows it      | true, and tested      | an error                  | yes                      |
 
 A guard teaches the environment nothing, so two traces that differ only in their guards can share a program.
+Nothing here can see a hint.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
-from anyshape.errors import Error, ShapeError, UnsupportedError
-from anyshape.shapes.conditions import Condition, comparisons_of, eq, holds, negate
-from anyshape.shapes.expr import Expr, Size, Symbol, evaluate, symbol, symbols_of
+from anyshape.errors import DataDependentError, Error, ShapeError, UnsupportedError
+from anyshape.shapes.bounds import Range
+from anyshape.shapes.checks import Checkpoint, Complaint, SizeCheck
+from anyshape.shapes.conditions import Condition, eq, holds, negate, symbols_in
+from anyshape.shapes.expr import Size, Symbol, evaluate, symbol, symbols_of
 from anyshape.shapes.knowledge import Knowledge
-from anyshape.source import SourceLine, user_line
-
-
-@dataclass(frozen=True)
-class Complaint:
-    """An error whose message waits for the sizes of the call that fails."""
-
-    error: type[Error]
-    template: str
-    details: tuple[Any, ...]
-    at: SourceLine | None = None
-
-    def to_error(self, values: Mapping[Symbol, int], **named: object) -> Error:
-        involved: set[Symbol] = set()
-
-        def concrete(detail: Any) -> Any:
-            if isinstance(detail, tuple | list):
-                return [concrete(item) for item in detail]
-            if isinstance(detail, Expr) and detail.symbols <= values.keys():
-                involved.update(detail.symbols)
-                return evaluate(detail, values)
-            return detail
-
-        cause = self.template.format(*map(concrete, self.details), **named)
-        sizes = ", ".join(f"{size} is {value}" for size, value in values.items() if size in involved)
-        return self.error(cause, at=self.at, because=[sizes] if sizes else [])
-
-
-@dataclass(frozen=True)
-class EntryCheck:
-    """A condition that every call must meet. With a complaint, failing it is an error and not a miss."""
-
-    condition: Condition
-    at: SourceLine | None
-    complaint: Complaint | None = None
+from anyshape.source import user_line
 
 
 class ShapeEnvironment:
     def __init__(self) -> None:
         self.examples: dict[Symbol, int] = {}
+        self.origins: dict[Symbol, str] = {}  # What each symbol that has no example stands for.
+        self.facts: list[Condition] = []  # Those that are tested at entry.
+        self._checkpoints = [Checkpoint()]
         # In the order they were met: each is meaningful only where all before it hold.
-        self.checks: list[EntryCheck] = []
-        self.facts: list[Condition] = []
+        self.checks = self._checkpoints[0].checks
+        self._stages: dict[Symbol, int] = {}
+        self._last_guarded_stage = 0
         self._guarded: set[Condition] = set()
-        self._knowledge = Knowledge(self.examples)
+        self._knowledge = Knowledge(self._stages)
 
     def new_size(self, name: str, example: int) -> Symbol:
-        while symbol(name) in self.examples:
-            name += "'"
-        self.examples[symbol(name)] = example
-        return symbol(name)
+        return self.new_symbol(symbol(name), example)
+
+    def new_symbol(self, wanted: Symbol, example: int | str, checkpoint: Checkpoint | None = None) -> Symbol:
+        """`wanted`, renamed if it must be. For an unbacked one, give what it stands for in place of an example."""
+        taken = {size.text for size in self._stages}
+        names = itertools.chain([wanted.text], (f"{wanted}_{number}" for number in itertools.count(2)))
+        new = symbol(next(name for name in names if name not in taken), wanted.low, wanted.high, wanted.is_float)
+        checkpoint = checkpoint or self._checkpoints[0]
+        checkpoint.symbols.append(new)
+        self._stages[new] = self._checkpoints.index(checkpoint)
+        if isinstance(example, str):
+            self.origins[new] = example
+        else:
+            self.examples[new] = example
+        return new
+
+    def new_checkpoint(self) -> Checkpoint:
+        self._checkpoints.append(Checkpoint())
+        return self._checkpoints[-1]
 
     def simplify(self, size: Size) -> Size:
         return self._knowledge.simplify(size)
@@ -81,41 +69,78 @@ class ShapeEnvironment:
         """The condition in the light of the facts."""
         return self._knowledge.reduce(condition)
 
+    def range_of(self, size: Size) -> Range:
+        return self._knowledge.range_of(size)
+
+    def is_backed(self, symbols: frozenset[Symbol]) -> bool:
+        if not symbols <= self._stages.keys():
+            raise _escaped()
+        return symbols <= self.examples.keys()
+
     def guard(self, condition: Condition) -> bool:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
-        outcome = self._example_meets(condition)
+        if not self.is_backed(symbols_in(condition)):
+            fix = f"choose between values with where(); if it always holds, call anyshape.check({condition}) first"
+            raise self._data_dependent(f"cannot decide whether {condition}", symbols_in(condition), fix)
+        outcome = holds(condition, self.examples)
         taken = condition if outcome else negate(condition)
         if taken not in self._guarded:
             self._guarded.add(taken)
-            self.checks.append(EntryCheck(taken, user_line()))
+            self._add_check(taken, None)
         return outcome
 
     def assume(self, condition: Condition, complaint: Complaint | None = None) -> bool:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
-        if not self._example_meets(condition):
+        if not self._may_hold(condition, complaint):
             return False
-        self.checks.append(EntryCheck(condition, user_line(), complaint))
-        self.facts.append(condition)
-        self._knowledge.learn(condition)
+        if not self._add_check(condition, complaint):
+            self.facts.append(condition)
+        for consequence in self._knowledge.learn(condition):
+            self.assume(consequence, complaint)
         return True
 
+    def expect(self, condition: Condition, complaint: Complaint) -> bool:
+        """For what is nearly always so: a guard if the example meets it, and a requirement if there is no example."""
+        condition = self.reduce(condition)
+        if isinstance(condition, bool):
+            return condition
+        if not self.is_backed(symbols_in(condition)):
+            return self.assume(condition, complaint)
+        return holds(condition, self.examples) and self.guard(condition)
+
+    def take_as_given(self, condition: Condition) -> None:
+        """Something that holds by the way in which a symbol gets its value, and so needs no test."""
+        self._knowledge.learn(condition)
+
     def specialise(self, size: Size) -> int:
-        self._check_is_ours(size)
+        size = self.simplify(size)
+        if not self.is_backed(symbols_of(size)):
+            fix = "use it only in arithmetic, sizes, slices and operators, or move this step out of the compiled code"
+            raise self._data_dependent(f"Python needs the value of {size}", symbols_of(size), fix)
         value = evaluate(size, self.examples)
         self.guard(eq(size, value))
         return value
 
-    def _example_meets(self, condition: Condition) -> bool:
-        self._check_is_ours(*(comparison.difference for comparison in comparisons_of(condition)))
-        return holds(condition, self.examples)
+    def _may_hold(self, condition: Condition, complaint: Complaint | None) -> bool:
+        return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else complaint is not None
 
-    def _check_is_ours(self, *sizes: Size) -> None:
-        if not symbols_of(*sizes) <= self.examples.keys():
-            raise _escaped()
+    def _add_check(self, condition: Condition, complaint: Complaint | None) -> int:
+        """Where the last of its symbols gets its value. Returns that stage."""
+        stage = self._knowledge.stage_of(symbols_in(condition))
+        if stage < self._last_guarded_stage:
+            complaint = None  # A guard that is tested later may yet say that the code which requires this never runs.
+        elif complaint is None:
+            self._last_guarded_stage = stage
+        self._checkpoints[stage].checks.append(SizeCheck(condition, user_line(), complaint))
+        return stage
+
+    def _data_dependent(self, cause: str, symbols: frozenset[Symbol], fix: str) -> Error:
+        because = [f"{size} is {origin}" for size, origin in self.origins.items() if size in symbols]
+        return DataDependentError(f"{cause}, which is not known until the program runs", because=because, fix=fix)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -160,6 +185,13 @@ def guard(condition: Condition) -> bool:
     return condition if isinstance(condition, bool) else current_environment().guard(condition)
 
 
+def can_guard(condition: Condition) -> bool:
+    if isinstance(condition, bool):
+        return True
+    environment = current_environment()
+    return environment.is_backed(symbols_in(environment.reduce(condition)))
+
+
 def assume(condition: Condition) -> bool:
     """Rely on the condition if the example meets it. False records nothing, and promises nothing."""
     return condition if isinstance(condition, bool) else current_environment().assume(condition)
@@ -167,7 +199,7 @@ def assume(condition: Condition) -> bool:
 
 def decide(condition: Condition) -> bool:
     """Rely on the condition or on its opposite, whichever the example meets."""
-    return assume(condition) or not assume(negate(condition))
+    return assume(condition) or (not assume(negate(condition)) and guard(condition))
 
 
 def specialise(size: Size) -> int:
@@ -178,7 +210,7 @@ def require(condition: Condition, template: str, *details: Any, error: type[Erro
     """Raise where eager would. `template.format(*details)` is the message; sizes in it show their values."""
     if condition is True:
         return
-    complaint = Complaint(error, template, details, user_line())
+    complaint = Complaint(error, template, details, user_line(), symbols_in(condition))
     environment = _current.get() if condition is False else current_environment()
     if environment is None:
         raise complaint.to_error({})

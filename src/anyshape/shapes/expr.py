@@ -90,15 +90,18 @@ class Atom(Expr):
     def __repr__(self) -> str:
         return self.text
 
+    def compute(self, *operands: int) -> int:
+        raise NotImplementedError
+
 
 class Symbol(Atom):
-    """An unknown in `[low, high]`. A loop index also lies below its `extent`, which may be symbolic."""
+    """An unknown in `[low, high]`, or the bits of a float. A loop index also lies below its `extent`."""
 
-    __slots__ = ("extent", "high", "low")
+    __slots__ = ("extent", "high", "is_float", "low")
 
-    def __init__(self, name: str, low: float, high: float, extent: Size | None) -> None:
+    def __init__(self, name: str, low: float, high: float, extent: Size | None, is_float: bool = False) -> None:
         super().__init__(name)
-        self.low, self.high, self.extent = low, high, extent
+        self.low, self.high, self.extent, self.is_float = low, high, extent, is_float
         self.symbols = frozenset({self})
         self.depth = 0 if extent is None else _depth_above(extent)
 
@@ -111,6 +114,9 @@ class FloorDiv(Atom):
     def __init__(self, numerator: Size, divisor: Size) -> None:
         super().__init__(f"{_grouped(numerator)}//{_grouped(divisor)}", numerator, divisor)
 
+    def compute(self, *operands: int) -> int:
+        return operator.floordiv(*operands)
+
 
 class Extremum(Atom):
     __slots__ = ("is_max",)
@@ -119,11 +125,33 @@ class Extremum(Atom):
         super().__init__(f"{'max' if is_max else 'min'}({left}, {right})", left, right)
         self.is_max = is_max
 
+    def compute(self, *operands: int) -> int:
+        return max(operands) if self.is_max else min(operands)
 
-def symbol(name: str, low: float = 0, high: float = math.inf) -> Symbol:
+
+class Call(Atom):
+    """One of the functions in `floats`. The algebra knows nothing of it but the `ends` of its range."""
+
+    __slots__ = ("_compute", "ends", "function")
+
+    def __init__(
+        self, text: str, function: str, compute: Callable[..., int], ends: tuple[float, float], *operands: Size
+    ) -> None:
+        super().__init__(text, *operands)
+        self.function, self._compute, self.ends = function, compute, ends
+
+    def compute(self, *operands: int) -> int:
+        return self._compute(*operands)
+
+
+def symbol(name: str, low: float = 0, high: float = math.inf, is_float: bool = False) -> Symbol:
     # Finite ends are ints, since bounds that were summed as floats would be rounded.
     low, high = low if low == -math.inf else math.ceil(low), high if high == math.inf else math.floor(high)
-    return intern(Symbol, name, low, high, None)
+    return intern(Symbol, name, low, high, None, is_float)
+
+
+def float_symbol(name: str) -> Symbol:
+    return symbol(name, -math.inf, math.inf, is_float=True)
 
 
 def loop_index(name: str, extent: Size) -> Symbol:
@@ -238,11 +266,7 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
         return sum(c * math.prod(found[atom] for atom in monomial) for monomial, c in terms_of(part))
 
     for atom in innermost_first(size):
-        if isinstance(atom, Symbol):
-            found[atom] = values[atom]
-        else:
-            apply = (max if atom.is_max else min) if isinstance(atom, Extremum) else operator.floordiv
-            found[atom] = apply(*map(value_of, atom.operands))
+        found[atom] = values[atom] if isinstance(atom, Symbol) else atom.compute(*map(value_of, atom.operands))
     return value_of(size)
 
 
@@ -252,4 +276,4 @@ def _depth_above(*sizes: Size) -> int:
 
 
 def _grouped(size: Size) -> str:
-    return str(size) if isinstance(size, int | Symbol | Extremum) else f"({size})"
+    return str(size) if isinstance(size, int | Symbol | Extremum | Call) else f"({size})"

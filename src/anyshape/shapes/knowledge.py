@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable, Mapping
 
 from anyshape.shapes.algebra import substitute
-from anyshape.shapes.bounds import Narrowed, lower_bound
+from anyshape.shapes.bounds import Narrowed, Range, bounds, lower_bound
 from anyshape.shapes.conditions import (
     Comparison,
     Condition,
@@ -19,15 +19,20 @@ from anyshape.shapes.conditions import (
     le,
     lt,
     negate,
+    symbols_in,
 )
 from anyshape.shapes.expr import Atom, Expr, Extremum, Size, Symbol, atoms_of, factors_of, split_linear
 
 
 class Knowledge:
-    """`symbols` is in order of age: an equality replaces a younger symbol by an older one."""
+    """`stages` is in order of age: an equality replaces a younger symbol by an older one.
 
-    def __init__(self, symbols: Collection[Symbol]) -> None:
-        self._symbols = symbols
+    A symbol's stage says when a program learns its value. A fact is tested at the last stage of its symbols, so what
+    it implies for earlier stages is not taken to hold: code of those stages runs before the test.
+    """
+
+    def __init__(self, stages: Mapping[Symbol, int]) -> None:
+        self._stages = stages
         self._replacements: dict[Atom, Size] = {}
         self._ranges: Narrowed = frozenset()
         # Spelled without the replaced atoms, as every question is.
@@ -46,18 +51,33 @@ class Knowledge:
             return condition
         return True if self._follows(condition) else False if self._follows(negate(condition)) else condition
 
-    def learn(self, condition: Condition) -> None:
+    def range_of(self, size: Size) -> Range:
+        return bounds(self.simplify(size), self._ranges)
+
+    def stage_of(self, symbols: Iterable[Symbol]) -> int:
+        return max(map(self._stages.__getitem__, symbols), default=0)
+
+    def learn(self, condition: Condition) -> list[Condition]:
+        """Returns the consequences for earlier stages."""
         pending = [condition]
+        premature: list[Condition] = []
         while pending:
-            fact = self.reduce(pending.pop())
-            if isinstance(fact, Comparison):
+            given = pending.pop()
+            fact = self.reduce(given)
+            if isinstance(fact, bool):
+                continue
+            if (stage := self.stage_of(symbols_in(fact))) < self.stage_of(symbols_in(given)):
+                premature.append(fact)
+            elif isinstance(fact, Comparison):
                 # One alternative fewer may leave a single one.
                 pending += self._take_back(lambda old: isinstance(old, Junction))
                 pending += self._learn_comparison(fact)
-            elif isinstance(fact, Junction) and fact.needs_all:
-                pending += reversed(fact.parts)
-            elif isinstance(fact, Junction):
+            elif fact.needs_all:
+                for part in reversed(fact.parts):
+                    (pending if self.stage_of(symbols_in(part)) == stage else premature).append(part)
+            else:
                 self._proved.append(fact)
+        return premature
 
     def _follows(self, condition: Condition) -> bool:
         if isinstance(condition, bool):
@@ -91,10 +111,13 @@ class Knowledge:
 
     def _solve(self, zero: Expr) -> tuple[Atom, Size] | None:
         """An atom and its value: the outermost compound one if possible, else the youngest symbol."""
-        ages: dict[Atom, int] = {size: age for age, size in enumerate(self._symbols)}
+        ages: dict[Atom, int] = {size: age for age, size in enumerate(self._stages)}
+        stage = self.stage_of(zero.symbols)
         for atom in sorted(factors_of(zero), key=lambda atom: (-atom.depth, -ages.get(atom, 0))):
             parts = split_linear(zero, atom)
             if parts is None or parts[0] not in (1, -1) or atom in atoms_of(parts[1]):
+                continue
+            if self.stage_of(atom.symbols) < stage:
                 continue
             value = parts[1] * parts[0] * -1
             # Otherwise the replacement would forget that a size is not negative.
@@ -110,7 +133,8 @@ class Knowledge:
         self._replacements[atom] = value
         self._replacements = {old: self.simplify(new) for old, new in self._replacements.items()}
         if isinstance(atom, Extremum):
-            again += [(le if atom.is_max else ge)(operand, value) for operand in atom.operands]
+            limits = ((le if atom.is_max else ge)(operand, value) for operand in atom.operands)
+            again += [limit for limit in limits if self.stage_of(symbols_in(limit)) == self.stage_of(atom.symbols)]
         return again
 
     def _take_back(self, is_stale: Callable[[Condition], bool]) -> list[Condition]:

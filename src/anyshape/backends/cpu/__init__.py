@@ -12,7 +12,7 @@ from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.cpu.target import Target, current_target
 from anyshape.backends.cpu.toolchain import Library, compile_module
 from anyshape.schedule import Schedule
-from anyshape.shapes import EntryCheck, Symbol
+from anyshape.shapes import SizeCheck, Symbol
 
 __all__ = ["NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target"]
 
@@ -38,5 +38,5 @@ def compile_schedule(schedule: Schedule, target: Target, call_python: int) -> Na
     return NativeFunction(module, "run", target, {"parallel": pool.parallel, "call_python": call_python})
 
 
-def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[EntryCheck]) -> NativeFunction:
+def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> NativeFunction:
     return NativeFunction(entry_module(symbols, checks), "entry", run.target, {"run": run.address}, run)

@@ -207,6 +207,8 @@ class Emitter(SizeEmitter):
             first, *rest = map(self.value, scalar.operands)
             if scalar.function == "cast":
                 return elements.cast(first, scalar.operands[0].dtype, scalar.dtype, self.target)
+            if scalar.function == "bitcast":
+                return first.cast("bitcast", elements.register_type(scalar.dtype))
             if scalar.function == "select":
                 return first.select(*rest)
             return elements.apply(scalar.function, scalar.operands[0].dtype, first, *rest)

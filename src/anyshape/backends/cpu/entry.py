@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from anyshape.backends.cpu import abi
 from anyshape.backends.cpu.ir import Function, Module, Pointer
 from anyshape.backends.cpu.sizes import SizeEmitter
-from anyshape.shapes import EntryCheck, Symbol
+from anyshape.shapes import SizeCheck, Symbol
 
 
-def entry_module(symbols: Sequence[Symbol], checks: Sequence[EntryCheck]) -> Module:
+def entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
     module = Module()
     function = Function(module, "entry", ["ptr"], "i64")
     frame = Pointer(function.parameters[0], "i64")

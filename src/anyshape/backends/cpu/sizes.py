@@ -9,9 +9,10 @@ from functools import reduce
 
 from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.ir import Function, Value
-from anyshape.shapes import Condition, Size, Symbol, is_nonnegative
+from anyshape.shapes import Condition, Size, Symbol, is_nonnegative, symbols_of
 from anyshape.shapes.conditions import Junction
-from anyshape.shapes.expr import Atom, Expr, Extremum
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum
+from anyshape.shapes.floats import FUNCTIONS
 from anyshape.tensor import DType
 
 _PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
@@ -70,6 +71,8 @@ class SizeEmitter:
         return reduce(self._add, terms)
 
     def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Call):
+            return self._fits(*atom.operands) if atom.function == "fits" else self._call(atom)
         left, right = map(self.size, atom.operands)
         if isinstance(atom, Extremum):
             return left.at_least(right) if atom.is_max else left.at_most(right)
@@ -80,6 +83,24 @@ class SizeEmitter:
         quotient = left.binary("sdiv", right) if is_safe else elements.apply("div", DType.int64, left, right)
         rest = left - quotient * right
         return quotient - (rest.differs(0) & (rest.binary("xor", right) < 0)).cast("zext", "i64")
+
+    def _fits(self, size: Size) -> Value:
+        checked = CheckedSizeEmitter(self.function, {symbol: self.size(symbol) for symbol in symbols_of(size)})
+        checked.size(size)
+        return (~checked.overflowed).cast("zext", "i64")
+
+    def _call(self, atom: Call) -> Value:
+        name, operands = atom.function, [self.size(operand) for operand in atom.operands]
+        if name == "float":
+            return operands[0].cast("sitofp", "double").cast("bitcast", "i64")
+        x, other = (operands[position].cast("bitcast", "double") for position in (0, -1))
+        if name in ("min", "max"):  # As Python's: the first, unless the second beats it.
+            result = x.at_most(other) if name == "min" else x.at_least(other)
+        else:
+            result = elements.apply(name, DType.float64, *[x, other][: len(operands)])
+        if FUNCTIONS[name].result is int:
+            return self.function.call("llvm.fptosi.sat.i64.f64", [result], "i64")
+        return result.cast("zext" if result.element == "i1" else "bitcast", "i64")
 
 
 class CheckedSizeEmitter(SizeEmitter):

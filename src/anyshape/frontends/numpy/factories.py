@@ -21,7 +21,8 @@ from anyshape.frontends.numpy.proxy import ArrayProxy, call
 from anyshape.frontends.numpy.table import Function, offer
 from anyshape.ops.creation import Iota
 from anyshape.ops.rules import require_valid_sizes
-from anyshape.shapes import SymInt, ceil_div, maximum
+from anyshape.shapes import Symbolic, ceil_div, maximum
+from anyshape.shapes.numbers import value_of
 from anyshape.tensor import Tensor
 
 
@@ -43,7 +44,7 @@ def _full_like(x: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = No
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
     if result_type(start, stop, step).kind != "i" or not step:
-        return np.arange(*(int(n) if isinstance(n, SymInt) else n for n in (start, stop, step)), dtype=dtype)
+        return np.arange(*map(value_of, (start, stop, step)), dtype=dtype)
     distance = (size_of(stop) - size_of(start)) * (1 if step > 0 else -1)
     steps = Iota.operator(maximum(ceil_div(distance, abs(int(step))), 0))
     return _as_array(steps * step + start, dtype)
@@ -80,7 +81,7 @@ offer(
 def _stand_in(name: str, original: Function) -> Function:
     @wraps(original)
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() and holds([*args, *kwargs.values()], ArrayProxy, SymInt):
+        if is_tracing() and holds([*args, *kwargs.values()], ArrayProxy, Symbolic):
             package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
             if package not in ("numpy", "anyshape"):  # These count on an ordinary array.
                 return call(name, _FACTORIES[name], *args, **kwargs)

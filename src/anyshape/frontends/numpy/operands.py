@@ -15,7 +15,7 @@ from anyshape.errors import UnsupportedError
 from anyshape.ops.creation import Full
 from anyshape.ops.joining import stack
 from anyshape.ops.pointwise import convert
-from anyshape.shapes import Size, SymInt, all_of, ge, le, require
+from anyshape.shapes import Size, Symbolic, SymFloat, SymInt, all_of, ge, le, require
 from anyshape.tensor import Array, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
 
@@ -50,7 +50,7 @@ def _note_contents(array: Array) -> None:
 
 def is_weak(operand: Any) -> bool:
     """A Python number takes the dtype of the arrays that it meets."""
-    return type(operand) in (int, float, SymInt)
+    return type(operand) in (int, float) or isinstance(operand, SymInt | SymFloat)
 
 
 def holds(value: Any, *kinds: type) -> bool:
@@ -60,9 +60,9 @@ def holds(value: Any, *kinds: type) -> bool:
 def as_tensor(operand: Any) -> Tensor:
     if isinstance(operand, Tensor):
         return operand
-    if isinstance(operand, SymInt):
-        return as_dtype(operand, np.int64)
-    if holds(operand, Tensor, SymInt):
+    if isinstance(operand, Symbolic):
+        return as_dtype(operand, operand.builtin)
+    if holds(operand, Tensor, Symbolic):
         return stack(promoted(*map(as_tensor, operand)))
     if isinstance(operand, np.ndarray) and type(operand) not in (np.ndarray, np.memmap):
         raise UnsupportedError(f"arrays of the subclass {type(operand).__name__} are not supported")
@@ -75,12 +75,12 @@ def as_tensor(operand: Any) -> Tensor:
 
 def as_dtype(operand: Any, dtype: Any) -> Tensor:
     ours = from_numpy_dtype(np.dtype(dtype))
-    if isinstance(operand, SymInt):
-        if ours.numpy.kind in "iu" and ours.itemsize < 8:
-            low, high = map(int, ours.limits)
-            fits = all_of(ge(operand.size, low), le(operand.size, high))
-            require(fits, "the size {} is out of bounds for {}", operand.size, ours)
-        return Full.operator((), operand.size, ours)
+    if isinstance(operand, SymInt) and ours.numpy.kind in "iu" and ours.itemsize < 8:
+        low, high = map(int, ours.limits)
+        fits = all_of(ge(operand.size, low), le(operand.size, high))
+        require(fits, "the size {} is out of bounds for {}", operand.size, ours)
+    if isinstance(operand, Symbolic):
+        return Full.operator((), +operand, ours)
     return convert(as_tensor(np.array(operand, dtype)[()] if is_weak(operand) else operand), ours)
 
 
@@ -91,7 +91,7 @@ def as_floats(operand: Any) -> Tensor:
 
 def result_type(*operands: Any) -> np.dtype[Any]:
     def kind(x: Any) -> Any:
-        return 0 if isinstance(x, SymInt) else x.dtype.numpy if isinstance(x, Tensor) else x
+        return x.builtin() if isinstance(x, Symbolic) else x.dtype.numpy if isinstance(x, Tensor) else x
 
     return np.result_type(*map(kind, operands))
 

@@ -11,7 +11,8 @@ import numpy as np
 from anyshape.frontends.numpy.operands import is_tracing
 from anyshape.frontends.numpy.proxy import ArrayProxy, ScalarProxy, call_ufunc
 from anyshape.frontends.numpy.table import UFUNCS
-from anyshape.shapes import SymInt
+from anyshape.shapes import Symbolic, SymInt
+from anyshape.shapes.numbers import value_of
 from anyshape.tensor import Array, Tensor
 
 _ON_SIZES: dict[np.ufunc, Callable[[Any, Any], Any]] = {
@@ -33,6 +34,9 @@ class _FromSizes(ScalarProxy):
     def _value(self, purpose: str = "") -> Any:
         return self._compute()
 
+    def item(self) -> Any:
+        return self._compute().item()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._compute(), dtype)
 
@@ -41,9 +45,7 @@ class _FromSizes(ScalarProxy):
 
 
 def _fixed(operand: Any) -> Any:
-    if isinstance(operand, SymInt):
-        return int(operand)
-    return operand._value() if isinstance(operand, _FromSizes) else operand
+    return operand._value() if isinstance(operand, _FromSizes) else value_of(operand)
 
 
 def _is_integer(value: Any) -> bool:
@@ -61,7 +63,7 @@ def _apply_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs
             return _ON_SIZES[ufunc](*(x if isinstance(x, SymInt) else int(x) for x in inputs))
         return compute()
 
-    others = [x for x in (*inputs, *kwargs.get("out", ())) if not isinstance(x, SymInt | _FromSizes)]
+    others = [x for x in (*inputs, *kwargs.get("out", ())) if not isinstance(x, Symbolic | _FromSizes)]
     if any(isinstance(x, ArrayProxy) for x in others):
         return call_ufunc(ufunc, method, *inputs, **kwargs)
     if not is_tracing() or ufunc not in UFUNCS or method != "__call__" or "out" in kwargs:
@@ -73,10 +75,10 @@ def _apply_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs
     return _FromSizes(result.traced, compute) if result.dtype.kind == "f" else without_tracing()
 
 
-def _as_array(self: SymInt, dtype: Any = None, copy: bool | None = None) -> Array:
+def _as_array(self: Symbolic, dtype: Any = None, copy: bool | None = None) -> Array:
     """Without this NumPy would make arrays of objects, whose results have other dtypes."""
-    return np.array(int(self), dtype)
+    return np.array(self.value(), dtype)
 
 
-SymInt.__array_ufunc__ = _apply_ufunc  # type: ignore[attr-defined]
-SymInt.__array__ = _as_array  # type: ignore[attr-defined]
+Symbolic.__array_ufunc__ = _apply_ufunc  # type: ignore[attr-defined]
+Symbolic.__array__ = _as_array  # type: ignore[attr-defined]

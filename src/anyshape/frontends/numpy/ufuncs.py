@@ -12,7 +12,6 @@ from anyshape.frontends.numpy.operands import as_dtype, as_floats, as_tensor, is
 from anyshape.frontends.numpy.table import UFUNCS, Function, offers
 from anyshape.ops import pointwise
 from anyshape.ops.pointwise import convert, where
-from anyshape.shapes import SymInt
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.lookup import named_operator
 
@@ -35,7 +34,7 @@ def _define(name: str, formula: Function) -> None:
 
     def call(*operands: Any, dtype: Any = None) -> Tensor:
         operands = tuple(x if is_weak(x) else as_tensor(x) for x in operands)
-        kinds = [x.dtype.numpy if isinstance(x, Tensor) else int if type(x) is SymInt else type(x) for x in operands]
+        kinds = [x.dtype.numpy if isinstance(x, Tensor) else x.__class__ for x in operands]
         signature = (*[None] * len(kinds), None if dtype is None else np.dtype(dtype))
         *inputs, output = ufunc.resolve_dtypes((*kinds, None), signature=signature)
         if name in _COMPARISONS and inputs[0].kind in "iu" and any(map(is_weak, operands)):

@@ -16,12 +16,10 @@ from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
 from anyshape.frontends.torch.modes import intercepting
 from anyshape.frontends.torch.proxy import Proxy, readable_dtype
-from anyshape.frontends.torch.sizes import SizeNode, to_torch_size
 from anyshape.frontends.torch.stand_in import stand_in_for
 from anyshape.graph import Tracer
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.exchange import dlpack_capsule
-from anyshape.shapes import Size
 from anyshape.tensor import DType, Tensor
 
 _version = attrgetter("_version")
@@ -86,12 +84,6 @@ class TorchFrontend(Frontend):
 
     def traced_tensor(self, value: object) -> Tensor | None:
         return value.traced if isinstance(value, Proxy) else None
-
-    def traced_size(self, value: object) -> Size | None:
-        return value.node.size if isinstance(value, torch.SymInt) and isinstance(value.node, SizeNode) else None
-
-    def size_proxy(self, size: Size) -> int | torch.SymInt:
-        return to_torch_size(size)
 
     def finisher(
         self, proxies: Sequence[Any], weights: Sequence[Any]

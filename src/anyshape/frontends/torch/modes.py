@@ -14,7 +14,9 @@ from anyshape.dispatch.binding import BindingError
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.proxy import Proxy, Translator, our_dtype
+from anyshape.frontends.torch.sizes import NUMBER_CLASSES
 from anyshape.graph import Tracer
+from anyshape.shapes.numbers import number_classes
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.core import needs_data
 
@@ -195,8 +197,10 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     operators = Operators(tracer)
     cached_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # It would keep our proxies, or hand us casts of older weights.
+    classes = number_classes.set(NUMBER_CLASSES)
     try:
         with torch._C._AutoDispatchBelowADInplaceOrView(), operators, Bindings(operators):
             yield
     finally:
+        number_classes.reset(classes)
         torch.set_autocast_cache_enabled(cached_casts)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.torch.sizes import to_torch_size
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
-from anyshape.shapes import SymInt, product
+from anyshape.shapes import product, to_user
 from anyshape.tensor import DType, Tensor, TensorType
 from anyshape.tensor.dtype import unsupported_dtype
 
@@ -27,8 +26,8 @@ class Proxy(torch.Tensor):
 
     @staticmethod
     def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool) -> Proxy:
-        sizes = [to_torch_size(size) for size in traced.sizes]
-        strides = [to_torch_size(product(traced.sizes[axis + 1 :])) for axis in range(traced.ndim)]  # Nominal.
+        sizes = [to_user(size) for size in traced.sizes]
+        strides = [to_user(product(traced.sizes[axis + 1 :])) for axis in range(traced.ndim)]  # Nominal.
         self = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides, 0, dtype=TORCH_DTYPES[traced.dtype], device=_CPU, storage_size=0
         )
@@ -101,10 +100,6 @@ class Translator:
             return traced
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
-        if isinstance(value, torch.SymInt):
-            return SymInt(value.node.size)
-        if isinstance(value, torch.SymFloat | torch.SymBool):
-            return float(value) if isinstance(value, torch.SymFloat) else bool(value)
         if isinstance(value, slice):
             return slice(*self.to_ours((value.start, value.stop, value.step)))
         if isinstance(value, torch.dtype):

@@ -1,72 +1,76 @@
-"""Our sizes behind `torch.SymInt`, which accepts any object with the right methods as its node."""
+"""Our symbolic numbers as `torch.SymInt` and its kin, which accept any object with the right methods as their node.
+
+Python code gets our own arithmetic. The nodes answer PyTorch's C++ code.
+"""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from anyshape import shapes
-from anyshape.shapes import Condition, Size, guard, known, simplify, specialise
-from anyshape.shapes.symint import checked_floor_div, checked_mod
+from anyshape.shapes import Condition, Size, Symbolic, SymBool, SymFloat, SymInt, guard, known, simplify, specialise
+from anyshape.shapes.floats import bits_of, call, float_of
+from anyshape.shapes.numbers import (
+    bits_of_number,
+    checked_floor_div,
+    checked_mod,
+    condition_of,
+    extremum,
+    to_user_bool,
+    to_user_float,
+)
 
 
-def to_torch_size(size: Size) -> int | torch.SymInt:
-    size = simplify(size)
-    return size if isinstance(size, int) else torch.SymInt(SizeNode(size))
+class _Number(Symbolic):
+    """The methods behind `torch.sym_max` and the like."""
+
+    __slots__ = ()
+
+    def __sym_max__(self, other: Any) -> Any:
+        return _promoted_extremum(True, self, other)
+
+    def __sym_min__(self, other: Any) -> Any:
+        return _promoted_extremum(False, self, other)
+
+    def __sym_float__(self: Any) -> Any:
+        return self * 1.0
 
 
-def _on_numbers(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def method(self: torch.SymInt, other: Any) -> Any:
-        return (
-            function(int(self), _value_of(other)) if isinstance(other, int | float | torch.SymInt) else NotImplemented
-        )
-
-    return method
+def _promoted_extremum(is_max: bool, *operands: Any) -> Any:
+    return extremum(is_max, *(x * 1.0 if any(isinstance(x, float) for x in operands) else x for x in operands))
 
 
-def _value_of(value: Any) -> Any:
-    return int(value) if isinstance(value, torch.SymInt) else value
+class TorchInt(SymInt, _Number, torch.SymInt):
+    def __init__(self, size: Size | SizeNode) -> None:
+        self.node = size if isinstance(size, SizeNode) else SizeNode(size)
+        self.size = self.node.size
 
 
-class _UserSize(torch.SymInt):
-    """Where PyTorch's own would fail, print a symbol's name or give a symbolic float, ours gives its value."""
-
-    __truediv__ = _on_numbers(operator.truediv)
-    __rtruediv__ = _on_numbers(lambda size, other: other / size)
-
-    def __sym_float__(self) -> float:
-        return float(int(self))
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
-        return other // self, other % self
-
-    def __repr__(self) -> str:
-        return repr(int(self))
-
-    def __format__(self, specification: str) -> str:
-        return format(int(self), specification)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(int(self), dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return getattr(ufunc, method)(*map(_value_of, inputs), **options)
+class TorchFloat(SymFloat, _Number, torch.SymFloat):
+    def __init__(self, bits: Size | FloatNode) -> None:
+        self.node = bits if isinstance(bits, FloatNode) else FloatNode(bits)
+        self.bits = self.node.bits
 
 
-def _new_size(kind: type[torch.SymInt], node: object = None, *args: Any, **kwargs: Any) -> torch.SymInt:
-    return object.__new__(_UserSize if isinstance(node, SizeNode) else kind)
+class TorchBool(SymBool, _Number, torch.SymBool):
+    def __init__(self, condition: Condition | ConditionNode) -> None:
+        self.node = condition if isinstance(condition, ConditionNode) else ConditionNode(condition)
+        self.condition = self.node.condition
+
+    def __sym_not__(self) -> Any:
+        return to_user_bool(shapes.negate(self.condition))
+
+    def __sym_ite__(self, if_true: Any, if_false: Any) -> Any:
+        if isinstance(if_true, bool | float):
+            return if_true if self else if_false
+        return if_false + self * (if_true - if_false)
 
 
-# PyTorch wraps a node anew whenever it hands out a size, always in this class. Other nodes are left as they were.
-torch.SymInt.__new__ = staticmethod(_new_size)  # type: ignore[method-assign, assignment]
+NUMBER_CLASSES = (TorchInt, TorchFloat, TorchBool)
 
 
 class _Node:
@@ -86,8 +90,7 @@ class _Node:
         return True
 
     def is_constant(self) -> bool:
-        """Only Python asks, and then takes the plain value. So `length > 1` in model code is a guard and a bool."""
-        return not self.is_float()  # PyTorch has no way to take a float's.
+        return False
 
     def clone(self) -> _Node:
         return self
@@ -96,7 +99,7 @@ class _Node:
         return SizeNode(number)
 
     def wrap_float(self, number: float) -> FloatNode:
-        return FloatNode(number)
+        return FloatNode(bits_of(number))
 
     def wrap_bool(self, truth: bool) -> ConditionNode:
         return ConditionNode(truth)
@@ -107,27 +110,19 @@ class _Node:
     str = _graph_repr
 
 
-def _operands(*nodes: SizeNode) -> list[Size]:
-    """Generated code counts in 64 bits, so arithmetic with a larger number is left to Python."""
-    sizes = [simplify(node.size) for node in nodes]
-    fits = all(size.bit_length() < 64 for size in sizes if isinstance(size, int))
-    return sizes if fits else list(map(specialise, sizes))
+def _on_sizes(function: Callable[[Size, Size], Size]) -> Callable[[SizeNode, SizeNode], SizeNode]:
+    return lambda self, other: SizeNode(function(simplify(self.size), simplify(other.size)))
 
 
-def _size_method(function: Callable[[Size, Size], Size]) -> Callable[[SizeNode, SizeNode], SizeNode]:
-    return lambda self, other: SizeNode(function(*_operands(self, other)))
+def _comparing_sizes(function: Callable[[Size, Size], Condition]) -> Callable[[SizeNode, SizeNode], ConditionNode]:
+    return lambda self, other: ConditionNode(function(self.size, other.size))
 
 
-def _comparison(function: Callable[[Size, Size], Condition]) -> Callable[[SizeNode, SizeNode], ConditionNode]:
-    return lambda self, other: ConditionNode(function(*_operands(self, other)))
-
-
-def _on_values(function: Callable[..., Any]) -> Callable[..., _Node]:
-    """For what has no symbolic form: the sizes are fixed by guards, and Python does the arithmetic."""
-
-    def method(*nodes: SizeNode | FloatNode) -> _Node:
-        result = function(*(node.guard_int() if isinstance(node, SizeNode) else node.number for node in nodes))
-        return {bool: ConditionNode, int: SizeNode, float: FloatNode}[type(result)](result)
+def _on_floats(function: Callable[..., Any]) -> Callable[..., _Node]:
+    def method(*nodes: FloatNode) -> _Node:
+        result = function(*(to_user_float(node.bits) for node in nodes))
+        bits = bits_of_number(result)
+        return ConditionNode(condition_of(result)) if isinstance(result, bool) or bits is None else FloatNode(bits)
 
     return method
 
@@ -139,31 +134,17 @@ class SizeNode(_Node):
     def __repr__(self) -> str:
         return repr(self.size)
 
-    add = _size_method(operator.add)
-    sub = _size_method(operator.sub)
-    mul = _size_method(operator.mul)
-    floordiv = int_floordiv = _size_method(checked_floor_div)
-    mod = _size_method(checked_mod)
-    sym_min = _size_method(shapes.minimum)
-    sym_max = _size_method(shapes.maximum)
-    eq, ne, lt = _comparison(shapes.eq), _comparison(shapes.ne), _comparison(shapes.lt)
-    le, gt, ge = _comparison(shapes.le), _comparison(shapes.gt), _comparison(shapes.ge)
-    sym_float = _on_values(float)
-    truediv = int_truediv = _on_values(operator.truediv)
-    pow_by_natural = _on_values(operator.pow)
-    lshift, rshift = _on_values(operator.lshift), _on_values(operator.rshift)
-    bitwise_and, bitwise_or, bitwise_xor = _on_values(operator.and_), _on_values(operator.or_), _on_values(operator.xor)
+    add, sub, mul = _on_sizes(operator.add), _on_sizes(operator.sub), _on_sizes(operator.mul)
+    floordiv = int_floordiv = _on_sizes(checked_floor_div)
+    mod, sym_min, sym_max = _on_sizes(checked_mod), _on_sizes(shapes.minimum), _on_sizes(shapes.maximum)
+    eq, ne, lt = _comparing_sizes(shapes.eq), _comparing_sizes(shapes.ne), _comparing_sizes(shapes.lt)
+    le, gt, ge = _comparing_sizes(shapes.le), _comparing_sizes(shapes.gt), _comparing_sizes(shapes.ge)
 
     def neg(self) -> SizeNode:
         return SizeNode(self.size * -1)
 
-    def abs(self) -> SizeNode:
-        return self.sym_max(self.neg())
-
-    def pos(self) -> SizeNode:
-        return self
-
-    floor = ceil = trunc = pos
+    def sym_float(self) -> FloatNode:
+        return FloatNode(call("float", self.size))
 
     def sym_sum(self, nodes: list[SizeNode]) -> SizeNode:
         return SizeNode(shapes.total(node.size for node in nodes))
@@ -172,9 +153,6 @@ class SizeNode(_Node):
         size = simplify(self.size)
         return size if isinstance(size, int) else None
 
-    def is_constant(self) -> bool:
-        return self.maybe_as_int() is not None
-
     def guard_int(self, *place: object) -> int:
         return specialise(self.size)
 
@@ -182,25 +160,21 @@ class SizeNode(_Node):
 
 
 class FloatNode(_Node):
-    """A float that was made from sizes. They have been fixed, so it is a constant."""
-
-    def __init__(self, number: float) -> None:
-        self.number = number
+    def __init__(self, bits: Size) -> None:
+        self.bits = bits
 
     def __repr__(self) -> str:
-        return repr(self.number)
+        return repr(self.bits)
 
-    add, sub, mul = _on_values(operator.add), _on_values(operator.sub), _on_values(operator.mul)
-    truediv = float_truediv = _on_values(operator.truediv)
-    pow = float_pow = _on_values(operator.pow)
-    eq, ne, lt = _on_values(operator.eq), _on_values(operator.ne), _on_values(operator.lt)
-    le, gt, ge = _on_values(operator.le), _on_values(operator.gt), _on_values(operator.ge)
-    sym_min, sym_max, neg = _on_values(min), _on_values(max), _on_values(operator.neg)
-    floor, ceil, trunc = _on_values(math.floor), _on_values(math.ceil), _on_values(math.trunc)
-    sym_float = _on_values(float)
+    add, sub, mul = _on_floats(operator.add), _on_floats(operator.sub), _on_floats(operator.mul)
+    truediv = float_truediv = _on_floats(operator.truediv)
+    pow = float_pow = _on_floats(operator.pow)
+    eq, ne, lt = _on_floats(operator.eq), _on_floats(operator.ne), _on_floats(operator.lt)
+    le, gt, ge = _on_floats(operator.le), _on_floats(operator.gt), _on_floats(operator.ge)
+    sym_min, sym_max, neg = _on_floats(min), _on_floats(max), _on_floats(operator.neg)
 
     def guard_float(self, *place: object) -> float:
-        return self.number
+        return float_of(specialise(self.bits))
 
 
 class ConditionNode(_Node):
@@ -222,7 +196,14 @@ class ConditionNode(_Node):
     def guard_bool(self, *place: object) -> bool:
         return guard(self.condition)
 
-    bool_ = guard_size_oblivious = expect_true = guard_bool
+    bool_ = guard_size_oblivious = guard_bool
+
+    def expect_true(self, *place: object) -> bool:
+        """PyTorch raises its own error if this is false."""
+        if shapes.can_guard(self.condition):
+            return guard(self.condition)
+        shapes.require(self.condition, "an operator needs sizes for which {}", str(self.condition))
+        return True
 
     # PyTorch asks these where either answer leads to right results.
     def guard_or_false(self, *place: object) -> bool:
@@ -232,3 +213,16 @@ class ConditionNode(_Node):
         return not known(shapes.negate(self.condition))
 
     statically_known_true = guard_or_false
+
+
+def _wrap_our_nodes_in(theirs: Any, ours: type) -> None:
+    """PyTorch wraps a node anew whenever it hands out a number, always in its own class."""
+
+    def new(kind: type, node: object = None, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(ours if isinstance(node, _Node) else kind)
+
+    theirs.__new__ = staticmethod(new)
+
+
+for _theirs, _ours in zip((torch.SymInt, torch.SymFloat, torch.SymBool), NUMBER_CLASSES, strict=True):
+    _wrap_our_nodes_in(_theirs, _ours)

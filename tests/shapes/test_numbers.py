@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import pytest
 
-from anyshape.shapes import ShapeEnvironment, SymInt, evaluate
+from anyshape.shapes import ShapeEnvironment, Symbolic, SymInt
 from anyshape.shapes.conditions import holds
 
 BINARY = [
@@ -41,7 +41,7 @@ def trace(function, example):
 def concrete(result, values):
     if isinstance(result, tuple):
         return tuple(concrete(part, values) for part in result)
-    return evaluate(result.size, values) if isinstance(result, SymInt) else result
+    return result.value_at(values) if isinstance(result, Symbolic) else result
 
 
 def assert_acts_as_int(function):
@@ -68,12 +68,12 @@ def test_functions_of_one_size_act_as_on_ints(function):
     assert_acts_as_int(function)
 
 
-def test_integer_arithmetic_needs_no_guard():
+def test_integer_arithmetic_needs_no_guard_but_against_overflow():
     def arithmetic(n):
         return (*divmod(n, 3), ~n, n << 2, n >> 1, n**2, abs(5 - n), round(n, 1), n == (1,))
 
     environment, size, result = trace(arithmetic, 4)
-    assert environment.checks == []
+    assert [str(check.condition) for check in environment.checks] == ["fits(n*n)"]
     assert concrete(result, {size: 11}) == arithmetic(11)
 
 

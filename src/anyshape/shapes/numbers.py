@@ -1,0 +1,447 @@
+"""Ints, floats and bools as the user's code sees them while it is traced. They guard only where they must.
+
+Each gives the built-in type as its `__class__`, so that `isinstance(size, int)` is true in any code.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from anyshape.errors import DivisionByZeroError, NumberError
+from anyshape.shapes import conditions
+from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mod
+from anyshape.shapes.callers import wants_conditions
+from anyshape.shapes.checks import Complaint
+from anyshape.shapes.conditions import Condition, Junction, all_of, any_of, negate
+from anyshape.shapes.environment import can_guard, current_environment, guard, known, require, simplify, specialise
+from anyshape.shapes.expr import Atom, Call, Size, Symbol, evaluate, product, terms_of
+from anyshape.shapes.floats import LARGEST, Real, bits_of, call, float_of
+from anyshape.shapes.messages import placeholder
+from anyshape.source import user_line
+
+Method = Callable[[Any, Any], Any]
+
+_LONGEST_AXIS = 2**40
+_EXACT_IN_A_FLOAT = 2**53
+
+
+class Symbolic:
+    """What has no symbolic form is done on the value, under a guard."""
+
+    __slots__ = ()
+    builtin: type
+
+    def value(self) -> Any:
+        raise NotImplementedError
+
+    def value_at(self, values: Mapping[Symbol, int]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def expression(self) -> Size | Real | None:
+        return Real(self.bits) if isinstance(self, SymFloat) else size_of_number(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.builtin
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.builtin, name):
+            raise AttributeError(f"{self.builtin.__name__!r} object has no attribute {name!r}")
+        return getattr(self.value(), name)
+
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self
+
+    __copy__ = __pos__ = __deepcopy__
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self.builtin, (self.value(),)
+
+    def __int__(self) -> int:
+        return int(self.value())
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __hash__(self) -> int:
+        return hash(self.value())
+
+    def __format__(self, specification: str) -> str:
+        return self._text(specification)
+
+    def __repr__(self) -> str:
+        return self._text("")
+
+    def _text(self, specification: str) -> str:
+        return placeholder(self.expression, specification, sys._getframe(2)) or format(self.value(), specification)
+
+    __str__ = __repr__
+
+
+class SymInt(Symbolic):
+    __slots__ = ("size",)
+    builtin = int
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
+
+    def value(self) -> int:
+        return specialise(self.size)
+
+    def value_at(self, values: Mapping[Symbol, int]) -> int:
+        return evaluate(self.size, values)
+
+    __index__ = value
+
+    def __bool__(self) -> bool:
+        return guard(conditions.ne(self.size, 0))
+
+    def __neg__(self) -> Any:
+        return to_user(self.size * -1)
+
+    def __invert__(self) -> Any:
+        return to_user(-1 - self.size)
+
+    def __abs__(self) -> Any:
+        return to_user(maximum(self.size, self.size * -1))
+
+    __floor__ = __ceil__ = __trunc__ = Symbolic.__pos__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self if digits is None or digits >= 0 else round(self.value(), digits)
+
+
+class SymFloat(Symbolic):
+    __slots__ = ("bits",)
+    builtin = float
+
+    def __init__(self, bits: Size) -> None:
+        self.bits = bits
+
+    def value(self) -> float:
+        return float_of(specialise(self.bits))
+
+    def value_at(self, values: Mapping[Symbol, int]) -> float:
+        return float_of(evaluate(self.bits, values))
+
+    def __bool__(self) -> bool:
+        return not guard(_test("eq", self.bits, 0))
+
+    def __neg__(self) -> Any:
+        return to_user_float(call("neg", self.bits))
+
+    def __abs__(self) -> Any:
+        return to_user_float(call("abs", self.bits))
+
+    def __floor__(self) -> Any:
+        return self._rounded("floor", math.floor)
+
+    def __ceil__(self) -> Any:
+        return self._rounded("ceil", math.ceil)
+
+    def __trunc__(self) -> Any:
+        return self._rounded("trunc", math.trunc)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._rounded("round", round) if digits is None else round(self.value(), digits)
+
+    def _rounded(self, name: str, concrete: Callable[[float], int]) -> Any:
+        is_small = _test("lt", call("abs", self.bits), bits_of(2.0**62))
+        if _expect(is_small, "cannot convert the float {} to a 64-bit integer", Real(self.bits)):
+            return to_user(call(name, self.bits))
+        return concrete(self.value())
+
+
+class SymBool(Symbolic):
+    __slots__ = ("condition",)
+    builtin = bool
+
+    def __init__(self, condition: Condition) -> None:
+        self.condition = condition
+
+    def value(self) -> bool:
+        return guard(self.condition)
+
+    def value_at(self, values: Mapping[Symbol, int]) -> bool:
+        return conditions.holds(self.condition, values)
+
+    __bool__ = value
+
+    def __index__(self) -> int:
+        return int(self.value())
+
+    def __pos__(self) -> Any:  # type: ignore[override]
+        return to_user(_indicator(self.condition))
+
+    __abs__ = __pos__
+
+    def __neg__(self) -> Any:
+        return -(+self)
+
+    def __invert__(self) -> Any:
+        return ~(+self)
+
+
+# A library whose bindings accept only its own classes puts subclasses of both here, while it is traced.
+number_classes: ContextVar[tuple[Callable[[Any], Any], ...]] = ContextVar(
+    "anyshape_number_classes", default=(SymInt, SymFloat, SymBool)
+)
+
+
+def to_user(size: Size) -> Any:
+    size = simplify(size)
+    return size if isinstance(size, int) else number_classes.get()[0](size)
+
+
+def to_user_float(bits: Size) -> Any:
+    bits = simplify(bits)
+    return float_of(bits) if isinstance(bits, int) else number_classes.get()[1](bits)
+
+
+def to_user_bool(condition: Condition) -> Any:
+    condition = condition if isinstance(condition, bool) else current_environment().reduce(condition)
+    return condition if isinstance(condition, bool) else number_classes.get()[2](condition)
+
+
+def size_of_number(number: Any) -> Size | None:
+    """Of an int or a bool, if 64 bits hold it."""
+    if isinstance(number, Symbolic):
+        if isinstance(number, SymBool):
+            return _indicator(number.condition)
+        return number.size if isinstance(number, SymInt) else None
+    return int(number) if isinstance(number, numbers.Integral) and abs(int(number)) <= LARGEST else None
+
+
+def bits_of_number(number: Any) -> Size | None:
+    """Of the float that Python would make of it."""
+    if isinstance(number, SymFloat):
+        return number.bits
+    if type(number) is float:  # NumPy's floats have other rules.
+        return bits_of(number)
+    size = size_of_number(number)
+    return None if size is None else call("float", size)
+
+
+def condition_of(truth: Any) -> Condition:
+    if isinstance(truth, SymFloat):
+        return negate(_test("eq", truth.bits, 0))
+    if isinstance(truth, SymBool):
+        return truth.condition
+    return conditions.ne(truth.size, 0) if isinstance(truth, SymInt) else bool(truth)
+
+
+def value_of(number: Any) -> Any:
+    return number.value() if isinstance(number, Symbolic) else number
+
+
+def checked_floor_div(numerator: Size, divisor: Size) -> Size:
+    require(conditions.ne(divisor, 0), "integer division of {} by zero", numerator, error=DivisionByZeroError)
+    return floor_div(numerator, divisor)
+
+
+def checked_mod(numerator: Size, divisor: Size) -> Size:
+    require(conditions.ne(divisor, 0), "integer modulo of {} by zero", numerator, error=DivisionByZeroError)
+    return mod(numerator, divisor)
+
+
+def library_function(name: str, *operands: Any) -> Any:
+    """`math.name(*operands)`, or None where Python must see the values in order to raise."""
+    bits = [one for one in map(bits_of_number, operands) if one is not None]
+    if len(bits) < len(operands):
+        return None
+    result = call(name, *bits)
+    # Python raises for a NaN that came from none, and for an infinity that came from finite numbers.
+    is_defined = any_of(_test("eq", result, result), *(negate(_test("eq", one, one)) for one in bits))
+    is_in_range = any_of(negate(is_infinite(result)), *map(is_infinite, bits))
+    shown = [float_of(one) if isinstance(one, int) else Real(one) for one in bits]
+    has_value = _expect(all_of(is_defined, is_in_range), name + " has no value at {}", shown)
+    return to_user_float(result) if has_value else None
+
+
+def is_infinite(bits: Size) -> Condition:
+    return _test("eq", call("abs", bits), bits_of(math.inf))
+
+
+def extremum(is_max: bool, left: Any, right: Any) -> Any:
+    """As the built-in `max` or `min` of two."""
+    if all(isinstance(x, int) and not isinstance(x, bool) for x in (left, right)):
+        one, other = size_of_number(left), size_of_number(right)
+        if one is not None and other is not None:
+            return to_user((maximum if is_max else minimum)(one, other))
+    if all(type(x) is float or isinstance(x, SymFloat) for x in (left, right)):
+        operands = (x.bits if isinstance(x, SymFloat) else bits_of(x) for x in (left, right))
+        return to_user_float(call("max" if is_max else "min", *operands))
+    return max(left, right) if is_max else min(left, right)
+
+
+def _test(name: str, *operands: Size) -> Condition:
+    return conditions.ne(call(name, *operands), 0)
+
+
+def _indicator(condition: Condition) -> Size:
+    if isinstance(condition, bool):
+        return int(condition)
+    if isinstance(condition, Junction):
+        if condition.needs_all:
+            return product(map(_indicator, condition.parts))
+        return 1 - _indicator(negate(condition))
+    if condition.relation == ">=":
+        return 1 - is_negative(condition.difference)
+    differs = is_negative(condition.difference) + is_negative(-condition.difference)
+    return differs if condition.relation == "!=" else 1 - differs
+
+
+def _expect(condition: Condition, template: str, *details: Any) -> bool:
+    return current_environment().expect(condition, Complaint(NumberError, template, details, user_line()))
+
+
+def _fits(size: Size) -> bool:
+    """Python's ints do not wrap, and those of generated code do."""
+    if _magnitude(size) <= LARGEST or isinstance(size, int):
+        return _magnitude(size) <= LARGEST
+    if any(abs(c) > LARGEST for _, c in size.terms):
+        return False
+    return _expect(_test("fits", size), "the integer {} needs more than 64 bits", size)
+
+
+def _magnitude(size: Size) -> int:
+    """Given that each of its atoms fits."""
+
+    def of_atom(atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return _LONGEST_AXIS if atom.low >= 0 else int(min(max(-atom.low, atom.high), LARGEST))
+        if isinstance(atom, Call):
+            return 1 if atom.ends == (0, 1) else 2**62
+        return min(max(map(_magnitude, atom.operands)), LARGEST) if atom.depth < 4 else LARGEST
+
+    return sum(abs(c) * math.prod(map(of_atom, monomial)) for monomial, c in terms_of(size))
+
+
+def _is_exact_as_float(number: Any) -> bool:
+    size = size_of_number(number)
+    return size is None or _fits(size * (2**63 // _EXACT_IN_A_FLOAT))
+
+
+def _on_integers(function: Callable[[Size, Size], Size]) -> Method:
+    def symbolic(left: Any, right: Any) -> Any:
+        one, other = size_of_number(left), size_of_number(right)
+        if one is None or other is None:
+            return None
+        result = function(one, other)
+        return to_user(result) if _fits(result) else None
+
+    return symbolic
+
+
+def _on_numbers(name: str) -> Method:
+    on_integers = _on_integers(getattr(operator, name))
+
+    def symbolic(left: Any, right: Any) -> Any:
+        if not isinstance(left, float) and not isinstance(right, float):
+            return on_integers(left, right)
+        one, other = bits_of_number(left), bits_of_number(right)
+        return None if one is None or other is None else to_user_float(call(name, one, other))
+
+    return symbolic
+
+
+def _true_divide(left: Any, right: Any) -> Any:
+    one, other = bits_of_number(left), bits_of_number(right)
+    if one is None or other is None:
+        return None
+    # Python divides two ints before it rounds either.
+    if not (isinstance(left, float) or isinstance(right, float) or all(map(_is_exact_as_float, (left, right)))):
+        return None
+    require(condition_of(right), "division by zero", error=DivisionByZeroError)
+    return to_user_float(call("div", one, other))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, float) or isinstance(exponent, float):
+        return library_function("pow", base, exponent)
+    count = size_of_number(exponent)
+    if count is not None and known(conditions.lt(count, 0)):
+        return library_function("pow", base, exponent)
+    if isinstance(count, int) and count <= 4:
+        return _on_integers(lambda size, _: product([size] * count))(base, count)
+    return None
+
+
+def _shift(scale: Method) -> Method:
+    return lambda left, right: (
+        scale(left, 1 << int(right)) if isinstance(left, int) and isinstance(right, int) else None
+    )
+
+
+def _logical(join: Callable[[Condition, Condition], Condition]) -> Method:
+    def symbolic(left: Any, right: Any) -> Any:
+        both = isinstance(left, bool) and isinstance(right, bool)
+        return to_user_bool(join(condition_of(left), condition_of(right))) if both else None
+
+    return symbolic
+
+
+def _comparison(name: str) -> Method:
+    def condition(left: Any, right: Any) -> Condition | None:
+        one, other = size_of_number(left), size_of_number(right)
+        if one is not None and other is not None:
+            return getattr(conditions, name)(one, other) if _fits(one - other) else None
+        one, other = bits_of_number(left), bits_of_number(right)
+        if one is None or other is None or not all(map(_is_exact_as_float, (left, right))):
+            return None
+        if name in ("gt", "ge"):
+            return _test("l" + name[1], other, one)
+        return negate(_test("eq", one, other)) if name == "ne" else _test(name, one, other)
+
+    def symbolic(left: Any, right: Any) -> Any:
+        found = condition(left, right)
+        if found is None or isinstance(found, bool):
+            return found
+        # A real bool wherever one will do: only that can pass `is True`, and every library's bindings.
+        return guard(found) if can_guard(found) and not wants_conditions(sys._getframe(2)) else to_user_bool(found)
+
+    return symbolic
+
+
+def _define(name: str, symbolic: Method | None = None, has_reflection: bool = True) -> None:
+    """`symbolic` gives None where it has no answer."""
+    concrete = getattr(builtins, name) if name in ("divmod", "pow") else getattr(operator, f"__{name}__")
+
+    def define_method(spelling: str, is_reflected: bool) -> None:
+        def method(self: Symbolic, other: Any, *modulus: Any) -> Any:
+            operands = (other, self) if is_reflected else (self, other)
+            is_repeated = name == "mul" and isinstance(other, list | tuple | str | bytes)
+            if not is_repeated and not isinstance(other, numbers.Number):
+                return NotImplemented
+            result = None if is_repeated or modulus or symbolic is None else symbolic(*operands)
+            return concrete(*map(value_of, (*operands, *modulus))) if result is None else result
+
+        setattr(Symbolic, spelling, method)
+
+    define_method(f"__{name}__", False)
+    if has_reflection:
+        define_method(f"__r{name}__", True)
+
+
+for _name in ("add", "sub", "mul"):
+    _define(_name, _on_numbers(_name))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _define(_name, _comparison(_name), has_reflection=False)
+_define("truediv", _true_divide)
+_define("floordiv", _on_integers(checked_floor_div))
+_define("mod", _on_integers(checked_mod))
+_define("divmod", lambda left, right: (left // right, left % right))
+_define("pow", _power)
+_define("lshift", _shift(operator.mul))
+_define("rshift", _shift(operator.floordiv))
+_define("and", _logical(all_of))
+_define("or", _logical(any_of))
+_define("xor", _logical(lambda one, other: any_of(all_of(one, negate(other)), all_of(negate(one), other))))
