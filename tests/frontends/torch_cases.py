@@ -213,6 +213,38 @@ AT_ANY_SIZE = {
 
 # Eager PyTorch refuses these when a size is 0.
 WHEN_NOT_EMPTY = {
+    "convolution": """
+        F.conv1d(x.mT, W[..., None]), F.conv1d(x.mT, W[..., None], padding="same"), F.conv_transpose1d(x.mT, W[:, None])
+        w = W[:, None, None]; F.conv2d(x[:, None], w), F.conv2d(x[:, None], w, padding="valid")
+        w = W[None, None]; F.conv_transpose2d(x[:, None], w), F.conv_transpose3d(x[None], w[None])
+        w = W[None, None, None, :1]; F.conv3d(x[None], w), F.conv3d(x[None], w, padding="valid")
+        [aten.convolution(x.mT, W.view(4, 2, 2), V, [2], [t ^ 1], [1], t == 1, [t], 2) for t in (0, 1)]
+    """,
+    "pooling": """
+        F.max_pool1d(x, 2), F.max_pool2d(x, (1, 2)), F.max_pool3d(x[None], 2, 1, 1), F.avg_pool1d(x, 3)
+        F.max_pool1d(x, 2, return_indices=True), F.max_pool2d(s, 3, 1, 1, return_indices=True)
+        F.max_pool3d(x[None], 2, 1, 1, return_indices=True), F.avg_pool2d(x, (1, 2)), F.avg_pool3d(x[None], (1, 1, 3))
+        F.adaptive_avg_pool1d(x, 3), F.adaptive_avg_pool2d(x, 3), F.adaptive_avg_pool3d(x[None], 2)
+        F.adaptive_max_pool1d(x, 3), F.adaptive_max_pool2d(x, 3), F.adaptive_max_pool3d(x[None], 2)
+    """,
+    "resizing": """
+        [F.interpolate(t, 3, mode=mode) for t in (x, x[None], x[None, None]) for mode in ("nearest", "nearest-exact")]
+        F.interpolate(x, 3, mode="linear"), F.interpolate(x[None, None], 3, mode="trilinear")
+        F.interpolate(x[None], 3, mode="bilinear"), F.interpolate(x[None], 3, mode="bicubic")
+        aten.upsample_nearest1d.default(x, [6], 1.7), aten._upsample_nearest_exact1d.default(x, [6], 1.7)
+        aten.upsample_nearest2d.default(x[None], [2, 5]), aten._upsample_nearest_exact2d.default(x[None], [2, 5])
+        t = x[None, None]; aten.upsample_nearest3d.default(t, [2] * 3), aten._upsample_nearest_exact3d(t, [2] * 3)
+        aten.upsample_linear1d.default(x, [6], False, 1.7), aten.upsample_bilinear2d.default(x[None], [2, 5], True)
+        aten.upsample_bicubic2d.default(x[None], [2, 5], False, None, 1.3)
+        aten.upsample_trilinear3d.default(x[None, None], [2, 3, 5], False)
+        F.pixel_unshuffle(F.pixel_shuffle(x.permute(2, 0, 1), 2), 2)
+    """,
+    "windows and edges": """
+        x.unfold(2, 3, 1), F.unfold(x, (1, 2)), F.fold(x, (2, 2), 1), F.pad(x, (1, 1), "reflect")
+        aten.reflection_pad1d(x, [1, 2]), aten.reflection_pad2d(x, [1, 2, 0, 0]), aten.replication_pad1d(x, [1, 2])
+        aten.reflection_pad3d(x[None], [1, 2, 0, 0, 0, 0]), aten.replication_pad2d(x, [1, 2, 3, 0])
+        aten.replication_pad3d(x[None], [1, 2, 0, 1, 1, 0])
+    """,
     "extremes": """
         x.max(), s.min(), x.amax(), x.amin((0, 1)), x.argmax(), i.argmin(), i.argmax(1), i.max(1), m.max(0), x.aminmax()
         x[0], x[-1, -1], x[:, x.shape[1] - 1], x[[0], :, [1]], x[0, :, I], x.view(len(x), -1), x.norm(-inf, 1)
@@ -308,10 +340,6 @@ REFUSED = {
     "x.topk(2)": "topk",
     "x.cumsum(1)": "cumsum",
     "x.scatter_reduce(2, k[..., None], y, 'amax')": "scatter_reduce",
-    "F.conv1d(x.mT, W[..., None])": "conv1d",
-    "F.max_pool1d(x, 2)": "max_pool1d",
-    "F.avg_pool2d(x, 2)": "avg_pool2d",
-    "F.pad(x, (1, 1), 'reflect')": "pad",
     "torch.randn(x.shape)": "randn",
     "torch.rand_like(x)": "rand_like",
     "F.dropout(x)": "dropout",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.errors import ShapeError, UnsupportedError
+from anyshape.errors import ShapeError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
 from anyshape.ops.creation import positions
 from anyshape.ops.einsum import diagonal
@@ -57,9 +57,12 @@ def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumula
 
 @translates("pad")
 def _pad(x: Tensor, pad: list[Any], mode: str = "constant", value: float | None = None) -> Tensor:
-    if mode != "constant":
-        raise UnsupportedError(f"the operator pad is not supported in the mode {mode!r}")
-    return x.pad(pad, value=0 if value is None else value)
+    if mode == "constant":
+        return x.pad(pad, value=0 if value is None else value)
+    name = {"reflect": "reflection_pad", "replicate": "replication_pad", "circular": "circular_pad"}.get(mode)
+    require(name is not None, "there is no padding mode {!r}", mode)
+    require(not value, "the padding mode {!r} takes no value", mode)
+    return ours(str(name))(x, pad)
 
 
 @translates("tensor_split.sections")

@@ -1,0 +1,243 @@
+"""Convolution over one, two or three axes, and its transpose."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anyshape.errors import ArgumentError, DTypeError
+from anyshape.ops.definition import Pattern, Primitive, composite, primitive
+from anyshape.ops.matmul import Matmul
+from anyshape.ops.pointwise import convert
+from anyshape.ops.reductions import sum_over
+from anyshape.ops.rules import require_equal, require_same_dtype
+from anyshape.ops.views import Stride
+from anyshape.ops.windows import (
+    Frame,
+    Regroup,
+    Slide,
+    Windows,
+    for_each_axis,
+    overlapped,
+    reach,
+    require_windows,
+    slide_over,
+    taps_first,
+    windows_of,
+)
+from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, lt, mod, product, require, total
+from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
+
+Steps = tuple[int, ...]
+regroup = Regroup.operator
+
+
+@primitive(
+    "prim::convolution(Tensor x, Tensor weight, SymInt groups, int[] stride, int[] dilation, SymInt[] before,"
+    " SymInt[] sizes) -> Tensor"
+)
+class Convolution(Primitive):
+    """Of a batch, with no bias. The result's last axes have these sizes, and `x` is zero wherever it is overhung."""
+
+    pattern = Pattern.DECOMPOSED
+
+    def shape(self, x: Typed, weight: Typed, groups: Size, *geometry: Sizes) -> TensorType:
+        return TensorType((x.sizes[0], weight.sizes[0], *geometry[-1]), x.dtype)
+
+    def reference(self, result: TensorType, x: Array, weight: Array, groups: int, *geometry: Steps) -> Array:
+        (batch, _, *lengths), (outputs, inputs, *kernel), sizes = x.shape, weight.shape, geometry[-1]
+        axes = list(zip(lengths, kernel, *geometry, strict=True))
+        margins = [(before, max((n - 1) * s + (k - 1) * d + 1 - before - had, 0)) for had, k, s, d, before, n in axes]
+        padded = np.pad(x, [(0, 0), (0, 0), *margins])
+        steps = [(d * apart, s * apart) for (_, _, s, d, _, _), apart in zip(axes, padded.strides[2:], strict=True)]
+        strides = (*padded.strides[:2], *(tap for tap, _ in steps), *(window for _, window in steps))
+        patches = np.lib.stride_tricks.as_strided(padded, (*x.shape[:2], *kernel, *sizes), strides, writeable=False)
+        depth = inputs * math.prod(kernel)
+        columns = patches.reshape(batch, groups, depth, math.prod(sizes))
+        return np.matmul(weight.reshape(groups, outputs // groups, depth), columns).reshape(batch, outputs, *sizes)
+
+    def decompose(self, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
+        slides = _slides(weight, *geometry)
+        if weight.sizes[1] == 1 and groups != 1:
+            products = _depthwise(x, weight, slides)
+        elif all(slide.size == 1 and slide.step == 1 for slide in slides):
+            products = _grouped_product(_by_group(weight, groups), _columns(x, weight, groups, slides))
+        else:
+            products = _over_flat_planes(x, weight, groups, slides)
+        return regroup(products, (x.sizes[0], weight.sizes[0], *geometry[-1]))
+
+    def derivative(
+        self, position: int, gradient: Tensor, result: Tensor, x: Tensor, weight: Tensor, groups: Size, *geometry: Any
+    ) -> Tensor:
+        slides = _slides(weight, *geometry)
+        if position == 0:
+            return _transposed(gradient, weight, groups, slides, x.sizes[2:])
+        products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
+        return regroup(sum_over(products, [0]), weight.sizes)
+
+
+def _slides(weight: Tensor, *geometry: Any) -> list[Slide]:
+    return list(map(Slide, weight.sizes[2:], *geometry))
+
+
+def _by_group(weight: Tensor, groups: Size) -> Tensor:
+    return regroup(weight, (groups, floor_div(weight.sizes[0], groups), product(weight.sizes[1:])))
+
+
+def _rows(x: Tensor, weight: Tensor, groups: Size) -> Tensor:
+    """`[batch, group, channel, position]`, for a tensor with a channel for each row of the weight."""
+    return regroup(x, (x.sizes[0], groups, floor_div(weight.sizes[0], groups), product(x.sizes[2:])))
+
+
+def _columns(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -> Tensor:
+    """`[batch, group, channel and tap, window]`. It is a view, which the matmul reads a panel at a time."""
+    patches = taps_first(windows_of(x, slides), len(slides))
+    return regroup(patches, (x.sizes[0], groups, product(weight.sizes[1:]), product(s.windows for s in slides)))
+
+
+def _grouped_product(matrices: Tensor, columns: Tensor) -> Tensor:
+    if matrices.dtype.is_floating_point:
+        return Matmul.operator(matrices, columns)
+    terms = regroup(matrices, (*matrices.sizes, 1)) * regroup(columns, (*columns.sizes[:2], 1, *columns.sizes[2:]))
+    return regroup(sum_over(terms, [3]), (*terms.sizes[:3], terms.sizes[4]))
+
+
+def _over_flat_planes(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -> Tensor:
+    """Gives the matmul columns that are adjacent in memory, where `_columns` would have it divide and gather.
+
+    The padded image is dealt into one plane for each remainder of the stride. In a flattened plane, a tap is a fixed
+    shift. The windows that this adds, which run over the end of a row, are cut from the result.
+    """
+    (batch, channels), rank = x.sizes[:2], len(slides)
+    steps = [slide.step for slide in slides]
+    shifts = [floor_div((slide.size - 1) * slide.dilation, slide.step) + 1 for slide in slides]
+    plane = [slide.windows + count - 1 for slide, count in zip(slides, shifts, strict=True)]
+    pitches = [product(plane[axis + 1 :]) for axis in range(rank)]
+    blocks = [Slide(slide.step, slide.step, 1, slide.before, n) for slide, n in zip(slides, plane, strict=True)]
+    dealt = taps_first(windows_of(x, blocks), rank)
+    # One more row, for the added windows to read.
+    planes = Frame.operator(dealt, [0] * rank, [plane[0] + 1, *plane[1:]], 0)
+    flat = regroup(planes, (batch, channels, *steps, product(planes.sizes[-rank:])))
+    length = slides[0].windows * pitches[0]
+    for axis, (count, pitch) in enumerate(zip(shifts, pitches, strict=True)):
+        later = total((n - 1) * apart for n, apart in zip(shifts[axis + 1 :], pitches[axis + 1 :], strict=True))
+        flat = Windows.operator(flat, flat.ndim - 1, count, length + later, pitch, 1)
+    paired = flat.permute([0, 1, *(2 + axis + half for axis in range(rank) for half in (rank, 0)), flat.ndim - 1])
+    taps = regroup(
+        paired, (batch, channels, *(count * step for count, step in zip(shifts, steps, strict=True)), length)
+    )
+    for axis, slide in enumerate(slides, 2):
+        taps = Stride.operator(taps, axis, 0, slide.size, slide.dilation)
+    columns = regroup(taps, (batch, groups, product(weight.sizes[1:]), length))
+    result = _grouped_product(_by_group(weight, groups), columns)
+    result = regroup(result, (batch, weight.sizes[0], slides[0].windows, *plane[1:]))
+    for axis, slide in enumerate(slides, 2):
+        result = Stride.operator(result, axis, 0, slide.windows, 1)
+    return result
+
+
+def _depthwise(x: Tensor, weight: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """With one channel in a group, a matmul would use each panel that it packs for a single row."""
+    (batch, channels), rank = x.sizes[:2], len(slides)
+    patches = taps_first(windows_of(x, slides), rank)
+    filters = regroup(weight, (channels, floor_div(weight.sizes[0], channels), *weight.sizes[2:], *[1] * rank))
+    return sum_over(regroup(patches, (batch, channels, 1, *patches.sizes[2:])) * filters, [*range(3, 3 + rank)])
+
+
+def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    patches = _grouped_product(_by_group(weight, groups).mT, _rows(x, weight, groups))
+    spread = regroup(patches, (x.sizes[0], groups * weight.sizes[1], *weight.sizes[2:], *x.sizes[2:]))
+    return overlapped(spread, slides, sizes)
+
+
+def _layer(
+    name: str,
+    rank: int,
+    tensors: tuple[Tensor, Tensor, Tensor | None],
+    groups: Size,
+    channels: Callable[[Sizes], Size],
+    formula: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """What both directions share: the checks, the missing batch axis, the bias, and rounding once."""
+    x, weight, bias = tensors
+    message = f"{name} with a weight of shape {{}} in {{}} groups cannot take a tensor of shape {{}}"
+    details = weight.sizes, groups, x.sizes
+    require(x.ndim - rank in (1, 2) and weight.ndim == rank + 2, message, *details)
+    require_same_dtype(name, *tensors)
+    require(x.dtype is not DType.bool, f"{name} is not defined for bool tensors", error=DTypeError)
+    for size in (groups, *weight.sizes):
+        require(gt(size, 0), message, *details)
+    require(eq(mod(weight.sizes[0], groups), 0), message, *details)
+    batch = convert(x if x.ndim == weight.ndim else x.unsqueeze(0), x.dtype.arithmetic)
+    require(eq(batch.sizes[1], channels(weight.sizes)), message, *details)
+    is_image = any_of(eq(batch.sizes[0], 0), all_of(*(gt(size, 0) for size in batch.sizes[2:])))
+    require(is_image, f"{name} cannot take the empty shape {{}}", x.sizes)
+    result = formula(batch, convert(weight, batch.dtype))
+    if bias is not None:
+        message = f"{name} with {{}} output channels cannot take a bias of shape {{}}"
+        require_equal(bias.sizes, result.sizes[1:2], message, result.sizes[1], bias.sizes)
+        result = result + bias.view([*bias.sizes, *[1] * rank])
+    return convert(result if x.ndim == weight.ndim else result.squeeze(0), x.dtype)
+
+
+def _margins(name: str, padding: Sizes | str, kernel: Sizes, stride: Steps, dilation: Steps) -> tuple[Sizes, Sizes]:
+    if not isinstance(padding, str):
+        padding = for_each_axis(name, "padding", padding, len(kernel), 0)
+        return padding, padding
+    require(padding in ("same", "valid"), "padding must be 'same' or 'valid', not {!r}", padding, error=ArgumentError)
+    require(padding == "valid" or max(stride) == 1, "padding='same' needs a stride of 1", error=ArgumentError)
+    spare = [reach(size, gap) - 1 if padding == "same" else 0 for size, gap in zip(kernel, dilation, strict=True)]
+    return tuple(floor_div(both, 2) for both in spare), tuple(floor_div(both + 1, 2) for both in spare)
+
+
+def _convolve(
+    rank: int, x: Tensor, weight: Tensor, bias: Any, stride: Steps, padding: Sizes | str, dilation: Steps, groups: Size
+) -> Tensor:
+    name = f"conv{rank}d"
+    stride = for_each_axis(name, "a stride", stride, rank, 1)
+    dilation = for_each_axis(name, "a dilation", dilation, rank, 1)
+
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        before, after = _margins(name, padding, weight.sizes[2:], stride, dilation)
+        slides = list(map(slide_over, x.sizes[2:], weight.sizes[2:], stride, dilation, before, after))
+        require_windows(name, x, slides)
+        return Convolution.operator(x, weight, groups, stride, dilation, before, [slide.windows for slide in slides])
+
+    return _layer(name, rank, (x, weight, bias), groups, lambda sizes: sizes[1] * groups, formula)
+
+
+def _convolve_transposed(
+    rank: int, x: Tensor, weight: Tensor, bias: Any, stride: Steps, pad: Sizes, extra: Sizes, groups: Size, gaps: Steps
+) -> Tensor:
+    name = f"conv_transpose{rank}d"
+    stride, gaps = for_each_axis(name, "a stride", stride, rank, 1), for_each_axis(name, "a dilation", gaps, rank, 1)
+    pad, extra = for_each_axis(name, "padding", pad, rank, 0), for_each_axis(name, "output padding", extra, rank, 0)
+    for added, limit in zip(extra, map(max, stride, gaps), strict=True):
+        require(lt(added, limit), "the output padding {} must be below the stride or the dilation", extra)
+
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        slides = _slides(weight, stride, gaps, pad, x.sizes[2:])
+        sizes = tuple(slide.span - slide.before * 2 + added for slide, added in zip(slides, extra, strict=True))
+        for size in sizes:
+            for fits in ge(size, 0), any_of(gt(size, 0), eq(x.sizes[0], 0)):
+                require(fits, f"{name} of shape {{}} would give the sizes {{}}", x.sizes, sizes)
+        return _transposed(x, weight, groups, slides, sizes)
+
+    return _layer(name, rank, (x, weight, bias), groups, lambda sizes: sizes[0], formula)
+
+
+for _rank in (1, 2, 3):
+    _start = f"(Tensor x, Tensor weight, Tensor? bias=None, int[{_rank}] stride=1"
+    _amounts, _dilation = f"SymInt[{_rank}] padding=0", f"int[{_rank}] dilation=1"
+    for _overload, _padding in ("amounts", _amounts), ("padding", 'str padding="valid"'):
+        composite(f"anyshape::conv{_rank}d.{_overload}{_start}, {_padding}, {_dilation}, SymInt groups=1) -> Tensor")(
+            partial(_convolve, _rank)
+        )
+    composite(
+        f"anyshape::conv_transpose{_rank}d{_start}, {_amounts}, SymInt[{_rank}] output_padding=0, SymInt groups=1,"
+        f" {_dilation}) -> Tensor"
+    )(partial(_convolve_transposed, _rank))
