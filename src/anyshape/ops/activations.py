@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops import pointwise
-from anyshape.ops.arithmetic import clamp, in_floats
+from anyshape.ops.arithmetic import clamp, in_floats, logaddexp
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import mul, where
 from anyshape.ops.rules import require_floating
@@ -61,3 +61,27 @@ def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     return _activation(
         "softplus", x, lambda x: where(x * beta > threshold, x, clamp(x * beta, None, threshold).exp().log1p() / beta)
     )
+
+
+@composite("anyshape::mish(Tensor x) -> Tensor")
+def mish(x: Tensor) -> Tensor:
+    return _activation("mish", x, lambda x: x * softplus(x).tanh())
+
+
+@composite("anyshape::logsigmoid(Tensor x) -> Tensor")
+def logsigmoid(x: Tensor) -> Tensor:
+    return _activation("logsigmoid", x, lambda x: -logaddexp(x.new_zeros(()), -x))
+
+
+def _ramp(x: Tensor) -> Tensor:
+    return where(x <= -3, 0, where(x >= 3, 6, x + 3))  # Not clamp, which has a slope at its bounds.
+
+
+@composite("anyshape::hardsigmoid(Tensor x) -> Tensor")
+def hardsigmoid(x: Tensor) -> Tensor:
+    return _activation("hardsigmoid", x, lambda x: _ramp(x) / 6)
+
+
+@composite("anyshape::hardswish(Tensor x) -> Tensor")
+def hardswish(x: Tensor) -> Tensor:
+    return _activation("hardswish", x, lambda x: x * _ramp(x) / 6)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
+
 from anyshape.dispatch import Operator
 from anyshape.errors import ArgumentError, DivisionByZeroError, DTypeError, UnsupportedError
 from anyshape.ops import pointwise
@@ -25,12 +27,19 @@ def in_floats(x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
     return convert(formula(convert(x, dtype.arithmetic)), dtype)
 
 
+def widened(formula: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Promotes the operands, evaluates a formula of several steps at full precision, and rounds once."""
+    dtype = result_type(operands)
+    return convert(formula(*(convert(x, dtype.arithmetic) for x in operands)), dtype)
+
+
 def _scaled(x: Any, other: Any, alpha: Any) -> tuple[Any, Any]:
     if alpha == 1:
         return x, other
     dtype = result_type((x, other))
     if isinstance(alpha, float) and not dtype.is_floating_point:
         raise DTypeError(f"alpha cannot be a float for {dtype} tensors")
+    alpha = filled((), alpha, dtype) if dtype is DType.bool else alpha
     return x, mul(convert(other, dtype) if isinstance(other, Tensor) else filled((), other, dtype), alpha)
 
 
@@ -41,7 +50,19 @@ def add(x: Any, other: Any, alpha: Any) -> Tensor:
 
 @composite("anyshape::sub(Tensor x, Tensor other, *, Scalar alpha=1) -> Tensor", numbers_as_tensors=True)
 def sub(x: Any, other: Any, alpha: Any) -> Tensor:
-    return pointwise.sub(*_scaled(x, other, alpha))
+    return pointwise.sub(*_scaled(x, other, 1 if result_type([other]) is DType.bool else alpha))  # It refuses bool.
+
+
+@composite("anyshape::addcmul(Tensor x, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor")
+def addcmul(x: Tensor, first: Tensor, second: Tensor, value: Any) -> Tensor:
+    require(result_type((x, first, second)) is not DType.bool, "addcmul is not defined for bool", error=DTypeError)
+    return widened(lambda x, first, second: x + filled((), value, x.dtype) * first * second, x, first, second)
+
+
+@composite("anyshape::addcdiv(Tensor x, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor")
+def addcdiv(x: Tensor, first: Tensor, second: Tensor, value: Any) -> Tensor:
+    require(result_type((first, second)).is_floating_point, "addcdiv cannot divide integers", error=DTypeError)
+    return widened(lambda x, first, second: x + mul(first, value) / second, x, first, second)
 
 
 def _checked_division(divide: Operator) -> Callable[[Any, Any], Tensor]:
@@ -72,6 +93,9 @@ _DIVISIONS: dict[str | None, Callable[[Any, Any], Tensor]] = {
 def div(x: Any, other: Any, rounding_mode: str | None) -> Tensor:
     if rounding_mode not in _DIVISIONS:
         raise ArgumentError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    has_axes = isinstance(other, Tensor) and other.ndim > 0
+    if rounding_mode == "trunc" and has_axes and result_type((x, other)).is_floating_point:
+        return pointwise.div(x, other).trunc()  # Here PyTorch rounds a half-precision quotient first.
     return _DIVISIONS[rounding_mode](x, other)
 
 
@@ -98,7 +122,8 @@ def power(x: Any, exponent: Any) -> Tensor:
     squares = [convert(x, dtype)]
     while len(squares) < exponent.bit_length():
         squares.append(squares[-1] * squares[-1])
-    return reduce(mul, [square for bit, square in enumerate(squares) if exponent >> bit & 1], filled(x.sizes, 1, dtype))
+    factors = [square for bit, square in enumerate(squares) if exponent >> bit & 1]
+    return reduce(mul, factors, x.new_ones(x.sizes, dtype=dtype))
 
 
 @composite("anyshape::square(Tensor x) -> Tensor")
@@ -120,6 +145,32 @@ def reciprocal(x: Tensor) -> Tensor:
 def log2(x: Tensor) -> Tensor:
     # In float64, so that a power of two gives a whole number.
     return in_floats(x, lambda x: pointwise.log(convert(x, DType.float64)) / math.log(2))
+
+
+@composite("anyshape::log10(Tensor x) -> Tensor")
+def log10(x: Tensor) -> Tensor:
+    return in_floats(x, lambda x: pointwise.log(convert(x, DType.float64)) / math.log(10))
+
+
+@composite("anyshape::exp2(Tensor x) -> Tensor")
+def exp2(x: Tensor) -> Tensor:
+    return in_floats(x, lambda x: 2.0**x)
+
+
+@composite("anyshape::logaddexp(Tensor x, Tensor other) -> Tensor")
+def logaddexp(x: Tensor, other: Tensor) -> Tensor:
+    def formula(x: Tensor, other: Tensor) -> Tensor:
+        require_floating("logaddexp", x)
+        high, low = where(x > other, x, other), where(x > other, other, x)
+        return high + where(isinf(x) & (x == other), 0, low - high).exp().log1p()  # Infinities have no difference.
+
+    return widened(formula, x, other)
+
+
+@composite("anyshape::frac(Tensor x) -> Tensor")
+def frac(x: Tensor) -> Tensor:
+    require_floating("frac", x)
+    return x - x.trunc()
 
 
 @composite("anyshape::tan(Tensor x) -> Tensor")
@@ -168,6 +219,8 @@ def sign(x: Tensor) -> Tensor:
 @composite("anyshape::clamp(Tensor x, Tensor? min=None, Tensor? max=None) -> Tensor", numbers_as_tensors=True)
 def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     require(low is not None or high is not None, "clamp needs min, max or both", error=ArgumentError)
+    if low is not None and high is not None and result_type((x, low, high)) is DType.bool:
+        raise DTypeError("clamp between two bounds is not defined for bool tensors")
     # Not maximum and minimum, which would halve the gradient at a bound. A bound that is NaN wins.
     raised = x if low is None else where(pointwise.less(x, low) | (low != low), low, x)
     return raised if high is None else where(pointwise.greater(raised, high) | (high != high), high, raised)
@@ -197,12 +250,21 @@ def isnan(x: Tensor) -> Tensor:
 
 @composite("anyshape::isinf(Tensor x) -> Tensor")
 def isinf(x: Tensor) -> Tensor:
-    return abs(x) == math.inf if x.dtype.is_floating_point else filled(x.sizes, False, DType.bool)
+    return abs(x) == math.inf if x.dtype.is_floating_point else x.new_zeros(x.sizes, dtype=DType.bool)
 
 
 @composite("anyshape::isfinite(Tensor x) -> Tensor")
 def isfinite(x: Tensor) -> Tensor:
-    return abs(x) < math.inf if x.dtype.is_floating_point else filled(x.sizes, True, DType.bool)
+    return abs(x) < math.inf if x.dtype.is_floating_point else x.new_ones(x.sizes, dtype=DType.bool)
+
+
+@composite("anyshape::nan_to_num(Tensor x, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor")
+def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
+    if not x.dtype.is_floating_point:
+        return x.clone()
+    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    capped = where(x == math.inf, largest if high is None else high, x)
+    return where(isnan(x), nan or 0, where(x == -math.inf, -largest if low is None else low, capped))
 
 
 @composite(

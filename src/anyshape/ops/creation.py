@@ -62,7 +62,7 @@ def filled(sizes: Sizes, value: Any, dtype: DType) -> Tensor:
         if dtype.is_floating_point:
             fits = not math.isfinite(value) or math.isfinite(convert_array(value, dtype).item())
         else:
-            fits = (low if dtype.is_signed else -high) <= value <= high
+            fits = (low if dtype.is_signed or isinstance(value, float) else -high) <= value <= high
         if not fits:
             raise ArgumentError(f"the value {value} cannot be converted to {dtype} without overflow")
     return Full.operator(sizes, value, dtype)
@@ -105,6 +105,7 @@ def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
     start, end = (0, start) if end is None else (start, end)
     step = step if isinstance(step, float) else specialise(step)
     require(step != 0, "the step of arange cannot be zero", error=ArgumentError)
+    require(options.dtype is not DType.bool, "arange cannot make bool tensors", error=DTypeError)
     backwards = "arange cannot go from {} to {} in steps of {}"
     if not any(isinstance(bound, float) for bound in (start, end, step)):
         distance = (end - start) * (1 if step > 0 else -1)
@@ -117,6 +118,11 @@ def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
         length = math.ceil((end - start) / step)
     else:
         length = end - start
+    if options.dtype is not None and not options.dtype.is_floating_point:
+        # PyTorch drops the fractions before it steps, and for int64 even before it counts.
+        start, end, step = (int(bound) if isinstance(bound, float) else bound for bound in (start, end, step))
+        if options.dtype is DType.int64:
+            return arange(start, end, step)
     return convert(add(mul(convert(Iota.operator(length), DType.float64), step), start), options.dtype or DEFAULT_FLOAT)
 
 

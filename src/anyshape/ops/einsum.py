@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshape.errors import ArgumentError, ShapeError
+from anyshape.errors import ArgumentError, DTypeError, ShapeError
 from anyshape.kernel import Index
 from anyshape.ops.creation import positions
 from anyshape.ops.definition import Aliasing, composite, primitive
@@ -18,7 +18,7 @@ from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, broadcast
 from anyshape.ops.views import View
 from anyshape.shapes import eq, minimum, product, require
-from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
+from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -45,13 +45,21 @@ class Diagonal(View):
         return where(positions(x.sizes[-2:], 0) == positions(x.sizes[-2:], 1), gradient.unsqueeze(-1), 0)
 
 
-def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+@composite("anyshape::diagonal(Tensor(a) x, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)")
+def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     pair = axis_of(dim1, x.ndim), axis_of(dim2, x.ndim)
     require(pair[0] != pair[1], "a diagonal needs two different axes, not {} and {}", dim1, dim2)
     x = x.permute([*(axis for axis in range(x.ndim) if axis not in pair), *pair])
     x = x[..., max(-offset, 0) :, max(offset, 0) :]
     length = minimum(*x.sizes[-2:])
     return Diagonal.operator(x.narrow(-2, 0, length).narrow(-1, 0, length))
+
+
+@composite("anyshape::trace(Tensor x) -> Tensor")
+def trace(x: Tensor) -> Tensor:
+    require(x.ndim == 2, "trace needs a matrix, not shape {}", x.sizes)
+    require(x.dtype is not DType.bool, "trace is not defined for bool tensors", error=DTypeError)
+    return diagonal(x).sum()
 
 
 class _Operand(NamedTuple):

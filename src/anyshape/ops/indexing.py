@@ -175,6 +175,16 @@ def advanced_index(x: Tensor, indices: tuple[Tensor | None, ...]) -> Tensor:
     return Take.operator(x.permute(selection.leading), selection.tensors).permute(selection.order)
 
 
+@composite("anyshape::take_along_dim(Tensor x, Tensor indices, int? dim=None) -> Tensor")
+def take_along_dim(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    require(indices.dtype is DType.int64, "take_along_dim needs int64 indices, not {}", indices.dtype, error=DTypeError)
+    if dim is None:
+        return gather(x.flatten(), 0, indices.flatten())
+    require(x.ndim == indices.ndim > 0, "take_along_dim cannot index shape {} with shape {}", x.sizes, indices.sizes)
+    axis = axis_of(dim, x.ndim)
+    return advanced_index(x, [indices if other == axis else positions(x.sizes, other) for other in range(x.ndim)])
+
+
 @composite("anyshape::one_hot(Tensor x, SymInt num_classes=-1) -> Tensor")
 def one_hot(x: Tensor, classes: Size) -> Tensor:
     require(x.dtype is DType.int64, "one_hot needs int64 classes, not {}", x.dtype, error=DTypeError)

@@ -12,7 +12,7 @@ from anyshape.kernel import Index, Scalar, Source, apply, branch, index_value
 from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
-from anyshape.ops.rules import axis_of, replaced, require_equal
+from anyshape.ops.rules import axis_of, existing_axis, replaced, require_equal
 from anyshape.ops.slicing import narrow
 from anyshape.ops.views import Stride, strided_key
 from anyshape.shapes import Size, decide, eq, floor_div, ge, maximum, mod, require, simplify, total
@@ -123,7 +123,7 @@ def roll(x: Tensor, shifts: Sizes, dims: tuple[int, ...]) -> Tensor:
         return roll(x.flatten(), shifts, 0).view(x.sizes)
     require(len(shifts) == len(dims), "roll needs one shift for each dimension", error=ArgumentError)
     for shift, dim in zip(shifts, dims, strict=True):
-        size = simplify(x.sizes[axis_of(dim, x.ndim)])
+        size = simplify(x.sizes[existing_axis(x, dim)])
         wrapped = mod(shift, maximum(size, 1))
         x = cat(x.split_with_sizes([size - wrapped, wrapped], dim)[::-1], dim)
     return x

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from anyshape.dispatch import Operator
 from anyshape.errors import DTypeError
 from anyshape.kernel import Index, Scalar, Source, apply, branch, constant, index_value
+from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.reductions import sum_over
@@ -93,20 +97,38 @@ def matmul(x: Tensor, other: Tensor) -> Tensor:
     return convert(_wide_product(x, other), x.dtype)
 
 
-def _define_for_ranks(name: str, second: str, *ranks: int) -> None:
+def _define_for_ranks(name: str, second: str, *ranks: int) -> Operator:
     def multiply(x: Tensor, other: Tensor) -> Tensor:
         message = f"{name} cannot multiply tensors of shapes {{}} and {{}}"
         require((x.ndim, other.ndim) == ranks, message, x.sizes, other.sizes)
         require_equal(x.sizes[:-2], other.sizes[:-2], message, x.sizes, other.sizes)
         return matmul(x, other)
 
-    composite(f"anyshape::{name}(Tensor x, Tensor {second}) -> Tensor")(multiply)
+    return composite(f"anyshape::{name}(Tensor x, Tensor {second}) -> Tensor")(multiply)
 
 
 _define_for_ranks("dot", "tensor", 1, 1)
 _define_for_ranks("mv", "vec", 2, 1)
-_define_for_ranks("mm", "mat2", 2, 2)
-_define_for_ranks("bmm", "mat2", 3, 3)
+mm = _define_for_ranks("mm", "mat2", 2, 2)
+bmm = _define_for_ranks("bmm", "mat2", 3, 3)
+
+
+def _define_added_product(name: str, operand: str, multiply: Operator) -> None:
+    def add_product(x: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
+        require_same_dtype(name, x, left, right)
+        wide = x.dtype.arithmetic
+        result = multiply(convert(left, wide), convert(right, wide))
+        require_broadcasts_to(x.sizes, result.sizes, "a bias")
+        result = result if alpha == 1 else result * filled((), alpha, wide)
+        # With no share in the result, not even a NaN in `x` shows.
+        return convert(result if beta == 0 else result + convert(x, wide) * filled((), beta, wide), x.dtype)
+
+    arguments = f"Tensor x, Tensor {operand}1, Tensor {operand}2, *, Scalar beta=1, Scalar alpha=1"
+    composite(f"anyshape::{name}({arguments}) -> Tensor")(add_product)
+
+
+_define_added_product("addmm", "mat", mm)
+_define_added_product("baddbmm", "batch", bmm)
 
 
 @composite("anyshape::outer(Tensor x, Tensor vec2) -> Tensor")

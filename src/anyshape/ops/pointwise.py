@@ -21,6 +21,7 @@ from anyshape.tensor.dtype import from_numpy_dtype
 class Domain(Enum):
     ANY = auto()
     NUMBERS = auto()  # Refuses bool.
+    DIFFERENCES = auto()  # Refuses bool, even beside a number.
     BITS = auto()  # Refuses floats.
     REALS = auto()  # Computes in floats, whatever it is given.
     COMPARISON = auto()
@@ -61,6 +62,11 @@ def _unless_beaten(gradient: Tensor, beaten: Tensor, tied: Tensor) -> Tensor:
     return where(beaten, 0, where(tied, gradient / 2, gradient))
 
 
+def _squared_distance(x: Tensor, y: Tensor) -> Tensor:
+    """One at the origin, where the gradient of an angle is taken to be zero."""
+    return where((x == 0) & (y == 0), 1, x * x + y * y)
+
+
 class Elementwise(Primitive):
     pattern = Pattern.POINTWISE
 
@@ -93,7 +99,8 @@ class Elementwise(Primitive):
 
     def shape(self, *operands: Any) -> TensorType:
         dtype = self._common_dtype(operands)
-        if self.domain is Domain.NUMBERS and dtype is DType.bool:
+        has_bool = self.domain is Domain.DIFFERENCES and any(result_type([x]) is DType.bool for x in operands)
+        if has_bool or (self.domain is Domain.NUMBERS and dtype is DType.bool):
             raise DTypeError(f"{self} is not defined for bool tensors", fix="use ~, &, | or ^, or convert to a number")
         if self.domain is Domain.BITS and dtype.is_floating_point:
             raise DTypeError(f"{self} needs bool or integer tensors, not {dtype}")
@@ -197,6 +204,9 @@ log1p = _real("log1p", np.log1p, lambda g, y, x: g / (x + 1))
 sqrt = _real("sqrt", np.sqrt, lambda g, y, x: g / (y * 2))
 sin = _real("sin", np.sin, lambda g, y, x: g * x.cos())
 cos = _real("cos", np.cos, lambda g, y, x: -g * x.sin())
+asin = _real("asin", np.arcsin, lambda g, y, x: g / (1 - x * x).sqrt())
+acos = _real("acos", np.arccos, lambda g, y, x: -g / (1 - x * x).sqrt())
+atan = _real("atan", np.arctan, lambda g, y, x: g / (1 + x * x))
 tanh = _real("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
 erf = _real("erf", _erf, lambda g, y, x: g * (-x * x).exp() * (2 / math.sqrt(math.pi)))
 sigmoid = _define(
@@ -212,7 +222,7 @@ round_half_even = _rounding("round", np.rint)
 neg = _define("anyshape::neg", 1, Domain.NUMBERS, np.negative, "neg", _negated)
 absolute = _define("anyshape::abs", 1, Domain.NUMBERS, np.abs, "abs", lambda g, y, x: g * x.sign())
 add = _define("prim::add", 2, Domain.ANY, np.add, "add", _passed_on, _passed_on)
-sub = _define("prim::sub", 2, Domain.NUMBERS, np.subtract, "sub", _passed_on, _negated)
+sub = _define("prim::sub", 2, Domain.DIFFERENCES, np.subtract, "sub", _passed_on, _negated)
 mul = _define("anyshape::mul", 2, Domain.ANY, np.multiply, "mul", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a)
 div = _define(
     "prim::div", 2, Domain.REALS, np.divide, "div",
@@ -223,6 +233,11 @@ power: Operator = _define(
     "prim::pow", 2, Domain.REALS, np.power, "pow",
     lambda g, y, a, b: where(b == 0, 0, g * b * power(a, convert(b, y.dtype) - 1)),
     lambda g, y, a, b: where((a == 0) & (b >= 0), 0, g * y * convert(a, y.dtype).log()),
+)  # fmt: skip
+atan2 = _define(
+    "anyshape::atan2", 2, Domain.REALS, np.arctan2, "atan2",
+    lambda g, y, a, b: g * b / _squared_distance(a, b),
+    lambda g, y, a, b: -g * a / _squared_distance(a, b),
 )  # fmt: skip
 maximum = _define(
     "anyshape::maximum", 2, Domain.ANY, np.maximum, "maximum",

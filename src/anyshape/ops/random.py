@@ -65,6 +65,9 @@ def rand_like(x: Tensor, options: TensorOptions) -> Tensor:
 def randint(low: int, high: int, size: Sizes, options: TensorOptions) -> Tensor:
     require(low < high, "randint needs low below high, but got {} and {}", low, high, error=ArgumentError)
     dtype = options.dtype or DType.int64
+    least, most = dtype.limits
+    fits = least <= low and high - 1 <= most
+    require(fits, "{} cannot hold every integer from {} to {}", dtype, low, high - 1, error=ArgumentError)
     return _drawn("randint", size, dtype, options, lambda shape: _generator.integers(low, high, shape))
 
 

@@ -195,16 +195,21 @@ def var(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
         centred = x - mean_over(x, axes)
         count = x.new_full((), product(x.sizes[axis] for axis in axes))
         freedom = pointwise.maximum(pointwise.sub(count, 1 if correction is None else correction), 0)
-        return sum_over(centred * centred, axes) / freedom
+        return sum_over(centred * centred, axes) / where(count == 0, 0, freedom)
 
     require_floating("var", x)
     return in_floats(x, lambda x: _reduced(x, dim, keepdim, variance_over))
 
 
+def _root(x: Tensor, degree: float) -> Tensor:
+    """Zero for zero. The power has no slope there, and the gradient is taken to be zero."""
+    return where(x == 0, 0, where(x == 0, 1, x) ** (1 / degree))
+
+
 @composite(f"anyshape::std({_SPREAD_ARGUMENTS}) -> Tensor")
 def std(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
     require_floating("std", x)
-    return in_floats(x, lambda x: var(x, dim, correction=correction, keepdim=keepdim).sqrt())
+    return in_floats(x, lambda x: _root(var(x, dim, correction=correction, keepdim=keepdim), 2))
 
 
 @composite("anyshape::logsumexp(Tensor x, int[1] dim, bool keepdim=False) -> Tensor")
@@ -224,9 +229,12 @@ def norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
             return (amax if p > 0 else amin)(abs(x), axes, True)
         if p in (0, 1):
             return sum_over(abs(x) if p else convert(x != 0, x.dtype), axes)
-        powers = sum_over(x * x if p == 2 else abs(x) ** p, axes)
-        is_zero = (powers == 0) & (p > 0)  # There the root has no slope, and the gradient is taken to be zero.
-        return where(is_zero, 0, where(is_zero, 1, powers) ** (1 / p))
+        if p > 1:
+            return _root(sum_over(x * x if p == 2 else abs(x) ** p, axes), p)
+        powers = sum_over(where(x == 0, 0 if p > 0 else math.inf, where(x == 0, 1, abs(x)) ** p), axes)
+        return _root(powers, p) if p > 0 else powers ** (1 / p)
 
     require(x.dtype.is_floating_point, f"norm needs a floating-point tensor, not {x.dtype}", error=DTypeError)
+    if p < 0:
+        _require_elements("a negative norm", x, dim)
     return in_floats(x, lambda x: _reduced(x, dim, keepdim, over))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyshape.errors import ArgumentError
 from anyshape.ops.definition import composite
-from anyshape.ops.rules import axis_of, existing_axis, replaced, require_valid_sizes
+from anyshape.ops.rules import axes_of, axis_of, existing_axis, replaced, require_valid_sizes
 from anyshape.ops.views import Clone, Expand, Permute, Reshape, StrictReshape
 from anyshape.shapes import (
     decide,
@@ -53,6 +53,7 @@ def flatten_axes(x: Tensor, start_dim: int, end_dim: int) -> Tensor:
 @composite("anyshape::unflatten(Tensor(a) x, int dim, SymInt[] sizes) -> Tensor(a)")
 def unflatten_axis(x: Tensor, dim: int, sizes: Sizes) -> Tensor:
     axis = existing_axis(x, dim)
+    require(len(sizes) > 0, "unflatten needs at least one size")
     if -1 in sizes:
         rest = product(replaced(sizes, sizes.index(-1)))
         require(ne(rest, 0), "cannot unflatten a size of {} to {}", x.sizes[axis], sizes)
@@ -69,7 +70,7 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
 
 @composite("anyshape::squeeze(Tensor(a) x, int[1]? dim=None) -> Tensor(a)")
 def squeeze(x: Tensor, dim: tuple[int, ...] | None) -> Tensor:
-    axes = range(x.ndim) if dim is None else [axis_of(one, x.ndim) for one in dim]
+    axes = range(x.ndim) if dim is None else axes_of(dim, x.ndim) if dim else ()
     kept = [size for axis, size in enumerate(x.sizes) if axis not in axes or not decide(eq(size, 1))]
     return StrictReshape.operator(x, kept)
 
@@ -83,6 +84,11 @@ def permute(x: Tensor, dims: tuple[int, ...]) -> Tensor:
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     first, second = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
     return Permute.operator(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@composite("anyshape::swapaxes(Tensor(a) x, int axis0, int axis1) -> Tensor(a)")
+def swapaxes(x: Tensor, axis0: int, axis1: int) -> Tensor:
+    return transpose(x, axis0, axis1)
 
 
 @composite("anyshape::movedim(Tensor(a) x, int[1] source, int[1] destination) -> Tensor(a)")
@@ -122,10 +128,21 @@ def expand(x: Tensor, size: Sizes) -> Tensor:
     return Expand.operator(x, [x.sizes[i - added] if n == -1 and i >= added else n for i, n in enumerate(size)])
 
 
+@composite("anyshape::broadcast_to(Tensor(a) x, SymInt[] size) -> Tensor(a)")
+def broadcast_to(x: Tensor, size: Sizes) -> Tensor:
+    return expand(x, size)
+
+
 @composite("anyshape::repeat(Tensor x, SymInt[] repeats) -> Tensor")
 def repeat(x: Tensor, repeats: Sizes) -> Tensor:
     require(len(repeats) >= x.ndim, "a tensor of shape {} cannot be repeated by {}", x.sizes, repeats)
+    require_valid_sizes(repeats)
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.sizes, strict=True))
     spaced = Reshape.operator(x, [n for _, size in pairs for n in (1, size)])
     tiled = Expand.operator(spaced, [n for pair in pairs for n in pair])
     return Clone.operator(Reshape.operator(tiled, [times * size for times, size in pairs]))
+
+
+@composite("anyshape::tile(Tensor x, SymInt[] dims) -> Tensor")
+def tile(x: Tensor, repeats: Sizes) -> Tensor:
+    return repeat(x, (1,) * (x.ndim - len(repeats)) + repeats)

@@ -133,4 +133,6 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) ->
         source.sizes, replaced(x.sizes, axis, *index.sizes), message, source.sizes, index.sizes, axis, x.sizes
     )
     CheckIndex.operator(index, x.sizes[axis], False, f"dimension {axis}")
-    return index_put(x, [*[None] * axis, index], source if alpha == 1 else mul(source, alpha), True)
+    require_same_dtype("index_add", x, source)
+    scaled = source if alpha == 1 else mul(source, filled((), alpha, x.dtype))
+    return index_put(x, [*[None] * axis, index], scaled, True)

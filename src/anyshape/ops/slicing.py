@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyshape.errors import ArgumentError, OutOfRangeError
 from anyshape.ops.definition import composite
-from anyshape.ops.rules import axis_of, existing_axis, replaced, require_valid_sizes
+from anyshape.ops.rules import axes_of, existing_axis, replaced, require_valid_sizes
 from anyshape.ops.views import Clone, StrictReshape, Stride
 from anyshape.shapes import (
     Size,
@@ -77,7 +77,7 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
 
 @composite("anyshape::flip(Tensor x, int[] dims) -> Tensor")
 def flip(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    for axis in [axis_of(dim, x.ndim) for dim in dims if x.ndim]:
+    for axis in axes_of(dims, x.ndim) if dims else ():
         x = Stride.operator(x, axis, x.sizes[axis] - 1, x.sizes[axis], -1)
     return Clone.operator(x)
 
