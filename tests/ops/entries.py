@@ -1,0 +1,232 @@
+"""What the generated tests cannot learn from an operator's schema. Most operators need no line here.
+
+Every operator of the `anyshape` namespace is compared with its namesake in PyTorch, on arguments drawn by their names
+and types (`RECIPES` in drawing.py). If a test says that this is not enough, add one line:
+
+    "topk": entry(k=lambda d: d.pick(0, 1, 3), ranks=[1, 2]),
+
+- `argument=lambda d: ...` draws that argument. `d` is a `Draw`: it has `shape`, `rank`, the earlier arguments by name,
+  `pick(*choices)`, `tensor(*shape)`, `indices(size, *shape)` and more. `OMIT` leaves the default.
+  A draw need not be valid: where PyTorch raises, so must we.
+- `oracle` is PyTorch's function, if the namesake takes other arguments. It gets the required ones by position.
+- `ranks` keeps only some ranks of the first tensor, and `shapes` replaces its shapes.
+- `keep=lambda **arguments: ...` drops the samples for which it is false. Say why beside it.
+- `needs_data=True`: the result's size depends on values, so Meta tensors and compiled code may refuse.
+- `arbitrary=True`: only the shape and the dtype are promised, and compiled code may refuse.
+- `differentiable=False`: the gradient is not the slope of the result.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from ops.drawing import DTYPES, OMIT, SHAPES
+
+
+@dataclass(frozen=True)
+class Entry:
+    recipes: dict
+    shapes: list
+    oracle: Callable | None = None
+    keep: Callable = lambda **arguments: True
+    needs_data: bool = False
+    arbitrary: bool = False
+    differentiable: bool = True
+
+
+def entry(shapes=SHAPES, ranks=range(9), **given):
+    fields = {name: given.pop(name) for name in Entry.__dataclass_fields__ if name in given}
+    return Entry(given, [shape for shape in shapes if len(shape) in ranks], **fields)
+
+
+def same(d):
+    return d.tensor(*d.shape)
+
+
+def tensor_only(d):
+    return d.tensor(*d.partner_shape())
+
+
+def new_shape(d):
+    count = math.prod(d.shape)
+    return d.pick([-1], [count], [1, *d.shape], [*d.shape[:1], -1], list(d.shape[::-1]), [2, -1])
+
+
+def larger_shape(d):
+    return d.pick([2, *d.shape], [3 if size == 1 else size for size in d.shape], [-1] * d.rank, [0, *d.shape], [4])
+
+
+def right_matrix(d):
+    return d.tensor(*d.shape[:-2], d.size(-1) + d.rarely(1, 0), d.pick(0, 1, 3, 19))
+
+
+def vector(d):
+    return d.tensor(d.size(-1) + d.rarely(1, 0))
+
+
+def distinct_index(d):
+    """Of several writes to one place, PyTorch does not say which stays."""
+    return d.indices(d.size(d.dim), *d.shape, distinct_along=d.dim % max(d.rank, 1))
+
+
+def subscripts(d):
+    first, last = d.indices(d.size(0), d.pick(0, 1, 3)), d.indices(d.size(-1), 1) - d.size(-1)
+    return d.pick([first], [first], [None, last], [first, *[None] * (d.rank - 2), last], [first[:, None], last])
+
+
+def rows(d):
+    return [d.pick(d.indices(d.size(0), d.size(0), distinct_along=0), d.mask(d.size(0)))]
+
+
+def classes(d):
+    return d.indices(d.size(min(d.rank - 1, 1)), *(d.shape[:1] + d.shape[2:] if d.rank > 1 else ())).long()
+
+
+def per_channel(d):
+    return d.tensor(d.size(1), values="unit")
+
+
+def key_or_value(d):
+    heads = [1] * len(d.shape[-3:-2]) if d.shares_heads else d.shape[-3:-2]
+    return d.tensor(*d.shape[:-3], *heads, d.length, d.size(-1))
+
+
+def keys(d):
+    d.length, d.shares_heads = d.pick(1, 3, 19), d.pick(False, False, True)
+    return key_or_value(d)
+
+
+def equation(d):
+    d.equation = d.pick("ij,jk->ik", "ij,jk", "ij,ij->i", "ij->ji", "...j,jk->...k", "ii->i", "ij,jk,kl->il", "ij->k")
+    return d.equation
+
+
+def einsum_operands(d):
+    sizes = {"i": d.shape[0], ".": d.shape[0], "j": d.shape[1], "k": 3, "l": 1}
+    return [d.tensor(*map(sizes.get, term)) for term in d.equation.replace("...", ".").split("->")[0].split(",")]
+
+
+def converts(source, target):
+    """NaN and infinity are no particular integer."""
+    return target.is_floating_point() or source.isfinite().all()
+
+
+def attention_is_defined(query, key, value, attn_mask=None, is_causal=False, **_):
+    """PyTorch's kernels disagree on a mask with is_causal, and on how far a NaN spreads."""
+    given = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
+    return not (is_causal and attn_mask is not None) and all(x.isfinite().all() for x in given)
+
+
+ROW_VALUES = {"indices": rows, "values": lambda d: d.pick(d.tensor(), d.tensor(*d.shape[1:]))}
+LOSS = {"target": classes, "ignore_index": lambda d: d.pick(OMIT, 1), "ranks": [1, 2, 3]}
+# With an alpha of zero, only some of PyTorch's kernels pass on a NaN in the product.
+ADDED_PRODUCT = {"x": lambda d: d.tensor(*d.pick((), (1,), (3,))), "alpha": lambda d: d.pick(OMIT, 2, 0.5, -1)}
+# We answer for bool too, as NumPy does.
+NOT_BOOL = entry(keep=lambda x, **_: x.dtype is not torch.bool)
+
+ENTRIES = {
+    # Pointwise.
+    "div": entry(rounding_mode=lambda d: d.pick(OMIT, "floor", "trunc", d.rarely("up", None))),
+    "gelu": entry(
+        approximate=lambda d: d.pick(OMIT, "tanh", d.rarely("fast", "none")),
+        keep=lambda x, **_: not x.isposinf().any(),  # PyTorch gives infinity or NaN, by the dtype and the strides.
+    ),
+    # PyTorch's own gradient is a sixth rounded to float32, even in float64.
+    "hardsigmoid": entry(oracle=lambda x: F.relu6(x + 3) / 6 if x.requires_grad else F.hardsigmoid(x)),
+    "atan2": entry(other=tensor_only),
+    "elu": entry(oracle=torch.ops.aten.elu),
+    "lerp": entry(end=tensor_only, weight=lambda d: d.pick(tensor_only(d), d.number())),
+    "isclose": entry(other=tensor_only),
+    "detach": entry(differentiable=False),
+    # Shapes.
+    "reshape": entry(shape=new_shape),
+    "view": entry(size=new_shape),
+    "view_as": entry(other=lambda d: d.tensor(*d.pick(d.shape[::-1], (math.prod(d.shape),), (2,)))),
+    "reshape_as": entry(other=lambda d: d.tensor(*d.pick(d.shape[::-1], (math.prod(d.shape),), (2,)))),
+    "unflatten": entry(sizes=lambda d: d.pick([1, -1], [d.size(d.dim), 1], [-1, 3], [-1, -1], [])),
+    "permute": entry(dims=lambda d: d.pick([*range(d.rank)][::-1], [*range(-1, d.rank - 1)], [0] * d.rank)),
+    "expand": entry(size=larger_shape),
+    "broadcast_to": entry(size=larger_shape),
+    "repeat": entry(repeats=lambda d: [d.rarely(-1, d.pick(1, 1, 2, 3, 0)) for _ in range(d.rank + d.pick(0, 1, -1))]),
+    "tile": entry(dims=lambda d: [d.pick(1, 2, 3, 0) for _ in range(d.pick(1, 2, 3))]),
+    "split": entry(split_size=lambda d: d.pick(1, 2, 7, 0, [1, 2], [0, 3])),
+    "split_with_sizes": entry(split_sizes=lambda d: d.pick([1, 2], [0, 2, 3], [1, 0], [d.size(0)], [4, -1])),
+    "pad": entry(
+        pad=lambda d: [d.pick(0, 1, 2, -1) for _ in range(d.pick(2, 2, 4, d.rarely(1, 2)))],
+        value=lambda d: d.pick(OMIT, 3, 0.5, -1.5),
+    ),
+    "roll": entry(shifts=lambda d: d.pick([1], [-7], [0], [2, -1])),
+    # Reductions.
+    "prod": entry(
+        dim=lambda d: d.pick(OMIT, d.axis()),
+        keep=lambda x, dtype=None, **_: dtype is not torch.float16 or x.numel() < 6,  # PyTorch overflows on the way.
+    ),
+    "argmax": NOT_BOOL,
+    "argmin": NOT_BOOL,
+    "norm": entry(p=lambda d: d.pick(OMIT, 0.0, 1.0, 3.0, 0.5, -1.0, math.inf, -math.inf)),
+    # Products.
+    "matmul": entry(other=lambda d: d.pick(right_matrix(d), vector(d), d.tensor(2, 1, d.size(-1), 3))),
+    "dot": entry(tensor=vector, ranks=[0, 1]),
+    "mv": entry(vec=vector, ranks=[1, 2]),
+    "mm": entry(mat2=right_matrix, ranks=[2, 3]),
+    "bmm": entry(mat2=right_matrix, ranks=[2, 3]),
+    "addmm": entry(**ADDED_PRODUCT, mat1=same, mat2=right_matrix, ranks=[2]),
+    "baddbmm": entry(**ADDED_PRODUCT, batch1=same, batch2=right_matrix, ranks=[3]),
+    "outer": entry(vec2=lambda d: d.tensor(d.pick(0, 1, 3)), ranks=[0, 1]),
+    "linear": entry(weight=lambda d: d.tensor(7, d.size(-1)), bias=lambda d: d.pick(OMIT, d.tensor(7))),
+    "einsum": entry(equation=equation, tensors=einsum_operands, ranks=[2]),
+    # Indexing.
+    "embedding": entry(weight=same, indices=lambda d: d.indices(d.size(0), *d.pick((), (0,), (2, 3))), ranks=[2, 3]),
+    "index_select": entry(index=lambda d: d.indices(d.size(d.dim), *d.pick((), (0,), (1,), (7,)))),
+    "index": entry(oracle=torch.ops.aten.index, indices=subscripts),
+    "take_along_dim": entry(
+        indices=lambda d: d.indices(min(d.shape, default=1), *d.shape).long(),
+        # PyTorch wraps an index that is too large, and with no dim it refuses what it cannot view as a vector.
+        keep=lambda x, indices, dim=None: (
+            (indices < min(x.shape, default=1)).all() and (dim is not None or x.is_contiguous())
+        ),
+    ),
+    "nonzero": entry(needs_data=True),
+    "one_hot": entry(x=lambda d: d.indices(3, *d.shape), num_classes=lambda d: d.pick(OMIT, 3, 7), needs_data=True),
+    "scatter": entry(index=distinct_index, src=lambda d: d.pick(same(d), d.number())),
+    "scatter_add": entry(src=lambda d: d.tensor(*d.resized(d.dim, 4))),
+    "index_add": entry(
+        index=lambda d: d.indices(d.size(d.dim), 4),
+        source=lambda d: d.tensor(*d.resized(d.dim, 4)),
+        keep=lambda x, dim, source, **_: x.numel() or not source.numel(),  # PyTorch checks no index of an empty tensor.
+    ),
+    "index_put": entry(**ROW_VALUES, needs_data=True),
+    "index_put_": entry(**ROW_VALUES, needs_data=True),
+    # We drop leading axes of size one from the source, as an assignment does.
+    "copy_": entry(keep=lambda x, src: converts(src, x) and (src.ndim <= x.ndim or len(src) != 1)),
+    # Layers.
+    "mse_loss": entry(target=same),
+    "nll_loss": entry(**LOSS),
+    "cross_entropy": entry(**LOSS),
+    "batch_norm": entry(
+        oracle=F.batch_norm,
+        **dict.fromkeys(["running_mean", "running_var", "weight", "bias"], per_channel),
+        shapes=[(3, 5), (2, 3, 5), (0, 3), (3, 1, 2), (2, 3, 0), (2, 3, 1, 5), (3,)],
+    ),
+    "scaled_dot_product_attention": entry(
+        key=keys,
+        value=key_or_value,
+        attn_mask=lambda d: d.pick(OMIT, OMIT, OMIT, d.mask(d.size(-2), d.length), d.tensor(1, d.length)),
+        ranks=[2, 3, 4],
+        keep=attention_is_defined,
+    ),
+    # Factories.
+    "type_as": entry(keep=lambda x, other: converts(x, other)),
+    "to": entry(oracle=lambda x, copy=False, **options: torch.ops.aten.to.dtype_layout(x, **options, copy=copy)),
+    # The steps are exact: otherwise PyTorch's integers depend on whether its compiler fused a multiplication.
+    "linspace": entry(steps=lambda d: d.pick(0, 1, 2, 9, -1), dtype=lambda d: d.pick(OMIT, *DTYPES[:-1])),
+    "arange": entry(
+        keep=lambda end=None, step=None, **_: step is None or end is not None,  # PyTorch has no such overload.
+        start=lambda d: d.pick(0, 1, 5, 0.5),
+        end=lambda d: d.pick(OMIT, 5, 7, 2.5, 0),
+    ),
+    **dict.fromkeys(["empty", "empty_like", "new_empty"], entry(arbitrary=True)),
+    **dict.fromkeys(["rand", "randn", "rand_like", "randn_like", "randint.low", "randint.high"], entry(arbitrary=True)),
+}
