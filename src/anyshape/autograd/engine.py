@@ -82,4 +82,11 @@ def backward(x: Tensor, gradient: Tensor | None, retain_graph: bool | None, crea
         reached = propagate(root, seed, leaves, release=not keeps_tape)
         for step, leaf in leaves.items():
             if step in reached and leaf is not None and leaf.requires_grad:
-                leaf._grad = reached[step].clone() if leaf._grad is None else leaf._grad + reached[step]
+                leaf._grad = _accumulated(leaf._grad, reached[step], in_place=not create_graph)
+
+
+def _accumulated(total: Tensor | None, gradient: Tensor, in_place: bool) -> Tensor:
+    """In place where it can be, as in PyTorch: an optimiser may hold on to `grad`."""
+    if total is None:
+        return gradient.clone()
+    return total.add_(gradient) if in_place else total + gradient

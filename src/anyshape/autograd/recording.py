@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anyshape.autograd.tape import Saved, Step, attach, edge_of
-from anyshape.dispatch import Key, Operator
+from anyshape.containers import map_leaves
+from anyshape.dispatch import Key, Operator, local_keys
+from anyshape.dispatch.keys import keys_of
 from anyshape.errors import ArgumentError, GradientError
 from anyshape.ops import PRIMITIVES, Primitive
 from anyshape.ops.rules import require_broadcasts_to
@@ -14,8 +16,6 @@ from anyshape.ops.views import Detach
 from anyshape.shapes import Expr, to_user
 from anyshape.tensor import Tensor
 from anyshape.tensor.modes import no_grad
-
-_derivatives: dict[Operator, Callable[..., Any]] = {}
 
 
 def register_derivative(operator: Operator, derivative: Callable[..., Any]) -> None:
@@ -25,7 +25,15 @@ def register_derivative(operator: Operator, derivative: Callable[..., Any]) -> N
     """
     if not isinstance(operator, Operator) or operator in PRIMITIVES or not callable(derivative):
         raise ArgumentError("register_derivative takes an operator made by anyshape.define, and a function")
-    _derivatives[operator] = derivative
+
+    def recorded(*arguments: Any) -> Any:
+        included, allowed = local_keys.get()
+        return _record_custom(operator, (included | keys_of(arguments)) & allowed, list(arguments))
+
+    if operator.derivative is None:
+        for key in (Key.AutogradCPU, Key.AutogradMeta):  # A composite kernel would outrank the fallback.
+            operator.register(key, recorded)
+    operator.derivative = derivative
 
 
 def _tensors_in(arguments: Sequence[Any]) -> Iterator[tuple[int, int | None, Tensor]]:
@@ -33,14 +41,14 @@ def _tensors_in(arguments: Sequence[Any]) -> Iterator[tuple[int, int | None, Ten
     for position, argument in enumerate(arguments):
         if isinstance(argument, Tensor):
             yield position, None, argument
-        elif isinstance(argument, tuple):
+        elif isinstance(argument, (tuple, list)):
             yield from ((position, item, x) for item, x in enumerate(argument) if isinstance(x, Tensor))
 
 
 def _map(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(value, tuple | list):
-        return tuple(_map(item, kind, replace) for item in value)
-    return replace(value) if isinstance(value, kind) else value
+    if isinstance(value, kind):
+        return replace(value)
+    return tuple([_map(item, kind, replace) for item in value]) if isinstance(value, (tuple, list)) else value
 
 
 class _OperatorStep(Step):
@@ -85,7 +93,7 @@ class PrimitiveStep(_OperatorStep):
 class _CustomStep(_OperatorStep):
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         operator, schema = self._operator, self._operator.schema
-        if operator not in _derivatives:
+        if operator.derivative is None:
             raise GradientError(f"{schema.full_name} has no derivative", fix="give it one with register_derivative()")
         arguments, results = self._restore()
         some = next(gradient for gradient in gradients if gradient is not None)
@@ -94,7 +102,7 @@ class _CustomStep(_OperatorStep):
         ]
         is_single = len(schema.returns) == 1 and schema.returns[0].type.name == "Tensor"
         given = (filled[0], results[0]) if is_single else (tuple(filled), results)
-        answer = _derivatives[operator](*given, *_map(arguments, Expr, to_user))
+        answer = operator.derivative(*given, *_map(arguments, Expr, to_user))
 
         positions = [position for position, argument in enumerate(schema.arguments) if argument.type.base == "Tensor"]
         is_bare = len(positions) == 1 and (
@@ -131,7 +139,8 @@ def _record_custom(operator: Operator, keys: int, arguments: list[Any]) -> Any:
         raise GradientError(f"{operator.schema.full_name} writes in place, so it takes no tensor that requires grad")
     with no_grad():
         returned = operator.redispatch(keys, Key.AutogradOther, arguments)
-    returned = _map(returned, Tensor, Tensor._twin)  # The kernel may have handed back a tensor that it does not own.
+        # The kernel may hand back an argument, whose history would miss a write to the result.
+        returned = map_leaves(returned, lambda x: x.clone() if isinstance(x, Tensor) else x)
     results = [tensor for _, _, tensor in _tensors_in(returned if isinstance(returned, tuple) else [returned])]
     step = _CustomStep(operator, arguments, results, keeps=True)
     for number, result in enumerate(results):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from anyshape.dispatch.binding import Binder
 from anyshape.dispatch.fast_call import fast_call
 from anyshape.dispatch.keys import Alias, Key, as_key, keys_of, local_keys
+from anyshape.dispatch.revisions import invalidate_traces, registration_lock
 from anyshape.dispatch.schema import Schema
 from anyshape.dispatch.signatures import checked_kernel, is_built_in
 from anyshape.dispatch.table import Handle, Kernel, Table
@@ -17,6 +18,7 @@ from anyshape.errors import ArgumentError, SchemaError
 _operators: dict[str, Operator] = {}
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
 _BELOW = [key.below for key in Key]
+_TRACER = Key.Tracer.bit
 
 
 class Operator:
@@ -32,6 +34,8 @@ class Operator:
         self.name = schema.full_name.partition("::")[2]
         self._binder = Binder(schema, numbers_as_tensors)
         self._table = Table(schema.full_name)
+        self._may_be_traced = False  # Until it is, a new kernel makes nothing stale.
+        self._derivative: Kernel | None = None
         # The same as calling the operator, for a caller that counts nanoseconds.
         self.call: Callable[..., Any] = fast_call(self._binder, self._table, self._run)
         self.__call__ = self.call  # type: ignore[method-assign]
@@ -53,6 +57,22 @@ class Operator:
                 Parameter(argument.name, kind, default=default if argument.has_default else Parameter.empty)
             )
         return Signature(parameters)
+
+    @property
+    def __wrapped__(self) -> tuple[Kernel, ...]:
+        """The user's functions that tracing runs. Compiled code watches the state that they read."""
+        traced = (kernel for key, kernel in self.kernels().items() if key not in (Key.CPU, Key.CUDA, Key.Custom))
+        return tuple(filter(None, [*(getattr(kernel, "users_own", None) for kernel in traced), self._derivative]))
+
+    @property
+    def derivative(self) -> Kernel | None:
+        """Set by `register_derivative`."""
+        return self._derivative
+
+    @derivative.setter
+    def derivative(self, function: Kernel) -> None:
+        self._derivative = function
+        self._note_change()
 
     def bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """The values that a kernel would get for this call."""
@@ -79,7 +99,20 @@ class Operator:
         if not callable(kernel):
             given = type(kernel).__name__
             raise ArgumentError(f"the {key.name} kernel of {self.schema.full_name} must be callable, not {given}")
-        return self._table.add(key, kernel if is_built_in(kernel) else checked_kernel(self.schema, key.name, kernel))
+        if is_built_in(kernel):
+            with registration_lock:
+                self._may_be_traced |= isinstance(key, Alias)  # Autograd's keys can reach it unseen.
+                return self._table.add(key, kernel)
+        checked = checked_kernel(self.schema, key.name, kernel)
+
+        def watched(*arguments: Any) -> Any:
+            if local_keys.get()[0] & _TRACER:
+                self._may_be_traced = True
+            return checked(*arguments)
+
+        vars(watched)["users_own"] = kernel
+        with registration_lock:
+            return self._table.add(key, watched, self._note_change)
 
     def has_kernel(self, key: Key | Alias | str) -> bool:
         """Whether a kernel is registered for this very key."""
@@ -99,7 +132,13 @@ class Operator:
         if _operators.get(self.schema.full_name) is self:
             del _operators[self.schema.full_name]
 
+    def _note_change(self) -> None:
+        if self._may_be_traced:
+            invalidate_traces()
+
     def _run(self, keys: int, arguments: list[Any]) -> Any:
+        if keys & _TRACER:
+            self._may_be_traced = True
         table = self._table
         keys &= table.handled
         slot = keys.bit_length()
@@ -113,13 +152,14 @@ class Operator:
 def define(text: str, numbers_as_tensors: bool = False) -> Operator:
     """A new operator with no kernels. With `numbers_as_tensors`, its Tensor arguments may be Python numbers too."""
     schema = Schema.parse(text)
-    if schema.full_name in _operators:
-        raise SchemaError(
-            f"{schema.full_name} is already defined, as {_operators[schema.full_name].schema}",
-            fix="choose another name or overload, or call undefine() on the old operator",
-        )
-    _check_tensor_options(schema)
-    operator = _operators[schema.full_name] = Operator(schema, numbers_as_tensors)
+    with registration_lock:
+        if schema.full_name in _operators:
+            raise SchemaError(
+                f"{schema.full_name} is already defined, as {_operators[schema.full_name].schema}",
+                fix="choose another name or overload, or call undefine() on the old operator",
+            )
+        _check_tensor_options(schema)
+        operator = _operators[schema.full_name] = Operator(schema, numbers_as_tensors)
     return operator
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
 
 from anyshape.dispatch.keys import BACKEND_OF, COVERED_BY, Alias, Key, as_key, autograd_key_of, covered_by
+from anyshape.dispatch.revisions import invalidate_traces, registration_lock
 from anyshape.errors import ArgumentError, SchemaError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ class Handle:
     def remove(self) -> None:
         on_remove, self._on_remove = self._on_remove, None
         if on_remove is not None:
-            on_remove(self)
+            with registration_lock:
+                on_remove(self)
 
     def __enter__(self) -> Handle:
         return self
@@ -61,7 +63,7 @@ class Table:
             self._recompute(key)
         _tables.add(self)
 
-    def add(self, key: Key | Alias, kernel: Kernel) -> Handle:
+    def add(self, key: Key | Alias, kernel: Kernel, on_change: Callable[[], None] = lambda: None) -> Handle:
         if {key, *self.registered} >= {_EXPLICIT, _IMPLICIT}:
             raise SchemaError(f"{self._operator_name} cannot have both {_EXPLICIT.name} and {_IMPLICIT.name} kernels")
 
@@ -70,10 +72,12 @@ class Table:
             if not self.registered[key]:
                 del self.registered[key]
             self.update(key)
+            on_change()
 
         handle = Handle(kernel, remove)
         self.registered.setdefault(key, []).append(handle)
         self.update(key)
+        on_change()
         return handle
 
     def update(self, changed: Key | Alias) -> None:
@@ -138,9 +142,11 @@ def register_fallback(key: Key | Alias | str, fallback: Fallback) -> Handle:
             edit(_fallbacks[covered], handle)
         for table in list(_tables):
             table.update(key)
+        invalidate_traces()
 
     handle = Handle(fallback, lambda handle: change(list.remove, handle))
-    change(list.append, handle)
+    with registration_lock:
+        change(list.append, handle)
     return handle
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from anyshape.autograd.tape import Step, attach, edge_of
+from anyshape.dispatch import revision
 from anyshape.errors import UnsupportedError
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
@@ -29,7 +30,7 @@ class NativeFrontend(Frontend):
         return tensor.dtype, len(tensor.sizes), tensor._keys
 
     def mode(self) -> Hashable:
-        return is_grad_enabled()
+        return is_grad_enabled(), revision()
 
     def dtype_of(self, tensor: Tensor) -> DType:
         if tensor._traced is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import copy_context
 from enum import Enum, auto
 from typing import Any, Literal
@@ -39,6 +39,9 @@ class Pattern(Enum):
 # NumPy keeps its error settings in a context variable. Running in a copy of this costs a tenth of `errstate`.
 with np.errstate(all="ignore"):
     _QUIET = copy_context()
+
+_result_types: dict[Hashable, TensorType | None] = {}
+_MOST_RESULT_TYPES = 4096
 
 
 def quietly(function: Callable[..., Any], *args: Any) -> Any:
@@ -83,8 +86,14 @@ class Primitive:
         return self.run
 
     def run(self, *args: Any) -> Any:
-        kind = self.shape(*args)
-        array = quietly(self.reference, kind, *map(_arrays, args))
+        # A shape rule sees only types, and costs more than the arithmetic on a small tensor.
+        call = (self, *map(_type_of, args))
+        kind = _result_types.get(call)
+        if kind is None:
+            if len(_result_types) >= _MOST_RESULT_TYPES:
+                _result_types.clear()
+            kind = _result_types[call] = self.shape(*args)
+        array = _QUIET.copy().run(self.reference, kind, *map(_arrays, args))
         if kind is None:
             return None
         result = Tensor(convert_array(array, kind.dtype))
@@ -163,7 +172,14 @@ def with_options(schema: str) -> Callable[[Callable[..., Tensor]], Operator]:
     return decorate
 
 
+def _type_of(argument: Any) -> tuple[Any, ...]:
+    """All that a shape rule can tell of it."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.sizes
+    return tuple(map(_type_of, argument)) if type(argument) is tuple else (type(argument), argument)
+
+
 def _arrays(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(_arrays, argument))
-    return argument.numpy() if isinstance(argument, Tensor) else argument
+    if isinstance(argument, Tensor):
+        return argument._read("an operator")
+    return tuple(map(_arrays, argument)) if type(argument) is tuple else argument

@@ -70,7 +70,7 @@ def _checked_dtype(dtype: object) -> DType:
 
 def _array_of(data: Any) -> Array:
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
-        return import_array(data).copy()
+        return import_array(data.resolve_neg() if hasattr(data, "resolve_neg") else data).copy()
     try:
         array = np.array(data)
     except ValueError:

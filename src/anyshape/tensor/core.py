@@ -9,7 +9,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from anyshape.dispatch import Key
-from anyshape.errors import ArgumentError, DataDependentError, DTypeError, GradientError, ShapeError, UnsupportedError
+from anyshape.errors import (
+    ArgumentError,
+    DataDependentError,
+    DTypeError,
+    GradientError,
+    OutOfRangeError,
+    ShapeError,
+    UnsupportedError,
+)
 from anyshape.shapes import SymInt, product, specialise, to_user
 from anyshape.tensor.dlpack import export_array
 from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, from_numpy_dtype
@@ -176,7 +184,7 @@ class Tensor(Methods):
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+        return self.shape if dim is None else _along(self.shape, dim)
 
     def numel(self) -> int | SymInt:
         return to_user(product(self.sizes))
@@ -189,7 +197,7 @@ class Tensor(Methods):
 
     def stride(self, dim: int | None = None) -> Any:
         strides = tuple(step // self.dtype.itemsize for step in self._read("stride()").strides)
-        return strides if dim is None else strides[dim]
+        return strides if dim is None else _along(strides, dim)
 
     def is_contiguous(self) -> bool:
         return self._data is None or self._data.flags.c_contiguous
@@ -276,6 +284,12 @@ class Tensor(Methods):
         if data.size != 1:
             raise ShapeError(f"{purpose} needs a tensor of one element, not {data.size}")
         return data.item()
+
+
+def _along(values: tuple[Any, ...], dim: int) -> Any:
+    if not -len(values) <= dim < len(values):
+        raise OutOfRangeError(f"dimension {dim} is out of range for a tensor with {len(values)} axes")
+    return values[dim]
 
 
 def needs_data(purpose: str) -> DataDependentError:

@@ -40,6 +40,8 @@ class _Relabelling:
 def import_array(source: Any) -> np.ndarray[Any, Any]:
     if not hasattr(source, "__dlpack__"):
         raise ArgumentError(f"a {type(source).__name__} cannot be shared through DLPack", fix="use anyshape.tensor()")
+    if getattr(source, "is_neg", bool)():  # PyTorch would export the elements without their pending sign.
+        raise ArgumentError("a lazily negated tensor cannot be shared through DLPack", fix="use resolve_neg()")
     exporter: Any = _Relabelling(source)
     try:
         array = np.from_dlpack(exporter)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -52,7 +53,26 @@ class GradMode:
             with self:
                 return function(*args, **kwargs)
 
-        return in_mode
+        @functools.wraps(function)
+        def generator_in_mode(*args: P.args, **kwargs: P.kwargs) -> Any:
+            return (yield from self._resumed_in_mode(function(*args, **kwargs)))  # type: ignore[arg-type]
+
+        return generator_in_mode if inspect.isgeneratorfunction(function) else in_mode
+
+    def _resumed_in_mode(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Its body runs later than the call, and the caller's code runs in between."""
+        resume: Callable[[Any], Any] = generator.send
+        given = None
+        while True:
+            try:
+                with self:
+                    item = resume(given)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, given = generator.send, (yield item)
+            except BaseException as error:
+                resume, given = generator.throw, error
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:

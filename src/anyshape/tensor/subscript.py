@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.errors import ArgumentError, OutOfRangeError
+from anyshape.errors import OutOfRangeError
 from anyshape.shapes import SymInt
 from anyshape.tensor.conversion import tensor
 from anyshape.tensor.core import Tensor
@@ -65,7 +65,7 @@ def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | Non
                 bounds_as_sizes = (bound.__index__() if isinstance(bound, Tensor) else bound for bound in bounds)
                 x = named_operator("anyshape::slice")(x, axis, *bounds_as_sizes)
             elif part is not Ellipsis:
-                raise ArgumentError(f"cannot index a tensor with {type(part).__name__}")
+                raise OutOfRangeError(f"cannot index a tensor with {type(part).__name__}")
             kept = spanned if part is Ellipsis else 1
             indices += [None] * kept
             axis += kept
