@@ -155,6 +155,14 @@ def test_what_we_lack_names_the_other_way(code, fix):
         run(anyshape, code)
 
 
+def test_assigning_data_is_not_ignored_in_compiled_code():
+    def transposed(x):
+        x.data = x.T.detach()
+
+    with pytest.raises(anyshape.UnsupportedError, match="other memory"):
+        anyshape.compile(transposed)(anyshape.eye(2))
+
+
 def test_random_fills_follow_their_parameters():
     anyshape.manual_seed(0)
     normal, uniform = anyshape.empty(10_000).normal_(3, 0.5), anyshape.empty(10_000).uniform_(-2, 1)

@@ -29,16 +29,10 @@ def assert_same_outcome(function, *operands):
         assert_close(function(*ours), expected)
 
 
-def is_bool(operand):
-    return operand[0] == "bool" or operand[1] is True
-
-
 @pytest.mark.parametrize("function", [*OPERATORS, operator.iadd, operator.itruediv], ids=lambda f: f.__name__)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_pair_of_operands(function, dtype):
     for left, right in itertools.product([(dtype, [1, 2, 7]), (dtype, 3)], OPERANDS):
-        if function is operator.sub and is_bool(left) != is_bool(right):
-            continue  # PyTorch refuses to subtract a bool from a number, and we do not.
         assert_same_outcome(function, left, right)
         if right[0] is None and function in OPERATORS:
             assert_same_outcome(function, right, left)

@@ -164,8 +164,7 @@ class Tensor(Methods):
     @data.setter
     def data(self, value: Tensor) -> None:
         """For `x.data -= step`, which assigns what it has just written."""
-        is_written_back = isinstance(value, Tensor) and value._memory is self._memory and value._origin is None
-        if not (is_written_back and value._data is self._data):
+        if not (isinstance(value, Tensor) and self._data is not None and value._data is self._data):
             raise UnsupportedError("a tensor cannot be given other memory", fix="use x.data.copy_(value)")
 
     @property
