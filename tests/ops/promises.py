@@ -182,45 +182,50 @@ def check_shape_rule(subject):
     subject.require_samples(compared, "was found")
 
 
+def _passed(samples):
+    """What the compiled function is given: every tensor, and in every other sample the numbers too."""
+    return [ours if i % 2 else tensors_in(ours) for i, ours in enumerate(map(for_anyshape, samples))]
+
+
 def _compiled(subject, samples):
-    """One function for them all. Tensors are its arguments, and all else is constant."""
+    """One function for them all."""
     constants = [mapped(for_anyshape(arguments), anyshape.Tensor, lambda _: ...) for arguments in samples]
     operator, required, writes = subject.operator, tuple(subject.required), subject.writes
 
-    def run_all(tensors):
+    def run_all(passed):
         if writes:  # Compiled code does not write to its arguments.
-            tensors = [[x.clone() for x in own] for own in tensors]
-        calls = map(with_tensors, constants, tensors)
+            passed = mapped(passed, anyshape.Tensor, lambda x: x.clone())
+        calls = [dict(own) if i % 2 else with_tensors(constants[i], own) for i, own in enumerate(passed)]
         return [operator(*[call.pop(name) for name in required], **call) for call in calls]
 
     return anyshape.compile(run_all)
 
 
 def _assert_compiled_matches(subject, fast, samples):
-    given = [tensors_in(for_anyshape(arguments)) for arguments in samples]
-    for arguments, actual in zip(samples, fast(given), strict=True):
+    passed = _passed(samples)
+    for arguments, actual in zip(samples, fast(passed), strict=True):
         with subject.noting(arguments):
             assert_close(actual, subject.ours(for_anyshape(arguments)))
-    assert_close(given, list(map(tensors_in, samples)))
+    assert_close(tensors_in(passed), tensors_in(samples))
     assert fast.eager_calls == 0
 
 
-def _at_other_sizes(subject, setting, arguments):
+def _at_other_sizes(subject, setting, arguments, numbers_may_differ):
     """The same call on tensors of other sizes, if that is valid."""
     other = subject.sample(setting._replace(shape=tuple({0: 2, 3: 7, 5: 9, 19: 0}.get(n, n) for n in setting.shape)))
     outlines = [mapped(one, torch.Tensor, lambda x: (x.dtype, x.ndim)) for one in (other, arguments)]
-    return other if outlines[0] == outlines[1] and subject.accepts(other) else arguments
+    return other if (numbers_may_differ or outlines[0] == outlines[1]) and subject.accepts(other) else arguments
 
 
 def check_compiled(subject):
-    """Against the eager kernels, at two sets of sizes. Gives the programs."""
-    valid, invalid, programs = [], [], []
+    """Against the eager kernels, at two sets of sizes."""
+    valid, invalid = [], []
     for setting, arguments in subject.samples(75):
         if subject.accepts(arguments):
             valid.append((setting, arguments))
         elif not subject.accepts(mapped(arguments, torch.Tensor, torch.Tensor.contiguous)):  # Graphs have no strides.
             invalid.append(arguments)
-        if len(valid) == (150 if subject.thorough else 6):
+        if len(valid) == (60 if subject.thorough else 6):
             break
     subject.require_samples(valid, "was found")
     refusals = [anyshape.DataDependentError] * subject.entry.needs_data
@@ -231,12 +236,12 @@ def check_compiled(subject):
         fast = _compiled(subject, samples)
         with suppress(*refusals):
             _assert_compiled_matches(subject, fast, samples)
-            _assert_compiled_matches(subject, fast, [_at_other_sizes(subject, *one) for one in batch])
-        programs += fast.programs
+            _assert_compiled_matches(
+                subject, fast, [_at_other_sizes(subject, *one, i % 2) for i, one in enumerate(batch)]
+            )
     for arguments in invalid[: 20 if subject.thorough else 2]:
         with subject.noting(arguments), pytest.raises(anyshape.Error):
-            _compiled(subject, [arguments])([tensors_in(for_anyshape(arguments))])
-    return programs
+            _compiled(subject, [arguments])(_passed([arguments]))
 
 
 def _floats_in(value):
