@@ -109,6 +109,10 @@ class Draw:
     def axes(self):
         return [self.axis() for _ in range(self.pick(1, 1, 2))]
 
+    def per_axis(self, *choices):
+        """A list as long as the schema says."""
+        return [self.pick(*choices) for _ in range(self.list_length)]
+
     def size(self, dim):
         return self.shape[dim % self.rank] if self.rank else 1
 
@@ -140,6 +144,14 @@ RECIPES = {
     "str reduction": lambda d: d.pick("none", "sum", "mean", d.rarely("median", "none")),
     "SymInt[] size": lambda d: d.rarely([2, -3], list(d.shape)),
     "SymInt[] normalized_shape": lambda d: list(d.shape[-1:]),
+    "SymInt[] kernel_size": lambda d: d.per_axis(1, 2, 2, 3, 3),
+    "SymInt[] output_size": lambda d: d.per_axis(1, 2, 3, 7),
+    "SymInt[] padding": lambda d: d.per_axis(0, 1),
+    "SymInt[] output_padding": lambda d: d.per_axis(0, 0, 0, 1),
+    "SymInt[] stride": lambda d: d.per_axis(1, 2, 3),
+    "int[] stride": lambda d: d.per_axis(1, 2, 3),
+    "int[] dilation": lambda d: d.per_axis(1, 1, 2),
+    "str padding": lambda d: d.pick("same", "valid"),
     **{f"int {name}": Draw.axis for name in ("dim", "dim0", "dim1", "dim2", "start_dim", "end_dim", "axis0", "axis1")},
     **{f"int[] {name}": Draw.axes for name in ("dim", "dims", "source", "destination")},
 }
@@ -161,6 +173,7 @@ def draw(operator, recipes, setting):
     """The arguments by name, as PyTorch takes them. One with a default is given half of the time."""
     d, given = Draw(setting, operator._binder.numbers_as_tensors), {}
     for argument in operator.schema.arguments:
+        d.list_length = argument.type.present.length
         value = _recipe(operator, argument, recipes)(d)
         if argument.has_default and argument.name not in recipes:
             value = d.pick(value, OMIT)

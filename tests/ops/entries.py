@@ -11,18 +11,22 @@ and types (`RECIPES` in drawing.py). If a test says that this is not enough, add
 - `oracle` is PyTorch's function, if the namesake takes other arguments. It gets the required ones by position.
 - `ranks` keeps only some ranks of the first tensor, and `shapes` replaces its shapes.
 - `keep=lambda **arguments: ...` drops the samples for which it is false. Say why beside it.
+- `wider` lists the dtypes that we answer for even if PyTorch has no kernel for them.
+- `slow_to_compile=True` compiles one sample, and leaves the rest to the slow tests.
 - `needs_data=True`: the result's size depends on values, so Meta tensors and compiled code may refuse.
 - `arbitrary=True`: only the shape and the dtype are promised, and compiled code may refuse.
 - `differentiable=False`: the gradient is not the slope of the result.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from ops.drawing import DTYPES, OMIT, SHAPES
+from ops.drawing import DTYPES, FLOATS, OMIT, SHAPES
+
+INTEGERS = [dtype for dtype in DTYPES if dtype not in (*FLOATS, torch.bool)]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Entry:
     shapes: list
     oracle: Callable | None = None
     keep: Callable = lambda **arguments: True
+    wider: Collection = ()
+    slow_to_compile: bool = False
     needs_data: bool = False
     arbitrary: bool = False
     differentiable: bool = True
@@ -117,6 +123,69 @@ def attention_is_defined(query, key, value, attn_mask=None, is_causal=False, **_
     """PyTorch's kernels disagree on a mask with is_causal, and on how far a NaN spreads."""
     given = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
     return not (is_causal and attn_mask is not None) and all(x.isfinite().all() for x in given)
+
+
+def images(rank):
+    """With so many axes after the channels: batched, not batched, and empty."""
+    spaces = [(3, 5, 4), (5, 3, 3), (3, 1, 5), (7, 4, 3)]
+    return [(*lead, *space[:rank]) for lead, space in zip([(2, 4), (1, 2), (1, 1), (2,)], spaces, strict=True)] + [
+        (0, 2, 3, 3, 3)[: rank + 2]
+    ]
+
+
+def on_images(rank, **given):
+    return entry(shapes=images(rank), slow_to_compile=True, **given)
+
+
+def convolution(rank, is_transposed=False):
+    def weight(d):
+        channels = d.size(-rank - 1)
+        d.groups = d.pick(1, 1, channels, d.rarely(3, 1))
+        d.outputs = d.groups * d.pick(1, 3)
+        own = (channels, d.outputs // d.groups) if is_transposed else (d.outputs, channels // d.groups)
+        return d.tensor(*own, *(d.pick(1, 2, 3) for _ in range(rank)))
+
+    return on_images(
+        rank,
+        weight=weight,
+        bias=lambda d: d.pick(OMIT, d.tensor(d.outputs)),
+        groups=lambda d: d.groups,
+        wider=INTEGERS,
+        # Only some of PyTorch's kernels multiply the padding by a weight that is not finite.
+        keep=lambda weight, **_: weight.isfinite().all(),
+    )
+
+
+def edge_padding(mode):
+    def amounts(d):
+        return [d.pick(0, 1, 1, 2) for _ in range(2 * max(d.rank - d.pick(1, 2), 1))]
+
+    return entry(
+        oracle=lambda x, pad: F.pad(x, pad, mode), pad=amounts, wider=[torch.bool], shapes=images(1) + images(2)
+    )
+
+
+def windows_along(rank):
+    return {
+        f"max_pool{rank}d": on_images(rank, wider=INTEGERS),
+        f"max_pool{rank}d_with_indices": on_images(rank),
+        f"avg_pool{rank}d": on_images(rank, wider=[torch.float16, torch.bfloat16]),
+        f"adaptive_avg_pool{rank}d": on_images(rank),
+        f"adaptive_max_pool{rank}d": on_images(rank, oracle=getattr(torch.ops.aten, f"adaptive_max_pool{rank}d")),
+        f"conv{rank}d.amounts": convolution(rank),
+        f"conv{rank}d.padding": convolution(rank),
+        f"conv_transpose{rank}d": convolution(rank, is_transposed=True),
+    }
+
+
+def interpolation_mode(d):
+    filters = {3: ["linear"], 4: ["bilinear", "bicubic"], 5: ["trilinear"]}.get(d.rank, [])
+    return d.pick(OMIT, "nearest-exact", "area", *filters, *filters)
+
+
+def size_or_factor(d):
+    d.has_size = d.pick(True, False)
+    return [d.pick(1, 2, 7) for _ in d.shape[2:]] if d.has_size else OMIT
 
 
 ROW_VALUES = {"indices": rows, "values": lambda d: d.pick(d.tensor(), d.tensor(*d.shape[1:]))}
@@ -217,6 +286,34 @@ ENTRIES = {
         ranks=[2, 3, 4],
         keep=attention_is_defined,
     ),
+    # Windows.
+    **windows_along(1),
+    **windows_along(2),
+    **windows_along(3),
+    "reflection_pad": edge_padding("reflect"),
+    "replication_pad": edge_padding("replicate"),
+    "circular_pad": edge_padding("circular"),
+    "im2col": on_images(2, oracle=F.unfold),
+    "col2im": entry(
+        oracle=F.fold,
+        output_size=lambda d: [3, 4],
+        kernel_size=lambda d: [2, 2],
+        dilation=lambda d: d.pick(OMIT, [1, 1], d.rarely([2, 1], OMIT)),
+        padding=lambda d: [1, 1] if d.size(-1) == 20 else OMIT,
+        stride=lambda d: [2, 2] if d.size(-1) == 2 else OMIT,
+        shapes=[(2, 8, 6), (4, 6), (1, 4, 2), (0, 4, 6), (1, 4, 20), (1, 3, 6)],
+    ),
+    "interpolate": entry(
+        size=size_or_factor,
+        scale_factor=lambda d: OMIT if d.has_size else [d.pick(2.0, 1.5, 0.7) for _ in d.shape[2:]],
+        mode=interpolation_mode,
+        align_corners=lambda d: d.pick(OMIT, True, False) if d.mode.endswith(("linear", "cubic")) else OMIT,
+        recompute_scale_factor=lambda d: OMIT if d.has_size else d.pick(OMIT, True),
+        shapes=images(1) + images(2) + images(3)[:2],
+        slow_to_compile=True,
+    ),
+    "pixel_shuffle": entry(shapes=[(2, 4, 3, 5), (9, 1, 3), (0, 4, 1, 1), (3, 5)]),
+    "pixel_unshuffle": entry(shapes=[(2, 3, 4, 6), (1, 3, 9), (3, 5)]),
     # Factories.
     "type_as": entry(keep=lambda x, other: converts(x, other)),
     "to": entry(oracle=lambda x, copy=False, **options: torch.ops.aten.to.dtype_layout(x, **options, copy=copy)),

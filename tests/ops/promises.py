@@ -129,7 +129,8 @@ def check_against_pytorch(subject):
             except TypeError:  # PyTorch has no overload for these, so nothing defines the answer.
                 continue
             except REFUSALS as refusal:
-                assert isinstance(actual, anyshape.Error), f"PyTorch raises, and we do not: {refusal}"
+                lacks_kernel = setting.dtype in subject.entry.wider and "not implemented for" in str(refusal)
+                assert lacks_kernel or isinstance(actual, anyshape.Error), f"PyTorch raises, and we do not: {refusal}"
                 continue
             if isinstance(actual, anyshape.UnsupportedError):
                 continue
@@ -220,12 +221,14 @@ def _at_other_sizes(subject, setting, arguments, numbers_may_differ):
 def check_compiled(subject):
     """Against the eager kernels, at two sets of sizes."""
     valid, invalid = [], []
+    count = 60 if subject.thorough else 1 if subject.entry.slow_to_compile else 4
     for setting, arguments in subject.samples(75):
         if subject.accepts(arguments):
-            valid.append((setting, arguments))
+            if valid or all(x.numel() for x in tensors_in(arguments)):  # The first has work to do.
+                valid.append((setting, arguments))
         elif not subject.accepts(mapped(arguments, torch.Tensor, torch.Tensor.contiguous)):  # Graphs have no strides.
             invalid.append(arguments)
-        if len(valid) == (60 if subject.thorough else 6):
+        if len(valid) == count:
             break
     subject.require_samples(valid, "was found")
     refusals = [anyshape.DataDependentError] * subject.entry.needs_data
@@ -304,7 +307,7 @@ def check_derivatives(subject):
     """Of first and second order, against central differences along a random direction."""
     generator, checked = np.random.default_rng(0), 0
     for arguments, weights in _smooth_samples(subject, "spread"):
-        if checked == 5 and not subject.thorough:
+        if checked == 3 and not subject.thorough:
             break
         ours = for_anyshape(arguments)
         total = _weighted_sum(subject, subject.operator, ours)
