@@ -48,7 +48,7 @@ class Subject:
 
     def oracle(self):
         name = self.operator.name.partition(".")[0]
-        homes = torch, torch.nn.functional, torch.Tensor, torch.ops.aten
+        homes = torch, torch.Tensor, torch.nn.functional, torch.ops.aten
         if found := self.entry.oracle or next((getattr(home, name) for home in homes if hasattr(home, name)), None):
             return found
         raise NoSamples(self.operator, f"PyTorch has no `{name}`", "oracle=lambda x: ...")
