@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from frontends.cases import function_of, lines
-from support import assert_close
+from support import assert_close, assert_matches_eager
 from torch import nn
 from torch.nn import functional
 
@@ -67,7 +67,10 @@ CASES = lines("""
     F.interpolate(x, scale_factor=2, mode="bilinear"), F.interpolate(x, (4, 1), mode="bilinear", align_corners=True)
     F.interpolate(x, (x.shape[2] * 2 + 1, 6), mode="bicubic"), F.interpolate(x, 5, mode="bicubic", align_corners=True)
     F.interpolate(cube, (2, 4, 3), mode="trilinear"), F.interpolate(row.double(), scale_factor=1.25, mode="linear")
-    F.interpolate(x, (3, 4), mode="area")
+    F.interpolate(x, (3, 4), mode="area"), F.interpolate(x, scale_factor=(0.7, 1.3), mode="area")
+    F.interpolate(x, scale_factor=1.1), F.interpolate(x, scale_factor=1.1, mode="bicubic")
+    F.interpolate(x, scale_factor=0.7, mode="bilinear", recompute_scale_factor=True)
+    F.conv2d(F.interpolate(x, scale_factor=1 / 3, mode="nearest-exact"), W, None, 2, 1)
     F.pad(x, (2, 1, 0, 3), "reflect"), F.pad(row, (-1, 2), "reflect")
     F.pad(x, (2, 0, 1, 3), "replicate"), F.pad(cube, (1, 1, 0, -1, 2, x.shape[2]), "replicate")
     F.pad(x, (1, 2, 1, 0), "circular"), F.pad(row, (-1, 1), "circular")
@@ -149,6 +152,12 @@ def test_the_nearest_element_is_rounded_as_in_eager(mode, dtype, height):
         for size in range(1, 100, 3):
             assert torch.equal(fast(x, torch.empty(size)), resize(x, torch.empty(size))), (length, size)
     assert len(fast.programs) == 1
+
+
+def test_a_scaled_size_is_rounded_as_a_double():
+    calls = [(sample(1, 2, length),) for length in (20, 90, 2, 10)]
+    fast = assert_matches_eager(lambda x: functional.interpolate(x, scale_factor=0.7, mode="linear"), calls)
+    assert fast(sample(1, 2, 90)).shape[2] == 62
 
 
 @pytest.mark.parametrize(("size", "step"), [(3, 2), (2, 1), (1, 2)])
