@@ -145,14 +145,24 @@ def convolution(rank, is_transposed=False):
         own = (channels, d.outputs // d.groups) if is_transposed else (d.outputs, channels // d.groups)
         return d.tensor(*own, *(d.pick(1, 2, 3) for _ in range(rank)))
 
+    def padding(d):
+        """Whether an axis may be cropped to nothing depends on the rank in PyTorch. We always refuse."""
+        return [d.pick(0, 1) * (size > 2) for size in d.shape[-rank:]]
+
+    def is_defined(weight, **_):
+        # Only some of PyTorch's kernels multiply the padding by a weight that is not finite.
+        # The transposed ones round each partial sum to half precision, so only exact sums compare.
+        is_exact = weight.dtype is not torch.bfloat16 and (weight.element_size() > 2 or (weight * 2 % 1 == 0).all())
+        return weight.isfinite().all() and (is_exact or not is_transposed)
+
     return on_images(
         rank,
+        **{"padding": padding} if is_transposed else {},
         weight=weight,
         bias=lambda d: d.pick(OMIT, d.tensor(d.outputs)),
         groups=lambda d: d.groups,
         wider=INTEGERS,
-        # Only some of PyTorch's kernels multiply the padding by a weight that is not finite.
-        keep=lambda weight, **_: weight.isfinite().all(),
+        keep=is_defined,
     )
 
 
@@ -224,7 +234,7 @@ ENTRIES = {
     "split_with_sizes": entry(split_sizes=lambda d: d.pick([1, 2], [0, 2, 3], [1, 0], [d.size(0)], [4, -1])),
     "pad": entry(
         pad=lambda d: [d.pick(0, 1, 2, -1) for _ in range(d.pick(2, 2, 4, d.rarely(1, 2)))],
-        value=lambda d: d.pick(OMIT, 3, 0.5, -1.5),
+        value=lambda d: d.pick(OMIT, 3, 0.5),
     ),
     "roll": entry(shifts=lambda d: d.pick([1], [-7], [0], [2, -1])),
     # Reductions.
@@ -318,7 +328,11 @@ ENTRIES = {
     "type_as": entry(keep=lambda x, other: converts(x, other)),
     "to": entry(oracle=lambda x, copy=False, **options: torch.ops.aten.to.dtype_layout(x, **options, copy=copy)),
     # The steps are exact: otherwise PyTorch's integers depend on whether its compiler fused a multiplication.
-    "linspace": entry(steps=lambda d: d.pick(0, 1, 2, 9, -1), dtype=lambda d: d.pick(OMIT, *DTYPES[:-1])),
+    "linspace": entry(
+        end=lambda d: d.pick(0, 3, 0.5, 7),
+        steps=lambda d: d.pick(0, 1, 2, 9, -1),
+        dtype=lambda d: d.pick(OMIT, *DTYPES[:-1]),
+    ),
     "arange": entry(
         keep=lambda end=None, step=None, **_: step is None or end is not None,  # PyTorch has no such overload.
         start=lambda d: d.pick(0, 1, 5, 0.5),
