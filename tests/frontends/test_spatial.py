@@ -202,3 +202,11 @@ def test_our_own_operators_and_their_gradients_match_eager(case):
         for function in ours, fast:
             assert_close(function(*(anyshape.tensor(one.detach().numpy()) for one in (x, w))), expected)
     assert len(fast.programs) == 1
+
+
+def test_a_scale_factor_may_be_computed_from_sizes():
+    fast = anyshape.compile(lambda x: anyshape.interpolate(x, scale_factor=7.5 / x.shape[2], mode="linear"))
+    for x in sample(1, 2, 1), sample(2, 1, 3), sample(1, 1, 20):
+        expected = functional.interpolate(x, scale_factor=7.5 / x.shape[2], mode="linear")
+        assert_close(fast(anyshape.from_dlpack(x)), expected)
+    assert len(fast.programs) == 1

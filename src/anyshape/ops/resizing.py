@@ -132,7 +132,7 @@ def resized(x: Tensor, sizes: Sizes, factors: tuple[Any, ...], mode: str, align_
 
 
 def _scaled(size: Size, factor: Any) -> Size:
-    if isinstance(factor, float) and 0 < factor < 1024 and (factor * 64).is_integer():
+    if type(factor) is float and 0 < factor < 1024 and (factor * 64).is_integer():
         return floor_div(size * int(factor * 64), 64)  # The product is exact, and the algebra can see through this.
     scaled = math.floor(to_user(size) * factor)
     return scaled.size if isinstance(scaled, SymInt) else scaled
