@@ -149,11 +149,11 @@ def convolution(rank, is_transposed=False):
         """Whether an axis may be cropped to nothing depends on the rank in PyTorch. We always refuse."""
         return [d.pick(0, 1) * (size > 2) for size in d.shape[-rank:]]
 
-    def is_defined(weight, **_):
-        # Only some of PyTorch's kernels multiply the padding by a weight that is not finite.
-        # The transposed ones round each partial sum to half precision, so only exact sums compare.
-        is_exact = weight.dtype is not torch.bfloat16 and (weight.element_size() > 2 or (weight * 2 % 1 == 0).all())
-        return weight.isfinite().all() and (is_exact or not is_transposed)
+    def is_defined(x, weight, **_):
+        if is_transposed and x.is_floating_point() and x.element_size() == 2:
+            # These kernels round each partial sum, and put NaN in other places than PyTorch's float64 kernel does.
+            return x.isfinite().all() and (weight * 2 % 1 == 0).all()
+        return weight.isfinite().all()  # Only some of PyTorch's kernels multiply the padding by the weight.
 
     return on_images(
         rank,
