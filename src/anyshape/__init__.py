@@ -5,6 +5,7 @@ Every operator of the `anyshape` namespace, such as `anyshape.zeros` or `anyshap
 
 from __future__ import annotations
 
+import logging as _logging
 from typing import Any
 
 from anyshape import frontends as _frontends  # noqa: F401  (registers them)
@@ -13,6 +14,8 @@ from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
 from anyshape.errors import ConstraintViolationError, DataDependentError, Error, ShapeError, UnsupportedError
 from anyshape.jit import compile
+from anyshape.jit.marks import mark_dynamic, mark_static, mark_unbacked
+from anyshape.jit.scan import scan
 from anyshape.ops.random import manual_seed
 from anyshape.shapes.hints import optimization_hint
 from anyshape.shapes.queries import check, guard_or_false, guard_or_true, statically_known_true
@@ -20,26 +23,30 @@ from anyshape.tensor import DType, Tensor, from_dlpack, tensor
 from anyshape.tensor.lookup import public_operator as _public_operator
 from anyshape.tensor.modes import enable_grad, is_grad_enabled, no_grad
 
+_logging.getLogger(__name__).addHandler(_logging.NullHandler())  # Nothing prints unless logging is set up.
+
 bool = DType.bool
 uint8, int8, int16, int32, int64 = DType.uint8, DType.int8, DType.int16, DType.int32, DType.int64
 float16, bfloat16, float32, float64 = DType.float16, DType.bfloat16, DType.float32, DType.float64
+from_numpy, equal, allclose = from_dlpack, Tensor.equal, Tensor.allclose
+_OTHER_NAMES = {"short": int16, "int": int32, "long": int64, "half": float16, "float": float32, "double": float64}
 
 __all__ = [
     "ConstraintViolationError", "DType", "DataDependentError", "Error", "Schema", "ShapeError", "Tensor",
-    "UnsupportedError", "bfloat16", "check", "compile", "define", "enable_grad", "float16", "float32", "float64",
-    "from_dlpack", "grad", "guard_or_false", "guard_or_true", "int8", "int16", "int32", "int64", "is_grad_enabled",
-    "manual_seed", "no_grad", "optimization_hint", "register_derivative", "statically_known_true", "tensor", "uint8",
-    "value_and_grad",
+    "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal", "float16",
+    "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true", "int8", "int16",
+    "int32", "int64", "is_grad_enabled", "manual_seed", "mark_dynamic", "mark_static", "mark_unbacked", "no_grad",
+    "optimization_hint", "register_derivative", "scan", "statically_known_true", "tensor", "uint8", "value_and_grad",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    operator = _public_operator(name)
-    if operator is None:
+    found = _OTHER_NAMES.get(name) or _public_operator(name)
+    if found is None:
         raise AttributeError(f"module 'anyshape' has no attribute {name!r}")
-    return operator
+    return found
 
 
 def __dir__() -> list[str]:
     names = (operator.schema.name.partition("::") for operator in _all_operators())
-    return sorted({*__all__, "bool", *(name for namespace, _, name in names if namespace == "anyshape")})
+    return sorted({*__all__, "bool", *_OTHER_NAMES, *(name for namespace, _, name in names if namespace == "anyshape")})

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import anyshape
+from anyshape.shapes.numbers import checked_floor_div, checked_mod, to_user
 
 EDGES = (7, -(2**63), -(2**63) + 1, -7, -2, -1, 1, 2, 3, 2**32, 2**63 - 1)
 
@@ -14,12 +15,13 @@ def carriers(number):
 
 
 def carried(positive, negative, sign):
-    return positive.shape[0] - negative.shape[0] - sign.shape[0]
+    return positive.traced.sizes[0] - negative.traced.sizes[0] - sign.traced.sizes[0]
 
 
 def test_sizes_divide_as_python_does_and_never_trap():
     def divide(x, left, right):
-        return x + carried(*left) // carried(*right), x + carried(*left) % carried(*right)
+        # Beneath the user's arithmetic, which would leave to Python whatever comes near 64 bits.
+        return [x + to_user(function(carried(*left), carried(*right))) for function in (checked_floor_div, checked_mod)]
 
     fast, zero = anyshape.compile(divide), torch.tensor(0)
     for a, b in itertools.product(EDGES, repeat=2):

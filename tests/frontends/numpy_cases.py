@@ -196,7 +196,6 @@ REFUSED = {
     "np.repeat(a, [1, 2, 3], 0)": "numpy.repeat",
     "u.sum()": "uint64",
     "x * 1j": "complex",
-    "x[m]": "mask",
     "W[k]": "ordinary NumPy array",
     "t = np.zeros(4); t += x[0, 0]; t": "that NumPy made",
     "t = np.zeros(4); v = x + t; t[0] = 1; v + t": "ordinary NumPy array",

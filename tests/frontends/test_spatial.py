@@ -79,6 +79,11 @@ CASES = lines("""
     x.unfold(2, 3, 2), x.unfold(-1, 2, 2).unfold(1, 2, 1).sum(-1), x.sum().unfold(0, 1, 1)
     t = x * 1; w = t.unfold(3, 2, 1); t.add_(1); w * 2
     t = x * 1; t.unfold(2, 2, 2)[..., 0].zero_(); t
+    F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, kernel_size=x.shape[2:]), F.avg_pool1d(row, row.shape[2])
+    F.max_pool1d(row, x.shape[2], 2, return_indices=True), F.avg_pool2d(x, x.shape[2], ceil_mode=True)
+    F.adaptive_avg_pool1d(row, x.shape[2]), F.adaptive_max_pool2d(x, (x.shape[3], None), True)
+    F.adaptive_max_pool1d(row, x.shape[2]), x.unfold(3, x.shape[2], 1), F.unfold(x, (x.shape[2], 1))
+    F.interpolate(x, scale_factor=(x.shape[2] + 5) / (x.shape[3] + 1), mode="bilinear")
     F.pixel_shuffle(x, 2)
     F.pixel_unshuffle(F.pad(x.sum(0), (0, 2, 0, 2)), 2)
 """)
@@ -160,8 +165,8 @@ def test_a_scaled_size_is_rounded_as_a_double():
     assert fast(sample(1, 2, 90)).shape[2] == 62
 
 
-@pytest.mark.parametrize(("size", "step"), [(3, 2), (2, 1), (1, 2)])
-def test_a_write_through_windows_that_do_not_tile_is_refused(size, step):
+@pytest.mark.parametrize(("size", "step"), [(3, 2), (2, 1)])
+def test_a_write_through_windows_that_overlap_is_refused(size, step):
     def write(x):
         y = x.new_ones(6)  # Two windows of three have as many elements as this.
         y.unfold(0, size, step)[0].zero_()

@@ -146,6 +146,12 @@ AT_ANY_SIZE = {
         torch.eye(x.shape[1]), torch.eye(len(x), 3, dtype=torch.int64), torch.linspace(-1, 2, 5)
         torch.linspace(0, 1, 1)
     """,
+    "sizes from data": """
+        x[m], x[m[..., 0]], x[:, :, V > 0], x.nonzero(), torch.where(m), m.nonzero(as_tuple=True), torch.argwhere(a)
+        torch.nonzero(x.sum()), i.sum().item(), aten._local_scalar_dense(i.sum()), aten.item.default(m.any())
+        t = a.clone(); t.diagonal().zero_(); t + 1
+        x.asin(), x.acos(), x.atan(), x.atan2(y), x.cumsum(1), m.cumsum(-1), I.tolist()
+    """,
     "indexing": """
         x[1:], x[:, :-1], x[:, -2:], x[::2, 1::3], x[..., 0], x[:, None, :, -1], x[5:2], x[:, : x.shape[0]], x[...]
         aten.slice.Tensor(x, 1, 1, None, 2), aten.index.Tensor(x, [None, None, I]), x[:, x.shape[1] // 2 :]
@@ -213,6 +219,7 @@ AT_ANY_SIZE = {
 
 # Eager PyTorch refuses these when a size is 0.
 WHEN_NOT_EMPTY = {
+    "classes from data": "F.one_hot(k), aten.adaptive_max_pool1d.default(x, [2]), F.adaptive_avg_pool1d(x, 3)",
     "convolution": """
         F.conv1d(x.mT, W[..., None]), F.conv1d(x.mT, W[..., None], padding="same"), F.conv_transpose1d(x.mT, W[:, None])
         w = W[:, None, None]; F.conv2d(x[:, None], w), F.conv2d(x[:, None], w, padding="valid")
@@ -338,25 +345,17 @@ REFUSED = {
     "x.sort()": "sort",
     "x.argsort()": "sort",
     "x.topk(2)": "topk",
-    "x.cumsum(1)": "cumsum",
     "x.scatter_reduce(2, k[..., None], y, 'amax')": "scatter_reduce",
     "torch.randn(x.shape)": "randn",
     "torch.rand_like(x)": "rand_like",
     "F.dropout(x)": "dropout",
     "F.batch_norm(x.mT, V * 1, P * 1, training=True)": "batch_norm",
-    "x[m]": "index",
-    "x.nonzero()": "nonzero",
-    "torch.where(m)": "where",
     "x.masked_select(m)": "masked_select",
     "i.unique()": "unique",
-    "F.one_hot(k)": "one_hot",
     "W.repeat_interleave(k[0, :4], 0)": "repeat_interleave",
     "x.view(torch.int32)": "view",
     "torch.add(x, y, out=torch.empty_like(x))": "add",
     "x.clone().unsqueeze_(0)": "unsqueeze_",
-    "t = a.clone(); t.diagonal().zero_(); t + 1": "write",
-    "x.sum().item()": "Python value",
-    "aten._local_scalar_dense(x.sum())": "Python value",
     "bool(m.any())": "Python value",
     "torch.equal(x, y)": "Python value",
     "torch.allclose(x, y)": "Python value",

@@ -184,7 +184,6 @@ def test_sizes_that_happen_to_be_equal_are_not_tied():
 @pytest.mark.parametrize(
     ("function", "argument", "message"),
     [
-        (lambda x: x.add_(1), torch.ones(2), "writing in place to the argument x"),
         (lambda xs: xs.append(1), [torch.ones(2)], "changed a list"),
         (lambda x: (x + k for k in (1, 2)), torch.ones(2), "generator"),
         (lambda x: lambda: x, torch.ones(2), "function"),

@@ -100,8 +100,8 @@ def test_an_operator_that_we_lack_is_named_with_the_users_line():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x if x.sum() > 0 else -x, lambda x: x.tolist(), lambda x: float(x[0]), lambda x: x.numpy()],
-    ids=["branch", "tolist", "float", "numpy"],
+    [lambda x: x if x.sum() > 0 else -x, lambda x: range(x.long().sum()), lambda x: x.numpy()],
+    ids=["branch", "range", "numpy"],
 )
 def test_asking_for_data_is_refused(function):
     with pytest.raises(anyshape.DataDependentError, match=r"test_function\.py"):

@@ -197,7 +197,7 @@ def test_other_side_effects_happen_only_while_tracing():
 def test_a_failed_trace_leaves_the_model_usable():
     def fail_on_matrices(self, y):
         self.last, self.total, self.extra = y, y, y
-        return y.item() if y.ndim == 2 else y
+        return y.numpy() if y.ndim == 2 else y
 
     model = Stateful(fail_on_matrices)
     fast, total = anyshape.compile(model), model.total

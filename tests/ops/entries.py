@@ -206,6 +206,7 @@ ADDED_PRODUCT = {"x": lambda d: d.tensor(*d.pick((), (1,), (3,))), "alpha": lamb
 NOT_BOOL = entry(keep=lambda x, **_: x.dtype is not torch.bool)
 
 ENTRIES = {
+    "argsort": entry(stable=lambda d: True),  # Otherwise PyTorch may put equal elements in any order.
     # Pointwise.
     "div": entry(rounding_mode=lambda d: d.pick(OMIT, "floor", "trunc", d.rarely("up", None))),
     "gelu": entry(

@@ -1,4 +1,4 @@
-"""The primitives that no public operator calls: a pass makes the panels, and a subscript makes `pick`."""
+"""The primitives that no public operator calls: a pass makes the panels, and overlapping arguments make `strided`."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from support import assert_close
 
 import anyshape
 from anyshape.ops.matmul import MatmulPanels, PackPanels
+from anyshape.ops.strided import Strided
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -39,3 +40,13 @@ def test_a_subscript_with_a_single_position_is_a_view(shape, position):
     assert_close(
         [anyshape.grad(lambda x: x[:, index].sin().sum())(x)], torch.autograd.grad(expected.sin().sum(), theirs)
     )
+
+
+@pytest.mark.parametrize("layout", [(1, (2, 3), (1, 4)), (0, (3, 3), (1, 1)), (5, (0, 2), (2, 1)), (11, (), ())])
+def test_a_strided_view_is_pytorchs(layout):
+    offset, sizes, strides = layout
+    theirs = torch.randn(12, dtype=torch.float64, requires_grad=True)
+    flat, expected = anyshape.tensor(theirs.detach()), theirs.as_strided(sizes, strides, offset)
+    assert_close([Strided.operator(flat, *layout), anyshape.compile(Strided.operator)(flat, *layout)], [expected] * 2)
+    gradient = anyshape.grad(lambda flat: Strided.operator(flat, *layout).sin().sum())(flat)
+    assert_close([gradient], torch.autograd.grad(expected.sin().sum(), theirs))

@@ -50,7 +50,8 @@ def test_every_primitive_is_reached():
 
         return [operator.register(key, watched) for key in (Key.CPU, Key.Undefined) if operator.has_kernel(key)]
 
-    handles = [handle for operator in PRIMITIVES for handle in watch(operator)]
+    eager = {operator for operator in PRIMITIVES if operator.has_kernel(Key.CPU)}  # Only a graph has loops.
+    handles = [handle for operator in eager for handle in watch(operator)]
     try:
         for subject in map(Subject, public_operators()):
             for _, arguments in subject.samples(20):
@@ -58,7 +59,7 @@ def test_every_primitive_is_reached():
     finally:
         for handle in handles:
             handle.remove()
-    assert {operator.name for operator in set(PRIMITIVES) - reached} == {"pack_panels", "matmul_panels", "pick"}
+    assert {operator.name for operator in eager - reached} == {"pack_panels", "matmul_panels", "strided"}
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ from collections.abc import Collection
 
 from anyshape.autograd.tape import Edge, Leaf, Step, edge_of
 from anyshape.errors import GradientError
+from anyshape.ops.creation import Iota
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import convert
 from anyshape.ops.reductions import sum_over
-from anyshape.ops.rules import require_equal
+from anyshape.ops.rules import replaced, require_equal
 from anyshape.shapes import eq, known, product, require
 from anyshape.tensor import Tensor, TensorType
 from anyshape.tensor.modes import GradMode, refuse_while_tracing
@@ -56,7 +57,12 @@ def _fitted(gradient: Tensor, kind: TensorType) -> Tensor:
         added = gradient.ndim - len(kind.sizes)
         pairs = enumerate(zip((1,) * added + kind.sizes, gradient.sizes, strict=True))
         axes = [axis for axis, (size, given) in pairs if known(eq(size, 1)) and not known(eq(given, 1))]
-        gradient = (sum_over(gradient, axes) if axes else gradient).reshape(kind.sizes)
+        gradient = sum_over(gradient, axes) if axes else gradient
+        for axis, size in enumerate(kind.sizes, added):
+            if not known(eq(size, gradient.sizes[axis])):  # Only the data can tell whether it was broadcast.
+                places = Iota.operator(gradient.sizes[axis]).clamp_max(size - 1)
+                gradient = gradient.new_zeros(replaced(gradient.sizes, axis, size)).index_add(axis, places, gradient)
+        gradient = gradient.reshape(kind.sizes)
     return convert(gradient, kind.dtype)
 
 

@@ -43,7 +43,13 @@ def scalar(value: Any) -> Any:
 
 
 def _float(value: Any) -> float:
-    return (to_user(value) if isinstance(value := scalar(value), Expr) else value) * 1.0
+    value = scalar(value)
+    return value if isinstance(value, float) else to_user(value) * 1.0 if isinstance(value, Expr) else float(value)
+
+
+def _or_its_element(convert: Converter) -> Converter:
+    """As in PyTorch, a tensor with no axes stands for its number."""
+    return lambda value: convert(value.item() if getattr(value, "ndim", None) == 0 else value)
 
 
 def instance_of(*kinds: type) -> Converter:
@@ -57,10 +63,10 @@ def instance_of(*kinds: type) -> Converter:
 
 # The tensor layer adds its own types.
 CONVERTERS: dict[str, Converter] = {
-    "SymInt": _size,
+    "SymInt": _or_its_element(_size),
     "int": lambda value: specialise(_size(value)),
     "float": _float,
-    "Scalar": scalar,
+    "Scalar": _or_its_element(scalar),
     "bool": lambda value: bool(instance_of(bool, np.bool_)(value)),
     "str": instance_of(str),
 }

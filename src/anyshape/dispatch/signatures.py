@@ -17,6 +17,7 @@ from anyshape.dispatch.schema import Schema
 from anyshape.dispatch.table import Kernel
 from anyshape.dispatch.type_hints import Annotations
 from anyshape.errors import SchemaError
+from anyshape.observation import observe_results
 from anyshape.shapes import Expr, to_user
 
 
@@ -37,10 +38,13 @@ def checked_kernel(schema: Schema, key_name: str, kernel: Kernel) -> Kernel:
         keywords = {name: values.pop(name) for name in by_name}
         result = kernel(*values.values(), **keywords)
         try:
-            return _results(result, schema)
+            checked = _results(result, schema)
         except Mismatch:
             count = f"{len(result)}-item " if isinstance(result, tuple | list) else ""
             raise _error(schema, key_name, f"returned {count}{describe(result)}, not {_returns(schema)}") from None
+        if key_name == "CPU":
+            observe_results(schema.full_name, checked)
+        return checked
 
     return run
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from anyshape.autograd.tape import Step, attach, edge_of
-from anyshape.dispatch import revision
 from anyshape.errors import UnsupportedError
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
-from anyshape.runtime.exchange import adopt_array, dense_array
+from anyshape.ops.joining import stack
+from anyshape.runtime.exchange import Footprint, adopt_array, dense_array, footprint_of_array
 from anyshape.tensor import DType, Tensor
-from anyshape.tensor.modes import is_grad_enabled
+from anyshape.tensor.modes import GradMode, is_grad_enabled
 
 
 class _NoBackward(Step):
@@ -30,7 +32,7 @@ class NativeFrontend(Frontend):
         return tensor.dtype, len(tensor.sizes), tensor._keys
 
     def mode(self) -> Hashable:
-        return is_grad_enabled(), revision()
+        return is_grad_enabled()
 
     def dtype_of(self, tensor: Tensor) -> DType:
         if tensor._traced is not None:
@@ -54,10 +56,22 @@ class NativeFrontend(Frontend):
     def stamps(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [tensor._memory.writes for tensor in tensors]
 
+    def footprint(self, tensor: Tensor) -> Footprint:
+        return footprint_of_array(tensor.numpy(), tensor.dtype)
+
+    def overwrite(self, target: Tensor, region: Sequence[Any], value: Tensor, records_grad: bool) -> None:
+        with GradMode(records_grad):
+            reduce(getitem, region, target).copy_(value)
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return stack(tensors)
+
     def proxy(self, traced: Tensor, example: Tensor) -> Tensor:
         return traced.requires_grad_(example.requires_grad)
 
-    def finisher(self, proxies: Sequence[Any], weights: Sequence[Any]) -> Callable[[list[Any], Sequence[Any]], None]:
+    def finisher(
+        self, needing_grad: Sequence[int], weights: Sequence[Any]
+    ) -> Callable[[list[Any], Sequence[Any]], None]:
         def refuse_backward(results: list[Any], arguments: Sequence[Any]) -> None:
             # Asked at each call, since a captured tensor may have come to require grad.
             sources = [x for x in (*arguments, *weights) if isinstance(x, Tensor) and x.requires_grad]

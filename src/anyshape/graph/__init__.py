@@ -1,5 +1,6 @@
 """The IR, its printer, verifier and interpreter, and the tracer that builds it."""
 
+from anyshape.graph import effects as _effects  # noqa: F401  (registers the key)
 from anyshape.graph.interpreter import interpret
 from anyshape.graph.ir import Graph, Node, Value, map_values
 from anyshape.graph.tracer import Tracer, current_tracer

@@ -2,20 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import DataDependentError, UnsupportedError
 from anyshape.graph.ir import Node, Value
+from anyshape.graph.strides import row_major, strides_through
 from anyshape.ops import PRIMITIVES, Primitive
+from anyshape.ops.creation import Iota
 from anyshape.ops.joining import Overlay
-from anyshape.ops.views import Permute, Reshape, Stride
-from anyshape.shapes import eq, known, product
+from anyshape.ops.scatters import Scatter
+from anyshape.ops.strided import Strided
+from anyshape.ops.views import Expand, Permute, Rearrangement, Reshape, Stride, View
+from anyshape.ops.windows import Windows
+from anyshape.shapes import Size, any_of, assume, eq, gt, le, product
 from anyshape.source import SourceLine, user_line
-from anyshape.tensor import TensorType
+from anyshape.tensor import DType, TensorType
 
 Emit: TypeAlias = Callable[[Primitive, tuple[Any, ...], TensorType], Value]
+
+
+class NeedsStrides(BaseException):
+    """What a write does depends on strides. It ends the trace, so the user's `except Exception` must not see it."""
+
+    def __init__(self, write: SourceLine | None) -> None:
+        super().__init__(f"whether the write at {write} reaches another tensor depends on strides")
+
+
+class Commit(NamedTuple):
+    """Once a call has succeeded, `value` is copied into a part of an input or a weight."""
+
+    target: Value  # The input, the weight, or the strided view that stands for an input.
+    region: tuple[tuple[int, Size, Size, int], ...]  # The axis, start, length and step of each slice in turn.
+    value: Value
+    records_grad: bool
 
 
 @dataclass(eq=False)
@@ -23,14 +45,35 @@ class Storage:
     """What a tensor and its views share."""
 
     value: Value
-    owner: str | None = None  # Set when the memory is the caller's.
+    owner: Value | None = None  # Set when the memory is the caller's.
+    is_row_major: bool = False  # False if that is not known.
+    loop: Node | None = None  # The innermost loop that it was made in.
     # Storages that eager PyTorch may or may not share with this one, depending on strides. All hold the same list.
     perhaps_shared: list[Storage] = field(default_factory=list)
     in_doubt: bool = False
     doubtful_write: SourceLine | None = None
+    written: list[tuple[Node, ...]] = field(default_factory=list)  # The views that were written through.
+    records_grad: bool = False
 
     def __post_init__(self) -> None:
         self.perhaps_shared.append(self)
+
+    def commits(self, emit: Emit) -> list[Commit]:
+        """Each takes its part of the final value, so their order does not matter."""
+        assert self.owner is not None
+        found: dict[tuple[Value, Any], tuple[Node, ...]] = {}
+        for chain in self.written:
+            root = chain[:1] if chain and isinstance(chain[0].primitive, Strided) else ()
+            slices = tuple(itertools.takewhile(lambda view: isinstance(view.primitive, Stride), chain[len(root) :]))
+            region = tuple(
+                view.args[1:] for view in slices if view.args[-1] != 1 or view.result.type != view.args[0].type
+            )
+            found[root[0].result if root else self.owner, region] = (*root, *slices)
+        return [
+            Commit(target, region, _derive(self.value, views, emit)[-1], self.records_grad)
+            for (target, region), views in found.items()
+            if not region or (target, ()) not in found
+        ]
 
 
 class Alias:
@@ -42,50 +85,75 @@ class Alias:
         self._value = chain[-1].result if chain else storage.value
         self._derived_from = storage.value
 
-    def viewed_by(self, node: Node) -> Alias:
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its axes are known to lie in memory in order. What eager computes from such is row-major."""
+        return self.storage.is_row_major and not any(isinstance(v.primitive, Permute | Strided) for v in self._chain)
+
+    def viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:
+        chain = (*self._chain, node)
         if node.primitive.aliases == "always":
-            return Alias(self.storage, (*self._chain, node))
-        return Alias(Storage(node.result, perhaps_shared=self.storage.perhaps_shared))
+            return Alias(self.storage, chain)
+        try:
+            root = row_major(self.storage.value.sizes) if self.storage.is_row_major else None
+            if knows_strides and (strides := strides_through(self._chain, root)) is not None:
+                is_view = strides_through([node], strides) is not None
+                return Alias(self.storage, chain) if is_view else Alias(Storage(node.result, None, True, loop))
+        except DataDependentError:
+            pass
+        return Alias(Storage(node.result, loop=loop, perhaps_shared=self.storage.perhaps_shared))
 
     def read(self, emit: Emit) -> Value:
         if self.storage.in_doubt:
-            raise UnsupportedError(
-                f"whether the write at {self.storage.doubtful_write} changed this tensor depends on strides",
-                fix="use view() where the two should share memory, and clone() where they should not",
-            )
+            raise NeedsStrides(self.storage.doubtful_write)
         if self._derived_from is not self.storage.value:
-            self._value, self._derived_from = self._derive(emit)[-1], self.storage.value
+            self._value, self._derived_from = _derive(self.storage.value, self._chain, emit)[-1], self.storage.value
         return self._value
 
     def write(self, value: Value, emit: Emit) -> None:
-        for storage in self.storage.perhaps_shared:
-            if storage.owner:
-                raise UnsupportedError(
-                    f"writing in place to {storage.owner} is not supported", fix="write to a clone() and return that"
-                )
+        others = [storage for storage in self.storage.perhaps_shared if storage is not self.storage]
+        if any(storage.owner or storage.loop is not self.storage.loop for storage in others):
+            raise NeedsStrides(user_line())
         self.read(emit)
-        for view, source in zip(reversed(self._chain), reversed(self._derive(emit)[:-1]), strict=True):
+        sources = _derive(self.storage.value, self._chain, emit)[:-1]
+        for view, source in zip(reversed(self._chain), reversed(sources), strict=True):
             value = _write_through(view, source, value, emit)
         self.storage.value = value
-        for storage in self.storage.perhaps_shared:
-            if storage is not self.storage:
-                storage.in_doubt, storage.doubtful_write = True, user_line()
+        self.storage.written.append(self._chain)
+        for storage in others:
+            storage.in_doubt, storage.doubtful_write = True, user_line()
 
-    def _derive(self, emit: Emit) -> list[Value]:
-        values = [self.storage.value]
-        for view in self._chain:
-            values.append(emit(view.primitive, (values[-1], *view.args[1:]), view.result.type))
-        return values
+
+def _derive(root: Value, chain: tuple[Node, ...], emit: Emit) -> list[Value]:
+    values = [root]
+    for view in chain:
+        values.append(emit(view.primitive, (values[-1], *view.args[1:]), view.result.type))
+    return values
 
 
 def _write_through(view: Node, source: Value, updated: Value, emit: Emit) -> Value:
     """The value of `source` once its view holds `updated`."""
-    if isinstance(view.primitive, Stride):
+
+    def reshaped(value: Value, *sizes: Size) -> Value:
+        return emit(PRIMITIVES[Reshape.operator], (value, sizes), TensorType(sizes, value.dtype))
+
+    primitive, count = view.primitive, product(source.sizes)
+    if isinstance(primitive, Stride):
         _, axis, start, _, step = view.args
         return emit(PRIMITIVES[Overlay.operator], (source, updated, axis, start, step), source.type)
-    if isinstance(view.primitive, Permute):
+    if isinstance(primitive, Permute):
         axes = view.args[1]
-        return emit(view.primitive, (updated, tuple(map(axes.index, range(len(axes))))), source.type)
-    if not known(eq(product(source.sizes), product(updated.sizes))):
+        return emit(primitive, (updated, tuple(map(axes.index, range(len(axes))))), source.type)
+    if isinstance(primitive, Expand) and not assume(eq(count, product(updated.sizes))):
         raise UnsupportedError("writing in place to an expanded tensor is not supported", fix="clone() it first")
-    return emit(PRIMITIVES[Reshape.operator], (updated, source.sizes), source.type)
+    if isinstance(primitive, Windows):
+        _, _, windows, size, step, dilation = view.args
+        if not assume(any_of(le(windows, 1), gt(step, (size - 1) * dilation))):
+            raise UnsupportedError("writing in place to overlapping windows is not supported", fix="clone() them first")
+    if isinstance(primitive, Rearrangement | Expand) or not isinstance(primitive, View):
+        return reshaped(updated, *source.sizes)
+    # The same view of the elements' own positions says where each goes.
+    positions = reshaped(emit(PRIMITIVES[Iota.operator], (count,), TensorType((count,), DType.int64)), *source.sizes)
+    places = emit(primitive, (positions, *view.args[1:]), TensorType(updated.sizes, DType.int64))
+    flat = reshaped(source, count)
+    return reshaped(emit(PRIMITIVES[Scatter.operator], (flat, (places,), updated, False), flat.type), *source.sizes)

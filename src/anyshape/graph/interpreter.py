@@ -2,29 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from anyshape.errors import ShapeError
 from anyshape.graph.ir import Graph, Node, Value, map_values
-from anyshape.ops.opaque import tensors_returned
-from anyshape.shapes import Symbol, evaluate
+from anyshape.ops import Pattern
+from anyshape.ops.loops import LoopEnd, LoopStart
+from anyshape.ops.opaque import Opaque, tensors_returned
+from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds
 from anyshape.tensor import Tensor
 
 
-def interpret(graph: Graph, inputs: Sequence[Tensor], weights: Sequence[Tensor] = ()) -> list[Tensor]:
-    sizes = dict(zip(graph.symbols, (size for x in inputs for size in x.shape), strict=True))
+def interpret(
+    graph: Graph, inputs: Sequence[Tensor], weights: Sequence[Tensor] = (), numbers: Sequence[int] = ()
+) -> list[Tensor]:
+    """`numbers` are the values of the symbols that follow the inputs' sizes."""
+    sizes = dict(zip(graph.symbols, (*(size for x in inputs for size in x.shape), *numbers), strict=True))
     for fact in graph.facts:
         if not holds(fact, sizes):
             raise ShapeError(f"this graph serves only shapes where {fact}")
-    tensors = dict(zip([*graph.inputs, *graph.weights], [*inputs, *weights], strict=True))
-    for node in graph.nodes:
+    given = dict(zip([*graph.inputs, *graph.weights], [*inputs, *weights], strict=True))
+    interpreter = Interpreter(graph, sizes, given.__getitem__)
+    interpreter.catch_up()
+    return [interpreter.tensor_of(output) for output in graph.outputs]
+
+
+class Interpreter:
+    """It can follow a graph that is still growing."""
+
+    def __init__(self, graph: Graph, sizes: Mapping[Symbol, int], given: Callable[[Value], Tensor]) -> None:
+        self.sizes = dict(sizes)
+        self._graph, self._given = graph, given
+        self._tensors: dict[Value, Tensor] = {}
+        self._position = 0
+        self._open_loops: list[int] = []
+        self._collected: dict[Node, list[list[Tensor]]] = defaultdict(list)
+
+    def tensor_of(self, value: Value) -> Tensor:
+        return self._tensors[value] if value in self._tensors else self._given(value)
+
+    def arguments(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return concrete_arguments(args, self.sizes, self.tensor_of)
+
+    def catch_up(self) -> None:
+        for node in self._graph.nodes[: self._position]:  # A check may have been added to one that has run.
+            self._test(node.checkpoint.checks if node.checkpoint else ())
+        while self._position < len(self._graph.nodes):
+            node = self._graph.nodes[self._position]
+            self.accept(node, self._run(node, self.arguments(node.args)))
+
+    def accept(self, node: Node, results: Sequence[Tensor] | None) -> None:
+        """Moves past the next node, whose results these are. None is for the end of a loop that goes round again."""
+        self._position += 1
+        if results is None:
+            return
         # A graph value has no strides that could forbid a view.
-        tensors.update(zip(node.results, (x.contiguous() for x in call_node(node, tensors, sizes)), strict=True))
-    return [tensors[output] for output in graph.outputs]
+        self._tensors.update(zip(node.results, (x.contiguous() for x in results), strict=True))
+        if node.checkpoint and node.primitive.pattern is Pattern.OPAQUE:
+            self.sizes.update(zip(node.checkpoint.symbols, (n for x in results for n in x.shape), strict=True))
+        self._test(node.checkpoint.checks if node.checkpoint else ())
+
+    def _run(self, node: Node, args: tuple[Any, ...]) -> Sequence[Tensor] | None:
+        if isinstance(node.primitive, Opaque):
+            return opaque_results(*node.primitive.results(args))
+        if isinstance(node.primitive, LoopEnd):
+            return self._end_step(node, *args)
+        if node.checkpoint is None:
+            return tensors_returned(node.primitive.operator.call_bound(args))
+        if isinstance(node.primitive, LoopStart):
+            self._open_loops.append(self._position)
+            self.sizes[node.checkpoint.symbols[0]] = 0
+            return args[1]
+        self.sizes.update(zip(node.checkpoint.symbols, args[0].numpy().view(np.int64).tolist(), strict=True))
+        return []
+
+    def _end_step(self, node: Node, carried: Any, collected: Any, reverse: bool) -> Sequence[Tensor] | None:
+        start = self._graph.nodes[self._open_loops[-1]]
+        assert start.checkpoint is not None
+        (step,) = start.checkpoint.symbols
+        self._collected[node].append(collected)
+        self.sizes[step] += 1
+        if self.sizes[step] < evaluate(start.args[0], self.sizes):
+            self._tensors.update(zip(start.results, carried, strict=True))
+            self._position = self._open_loops[-1]
+            return None
+        self._open_loops.pop()
+        columns = zip(*self._collected.pop(node)[:: -1 if reverse else 1], strict=True)
+        return [*carried, *(Tensor(np.stack([x.numpy() for x in column])) for column in columns)]
+
+    def _test(self, checks: Sequence[SizeCheck]) -> None:
+        for check in checks:
+            if not holds(check.condition, self.sizes):
+                failure = check.complaint.to_error(self.sizes) if check.complaint else None
+                raise failure or ShapeError(f"this graph serves only calls where {check.condition}")
 
 
-def call_node(node: Node, tensors: Mapping[Value, Tensor], sizes: Mapping[Symbol, int]) -> list[Tensor]:
-    args = map_values(map_sizes(node.args, lambda size: evaluate(size, sizes)), tensors.__getitem__)
-    return tensors_returned(node.primitive.operator.call_bound(args))
+def concrete_arguments(args: Any, sizes: Mapping[Symbol, int], tensor_of: Callable[[Value], Tensor]) -> Any:
+    return map_values(map_sizes(args, lambda size: evaluate(size, sizes)), tensor_of)
+
+
+def opaque_results(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
+    """In the order of the node's own."""
+    return [*(x for x in tensors_returned(returned) if not any(x is one for one in written)), *written]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape.ops import Pattern, Primitive
-from anyshape.shapes import Condition, Symbol
+from anyshape.shapes import Checkpoint, Condition, Symbol, symbols_of
+from anyshape.shapes.arguments import sizes_in
 from anyshape.source import SourceLine
 from anyshape.tensor import DType, Sizes, TensorType
 
@@ -27,11 +28,19 @@ class Value:
 
 
 class Node:
-    """`args` follow the primitive's schema, with values in place of tensors."""
+    """`args` follow the primitive's schema, with values in place of tensors. It may bind symbols, at a checkpoint."""
 
-    __slots__ = ("args", "at", "primitive", "results")
+    __slots__ = ("args", "at", "checkpoint", "primitive", "results")
 
-    def __init__(self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType, at: SourceLine | None) -> None:
+    def __init__(
+        self,
+        primitive: Primitive,
+        args: tuple[Any, ...],
+        *kinds: TensorType,
+        at: SourceLine | None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self.checkpoint = checkpoint
         self.primitive = primitive
         self.args = args
         self.results = tuple(Value(kind, self) for kind in kinds)
@@ -47,13 +56,18 @@ class Node:
         return list(_values_in(self.args))
 
     @property
+    def symbols(self) -> frozenset[Symbol]:
+        """Those in its arguments and in the sizes of its results."""
+        return symbols_of(*sizes_in((self.args, *(result.sizes for result in self.results))))
+
+    @property
     def has_effect(self) -> bool:
-        return self.primitive.pattern in (Pattern.CHECK, Pattern.OPAQUE)
+        return self.primitive.pattern in (Pattern.CHECK, Pattern.OPAQUE, Pattern.READ, Pattern.LOOP)
 
 
 @dataclass(eq=False)
 class Graph:
-    # One for each axis of each input, in order. The inputs' own types show what was learned about them.
+    # One for each axis of each input, in order, and then the numbers. The inputs' own types show what was learned.
     symbols: tuple[Symbol, ...] = ()
     inputs: list[Value] = field(default_factory=list)
     weights: list[Value] = field(default_factory=list)
@@ -63,12 +77,19 @@ class Graph:
     facts: tuple[Condition, ...] = ()
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    # Likely values, which may steer the choice of code. The code is right for any value.
+    hints: dict[Symbol, int] = field(default_factory=dict)
     made_by: str = "tracing"
 
     def __str__(self) -> str:
         from anyshape.graph.printer import format_graph
 
         return format_graph(self)
+
+    @property
+    def inner_symbols(self) -> tuple[Symbol, ...]:
+        """Those that are bound in mid-program."""
+        return tuple(symbol for node in self.nodes if node.checkpoint for symbol in node.checkpoint.symbols)
 
     def fingerprint(self) -> Hashable:
         """Equal for graphs that compute the same thing in the same way, whatever lines they came from."""
@@ -80,8 +101,15 @@ class Graph:
             len(self.inputs),
             tuple((value.type, value in self.volatile) for value in values),
             tuple((node.primitive, argument_key(node.args, number)) for node in self.nodes),
+            tuple(_checkpoint_key(node.checkpoint) for node in self.nodes if node.checkpoint),
+            frozenset(self.hints.items()),
             tuple(map(number, self.outputs)),
         )
+
+
+def _checkpoint_key(checkpoint: Checkpoint) -> Hashable:
+    checks = ((check.condition, check.complaint and check.complaint.template) for check in checkpoint.checks)
+    return *checkpoint.symbols, *checks
 
 
 def map_values(argument: Any, replace: Callable[[Value], Any]) -> Any:

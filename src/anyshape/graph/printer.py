@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from anyshape.graph.ir import Graph, Value
+from anyshape.ops.loops import LoopEnd, LoopStart
+from anyshape.shapes import Checkpoint
+from anyshape.source import SourceLine
 from anyshape.tensor import DType
 
 _COMMENT_COLUMN = 88
@@ -25,11 +28,24 @@ def format_graph(graph: Graph) -> str:
         return f"{names[value]}: {value.type}"
 
     lines = [f"require({fact})" for fact in graph.facts] + [declare(weight) for weight in graph.weights]
+    depth = 0
     for position, node in enumerate(graph.nodes):
         names |= {result: f"v{position}" + (f"_{i}" if i else "") for i, result in enumerate(node.results)}
         line = f"{node.primitive}({', '.join(map(show, node.args))})"
-        line = f"{', '.join(map(declare, node.results))} = {line}" if node.results else line
-        lines.append(f"{line:<{_COMMENT_COLUMN}}  # {node.at.short}" if node.at else line)
+        checkpoint = node.checkpoint or Checkpoint()
+        if bound := ", ".join([*map(str, checkpoint.symbols), *map(declare, node.results)]):
+            line = f"for {bound} in {line}:" if isinstance(node.primitive, LoopStart) else f"{bound} = {line}"
+        lines.append(_at_line("    " * depth + line, node.at))
+        depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+        for check in checkpoint.checks:
+            line = f"{'require' if check.complaint else 'guard'}({check.condition})"
+            lines.append(_at_line("    " * depth + line, check.at))
     lines.append(f"return {', '.join(map(show, graph.outputs))}".rstrip())
-    header = [f"# after {graph.made_by}", f"def program({', '.join(map(declare, graph.inputs))}):"]
+    numbers = graph.symbols[sum(len(value.sizes) for value in graph.inputs) :]
+    parameters = [*map(declare, graph.inputs), *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers)]
+    header = [f"# after {graph.made_by}", f"def program({', '.join(parameters)}):"]
     return "\n".join(header + [f"    {line}" for line in lines])
+
+
+def _at_line(text: str, at: SourceLine | None) -> str:
+    return f"{text:<{_COMMENT_COLUMN}}  # {at.short}" if at else text

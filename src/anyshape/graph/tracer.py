@@ -1,4 +1,4 @@
-"""The tracer: a dispatch key that records primitives in a graph instead of running them."""
+"""The tracer: it records primitives in a graph instead of running them."""
 
 from __future__ import annotations
 
@@ -6,56 +6,78 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anyshape import dispatch
-from anyshape.containers import map_leaves
-from anyshape.dispatch import Key, Operator, adjust_keys, register_fallback
+from anyshape.dispatch import Key, adjust_keys
 from anyshape.errors import UnsupportedError
-from anyshape.graph.aliases import Alias, Storage
+from anyshape.graph.aliases import Alias, Commit, Storage
 from anyshape.graph.ir import Graph, Node, Value
-from anyshape.ops import PRIMITIVES, Primitive
-from anyshape.ops.opaque import Opaque, tensors_returned
-from anyshape.ops.writes import overwrite
-from anyshape.shapes import Real, ShapeEnvironment, SymFloat
+from anyshape.graph.numbering import Numbering
+from anyshape.ops import Pattern, Primitive
+from anyshape.shapes import Checkpoint, Real, ShapeEnvironment, Symbol, SymFloat, symbol
 from anyshape.shapes.arguments import map_sizes
+from anyshape.shapes.hints import hinting, respelled_hints
 from anyshape.source import SourceLine, user_line
 from anyshape.tensor import DType, Tensor, TensorType
+from anyshape.tensor.modes import is_grad_enabled
+
+if TYPE_CHECKING:
+    from anyshape.graph.effects import TracedCall
 
 _TRACED_KEYS = Key.CPU.bit | Key.Tracer.bit
-_COMPOSITES = (dispatch.Alias.CompositeImplicitAutograd, dispatch.Alias.CompositeExplicitAutograd)
 _current: ContextVar[Tracer | None] = ContextVar("anyshape_tracer", default=None)
 
 
 class _Record(NamedTuple):
     tracer: Tracer
     alias: Alias
+    loop: Node | None
 
 
 class Tracer:
-    def __init__(self, environment: ShapeEnvironment | None = None, graph: Graph | None = None) -> None:
+    def __init__(
+        self, environment: ShapeEnvironment | None = None, graph: Graph | None = None, knows_strides: bool = False
+    ) -> None:
+        """With `knows_strides`, every input is promised to be row-major, and reshapes share memory as eager's do."""
         self.environment = environment or ShapeEnvironment()
         self.graph = graph or Graph()
+        self.knows_strides = knows_strides
         self.weight_sources: list[Any] = []  # The user's objects behind `graph.weights`.
+        self.commits: list[Commit] = []  # Once finished. Their values follow the graph's own outputs.
         self.line: SourceLine | None = None  # Stands in for the running line.
+        self.call: TracedCall | None = None
+        self.loops: list[Node] = []  # The starts of those that are open.
+        self.numbering = Numbering(self.graph)
+        self.numbers_read: dict[Hashable, tuple[Node | None, list[Symbol]]] = {}
+        self._numbers: list[Symbol] = []
         self._lifted: dict[Hashable, Tensor] = {}
+        self._owned: list[Storage] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with self.environment.active(), adjust_keys(include=Key.Tracer.bit):
+            with self.environment.active(), hinting(self.graph.hints), adjust_keys(include=Key.Tracer.bit):
                 yield
         finally:
             _current.reset(token)
 
-    def add_input(self, name: str, dtype: DType, example_shape: Sequence[int]) -> Tensor:
-        sizes = tuple(self.environment.new_size(f"{name}.shape[{axis}]", n) for axis, n in enumerate(example_shape))
+    @property
+    def loop(self) -> Node | None:
+        return self.loops[-1] if self.loops else None
+
+    def add_input(self, name: str, dtype: DType, examples: Sequence[int | str]) -> Tensor:
+        """For an axis that is to be unbacked, give what it stands for in place of its size."""
+        sizes = tuple(self.environment.new_symbol(symbol(f"{name}.shape[{i}]"), n) for i, n in enumerate(examples))
         self.graph.symbols += sizes
         self.graph.inputs.append(Value(TensorType(sizes, dtype), name=name))
-        return self.tensor_of(self.graph.inputs[-1], owner=f"the argument {name}")
+        return self._owned_tensor(self.graph.inputs[-1], is_row_major=True)
 
-    def add_weight(self, source: Any, kind: TensorType, key: Hashable, is_volatile: bool = False) -> Tensor:
+    def add_number(self, wanted: Symbol, example: int | str) -> Symbol:
+        self._numbers.append(self.environment.new_symbol(wanted, example))
+        return self._numbers[-1]
+
+    def add_weight(self, source: Any, kind: TensorType, key: Hashable, is_volatile: bool, is_row_major: bool) -> Tensor:
         """A tensor that the code reads without being passed it. `key` tells when it has been seen before."""
         if key not in self._lifted:
             value = Value(kind)
@@ -63,24 +85,46 @@ class Tracer:
             self.weight_sources.append(source)
             if is_volatile:
                 self.graph.volatile.add(value)
-            self._lifted[key] = self.tensor_of(value, owner="a tensor that was made outside the compiled code")
+            self._lifted[key] = self._owned_tensor(value, is_row_major)
         return self._lifted[key]
 
-    def tensor_of(self, value: Value, owner: str | None = None) -> Tensor:
-        return self._tensor(value.type, Alias(Storage(value, owner)))
+    def tensor_of(self, value: Value, is_row_major: bool = False) -> Tensor:
+        return self._tensor(value.type, Alias(Storage(value, None, is_row_major, self.loop)), self.loop)
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self._alias_of(tensor).read(self.emit)
+        return self.alias_of(tensor).read(self.emit)
+
+    def values(self, argument: Any) -> Any:
+        """An operator's arguments as a node holds them."""
+        if isinstance(argument, tuple | list):
+            return tuple(map(self.values, argument))
+        if isinstance(argument, SymFloat):
+            return Real(argument.bits)
+        return self.value_of(argument) if isinstance(argument, Tensor) else argument
 
     def emit(self, primitive: Primitive, args: tuple[Any, ...], kind: TensorType) -> Value:
-        return self._append(primitive, args, kind).result
+        return self.append(primitive, args, kind).result
+
+    def append(
+        self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType, checkpoint: Checkpoint | None = None
+    ) -> Node:
+        self.graph.nodes.append(Node(primitive, args, *kinds, at=self.line or user_line(), checkpoint=checkpoint))
+        return self.graph.nodes[-1]
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """Respells every size by what the whole trace learned."""
+        if self.loop:
+            raise UnsupportedError(
+                "an error that a step of scan raises cannot be caught in compiled code", at=self.loop.at
+            )
         respell = partial(map_sizes, replace=self.environment.simplify)
-        graph = self.graph
+        graph, written = self.graph, [storage for storage in self._owned if storage.written]
         graph.outputs = [self.value_of(output) for output in outputs]
-        graph.facts = tuple(self.environment.facts)
+        self.commits = [commit for storage in written for commit in storage.commits(self.emit)]
+        graph.outputs += [commit.value for commit in self.commits]
+        graph.volatile.update(weight for weight in graph.weights if any(s.owner is weight for s in written))
+        graph.symbols += tuple(self._numbers)
+        graph.facts, graph.hints = tuple(self.environment.facts), respelled_hints(graph.hints)
         for node in graph.nodes:
             node.args = respell(node.args)
         for value in [*graph.inputs, *(result for node in graph.nodes for result in node.results)]:
@@ -88,56 +132,62 @@ class Tracer:
         return graph
 
     def record(self, primitive: Primitive, arguments: list[Any]) -> Tensor | None:
-        args = self._values(tuple(arguments))
+        args = self.values(arguments)
         kind = primitive.shape(*args)
         if kind is None:
-            self._append(primitive, args)
+            self.append(primitive, args)
             return None
         kind = TensorType(tuple(map(self.environment.simplify, kind.sizes)), kind.dtype)
-        node = self._append(primitive, args, kind)
+        node = self.append(primitive, args, kind)
         if primitive.aliases == "never":
-            return self.tensor_of(node.result)
-        view = self._tensor(kind, self._alias_of(arguments[0]).viewed_by(node))
-        return primitive.as_view(view, *arguments) if primitive.aliases == "always" else view
-
-    def record_opaque(self, primitive: Opaque, arguments: list[Any]) -> Any:
-        returned = primitive.results_without_data(arguments)
-        kinds = [TensorType(x.sizes, x.dtype) for x in tensors_returned(returned)]
-        results = iter(self._append(primitive, self._values(tuple(arguments)), *kinds).results)
-        return map_leaves(returned, lambda x: None if x is None else self.tensor_of(next(results)))
+            return self.tensor_of(node.result, self.knows_strides and self._gives_row_major(primitive, arguments))
+        source = self.alias_of(arguments[0])
+        alias = source.viewed_by(node, self.knows_strides, self.loop)
+        view = self._tensor(kind, alias, self.loop)
+        return primitive.as_view(view, *arguments) if alias.storage is source.storage else view
 
     def record_write(self, target: Tensor, source: Tensor) -> Tensor:
-        self._alias_of(target).write(self.value_of(source), self.emit)
+        alias = self.alias_of(target)
+        if alias.storage.loop is not self.loop:
+            raise UnsupportedError(
+                "a step of scan cannot write to what it is given, or to a tensor from outside it",
+                fix="carry the tensor, and write to a clone() of it",
+            )
+        alias.write(self.value_of(source), self.emit)
+        alias.storage.records_grad |= is_grad_enabled() and source.requires_grad
         target._memory.writes += 1
         return target
 
-    def _append(self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType) -> Node:
-        self.graph.nodes.append(Node(primitive, args, *kinds, at=self.line or user_line()))
-        return self.graph.nodes[-1]
-
-    def _tensor(self, kind: TensorType, alias: Alias) -> Tensor:
-        return Tensor._without_data(kind, _TRACED_KEYS, _Record(self, alias))
-
-    def _values(self, argument: Any) -> Any:
-        if isinstance(argument, tuple):
-            return tuple(map(self._values, argument))
-        if isinstance(argument, SymFloat):
-            return Real(argument.bits)
-        return self.value_of(argument) if isinstance(argument, Tensor) else argument
-
-    def _alias_of(self, tensor: Tensor) -> Alias:
+    def alias_of(self, tensor: Tensor) -> Alias:
         if tensor._traced is None:
             # An array becomes a new Tensor at each use, so a weight is known by its memory.
             array = tensor.numpy()
-            key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-            tensor = self.add_weight(tensor, TensorType(tensor.sizes, tensor.dtype), key, tensor._memory.is_foreign)
-        if tensor._traced.tracer is not self:
+            key, kind = (
+                (array.ctypes.data, array.shape, array.strides, array.dtype),
+                TensorType(array.shape, tensor.dtype),
+            )
+            tensor = self.add_weight(tensor, kind, key, tensor._memory.is_foreign, array.flags.c_contiguous)
+        tracer, alias, loop = tensor._traced
+        if tracer is not self:
             raise escaped_tensor()
-        return tensor._traced.alias
+        if loop is not None and loop not in self.loops:
+            raise UnsupportedError("this tensor was made in a step of scan", fix="carry it out, or collect it")
+        return alias
+
+    def _gives_row_major(self, primitive: Primitive, arguments: list[Any]) -> bool:
+        operands = (x for argument in arguments for x in (argument if isinstance(argument, tuple) else [argument]))
+        aliases = (self.alias_of(x) for x in operands if isinstance(x, Tensor))
+        return primitive.pattern is Pattern.MATMUL or all(alias.keeps_order for alias in aliases)
+
+    def _owned_tensor(self, value: Value, is_row_major: bool) -> Tensor:
+        self._owned.append(Storage(value, value, is_row_major))
+        return self._tensor(value.type, Alias(self._owned[-1]), None)
+
+    def _tensor(self, kind: TensorType, alias: Alias, loop: Node | None) -> Tensor:
+        return Tensor._without_data(kind, _TRACED_KEYS, _Record(self, alias, loop))
 
 
-def current_tracer() -> Tracer | None:
-    return _current.get()
+current_tracer = _current.get
 
 
 def escaped_tensor() -> UnsupportedError:
@@ -145,20 +195,3 @@ def escaped_tensor() -> UnsupportedError:
         "this tensor was made while a function was traced, and has no data outside that trace",
         fix="return it from the compiled function instead of storing it",
     )
-
-
-def _trace(operator: Operator, keys: int, arguments: list[Any]) -> Any:
-    tracer = _current.get()
-    if tracer is None:
-        raise escaped_tensor()
-    if operator is overwrite:
-        return tracer.record_write(*arguments)
-    if operator in PRIMITIVES:
-        return tracer.record(PRIMITIVES[operator], arguments)
-    if operator.has_kernel(Key.CPU) and not any(map(operator.has_kernel, _COMPOSITES)):
-        return tracer.record_opaque(Opaque(operator), arguments)
-    # The empty key set selects the composite kernel, which fuses, over a CPU kernel beside it.
-    return operator.redispatch(0 if operator.has_kernel(Key.CPU) else keys, Key.Tracer, arguments)
-
-
-register_fallback(Key.Tracer, _trace)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from anyshape.graph.ir import Graph
-from anyshape.shapes import symbols_of
 
 
 def verify(graph: Graph) -> None:
@@ -17,8 +16,9 @@ def verify(graph: Graph) -> None:
     for node in graph.nodes:
         expect(len(node.args) == len(node.primitive.operator.schema.arguments), "breaks its schema", node.primitive)
         expect(defined.issuperset(node.operands), "reads a value that is not yet defined", node.primitive)
+        symbols.update(node.checkpoint.symbols if node.checkpoint else ())
+        expect(node.symbols <= symbols, "has a size that is not yet bound", node.primitive)
         for result in node.results:
             expect(result not in defined, "defines a value again", node.primitive)
-            expect(symbols_of(*result.sizes) <= symbols, "has a size that no input binds", node.primitive)
             defined.add(result)
     expect(defined.issuperset(graph.outputs), "is not defined", "an output")

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshape.containers import is_container, map_leaves, parts_of, path_to
 from anyshape.errors import ArgumentError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
+from anyshape.runtime.exchange import Footprint
+from anyshape.shapes.floats import bits_of
 
-_VALUE, _SPELLING, _CONTAINER, _OBJECT = range(1, 5)
+LARGEST_NUMBER = 2**62  # A larger int is a constant.
+
+_VALUE, _SPELLING, _CONTAINER, _OBJECT, _NUMBER = range(1, 6)
 _VALUE_TYPES = (int, str, bytes, type(None), range, frozenset, enum.Enum, np.dtype)
-_roles: dict[type, Frontend | int] = {}
+_roles: dict[type, Frontend | int] = {int: _NUMBER, float: _NUMBER}
 
 
 class _Identity:
@@ -44,14 +49,35 @@ def _role_of(kind: type) -> Frontend | int:
     return _roles.get(kind, _OBJECT)  # Other classes are not kept: a compiled module's holds the whole model.
 
 
+class Names(NamedTuple):
+    """Of each tensor and each number, by its position, in an order that does not depend on how the call was spelled."""
+
+    tensors: dict[int, str]
+    numbers: dict[int, str]
+
+
+class _Number:
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def _is_symbolic_number(value: object) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) <= LARGEST_NUMBER)
+
+
 class Arguments:
-    __slots__ = ("_positions", "args", "carried", "frontends", "kwargs", "objects", "signature", "tensors")
+    __slots__ = (
+        "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects", "signature",
+        "tensors",
+    )  # fmt: skip
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], carried: Sequence[Any] = ()) -> None:
         """`carried` are values that the function finds in its own state, and that are handled like arguments."""
         self.args, self.kwargs, self.carried = args, kwargs, carried
         self.tensors: list[Any] = []
         self.frontends: list[Frontend] = []  # One for each tensor.
+        self.numbers: list[int] = []  # A float is its bits.
+        self.is_float: list[bool] = []
         self.objects: list[object] = []
         self._positions: dict[int, int] = {}
         try:
@@ -69,7 +95,11 @@ class Arguments:
             self.tensors.append(value)
             self.frontends.append(role)
             return role, role.describe(value)
-        if role == _VALUE:
+        if role == _NUMBER and _is_symbolic_number(value):
+            self.is_float.append(type(value) is float)
+            self.numbers.append(bits_of(value) if type(value) is float else value)
+            return type(value)
+        if role in (_VALUE, _NUMBER):
             return type(value), value
         if role == _SPELLING:
             return type(value), value.tobytes() if isinstance(value, np.generic) else repr(value)
@@ -79,25 +109,46 @@ class Arguments:
         self.objects.append(value)
         return _Identity(value)
 
-    def named_tensors(self, function: Callable[..., Any]) -> dict[int, str]:
-        """Each tensor's position and name, in an order that does not depend on how the call was spelled."""
-        names: dict[int, str] = {}
-        for name, value in (*_by_parameter(function, self.args, self.kwargs), ("state", self.carried)):
-            for path, tensor in self._tensors_in(name, value):
-                names.setdefault(self._positions[id(tensor)], path)
+    def names(self, function: Callable[..., Any]) -> Names:
+        names = Names({}, {})
+        args, kwargs, _ = self.replaced({}, {position: _Number(position) for position in range(len(self.numbers))})
+        for name, value in (*_by_parameter(function, args, kwargs), ("state", self.carried)):
+            for path, leaf in _leaves_in(name, value):
+                if isinstance(leaf, _Number):
+                    names.numbers[leaf.position] = path
+                elif id(leaf) in self._positions:
+                    names.tensors.setdefault(self._positions[id(leaf)], path)
         return names
 
-    def _tensors_in(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if id(value) in self._positions:
-            yield path, value
-        elif _role_of(type(value)) == _CONTAINER:
-            for part, item in parts_of(value).items():
-                yield from self._tensors_in(path_to(path, part), item)
+    def shapes(self, names: Names) -> dict[Hashable, list[tuple[int, ...]]]:
+        """The call as a run for a partition. A number is like the size of a vector."""
+        run: dict[Hashable, list[tuple[int, ...]]] = {}
+        run.update((name, [tuple(self.tensors[position].shape)]) for position, name in names.tensors.items())
+        run.update((name, [(self.numbers[position],)]) for position, name in names.numbers.items())
+        return run
 
-    def replaced(self, proxies: dict[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any]]:
-        """Copies of the arguments, with the tensor at each position replaced."""
-        by_identity = {identity: proxies[position] for identity, position in self._positions.items()}
-        return map_leaves((self.args, self.kwargs, self.carried), lambda value: by_identity.get(id(value), value))
+    def footprints(self) -> list[Footprint]:
+        return [frontend.footprint(tensor) for frontend, tensor in zip(self.frontends, self.tensors, strict=True)]
+
+    def replaced(
+        self, tensors: Mapping[int, Any], numbers: Mapping[int, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any]]:
+        """Copies of the arguments, with the tensors at these positions and all the numbers replaced."""
+        by_identity = {identity: tensors[at] for identity, at in self._positions.items() if at in tensors}
+        positions = itertools.count()
+
+        def replace(value: Any) -> Any:
+            return numbers[next(positions)] if _is_symbolic_number(value) else by_identity.get(id(value), value)
+
+        return map_leaves((self.args, self.kwargs, self.carried), replace)
+
+
+def _leaves_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if _role_of(type(value)) == _CONTAINER:
+        for part, item in parts_of(value).items():
+            yield from _leaves_in(path_to(path, part), item)
+    else:
+        yield path, value
 
 
 def _by_parameter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:

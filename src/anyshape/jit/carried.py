@@ -72,17 +72,18 @@ def drop_unread_inputs(
 ) -> list[int]:
     """A slot that is only written then costs no second program. Gives what is left of the inputs' `order`."""
     operands = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
+    checks = [*checks, *(check for node in graph.nodes if node.checkpoint for check in node.checkpoint.checks)]
     conditions = [part.difference for check in checks for part in comparisons_of(check.condition)]
     symbols = symbols_of(*sizes, *conditions, *sizes_in(tuple(node.args for node in graph.nodes)))
     own = iter(graph.symbols)
-    inputs = [(at, value, [next(own) for _ in value.sizes]) for at, value in zip(order, graph.inputs, strict=True)]
+    inputs = [(at, value, [next(own) for _ in value.sizes]) for at, value in zip(order, graph.inputs, strict=False)]
     kept = [
         (at, value, axes)
         for at, value, axes in inputs
         if at < first_carried or value in operands or not symbols.isdisjoint(axes)
     ]
-    graph.inputs = [value for _, value, _ in kept]
-    graph.symbols = tuple(axis for _, _, axes in kept for axis in axes)
+    graph.inputs = [*(value for _, value, _ in kept), *graph.inputs[len(order) :]]
+    graph.symbols = (*(axis for _, _, axes in kept for axis in axes), *own)
     return [at for at, _, _ in kept]
 
 

@@ -31,6 +31,21 @@ class Frontend(Exchange):
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def not_tracing(self) -> AbstractContextManager[object]:
+        """Undoes `tracing` for a while, for code that is to run on real tensors."""
+        return nullcontext()
+
+    def observing(self) -> AbstractContextManager[object]:
+        """Reports to the running observations the sizes that uncompiled code finds in data."""
+        return nullcontext()
+
+    def overwrite(self, target: Any, region: Sequence[Any], value: Any, records_grad: bool) -> None:
+        """Finishes a write to one of the caller's tensors, which is indexed by each key of the region in turn."""
+        raise NotImplementedError
+
+    def stack(self, tensors: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
     def proxy(self, traced: Tensor, example: Any) -> Any:
         """What the user's code gets in place of an argument."""
         return traced
@@ -39,8 +54,19 @@ class Frontend(Exchange):
         """The tensor behind one of this front end's proxies."""
         return None
 
+    def dress(self, traced: Tensor, needs_grad: bool) -> Any:
+        """A proxy for a tensor that the trace has computed."""
+        return traced
+
+    def undress(self, value: Any) -> Tensor:
+        """Of a proxy or of a weight."""
+        return value
+
+    def needs_grad(self, proxy: Any) -> bool:
+        return False
+
     def finisher(
-        self, proxies: Sequence[Any], weights: Sequence[Any]
+        self, needing_grad: Sequence[int], weights: Sequence[Any]
     ) -> Callable[[list[Any], Sequence[Any]], None] | None:
         """A last step for every call, if the trace's outputs need one. It gets the results and the arguments."""
         return None

@@ -9,15 +9,21 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, get_args
 
 from anyshape.errors import ArgumentError
 from anyshape.graph import current_tracer
 from anyshape.jit.arguments import Arguments
+from anyshape.jit.frame_state import FrameState, Policy
 from anyshape.jit.frontend import Frontend, frontends
+from anyshape.jit.layouts import CannotShare
+from anyshape.jit.marks import Mark, marks_by_tensor
 from anyshape.jit.trace import Miss, Trace
-from anyshape.jit.tracing import record
-from anyshape.runtime import Program, WeightsReplaced
+from anyshape.jit.tracing import Recorder
+from anyshape.observation import Observations
+from anyshape.runtime import BailOut, Program, WeightsReplaced
 from anyshape.source import user_line
 
 _TRACES_PER_PROGRAM = 4
@@ -25,13 +31,25 @@ _NEW_ARGUMENTS = Miss("its arguments differ from all before in a dtype, a rank, 
 _NEW_STATE = Miss("an attribute, a global or a weight that the code reads has changed")
 
 
+@dataclass(frozen=True)
+class Options:
+    shapes: Policy = "dynamic"
+    profile_runs: int = 3
+    max_programs: int = 8
+
+    def __post_init__(self) -> None:
+        if self.shapes not in get_args(Policy):
+            raise ArgumentError(f"shapes must be one of {', '.join(map(repr, get_args(Policy)))}, not {self.shapes!r}")
+        for name, count in ("profile_runs", self.profile_runs), ("max_programs", self.max_programs):
+            if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+                raise ArgumentError(f"{name} must be a whole number of at least 1, not {count!r}")
+
+
 class CompiledFunction:
-    def __init__(self, function: Callable[..., Any], max_programs: int, owner: Frontend | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options, owner: Frontend | None = None) -> None:
         """`owner` is a front end that the function needs whatever its arguments are."""
-        if isinstance(max_programs, bool) or not isinstance(max_programs, int) or max_programs < 1:
-            raise ArgumentError(f"max_programs must be a whole number of at least 1, not {max_programs!r}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._max_programs, self._owner = function, max_programs, owner
+        self._function, self._options, self._owner = function, options, owner
         self._lock = threading.RLock()
         self.reset()
 
@@ -46,14 +64,16 @@ class CompiledFunction:
         return []
 
     def reset(self) -> None:
-        """Forgets every trace, program and prepared weight."""
+        """Forgets every trace, program and prepared weight, and all that was learned about shapes."""
         with self._lock:
             self.eager_calls = 0
             self._programs: dict[Hashable, Program] = {}
             self._traces: dict[Hashable, tuple[Trace, ...]] = {}
             self._spent_traces = 0  # Those that were made and could not be kept.
             self._cause_of_spending: str | None = None
-            self._to_carry: set[Hashable] = set()
+            self._state = FrameState(self._options.shapes, self._options.profile_runs)
+            self._recorder = Recorder(self._function, self._owner, self._state)
+            self._marks_seen: dict[Hashable, dict[int, dict[int, Mark]]] = {}
             self._has_warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,19 +81,20 @@ class CompiledFunction:
             return self._function(*args, **kwargs)
         arguments = Arguments(args, kwargs)
         key = (arguments.signature, *[frontend.mode() for frontend in frontends()])
+        if marks_by_tensor:
+            self._note_marks(key, arguments)
         traces = self._traces.get(key, ())
         result = self._serve(key, traces, arguments)
-        if isinstance(result, Miss):
-            with self._lock:
-                # Another thread may have compiled while this one waited.
-                newer = tuple(trace for trace in self._traces.get(key, ()) if trace not in traces)
-                if newer:
-                    result = self._serve(key, newer, arguments)
-                if isinstance(result, Miss):
-                    result = self._compile_and_run(key, arguments, result)
-            if isinstance(result, Miss):
-                return self._run_uncompiled(arguments, result)
-        return result
+        if type(result) is not Miss:
+            return result
+        with self._lock:
+            # Another thread may have compiled while this one waited.
+            newer = tuple(trace for trace in self._traces.get(key, ()) if trace not in traces)
+            if newer and not result.is_final:
+                result = self._serve(key, newer, arguments)
+            if type(result) is Miss and not result.is_final:
+                result = self._compile_and_run(key, arguments, result)
+        return self._run_uncompiled(arguments, result) if type(result) is Miss else result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -83,7 +104,7 @@ class CompiledFunction:
         module: object = sys.modules.get(self.__module__)
         if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
             return name  # As a decorator, it has taken the name by which the function would be found.
-        return CompiledFunction, (self._function, self._max_programs, self._owner)
+        return CompiledFunction, (self._function, self._options, self._owner)
 
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
@@ -101,15 +122,18 @@ class CompiledFunction:
                     self._put_first(key, trace)
                 return result
             miss = result
+            if miss.is_final:
+                break
         return miss
 
     def _attempt(self, trace: Trace, arguments: Arguments) -> Any:
         try:
-            if trace.snapshot.holds():
-                return trace.run(arguments)
+            if trace.is_current():
+                return self._run(trace, arguments)
         except WeightsReplaced:
             pass
-        self._drop_stale_traces(trace)
+        # Those of other signatures too, so that none keeps replaced weights alive.
+        self._drop_traces(lambda other: other is trace or not other.is_current())
         return _NEW_STATE
 
     def _put_first(self, key: Hashable, trace: Trace) -> None:
@@ -119,33 +143,68 @@ class CompiledFunction:
             finally:
                 self._lock.release()
 
-    def _drop_stale_traces(self, stale: Trace) -> None:
-        """Those of other signatures too, so that none keeps replaced weights alive."""
+    def _run(self, trace: Trace, arguments: Arguments) -> Any:
+        try:
+            return trace.run(arguments)
+        except BailOut as failure:
+            with self._lock:
+                retraces = failure.can_retrace and self._has_room_for_trace() and self._has_room_for_program()
+                if retraces:
+                    self._spent_traces += 1
+                    self._drop_traces(lambda other: other is trace)
+            return Miss(str(failure), is_final=True, teaches=retraces)
+
+    def _drop_traces(self, is_unwanted: Callable[[Trace], bool]) -> None:
         with self._lock:
-            kept = {
-                key: tuple(trace for trace in traces if trace is not stale and trace.snapshot.holds())
-                for key, traces in self._traces.items()
-            }
+            kept = {key: tuple(itertools.filterfalse(is_unwanted, traces)) for key, traces in self._traces.items()}
             self._traces = {key: traces for key, traces in kept.items() if traces}
 
+    def _note_marks(self, key: Hashable, arguments: Arguments) -> None:
+        """A mark stays in force for later calls, until another is made on the same axis."""
+        marks = {at: marks_by_tensor[id(x)] for at, x in enumerate(arguments.tensors) if id(x) in marks_by_tensor}
+        if not marks or self._marks_seen.get(key) == marks:
+            return
+        with self._lock:
+            self._marks_seen[key] = marks
+            names, before = arguments.names(self._function).tensors, dict(self._state.marks)
+            for position, by_axis in marks.items():
+                place = names[position], arguments.tensors[position].ndim
+                self._state.marks[place] = before.get(place, {}) | by_axis
+            if self._state.marks != before:
+                self._spent_traces += len(self._traces.pop(key, ()))
+
+    def _has_room_for_trace(self) -> bool:
+        made = self._spent_traces + sum(map(len, self._traces.values()))
+        return made < _TRACES_PER_PROGRAM * self._options.max_programs
+
+    def _has_room_for_program(self) -> bool:
+        return len(self._programs) < self._options.max_programs
+
     def _compile_and_run(self, key: Hashable, arguments: Arguments, miss: Miss) -> Any:
-        limit = _TRACES_PER_PROGRAM * self._max_programs
-        if self._spent_traces + sum(map(len, self._traces.values())) >= limit:
-            return Miss(f"it has been traced {limit} times, and {self._cause_of_spending or miss}")
-        recording = record(self._function, arguments, self._owner, self._to_carry)
-        self._to_carry |= recording.rebound
+        most = self._options.max_programs
+        if not self._has_room_for_trace():
+            return Miss(f"it has been traced {_TRACES_PER_PROGRAM * most} times, and {self._cause_of_spending or miss}")
+        if not self._state.may_compile(arguments.shapes(arguments.names(self._function))):
+            return Miss("it is being profiled", teaches=True)
+        try:
+            recording = self._recorder.record(arguments)
+        except CannotShare as reason:
+            self._spent_traces += 1
+            self._cause_of_spending = str(reason)
+            return Miss(str(reason))
+        self._state.note_compilation(recording.run)
+        self._recorder.to_carry |= recording.rebound
         for earlier in itertools.chain(*self._traces.values()):
             earlier.allow_effects(recording.effects)
         fingerprint = recording.graph.fingerprint()
         if fingerprint not in self._programs:
-            if len(self._programs) >= self._max_programs:
+            if not self._has_room_for_program():
                 self._spent_traces += 1
-                return Miss(f"it has {self._max_programs} programs, which is max_programs, and {miss}")
+                return Miss(f"it has {most} programs, which is max_programs, and {miss}")
             self._programs[fingerprint] = Program(recording.graph)
         trace = Trace(recording, self._programs[fingerprint])
         self._traces[key] = (trace, *self._traces.get(key, ()))
-        result = trace.run(arguments)
-        assert not isinstance(result, Miss), f"the trace turned away its own example: {result}"
+        result = self._run(trace, arguments)
         if trace.writes_state and not trace.snapshot.holds():  # Kept all the same: the caller may reset the state.
             self._spent_traces += 1
             self._cause_of_spending = "the code changes its own state at every call"
@@ -153,9 +212,21 @@ class CompiledFunction:
 
     def _run_uncompiled(self, arguments: Arguments, miss: Miss) -> Any:
         self.eager_calls += 1
+        if miss.teaches:
+            return self._run_observed(arguments)
         if not self._has_warned:
             self._has_warned = True
             name, line = getattr(self, "__qualname__", "the function"), user_line()
             message = f"anyshape runs {name} uncompiled for this call and others like it: {miss}"
             warnings.warn_explicit(message, RuntimeWarning, *(line or ("<unknown>", 0)))
         return self._function(*arguments.args, **arguments.kwargs)
+
+    def _run_observed(self, arguments: Arguments) -> Any:
+        run, observations = arguments.shapes(arguments.names(self._function)), Observations()
+        with observations.active(), ExitStack() as stack:
+            for frontend in frontends():
+                stack.enter_context(frontend.observing())
+            result = self._function(*arguments.args, **arguments.kwargs)
+        with self._lock:
+            self._state.note_uncompiled_call(run, observations)
+        return result

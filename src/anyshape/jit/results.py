@@ -13,7 +13,7 @@ from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute
 from anyshape.shapes import Size, Symbol, Symbolic
 from anyshape.shapes.arguments import sizes_in
-from anyshape.tensor import Tensor
+from anyshape.tensor import DType, Tensor
 
 
 class Call(NamedTuple):
@@ -27,14 +27,16 @@ Recipe: TypeAlias = Callable[[Call], Any]
 
 class Output(NamedTuple):
     frontend: Frontend
-    proxy: Any
-    tensor: Tensor
+    needs_grad: bool
+    dtype: DType
 
 
 class RecipeWriter:
     def __init__(self, inputs: Mapping[int, Any], existing: Container[int]) -> None:
         """`inputs` are the proxies of the arguments, by position; `existing` the ids of what was there before."""
         self.outputs: list[Output] = []
+        self.tensors: list[Tensor] = []
+        self._proxies: list[object] = []  # Keeps their ids taken.
         self.sizes: list[Size] = []
         self.traced_parts = 0  # How many tensors and sizes the recipes so far take from a call.
         self._inputs = {id(proxy): position for position, proxy in inputs.items()}
@@ -82,7 +84,9 @@ class RecipeWriter:
             if (tensor := frontend.traced_tensor(value)) is not None:
                 output = self._positions.setdefault(id(value), len(self.outputs))
                 if output == len(self.outputs):
-                    self.outputs.append(Output(frontend, value, tensor))
+                    self.outputs.append(Output(frontend, frontend.needs_grad(value), tensor.dtype))
+                    self.tensors.append(tensor)
+                    self._proxies.append(value)
                 return lambda call: call.outputs[output]
         if isinstance(value, Symbolic):
             self.sizes += sizes_in(value.expression)

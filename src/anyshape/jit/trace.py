@@ -2,43 +2,57 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from anyshape import dispatch
 from anyshape.jit.arguments import Arguments
+from anyshape.jit.layouts import CannotShare, Stretch, layout_of
 from anyshape.jit.places import Place
 from anyshape.jit.results import Call
 from anyshape.jit.tracing import Recording
+from anyshape.ops.views import strided_key
 from anyshape.runtime import Entry, Program
-from anyshape.shapes import SizeCheck
+from anyshape.runtime.exchange import Footprint
+from anyshape.shapes import SizeCheck, evaluate
 
 
+@dataclass(frozen=True)
 class Miss:
     """Why a call was turned away. Most are never reported, so a guard is put into words only then."""
 
-    def __init__(self, reason: str | SizeCheck) -> None:
-        self._reason = reason
+    reason: str | SizeCheck
+    is_final: bool = False  # Whether the call must run uncompiled, whatever other traces there are.
+    teaches: bool = False  # Whether the uncompiled call is to be watched, so that the next trace does better.
 
     def __str__(self) -> str:
-        reason = self._reason
-        return reason if isinstance(reason, str) else f"the guard `{reason.condition}` from {reason.at} failed"
+        return self.reason if isinstance(self.reason, str) else self.reason.failure
 
 
 class Trace:
     def __init__(self, recording: Recording, program: Program) -> None:
         self.snapshot = recording.snapshot
         self.writes_state = bool(recording.writes)
+        self._revision = dispatch.revision()
         self._effects = {place.identity for place in recording.effects}
         self._carried, self._signature = recording.carried, recording.signature
         self.entry = Entry(program, recording.checks, recording.weights)
-        self._input_order = recording.input_order
+        self._input_order, self._number_order = recording.input_order, recording.number_order
         self._result, self._writes = recording.result, recording.writes
-        self._outputs = [(output.frontend.adopt, output.tensor.dtype) for output in recording.outputs]
-        proxies, weights = (
-            [output.proxy for output in recording.outputs],
-            [weight.tensor for weight in recording.weights],
-        )
-        libraries = dict.fromkeys(output.frontend for output in recording.outputs)
-        self._finishers = [finish for frontend in libraries if (finish := frontend.finisher(proxies, weights))]
+        self._layout, self._write_backs = recording.layout, recording.write_backs
+        self._outputs = [(output.frontend.adopt, output.dtype) for output in recording.outputs]
+        weights = [weight.tensor for weight in recording.weights]
+        self._finishers: list[Callable[[list[Any], Sequence[Any]], None]] = []
+        for frontend in dict.fromkeys(output.frontend for output in recording.outputs):
+            positions = [
+                i for i, output in enumerate(recording.outputs) if output.frontend is frontend and output.needs_grad
+            ]
+            self._finishers += filter(None, [frontend.finisher(positions, weights)])
+
+    def is_current(self) -> bool:
+        return self._revision == dispatch.revision() and self.snapshot.holds()
 
     def allow_effects(self, effects: list[Place]) -> None:
         """Traces that all write to one log or counter must not keep making each other stale."""
@@ -50,7 +64,11 @@ class Trace:
             arguments = Arguments(arguments.args, arguments.kwargs, [slot.read()[0] for slot in self._carried])
             if arguments.signature != self._signature:
                 return Miss("an attribute that the code rebinds has changed its dtype, rank or structure")
+        stretches = self._stretches(arguments) if self._write_backs or self._layout.knows_strides else ()
+        if isinstance(stretches, Miss):
+            return stretches
         sizes: list[int] = []
+        numbers = [arguments.numbers[position] for position in self._number_order]
         addresses, in_use = [], []
         for position in self._input_order:
             frontend = arguments.frontends[position]
@@ -58,13 +76,50 @@ class Trace:
             in_use.append(dense)
             sizes += dense.shape
             addresses.append(frontend.address(dense))
-        blocks = self.entry.call(sizes + addresses)
-        if isinstance(blocks, SizeCheck):
-            return Miss(blocks)
+        for stretch in stretches:
+            sizes.append(stretch.length)
+            addresses.append(stretch.address)
+            numbers += stretch.numbers
+        frame = self.entry.call(sizes + numbers + addresses)
+        if isinstance(frame, SizeCheck):
+            return Miss(frame)
+        blocks = frame[self.entry.outputs]
         outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=True)]
         for finish in self._finishers:
             finish(outputs, arguments.tensors)
-        call = Call(outputs, arguments.tensors, lambda: dict(zip(self.entry.program.graph.symbols, sizes, strict=True)))
+        if self._write_backs:
+            self._write_back(arguments, outputs[-len(self._write_backs) :], frame)
+        call = Call(outputs, arguments.tensors, lambda: self.entry.sizes(frame))
         for place, recipe in self._writes:
             place.write(recipe(call))
         return self._result(call)
+
+    def _stretches(self, arguments: Arguments) -> list[Stretch] | Miss:
+        footprints = arguments.footprints()
+        written = {write.position for write in self._write_backs if write.weight is None}
+        try:
+            if layout_of(footprints, written, self._layout.knows_strides) != self._layout:
+                return Miss("the arguments that it writes to overlap others, or are laid out, in a new way")
+            self._refuse_shared_weights(footprints, written)
+        except CannotShare as reason:
+            return Miss(str(reason), is_final=True)
+        return [Stretch.of([footprints[position] for position in group]) for group in self._layout.groups]
+
+    def _refuse_shared_weights(self, footprints: list[Footprint], written: set[int]) -> None:
+        weights = self.entry.weight_footprints()
+        changed = [weights.each[write.position] for write in self._write_backs if write.weight is not None]
+        if any(weight.has_repeats or weight.is_read_only for weight in changed):
+            raise CannotShare("it writes to a buffer that is expanded or read-only")
+        if any(weights.count_meeting(footprints[position]) for position in written) or any(
+            weights.count_meeting(weight) > 1 or any(map(weight.meets, footprints)) for weight in changed
+        ):
+            raise CannotShare("it writes to memory that a buffer shares with another tensor")
+
+    def _write_back(self, arguments: Arguments, values: list[Any], frame: array[int]) -> None:
+        sizes = self.entry.sizes(frame)
+        for write, value in zip(self._write_backs, values, strict=True):
+            target = arguments.tensors[write.position] if write.weight is None else write.weight
+            region = [
+                strided_key(axis, evaluate(at, sizes), evaluate(n, sizes), step) for axis, at, n, step in write.region
+            ]
+            write.frontend.overwrite(target, region, value, write.records_grad)

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import ConstraintViolationError, DataDependentError, ShapeError, UnsupportedError
 from anyshape.graph import Graph, Tracer
+from anyshape.graph.aliases import Commit, NeedsStrides
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.carried import drop_unread_inputs, rebound_slots, split_off_slots
+from anyshape.jit.frame_state import FrameState
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
+from anyshape.jit.inputs import Inputs
+from anyshape.jit.layouts import CannotShare, Layout, layout_of
 from anyshape.jit.places import Attribute, Place, Slot, Whole
 from anyshape.jit.reachable import Reachable
 from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.results import Output, Recipe, RecipeWriter
 from anyshape.jit.snapshot import Snapshot
 from anyshape.runtime import Weight
-from anyshape.shapes import SizeCheck
+from anyshape.shapes import Size, SizeCheck
+from anyshape.shapes.arguments import sizes_in
+from anyshape.shapes.partition import Run
+
+
+class WriteBack(NamedTuple):
+    """A write to one of the caller's tensors. Its value is among the program's last outputs."""
+
+    frontend: Frontend
+    position: int  # Among the call's tensors, or among the weights.
+    weight: Any  # None for an argument.
+    region: tuple[tuple[int, Size, Size, int], ...]
+    records_grad: bool
 
 
 @dataclass
@@ -27,8 +43,11 @@ class Recording:
     checks: list[SizeCheck]
     weights: list[Weight]
     input_order: list[int]  # Where each of the graph's inputs is among the call's tensors.
+    number_order: list[int]
+    layout: Layout
     outputs: list[Output]
     result: Recipe
+    write_backs: list[WriteBack]
     # What the code did to state. It has been undone, and is done again after the program has run.
     writes: list[tuple[Place, Recipe]]
     effects: list[Place]  # What else it changed. That is neither undone nor done again.
@@ -36,64 +55,117 @@ class Recording:
     carried: list[Slot]
     signature: Hashable  # Of the arguments with the carried values.
     rebound: set[Hashable]  # Slots that the next trace should carry.
+    run: Run  # The shapes that it saw.
 
 
-def record(
-    function: Callable[..., Any], arguments: Arguments, owner: Frontend | None, to_carry: set[Hashable]
-) -> Recording:
-    roots = [function, *arguments.objects]
-    state = Reachable(roots)
-    carried, places = split_off_slots(state.places, to_carry)
-    given, first_carried = arguments.frontends, len(arguments.tensors)
-    arguments = Arguments(arguments.args, arguments.kwargs, [slot.contents[0] for slot in carried])
-    tracer = Tracer()
-    names = arguments.named_tensors(function)
-    try:
-        with ExitStack() as stack:
-            stack.enter_context(tracer.active())
-            # A library that was left out would compute with its weights now, and the result would go stale.
-            needed = [*given, *filter(None, [owner])] or frontends()
-            for frontend in dict.fromkeys([*needed, *state.frontends]):
-                stack.enter_context(frontend.tracing(tracer))
-            proxies = {position: _proxy(tracer, name, arguments, position) for position, name in names.items()}
-            args, kwargs, carried_proxies = arguments.replaced(proxies)
-            for slot, proxy in zip(carried, carried_proxies, strict=True):
-                slot.write([proxy])
-            copies = Reachable([*args, *kwargs.values()])
-            with size_aware_builtins(state.user_functions):
-                result = function(*args, **kwargs)
-            _refuse_changed_arguments(copies, state)
-            changed = [place for place in places if place.has_changed()]
-            writer = RecipeWriter(proxies, state.paths)
-            recipe = writer.recipe(result)
-            writes, effects = _writes(changed, carried, writer)
-            graph = tracer.finish([output.tensor for output in writer.outputs])
-    except BaseException as error:
-        _restore([*(place for place in places if place.has_changed()), *carried])
-        # The model's own "too many values to unpack" does not say which argument has the wrong rank.
-        shapes = (f"{name} of shape {list(arguments.tensors[position].shape)}" for position, name in names.items())
-        error.add_note(f"anyshape was tracing a call with {', '.join(shapes) or 'no tensors'}")
-        raise
+class _OtherLayout(Exception):
+    """The code wrote to an argument that overlaps another."""
 
-    rebound = rebound_slots([place for place, _ in writes])
-    _restore([place for place, _ in writes])
-    if effects:
-        after = Reachable(roots)
-        places, state.arrays = split_off_slots(after.places, {slot.identity for slot in carried})[1], after.arrays
-    for value, source in zip(graph.weights, tracer.weight_sources, strict=True):
-        value.name = state.paths.get(id(source)) or None
-    weights = [Weight(_frontend_of_weight(source), source) for source in tracer.weight_sources]
-    for source in tracer.weight_sources:
-        places += [Attribute(source, name, True) for name in _frontend_of_weight(source).watched_attributes()]
-    checks, order = tracer.environment.checks, list(names)
-    if carried:
-        order = drop_unread_inputs(graph, checks, writer.sizes, order, first_carried)
-    # Results are of a kind that was passed in.
-    outputs = [out if out.frontend in given or not given else out._replace(frontend=given[0]) for out in writer.outputs]
-    snapshot = Snapshot(places, state.arrays)
-    return Recording(
-        graph, checks, weights, order, outputs, recipe, writes, effects, snapshot, carried, arguments.signature, rebound
-    )
+
+@dataclass
+class Recorder:
+    function: Callable[..., Any]
+    owner: Frontend | None  # A front end that the function needs whatever its arguments are.
+    frame_state: FrameState
+    to_carry: set[Hashable] = field(default_factory=set)
+
+    def record(self, arguments: Arguments) -> Recording:
+        """Tries again where a trace shows that the code needs more than it was given."""
+        written: set[int] = set()
+        knows_strides = fixes_numbers = False
+        while True:
+            try:
+                return self._record_once(arguments, written, knows_strides, fixes_numbers)
+            except _OtherLayout:
+                pass
+            except NeedsStrides as doubt:
+                if knows_strides:
+                    raise CannotShare(str(doubt)) from None
+                knows_strides = True
+            except (ShapeError, DataDependentError, ConstraintViolationError, CannotShare):
+                raise
+            except Exception:
+                if fixes_numbers or not arguments.numbers:
+                    raise
+                fixes_numbers = True  # Some library may accept only a real int or float.
+
+    def _record_once(
+        self, arguments: Arguments, written: set[int], knows_strides: bool, fixes_numbers: bool
+    ) -> Recording:
+        roots = [self.function, *arguments.objects]
+        state = Reachable(roots)
+        carried, places = split_off_slots(state.places, self.to_carry)
+        given, first_carried = arguments.frontends, len(arguments.tensors)
+        arguments = Arguments(arguments.args, arguments.kwargs, [slot.contents[0] for slot in carried])
+        names, layout = arguments.names(self.function), _layout(arguments, written, knows_strides)
+        tracer = Tracer(knows_strides=knows_strides)
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(tracer.active())
+                inputs = Inputs(tracer, self.frame_state, arguments, names, layout)
+                # A library that was left out would compute with its weights now, and the result would go stale.
+                needed = [*given, *filter(None, [self.owner])] or frontends()
+                for frontend in dict.fromkeys([*needed, *state.frontends]):
+                    stack.enter_context(frontend.tracing(tracer))
+                proxies = inputs.proxies()
+                args, kwargs, carried_proxies = arguments.replaced(proxies, inputs.number_proxies(fixes_numbers))
+                for slot, proxy in zip(carried, carried_proxies, strict=True):
+                    slot.write([proxy])
+                copies = Reachable([*args, *kwargs.values()])
+                with size_aware_builtins(state.user_functions):
+                    result = self.function(*args, **kwargs)
+                _refuse_changed_arguments(copies, state)
+                changed = [place for place in places if place.has_changed()]
+                writer = RecipeWriter(proxies, state.paths)
+                recipe = writer.recipe(result)
+                writes, effects = _writes(changed, carried, writer)
+                graph = tracer.finish(writer.tensors)
+            write_backs = [_write_back(commit, tracer, inputs, arguments) for commit in tracer.commits]
+            written.update(write.position for write in write_backs if write.weight is None)
+            if _layout(arguments, written, knows_strides) != layout:
+                raise _OtherLayout
+            inputs.report_violations()
+        except BaseException as error:
+            _restore([*(place for place in places if place.has_changed()), *carried])
+            # The model's own "too many values to unpack" does not say which argument has the wrong rank.
+            shapes = (f"{name} of shape {list(arguments.tensors[at].shape)}" for at, name in names.tensors.items())
+            error.add_note(f"anyshape was tracing a call with {', '.join(shapes) or 'no tensors'}")
+            raise
+
+        rebound = rebound_slots([place for place, _ in writes])
+        _restore([place for place, _ in writes])
+        if effects:
+            after = Reachable(roots)
+            places, state.arrays = split_off_slots(after.places, {slot.identity for slot in carried})[1], after.arrays
+        weights = [Weight(_frontend_of_weight(source), source) for source in tracer.weight_sources]
+        for value, source in zip(graph.weights, tracer.weight_sources, strict=True):
+            value.name = state.paths.get(id(source)) or None
+            places += [Attribute(source, name, True) for name in _frontend_of_weight(source).watched_attributes()]
+        checks, order = tracer.environment.checks, inputs.order
+        if carried:
+            sizes = [*writer.sizes, *sizes_in(tuple(write.region for write in write_backs))]
+            order = drop_unread_inputs(graph, checks, sizes, order, first_carried)
+        # Results are of a kind that was passed in.
+        outputs = [x if x.frontend in given or not given else x._replace(frontend=given[0]) for x in writer.outputs]
+        for write, commit in zip(write_backs, tracer.commits, strict=True):
+            outputs.append(Output(write.frontend, write.records_grad, commit.value.dtype))
+        return Recording(
+            graph, checks, weights, order, inputs.number_order, layout, outputs, recipe, write_backs, writes, effects,
+            Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
+        )  # fmt: skip
+
+
+def _layout(arguments: Arguments, written: set[int], knows_strides: bool) -> Layout:
+    return layout_of(arguments.footprints(), written, knows_strides) if written or knows_strides else Layout()
+
+
+def _write_back(commit: Commit, tracer: Tracer, inputs: Inputs, arguments: Arguments) -> WriteBack:
+    if commit.target in inputs.position_of:
+        position = inputs.position_of[commit.target]
+        return WriteBack(arguments.frontends[position], position, None, commit.region, commit.records_grad)
+    position = tracer.graph.weights.index(commit.target)
+    weight = tracer.weight_sources[position]
+    return WriteBack(_frontend_of_weight(weight), position, weight, commit.region, commit.records_grad)
 
 
 def _writes(
@@ -110,11 +182,6 @@ def _writes(
             effects.append(place)
     # Last, since writing the rest of a dict leaves its carried keys without values.
     return [*writes, *((slot, writer.recipe(slot.read())) for slot in carried)], effects
-
-
-def _proxy(tracer: Tracer, name: str, arguments: Arguments, position: int) -> Any:
-    frontend, example = arguments.frontends[position], arguments.tensors[position]
-    return frontend.proxy(tracer.add_input(name, frontend.dtype_of(example), example.shape), example)
 
 
 def _frontend_of_weight(source: object) -> Frontend:

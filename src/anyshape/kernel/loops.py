@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from typing import TypeAlias
 
-from anyshape.kernel.scalar import Buffer, Load, Scalar, indirect_values, walk
+from anyshape.kernel.scalar import Buffer, Load, Reduce, Scalar, indirect_values, size_of, walk
 from anyshape.shapes import Expr, Size, Symbol
+from anyshape.shapes.expr import atoms_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Store:
 class Nest:
     loops: tuple[Symbol, ...]
     store: Store
+    overwrites: bool = False  # Whether earlier nests read what the buffer held before.
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,60 @@ class CheckKernel:
 
 @dataclass(frozen=True)
 class PythonKernel:
-    """Hands the addresses of whole buffers, operands and then results, to an opaque operator."""
+    """Hands the addresses of whole buffers to an opaque operator: first its operands, and later its results."""
 
     buffers: tuple[Buffer, ...]
+    stores_results: bool
+
+
+@dataclass(frozen=True)
+class BindKernel:
+    """Gives symbols their values: the 64-bit elements of `source`, or else those that an opaque operator left."""
+
+    symbols: tuple[Symbol, ...]
+    source: Buffer | None
+
+
+@dataclass(frozen=True)
+class LoopStartKernel:
+    """The kernels up to the matching end run `length` times, and fill the `collected` buffers a step at a time."""
+
+    step: Symbol
+    length: Size
+    collected: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class LoopEndKernel:
+    pass
+
+
+@dataclass(frozen=True)
+class PrefixKernel:
+    """For each row and column, combines `element` over the positions in order, and stores after each one.
+
+    A kernel with a `condition` has one column, and stores only where it is true.
+    """
+
+    row: Symbol
+    column: Symbol
+    position: Symbol
+    function: str
+    element: Scalar
+    store: Store
+    condition: Scalar | None = None
+
+
+@dataclass(frozen=True)
+class SortKernel:
+    """For each row and column, sorts the positions by an int64 `key`, and stores the one at each `rank`. Stable."""
+
+    row: Symbol
+    column: Symbol
+    position: Symbol
+    rank: Symbol
+    key: Scalar
+    store: Store
 
 
 @dataclass(frozen=True)
@@ -94,7 +147,10 @@ class AttentionKernel:
     store: Store
 
 
-Kernel: TypeAlias = RowKernel | CheckKernel | PythonKernel | MatmulKernel | AttentionKernel
+Kernel: TypeAlias = (
+    RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
+    | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
+)  # fmt: skip
 
 
 def parts_of(item: object) -> Iterator[object]:
@@ -113,6 +169,23 @@ def scalars_of(item: object) -> Iterator[Scalar]:
     parts = list(parts_of(item))
     in_offsets = (value for part in parts if isinstance(part, Expr) for value in indirect_values(part))
     return walk(*(part for part in parts if isinstance(part, Scalar)), *in_offsets)
+
+
+def symbols_read(item: object) -> set[Symbol]:
+    """Loop indices too, and the symbols in their extents."""
+    scalars = list(scalars_of(item))
+    pending = [
+        *parts_of(item),
+        *map(size_of, scalars),
+        *(i for x in scalars if isinstance(x, Reduce) for i in x.indices),
+    ]
+    found: set[Symbol] = set()
+    while pending:
+        if isinstance(size := pending.pop(), Expr):
+            new = {atom for atom in atoms_of(size) if isinstance(atom, Symbol)} - found
+            found |= new
+            pending += (symbol.extent for symbol in new)
+    return found
 
 
 def loads_of(item: object) -> list[Load]:

@@ -111,7 +111,7 @@ class Reduce(Scalar):
 
 
 class Accumulated(Scalar):
-    """The element that a matmul or attention kernel has just summed, at `position`."""
+    """The element that the kernel has just found, such as the sum of a matmul, at `position`."""
 
     __slots__ = ()
 

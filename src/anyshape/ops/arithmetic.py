@@ -16,8 +16,8 @@ from anyshape.ops.checks import CheckDivisor
 from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import Convert, convert, mul, where
-from anyshape.ops.rules import require_floating, require_same_dtype, require_tensors
-from anyshape.shapes import Size, ne, require
+from anyshape.ops.rules import is_constant, require_floating, require_same_dtype, require_tensors
+from anyshape.shapes import Expr, Size, SymFloat, ne, require, specialise
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
 
 
@@ -34,7 +34,7 @@ def widened(formula: Callable[..., Tensor], *operands: Tensor) -> Tensor:
 
 
 def _scaled(x: Any, other: Any, alpha: Any) -> tuple[Any, Any]:
-    if alpha == 1:
+    if is_constant(alpha, 1):
         return x, other
     dtype = result_type((x, other))
     if isinstance(alpha, float) and not dtype.is_floating_point:
@@ -112,7 +112,8 @@ _CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 @composite("anyshape::pow(Tensor x, Tensor exponent) -> Tensor", numbers_as_tensors=True)
 def power(x: Any, exponent: Any) -> Tensor:
     dtype = result_type((x, exponent))
-    by_number = isinstance(x, Tensor) and isinstance(exponent, int | float)
+    exponent = specialise(exponent) if isinstance(exponent, Expr) and not dtype.is_floating_point else exponent
+    by_number = isinstance(x, Tensor) and type(exponent) in (bool, int, float)
     if dtype.is_floating_point:
         cheap = _CHEAP_POWERS.get(exponent) if by_number else None
         return in_floats(x, cheap) if cheap else pointwise.power(x, exponent)
@@ -216,14 +217,20 @@ def sign(x: Tensor) -> Tensor:
     return x.clone() if x.dtype is DType.bool else convert(x > 0, x.dtype) - convert(x < 0, x.dtype)
 
 
+def _is_nan(bound: Any) -> Any:
+    return (
+        pointwise.not_equal(filled((), bound, DType.float64), bound) if isinstance(bound, SymFloat) else bound != bound
+    )
+
+
 @composite("anyshape::clamp(Tensor x, Tensor? min=None, Tensor? max=None) -> Tensor", numbers_as_tensors=True)
 def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     require(low is not None or high is not None, "clamp needs min, max or both", error=ArgumentError)
     if low is not None and high is not None and result_type((x, low, high)) is DType.bool:
         raise DTypeError("clamp between two bounds is not defined for bool tensors")
     # Not maximum and minimum, which would halve the gradient at a bound. A bound that is NaN wins.
-    raised = x if low is None else where(pointwise.less(x, low) | (low != low), low, x)
-    return raised if high is None else where(pointwise.greater(raised, high) | (high != high), high, raised)
+    raised = x if low is None else where(pointwise.less(x, low) | _is_nan(low), low, x)
+    return raised if high is None else where(pointwise.greater(raised, high) | _is_nan(high), high, raised)
 
 
 @composite("anyshape::clamp_min(Tensor x, Tensor min) -> Tensor", numbers_as_tensors=True)

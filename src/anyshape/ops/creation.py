@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from anyshape.errors import ArgumentError, DTypeError
@@ -14,7 +15,27 @@ from anyshape.ops.pointwise import Convert, add, convert, div, equal, less, mul,
 from anyshape.ops.reshaping import unsqueeze
 from anyshape.ops.rules import require_valid_sizes
 from anyshape.ops.views import Clone
-from anyshape.shapes import Size, ceil_div, ge, maximum, require, specialise
+from anyshape.shapes import (
+    Condition,
+    Expr,
+    Real,
+    Size,
+    SymFloat,
+    all_of,
+    any_of,
+    ceil_div,
+    decide,
+    ge,
+    gt,
+    le,
+    maximum,
+    ne,
+    negate,
+    require,
+    to_user,
+)
+from anyshape.shapes.floats import bits_of, call
+from anyshape.shapes.numbers import compare_floats, condition_of, is_infinite
 from anyshape.tensor import DEFAULT_FLOAT, Array, DType, Sizes, Tensor, TensorOptions, TensorType, convert_array
 from anyshape.tensor.dtype import dtype_of_number
 from anyshape.tensor.options import META
@@ -55,10 +76,27 @@ def positions(sizes: Sizes, axis: int) -> Tensor:
     return Iota.operator(sizes[axis]).view([size if i == axis else 1 for i, size in enumerate(sizes)])
 
 
+def _can_hold(dtype: DType, value: Expr | SymFloat) -> Condition:
+    low, high = dtype.limits
+    if isinstance(value, Expr):
+        is_wide = dtype.is_floating_point or dtype in (DType.bool, DType.int64)
+        return is_wide or all_of(ge(value, int(low if dtype.is_signed else -high)), le(value, int(high)))
+    if dtype in (DType.bool, DType.float64):
+        return True
+    if not dtype.is_floating_point:
+        return all_of(compare_floats("le", bits_of(low), value.bits), compare_floats("le", value.bits, bits_of(high)))
+    is_large = compare_floats("lt", bits_of(float(ml_dtypes.finfo(dtype.numpy).max)), call("abs", value.bits))
+    return any_of(negate(is_large), is_infinite(value.bits))
+
+
 def filled(sizes: Sizes, value: Any, dtype: DType) -> Tensor:
     """Refuses a number that the dtype cannot hold, as PyTorch does."""
     low, high = dtype.limits
-    if isinstance(value, int | float) and dtype is not DType.bool:
+    if isinstance(value, Expr | SymFloat):
+        shown = Real(value.bits) if isinstance(value, SymFloat) else value
+        message = f"the value {{}} cannot be converted to {dtype} without overflow"
+        require(_can_hold(dtype, value), message, shown, error=ArgumentError)
+    elif isinstance(value, int | float) and dtype is not DType.bool:
         if dtype.is_floating_point:
             fits = not math.isfinite(value) or math.isfinite(convert_array(value, dtype).item())
         else:
@@ -103,27 +141,25 @@ _define_constant_factories("empty", 0)  # Any contents are right, and a graph va
 @with_options("anyshape::arange(Scalar start, Scalar? end=None, Scalar step=1, *, OPTIONS) -> Tensor")
 def arange(start: Any, end: Any, step: Any, options: TensorOptions) -> Tensor:
     start, end = (0, start) if end is None else (start, end)
-    step = step if isinstance(step, float) else specialise(step)
-    require(step != 0, "the step of arange cannot be zero", error=ArgumentError)
     require(options.dtype is not DType.bool, "arange cannot make bool tensors", error=DTypeError)
     backwards = "arange cannot go from {} to {} in steps of {}"
     if not any(isinstance(bound, float) for bound in (start, end, step)):
-        distance = (end - start) * (1 if step > 0 else -1)
-        require(ge(distance, 0), backwards, start, end, step)
-        steps = Iota.operator(ceil_div(distance, abs(step)))
+        require(ne(step, 0), "the step of arange cannot be zero", error=ArgumentError)
+        direction = 1 if decide(gt(step, 0)) else -1
+        require(ge((end - start) * direction, 0), backwards, start, end, step)
+        steps = Iota.operator(ceil_div((end - start) * direction, step * direction))
         return convert(steps if (start, step) == (0, 1) else add(mul(steps, step), start), options.dtype or DType.int64)
-    if isinstance(start, float) or isinstance(end, float) or step != 1:
-        start, end = (bound if isinstance(bound, float) else specialise(bound) for bound in (start, end))
-        require(0 <= (end - start) / step < math.inf, backwards, start, end, step)
-        length = math.ceil((end - start) / step)
-    else:
-        length = end - start
+    start, end, step = (to_user(bound) if isinstance(bound, Expr) else bound for bound in (start, end, step))
+    require(condition_of(step), "the step of arange cannot be zero", error=ArgumentError)
+    count, shown = (end - start) / step, [getattr(bound, "expression", bound) for bound in (start, end, step)]
+    require(all_of(condition_of(count >= 0), condition_of(count < math.inf)), backwards, *shown)
     if options.dtype is not None and not options.dtype.is_floating_point:
         # PyTorch drops the fractions before it steps, and for int64 even before it counts.
-        start, end, step = (int(bound) if isinstance(bound, float) else bound for bound in (start, end, step))
+        start, end, step = map(math.trunc, (start, end, step))
         if options.dtype is DType.int64:
             return arange(start, end, step)
-    return convert(add(mul(convert(Iota.operator(length), DType.float64), step), start), options.dtype or DEFAULT_FLOAT)
+    places = convert(Iota.operator(math.ceil(count)), DType.float64)
+    return convert(add(mul(places, step), start), options.dtype or DEFAULT_FLOAT)
 
 
 @with_options("anyshape::linspace(Scalar start, Scalar end, SymInt steps, *, OPTIONS) -> Tensor")

@@ -32,6 +32,9 @@ class Pattern(Enum):
     MATMUL = auto()
     ATTENTION = auto()
     SCATTER = auto()  # A copy of the first, with some elements stored over it.
+    SEQUENTIAL = auto()  # Each element once, in order along an axis.
+    READ = auto()  # No result: its elements become symbols.
+    LOOP = auto()  # The start or the end of a body that runs many times.
     OPAQUE = auto()  # Run by Python, on whole tensors.
     DECOMPOSED = auto()  # Recorded whole, and replaced by a pass.
 

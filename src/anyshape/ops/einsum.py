@@ -12,7 +12,7 @@ import numpy as np
 from anyshape.errors import ArgumentError, DTypeError, ShapeError
 from anyshape.kernel import Index
 from anyshape.ops.creation import positions
-from anyshape.ops.definition import Aliasing, composite, primitive
+from anyshape.ops.definition import composite, primitive
 from anyshape.ops.matmul import matmul
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, broadcast
@@ -28,8 +28,6 @@ Label = str | int  # The axes under an ellipsis are numbered from its end, which
 @primitive("prim::diagonal(Tensor(a) x) -> Tensor(a)")
 class Diagonal(View):
     """Of the last two axes."""
-
-    aliases: Aliasing = "maybe"  # It always does, but the tracer cannot carry a write through it, and so must refuse.
 
     def shape(self, x: Typed) -> TensorType:
         require(eq(x.sizes[-2], x.sizes[-1]), "the sizes {} and {} differ, so they have no diagonal", *x.sizes[-2:])

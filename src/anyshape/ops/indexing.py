@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from anyshape.errors import ArgumentError, DataDependentError, DTypeError, OutOfRangeError
+from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
 from anyshape.kernel import Index, Scalar, Source, apply, as_index, broadcast_index, cast, index_value, select
 from anyshape.ops.checks import CheckIndex
 from anyshape.ops.creation import positions
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
-from anyshape.ops.pointwise import convert
-from anyshape.ops.rules import axis_of, broadcast, replaced, require_equal
-from anyshape.shapes import Size, gt, le, require
-from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed, convert_array
+from anyshape.ops.joining import stack
+from anyshape.ops.pointwise import convert, mul, truncated_quotient
+from anyshape.ops.reading import read_size
+from anyshape.ops.rules import axis_of, broadcast, is_minus_one
+from anyshape.ops.sequential import TruePositions
+from anyshape.shapes import Size, all_of, eq, gt, le, require
+from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
 from anyshape.tensor.lookup import named_operator
-from anyshape.tensor.modes import is_tracing
-from anyshape.tensor.options import META
 
 _MASKS = (DType.bool, DType.uint8)
 
@@ -52,23 +51,6 @@ def indexed_position(index: Index, sizes: Sizes, table: Sizes, indices: tuple[So
         wrapped = select(apply("lt", position, index_value(0)), apply("add", position, index_value(size)), position)
         chosen.append(as_index(wrapped, size))
     return (*chosen, *index[rank:])
-
-
-@primitive("prim::pick(Tensor(a) x, Tensor[] indices) -> Tensor(a)")
-class Pick(Take):
-    """`take` at a single position, where PyTorch gives a view."""
-
-    aliases = "maybe"
-
-    def reference(self, result: TensorType, x: Array, indices: tuple[Array, ...]) -> Array:
-        key: Any = (*map(int, indices), ...)
-        return x[key]
-
-
-@composite("prim::select_at(Tensor(a) x, int axis, Tensor position) -> Tensor(a)")
-def select_at(x: Tensor, axis: int, position: Tensor) -> Tensor:
-    CheckIndex.operator(position, x.sizes[axis], True, f"dimension {axis}")
-    return Pick.operator(x.permute([axis, *replaced(range(x.ndim), axis)]), [position])
 
 
 def require_indices(name: str, index: Tensor) -> None:
@@ -150,23 +132,34 @@ def selection_of(x: Tensor, indices: tuple[Tensor | None, ...]) -> Selection:
 
 def _true_positions(x: Tensor, axis: int, mask: Tensor) -> list[Tensor]:
     require_mask_fits(mask, x, axis)
-    return list(nonzero(mask).unbind(1))
+    return true_coordinates(mask)
 
 
 def require_mask_fits(mask: Tensor, x: Tensor, axis: int) -> None:
     message = "a mask of shape {} does not fit dimension {} onwards of shape {}"
-    require_equal(mask.sizes, x.sizes[axis : axis + mask.ndim], message, mask.sizes, axis, x.sizes)
+    covered = x.sizes[axis : axis + mask.ndim]
+    fits = len(covered) == mask.ndim and all_of(*map(eq, mask.sizes, covered))
+    require(fits, message, mask.sizes, axis, x.sizes, error=OutOfRangeError)
 
 
-def _require_data(x: Tensor, what: str, fix: str) -> None:
-    if is_tracing() or x.device == META:
-        raise DataDependentError(f"the operator {what} gives a size that depends on the data", fix=fix)
+def true_positions(mask: Tensor) -> Tensor:
+    """Of the elements that are not zero, in the flattened tensor."""
+    flat = convert(mask.detach(), DType.bool).flatten()
+    return TruePositions.operator(flat, read_size(flat.sum(), "count", most=flat.sizes[0]))
+
+
+def true_coordinates(mask: Tensor) -> list[Tensor]:
+    """One vector for each axis, and one for a tensor with none."""
+    coordinates = [true_positions(mask)]
+    for size in reversed(mask.sizes[1:]):  # With a size of zero, there is nothing to divide.
+        outer = truncated_quotient(coordinates[0], size)
+        coordinates[:1] = outer, coordinates[0] - mul(outer, size)
+    return coordinates
 
 
 @composite("anyshape::nonzero(Tensor x) -> Tensor")
 def nonzero(x: Tensor) -> Tensor:
-    _require_data(x, "nonzero, and so indexing with a mask,", "keep the shape, with where() or masked_fill()")
-    return Tensor(np.argwhere(convert_array(x.numpy(), DType.bool)))
+    return stack(true_coordinates(x), 1).narrow(1, 0, x.ndim)
 
 
 @composite("anyshape::index(Tensor x, Tensor?[] indices) -> Tensor")
@@ -188,9 +181,8 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
 @composite("anyshape::one_hot(Tensor x, SymInt num_classes=-1) -> Tensor")
 def one_hot(x: Tensor, classes: Size) -> Tensor:
     require(x.dtype is DType.int64, "one_hot needs int64 classes, not {}", x.dtype, error=DTypeError)
-    if classes == -1:
-        _require_data(x, "one_hot without num_classes", "pass num_classes")
-        classes = int(x.amax()) + 1
+    if is_minus_one(classes):
+        classes = read_size(x.amax(), "largest_class") + 1
     require(gt(classes, 0), "one_hot needs at least one class, not {}", classes)
     CheckIndex.operator(x, classes, False, "a one-hot axis")
     return convert(x.unsqueeze(-1) == positions((classes,), 0), DType.int64)

@@ -13,7 +13,7 @@ from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.reductions import sum_over
-from anyshape.ops.rules import broadcast, require_broadcasts_to, require_equal, require_same_dtype
+from anyshape.ops.rules import broadcast, is_constant, require_broadcasts_to, require_equal, require_same_dtype
 from anyshape.shapes import ceil_div, eq, require
 from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
 
@@ -119,7 +119,7 @@ def _define_added_product(name: str, operand: str, multiply: Operator) -> None:
         wide = x.dtype.arithmetic
         result = multiply(convert(left, wide), convert(right, wide))
         require_broadcasts_to(x.sizes, result.sizes, "a bias")
-        result = result if alpha == 1 else result * filled((), alpha, wide)
+        result = result if is_constant(alpha, 1) else result * filled((), alpha, wide)
         # With no share in the result, not even a NaN in `x` shows.
         return convert(result if beta == 0 else result + convert(x, wide) * filled((), beta, wide), x.dtype)
 

@@ -9,13 +9,21 @@ from anyshape.dispatch import Key, Operator, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.ops.definition import Pattern, Primitive
 from anyshape.tensor import Tensor, TensorType
+from anyshape.tensor.modes import no_grad
 
 
 class Opaque(Primitive):
+    """Its node is pure: after the results come the new values of the arguments that it writes to."""
+
     pattern = Pattern.OPAQUE
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
+        returns = operator.schema.returns
+        if any(result.type.alias and not result.type.is_written for result in returns):
+            raise UnsupportedError(f"the operator {self} cannot be compiled: it returns a view of an argument")
+        if any(result.type.base != "Tensor" for result in returns):
+            raise UnsupportedError(f"the operator {self} cannot be compiled: it returns something other than tensors")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Opaque) and other.operator is self.operator
@@ -26,28 +34,31 @@ class Opaque(Primitive):
     def __repr__(self) -> str:
         return self.operator.schema.full_name
 
-    def results_without_data(self, arguments: Sequence[Any]) -> Any:
-        """What its Meta kernel returns, for arguments whose tensors have sizes of any kind."""
-        schema = self.operator.schema
-        if any(argument.type.is_written or argument.type.alias for argument in (*schema.arguments, *schema.returns)):
-            raise UnsupportedError(f"the operator {self} cannot be compiled: it writes to an argument, or aliases one")
-        if any(result.type.base != "Tensor" for result in schema.returns):
-            raise UnsupportedError(f"the operator {self} cannot be compiled: it returns something other than tensors")
-        if schema.returns and not self.operator.has_kernel(Key.Meta):
-            raise UnsupportedError(
-                f"the operator {self} cannot be compiled: nothing says what shape it returns",
-                fix='register a "Meta" kernel that returns an empty tensor of that shape',
-            )
+    @property
+    def has_shape_rule(self) -> bool:
+        return not self.operator.schema.returns or self.operator.has_kernel(Key.Meta)
+
+    def written(self, arguments: Sequence[Any]) -> list[Tensor]:
+        pairs = zip(self.operator.schema.arguments, arguments, strict=True)
+        return tensors_returned([given for argument, given in pairs if argument.type.is_written])
+
+    def results_without_data(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        """As `results`, from its Meta kernel, for arguments whose tensors have sizes of any kind."""
+        empty = _map_tensors(arguments, lambda x: Tensor._without_data(TensorType(x.sizes, x.dtype), Key.Meta.bit))
         with adjust_keys(include=Key.Meta.bit, exclude=Key.Tracer.bit):
-            return self.operator.call_bound(map(_without_data, arguments)) if schema.returns else None
+            return self.operator.call_bound(empty) if self.operator.schema.returns else None, self.written(empty)
+
+    def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        """What it returns, and the arguments that it wrote to. It gets copies, since it may keep or change them."""
+        copies = _map_tensors(arguments, lambda x: Tensor(x.numpy().copy()))
+        with no_grad():
+            return self.operator.call_bound(copies), self.written(copies)
 
 
-def _without_data(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(_without_data, argument))
-    if isinstance(argument, Tensor):
-        return Tensor._without_data(TensorType(argument.sizes, argument.dtype), Key.Meta.bit)
-    return argument
+def _map_tensors(argument: Any, replace: Any) -> Any:
+    if isinstance(argument, tuple | list):
+        return tuple(_map_tensors(item, replace) for item in argument)
+    return replace(argument) if isinstance(argument, Tensor) else argument
 
 
 def tensors_returned(returned: Any) -> list[Tensor]:

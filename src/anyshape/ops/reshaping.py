@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anyshape.errors import ArgumentError
 from anyshape.ops.definition import composite
-from anyshape.ops.rules import axes_of, axis_of, existing_axis, replaced, require_valid_sizes
+from anyshape.ops.rules import axes_of, axis_of, existing_axis, is_minus_one, replaced, require_valid_sizes
 from anyshape.ops.views import Clone, Expand, Permute, Reshape, StrictReshape
 from anyshape.shapes import (
     decide,
@@ -18,7 +18,12 @@ from anyshape.shapes import (
 from anyshape.tensor import Sizes, Tensor
 
 
+def _with_plain_minus_ones(sizes: Sizes) -> Sizes:
+    return tuple(-1 if is_minus_one(size) else size for size in sizes)
+
+
 def _with_inferred_size(x: Tensor, sizes: Sizes) -> Sizes:
+    sizes = _with_plain_minus_ones(sizes)
     if -1 not in sizes:
         return sizes
     axis = sizes.index(-1)
@@ -54,7 +59,7 @@ def flatten_axes(x: Tensor, start_dim: int, end_dim: int) -> Tensor:
 def unflatten_axis(x: Tensor, dim: int, sizes: Sizes) -> Tensor:
     axis = existing_axis(x, dim)
     require(len(sizes) > 0, "unflatten needs at least one size")
-    if -1 in sizes:
+    if -1 in (sizes := _with_plain_minus_ones(sizes)):
         rest = product(replaced(sizes, sizes.index(-1)))
         require(ne(rest, 0), "cannot unflatten a size of {} to {}", x.sizes[axis], sizes)
         sizes = replaced(sizes, sizes.index(-1), floor_div(x.sizes[axis], rest))
@@ -125,7 +130,8 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 def expand(x: Tensor, size: Sizes) -> Tensor:
     added = len(size) - x.ndim
     require(added >= 0, "a tensor of shape {} cannot be expanded to {}", x.sizes, size)
-    return Expand.operator(x, [x.sizes[i - added] if n == -1 and i >= added else n for i, n in enumerate(size)])
+    sizes = [x.sizes[i - added] if i >= added and is_minus_one(n) else n for i, n in enumerate(size)]
+    return Expand.operator(x, sizes)
 
 
 @composite("anyshape::broadcast_to(Tensor(a) x, SymInt[] size) -> Tensor(a)")

@@ -6,7 +6,22 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
-from anyshape.shapes import Size, all_of, any_of, assume, eq, ge, known, require, simplify
+from anyshape.shapes import (
+    Size,
+    all_of,
+    any_of,
+    assume,
+    can_guard,
+    eq,
+    ge,
+    guard,
+    known,
+    maximum,
+    minimum,
+    ne,
+    require,
+    simplify,
+)
 from anyshape.tensor import Sizes, Tensor, Typed
 
 T = TypeVar("T")
@@ -64,8 +79,10 @@ def _broadcast_size(left: Size, right: Size, *shapes: Sizes) -> Size:
     # Equality first: a first call with one token must not fix either size at 1.
     if assume(eq(left, right)) or assume(eq(right, 1)):
         return simplify(left)
-    assume(eq(left, 1))
-    return right
+    if assume(eq(left, 1)) or known(ne(right, 1)):
+        return right
+    # Only the data can tell which is 1. Kernels clamp the index of an operand whose size is spelled differently.
+    return left if known(ne(left, 1)) else maximum(left, right) * minimum(minimum(left, right), 1)
 
 
 def require_broadcasts_to(sizes: Sizes, target: Sizes, what: str) -> None:
@@ -81,6 +98,16 @@ def require_equal(left: Sizes, right: Sizes, template: str, *details: object) ->
     require(len(left) == len(right), template, *details)
     for one, other in zip(left, right, strict=True):
         require(eq(one, other), template, *details)
+
+
+def is_minus_one(size: Size) -> bool:
+    """Where that stands for "whatever fits". One that is read from data is taken for a size, and must be one."""
+    return can_guard(eq(size, -1)) and guard(eq(size, -1))
+
+
+def is_constant(number: object, value: float) -> bool:
+    """Asks nothing of a symbolic number, which would cost a guard."""
+    return type(number) in (bool, int, float) and number == value
 
 
 def require_valid_sizes(sizes: Sizes) -> None:

@@ -20,7 +20,7 @@ from anyshape.ops.indexing import (
     selection_of,
 )
 from anyshape.ops.pointwise import mul
-from anyshape.ops.rules import axis_of, replaced, require_equal, require_same_dtype
+from anyshape.ops.rules import axis_of, is_constant, replaced, require_equal, require_same_dtype
 from anyshape.shapes import assume, eq, le, require
 from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
 
@@ -134,5 +134,5 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) ->
     )
     CheckIndex.operator(index, x.sizes[axis], False, f"dimension {axis}")
     require_same_dtype("index_add", x, source)
-    scaled = source if alpha == 1 else mul(source, filled((), alpha, x.dtype))
+    scaled = source if is_constant(alpha, 1) else mul(source, filled((), alpha, x.dtype))
     return index_put(x, [*[None] * axis, index], scaled, True)

@@ -13,6 +13,7 @@ from anyshape.shapes import (
     decide,
     eq,
     ge,
+    is_negative,
     known,
     lt,
     maximum,
@@ -27,15 +28,17 @@ from anyshape.tensor import Sizes, Tensor
 
 
 def _from_either_end(position: Size, size: Size) -> Size:
-    return position + size if decide(lt(position, 0)) else position
+    if known(ge(position, 0)):
+        return position
+    return position + size * (1 if known(lt(position, 0)) else is_negative(position))
 
 
 def _clamped_bound(bound: Size, size: Size) -> Size:
     if isinstance(bound, int) and abs(bound) >= 1 << 62:  # How PyTorch spells an open end.
         return size if bound > 0 else 0
-    if known(lt(bound, 0)) or not decide(ge(bound, 0)):
-        return maximum(size + bound, 0)
-    return bound if known(ge(size, bound)) else minimum(bound, size)
+    position = _from_either_end(bound, size)
+    position = position if known(ge(position, 0)) else maximum(position, 0)
+    return position if known(ge(size, bound)) else minimum(position, size)
 
 
 @composite("anyshape::slice(Tensor(a) x, int dim=0, SymInt? start=None, SymInt? end=None, int step=1) -> Tensor(a)")

@@ -13,6 +13,7 @@ from anyshape.ops.rules import require_equal
 from anyshape.ops.scatters import index_put, without_leading_ones
 from anyshape.shapes import require
 from anyshape.tensor import Tensor
+from anyshape.tensor.options import META
 
 # The source has the target's own shape and dtype.
 overwrite = define("prim::overwrite_(Tensor(a!) target, Tensor source) -> Tensor(a!)")
@@ -26,8 +27,14 @@ def _overwrite_memory(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
+def _overwrite_nothing(target: Tensor, source: Tensor) -> Tensor:
+    if target.device != META:
+        raise ArgumentError("a meta tensor has no data to write to a tensor on another device")
+    return target
+
+
 overwrite.register(Key.CPU, _overwrite_memory)
-overwrite.register(Key.Meta, lambda target, source: target)
+overwrite.register(Key.Meta, _overwrite_nothing)
 
 
 @composite("anyshape::copy_(Tensor(a!) x, Tensor src) -> Tensor(a!)")

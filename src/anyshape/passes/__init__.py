@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from anyshape.graph import Graph, verify
 from anyshape.passes.decompose import decompose
+from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.matmuls import merge_sibling_matmuls, pack_weights
 from anyshape.passes.prepare import split_off_preparation
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
@@ -16,6 +17,7 @@ __all__ = ["PIPELINE", "optimise", "pack_weights", "split_off_preparation"]
 
 PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
     decompose,
+    hoist_invariants,  # Before sharing, which would let code after a loop read a value of its body.
     simplify,  # Gives equal values equal spellings, for the next pass to find.
     share_common_subexpressions,  # Siblings are found by the identity of their input.
     remove_dead_code,  # A dead matmul must not be merged into a live one.

@@ -10,8 +10,8 @@ from anyshape.shapes import Real, ShapeEnvironment, to_user_float
 
 def decompose(graph: Graph) -> Graph:
     rebuilder = Rebuilder(graph)
-    # With no examples, a decomposition that asked a new question about sizes would fail instead of guessing.
-    tracer = Tracer(ShapeEnvironment(), rebuilder.graph)
+    # With no examples, a decomposition that asked a new question about sizes cannot guess.
+    tracer = Tracer(ShapeEnvironment.without_examples((*graph.symbols, *graph.inner_symbols)), rebuilder.graph)
     with tracer.active():
         for node in rebuilder:
             if node.primitive.pattern is Pattern.DECOMPOSED:

@@ -8,7 +8,6 @@ from typing import Any
 
 from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.ops import PRIMITIVES, Pattern, Primitive
-from anyshape.shapes.arguments import is_symbolic
 from anyshape.source import SourceLine
 from anyshape.tensor import TensorType
 
@@ -26,7 +25,8 @@ class Rebuilder:
     def __iter__(self) -> Iterator[Node]:
         for old in self._old.nodes:
             args = map_values(old.args, self.new_value)
-            node = old if args == old.args else Node(old.primitive, args, *(r.type for r in old.results), at=old.at)
+            kinds = (result.type for result in old.results)
+            node = old if args == old.args else Node(old.primitive, args, *kinds, at=old.at, checkpoint=old.checkpoint)
             self._replacement, self._at = None, old.at
             yield node
             if self._replacement is None:
@@ -54,12 +54,8 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
     fixed = set(graph.weights) - graph.volatile
     nodes = []
     for node in graph.nodes:
-        is_pure = node.primitive.pattern is not Pattern.OPAQUE
-        if (
-            is_pure
-            and fixed.issuperset(node.operands)
-            and not is_symbolic((node.args, *(r.sizes for r in node.results)))
-        ):
+        is_pure = not node.has_effect or node.primitive.pattern is Pattern.CHECK
+        if is_pure and fixed.issuperset(node.operands) and not node.symbols:
             nodes.append(node)
             fixed.update(node.results)
     return nodes

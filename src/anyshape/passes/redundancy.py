@@ -16,7 +16,7 @@ def share_common_subexpressions(graph: Graph) -> Graph:
     seen: dict[Hashable, Node] = {}
     for node in rebuilder:
         first = seen.setdefault((node.primitive, argument_key(node.args, lambda value: value)), node)
-        if first is not node and node.primitive.pattern is not Pattern.OPAQUE:  # It may keep state.
+        if first is not node and (not node.has_effect or node.primitive.pattern is Pattern.CHECK):
             rebuilder.replace(*first.results)
     return rebuilder.graph
 

@@ -9,6 +9,7 @@ import numpy as np
 from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.ops import Pattern
 from anyshape.ops.creation import Full
+from anyshape.ops.joining import Overlay
 from anyshape.ops.views import Expand, Permute, Reshape, StrictReshape, Stride
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.shapes.arguments import is_symbolic
@@ -18,7 +19,7 @@ from anyshape.tensor import convert_array
 def simplify(graph: Graph) -> Graph:
     rebuilder = Rebuilder(graph)
     for node in rebuilder:
-        for rule in (fold_constants, merge_reshapes, merge_permutes, drop_idle_view):
+        for rule in (fold_constants, merge_reshapes, merge_permutes, drop_idle_view, read_back_patch):
             if (value := rule(node, rebuilder)) is not None:
                 rebuilder.replace(value)
                 break
@@ -66,6 +67,15 @@ def merge_permutes(node: Node, rebuilder: Rebuilder) -> Value | None:
 def drop_idle_view(node: Node, rebuilder: Rebuilder) -> Value | None:
     forwards = isinstance(node.primitive, Expand) or (isinstance(node.primitive, Stride) and node.args[-1] == 1)
     return node.args[0] if forwards and node.result.type == node.args[0].type else None
+
+
+def read_back_patch(node: Node, rebuilder: Rebuilder) -> Value | None:
+    """The elements that were just written are what was written."""
+    written = node.args[0].node if isinstance(node.primitive, Stride) else None
+    if written is None or not isinstance(written.primitive, Overlay):
+        return None
+    _, patch, axis, start, step = written.args
+    return patch if node.args[1:] == (axis, start, patch.sizes[axis], step) and patch.type == node.result.type else None
 
 
 def _fill_of(value: Value) -> Any:

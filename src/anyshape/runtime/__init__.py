@@ -1,7 +1,8 @@
 """Programs, built from graphs: entry guards, arenas and prepared weights."""
 
+from anyshape.runtime.callbacks import BailOut
 from anyshape.runtime.exchange import Exchange
 from anyshape.runtime.program import Entry, Program, WeightsReplaced
 from anyshape.runtime.weights import Weight
 
-__all__ = ["Entry", "Exchange", "Program", "Weight", "WeightsReplaced"]
+__all__ = ["BailOut", "Entry", "Exchange", "Program", "Weight", "WeightsReplaced"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from array import array
 
 _free = ctypes.CDLL(None).free
 _free.argtypes = [ctypes.c_void_p]
@@ -11,17 +12,21 @@ _free.restype = None
 
 
 class Arena:
-    """Two words, the memory's address and its size. Generated code grows it."""
+    """Two words for each of its parts: the memory's address and its size. Generated code grows each."""
 
     def __init__(self) -> None:
-        self._words = words = (ctypes.c_int64 * 2)()
-        self.address = ctypes.addressof(words)
+        self._words = words = array("q")
+        self.parts = self.address = 0
         # At exit a daemon thread may still be running in it.
-        weakref.finalize(self, lambda: _free(words[0])).atexit = False
+        weakref.finalize(self, lambda: list(map(_free, words[::2]))).atexit = False
+
+    def extend(self, parts: int) -> None:
+        self._words.extend([0, 0] * (parts - self.parts))
+        self.parts, self.address = parts, self._words.buffer_info()[0]
 
     @property
     def size(self) -> int:
-        return self._words[1]
+        return sum(self._words[1::2])
 
 
 class ArenaPool:
@@ -38,8 +43,11 @@ class ArenaPool:
         cls._shared = weakref.ref(pool)
         return pool
 
-    def take(self) -> Arena:
+    def take(self, parts: int) -> Arena:
         try:
-            return self.idle.pop()
+            arena = self.idle.pop()
         except IndexError:
-            return Arena()
+            arena = Arena()
+        if arena.parts < parts:
+            arena.extend(parts)
+        return arena

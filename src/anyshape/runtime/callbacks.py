@@ -7,33 +7,52 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from anyshape.errors import ShapeError
 from anyshape.graph import Node, Value
-from anyshape.graph.interpreter import call_node
+from anyshape.graph.interpreter import concrete_arguments, opaque_results
+from anyshape.kernel.loops import PythonKernel
+from anyshape.ops.opaque import Opaque
+from anyshape.runtime.exchange import array_at
 from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, evaluate
-from anyshape.tensor import Tensor, TensorType
-from anyshape.tensor.modes import no_grad
+from anyshape.tensor import Array, Tensor, TensorType
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
 
 
+class BailOut(Exception):
+    """A guard failed in mid-program. Nothing of the caller's has been written."""
+
+    def __init__(self, reason: str, can_retrace: bool = True) -> None:
+        super().__init__(reason)
+        self.can_retrace = can_retrace
+
+
 class Callbacks:
-    """`address` is that of `call_python(launch number, sizes, addresses)`, which returns whether it failed."""
+    """`address` is that of `call_python(launch number, sizes, addresses)`, which returns whether it failed.
+
+    An operator takes two launches. The first runs it and binds its results' sizes; the second, once the program has
+    found memory for them, stores the results.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
-        self._failure = failure = threading.local()
+        self._pending = pending = threading.local()
+        symbols = (*schedule.symbols, *schedule.inner_symbols)
 
-        def call_python(number: int, sizes: Any, addresses: Any) -> int:
+        def call_python(number: int, words: Any, addresses: Any) -> int:
             try:
-                node = schedule.launches[number].opaque
-                assert node is not None
-                _run(node, dict(zip(schedule.symbols, sizes, strict=False)), iter(addresses))
+                kernel, _, node, _ = schedule.launches[number]
+                assert node is not None and isinstance(kernel, PythonKernel)
+                sizes = dict(zip(symbols, words, strict=False))
+                if kernel.stores_results:
+                    _store(node, vars(pending).pop("results"), sizes, iter(addresses))
+                    return 0
+                pending.results = results = _run(node, sizes, iter(addresses))
+                found = (size for result in results for size in result.shape)
+                for symbol, size in zip(node.checkpoint.symbols if node.checkpoint else (), found, strict=False):
+                    words[symbols.index(symbol)] = size
             except BaseException as error:  # It cannot unwind through native frames.
-                failure.error = error
+                pending.error = error
                 return 1
             return 0
 
@@ -41,26 +60,35 @@ class Callbacks:
         self.address = ctypes.cast(self._function, ctypes.c_void_p).value or 0
 
     def take_error(self) -> Any:
-        """What an operator raised during this thread's last call."""
-        return vars(self._failure).pop("error")
+        """What an operator raised during this thread's last call, if one did."""
+        vars(self._pending).pop("results", None)
+        return vars(self._pending).pop("error", None)
 
 
-def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int]) -> None:
-    def memory_of(value: Value) -> Any:
-        shape = [evaluate(size, sizes) for size in value.sizes]
-        count, address = int(np.prod(shape)) * value.dtype.itemsize, next(addresses)
-        return np.frombuffer(memoryview((ctypes.c_char * count).from_address(address)), value.dtype.numpy).reshape(
-            shape
-        )
+def _memory_of(value: Value, sizes: Mapping[Symbol, int], address: int) -> Array:
+    return array_at(address, [evaluate(size, sizes) for size in value.sizes], value.dtype)
 
-    # Copies, since the kernel may keep them or write to them, and the arena is reused.
-    operands = {value: Tensor(memory_of(value).copy()) for value in dict.fromkeys(node.operands)}
-    with no_grad():
-        results = call_node(node, operands, sizes)
-    targets = [Tensor(memory_of(value)) for value in node.results]
-    given, promised = ([str(TensorType(x.sizes, x.dtype)) for x in tensors] for tensors in (results, targets))
-    if given != promised:
-        cause = f"{node.primitive} returned {', '.join(given)}, but its Meta kernel said {', '.join(promised)}"
-        raise ShapeError(cause, at=node.at)
-    for target, result in zip(targets, results, strict=True):
-        target.numpy()[...] = result.numpy()
+
+def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int]) -> list[Tensor]:
+    assert isinstance(node.primitive, Opaque)
+    operands = {value: Tensor(_memory_of(value, sizes, next(addresses))) for value in dict.fromkeys(node.operands)}
+    results = opaque_results(*node.primitive.results(concrete_arguments(node.args, sizes, operands.__getitem__)))
+    if [(x.ndim, x.dtype) for x in results] != [(len(value.sizes), value.dtype) for value in node.results]:
+        raise _surprise(node, results)
+    return results
+
+
+def _store(node: Node, results: list[Tensor], sizes: Mapping[Symbol, int], addresses: Iterator[int]) -> None:
+    for value, result in zip(node.results, results, strict=True):
+        target = _memory_of(value, sizes, next(addresses))
+        if target.shape != result.shape:
+            raise _surprise(node, results)
+        target[...] = result.numpy()
+
+
+def _surprise(node: Node, results: list[Tensor]) -> BailOut:
+    given, expected = (", ".join(str(TensorType(x.sizes, x.dtype)) for x in xs) for xs in (results, node.results))
+    source = "it returned when traced" if node.checkpoint else "its Meta kernel says"
+    return BailOut(
+        f"{node.primitive} at {node.at} returned {given}, and not the {expected} that {source}", bool(node.checkpoint)
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,6 +16,42 @@ _CAPSULE_NAME = b"dltensor_versioned"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
+
+
+class Footprint:
+    """Where a tensor's elements lie. Strides are in bytes, and `start` and `stop` enclose every element."""
+
+    __slots__ = ("address", "dtype", "is_read_only", "shape", "start", "stop", "strides")
+
+    def __init__(
+        self, address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType, is_read_only: bool
+    ) -> None:
+        self.address, self.shape, self.strides, self.dtype = address, shape, strides, dtype
+        self.is_read_only = is_read_only
+        self.start = self.stop = address
+        if 0 not in shape:
+            reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+            self.start += sum(reach for reach in reaches if reach < 0)
+            self.stop += sum(reach for reach in reaches if reach > 0) + dtype.itemsize
+
+    def meets(self, other: Footprint) -> bool:
+        return max(self.start, other.start) < min(self.stop, other.stop)
+
+    @property
+    def is_row_major(self) -> bool:
+        axes = enumerate(zip(self.shape, self.strides, strict=True))
+        item = self.dtype.itemsize
+        return 0 in self.shape or all(n == 1 or step == math.prod(self.shape[i + 1 :]) * item for i, (n, step) in axes)
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether two elements may lie in one place."""
+        reach = 0
+        for step, size in sorted((abs(step), n) for step, n in zip(self.strides, self.shape, strict=True) if n != 1):
+            if step <= reach:
+                return 0 not in self.shape
+            reach += step * (size - 1)
+        return False
 
 
 class Exchange:
@@ -40,6 +77,28 @@ class Exchange:
     def stamps(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
         """Something that differs once any of the tensors has been written, moved or reshaped."""
         raise NotImplementedError
+
+    def places(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
+        """The same, but blind to writes."""
+        return None
+
+    def footprint(self, tensor: Any) -> Footprint:
+        raise NotImplementedError
+
+    def copy_as_array(self, tensor: Any) -> Array:
+        dense = self.dense(tensor)
+        return array_at(self.address(dense), dense.shape, self.dtype_of(dense)).copy()
+
+
+def array_at(address: int, shape: Sequence[int], dtype: DType) -> Array:
+    """It does not keep the memory alive."""
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape)
+
+
+def footprint_of_array(array: Array, dtype: DType) -> Footprint:
+    is_read_only = not (array.flags.writeable and array.dtype.isnative)
+    return Footprint(array.ctypes.data, array.shape, array.strides, dtype, is_read_only)
 
 
 def dlpack_capsule(block: int) -> object:

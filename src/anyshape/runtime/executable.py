@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from anyshape.backends import cpu
 from anyshape.backends.cpu import abi
-from anyshape.errors import Error, OutOfMemoryError
+from anyshape.errors import OutOfMemoryError
 from anyshape.graph import Graph
 from anyshape.runtime.arenas import ArenaPool
-from anyshape.runtime.callbacks import Callbacks
+from anyshape.runtime.callbacks import BailOut, Callbacks
 from anyshape.schedule import schedule
 from anyshape.shapes import Symbol
+from anyshape.shapes.checks import describe_values
 
 
 def address_of(words: array[int]) -> int:
@@ -21,34 +22,35 @@ def address_of(words: array[int]) -> int:
 
 class Executable:
     def __init__(self, graph: Graph, target: cpu.Target) -> None:
-        self.schedule = schedule(graph)
-        self._callbacks = Callbacks(self.schedule)
-        self.run = cpu.compile_schedule(self.schedule, target, self._callbacks.address)
-        self._arenas = ArenaPool.shared()
-        self._after_inputs = [0] * len(graph.outputs)
+        self.schedule = planned = schedule(graph)
+        self._callbacks = Callbacks(planned)
+        self.run = cpu.compile_schedule(planned, target, self._callbacks.address)
+        self._arenas, self._arena_parts = ArenaPool.shared(), abi.LATE_SLOTS + planned.memory.late_slots
+        self._after_inputs = [0] * (len(planned.outputs) + len(planned.inner_symbols))
+        first_output = abi.HEADER_WORDS + len(planned.symbols) + len(planned.inputs)
+        self.outputs = slice(first_output, first_output + len(planned.outputs))  # Of a frame.
 
     def call(
         self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int]
     ) -> tuple[int, array[int]]:
-        """`function` is `run` or an entry to it; `inputs` are the sizes, then the addresses. Gives status and frame."""
-        arena = self._arenas.take()
+        """`function` is `run` or an entry to it; `inputs` are symbols, then addresses. Gives status and frame."""
+        arena = self._arenas.take(self._arena_parts)
         frame = array("q", [arena.address, weights, samples, 0, 0, *inputs, *self._after_inputs])
         status = function.call(frame.buffer_info()[0])
         self._arenas.idle.append(arena)
         return status, frame
 
-    def outputs(self, frame: array[int]) -> Sequence[int]:
-        return frame[len(frame) - len(self._after_inputs) :]
-
     def sizes(self, frame: array[int]) -> dict[Symbol, int]:
-        return dict(zip(self.schedule.symbols, frame[abi.HEADER_WORDS :], strict=False))
+        inner = zip(self.schedule.inner_symbols, frame[self.outputs.stop :], strict=True)
+        return {**dict(zip(self.schedule.symbols, frame[abi.HEADER_WORDS :], strict=False)), **dict(inner)}
 
-    def error(self, status: int, frame: array[int]) -> Error:
-        sizes = self.sizes(frame)
+    def error(self, status: int, frame: array[int]) -> BaseException:
+        sizes, raised = self.sizes(frame), self._callbacks.take_error()
         if status == abi.Status.OUT_OF_MEMORY:
-            because = [", ".join(f"{symbol} is {size}" for symbol, size in sizes.items())] if sizes else []
+            because = [describe_values(sizes)] if sizes else []
             return OutOfMemoryError("this call needs more memory than can be allocated", because=because)
-        complaint = self.schedule.launches[frame[abi.FAILED]].complaint
-        if complaint is None:
-            return self._callbacks.take_error()
-        return complaint.to_error(sizes, witness=frame[abi.WITNESS])
+        launch = self.schedule.launches[frame[abi.FAILED]]
+        if launch.checkpoint:
+            check = launch.checkpoint.checks[frame[abi.WITNESS]]
+            return check.complaint.to_error(sizes) if check.complaint else BailOut(check.failure)
+        return launch.complaint.to_error(sizes, witness=frame[abi.WITNESS]) if launch.complaint else raised

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from array import array
 from collections.abc import Sequence
 
 from anyshape.backends import cpu
@@ -11,7 +12,7 @@ from anyshape.backends.cpu.abi import FAILED, Status
 from anyshape.graph import Graph
 from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.runtime.executable import Executable
-from anyshape.runtime.weights import Prepared, Weight
+from anyshape.runtime.weights import Footprints, Prepared, Weight
 from anyshape.shapes import SizeCheck
 
 
@@ -65,24 +66,32 @@ class Entry:
         self.program = program
         self.checks = checks
         self._main = program._main
+        self.outputs, self.sizes = self._main.outputs, self._main.sizes
         self._function = cpu.compile_entry(self._main.run, program.graph.symbols, checks)
         identities = tuple(id(weight.tensor) for weight in weights)
         self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
 
-    def call(self, inputs: Sequence[int]) -> Sequence[int] | SizeCheck:
-        """Takes the inputs' sizes, then their addresses. Gives the outputs' blocks, or the guard that failed."""
-        prepared = self._binding.current()
-        if prepared is None:
-            raise WeightsReplaced
+    def call(self, inputs: Sequence[int]) -> array[int] | SizeCheck:
+        """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
+        prepared = self._prepared()
         status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs)
         if status == Status.WEIGHTS_CHANGED:
             self._binding.current(stale=prepared)
             return self.call(inputs)
         if not status:
-            return self._main.outputs(frame)
+            return frame
         if status not in (Status.GUARD_FAILED, Status.REQUIREMENT_FAILED):
             raise self._main.error(status, frame)
         check = self.checks[frame[FAILED]]
         if check.complaint:
             raise check.complaint.to_error(self._main.sizes(frame))
         return check
+
+    def weight_footprints(self) -> Footprints:
+        return self._prepared().footprints
+
+    def _prepared(self) -> Prepared:
+        prepared = self._binding.current()
+        if prepared is None:
+            raise WeightsReplaced
+        return prepared

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import math
 from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from anyshape.backends.cpu import abi
 from anyshape.graph import Graph
-from anyshape.runtime.exchange import Exchange, adopt_array
+from anyshape.runtime.exchange import Exchange, Footprint, adopt_array
 from anyshape.runtime.executable import Executable, address_of
 
 _SAMPLES_PER_WEIGHT = 3
@@ -22,15 +24,27 @@ class Weight(NamedTuple):
     tensor: Any
 
 
+class Footprints:
+    def __init__(self, each: list[Footprint]) -> None:
+        self.each = each
+        self._starts = sorted(one.start for one in each if one.start < one.stop)
+        self._stops = sorted(one.stop for one in each if one.start < one.stop)
+
+    def count_meeting(self, other: Footprint) -> int:
+        met = bisect_left(self._starts, other.stop) - bisect_right(self._stops, other.start)
+        return met if other.start < other.stop else 0
+
+
 class Prepared:
     """Immutable, so a call that is running keeps a whole and living set while another thread prepares anew."""
 
     def __init__(self, preparation: Graph, executable: Executable | None, weights: Sequence[Weight]) -> None:
-        by_library: dict[Exchange, list[Any]] = defaultdict(list)
-        for weight in weights:
-            by_library[weight.exchange].append(weight.tensor)
-        self._stamps = [(exchange, tensors, exchange.stamps(tensors)) for exchange, tensors in by_library.items()]
+        by_reader: dict[Callable[[Sequence[Any]], object], list[Any]] = defaultdict(list)
+        for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
+            by_reader[exchange.places if value in preparation.volatile else exchange.stamps].append(tensor)
+        self._stamps = [(read, tensors, read(tensors)) for read, tensors in by_reader.items()]
 
+        self._weights = weights
         self._is_reusable = True
         self._memory, addresses = [], []
         for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
@@ -45,16 +59,20 @@ class Prepared:
             status, frame = executable.call(executable.run, address_of(self._table), 0, ())
             if status != abi.Status.DONE:
                 raise executable.error(status, frame)
-            blocks = zip(executable.outputs(frame), preparation.outputs, strict=True)
+            blocks = zip(frame[executable.outputs], preparation.outputs, strict=True)
             self._results = [adopt_array(block, value.dtype) for block, value in blocks]
             self._table.extend(result.ctypes.data for result in self._results)
         self.table, self.samples = address_of(self._table), address_of(self._samples)
 
     def is_current(self) -> bool:
-        for exchange, tensors, stamps in self._stamps:
-            if exchange.stamps(tensors) != stamps:
+        for read, tensors, stamps in self._stamps:
+            if read(tensors) != stamps:
                 return False
         return self._is_reusable
+
+    @cached_property
+    def footprints(self) -> Footprints:
+        return Footprints([exchange.footprint(tensor) for exchange, tensor in self._weights])
 
 
 def _sample(preparation: Graph, addresses: Sequence[int]) -> array[int]:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.kernel import Buffer
-from anyshape.kernel.loops import buffers_of
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import Convert
 from anyshape.schedule.fusion import fuse
 from anyshape.schedule.lowering import Launch, Lowering
 from anyshape.schedule.memory import MemoryPlan, plan_memory
 from anyshape.schedule.rows import form_kernels
-from anyshape.shapes import Symbol, product
+from anyshape.shapes import Symbol, product, symbols_of
 from anyshape.tensor import Sizes
 
 __all__ = ["Launch", "Schedule", "schedule"]
@@ -24,11 +24,16 @@ class Schedule:
     """Inputs, weights and outputs are dense and row-major. Every other buffer has a slot, or is local."""
 
     symbols: tuple[Symbol, ...]
+    inner_symbols: tuple[Symbol, ...]  # Bound in mid-program.
     inputs: list[Buffer]
     weights: list[Buffer]
     outputs: dict[Buffer, Sizes]
     launches: list[Launch]
     memory: MemoryPlan
+
+    @cached_property
+    def late_outputs(self) -> list[Buffer]:
+        return [b for b, sizes in self.outputs.items() if not symbols_of(*sizes).isdisjoint(self.inner_symbols)]
 
 
 def schedule(graph: Graph) -> Schedule:
@@ -38,19 +43,20 @@ def schedule(graph: Graph) -> Schedule:
     placements = lowering.placements
     outputs = {placements[value].buffer: value.sizes for value in graph.outputs}
     launches = form_kernels(steps, set(outputs))
-    external = {*graph.inputs, *graph.weights, *graph.outputs}
+    external = {placements[value].buffer for value in (*graph.inputs, *graph.weights, *graph.outputs)}
     temporaries = {
-        placement.buffer: product(placement.stored_sizes) * value.dtype.itemsize
-        for value, placement in placements.items()
-        if value not in external
+        placement.buffer: product(placement.stored_sizes) * placement.buffer.dtype.itemsize
+        for placement in placements.values()
+        if placement.buffer not in external
     }
     return Schedule(
         graph.symbols,
+        graph.inner_symbols,
         [placements[value].buffer for value in graph.inputs],
         [placements[value].buffer for value in graph.weights],
         outputs,
         launches,
-        plan_memory([buffers_of(launch.kernel) for launch in launches], temporaries),
+        plan_memory([launch.kernel for launch in launches], temporaries, graph.symbols),
     )
 
 

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
+from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Elementwise
 from anyshape.ops.views import Expand, Rearrangement
+from anyshape.ops.windows import Windows
 from anyshape.schedule.matrices import stored_source_of_left
 from anyshape.shapes import product
 
@@ -46,6 +48,7 @@ class Fusion:
 def fuse(graph: Graph) -> Fusion:
     fusion = Fusion(dense=set(graph.outputs))
     recomputed = _cheap_to_recompute(graph)
+    depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
     depths: dict[Value, int] = defaultdict(int)
     hosts_reduction: set[Node] = set()
@@ -57,12 +60,12 @@ def fuse(graph: Graph) -> Fusion:
         if pattern is Pattern.VIEW or node.result in recomputed:
             return True
         access, *others = accesses[node.result]
-        if others or access.is_repeated:
+        if others or access.is_repeated or depth_in_loops[access.root] > depth_in_loops[node]:
             return False
         if pattern is Pattern.REDUCE or pattern in _ANCHORS:
             is_taken = access.root in fusion.anchors or (pattern in _ANCHORS and access.root in hosts_reduction)
             return access.is_one_to_one and not is_taken
-        return pattern is not Pattern.SCATTER
+        return pattern not in (Pattern.SCATTER, Pattern.SEQUENTIAL)
 
     for node in reversed(graph.nodes):
         if can_join(node):
@@ -80,13 +83,22 @@ def fuse(graph: Graph) -> Fusion:
             fusion.dense.add(fusion.left_sources[node])
         elif node.primitive.pattern is Pattern.SCATTER:
             fusion.dense.add(node.result)
-        elif node.primitive.pattern is Pattern.OPAQUE:
+        elif node.primitive.pattern in (Pattern.OPAQUE, Pattern.READ):
             fusion.dense.update(node.operands)
         for position, operand in enumerate(node.operands):
             accesses[operand].update(_through(access, node, position, operand) for access in own)
             depths[operand] = max(depths[operand], depth)
     fusion.roots.reverse()
     return fusion
+
+
+def _depths_in_loops(graph: Graph) -> dict[Node, int]:
+    """A loop's start reads its operands once, before the loop; its end reads them in every step."""
+    depths, depth = {}, 0
+    for node in graph.nodes:
+        depths[node] = depth
+        depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+    return depths
 
 
 def _through(access: Access, node: Node, position: int, operand: Value) -> Access:
@@ -105,7 +117,7 @@ def _repeats(node: Node, position: int, operand: Value) -> bool:
     pattern = node.primitive.pattern
     if pattern is Pattern.ATTENTION:
         return product(operand.sizes[:-2]) != product(node.result.sizes[:-2]) or position == 3
-    if pattern is Pattern.POINTWISE or isinstance(node.primitive, Expand):
+    if pattern is Pattern.POINTWISE or isinstance(node.primitive, Expand | Windows):
         return product(operand.sizes) != product(node.result.sizes)
     if pattern is Pattern.SCATTER:
         return 0 < position < len(node.operands) - 1  # The indices.

@@ -10,15 +10,29 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, build, flatten, loop_nest, unflatten
-from anyshape.kernel.loops import AttentionKernel, Kernel, MatmulKernel, Matrix, Nest, PythonKernel, RowKernel, Store
+from anyshape.kernel.loops import (
+    AttentionKernel,
+    BindKernel,
+    Kernel,
+    LoopEndKernel,
+    LoopStartKernel,
+    MatmulKernel,
+    Matrix,
+    Nest,
+    PythonKernel,
+    RowKernel,
+    Store,
+)
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
+from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.matmul import MatmulPanels
 from anyshape.ops.scatters import Scatter
+from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
-from anyshape.shapes import Complaint, Size, Symbol, extent_of, loop_index, minimum, product, stride_of
+from anyshape.shapes import Checkpoint, Complaint, Size, Symbol, extent_of, loop_index, minimum, product, stride_of
 from anyshape.tensor import Sizes
 
 
@@ -26,6 +40,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     complaint: Complaint | None = None  # What a check raises.
     opaque: Node | None = None  # What a Python kernel runs.
+    checkpoint: Checkpoint | None = None  # What to test once the kernel has bound its symbols.
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,20 @@ class Placement:
             [0 if size == 1 else i for i, size in zip(index, self.stored_sizes, strict=True)], self.stored_sizes
         )
 
+    def store(self, index: Index, element: Scalar) -> Store:
+        return Store(self.buffer, self.offset(index), element)
+
+
+def _pair_loops(graph: Graph) -> dict[Node, Node]:
+    pairs: dict[Node, Node] = {}
+    starts: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node.primitive, LoopStart):
+            starts.append(node)
+        elif isinstance(node.primitive, LoopEnd):
+            pairs |= {node: starts[-1], starts.pop(): node}
+    return pairs
+
 
 class Lowering:
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
@@ -48,6 +77,7 @@ class Lowering:
         self._numbers = itertools.count()
         self._elements: dict[tuple[Value, Index], Scalar] = {}
         self._accumulated: dict[Value, Scalar] = {}
+        self._other_end = _pair_loops(graph)
         for value in (*graph.inputs, *graph.weights):
             self._place(value, value.sizes)
 
@@ -59,11 +89,18 @@ class Lowering:
                 complaint = replace(node.primitive.complaint(*node.args[1:]), at=node.at)
                 yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), complaint)
             elif node.primitive.pattern is Pattern.OPAQUE:
-                operands = [self.placements[operand] for operand in dict.fromkeys(node.operands)]
-                results = [self._place(result, result.sizes) for result in node.results]
-                yield Launch(PythonKernel(tuple(placement.buffer for placement in operands + results)), opaque=node)
+                yield from self._opaque(node)
+            elif node.primitive.pattern is Pattern.READ:
+                yield self._bind(node, self.placements[node.args[0]].buffer)
+            elif isinstance(node.primitive, LoopStart):
+                yield from self._start_loop(node)
+            elif isinstance(node.primitive, LoopEnd):
+                yield from self._end_loop(node)
             elif 0 in node.result.sizes:
                 self._place(node.result, node.result.sizes)
+            elif isinstance(node.primitive, Sequential):
+                target = self._place(node.result, node.result.sizes)
+                yield Launch(node.primitive.kernel(target.store, *map_values(node.args, self._source)))
             elif anchor := self._fusion.anchors.get(node):
                 lower = self._matmul if anchor.node.primitive.pattern is Pattern.MATMUL else self._attention
                 yield Launch(lower(anchor, node.result))
@@ -100,7 +137,50 @@ class Lowering:
         # An idle axis runs once, or not at all if it is empty: then the elements to be read may not exist.
         once = [loop_index(loop.text, minimum(extent_of(loop), 1)) for loop in idle]
         needed = [loop for loop in once if loop.extent != 1] + [loop for loop in loops if loop not in idle]
-        return Nest(tuple(needed), Store(placement.buffer, placement.offset(index), element))
+        return Nest(tuple(needed), placement.store(index, element))
+
+    def _opaque(self, node: Node) -> Iterator[Launch]:
+        operands = tuple(self.placements[operand].buffer for operand in dict.fromkeys(node.operands))
+        yield Launch(PythonKernel(operands, stores_results=False), opaque=node)
+        if node.checkpoint:
+            yield self._bind(node, None)
+        results = tuple(self._place(result, result.sizes).buffer for result in node.results)
+        yield Launch(PythonKernel(results, stores_results=True), opaque=node)
+
+    def _bind(self, node: Node, source: Buffer | None) -> Launch:
+        assert node.checkpoint is not None
+        return Launch(BindKernel(tuple(node.checkpoint.symbols), source), checkpoint=node.checkpoint)
+
+    def _start_loop(self, start: Node) -> Iterator[Nest | Launch]:
+        assert start.checkpoint is not None
+        (length, initial), results = start.args, self._other_end[start].results
+        for first, carried, last in zip(initial, start.results, results, strict=False):
+            yield self._copy(first, self._place(carried, carried.sizes))
+            self.placements[last] = self.placements[carried]
+        collected = tuple(self._place(result, result.sizes).buffer for result in results[len(initial) :])
+        yield Launch(LoopStartKernel(start.checkpoint.symbols[0], length, collected), checkpoint=start.checkpoint)
+
+    def _end_loop(self, end: Node) -> Iterator[Nest | Launch]:
+        (onward, collected, reverse), start = end.args, self._other_end[end]
+        assert start.checkpoint is not None
+        step, length = start.checkpoint.symbols[0], start.args[0]
+        for value, result in zip(collected, end.results[len(onward) :], strict=True):
+            yield self._copy(value, self.placements[result], length - 1 - step if reverse else step)
+        # All that is carried on is computed before any that was carried in is overwritten.
+        staged = []
+        for value in onward:
+            if value not in self.placements or value in start.results:
+                copy = Value(value.type)
+                yield self._copy(value, self._place(copy, copy.sizes))
+                value = copy
+            staged.append(value)
+        for value, carried in zip(staged, start.results, strict=True):
+            yield replace(self._copy(value, self.placements[carried]), overwrites=True)
+        yield Launch(LoopEndKernel())
+
+    def _copy(self, value: Value, target: Placement, *leading: Size) -> Nest:
+        loops, index = loop_nest("i", value.sizes)
+        return Nest(loops, target.store((*leading, *index), self._element(value, index)))
 
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
         """In order and on one thread, since two stores may meet."""
@@ -121,7 +201,7 @@ class Lowering:
             index = view.primitive.result_index(index, view.result.sizes, view.args[0].sizes, *view.args[1:])
         element = self._element(stored, index)
         placement = self._place(stored, stored.sizes)
-        return Store(placement.buffer, placement.offset(index), element)
+        return placement.store(index, element)
 
     def _matmul(self, anchor: Anchor, stored: Value) -> MatmulKernel:
         space = MatmulSpace.of(anchor.node)

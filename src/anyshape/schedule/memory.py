@@ -1,31 +1,67 @@
-"""The memory plan: temporaries share the slots of an arena, whose sizes are expressions."""
+"""The memory plan: temporaries share the slots of an arena, whose sizes are expressions.
+
+A buffer whose size is found in mid-program is late. It gets a slot with memory of its own, which grows when it must.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from anyshape.kernel import Buffer
-from anyshape.shapes import Size, is_nonnegative, maximum
+from anyshape.kernel.loops import Kernel, LoopEndKernel, LoopStartKernel, buffers_of
+from anyshape.shapes import Size, Symbol, is_nonnegative, maximum, symbols_of
+
+
+class LateBuffer(NamedTuple):
+    slot: int
+    bytes: Size
 
 
 class MemoryPlan(NamedTuple):
     slot_bytes: list[Size]
     slot_of: dict[Buffer, int]
+    late: dict[Buffer, LateBuffer]
+
+    @property
+    def late_slots(self) -> int:
+        return 1 + max((buffer.slot for buffer in self.late.values()), default=-1)
 
 
-def plan_memory(uses: Sequence[Sequence[Buffer]], bytes_of: Mapping[Buffer, Size]) -> MemoryPlan:
-    """`uses` lists what each kernel touches. A buffer holds its slot from its first kernel through its last."""
+def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_entry: Collection[Symbol]) -> MemoryPlan:
+    """A buffer holds its slot from its first kernel through its last."""
+    uses = _uses(kernels)
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
-    plan = MemoryPlan([], {})
+    plan = MemoryPlan([], {}, {})
     free: list[int] = []
+    late_free: list[int] = []
     for step, buffers in enumerate(uses):
         temporaries = [buffer for buffer in buffers if buffer in bytes_of]
         for buffer in temporaries:
-            if buffer not in plan.slot_of:
+            if buffer in plan.slot_of or buffer in plan.late:
+                continue
+            if symbols_of(bytes_of[buffer]).issubset(at_entry):
                 plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
-        free += [plan.slot_of[buffer] for buffer in temporaries if last_use[buffer] == step]
+            else:
+                plan.late[buffer] = LateBuffer(late_free.pop() if late_free else plan.late_slots, bytes_of[buffer])
+        finished = [buffer for buffer in temporaries if last_use[buffer] == step]
+        free += [plan.slot_of[buffer] for buffer in finished if buffer in plan.slot_of]
+        late_free += [plan.late[buffer].slot for buffer in finished if buffer in plan.late]
     return plan
+
+
+def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
+    """What a loop takes from before it is in use until its end, since the next step needs it again."""
+    uses = [buffers_of(kernel) for kernel in kernels]
+    starts = []
+    for step, kernel in enumerate(kernels):
+        if isinstance(kernel, LoopStartKernel):
+            starts.append(step + 1)
+        elif isinstance(kernel, LoopEndKernel):
+            start = starts.pop()
+            earlier = {buffer for buffers in uses[:start] for buffer in buffers}
+            uses[step] = list(dict.fromkeys(b for buffers in uses[start:step] for b in buffers if b in earlier))
+    return uses
 
 
 def _take_slot(needed: Size, slot_bytes: list[Size], free: list[int]) -> int:

@@ -17,6 +17,7 @@ from anyshape.schedule.lowering import Launch
 from anyshape.shapes import Size, Symbol, ceil_div, extent_of, lies_below, loop_index, minimum, product, stride_of
 
 _BLOCK = 2048  # Elements in a row that is cut from one long loop.
+_SHORT_REDUCTION = 8  # Fewer elements than this would leave most lanes idle.
 _REDUCED_BLOCK = 64  # The same, where each element is a whole reduction.
 
 
@@ -61,6 +62,9 @@ def _reduces_along_memory(nest: Nest) -> bool:
     reductions = [scalar for scalar in scalars_of(nest) if isinstance(scalar, Reduce)]
     if not reductions or not nest.loops:
         return bool(reductions)
+    lengths = [extent_of(reduction.indices[-1]) for reduction in reductions]
+    if all(isinstance(length, int) and length < _SHORT_REDUCTION for length in lengths):
+        return False
     offsets = [(reduction.indices[-1], load.offset) for reduction in reductions for load in loads_of(reduction)]
     along = sum(stride_of(offset, index) == 1 for index, offset in offsets)
     across = sum(stride_of(offset, nest.loops[-1]) == 1 for _, offset in offsets)
@@ -69,7 +73,7 @@ def _reduces_along_memory(nest: Nest) -> bool:
 
 def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:
     """The step as a nest within one row, if it can stand between those."""
-    if not isinstance(step, Nest):
+    if not isinstance(step, Nest) or step.overwrites:
         return None
     extents = [extent_of(loop) for loop in step.loops]
     split = next((count for count in range(len(extents) + 1) if product(extents[:count]) == row.extent), None)

@@ -52,6 +52,10 @@ class SizeCheck:
     at: SourceLine | None
     complaint: Complaint | None = None
 
+    @property
+    def failure(self) -> str:
+        return f"the guard `{self.condition}` from {self.at} failed"
+
 
 @dataclass(eq=False)
 class Checkpoint:

@@ -14,7 +14,7 @@ Nothing here can see a hint.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -36,19 +36,28 @@ class ShapeEnvironment:
         self._checkpoints = [Checkpoint()]
         # In the order they were met: each is meaningful only where all before it hold.
         self.checks = self._checkpoints[0].checks
+        self.entry_symbols = self._checkpoints[0].symbols
         self._stages: dict[Symbol, int] = {}
+        self._names: set[str] = set()
         self._last_guarded_stage = 0
         self._guarded: set[Condition] = set()
         self._knowledge = Knowledge(self._stages)
+
+    @staticmethod
+    def without_examples(symbols: Iterable[Symbol]) -> ShapeEnvironment:
+        environment = ShapeEnvironment()
+        environment._stages.update(dict.fromkeys(symbols, 0))
+        return environment
 
     def new_size(self, name: str, example: int) -> Symbol:
         return self.new_symbol(symbol(name), example)
 
     def new_symbol(self, wanted: Symbol, example: int | str, checkpoint: Checkpoint | None = None) -> Symbol:
         """`wanted`, renamed if it must be. For an unbacked one, give what it stands for in place of an example."""
-        taken = {size.text for size in self._stages}
         names = itertools.chain([wanted.text], (f"{wanted}_{number}" for number in itertools.count(2)))
-        new = symbol(next(name for name in names if name not in taken), wanted.low, wanted.high, wanted.is_float)
+        name = next(name for name in names if name not in self._names)
+        self._names.add(name)
+        new = symbol(name, wanted.low, wanted.high, wanted.is_float)
         checkpoint = checkpoint or self._checkpoints[0]
         checkpoint.symbols.append(new)
         self._stages[new] = self._checkpoints.index(checkpoint)

@@ -133,13 +133,16 @@ class SymFloat(Symbolic):
         return float_of(evaluate(self.bits, values))
 
     def __bool__(self) -> bool:
-        return not guard(_test("eq", self.bits, 0))
+        return not guard(compare_floats("eq", self.bits, 0))
 
     def __neg__(self) -> Any:
         return to_user_float(call("neg", self.bits))
 
     def __abs__(self) -> Any:
         return to_user_float(call("abs", self.bits))
+
+    def is_integer(self) -> bool:
+        return self.value().is_integer()
 
     def __floor__(self) -> Any:
         return self._rounded("floor", math.floor)
@@ -154,7 +157,7 @@ class SymFloat(Symbolic):
         return self._rounded("round", round) if digits is None else round(self.value(), digits)
 
     def _rounded(self, name: str, concrete: Callable[[float], int]) -> Any:
-        is_small = _test("lt", call("abs", self.bits), bits_of(2.0**62))
+        is_small = compare_floats("lt", call("abs", self.bits), bits_of(2.0**62))
         if _expect(is_small, "cannot convert the float {} to a 64-bit integer", Real(self.bits)):
             return to_user(call(name, self.bits))
         return concrete(self.value())
@@ -232,7 +235,7 @@ def bits_of_number(number: Any) -> Size | None:
 
 def condition_of(truth: Any) -> Condition:
     if isinstance(truth, SymFloat):
-        return negate(_test("eq", truth.bits, 0))
+        return negate(compare_floats("eq", truth.bits, 0))
     if isinstance(truth, SymBool):
         return truth.condition
     return conditions.ne(truth.size, 0) if isinstance(truth, SymInt) else bool(truth)
@@ -259,7 +262,7 @@ def library_function(name: str, *operands: Any) -> Any:
         return None
     result = call(name, *bits)
     # Python raises for a NaN that came from none, and for an infinity that came from finite numbers.
-    is_defined = any_of(_test("eq", result, result), *(negate(_test("eq", one, one)) for one in bits))
+    is_defined = any_of(compare_floats("eq", result, result), *(negate(compare_floats("eq", one, one)) for one in bits))
     is_in_range = any_of(negate(is_infinite(result)), *map(is_infinite, bits))
     shown = [float_of(one) if isinstance(one, int) else Real(one) for one in bits]
     has_value = _expect(all_of(is_defined, is_in_range), name + " has no value at {}", shown)
@@ -267,7 +270,7 @@ def library_function(name: str, *operands: Any) -> Any:
 
 
 def is_infinite(bits: Size) -> Condition:
-    return _test("eq", call("abs", bits), bits_of(math.inf))
+    return compare_floats("eq", call("abs", bits), bits_of(math.inf))
 
 
 def extremum(is_max: bool, left: Any, right: Any) -> Any:
@@ -282,7 +285,7 @@ def extremum(is_max: bool, left: Any, right: Any) -> Any:
     return max(left, right) if is_max else min(left, right)
 
 
-def _test(name: str, *operands: Size) -> Condition:
+def compare_floats(name: str, *operands: Size) -> Condition:
     return conditions.ne(call(name, *operands), 0)
 
 
@@ -309,7 +312,7 @@ def _fits(size: Size) -> bool:
         return _magnitude(size) <= LARGEST
     if any(abs(c) > LARGEST for _, c in size.terms):
         return False
-    return _expect(_test("fits", size), "the integer {} needs more than 64 bits", size)
+    return _expect(conditions.ne(call("fits", size), 0), "the integer {} needs more than 64 bits", size)
 
 
 def _magnitude(size: Size) -> int:
@@ -336,7 +339,7 @@ def _on_integers(function: Callable[[Size, Size], Size]) -> Method:
         if one is None or other is None:
             return None
         result = function(one, other)
-        return to_user(result) if _fits(result) else None
+        return to_user(result) if function is checked_mod or _fits(result) else None  # A remainder wraps back.
 
     return symbolic
 
@@ -398,8 +401,8 @@ def _comparison(name: str) -> Method:
         if one is None or other is None or not all(map(_is_exact_as_float, (left, right))):
             return None
         if name in ("gt", "ge"):
-            return _test("l" + name[1], other, one)
-        return negate(_test("eq", one, other)) if name == "ne" else _test(name, one, other)
+            return compare_floats("l" + name[1], other, one)
+        return negate(compare_floats("eq", one, other)) if name == "ne" else compare_floats(name, one, other)
 
     def symbolic(left: Any, right: Any) -> Any:
         found = condition(left, right)

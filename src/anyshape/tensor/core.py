@@ -18,11 +18,13 @@ from anyshape.errors import (
     ShapeError,
     UnsupportedError,
 )
+from anyshape.observation import current_observations
 from anyshape.shapes import SymInt, product, specialise, to_user
 from anyshape.tensor.dlpack import export_array
 from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, from_numpy_dtype
+from anyshape.tensor.lookup import named_operator
 from anyshape.tensor.methods import Methods
-from anyshape.tensor.modes import AUTOGRAD_KEYS, refuse_while_tracing
+from anyshape.tensor.modes import AUTOGRAD_KEYS, is_tracing, refuse_while_tracing
 from anyshape.tensor.options import CPU, META
 from anyshape.tensor.printing import tensor_repr
 from anyshape.tensor.tensor_type import Array, Sizes, TensorType
@@ -209,10 +211,10 @@ class Tensor(Methods):
         return self._read("numpy()")
 
     def tolist(self) -> Any:
-        return self._read("tolist()").tolist()
+        return self._read("tolist()").tolist() if self._is_plain() else named_operator("prim::tolist")(self)
 
     def item(self) -> Any:
-        return self._only_element("item()")
+        return self._only_element("item()") if self._is_plain() else named_operator("prim::item")(self)
 
     def new_tensor(self, data: Any, dtype: DType | None = None, *, requires_grad: bool = False) -> Tensor:
         return tensor(data, dtype or self.dtype, device=self.device, requires_grad=requires_grad)
@@ -270,6 +272,10 @@ class Tensor(Methods):
 
     def __repr__(self) -> str:
         return tensor_repr(self)
+
+    def _is_plain(self) -> bool:
+        """False where reading it must go through the dispatcher, to be traced or observed."""
+        return self._traced is None and (self._data is None or not (is_tracing() or current_observations()))
 
     def _read(self, purpose: str) -> Array:
         if self._data is not None:

@@ -46,7 +46,7 @@ def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | Non
     indices: list[Tensor | None] = []
     for part in parts:
         if isinstance(part, Tensor) and not part.ndim and part.dtype.category == INTEGER:
-            x = named_operator("prim::select_at")(x, axis, part)
+            x = named_operator("anyshape::select")(x, axis, part)
         elif isinstance(part, bool | np.bool_) or (isinstance(part, Tensor) and not _axes_consumed(part)):
             # One truth value is a mask over a new axis of size 1.
             x = named_operator("anyshape::unsqueeze")(x, axis)
@@ -62,7 +62,7 @@ def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | Non
                 x = named_operator("anyshape::unsqueeze")(x, axis)
             elif isinstance(part, slice):
                 bounds = (part.start, part.stop, 1 if part.step is None else part.step)
-                bounds_as_sizes = (bound.__index__() if isinstance(bound, Tensor) else bound for bound in bounds)
+                bounds_as_sizes = (bound.item() if isinstance(bound, Tensor) else bound for bound in bounds)
                 x = named_operator("anyshape::slice")(x, axis, *bounds_as_sizes)
             elif part is not Ellipsis:
                 raise OutOfRangeError(f"cannot index a tensor with {type(part).__name__}")

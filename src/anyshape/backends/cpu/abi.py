@@ -1,6 +1,7 @@
 """How Python and generated code talk: through a frame, which is an array of 64-bit words.
 
-After the header come every input's sizes, then every input's address, then a word for each output.
+After the header come the symbols of the inputs, then every input's address, then a word for each output, and last the
+symbols that the program binds. The caller sets the last two groups to zero.
 """
 
 from __future__ import annotations
@@ -9,12 +10,14 @@ from enum import IntEnum
 
 from anyshape.tensor import DType
 
-ARENA = 0  # In: the address of two words, the arena's address and its bytes. The program grows it as needed.
+ARENA = 0  # In: the address of two words for each part of the arena: its address and its bytes. The program grows it.
 WEIGHTS = 1  # In: the address of a table of addresses.
 SAMPLES = 2  # In: the address of a count, and that many pairs of an address and the word expected there.
 FAILED = 3  # Out: which requirement or which launch failed.
-WITNESS = 4  # Out: the element that failed a check.
+WITNESS = 4  # Out: the element that failed a check, or which check of a checkpoint failed.
 HEADER_WORDS = 5
+
+EARLY_SLOTS, LATE_SCRATCH, LATE_SLOTS = range(3)  # The parts of an arena. Each late slot is one.
 
 
 class Status(IntEnum):

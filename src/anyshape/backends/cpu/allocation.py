@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.ir import Function, Pointer, Value
+from anyshape.backends.cpu.ir import Pointer, Value
 from anyshape.backends.cpu.sizes import SizeEmitter
 from anyshape.backends.cpu.tasks import ALIGNMENT
+from anyshape.kernel import Buffer
+from anyshape.schedule import Schedule
 from anyshape.shapes import Size, maximum, product
 from anyshape.tensor import DType, Sizes
 
@@ -16,8 +18,9 @@ def output_bytes(sizes: Sizes, dtype: DType) -> Size:
     return product(sizes) * dtype.itemsize + 8 * (abi.OUTPUT_WORDS + 2 * len(sizes)) + ALIGNMENT
 
 
-def reserve_arena(function: Function, arena: Pointer, needed: Value) -> Value:
-    """The arena's first aligned byte, or null. `needed` includes room to align."""
+def reserve_arena(frame: Pointer, part: int, needed: Value) -> Value:
+    """The part's first aligned byte, or null. `needed` includes room to align."""
+    function, arena = needed.function, Pointer((frame + abi.ARENA).of("ptr").load(), "i64") + 2 * part
     address, capacity = arena.of("ptr"), arena + 1
     with function.when(capacity.load() < needed):
         function.call("free", [address.load()])
@@ -27,7 +30,22 @@ def reserve_arena(function: Function, arena: Pointer, needed: Value) -> Value:
     return _aligned(address.load())
 
 
-def describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DType) -> Value:
+def first_output_word(schedule: Schedule) -> int:
+    return abi.HEADER_WORDS + len(schedule.symbols) + len(schedule.inputs)
+
+
+def allocate_output(
+    sizes: SizeEmitter, frame: Pointer, schedule: Schedule, buffer: Buffer, leave_if: Callable[[Value], None]
+) -> Value:
+    """Leaves the block in the frame, and returns the address of the data. Its size is known not to overflow."""
+    shape = schedule.outputs[buffer]
+    block = sizes.function.call("malloc", [sizes.size(output_bytes(shape, buffer.dtype))], "ptr")
+    leave_if(block.equals(0))
+    (frame + (first_output_word(schedule) + list(schedule.outputs).index(buffer))).store(block)
+    return _describe_output(sizes, Pointer(block, "i64"), shape, buffer.dtype)
+
+
+def _describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DType) -> Value:
     """Fills in the DLPack header at the start of an allocation, and returns the address of the data."""
     function, rank = sizes.function, len(shape)
     extents, strides = block + abi.OUTPUT_WORDS, block + (abi.OUTPUT_WORDS + rank)

@@ -13,7 +13,7 @@ from anyshape.kernel.scalar import Apply, Reduce, walk
 from anyshape.shapes import Size, extent_of, floor_div, product, substitute, total
 
 _COSTLY = dict.fromkeys(("exp", "log", "tanh", "erf", "div", "sqrt"), 16) | dict.fromkeys(
-    ("sin", "cos", "pow", "expm1", "log1p", "fmod"), 200
+    ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 200
 )
 
 

@@ -35,6 +35,11 @@ class SizeEmitter:
         yield
         self.known, self._depth = outer
 
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        """Until the end of the running scope."""
+        self.known[symbol] = value
+        self._depth = self._depth | {symbol: len(self.known.maps)}
+
     def is_bound(self, symbols: frozenset[Symbol]) -> bool:
         return symbols <= self._depth.keys()
 
@@ -44,6 +49,11 @@ class SizeEmitter:
         if size not in self.known:
             self.known[size] = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
         return self.known[size]
+
+    def overflows(self, size: Size) -> Value:
+        checked = CheckedSizeEmitter(self.function, {symbol: self.size(symbol) for symbol in symbols_of(size)})
+        checked.size(size)
+        return checked.overflowed
 
     def condition(self, condition: Condition) -> Value:
         if isinstance(condition, bool):
@@ -72,7 +82,7 @@ class SizeEmitter:
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Call):
-            return self._fits(*atom.operands) if atom.function == "fits" else self._call(atom)
+            return self._call(atom)
         left, right = map(self.size, atom.operands)
         if isinstance(atom, Extremum):
             return left.at_least(right) if atom.is_max else left.at_most(right)
@@ -84,12 +94,9 @@ class SizeEmitter:
         rest = left - quotient * right
         return quotient - (rest.differs(0) & (rest.binary("xor", right) < 0)).cast("zext", "i64")
 
-    def _fits(self, size: Size) -> Value:
-        checked = CheckedSizeEmitter(self.function, {symbol: self.size(symbol) for symbol in symbols_of(size)})
-        checked.size(size)
-        return (~checked.overflowed).cast("zext", "i64")
-
     def _call(self, atom: Call) -> Value:
+        if atom.function == "fits":
+            return (~self.overflows(*atom.operands)).cast("zext", "i64")
         name, operands = atom.function, [self.size(operand) for operand in atom.operands]
         if name == "float":
             return operands[0].cast("sitofp", "double").cast("bitcast", "i64")

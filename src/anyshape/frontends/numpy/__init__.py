@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 import numpy as np
 
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.numpy import functions, indexing, reductions, sizes, ufuncs  # noqa: F401  (they register)
 from anyshape.frontends.numpy.factories import traced_factories
-from anyshape.frontends.numpy.operands import reading_arrays
-from anyshape.frontends.numpy.proxy import ArrayProxy
+from anyshape.frontends.numpy.operands import as_tensor, reading_arrays
+from anyshape.frontends.numpy.proxy import ArrayProxy, ScalarProxy
 from anyshape.graph import Tracer
 from anyshape.jit.frontend import Frontend
-from anyshape.runtime.exchange import adopt_array, dense_array
+from anyshape.runtime.exchange import Footprint, adopt_array, dense_array, footprint_of_array
 from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
 
@@ -39,6 +42,21 @@ class NumpyFrontend(Frontend):
 
     def adopt(self, block: int, dtype: DType) -> Array:
         return adopt_array(block, dtype)
+
+    def footprint(self, tensor: Array) -> Footprint:
+        return footprint_of_array(tensor, self.dtype_of(tensor))
+
+    def overwrite(self, target: Array, region: Sequence[Any], value: Array, records_grad: bool) -> None:
+        reduce(getitem, region, target)[...] = value
+
+    def stack(self, tensors: Sequence[Array]) -> Array:
+        return np.stack(tensors)
+
+    def dress(self, traced: Tensor, needs_grad: bool) -> ArrayProxy:
+        return ArrayProxy(traced) if traced.ndim else ScalarProxy(traced)
+
+    def undress(self, value: Any) -> Tensor:
+        return value.traced if isinstance(value, ArrayProxy) else as_tensor(value)
 
     @contextmanager
     def tracing(self, tracer: Tracer) -> Iterator[None]:

@@ -108,4 +108,6 @@ def listed(value: Any) -> list[Any]:
 
 
 def size_of(number: Any) -> Size:
+    if isinstance(number, Tensor) and not number.ndim:
+        number = number.item()
     return number.size if isinstance(number, SymInt) else operator.index(number)

@@ -128,7 +128,7 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
         if name.startswith("_") or name == "traced":
             raise AttributeError(name)
         if name in ("item", "tolist"):
-            raise needs_data(f"{name}()")
+            return getattr(self.traced, name)
         if not hasattr(np.ndarray, name):
             return getattr(self.traced, name)
         return partial(self._call_method, name) if name in METHODS else call(f"ndarray.{name}", None)
@@ -166,6 +166,9 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
 
     def __bool__(self) -> bool:
         return bool(self._value("a branch"))
+
+    def __index__(self) -> int:
+        return operator.index(self._value("an index"))
 
     def __int__(self) -> int:
         return int(self._value("int()"))

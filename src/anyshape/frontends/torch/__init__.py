@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from operator import attrgetter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
 from anyshape.frontends.torch.modes import intercepting
-from anyshape.frontends.torch.proxy import Proxy, readable_dtype
+from anyshape.frontends.torch.observing import Observer
+from anyshape.frontends.torch.proxy import Proxy, Translator, readable_dtype
 from anyshape.frontends.torch.stand_in import stand_in_for
-from anyshape.graph import Tracer
+from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
-from anyshape.runtime.exchange import dlpack_capsule
+from anyshape.runtime.exchange import Footprint, dlpack_capsule
 from anyshape.tensor import DType, Tensor
 
 _version = attrgetter("_version")
@@ -67,11 +69,36 @@ class TorchFrontend(Frontend):
             stamps = list(map(_version, tensors))
         except RuntimeError:  # A tensor made under inference mode has no version counter.
             stamps = [tensor.is_inference() or tensor._version for tensor in tensors]
-        for read in _LAYOUT_READERS:
-            stamps += map(read, tensors)
         if optimiser_steps:
             stamps += map(optimiser_steps.get, map(id, tensors))
-        return stamps
+        return stamps + self.places(tensors)
+
+    def places(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        places: list[Any] = []
+        for read in _LAYOUT_READERS:
+            places += map(read, tensors)
+        return places
+
+    def footprint(self, tensor: torch.Tensor) -> Footprint:
+        dtype = readable_dtype(tensor)
+        is_read_only = tensor.is_neg() or (tensor.is_inference() and not torch.is_inference_mode_enabled())
+        strides = [step * dtype.itemsize for step in tensor.stride()]
+        return Footprint(tensor.data_ptr(), tensor.shape, strides, dtype, is_read_only)
+
+    def overwrite(self, target: torch.Tensor, region: Sequence[Any], value: torch.Tensor, records_grad: bool) -> None:
+        with torch.set_grad_enabled(records_grad):
+            reduce(getitem, region, target).copy_(value)
+
+    def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(list(tensors))
+
+    def observing(self) -> AbstractContextManager[object]:
+        return Observer()
+
+    @contextmanager
+    def not_tracing(self) -> Iterator[None]:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         if forward_ad._current_level >= 0:
@@ -85,15 +112,23 @@ class TorchFrontend(Frontend):
     def traced_tensor(self, value: object) -> Tensor | None:
         return value.traced if isinstance(value, Proxy) else None
 
+    def dress(self, traced: Tensor, needs_grad: bool) -> Proxy:
+        return Proxy(traced, needs_grad)
+
+    def undress(self, value: torch.Tensor) -> Tensor:
+        tracer = current_tracer()
+        assert tracer is not None
+        return Translator(tracer).to_ours(value)
+
+    def needs_grad(self, proxy: Any) -> bool:
+        return proxy.needs_grad if isinstance(proxy, Proxy) else False
+
     def finisher(
-        self, proxies: Sequence[Any], weights: Sequence[Any]
+        self, needing_grad: Sequence[int], weights: Sequence[Any]
     ) -> Callable[[list[Any], Sequence[Any]], None] | None:
-        positions = [
-            position for position, proxy in enumerate(proxies) if isinstance(proxy, Proxy) and proxy.needs_grad
-        ]
-        if not positions:
+        if not needing_grad:
             return None
-        return lambda results, arguments: refuse_backward(results, positions, [*arguments, *weights])
+        return lambda results, arguments: refuse_backward(results, needing_grad, [*arguments, *weights])
 
     def stand_in(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
         return stand_in_for(target, compile_function) if isinstance(target, torch.nn.Module) else None

@@ -7,9 +7,14 @@ from collections import Counter
 from functools import cache
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from anyshape.errors import CheckError, Error
 from anyshape.frontends.torch.proxy import Proxy
+from anyshape.graph import current_tracer
+from anyshape.shapes.callers import takes_conditions
+from anyshape.shapes.queries import check_with
 
 # By parameter id. Fused optimisers write without raising the version.
 optimiser_steps: Counter[int] = Counter()
@@ -20,6 +25,25 @@ def _count_step(optimiser: Any, args: object, kwargs: object) -> None:
 
 
 register_optimizer_step_post_hook(_count_step)
+
+
+def _check_with(error_type: Any, cond: Any, message: Any) -> None:
+    """Behind `torch._check` and its kin. PyTorch's own would import sympy, and could only guard."""
+    if current_tracer() is None or not isinstance(cond, bool):
+        _their_check_with(error_type, cond, message)
+    else:
+        check_with(_catchable_as(error_type), cond, message)
+
+
+@cache
+def _catchable_as(kind: type[Exception]) -> type[Error]:
+    return CheckError if issubclass(CheckError, kind) else type("CheckError", (Error, kind), {})
+
+
+_their_check_with, torch._check_with = torch._check_with, _check_with
+for _name in ("_check", "_check_index", "_check_is_size", "_check_value"):
+    if hasattr(torch, _name):
+        takes_conditions(getattr(torch, _name))
 
 
 def teach_transformers() -> None:

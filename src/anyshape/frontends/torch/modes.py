@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anyshape.dispatch.binding import BindingError
-from anyshape.errors import UnsupportedError
+from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
+from anyshape.frontends.torch.floats import as_operator_call, holds_float, without_mode_test
+from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.proxy import Proxy, Translator, our_dtype
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
+from anyshape.frontends.torch.windowed import symbolic_translation
 from anyshape.graph import Tracer
+from anyshape.graph.aliases import Storage
 from anyshape.shapes.numbers import number_classes
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.core import needs_data
@@ -100,6 +105,8 @@ class Operators(TorchDispatchMode):
             result = translation(*ours, **{**options, "dtype": default})
         needs_grad = (keeps_grad and translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
         result = translator.to_torch(result, needs_grad)
+        if writes and needs_grad and isinstance(ours[0], Tensor):
+            self._note_gradient_write(args[0], self._tracer.alias_of(ours[0]).storage)
         if args and isinstance(source := args[0], Proxy):
             if writes and needs_grad:
                 source.take_grad()
@@ -108,12 +115,24 @@ class Operators(TorchDispatchMode):
                     view.link_if_view_of(source)
         return result
 
+    def _note_gradient_write(self, target: torch.Tensor, storage: Storage) -> None:
+        if storage.owner and not storage.records_grad:
+            if target.needs_grad if isinstance(target, Proxy) else target.requires_grad:
+                raise GradientError(
+                    "compiled code cannot write in place to a tensor from outside it that requires grad",
+                    fix="write under torch.no_grad(), or to a clone()",
+                )
+            storage.records_grad = True
+
     def _in_custom_function(self) -> bool:
         """An autograd.Function runs with both grad modes off. Its backward gives gradients to whatever it computes."""
         return self._call_records_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+        name = operator.name()
+        if not (
+            torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+        ):
             raise _MissingOperator(operator)
         try:
             with self, torch._C._SetExcludeDispatchKeyGuard(_AUTOCAST, not self.autocasts):
@@ -133,13 +152,15 @@ def _is_default_float(result: object, translator: Translator) -> bool:
     return isinstance(result, Tensor) and result.dtype is DType.float32 and DType.float32 not in translator.dtypes
 
 
-_NEED_DATA = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__index__"})
+_NEED_DATA = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__index__"})
 _NEED_STRIDES = frozenset({"stride", "storage_offset"})
 _NEED_AUTOGRAD = frozenset({"backward", "grad", "register_hook", "retain_grad"})
 _DIRECT: dict[str, Translation] = {
     # PyTorch's own indexing asks whether each slice is the whole axis, and fixes a size that is used as an index.
     "__getitem__": Tensor.__getitem__,
     "__setitem__": Tensor.__setitem__,
+    "item": Tensor.item,
+    "tolist": Tensor.tolist,
     # Its `contiguous` would believe the nominal strides.
     "contiguous": lambda x, *memory_format, **options: x.contiguous(),
 }
@@ -160,6 +181,17 @@ class Bindings(TorchFunctionMode):
         self._operators.autocasts = torch.is_autocast_enabled("cpu")
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
             return self._operators.run(_DIRECT[name], args, {}, writes=name == "__setitem__")
+        if translation := symbolic_translation(function, args, kwargs):
+            result = self._operators.run(translation, args, kwargs)
+            return tuple(result) if isinstance(result, list) else result
+        if holds_float((*args, *kwargs.values())) and not self._operators.autocasts:
+            if isinstance(function, FunctionType) and (inner := without_mode_test(function)):
+                with self:
+                    return inner(*args, **kwargs)
+            if (call := as_operator_call(name, args, kwargs)) and _translation_of(call[0]):
+                return self._operators.__torch_dispatch__(call[0], (), *call[1:])
+        if (literal := literal_tensor(name, args, kwargs)) is not None:
+            return literal
         if name in _NEED_DATA:
             raise needs_data(f"{name}()")
         if name in _NEED_AUTOGRAD:

@@ -96,7 +96,10 @@ class Translator:
             traced = value.traced if isinstance(value, Proxy) else self._lift(value)
             self._originals[id(traced)] = value
             self.dtypes.add(traced.dtype)
-            self.reads_grad |= value.needs_grad if isinstance(value, Proxy) else value.requires_grad
+            if isinstance(value, Proxy):
+                self.reads_grad |= value.needs_grad
+            else:
+                self.reads_grad |= value.requires_grad or self._tracer.alias_of(traced).storage.records_grad
             return traced
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
@@ -118,4 +121,4 @@ class Translator:
     def _lift(self, tensor: torch.Tensor) -> Tensor:
         kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
         # A tensor made under inference mode has no version counter.
-        return self._tracer.add_weight(tensor, kind, id(tensor), is_volatile=tensor.is_inference())
+        return self._tracer.add_weight(tensor, kind, id(tensor), tensor.is_inference(), tensor.is_contiguous())

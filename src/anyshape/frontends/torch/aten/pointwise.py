@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import ml_dtypes
-
-from anyshape.errors import ArgumentError, DTypeError
+from anyshape.errors import ArgumentError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation, ours, same_as_ours, translates
 from anyshape.ops.arithmetic import clamp, in_floats
-from anyshape.ops.creation import filled
-from anyshape.ops.pointwise import convert, maximum, where
+from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, require_floating, require_same_dtype
 from anyshape.shapes import any_of, eq, floor_div, mod, product, require
-from anyshape.tensor import DType, Tensor, result_type
+from anyshape.tensor import Tensor
 
 same_as_ours("""
+    acos asin atan atan2.default
     abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min cos cosh div elu eq erf exp expm1
     floor floor_divide fmod ge gelu gt isclose isfinite isinf isnan le leaky_relu lerp log log1p log2 logical_and
     logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg pow reciprocal relu remainder
     round.default rsqrt sigmoid sign silu sin sinh softplus sqrt square tan tanh trunc where.self where.Scalar
     where.ScalarSelf where.ScalarOther
+    addcdiv addcmul exp2 frac hardsigmoid hardswish log10 logaddexp mish nan_to_num
 """)
 
 
@@ -35,23 +33,14 @@ def _on_floats(name: str, formula: Translation) -> Translation:
     return translation
 
 
-def _widened(formula: Translation, *operands: Any) -> Tensor:
-    dtype = result_type(operands)
-    return convert(formula(*(convert(x, dtype.arithmetic) for x in operands)), dtype)
-
-
 def log_sigmoid(x: Tensor) -> Tensor:
     return clamp(x, None, 0) - (-abs(x)).exp().log1p()
 
 
 _ON_FLOATS: dict[str, Translation] = {
-    "frac": lambda x: x - x.trunc(),
-    "hardsigmoid": lambda x: clamp(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * clamp(x + 3, 0, 6) / 6,
     "hardshrink": lambda x, limit=0.5: where(abs(x) <= limit, 0, x),
     "softshrink": lambda x, limit=0.5: x - clamp(x, -_not_negative(limit), limit),
     "celu": lambda x, alpha=1.0: x.elu(alpha, 1, 1 / alpha),
-    "mish": lambda x: x * x.softplus().tanh(),
     "log_sigmoid": log_sigmoid,
     "round.decimals": lambda x, decimals: (
         (x * 10.0**decimals).round() / 10.0**decimals
@@ -60,27 +49,20 @@ _ON_FLOATS: dict[str, Translation] = {
     ),
 }
 TRANSLATIONS.update({key: _on_floats(key.partition(".")[0], formula) for key, formula in _ON_FLOATS.items()})
-TRANSLATIONS.update(
-    {
-        "__and__": ours("bitwise_and"),
-        "__or__": ours("bitwise_or"),
-        "__xor__": ours("bitwise_xor"),
-        "max.other": ours("maximum"),
-        "min.other": ours("minimum"),
-        # Their overloads for numbers take alpha by position.
-        "add": lambda x, other, alpha=1: ours("add")(x, other, alpha=alpha),
-        "sub": lambda x, other, alpha=1: ours("sub")(x, other, alpha=alpha),
-        "rsub": lambda x, other, alpha=1: ours("sub")(other, x, alpha=alpha),
-        "threshold": lambda x, limit, value: x.masked_fill(x <= _as_element_of(x, limit), value),
-        "hardtanh": lambda x, low=-1, high=1: clamp(x, _as_element_of(x, low), _as_element_of(x, high)),
-        "exp2": lambda x: in_floats(x, lambda x: 2.0**x),
-        # In float64, so that a power of ten gives a whole number.
-        "log10": lambda x: in_floats(x, lambda x: convert(x, DType.float64).log() / math.log(10)),
-        "addcmul": lambda x, first, second, value=1: _widened(
-            lambda x, first, second: x + first * _as_element_of(x, value) * second, x, first, second
-        ),
-    }
-)
+_OTHERS: dict[str, Any] = {
+    "__and__": ours("bitwise_and"),
+    "__or__": ours("bitwise_or"),
+    "__xor__": ours("bitwise_xor"),
+    "max.other": ours("maximum"),
+    "min.other": ours("minimum"),
+    # Their overloads for numbers take alpha by position.
+    "add": lambda x, other, alpha=1: ours("add")(x, other, alpha=alpha),
+    "sub": lambda x, other, alpha=1: ours("sub")(x, other, alpha=alpha),
+    "rsub": lambda x, other, alpha=1: ours("sub")(other, x, alpha=alpha),
+    "threshold": lambda x, limit, value: x.masked_fill(x <= _as_element_of(x, limit), value),
+    "hardtanh": lambda x, low=-1, high=1: clamp(x, _as_element_of(x, low), _as_element_of(x, high)),
+}
+TRANSLATIONS.update(_OTHERS)
 
 
 def _as_element_of(x: Tensor, number: Any) -> Any:
@@ -90,22 +72,6 @@ def _as_element_of(x: Tensor, number: Any) -> Any:
 def _not_negative(limit: float) -> float:
     require(limit >= 0, "the limit of softshrink cannot be negative, but is {}", limit, error=ArgumentError)
     return limit
-
-
-@translates("addcdiv")
-def _addcdiv(x: Tensor, first: Tensor, second: Tensor, value: Any = 1) -> Tensor:
-    require(result_type((first, second)).is_floating_point, "addcdiv cannot divide integers", error=DTypeError)
-    return _widened(lambda x, first, second: x + first * value / second, x, first, second)
-
-
-@translates("logaddexp")
-def _logaddexp(x: Tensor, other: Tensor) -> Tensor:
-    def formula(x: Tensor, other: Tensor) -> Tensor:
-        require_floating("logaddexp", x)
-        gap = where(x == other, 0, abs(x - other))  # Two infinities have no difference.
-        return maximum(x, other) + (-gap).exp().log1p()
-
-    return _widened(formula, x, other)
 
 
 @translates("glu")
@@ -126,12 +92,3 @@ def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     fits = weight.ndim <= 1 and any_of(eq(slopes, 1), eq(slopes, channels))
     require(fits, "prelu with slopes of shape {} cannot take a tensor of shape {}", weight.sizes, x.sizes)
     return where(x > 0, x, x * weight.reshape([slopes, *[1] * (x.ndim - 2)] if x.ndim > 1 else []))
-
-
-@translates("nan_to_num")
-def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
-    if not x.dtype.is_floating_point:
-        return x.clone()
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
-    replacement = where(x > 0, filled((), largest if high is None else high, x.dtype), -largest if low is None else low)
-    return where(x.isnan(), nan or 0, where(x.isinf(), replacement, x))

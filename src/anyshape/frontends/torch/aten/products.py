@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation, ours, same_as_ours, translates
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
 from anyshape.ops.einsum import einsum, tensordot
-from anyshape.ops.pointwise import convert
-from anyshape.ops.rules import require_broadcasts_to, require_same_dtype
+from anyshape.ops.rules import require_same_dtype
 from anyshape.shapes import eq, require
 from anyshape.tensor import Tensor
 
-same_as_ours("bmm.default dot linear matmul mm.default mv")
+same_as_ours("addmm.default baddbmm.default bmm.default dot linear matmul mm.default mv")
 
 TRANSLATIONS["einsum"] = lambda equation, tensors, path=None: einsum(equation, tensors)
 
@@ -31,19 +30,6 @@ def _distances(x: Tensor, other: Tensor, p: float = 2, compute_mode: int | None 
     return (x.unsqueeze(-2) - other.unsqueeze(-3)).norm(p, -1)
 
 
-def _added_to_product(multiply: Translation) -> Translation:
-    def add(x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-        require_same_dtype("a matrix product", x, left, right)
-        if not x.dtype.is_floating_point:
-            beta, alpha = int(beta), int(alpha)
-        result = multiply(convert(left, x.dtype.arithmetic), convert(right, x.dtype.arithmetic))
-        result = result if alpha == 1 else result * alpha
-        require_broadcasts_to(x.sizes, result.sizes, "a bias")
-        return convert(result if beta == 0 else result.add(x, alpha=beta), x.dtype)
-
-    return add
-
-
-# Their other overloads take a dtype for the result.
-for _adding, _name in ("addmm", "mm"), ("baddbmm", "bmm"), ("addmv", "mv"):
-    TRANSLATIONS[f"{_adding}.default"] = _added_to_product(ours(_name))
+@translates("addmv.default")
+def _addmv(x: Tensor, matrix: Tensor, vector: Tensor, **factors: Any) -> Tensor:
+    return ours("addmm")(x.unsqueeze(-1), matrix, vector.unsqueeze(-1), **factors).squeeze(-1)

@@ -6,21 +6,24 @@ from typing import Any
 
 from anyshape.errors import ShapeError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
-from anyshape.ops.creation import positions
 from anyshape.ops.einsum import diagonal
+from anyshape.ops.indexing import true_coordinates
 from anyshape.ops.rules import axis_of, broadcast, replaced, require_same_dtype
 from anyshape.shapes import floor_div, require
 from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
     arange cat chunk clone contiguous detach empty empty_like eye fill_ flatten flip full full_like index.Tensor
-    index_add index_select linspace.default narrow.default new_empty new_full new_ones new_zeros one_hot ones ones_like
+    index_add index_select linspace.default narrow.default new_empty new_full new_ones new_zeros
+    nonzero.default one_hot ones ones_like
     permute repeat reshape roll scatter.src scatter.value scatter_add select slice split.Tensor split_with_sizes squeeze
-    stack t transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like
+    stack t take_along_dim transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like
 """)
 
 TRANSLATIONS.update(
     {
+        "nonzero_numpy": true_coordinates,
+        "where.default": true_coordinates,
         "_unsafe_view": ours("reshape"),
         "lift_fresh": ours("clone"),  # What torch.tensor() makes may be written to.
         "split.sizes": ours("split_with_sizes"),
@@ -81,13 +84,3 @@ def _repeat_each(x: Tensor, repeats: Any, dim: int | None = None, output_size: A
     if output_size is not None and output_size != repeated.shape[axis]:
         raise ShapeError(f"output_size is {output_size}, but must be {repeated.shape[axis]}")
     return repeated
-
-
-@translates("take_along_dim")
-def _take_along(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    if dim is None:
-        return x.flatten().gather(0, indices.flatten())
-    message = "take_along_dim cannot index shape {} with shape {}"
-    require(x.ndim == indices.ndim, message, x.sizes, indices.sizes)
-    axis = axis_of(dim, x.ndim)
-    return x.index([indices if other == axis else positions(x.sizes, other) for other in range(x.ndim)])

@@ -1,0 +1,73 @@
+"""A function for each distinct kernel of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from anyshape.backends.cpu.attention import AttentionTasks
+from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, WITNESS, ContextLayout
+from anyshape.backends.cpu.elements import memory_type
+from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.ir import Function, Module, Pointer
+from anyshape.backends.cpu.matmul import MatmulTasks
+from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
+from anyshape.backends.cpu.rows import RowTasks
+from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
+from anyshape.backends.cpu.target import Target
+from anyshape.backends.cpu.tasks import Tasks
+from anyshape.kernel import Buffer, loops
+from anyshape.kernel.loops import CheckKernel, Kernel, buffers_of, symbols_read
+from anyshape.kernel.rewrite import Rewriter
+
+_TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
+    loops.RowKernel: RowTasks,
+    loops.MatmulKernel: MatmulTasks,
+    loops.AttentionKernel: AttentionTasks,
+    loops.PrefixKernel: PrefixTasks,
+    loops.SortKernel: SortTasks,
+}
+
+
+class KernelFunction(NamedTuple):
+    name: str
+    tasks: Tasks | None  # None for a check, which runs on the calling thread and returns whether it failed.
+
+
+class Kernels:
+    def __init__(self, module: Module, layout: ContextLayout, target: Target) -> None:
+        self._module, self._layout, self._target = module, layout, target
+        self.defined: dict[Kernel, KernelFunction] = {}
+
+    def function_for(self, kernel: Kernel) -> KernelFunction:
+        """It finds its buffers in the order of `buffers_of`."""
+        renamed = {old: Buffer(number, old.dtype, old.is_local) for number, old in enumerate(buffers_of(kernel))}
+        kernel = Rewriter(relocate=lambda buffer, offset: (renamed[buffer], offset))(kernel)
+        if kernel not in self.defined:
+            name = f"{type(kernel).__name__}{len(self.defined)}"
+            shared = [buffer for buffer in renamed.values() if not buffer.is_local]
+            self.defined[kernel] = KernelFunction(name, self._define(name, kernel, shared))
+        return self.defined[kernel]
+
+    def _define(self, name: str, kernel: Kernel, buffers: Sequence[Buffer]) -> Tasks | None:
+        is_check = isinstance(kernel, CheckKernel)
+        function = Function(
+            self._module, name, KERNEL_PARAMETERS[: 2 if is_check else None], "i1" if is_check else "void"
+        )
+        context, operands = (Pointer(parameter, "i64") for parameter in function.parameters[:2])
+        addresses = {
+            buffer: Pointer((context + (operands + position).load()).of("ptr").load(), memory_type(buffer.dtype))
+            for position, buffer in enumerate(buffers)
+        }
+        emitter = Emitter(function, self._target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)
+        if isinstance(kernel, CheckKernel):
+            failed = emitter.value(kernel.failed)
+            with function.when(failed):
+                (context + WITNESS).store(emitter.value(kernel.witness))
+            function.leave(failed)
+            return None
+        tasks = _TASKS[type(kernel)](kernel, self._target)
+        first, end, thread = function.parameters[2:]
+        scratch = Pointer((context + SCRATCH).of("ptr").load(), "i8") + thread * (context + SCRATCH_STRIDE).load()
+        tasks.emit(emitter, first, end, scratch)
+        return tasks

@@ -1,0 +1,58 @@
+"""Calls with a symbolic float for a plain `float` parameter, such as `eps`. PyTorch's bindings would fix its value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from anyshape.shapes import SymFloat, SymInt
+
+_MODE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+def holds_float(value: object) -> bool:
+    return any(map(holds_float, value)) if isinstance(value, tuple | list) else isinstance(value, SymFloat)
+
+
+@cache
+def without_mode_test(function: FunctionType) -> Callable[..., Any] | None:
+    """A copy of one of PyTorch's Python wrappers that can run under the function mode, without handing itself to it."""
+    if set(_MODE_TESTS).isdisjoint(function.__code__.co_names):
+        return None
+    scope = function.__globals__ | dict.fromkeys(_MODE_TESTS, lambda *args: False)
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def as_operator_call(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[Any], dict[str, Any]] | None:
+    """The ATen overload that a binding would call, and its arguments. None if no float would be fixed."""
+    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    for overload in packet.overloads() if packet else ():
+        parameters = (operator := getattr(packet, overload))._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters if not parameter.kwarg_only), args, strict=False))
+        names = {parameter.name for parameter in parameters}
+        if len(given) < len(args) or not names.issuperset(kwargs) or not given.keys().isdisjoint(kwargs):
+            continue
+        given |= kwargs
+        if not all(_fits(p, given[p.name]) if p.name in given else p.has_default_value() for p in parameters):
+            continue
+        if any("float" in str(p.real_type) and holds_float(given.get(p.name)) for p in parameters):
+            positional = [given.get(p.name, p.default_value) for p in parameters if not p.kwarg_only]
+            return operator, positional, {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
+    return None
+
+
+def _fits(parameter: Any, value: Any) -> bool:
+    kind = str(parameter.real_type)
+    if value is None:
+        return kind.startswith("Optional")
+    if "List" in kind:
+        return isinstance(value, tuple | list | SymInt | int)
+    return isinstance(value, torch.Tensor) == ("Tensor" in kind) and not isinstance(value, tuple | list)

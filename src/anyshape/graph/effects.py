@@ -1,0 +1,145 @@
+"""The tracer as a dispatch key, and how it records the operators that bind symbols or run Python."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from anyshape import dispatch
+from anyshape.containers import map_leaves
+from anyshape.dispatch import Key, Operator, register_fallback
+from anyshape.errors import UnsupportedError
+from anyshape.graph.interpreter import Interpreter, opaque_results
+from anyshape.graph.tracer import Tracer, current_tracer, escaped_tensor
+from anyshape.observation import OpaqueResult
+from anyshape.ops import PRIMITIVES
+from anyshape.ops.loops import LoopEnd, LoopStart
+from anyshape.ops.opaque import Opaque
+from anyshape.ops.reading import ReadNumbers
+from anyshape.ops.writes import overwrite
+from anyshape.shapes import Size, le, symbol, to_user, to_user_float
+from anyshape.shapes.expr import float_symbol
+from anyshape.source import user_line
+from anyshape.tensor import Tensor, TensorType
+
+T = TypeVar("T")
+
+_COMPOSITES = (dispatch.Alias.CompositeImplicitAutograd, dispatch.Alias.CompositeExplicitAutograd)
+
+
+class TracedCall(Protocol):
+    """The real call behind a trace, and what earlier calls have taught."""
+
+    def with_data(self, action: Callable[[Interpreter], T], is_ahead: bool = False) -> T:
+        """Runs outside the trace, with an interpreter that has run the graph so far, unless the caller is ahead."""
+
+    def label(self, result: Hashable, sizes: Sequence[Size]) -> None:
+        """Applies the shape policy to the sizes of an opaque result."""
+
+    def likely_value(self) -> int | None:
+        """Of a number that is read from a tensor at the running line."""
+
+
+def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> list[Any]:
+    environment, value = tracer.environment, tracer.value_of(x)
+    key = tracer.numbering.first_equal(value)
+    if key not in tracer.numbers_read or tracer.numbers_read[key][0] not in (None, *tracer.loops):
+        checkpoint, line = environment.new_checkpoint(), user_line()
+        high = most if isinstance(most, int) else math.inf
+        wanted = (
+            float_symbol(name) if x.dtype.is_floating_point else symbol(name, -math.inf if most is None else 0, high)
+        )
+        hint = tracer.call.likely_value() if tracer.call and not wanted.is_float else None
+        for _ in range(to_user(x.sizes[0])):
+            new = environment.new_symbol(wanted, f"read from a tensor at {line}: {line and line.text}", checkpoint)
+            if most is not None:
+                environment.take_as_given(le(new, most))
+            if hint is not None:
+                tracer.graph.hints[new] = hint
+        tracer.append(PRIMITIVES[ReadNumbers.operator], (value, name, most), checkpoint=checkpoint)
+        tracer.numbers_read[key] = tracer.loop, checkpoint.symbols
+    return [(to_user_float if number.is_float else to_user)(number) for number in tracer.numbers_read[key][1]]
+
+
+def _start_loop(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:
+    checkpoint = tracer.environment.new_checkpoint()
+    step = tracer.environment.new_symbol(symbol("step"), "the number of a loop's step", checkpoint)
+    values = tracer.values(initial)
+    start = tracer.append(
+        PRIMITIVES[LoopStart.operator], (length, values), *(value.type for value in values), checkpoint=checkpoint
+    )
+    carried = [
+        tracer.tensor_of(result) for result in start.results
+    ]  # Before the loop opens, so no step writes to them.
+    tracer.loops.append(start)
+    return step, carried
+
+
+def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Tensor], reverse: bool) -> list[Tensor]:
+    start, args = tracer.loops[-1], tracer.values((carried, collected, reverse))
+    stacked = [TensorType((start.args[0], *map(tracer.environment.simplify, x.sizes)), x.dtype) for x in collected]
+    end = tracer.append(PRIMITIVES[LoopEnd.operator], args, *(result.type for result in start.results), *stacked)
+    body = tracer.graph.nodes[tracer.graph.nodes.index(start) :]
+    if any(not end.symbols.isdisjoint(node.checkpoint.symbols) for node in body if node.checkpoint):
+        raise UnsupportedError("what scan collects must have one shape in every step, but this depends on the data")
+    tracer.loops.pop()
+    return [tracer.tensor_of(result) for result in end.results]
+
+
+def _call_opaque(tracer: Tracer, primitive: Opaque, arguments: list[Any]) -> Any:
+    args, call, checkpoint = tracer.values(arguments), tracer.call, None
+    if primitive.has_shape_rule:
+        returned, written = primitive.results_without_data(arguments)
+    elif call is None:
+        raise UnsupportedError(f"nothing says what shape {primitive} returns", fix='register a "Meta" kernel')
+    else:
+        returned, written = call.with_data(lambda interpreter: primitive.results(interpreter.arguments(args)))
+        checkpoint = tracer.environment.new_checkpoint()
+    examples = opaque_results(returned, written)
+    kinds = [TensorType(x.sizes, x.dtype) for x in examples]
+    if call and checkpoint:
+        for number, x in enumerate(examples):
+            names = (
+                f"{primitive.operator.name}(){f'[{number}]' * (len(examples) > 1)}.shape[{i}]" for i in range(x.ndim)
+            )
+            sizes = [
+                tracer.environment.new_symbol(symbol(s), n, checkpoint) for s, n in zip(names, x.shape, strict=True)
+            ]
+            kinds[number] = TensorType(tuple(sizes), x.dtype)
+    node = tracer.append(primitive, args, *kinds, checkpoint=checkpoint)
+    results = [tracer.tensor_of(result) for result in node.results]
+    fresh, targets = results[: len(results) - len(written)], primitive.written(arguments)
+    if call and checkpoint:
+        call.with_data(lambda interpreter: interpreter.accept(node, examples), is_ahead=True)
+        for number, result in enumerate(fresh):
+            call.label(OpaqueResult(str(primitive), number, user_line()), result.sizes)
+    for target, result in zip(targets, results[len(fresh) :], strict=True):
+        target._update(result)
+    originals, others = dict(zip(map(id, written), targets, strict=True)), iter(fresh)
+    return map_leaves(returned, lambda x: x if x is None else originals[id(x)] if id(x) in originals else next(others))
+
+
+_RECORDERS: dict[Operator, Callable[..., Any]] = {
+    overwrite: Tracer.record_write,
+    ReadNumbers.operator: _read_numbers,
+    LoopStart.operator: _start_loop,
+    LoopEnd.operator: _end_loop,
+}
+
+
+def _trace(operator: Operator, keys: int, arguments: list[Any]) -> Any:
+    tracer = current_tracer()
+    if tracer is None:
+        raise escaped_tensor()
+    if operator in _RECORDERS:
+        return _RECORDERS[operator](tracer, *arguments)
+    if operator in PRIMITIVES:
+        return tracer.record(PRIMITIVES[operator], arguments)
+    if operator.has_kernel(Key.CPU) and not any(map(operator.has_kernel, _COMPOSITES)):
+        return _call_opaque(tracer, Opaque(operator), arguments)
+    # The empty key set selects the composite kernel, which fuses, over a CPU kernel beside it.
+    return operator.redispatch(0 if operator.has_kernel(Key.CPU) else keys, Key.Tracer, arguments)
+
+
+register_fallback(Key.Tracer, _trace)

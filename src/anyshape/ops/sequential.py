@@ -1,0 +1,149 @@
+"""Primitives that walk along an axis in order: running totals, sorting, and listing the elements that are true."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from anyshape.kernel import Index, Scalar, Source, apply, as_index, cast, constant, index_value, select, unflatten
+from anyshape.kernel.build import accumulated, bitcast
+from anyshape.kernel.loops import Kernel, PrefixKernel, SortKernel, Store
+from anyshape.ops.definition import Pattern, Primitive, primitive
+from anyshape.ops.pointwise import where
+from anyshape.ops.rules import replaced
+from anyshape.shapes import Size, Symbol, loop_index, product
+from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed, convert_array
+from anyshape.tensor.lookup import named_operator
+
+Destination: TypeAlias = Callable[[Index, Scalar], Store]
+
+
+class Sequential(Primitive):
+    pattern = Pattern.SEQUENTIAL
+
+    def kernel(self, *args: Any, **kwargs: Any) -> Kernel:
+        """`(destination, ...)`, with tensors as `Source`. `destination` stores an element of the result."""
+        raise NotImplementedError
+
+
+class _Lines(NamedTuple):
+    """The lines along one axis: `row` counts the axes before it, and `column` those after."""
+
+    row: Symbol
+    column: Symbol
+    before: Index
+    after: Index
+
+    @staticmethod
+    def along(sizes: Sizes, axis: int) -> _Lines:
+        row, column = loop_index("row", product(sizes[:axis])), loop_index("column", product(sizes[axis + 1 :]))
+        return _Lines(row, column, unflatten(row, sizes[:axis]), unflatten(column, sizes[axis + 1 :]))
+
+    def at(self, position: Size) -> Index:
+        return (*self.before, position, *self.after)
+
+
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+
+def _running_dtype(dtype: DType) -> DType:
+    return DType.float64 if dtype.is_floating_point else dtype
+
+
+@primitive("prim::running(Tensor x, int axis, str function) -> Tensor")
+class Running(Sequential):
+    """Each element combined with all before it, by `add`, `mul`, `maximum` or `minimum`."""
+
+    def shape(self, x: Typed, axis: int, function: str) -> TensorType:
+        return TensorType(x.sizes, x.dtype)
+
+    def reference(self, result: TensorType, x: Array, axis: int, function: str) -> Array:
+        wide = _running_dtype(result.dtype)
+        return _UFUNCS[function].accumulate(convert_array(x, wide), axis, wide.numpy)
+
+    def kernel(self, destination: Destination, x: Source, axis: int, function: str) -> Kernel:
+        lines, position, wide = _Lines.along(x.sizes, axis), loop_index("step", x.sizes[axis]), _running_dtype(x.dtype)
+        total = cast(accumulated(wide, lines.row, lines.column, position), x.dtype)
+        element = cast(x.at(lines.at(position)), wide)
+        return PrefixKernel(
+            lines.row, lines.column, position, function, element, destination(lines.at(position), total)
+        )
+
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, function: str) -> Any:
+        def from_the_end(terms: Tensor) -> Tensor:
+            return Running.operator(terms.flip([axis]), axis, "add").flip([axis])
+
+        if function == "add":
+            return from_the_end(gradient)
+        if function == "mul":
+            # The first zero is counted as one, and the elements after it move nothing.
+            zeros = Running.operator((x == 0).long(), axis, "add")
+            is_first_zero = (x == 0) & (zeros == 1)
+            beyond = from_the_end(gradient * Running.operator(where(is_first_zero, 1, x), axis, "mul"))
+            return where(is_first_zero, beyond, from_the_end(gradient * result) / where(x == 0, 1, x))
+        return gradient.new_zeros(x.sizes).scatter_add(axis, positions_of_records(x, result, axis), gradient)
+
+
+def positions_of_records(x: Tensor, records: Tensor, axis: int) -> Tensor:
+    """Where each running maximum or minimum was last met."""
+    steps = named_operator("prim::iota")(x.sizes[axis]).view(replaced([1] * x.ndim, axis, x.sizes[axis]))
+    return Running.operator(where((x == records) | (x != x), steps, 0), axis, "maximum")
+
+
+@primitive("prim::order(Tensor x, int axis, bool descending, SymInt count) -> Tensor")
+class Order(Sequential):
+    """The positions of the first `count` in sorted order, for a count that the axis has. Stable; NaN is greatest."""
+
+    def shape(self, x: Typed, axis: int, descending: bool, count: Size) -> TensorType:
+        return TensorType(replaced(x.sizes, axis, count), DType.int64)
+
+    def reference(self, result: TensorType, x: Array, axis: int, descending: bool, count: int) -> Array:
+        keys = x if x.dtype.kind in "iub" else convert_array(x, DType.float64)
+        if descending:  # Sorting the mirror image keeps equals in their order.
+            order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, kind="stable"), axis)
+        else:
+            order = np.argsort(keys, axis, kind="stable")
+        return order.take(np.arange(count), axis)
+
+    def kernel(self, destination: Destination, x: Source, axis: int, descending: bool, count: Size) -> Kernel:
+        lines, position, rank = (
+            _Lines.along(x.sizes, axis),
+            loop_index("step", x.sizes[axis]),
+            loop_index("rank", count),
+        )
+        key = _sort_key(x.at(lines.at(position)))
+        found = accumulated(DType.int64, lines.row, lines.column, rank)
+        store = destination(lines.at(rank), found)
+        return SortKernel(lines.row, lines.column, position, rank, apply("not", key) if descending else key, store)
+
+
+def _sort_key(element: Scalar) -> Scalar:
+    """An int64 with the same order."""
+    if not element.dtype.is_floating_point:
+        return cast(element, DType.int64)
+    number, zero = cast(element, DType.float64), constant(0, DType.float64)
+    magnitude = bitcast(apply("abs", number), DType.int64)
+    signed = select(apply("lt", number, zero), apply("neg", magnitude), magnitude)
+    return select(apply("le", number, constant(math.inf, DType.float64)), signed, index_value(2**63 - 1))
+
+
+@primitive("prim::true_positions(Tensor mask, SymInt count) -> Tensor")
+class TruePositions(Sequential):
+    """Of a bool vector that has exactly `count` of them."""
+
+    def shape(self, mask: Typed, count: Size) -> TensorType:
+        return TensorType((count,), DType.int64)
+
+    def reference(self, result: TensorType, mask: Array, count: int) -> Array:
+        return np.flatnonzero(mask)
+
+    def kernel(self, destination: Destination, mask: Source, count: Size) -> Kernel:
+        lines, position = _Lines.along(mask.sizes, 0), loop_index("step", mask.sizes[0])
+        is_true, seen = mask.at((position,)), accumulated(DType.int64, position)
+        store = destination((as_index(apply("sub", seen, index_value(1)), count),), index_value(position))
+        # Another thread may have changed an argument since it was counted.
+        has_room = apply("and", is_true, apply("le", seen, index_value(count)))
+        return PrefixKernel(lines.row, lines.column, position, "add", cast(is_true, DType.int64), store, has_room)
