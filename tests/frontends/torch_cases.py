@@ -220,6 +220,13 @@ AT_ANY_SIZE = {
 # Eager PyTorch refuses these when a size is 0.
 WHEN_NOT_EMPTY = {
     "classes from data": "F.one_hot(k), aten.adaptive_max_pool1d.default(x, [2]), F.adaptive_avg_pool1d(x, 3)",
+    "recurrent": """
+        z = x[None, :, 0]; torch.lstm(x, [z, z], [W.repeat(4, 1)] * 2, False, 1, 0.0, False, False, True)
+        z = x[None, :, 0]; torch.gru(x, z, [W.repeat(3, 1)] * 2, False, 1, 0.0, False, False, True)
+        [f(x, y[:1], [W, W, V, P], True, 1, 0.0, False, False, False) for f in (torch.rnn_tanh, torch.rnn_relu)]
+        z = x[0]; torch.lstm_cell(z, [z, z], *[W.repeat(4, 1)] * 2), torch.gru_cell(z, z, *[W.repeat(3, 1)] * 2)
+        torch.rnn_tanh_cell(x[0], y[0], W, W, V), torch.rnn_relu_cell(x[0], y[0], W, W, None, V)
+    """,
     "convolution": """
         F.conv1d(x.mT, W[..., None]), F.conv1d(x.mT, W[..., None], padding="same"), F.conv_transpose1d(x.mT, W[:, None])
         w = W[:, None, None]; F.conv2d(x[:, None], w), F.conv2d(x[:, None], w, padding="valid")
@@ -354,6 +361,12 @@ REFUSED = {
     "i.unique()": "unique",
     "W.repeat_interleave(k[0, :4], 0)": "repeat_interleave",
     "x.view(torch.int32)": "view",
+    "nn.utils.rnn.pack_padded_sequence(x, [1] * 5)": "PackedSequence",
+    "torch._pad_packed_sequence(W, I[:1] * 2, False, 0, 1)": "PackedSequence",
+    "torch.lstm(W, I[:1] * 2, [W[None]] * 2, [W.repeat(4, 1)] * 2, False, 1, 0.0, False, False)": "PackedSequence",
+    "torch.gru(W, I[:1] * 2, W[None], [W.repeat(3, 1)] * 2, False, 1, 0.0, False, False)": "PackedSequence",
+    "torch.rnn_tanh(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
+    "torch.rnn_relu(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
     "torch.add(x, y, out=torch.empty_like(x))": "add",
     "x.clone().unsqueeze_(0)": "unsqueeze_",
     "bool(m.any())": "Python value",

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anyshape.dispatch.binding import BindingError
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
+from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
 from anyshape.frontends.torch.floats import as_operator_call, holds_float, without_mode_test
 from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.proxy import Proxy, Translator, our_dtype
@@ -82,6 +83,8 @@ class Operators(TorchDispatchMode):
         translation = _translation_of(operator)
         if translation is None:
             return self._decompose(operator, args, kwargs)
+        if self.autocasts and translation in HIDDEN_FROM_AUTOCAST:
+            raise _MissingOperator(operator, "not under autocast")
         args = [argument for argument in args if not isinstance(argument, torch.memory_format)]
         try:
             keeps_grad = not operator.name().startswith(_WITHOUT_GRAD)
@@ -231,7 +234,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     torch.set_autocast_cache_enabled(False)  # It would keep our proxies, or hand us casts of older weights.
     classes = number_classes.set(NUMBER_CLASSES)
     try:
-        with torch._C._AutoDispatchBelowADInplaceOrView(), operators, Bindings(operators):
+        with torch._C._AutoDispatchBelowADInplaceOrView(), operators, Bindings(operators), refusing_packed_sequences():
             yield
     finally:
         number_classes.reset(classes)

@@ -1,0 +1,147 @@
+"""Recurrent layers and their cells. A layer is one loop, whatever the length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from traceback import walk_tb
+from typing import Any, NamedTuple, NoReturn
+
+from torch.nn.utils.rnn import PackedSequence
+
+from anyshape.errors import ArgumentError, DataDependentError, UnsupportedError
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, translates
+from anyshape.ops.loops import Tensors, scan
+from anyshape.ops.rules import require_equal, require_same_dtype
+from anyshape.shapes import eq, floor_div, gt, require
+from anyshape.tensor import Tensor
+
+
+class Weights(NamedTuple):
+    of_input: Tensor
+    of_hidden: Tensor
+    input_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
+    projection: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    name: str
+    gates: int
+    # From the input's and the hidden state's shares of the gates, and the state, to the next state.
+    update: Callable[[Tensors, Tensors, Tensors], Tensors]
+
+    def cell(self, x: Tensor, state: Tensor | Tensors, *parameters: Any) -> Tensor | Tensors:
+        weights, states = Weights(*parameters), _as_list(state)
+        require(x.ndim == 2, f"a cell of {self.name} needs a matrix as input, not shape {{}}", x.sizes)
+        onward = self._advance(self._project(x, states, weights), states, weights)
+        return onward[0] if isinstance(state, Tensor) else onward
+
+    def layers(
+        self, x: Tensor, state: Tensor | Tensors, parameters: Tensors, has_biases: bool, depth: int, dropout: float,
+        train: bool, bidirectional: bool, batch_first: bool,
+    ) -> Tensors:  # fmt: skip
+        states, directions = _as_list(state), 1 + bidirectional
+        stack = self._grouped(parameters, depth * directions, has_biases)
+        for given in states:
+            message = f"{self.name} needs {len(stack)} matrices as its initial state, not shape {{}}"
+            require(given.ndim == 3 and eq(given.sizes[0], len(stack)), message, given.sizes)
+        require(x.ndim == 3, f"{self.name} needs an input with 3 axes, not shape {{}}", x.sizes)
+        x = x.transpose(0, 1) if batch_first else x
+        require(gt(x.sizes[0], 0), f"{self.name} needs a sequence of at least one step")
+        finals = []
+        for layer in range(depth):
+            x = TRANSLATIONS["dropout"](x, dropout, train) if layer else x
+            outputs: list[Tensor] = []
+            for direction in range(directions):
+                number = layer * directions + direction
+                final, output = self._sweep(x, [given[number] for given in states], stack[number], direction == 1)
+                finals.append(final)
+                outputs += output
+            x = ours("cat")(outputs, 2) if bidirectional else outputs[0]
+        return [x.transpose(0, 1) if batch_first else x, *map(ours("stack"), zip(*finals, strict=True))]
+
+    def _grouped(self, parameters: Tensors, count: int, has_biases: bool) -> list[Weights]:
+        names = Weights._fields if has_biases else [name for name in Weights._fields if "bias" not in name]
+        each = len(names) - (self.name != "lstm" or len(parameters) != count * len(names))
+        message = f"{self.name} needs {count * each} parameters, not {len(parameters)}"
+        require(count > 0 and len(parameters) == count * each, message, error=ArgumentError)
+        starts = range(0, len(parameters), each)
+        return [Weights(**dict(zip(names, parameters[at : at + each], strict=False))) for at in starts]
+
+    def _sweep(self, x: Tensor, initial: Tensors, weights: Weights, reverse: bool) -> tuple[Tensors, Tensors]:
+        def step(states: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+            onward = self._advance(items[0], states, weights)
+            return onward, onward[:1]
+
+        return scan(step, initial, [self._project(x, initial, weights)], reverse)
+
+    def _project(self, x: Tensor, states: Tensors, weights: Weights) -> Tensor:
+        """The input's share of the gates, for all steps at once. Sizes must match exactly: none is broadcast."""
+        count = 2 if self.name == "lstm" else 1
+        require(len(states) == count, f"{self.name} needs {count} tensors as its state, not {len(states)}")
+        rows, width = weights.of_hidden.sizes
+        for state, wanted in zip(states, (width, floor_div(rows, self.gates)), strict=False):
+            message = f"{self.name} needs a state of shape {{}}, not {{}}"
+            require_equal(state.sizes, (x.sizes[-2], wanted), message, (x.sizes[-2], wanted), state.sizes)
+        require_same_dtype(self.name, x, states[0])
+        return ours("linear")(x, weights.of_input, weights.input_bias)
+
+    def _advance(self, from_input: Tensor, states: Tensors, weights: Weights) -> Tensors:
+        from_hidden = ours("linear")(states[0], weights.of_hidden, weights.hidden_bias)
+        hidden, *others = self.update(self._split(from_input), self._split(from_hidden), states)
+        return [hidden if weights.projection is None else ours("linear")(hidden, weights.projection), *others]
+
+    def _split(self, gates: Tensor) -> Tensors:
+        return gates.view(gates.sizes[0], self.gates, floor_div(gates.sizes[1], self.gates)).unbind(1)
+
+
+def _as_list(state: Tensor | Tensors) -> Tensors:
+    return [state] if isinstance(state, Tensor) else state
+
+
+def _lstm(x: Tensors, h: Tensors, states: Tensors) -> Tensors:
+    admit, forget, candidate, emit = (a + b for a, b in zip(x, h, strict=True))
+    memory = forget.sigmoid() * states[1] + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+def _gru(x: Tensors, h: Tensors, states: Tensors) -> Tensors:
+    reset, keep = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+    candidate = (x[2] + reset * h[2]).tanh()
+    return [(states[0] - candidate) * keep + candidate]
+
+
+RECURRENCES = (
+    Recurrence("lstm", 4, _lstm),
+    Recurrence("gru", 3, _gru),
+    Recurrence("rnn_tanh", 1, lambda x, h, states: [(x[0] + h[0]).tanh()]),
+    Recurrence("rnn_relu", 1, lambda x, h, states: [(x[0] + h[0]).relu()]),
+)
+TRANSLATIONS.update({f"{kind.name}.input": kind.layers for kind in RECURRENCES})
+TRANSLATIONS.update({f"{kind.name}_cell": kind.cell for kind in RECURRENCES})
+# Autocast works on the products inside these, which PyTorch never sees once they are translated whole.
+HIDDEN_FROM_AUTOCAST = frozenset(method for kind in RECURRENCES for method in (kind.layers, kind.cell))
+
+
+@translates("_pack_padded_sequence", "_pad_packed_sequence", *(f"{kind.name}.data" for kind in RECURRENCES))
+def _refuse_packed(*args: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a PackedSequence is not supported in compiled code",
+        fix="pass the padded batch, and pick each sequence's last step from the output",
+    )
+
+
+@contextmanager
+def refusing_packed_sequences() -> Iterator[None]:
+    """A layer reads the batch size from a packed sequence's data before it calls any operator of its own."""
+    try:
+        yield
+    except DataDependentError as error:
+        frames = (frame for frame, _ in walk_tb(error.__traceback__))
+        layers = (frame for frame in frames if frame.f_globals.get("__name__") == "torch.nn.modules.rnn")
+        if any(isinstance(value, PackedSequence) for frame in layers for value in frame.f_locals.values()):
+            _refuse_packed()
+        raise
