@@ -49,6 +49,39 @@ with torch.random.fork_rng():
 
 # One program serves these at every size.
 AT_ANY_SIZE = {
+    "sorting": """
+        x.sort(), x.sort(1, descending=True), i.sort(dim=0, stable=True), s.sort(dim=1, descending=True, stable=True)
+        x.argsort(1), i.argsort(dim=1, descending=True, stable=True), x.msort()
+        x.topk(2), x.topk(min(3, x.shape[1]), 1, largest=False), x.kthvalue(2), x.kthvalue(4, 2, True)
+        x.median(), s.median(), s.nanmedian(), i.median(2), s.median(2, True), s.nanmedian(2)
+        x.cumprod(1), i.cumprod(2), s.cummax(1), i.cummin(1), (x * 100).logcumsumexp(1), s.logcumsumexp(2)
+    """,
+    "searching": """
+        torch.searchsorted(x.sort().values, y), torch.searchsorted(a.flatten().sort().values, 0.5, right=True)
+        torch.searchsorted(a, y[..., 1].contiguous(), sorter=a.argsort(), side="right", out_int32=True)
+        torch.bucketize(s, V.sort().values), torch.bucketize(2, k.flatten().sort().values, right=True)
+        torch.isin(i, k), torch.isin(i, I, invert=True), torch.isin(i, 3), torch.isin(2, k), torch.isin(s, s[:1])
+    """,
+    "counting": """
+        i.unique(), s.unique(), i.unique(return_inverse=True, return_counts=True), i[i > 8].unique(return_counts=True)
+        m.flatten(0, 1).unique(dim=0, return_inverse=True, return_counts=True)
+        k.unique_consecutive(return_inverse=True, return_counts=True), m.flatten(0, 1).unique_consecutive(dim=0)
+        a.flatten().repeat_interleave(k.flatten()), torch.repeat_interleave(k.flatten().int())
+        x.repeat_interleave(I[0], 1), x[..., 1:].repeat_interleave(I, 2, output_size=5)
+        k.flatten().bincount(), j.flatten().bincount(minlength=4), k[m[..., 0]].bincount(minlength=x.shape[1])
+        x.histc(5), s.histc(4, -2, 3), I.bincount(V[1:])
+    """,
+    "masks and slices": """
+        x.masked_select(m), a[..., None].masked_select(m), x.masked_scatter(m, y), x.clone().masked_scatter_(m, y)
+        m.nonzero_static(size=9), torch.argwhere(i > 7), torch.tril_indices(3, 4, 1), torch.triu_indices(4, 3, -1)
+        x.index_copy(2, I, y[..., 1:]), x.index_fill(2, I - 1, 2.5), x.index_fill(2, I, V[0]), W.take(i)
+        [x.scatter_reduce(2, i % 4, y, how) for how in ("sum", "prod", "mean", "amax", "amin")]
+        [i.scatter_reduce(2, i % 3, -i, r, include_self=False) for r in ("sum", "prod", "mean", "amax", "amin")]
+        W.index_reduce(0, k.flatten(), s.flatten(0, 1), "amax")
+        W.index_reduce(1, k.flatten(), x.flatten(0, 1).T, "mean")
+        x.tensor_split([1, 3], 1), x.tensor_split(I, 1)
+        torch._assert_async((j > 0).all()); torch._assert_async((k < 4).all(), "too large"); k
+    """,
     "arithmetic": """
         x + y, x - 2, 3 - x, x * i, i / j, 2 / x, -i, +x, m + m, m * 2, i + 0.5, h * 2.5, h + x, d * j
         x.add(y, alpha=2), torch.sub(i, j, alpha=3), torch.rsub(x, y, alpha=2), torch.subtract(x, 1), x.multiply(y)
@@ -219,6 +252,10 @@ AT_ANY_SIZE = {
 
 # Eager PyTorch refuses these when a size is 0.
 WHEN_NOT_EMPTY = {
+    "quantiles": """
+        x.quantile(0.3), x.quantile(P - 0.5, 1), s.quantile(0.5, 2, True, interpolation="nearest")
+        s.nanquantile(0.5, 1, interpolation="lower"), x.nanquantile(P - 0.5), x.median(1), x.kthvalue(1, 1)
+    """,
     "classes from data": "F.one_hot(k), aten.adaptive_max_pool1d.default(x, [2]), F.adaptive_avg_pool1d(x, 3)",
     "recurrent": """
         z = x[None, :, 0]; torch.lstm(x, [z, z], [W.repeat(4, 1)] * 2, False, 1, 0.0, False, False, True)
@@ -280,6 +317,19 @@ WHEN_NOT_EMPTY = {
 WITH_A_PROGRAM_FOR_SOME_SIZES = "x.squeeze(), x.squeeze(1), x.chunk(2, 1), x.split(2), x.unbind(0), list(a)"
 
 INVALID = lines("""
+    x.topk(5)
+    x.kthvalue(0)
+    x[:0].median(0)
+    x.quantile(V + 9)
+    a.flatten().repeat_interleave(k.flatten() - 1)
+    W.repeat_interleave(I, 0)
+    W[1:].repeat_interleave(I, 0, output_size=4)
+    i.flatten().bincount()
+    s.histc()
+    x.masked_scatter(m, V)
+    x.index_copy(2, I + 1, y[..., 1:])
+    V.take(i)
+    torch._assert_async((i > 0).all(), "not {positive}")
     x + x[..., :3]
     m.sub(m)
     i.add(j, alpha=0.5)
@@ -349,17 +399,10 @@ INVALID = lines("""
 
 # Valid code, and a word that the error must have.
 REFUSED = {
-    "x.sort()": "sort",
-    "x.argsort()": "sort",
-    "x.topk(2)": "topk",
-    "x.scatter_reduce(2, k[..., None], y, 'amax')": "scatter_reduce",
     "torch.randn(x.shape)": "randn",
     "torch.rand_like(x)": "rand_like",
     "F.dropout(x)": "dropout",
     "F.batch_norm(x.mT, V * 1, P * 1, training=True)": "batch_norm",
-    "x.masked_select(m)": "masked_select",
-    "i.unique()": "unique",
-    "W.repeat_interleave(k[0, :4], 0)": "repeat_interleave",
     "x.view(torch.int32)": "view",
     "nn.utils.rnn.pack_padded_sequence(x, [1] * 5)": "PackedSequence",
     "torch._pad_packed_sequence(W, I[:1] * 2, False, 0, 1)": "PackedSequence",

@@ -13,7 +13,7 @@ and types (`RECIPES` in drawing.py). If a test says that this is not enough, add
 - `keep=lambda **arguments: ...` drops the samples for which it is false. Say why beside it.
 - `wider` lists the dtypes that we answer for even if PyTorch has no kernel for them.
 - `slow_to_compile=True` compiles one sample, and leaves the rest to the slow tests.
-- `needs_data=True`: the result's size depends on values, so Meta tensors and compiled code may refuse.
+- `needs_data=True`: the result's size depends on values, so Meta tensors may refuse.
 - `arbitrary=True`: only the shape and the dtype are promised, and compiled code may refuse.
 - `differentiable=False`: the gradient is not the slope of the result.
 """
@@ -198,6 +198,40 @@ def size_or_factor(d):
     return [d.pick(1, 2, 7) for _ in d.shape[2:]] if d.has_size else OMIT
 
 
+def without_ties(d):
+    count = math.prod(d.shape)
+    return d.laid_out(
+        d.tensor(count, dtype=torch.float64, values="unit").argsort().to(d.dtype).view(d.shape)
+    ).contiguous()
+
+
+def slices_compare(x, dim=None, **_):
+    """PyTorch's order of slices that hold NaN is arbitrary."""
+    return dim is None or not x.isnan().any()
+
+
+def reduction(d):
+    return d.pick("sum", "prod", "mean", "amax", "amin", d.rarely("median", "prod"))
+
+
+def shares_evenly(x, src, reduce, include_self=True, **_):
+    """PyTorch gives a share of the gradient to an element that it left out, if that ties with the result."""
+    return (
+        include_self or reduce not in ("amax", "amin") or x.dtype is not torch.float64 or not torch.isin(x, src).any()
+    )
+
+
+QUANTILE = entry(
+    q=lambda d: d.pick(0.5, 0.3, 0, 1, d.rarely(1.5, 0.75), d.tensor(3, values="unit")),
+    interpolation=lambda d: d.pick(OMIT, "lower", "higher", "midpoint", d.rarely("cubic", "nearest")),
+    keep=lambda x, **_: x.dtype in FLOATS,
+)
+TRIANGLE = entry(
+    row=lambda d: d.pick(0, 1, 3, 4, d.rarely(-1, 6)),
+    col=lambda d: d.pick(0, 1, 3, 4, 7),
+    offset=lambda d: d.pick(OMIT, 1, -1, 5, -5, 2),
+    dtype=lambda d: d.pick(OMIT, torch.int32),
+)
 ROW_VALUES = {"indices": rows, "values": lambda d: d.pick(d.tensor(), d.tensor(*d.shape[1:]))}
 LOSS = {"target": classes, "ignore_index": lambda d: d.pick(OMIT, 1), "ranks": [1, 2, 3]}
 # With an alpha of zero, only some of PyTorch's kernels pass on a NaN in the product.
@@ -206,7 +240,50 @@ ADDED_PRODUCT = {"x": lambda d: d.tensor(*d.pick((), (1,), (3,))), "alpha": lamb
 NOT_BOOL = entry(keep=lambda x, **_: x.dtype is not torch.bool)
 
 ENTRIES = {
-    "argsort": entry(stable=lambda d: True),  # Otherwise PyTorch may put equal elements in any order.
+    # Order. Unless a sort is stable, PyTorch may put equal elements in any order.
+    "argsort": entry(stable=lambda d: True),
+    "sort": entry(stable=lambda d: True),
+    "topk": entry(x=without_ties, k=lambda d: d.pick(0, 1, 1, 2, 3, -1), sorted=lambda d: True),
+    "kthvalue": entry(x=without_ties),
+    "quantile": QUANTILE,
+    "nanquantile": QUANTILE,
+    "cumprod": entry(keep=lambda x, dtype=None, **_: (dtype or x.dtype) not in FLOATS[2:] or x.numel() < 16),
+    "searchsorted": entry(
+        sorted_sequence=lambda d: same(d).sort().values,
+        x=lambda d: d.pick(d.tensor(*d.shape[:-1], 4), d.tensor(*d.shape[:-1], 1, dtype=torch.float32), d.number()),
+        side=lambda d: d.pick(OMIT, "right", d.rarely("middle", "left")),
+        sorter=lambda d: d.pick(OMIT, OMIT, d.x.argsort(stable=True)),
+    ),
+    "bucketize": entry(boundaries=lambda d: d.tensor(d.pick(0, 1, 4, 9)).sort().values),
+    "isin": entry(
+        test_elements=lambda d: d.pick(d.tensor(3), d.tensor(5, 8), d.tensor(0), d.number()),
+        assume_unique=lambda d: False,
+    ),
+    # Counts and masks.
+    "unique": entry(needs_data=True, differentiable=False, keep=slices_compare),
+    "unique_consecutive": entry(needs_data=True, differentiable=False, keep=slices_compare),
+    "repeat_interleave": entry(
+        repeats=lambda d: d.pick(2, 0, d.indices(3), d.indices(3, 1), d.indices(3, d.size(0)) - d.rarely(1, 0)),
+        dim=lambda d: d.pick(OMIT, 0, 0, d.axis()),
+        output_size=lambda d: d.pick(OMIT, OMIT, 2 * d.size(0)),
+        needs_data=True,
+    ),
+    "bincount": entry(
+        x=lambda d: d.indices(5, *d.shape) - d.rarely(1, 0),
+        weights=lambda d: d.pick(OMIT, same(d)),
+        minlength=lambda d: d.pick(OMIT, 2, 9, d.rarely(-1, 0)),
+        ranks=[0, 1],
+        needs_data=True,
+        differentiable=False,
+    ),
+    "histc": entry(bins=lambda d: d.pick(OMIT, 1, 4, 7, d.rarely(0, 2)), differentiable=False),
+    "masked_select": entry(needs_data=True),
+    "masked_scatter": entry(source=lambda d: d.tensor(d.rarely(1, 2), *d.shape)),
+    "nonzero_static": entry(
+        size=lambda d: d.pick(0, 1, 4, 40, -1), oracle=lambda x, size, **rest: x.nonzero_static(size=size, **rest)
+    ),
+    "tril_indices": TRIANGLE,
+    "triu_indices": TRIANGLE,
     # Pointwise.
     "div": entry(rounding_mode=lambda d: d.pick(OMIT, "floor", "trunc", d.rarely("up", None))),
     "gelu": entry(
@@ -231,11 +308,16 @@ ENTRIES = {
     "broadcast_to": entry(size=larger_shape),
     "repeat": entry(repeats=lambda d: [d.rarely(-1, d.pick(1, 1, 2, 3, 0)) for _ in range(d.rank + d.pick(0, 1, -1))]),
     "tile": entry(dims=lambda d: [d.pick(1, 2, 3, 0) for _ in range(d.pick(1, 2, 3))]),
-    "split": entry(split_size=lambda d: d.pick(1, 2, 7, 0, [1, 2], [0, 3])),
+    "split.size": entry(split_size=lambda d: d.pick(1, 2, 7, 0)),
+    "split.sizes": entry(split_size=lambda d: d.pick([1, 2], [0, 3], [3], [1], [d.size(0)])),
+    "tensor_split.indices": entry(indices=lambda d: d.pick([], [1], [1, 3], [4, -1, 9])),
+    "tensor_split.tensor": entry(indices=lambda d: d.indices(6, d.pick(0, 1, 3)) - 1, needs_data=True),
     "split_with_sizes": entry(split_sizes=lambda d: d.pick([1, 2], [0, 2, 3], [1, 0], [d.size(0)], [4, -1])),
     "pad": entry(
         pad=lambda d: [d.pick(0, 1, 2, -1) for _ in range(d.pick(2, 2, 4, d.rarely(1, 2)))],
-        value=lambda d: d.pick(OMIT, 3, 0.5),
+        mode=lambda d: d.pick(OMIT, OMIT, "constant", "reflect", "replicate", d.rarely("edge", "circular")),
+        value=lambda d: d.pick(OMIT, 3, 0.5) if d.mode == "constant" else d.rarely(3, OMIT),
+        wider=[torch.bool],
     ),
     "roll": entry(shifts=lambda d: d.pick([1], [-7], [0], [2, -1])),
     # Reductions.
@@ -277,6 +359,16 @@ ENTRIES = {
         source=lambda d: d.tensor(*d.resized(d.dim, 4)),
         keep=lambda x, dim, source, **_: x.numel() or not source.numel(),  # PyTorch checks no index of an empty tensor.
     ),
+    "scatter_reduce": entry(src=lambda d: d.tensor(*d.resized(d.dim, 4)), reduce=reduction, keep=shares_evenly),
+    "index_reduce": entry(
+        index=lambda d: d.indices(d.size(d.dim), 4),
+        source=lambda d: d.tensor(*d.resized(d.dim, 4)),
+        reduce=reduction,
+        keep=lambda x, source, **rest: (x.numel() or not source.numel()) and shares_evenly(x, source, **rest),
+    ),
+    "index_copy": entry(index=lambda d: d.indices(d.size(d.dim), d.size(d.dim), distinct_along=0), source=same),
+    "index_fill": entry(index=lambda d: d.indices(d.size(d.dim), *d.pick((), (0,), (2,))) - d.pick(0, 1)),
+    "take": entry(index=lambda d: d.indices(math.prod(d.shape), *d.pick((), (0,), (2, 3))) - d.pick(0, 1)),
     "index_put": entry(**ROW_VALUES, needs_data=True),
     "index_put_": entry(**ROW_VALUES, needs_data=True),
     # We drop leading axes of size one from the source, as an assignment does.

@@ -231,8 +231,7 @@ def check_compiled(subject):
         if len(valid) == count:
             break
     subject.require_samples(valid, "was found")
-    refusals = [anyshape.DataDependentError] * subject.entry.needs_data
-    refusals += [anyshape.UnsupportedError] * subject.entry.arbitrary
+    refusals = [anyshape.UnsupportedError] * subject.entry.arbitrary
     size = 1 if refusals else 10
     for batch in (valid[i : i + size] for i in range(0, len(valid), size)):
         samples = [arguments for _, arguments in batch]

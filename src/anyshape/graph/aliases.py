@@ -156,4 +156,4 @@ def _write_through(view: Node, source: Value, updated: Value, emit: Emit) -> Val
     positions = reshaped(emit(PRIMITIVES[Iota.operator], (count,), TensorType((count,), DType.int64)), *source.sizes)
     places = emit(primitive, (positions, *view.args[1:]), TensorType(updated.sizes, DType.int64))
     flat = reshaped(source, count)
-    return reshaped(emit(PRIMITIVES[Scatter.operator], (flat, (places,), updated, False), flat.type), *source.sizes)
+    return reshaped(emit(PRIMITIVES[Scatter.operator], (flat, (places,), updated, None), flat.type), *source.sizes)

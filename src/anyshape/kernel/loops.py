@@ -16,10 +16,10 @@ class Store:
     buffer: Buffer
     offset: Size
     value: Scalar
-    accumulates: bool = False
+    function: str | None = None  # What combines the value with the element that is there.
 
     def __str__(self) -> str:
-        return f"{self.buffer}[{self.offset}] {'+=' if self.accumulates else '='} {self.value}"
+        return f"{self.buffer}[{self.offset}] {self.function or ''}= {self.value}"
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,7 @@ class Rewriter:
         if isinstance(item, Buffer):
             return self._relocate(item, 0)[0]
         if isinstance(item, Store):
-            return Store(
-                *self._relocate(item.buffer, self._visit(item.offset)), self._visit(item.value), item.accumulates
-            )
+            return Store(*self._relocate(item.buffer, self._visit(item.offset)), self._visit(item.value), item.function)
         if is_dataclass(item) and not isinstance(item, type):
             return replace(item, **{field.name: self._visit(getattr(item, field.name)) for field in fields(item)})
         return item

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from anyshape.errors import DTypeError
+from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
-from anyshape.ops.pointwise import convert
-from anyshape.ops.rules import axis_of
-from anyshape.ops.sequential import Running
+from anyshape.ops.indexing import at_least_a_vector
+from anyshape.ops.loops import Tensors, scan
+from anyshape.ops.ordering import NAMED_PAIR, picked_along
+from anyshape.ops.pointwise import convert, maximum, where
+from anyshape.ops.reductions import Extreme
+from anyshape.ops.rules import axis_of, require_floating
+from anyshape.ops.searching import halvings
+from anyshape.ops.sequential import Running, positions_of_records
+from anyshape.shapes import require
 from anyshape.tensor import DType, Tensor
+
+
+def _accumulating(name: str, x: Tensor, dtype: DType | None) -> Tensor:
+    require(dtype is not DType.bool, f"{name} cannot make bool tensors", error=DTypeError)
+    return convert(x, dtype or (x.dtype if x.dtype.is_floating_point else DType.int64))
 
 
 def _running(x: Tensor, dim: int, function: str) -> Tensor:
@@ -16,4 +29,40 @@ def _running(x: Tensor, dim: int, function: str) -> Tensor:
 
 @composite("anyshape::cumsum(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")
 def cumsum(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
-    return _running(convert(x, dtype or (x.dtype if x.dtype.is_floating_point else DType.int64)), dim, "add")
+    return _running(_accumulating("cumsum", x, dtype), dim, "add")
+
+
+@composite("anyshape::cumprod(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")
+def cumprod(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    return _running(_accumulating("cumprod", x, dtype), dim, "mul")
+
+
+def _records(x: Tensor, dim: int, function: str) -> Extreme:
+    values = _running(x, dim, function)
+    index = positions_of_records(at_least_a_vector(x), at_least_a_vector(values), axis_of(dim, x.ndim))
+    return Extreme(values, index.view(x.sizes))
+
+
+@composite(f"anyshape::cummax(Tensor x, int dim) -> {NAMED_PAIR}")
+def cummax(x: Tensor, dim: int) -> Extreme:
+    return _records(x, dim, "maximum")
+
+
+@composite(f"anyshape::cummin(Tensor x, int dim) -> {NAMED_PAIR}")
+def cummin(x: Tensor, dim: int) -> Extreme:
+    return _records(x, dim, "minimum")
+
+
+@composite("anyshape::logcumsumexp(Tensor x, int dim) -> Tensor")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Each step doubles the span that an element has summed. One shift for a whole line would lose its small start."""
+    require_floating("logcumsumexp", x)
+    axis, lines = axis_of(dim, x.ndim), convert(at_least_a_vector(x), x.dtype.arithmetic)
+
+    def widen(carried: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
+        sums, span = carried
+        earlier = positions(sums.sizes, axis) - span
+        return [where(earlier < 0, sums, sums.logaddexp(picked_along(sums, axis, maximum(earlier, 0)))), span * 2], []
+
+    (sums, _), _ = scan(widen, [lines, filled((), 1, DType.int64)], [halvings(lines.sizes[axis])])
+    return convert(sums, x.dtype).view(x.sizes)

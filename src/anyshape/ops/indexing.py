@@ -39,7 +39,7 @@ class Take(Primitive):
     def derivative(
         self, position: int, gradient: Tensor, result: Tensor, x: Tensor, indices: tuple[Tensor, ...]
     ) -> Tensor:
-        return named_operator("prim::scatter")(gradient.new_zeros(x.sizes), indices, gradient, True)
+        return named_operator("prim::scatter")(gradient.new_zeros(x.sizes), indices, gradient, "add")
 
 
 def indexed_position(index: Index, sizes: Sizes, table: Sizes, indices: tuple[Source, ...]) -> Index:

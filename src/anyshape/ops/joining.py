@@ -12,11 +12,14 @@ from anyshape.kernel import Index, Scalar, Source, apply, branch, index_value
 from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
-from anyshape.ops.rules import axis_of, existing_axis, replaced, require_equal
+from anyshape.ops.rules import axis_of, existing_axis, is_constant, replaced, require_equal
 from anyshape.ops.slicing import narrow
 from anyshape.ops.views import Stride, strided_key
 from anyshape.shapes import Size, decide, eq, floor_div, ge, maximum, mod, require, simplify, total
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed, promote_types
+from anyshape.tensor.lookup import named_operator
+
+_PADDINGS = {"reflect": "reflection", "replicate": "replication", "circular": "circular"}
 
 
 def _is_below(position: Size, limit: Size) -> Scalar:
@@ -103,9 +106,14 @@ def stack(tensors: tuple[Tensor, ...], dim: int) -> Tensor:
     return cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
-@composite("anyshape::pad(Tensor x, SymInt[] pad, *, Scalar value=0) -> Tensor")
-def pad(x: Tensor, amounts: Sizes, value: Any) -> Tensor:
+@composite('anyshape::pad(Tensor x, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor')
+def pad(x: Tensor, amounts: Sizes, mode: str, value: Any) -> Tensor:
     """Pairs of amounts, from the last axis backwards. A negative amount crops."""
+    if mode != "constant":
+        require(mode in _PADDINGS, "there is no padding mode {!r}", mode)
+        require(value is None or is_constant(value, 0), "the padding mode {!r} takes no value", mode)
+        return named_operator(f"anyshape::{_PADDINGS[mode]}_pad")(x, amounts)
+    value = 0 if value is None else value
     require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim, "cannot pad shape {} by {}", x.sizes, amounts)
     padded = x.clone()
     for axis, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):

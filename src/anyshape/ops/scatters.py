@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from anyshape.errors import ArgumentError, DTypeError
 from anyshape.kernel import Index, Scalar, Source
 from anyshape.ops.checks import CheckIndex
 from anyshape.ops.creation import filled
@@ -19,30 +18,32 @@ from anyshape.ops.indexing import (
     require_mask_fits,
     selection_of,
 )
-from anyshape.ops.pointwise import mul
-from anyshape.ops.rules import axis_of, is_constant, replaced, require_equal, require_same_dtype
-from anyshape.shapes import assume, eq, le, require
+from anyshape.ops.pointwise import convert, floored_quotient, maximum, mul, where
+from anyshape.ops.rules import axis_of, is_constant, replaced, require_equal, require_same_dtype, require_tensors
+from anyshape.ops.sequential import UFUNCS
+from anyshape.shapes import assume, eq, le, product, require
 from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
 
 
-@primitive("prim::scatter(Tensor base, Tensor[] indices, Tensor values, bool accumulate) -> Tensor")
+@primitive("prim::scatter(Tensor base, Tensor[] indices, Tensor values, str? function) -> Tensor")
 class Scatter(Primitive):
-    """A copy of `base` after `base[*indices] = values`, or `+=`. Of several writes to one place, the last stays.
+    """A copy of `base` after `base[*indices] = values`. Of several writes to one place, the last stays.
 
+    A function (`add`, `mul`, `maximum` or `minimum`) combines each value with what is there instead.
     The values have the shape of `base[*indices]` and the dtype of `base`. The caller checks the indices.
     """
 
     pattern = Pattern.SCATTER
 
-    def shape(self, base: Typed, indices: tuple[Typed, ...], values: Typed, accumulate: bool) -> TensorType:
+    def shape(self, base: Typed, indices: tuple[Typed, ...], values: Typed, function: str | None) -> TensorType:
         return TensorType(base.sizes, base.dtype)
 
     def reference(
-        self, result: TensorType, base: Array, indices: tuple[Array, ...], values: Array, accumulate: bool
+        self, result: TensorType, base: Array, indices: tuple[Array, ...], values: Array, function: str | None
     ) -> Array:
         updated = base.copy()
-        if accumulate:
-            np.add.at(updated, indices, values)
+        if function:
+            UFUNCS[function].at(updated, indices, values)
         else:
             updated[indices] = values
         return updated
@@ -62,14 +63,70 @@ class Scatter(Primitive):
         base: Tensor,
         indices: tuple[Tensor, ...],
         values: Tensor,
-        accumulate: bool,
+        function: str | None,
     ) -> Tensor:
+        if function == "mul":
+            if not position:
+                return Scatter.operator(gradient, indices, values, function)
+            return Take.operator(gradient, indices) * _product_of_the_others(base, indices, values)
+        if function in ("maximum", "minimum"):  # Ties share the gradient.
+            kept, stored = (
+                convert(won, base.dtype) for won in (base == result, values == Take.operator(result, indices))
+            )
+            share = gradient / Scatter.operator(kept, indices, stored, "add")
+            return Take.operator(share, indices) * stored if position else share * kept
         if position:
             return Take.operator(gradient, indices)
-        return gradient if accumulate else Scatter.operator(gradient, indices, gradient.new_zeros(values.sizes), False)
+        return gradient if function else Scatter.operator(gradient, indices, gradient.new_zeros(values.sizes), None)
 
 
-def _scatter_along(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool) -> Tensor:
+def _product_of_the_others(base: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
+    """For each value, of all else that goes to its place. Divides no zero out."""
+
+    def at_its_place(start: Tensor, terms: Tensor, function: str) -> Tensor:
+        return Take.operator(Scatter.operator(start, indices, terms, function), indices)
+
+    is_zero = values == 0
+    nonzero, zeros, flags = where(is_zero, 1, values), where(is_zero, values, 0), convert(is_zero, DType.int64)
+    other_zeros = at_its_place(flags.new_zeros(base.sizes), flags, "add") - flags
+    lone_zero = at_its_place(base.zeros_like(), zeros, "add") - zeros
+    return (
+        at_its_place(base, nonzero, "mul") / nonzero * where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
+    )
+
+
+_REDUCTIONS = {"sum": "add", "prod": "mul", "mean": "mean", "amax": "maximum", "amin": "minimum"}
+
+
+def _function_named(reduce: str) -> str:
+    require(
+        reduce in _REDUCTIONS,
+        f"reduce must be one of {', '.join(_REDUCTIONS)}, not {{!r}}",
+        reduce,
+        error=ArgumentError,
+    )
+    return _REDUCTIONS[reduce]
+
+
+def _reduced_into(
+    base: Tensor, indices: list[Tensor], values: Tensor, function: str | None, include_self: bool
+) -> Tensor:
+    if not include_self:
+        low, high = base.dtype.limits
+        identity = {"mul": 1, "maximum": low, "minimum": high}.get(str(function), 0)
+        base = Scatter.operator(base, indices, filled(values.sizes, identity, base.dtype), None)
+    if function != "mean":
+        return Scatter.operator(base, indices, values, function)
+    require(base.dtype is not DType.bool, "bool tensors have no mean", error=DTypeError)
+    ones = filled(values.sizes, 1, DType.int64)
+    counts = maximum(Scatter.operator(ones.new_full(base.sizes, int(include_self)), indices, ones, "add"), 1)
+    totals = Scatter.operator(base, indices, values, "add")
+    return totals / counts if base.dtype.is_floating_point else convert(floored_quotient(totals, counts), base.dtype)
+
+
+def _scatter_along(
+    x: Tensor, dim: int, index: Tensor, source: Any, function: str | None, include_self: bool = True
+) -> Tensor:
     base, index = at_least_a_vector(x), at_least_a_vector(index)
     indices = along_axis("scatter", base, dim, index)
     values = at_least_a_vector(source) if isinstance(source, Tensor) else filled(index.sizes, source, x.dtype)
@@ -79,17 +136,25 @@ def _scatter_along(x: Tensor, dim: int, index: Tensor, source: Any, accumulate: 
     for axis, size in enumerate(index.sizes):
         require(le(size, values.sizes[axis]), message, values.sizes, index.sizes)
         values = values.narrow(axis, 0, size)
-    return Scatter.operator(base, indices, values, accumulate).view(x.sizes)
+    return _reduced_into(base, indices, values, function, include_self).view(x.sizes)
 
 
 @composite("anyshape::scatter(Tensor x, int dim, Tensor index, Tensor src) -> Tensor", numbers_as_tensors=True)
 def scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    return _scatter_along(x, dim, index, source, accumulate=False)
+    return _scatter_along(x, dim, index, source, None)
 
 
 @composite("anyshape::scatter_add(Tensor x, int dim, Tensor index, Tensor src) -> Tensor")
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _scatter_along(x, dim, index, source, accumulate=True)
+    return _scatter_along(x, dim, index, source, "add")
+
+
+@composite(
+    "anyshape::scatter_reduce(Tensor x, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) "
+    "-> Tensor"
+)
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+    return _scatter_along(x, dim, index, source, _function_named(reduce), include_self)
 
 
 def _inverse(order: list[int]) -> list[int]:
@@ -112,7 +177,10 @@ def index_put(x: Tensor, indices: tuple[Tensor | None, ...], values: Any, accumu
     selection = selection_of(x, indices)
     values = without_leading_ones(values, len(selection.sizes)).expand(selection.sizes)
     updated = Scatter.operator(
-        x.permute(selection.leading), selection.tensors, values.permute(_inverse(selection.order)), accumulate
+        x.permute(selection.leading),
+        selection.tensors,
+        values.permute(_inverse(selection.order)),
+        "add" if accumulate else None,
     )
     return updated.permute(_inverse(selection.leading))
 
@@ -124,15 +192,59 @@ def without_leading_ones(x: Tensor, rank: int) -> Tensor:
     return x
 
 
+def _store_slices(
+    name: str, x: Tensor, dim: int, index: Tensor, source: Tensor, function: str | None, include_self: bool = True
+) -> Tensor:
+    require_indices(name, index)
+    axis, index, base = axis_of(dim, x.ndim), at_least_a_vector(index), at_least_a_vector(x)
+    message = f"{name} cannot store shape {{}} at indices of shape {{}} along dimension {{}} of shape {{}}"
+    details, source = (source.sizes, index.sizes, axis, x.sizes), at_least_a_vector(source)
+    require(index.ndim == 1, message, *details)
+    require_equal(source.sizes, replaced(base.sizes, axis, *index.sizes), message, *details)
+    CheckIndex.operator(index, base.sizes[axis], False, f"dimension {axis}")
+    require_same_dtype(name, x, source)
+    updated = _reduced_into(base.movedim(axis, 0), [index], source.movedim(axis, 0), function, include_self)
+    return updated.movedim(0, axis) if x.ndim else updated.view(())
+
+
 @composite("anyshape::index_add(Tensor x, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor")
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any) -> Tensor:
-    require_indices("index_add", index)
-    axis, index = axis_of(dim, x.ndim), at_least_a_vector(index)
-    message = "cannot add shape {} at indices of shape {} along dimension {} of shape {}"
-    require_equal(
-        source.sizes, replaced(x.sizes, axis, *index.sizes), message, source.sizes, index.sizes, axis, x.sizes
-    )
-    CheckIndex.operator(index, x.sizes[axis], False, f"dimension {axis}")
-    require_same_dtype("index_add", x, source)
-    scaled = source if is_constant(alpha, 1) else mul(source, filled((), alpha, x.dtype))
-    return index_put(x, [*[None] * axis, index], scaled, True)
+    require(x.ndim == source.ndim, "index_add cannot add shape {} to shape {}", source.sizes, x.sizes)
+    scaled = source if is_constant(alpha, 1) else mul(source, filled((), alpha, source.dtype))
+    return _store_slices("index_add", x, dim, index, scaled, "add")
+
+
+@composite(
+    "anyshape::index_reduce(Tensor x, int dim, Tensor index, Tensor source, str reduce, *, bool include_self=True) "
+    "-> Tensor"
+)
+def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> Tensor:
+    require(reduce != "sum", "index_reduce has no sum: use index_add", error=ArgumentError)
+    return _store_slices("index_reduce", x, dim, index, source, _function_named(reduce), include_self)
+
+
+def _require_int64(name: str, index: Tensor) -> None:
+    require(index.dtype is DType.int64, f"{name} needs int64 indices, not {{}}", index.dtype, error=DTypeError)
+
+
+@composite("anyshape::index_copy(Tensor x, int dim, Tensor index, Tensor source) -> Tensor")
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    _require_int64("index_copy", index)
+    return _store_slices("index_copy", x, dim, index, source, None)
+
+
+@composite("anyshape::index_fill(Tensor x, int dim, Tensor index, Tensor value) -> Tensor", numbers_as_tensors=True)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    require_tensors("index_fill", x, index)
+    _require_int64("index_fill", index)
+    require(index.ndim <= 1, "index_fill needs a vector of indices, not shape {}", index.sizes)
+    axis, base = axis_of(dim, x.ndim), at_least_a_vector(x)
+    chosen = index_put(filled((base.sizes[axis],), False, DType.bool), [index.flatten()], True)
+    return base.masked_fill(chosen.view(replaced([1] * base.ndim, axis, base.sizes[axis])), value).view(x.sizes)
+
+
+@composite("anyshape::take(Tensor x, Tensor index) -> Tensor")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    _require_int64("take", index)
+    CheckIndex.operator(index, product(x.sizes), True, "a tensor")
+    return Take.operator(x.flatten(), [index])

@@ -46,7 +46,7 @@ class _Lines(NamedTuple):
         return (*self.before, position, *self.after)
 
 
-_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
 def _running_dtype(dtype: DType) -> DType:
@@ -62,7 +62,7 @@ class Running(Sequential):
 
     def reference(self, result: TensorType, x: Array, axis: int, function: str) -> Array:
         wide = _running_dtype(result.dtype)
-        return _UFUNCS[function].accumulate(convert_array(x, wide), axis, wide.numpy)
+        return UFUNCS[function].accumulate(convert_array(x, wide), axis, wide.numpy)
 
     def kernel(self, destination: Destination, x: Source, axis: int, function: str) -> Kernel:
         lines, position, wide = _Lines.along(x.sizes, axis), loop_index("step", x.sizes[axis]), _running_dtype(x.dtype)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from anyshape.errors import ArgumentError, OutOfRangeError
+from itertools import pairwise
+
+from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
 from anyshape.ops.definition import composite
 from anyshape.ops.rules import axes_of, existing_axis, replaced, require_valid_sizes
 from anyshape.ops.views import Clone, StrictReshape, Stride
@@ -24,7 +26,7 @@ from anyshape.shapes import (
     specialise,
     total,
 )
-from anyshape.tensor import Sizes, Tensor
+from anyshape.tensor import DType, Sizes, Tensor
 
 
 def _from_either_end(position: Size, size: Size) -> Size:
@@ -90,18 +92,20 @@ def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     return tuple(select(x, dim, index) for index in range(specialise(x.sizes[existing_axis(x, dim)])))
 
 
-@composite("anyshape::split(Tensor(a) x, SymInt[1] split_size, int dim=0) -> Tensor(a)[]")
-def split(x: Tensor, split_size: Sizes, dim: int) -> tuple[Tensor, ...]:
-    """One size cuts equal pieces and a shorter last one; several give each piece's own."""
+@composite("anyshape::split.size(Tensor(a) x, SymInt split_size, int dim=0) -> Tensor(a)[]")
+def split(x: Tensor, piece: Size, dim: int) -> tuple[Tensor, ...]:
+    """Equal pieces, and a shorter last one."""
     size = x.sizes[existing_axis(x, dim)]
-    if len(split_size) == 1 and decide(ne(size, 0)):
-        (piece,) = split_size
-        require(ge(piece, 1), "cannot split a size of {} into pieces of {}", size, piece)
-        whole = specialise(ceil_div(size, piece)) - 1
-        split_size = (*[piece] * whole, size - piece * whole)
-    elif len(split_size) == 1:
-        split_size = (0,)
-    return split_with_sizes(x, split_size, dim)
+    if not decide(ne(size, 0)):
+        return split_with_sizes(x, [0], dim)
+    require(ge(piece, 1), "cannot split a size of {} into pieces of {}", size, piece)
+    whole = specialise(ceil_div(size, piece)) - 1
+    return split_with_sizes(x, [*[piece] * whole, size - piece * whole], dim)
+
+
+@composite("anyshape::split.sizes(Tensor(a) x, SymInt[] split_size, int dim=0) -> Tensor(a)[]")
+def split_by_list(x: Tensor, split_sizes: Sizes, dim: int) -> tuple[Tensor, ...]:
+    return split_with_sizes(x, split_sizes, dim)
 
 
 @composite("anyshape::split_with_sizes(Tensor(a) x, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]")
@@ -117,3 +121,23 @@ def chunk(x: Tensor, chunks: int, dim: int) -> tuple[Tensor, ...]:
     require(chunks > 0, "cannot cut a tensor into {} chunks", chunks)
     size = x.sizes[existing_axis(x, dim)]
     return split_with_sizes(x, [0] * chunks, dim) if decide(eq(size, 0)) else split(x, ceil_div(size, chunks), dim)
+
+
+@composite("anyshape::tensor_split.tensor(Tensor(a) x, Tensor indices, int dim=0) -> Tensor(a)[]")
+def split_by_tensor(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
+    require(places.dtype is DType.int64, "tensor_split needs int64 indices, not {}", places.dtype, error=DTypeError)
+    require(places.ndim <= 1, "tensor_split needs a vector of indices, not shape {}", places.sizes)
+    return (split_at if places.ndim else split_evenly)(x, places.tolist(), dim)
+
+
+@composite("anyshape::tensor_split.sections(Tensor(a) x, SymInt sections, int dim=0) -> Tensor(a)[]")
+def split_evenly(x: Tensor, sections: Size, dim: int) -> tuple[Tensor, ...]:
+    count = specialise(sections)
+    require(count > 0 and x.ndim > 0, "cannot split shape {} into {} sections", x.sizes, count)
+    size = x.sizes[existing_axis(x, dim)]
+    return split_with_sizes(x, [ceil_div(size - piece, count) for piece in range(count)], dim)
+
+
+@composite("anyshape::tensor_split.indices(Tensor(a) x, SymInt[] indices, int dim=0) -> Tensor(a)[]")
+def split_at(x: Tensor, places: Sizes, dim: int) -> tuple[Tensor, ...]:
+    return tuple(slice_axis(x, dim, start, end) for start, end in pairwise([None, *places, None]))

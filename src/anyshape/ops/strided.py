@@ -30,4 +30,4 @@ class Strided(View):
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, flat: Tensor, *layout: Any) -> Tensor:
         places = Strided.operator(Iota.operator(flat.sizes[0]), *layout)
-        return Scatter.operator(gradient.new_zeros(flat.sizes), [places], gradient, True)
+        return Scatter.operator(gradient.new_zeros(flat.sizes), [places], gradient, "add")

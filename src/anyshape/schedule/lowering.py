@@ -184,15 +184,13 @@ class Lowering:
 
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
         """In order and on one thread, since two stores may meet."""
-        base, indices, values, accumulate = map_values(node.args, self._source)
+        base, indices, values, function = map_values(node.args, self._source)
         loops, index = loop_nest("i", values.sizes)
         target = self.placements[node.result]
         offset = target.offset(primitive.destination(index, base, indices, values))
         if loops and stride_of(offset, loops[-1]) != 1:
             loops = (*loops, loop_index("once", 1))  # The last loop runs in lanes, which must not collide.
-        return RowKernel(
-            loop_index("row", 1), (Nest(loops, Store(target.buffer, offset, values.at(index), accumulate)),)
-        )
+        return RowKernel(loop_index("row", 1), (Nest(loops, Store(target.buffer, offset, values.at(index), function)),))
 
     def _epilogue(self, anchor: Anchor, stored: Value, index: Index, *position: Symbol) -> Store:
         self._accumulated[anchor.node.result] = build.accumulated(anchor.node.result.dtype, *position)

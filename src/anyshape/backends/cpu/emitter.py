@@ -63,9 +63,9 @@ class Emitter(SizeEmitter):
         mask = self.mask if lanes else None
         # A vector with one place to go comes from a loop of one step, so only its first lane is in use.
         value = value.splat(lanes) if lanes else value.across(lambda low, high: low)
-        if store.accumulates:
+        if store.function:
             value = elements.apply(
-                "add", dtype, elements.from_memory(pointer.load(lanes, mask), dtype, self.target), value
+                store.function, dtype, elements.from_memory(pointer.load(lanes, mask), dtype, self.target), value
             )
         pointer.store(elements.to_memory(value, dtype, self.target), mask)
 

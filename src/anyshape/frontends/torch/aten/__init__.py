@@ -1,6 +1,16 @@
 """ATen operators in terms of ours, one family a file. One that is not here is decomposed by PyTorch, if it can be."""
 
-from anyshape.frontends.torch.aten import layers, losses, pointwise, products, recurrent, reductions, spatial, structure
+from anyshape.frontends.torch.aten import (
+    layers,
+    losses,
+    ordering,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    spatial,
+    structure,
+)
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation
 
 __all__ = [
@@ -8,6 +18,7 @@ __all__ = [
     "Translation",
     "layers",
     "losses",
+    "ordering",
     "pointwise",
     "products",
     "recurrent",

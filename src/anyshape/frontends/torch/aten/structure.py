@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.errors import ShapeError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.indexing import true_coordinates
-from anyshape.ops.rules import axis_of, broadcast, replaced, require_same_dtype
-from anyshape.shapes import floor_div, require
+from anyshape.ops.rules import broadcast, require_same_dtype
 from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
     arange cat chunk clone contiguous detach empty empty_like eye fill_ flatten flip full full_like index.Tensor
     index_add index_select linspace.default narrow.default new_empty new_full new_ones new_zeros
     nonzero.default one_hot ones ones_like
-    permute repeat reshape roll scatter.src scatter.value scatter_add select slice split.Tensor split_with_sizes squeeze
+    pad permute repeat reshape roll scatter.src scatter.value scatter_add select slice split_with_sizes squeeze
     stack t take_along_dim transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like
 """)
 
@@ -26,6 +24,7 @@ TRANSLATIONS.update(
         "where.default": true_coordinates,
         "_unsafe_view": ours("reshape"),
         "lift_fresh": ours("clone"),  # What torch.tensor() makes may be written to.
+        "split.Tensor": ours("split.size"),
         "split.sizes": ours("split_with_sizes"),
         "diagonal": diagonal,
         "detach_": lambda x: x,  # torch.tensor() ends with it.
@@ -56,31 +55,3 @@ def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     require_same_dtype("index_put", x, values)
     return x.index_put(indices, values, accumulate)
-
-
-@translates("pad")
-def _pad(x: Tensor, pad: list[Any], mode: str = "constant", value: float | None = None) -> Tensor:
-    if mode == "constant":
-        return x.pad(pad, value=0 if value is None else value)
-    name = {"reflect": "reflection_pad", "replicate": "replication_pad", "circular": "circular_pad"}.get(mode)
-    require(name is not None, "there is no padding mode {!r}", mode)
-    require(not value, "the padding mode {!r} takes no value", mode)
-    return ours(str(name))(x, pad)
-
-
-@translates("tensor_split.sections")
-def _equal_sections(x: Tensor, sections: Any, dim: int = 0) -> list[Tensor]:
-    count = int(sections)
-    require(count > 0 and x.ndim > 0, "cannot split shape {} into {} sections", x.sizes, count)
-    size = x.sizes[axis_of(dim, x.ndim)]
-    return x.split_with_sizes([floor_div(size + count - 1 - piece, count) for piece in range(count)], dim)
-
-
-@translates("repeat_interleave.self_int")
-def _repeat_each(x: Tensor, repeats: Any, dim: int | None = None, output_size: Any = None) -> Tensor:
-    x, axis = (x.flatten(), 0) if dim is None else (x, axis_of(dim, x.ndim))
-    spaced = x.unsqueeze(axis + 1)
-    repeated = spaced.repeat(replaced([1] * spaced.ndim, axis + 1, repeats)).flatten(axis, axis + 1)
-    if output_size is not None and output_size != repeated.shape[axis]:
-        raise ShapeError(f"output_size is {output_size}, but must be {repeated.shape[axis]}")
-    return repeated
