@@ -1,6 +1,9 @@
 """Comparisons that the tests share. The oracle is always eager PyTorch or NumPy."""
 
+import copy
+
 import numpy as np
+import pytest
 import torch
 
 import anyshape
@@ -39,7 +42,7 @@ def assert_close(actual, expected):
         else:
             np.testing.assert_array_equal(got, wanted)
     else:
-        assert type(actual) is type(expected) and actual == expected
+        assert type(actual) is type(expected) and (actual == expected or repr(actual) == repr(expected) == "nan")
 
 
 def assert_matches_eager(function, calls, programs=1):
@@ -49,4 +52,23 @@ def assert_matches_eager(function, calls, programs=1):
         for args in calls:
             assert_close(fast(*args), function(*args))
     assert (len(fast.programs), fast.eager_calls) == (programs, 0), fast.programs
+    return fast
+
+
+def assert_follows_eager(function, calls, programs=1, **options):
+    """As `assert_matches_eager`, but it must also raise where eager does, and leave the arguments as eager does."""
+    fast = anyshape.compile(function, **options)
+    with torch.no_grad():
+        for args in calls:
+            theirs, ours = copy.deepcopy(args), copy.deepcopy(args)
+            try:
+                expected = function(*theirs)
+            except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
+                with pytest.raises(next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")):
+                    fast(*ours)
+                continue
+            assert_close(fast(*ours), expected)
+            assert_close(ours, theirs)
+    assert len(fast.programs) <= programs, fast.programs
+    assert (fast.fallbacks, fast.eager_calls) == ([], 0)
     return fast
