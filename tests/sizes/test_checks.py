@@ -123,7 +123,7 @@ def test_tensors_and_floats_can_be_checked():
 
 def test_on_plain_values_it_simply_tests():
     assert anyshape.check(3 > 2) is None
-    with pytest.raises(anyshape.ShapeError, match="too {small}"):
+    with pytest.raises(anyshape.ShapeError, match=r"too \{small\}"):
         anyshape.check(1 > 2, "too {small}")
     with pytest.raises(TypeError, match="must be a bool"):
         anyshape.check(torch.ones(2) > 0)

@@ -36,7 +36,8 @@ ON_FLOATS = {
     ),
     "attention": lambda x, f: F.scaled_dot_product_attention(x[None], x[None], x[None], scale=f),
     "dropout": lambda x, f: F.dropout(x, f / 4, training=False) + 1,
-    "losses": lambda x, f: (F.huber_loss(x, -x, delta=f + 1), F.cross_entropy(x, x.argmax(1), label_smoothing=f / 4)),
+    "smoothing": lambda x, f: F.cross_entropy(x, x.argmax(1), label_smoothing=(f + 1) / 4),
+    "a loss": lambda x, f: F.huber_loss(x, -x, delta=f + 1),
     "others": lambda x, f: (torch.isclose(x, -x, atol=f), (x / 0).nan_to_num(f, f, -f), F.pad(x, (1, 1), value=f)),
     "factories": lambda x, f: (
         torch.full((2,), f),

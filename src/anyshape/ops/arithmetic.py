@@ -271,7 +271,7 @@ def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | No
         return x.clone()
     largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
     capped = where(x == math.inf, largest if high is None else high, x)
-    return where(isnan(x), nan or 0, where(x == -math.inf, -largest if low is None else low, capped))
+    return where(isnan(x), 0 if nan is None else nan, where(x == -math.inf, -largest if low is None else low, capped))
 
 
 @composite(

@@ -77,9 +77,11 @@ def _broadcast_size(left: Size, right: Size, *shapes: Sizes) -> Size:
         *shapes, left, right,
     )  # fmt: skip
     # Equality first: a first call with one token must not fix either size at 1.
-    if assume(eq(left, right)) or assume(eq(right, 1)):
-        return simplify(left)
-    if assume(eq(left, 1)) or known(ne(right, 1)):
+    if can_guard(eq(left, right)):
+        if assume(eq(left, right)) or assume(eq(right, 1)):
+            return simplify(left)
+        assume(eq(left, 1))
+    if known(eq(left, 1)) or known(ne(right, 1)):
         return right
     # Only the data can tell which is 1. Kernels clamp the index of an operand whose size is spelled differently.
     return left if known(ne(left, 1)) else maximum(left, right) * minimum(minimum(left, right), 1)
@@ -90,7 +92,7 @@ def require_broadcasts_to(sizes: Sizes, target: Sizes, what: str) -> None:
     require(len(sizes) <= len(target), message, sizes, target)
     for size, wanted in zip(reversed(sizes), reversed(target), strict=False):
         require(any_of(eq(size, wanted), eq(size, 1)), message, sizes, target)
-        if not known(eq(size, 1)) and not assume(eq(size, wanted)):
+        if can_guard(eq(size, wanted)) and not known(eq(size, 1)) and not assume(eq(size, wanted)):
             assume(eq(size, 1))
 
 
