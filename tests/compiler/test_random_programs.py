@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import anyshape
+from anyshape.schedule import choices
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tensor.mT is deprecated")
 
 SHAPES = [(2, 3, 4), (1, 1, 1), (3, 19, 33), (5, 1, 17), (2, 0, 3), (0, 2, 5), (7, 40, 70)]
 LARGEST = 200_000
+HINTS = (None, 0, 1, 2, 3, 100, 10**12)
 
 # Each is the source of an expression in x and y. d and e are axes, and k is a small number.
 EXACT = """
@@ -102,8 +104,20 @@ def make_program(seed):
     return source, namespace["program"], calls
 
 
-def check(seed):
+def give_random_hints(seed, calls):
+    choose = random.Random(seed)
+    a, b, c = (choose.choice(HINTS) for _ in range(3))
+    for call in calls:
+        for x, hints in zip(call, ((a, b, c), (b, c), (a, b)), strict=True):
+            for axis, hint in enumerate(hints):
+                if hint is not None:
+                    anyshape.mark_dynamic(x, axis, hint_override=hint)
+
+
+def check(seed, with_hints=False):
     source, program, calls = make_program(seed)
+    if with_hints:
+        give_random_hints(seed, calls)
     fast = anyshape.compile(program)
     for call in calls:
         context = f"at shape {list(call[0].shape)}:\n{source}"
@@ -127,3 +141,13 @@ def test_a_random_program_equals_eager(seed):
 @pytest.mark.parametrize("seed", range(60, 1500))
 def test_many_more_random_programs_equal_eager(seed):
     check(seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2000, 2024), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2024, 2500))]
+)
+def test_a_random_program_equals_eager_whatever_the_hints(seed, monkeypatch):
+    if seed % 3:  # So that these small shapes are split into many parts.
+        for name, value in {"_PART": 5, "_LEAST_PART_OF_COLUMNS": 2, "_LONG_COLUMN": 2, "_SHALLOW_PRODUCT": 2}.items():
+            monkeypatch.setattr(choices, name, value)
+    check(seed, with_hints=True)

@@ -32,7 +32,10 @@ def plan(trace):
 
 
 def kinds(planned):
-    return [type(launch.kernel).__name__.removesuffix("Kernel") for launch in planned.launches]
+    """Of the kernels that run at ordinary sizes."""
+    sizes = dict.fromkeys(planned.symbols, 32)
+    kernels = [launch.kernel for launch in planned.launches if evaluate(getattr(launch.kernel, "runs", 1), sizes)]
+    return [type(kernel).__name__.removesuffix("Kernel") for kernel in kernels]
 
 
 def arena_bytes(planned, *sizes):
@@ -66,7 +69,7 @@ def encoder_layer(x):
 def test_a_chain_is_one_kernel_with_nothing_in_the_arena(plan, function, expected):
     planned = plan(function, sample(2, 3, 32))
     assert kinds(planned) == expected
-    assert planned.memory.slot_bytes == []
+    assert arena_bytes(planned, 100, 1000, 32) == 0
 
 
 def test_an_encoder_layer_is_four_kernels_with_no_copy_between_them(plan):

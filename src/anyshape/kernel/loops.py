@@ -36,6 +36,9 @@ class RowKernel:
     row: Symbol
     nests: tuple[Nest, ...]
     local_sizes: tuple[tuple[Buffer, Size], ...] = ()
+    runs: Size = 1  # Or 0, at sizes for which other kernels do the same work.
+    shares_rows: bool = False  # There is one nest, of one loop, and threads may take parts of that too.
+    rows_in_lanes: bool = False  # Neighbouring rows run side by side, and the loops within a row run in order.
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,11 @@ class Rewriter:
         self,
         indices: Mapping[Symbol, Size] | None = None,
         relocate: Callable[[Buffer, Size], tuple[Buffer, Size]] = lambda buffer, offset: (buffer, offset),
+        scalars: Mapping[Scalar, Scalar] | None = None,
     ) -> None:
         self._indices = indices or {}
         self._relocate = relocate
-        self._done: dict[Scalar, Scalar] = {}
+        self._done: dict[Scalar, Scalar] = dict(scalars or {})
 
     def __call__(self, item: T) -> T:
         return self._visit(item)

@@ -9,10 +9,12 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.kernel import Buffer
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import Convert
+from anyshape.schedule.choices import Choices
 from anyshape.schedule.fusion import fuse
 from anyshape.schedule.lowering import Launch, Lowering
 from anyshape.schedule.memory import MemoryPlan, plan_memory
 from anyshape.schedule.rows import form_kernels
+from anyshape.schedule.stages import Temporaries
 from anyshape.shapes import Symbol, product, symbols_of
 from anyshape.tensor import Sizes
 
@@ -42,13 +44,14 @@ def schedule(graph: Graph) -> Schedule:
     steps = list(lowering.steps())
     placements = lowering.placements
     outputs = {placements[value].buffer: value.sizes for value in graph.outputs}
-    launches = form_kernels(steps, set(outputs))
     external = {placements[value].buffer for value in (*graph.inputs, *graph.weights, *graph.outputs)}
-    temporaries = {
+    bytes_of = {
         placement.buffer: product(placement.stored_sizes) * placement.buffer.dtype.itemsize
         for placement in placements.values()
         if placement.buffer not in external
     }
+    temporaries = Temporaries(bytes_of, 1 + max((place.buffer.number for place in placements.values()), default=0))
+    launches = form_kernels(steps, set(outputs), Choices(graph.hints), temporaries)
     return Schedule(
         graph.symbols,
         graph.inner_symbols,
@@ -56,7 +59,7 @@ def schedule(graph: Graph) -> Schedule:
         [placements[value].buffer for value in graph.weights],
         outputs,
         launches,
-        plan_memory([launch.kernel for launch in launches], temporaries, graph.symbols),
+        plan_memory([launch.kernel for launch in launches], temporaries.bytes_of, graph.symbols),
     )
 
 

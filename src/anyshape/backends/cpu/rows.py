@@ -1,4 +1,4 @@
-"""Pointwise and reduction kernels: one task a row."""
+"""Pointwise and reduction kernels: a task is a row, a piece of one, or a vector of rows."""
 
 from __future__ import annotations
 
@@ -8,31 +8,73 @@ from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Pointer, Value
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Nest, RowKernel, scalars_of
+from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Apply, Reduce, walk
-from anyshape.shapes import Size, extent_of, floor_div, product, substitute, total
+from anyshape.shapes import Size, ceil_div, extent_of, floor_div, product, substitute, total
 
 _COSTLY = dict.fromkeys(("exp", "log", "tanh", "erf", "div", "sqrt"), 16) | dict.fromkeys(
     ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 200
 )
+_PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
 
 
 class RowTasks(Tasks):
     def __init__(self, kernel: RowKernel, target: Target) -> None:
         super().__init__()
         self._kernel = kernel
-        self._locals = {buffer: self.reserve(size, buffer.dtype) for buffer, size in kernel.local_sizes}
-        self.count = extent_of(kernel.row)
+        self._together = together = target.lanes if kernel.rows_in_lanes else 1
+        self._locals = {
+            buffer: self.reserve(kernel.runs * size * together, buffer.dtype) for buffer, size in kernel.local_sizes
+        }
+        rows = extent_of(kernel.row)
+        self._pieces = ceil_div(extent_of(kernel.nests[0].loops[0]), _PIECE) if kernel.shares_rows else 1
+        self.count = kernel.runs * ceil_div(rows, together) * self._pieces
         first_row = substitute(total(map(_operations, kernel.nests)), {kernel.row: 0})
-        self.work = self.count * (floor_div(first_row, target.lanes) + 8)
+        self.work = rows * (floor_div(first_row, target.lanes) + 8)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
-        emitter.buffers |= {buffer: place.within(scratch, emitter) for buffer, place in self._locals.items()}
-        # Nothing is hoisted out of the row loop: one nest may read what another wrote for the same row.
-        with emitter.loop(self._kernel.row, first, end, ()):
-            for nest in self._kernel.nests:
-                with emitter.scope():
-                    emitter.nest(nest.loops, partial(emitter.store, nest.store), [nest.store])
+        places = {buffer: place.within(scratch, emitter) for buffer, place in self._locals.items()}
+        if self._kernel.shares_rows:
+            self._emit_pieces(emitter, first, end)
+        elif self._kernel.rows_in_lanes:
+            self._emit_side_by_side(emitter, first, end, places)
+        else:
+            emitter.buffers |= places
+            # Nothing is hoisted out of the row loop: one nest may read what another wrote for the same row.
+            with emitter.loop(self._kernel.row, first, end, ()):
+                _emit_nests(emitter, self._kernel.nests)
+
+    def _emit_pieces(self, emitter: Emitter, first: Value, end: Value) -> None:
+        """A run of tasks may start and end in mid-row."""
+        (nest,), row, pieces = self._kernel.nests, self._kernel.row, emitter.size(self._pieces)
+        (loop,), store = nest.loops, partial(emitter.store, nest.store)
+        length, is_whole = emitter.size(extent_of(loop)), emitter.is_whole(extent_of(loop))
+        with emitter.loop(row, first // pieces, (end - 1) // pieces + 1, ()) as position:
+            start, stop = ((task - position * pieces) * _PIECE for task in (first, end))
+            emitter.vector_loop(loop, start.at_least(0), stop.at_most(length), store, [nest.store], is_whole)
+
+    def _emit_side_by_side(self, emitter: Emitter, first: Value, end: Value, places: dict[Buffer, Pointer]) -> None:
+        """A local buffer holds a vector for each element of a row."""
+        row, lanes = self._kernel.row, self._together
+        interleave = Rewriter(relocate=lambda buffer, at: (buffer, at * lanes + row if buffer.is_local else at))
+        nests = interleave(self._kernel.nests)
+
+        def step() -> None:
+            assert emitter.lanes is not None
+            back = first.like(0) - emitter.lanes.first
+            emitter.buffers |= {buffer: place + back for buffer, place in places.items()}
+            _emit_nests(emitter, nests)
+
+        stop = (end * lanes).at_most(emitter.size(extent_of(row)))
+        emitter.vector_loop(row, first * lanes, stop, step, (), emitter.is_whole(extent_of(row)))
+
+
+def _emit_nests(emitter: Emitter, nests: tuple[Nest, ...]) -> None:
+    for nest in nests:
+        with emitter.scope():
+            emitter.nest(nest.loops, partial(emitter.store, nest.store), [nest.store])
 
 
 def _operations(nest: Nest) -> Size:

@@ -1,0 +1,86 @@
+"""Reshaping the loops of one nest."""
+
+from __future__ import annotations
+
+from anyshape.kernel import Scalar, build, unflatten
+from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
+from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.scalar import Apply, Reduce, size_of
+from anyshape.shapes import Size, Symbol, extent_of, loop_index, product, stride_of
+
+
+def count_of(loops: tuple[Symbol, ...]) -> Size:
+    return product(map(extent_of, loops))
+
+
+def reductions_of(nest: Nest) -> list[Reduce]:
+    """Those that run once for every element that is stored."""
+    found: dict[Scalar, None] = {}
+    pending = [nest.store.value]
+    while pending:
+        if (scalar := pending.pop()) not in found:
+            found[scalar] = None
+            pending += scalar.operands if isinstance(scalar, Apply) else ()
+    return [scalar for scalar in found if isinstance(scalar, Reduce)]
+
+
+def reduces_along_memory(nest: Nest) -> bool:
+    """Otherwise it is better to run the reductions of neighbouring elements side by side."""
+    reductions = [scalar for scalar in scalars_of(nest) if isinstance(scalar, Reduce)]
+    if not reductions or not nest.loops:
+        return bool(reductions)
+    offsets = [(reduction.indices[-1], load.offset) for reduction in reductions for load in loads_of(reduction)]
+    along = sum(stride_of(offset, index) == 1 for index, offset in offsets)
+    across = sum(stride_of(offset, nest.loops[-1]) == 1 for _, offset in offsets)
+    return along >= across
+
+
+def with_flat_reductions(nest: Nest) -> Nest:
+    """A reduction over several axes that are adjacent in memory becomes one long loop."""
+    flat: dict[Scalar, Scalar] = {}
+    for reduction in reductions_of(nest):
+        indices, merged = merge_innermost(reduction, reduction.indices, "run")
+        if merged:
+            flat[reduction] = build.reduce(reduction.function, indices, Rewriter(merged)(reduction.operands[0]))
+    return Nest(nest.loops, Rewriter(scalars=flat)(nest.store), nest.overwrites) if flat else nest
+
+
+def alone(nest: Nest) -> RowKernel:
+    split = len(nest.loops) - _mergeable(nest.store, nest.loops)
+    row = loop_index("row", count_of(nest.loops[:split]))
+    return RowKernel(row, (by_row(nest, row, split),), shares_rows=bool(nest.loops))
+
+
+def by_row(nest: Nest, row: Symbol, split: int) -> Nest:
+    """The first `split` loops become `row`; the rest are merged where they can be."""
+    outer, (inner, merged) = nest.loops[:split], merge_innermost(nest.store, nest.loops[split:])
+    indices = dict(zip(outer, unflatten(row, [extent_of(loop) for loop in outer]), strict=True))
+    return Nest(inner, Rewriter(indices | merged)(nest.store))
+
+
+def merge_innermost(
+    body: Store | Scalar, loops: tuple[Symbol, ...], name: str = "flat"
+) -> tuple[tuple[Symbol, ...], dict[Symbol, Size]]:
+    """Fewer loops with a longer last one, and the old indices in terms of them."""
+    count = _mergeable(body, loops)
+    if count < 2:
+        return loops, {}
+    merged = loop_index(name, count_of(loops[-count:]))
+    return (*loops[:-count], merged), {**dict.fromkeys(loops[-count:], 0), loops[-1]: merged}
+
+
+def indices_in(body: Store | Scalar) -> list[Size]:
+    """Every offset, and every index that is used as a value."""
+    sizes = [size for size in map(size_of, scalars_of(body)) if size is not None]
+    return [body.offset, *sizes] if isinstance(body, Store) else sizes
+
+
+def _mergeable(body: Store | Scalar, loops: tuple[Symbol, ...]) -> int:
+    """How many of the last loops walk every buffer as one loop would."""
+    sizes = indices_in(body) if len(loops) > 1 else []
+    for count, (outer, inner) in enumerate(zip(loops[-2::-1], loops[::-1], strict=False), start=1):
+        for size in sizes:
+            step = stride_of(size, inner)
+            if step is None or stride_of(size, outer) != step * extent_of(inner):
+                return count
+    return len(loops)
