@@ -192,6 +192,8 @@ class Binder:
                 return value
             if (name := name_of_code(argument.type.base, value)) is None:
                 raise SchemaError(f"{self.schema.full_name}: the default of `{argument}` is not one that we support")
+            if name == "bfloat16":
+                import ml_dtypes  # noqa: F401  (teaches NumPy the name)
             return np.dtype(name) if argument.type.base == "ScalarType" else name
 
         return convert(decode(argument.default)) if argument.has_default else None

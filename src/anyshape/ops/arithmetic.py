@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
-
 from anyshape.dispatch import Operator
 from anyshape.errors import ArgumentError, DivisionByZeroError, DTypeError, UnsupportedError
 from anyshape.ops import pointwise
@@ -269,7 +267,7 @@ def isfinite(x: Tensor) -> Tensor:
 def nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if not x.dtype.is_floating_point:
         return x.clone()
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    largest = float(x.dtype.finfo.max)
     capped = where(x == math.inf, largest if high is None else high, x)
     return where(isnan(x), 0 if nan is None else nan, where(x == -math.inf, -largest if low is None else low, capped))
 

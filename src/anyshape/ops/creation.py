@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.errors import ArgumentError, DTypeError
@@ -85,7 +84,7 @@ def _can_hold(dtype: DType, value: Expr | SymFloat) -> Condition:
         return True
     if not dtype.is_floating_point:
         return all_of(compare_floats("le", bits_of(low), value.bits), compare_floats("le", value.bits, bits_of(high)))
-    is_large = compare_floats("lt", bits_of(float(ml_dtypes.finfo(dtype.numpy).max)), call("abs", value.bits))
+    is_large = compare_floats("lt", bits_of(float(dtype.finfo.max)), call("abs", value.bits))
     return any_of(negate(is_large), is_infinite(value.bits))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.errors import DTypeError
@@ -133,7 +132,7 @@ def layer_norm(x: Tensor, shape: Sizes, weight: Tensor | None, bias: Tensor | No
 @composite("anyshape::rms_norm(Tensor x, SymInt[1] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor")
 def rms_norm(x: Tensor, shape: Sizes, weight: Tensor | None, eps: float | None) -> Tensor:
     axes = _trailing_axes("rms_norm", x, shape, weight)
-    eps = float(ml_dtypes.finfo(x.dtype.arithmetic.numpy).eps) if eps is None else eps
+    eps = float(x.dtype.arithmetic.finfo.eps) if eps is None else eps
     return in_floats(x, lambda x: _affine(x * (mean_over(x * x, axes) + eps).rsqrt(), weight, None))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.errors import ArgumentError, DTypeError
@@ -47,7 +46,7 @@ def randn(size: Sizes, options: TensorOptions) -> Tensor:
 @with_options("anyshape::rand(SymInt[] size, *, OPTIONS) -> Tensor")
 def rand(size: Sizes, options: TensorOptions) -> Tensor:
     dtype = _floating("rand", options)
-    steps = 2 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)  # No finer, or rounding could give 1.
+    steps = 2 ** (dtype.finfo.nmant + 1)  # No finer, or rounding could give 1.
     return _drawn("rand", size, dtype, options, lambda shape: _generator.integers(steps, size=shape) / steps)
 
 

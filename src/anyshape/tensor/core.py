@@ -21,7 +21,7 @@ from anyshape.errors import (
 from anyshape.observation import current_observations
 from anyshape.shapes import SymInt, product, specialise, to_user
 from anyshape.tensor.dlpack import export_array
-from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, from_numpy_dtype
+from anyshape.tensor.dtype import DEFAULT_FLOAT, NUMPYS_OWN, DType, from_numpy_dtype
 from anyshape.tensor.lookup import named_operator
 from anyshape.tensor.methods import Methods
 from anyshape.tensor.modes import AUTOGRAD_KEYS, is_tracing, refuse_while_tracing
@@ -30,7 +30,6 @@ from anyshape.tensor.printing import tensor_repr
 from anyshape.tensor.tensor_type import Array, Sizes, TensorType
 
 _CPU_KEYS, _META_KEY = Key.CPU.bit, Key.Meta.bit
-_DTYPES = {dtype.numpy: dtype for dtype in DType}
 
 
 class Memory:
@@ -86,7 +85,7 @@ class Tensor(Methods):
             self.sizes: Sizes = ()
         elif isinstance(data, np.ndarray):
             self._keys = _CPU_KEYS
-            self.dtype = _DTYPES.get(data.dtype) or from_numpy_dtype(data.dtype)
+            self.dtype = NUMPYS_OWN.get(data.dtype) or from_numpy_dtype(data.dtype)
             self.sizes = data.shape
         else:
             raise ArgumentError(f"Tensor() wraps an array, not {type(data).__name__}", fix="use anyshape.tensor()")

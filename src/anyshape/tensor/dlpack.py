@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.errors import ArgumentError
-from anyshape.tensor.dtype import DType
+from anyshape.tensor.dtype import DType, is_bfloat16
 
 UNSIGNED, BFLOAT = 1, 4
 _TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
@@ -53,7 +53,7 @@ def import_array(source: Any) -> np.ndarray[Any, Any]:
 def export_array(array: np.ndarray[Any, Any], **options: Any) -> object:
     if any(step < 0 and size > 1 for step, size in zip(array.strides, array.shape, strict=True)):
         raise BufferError("a tensor with a negative stride cannot be exported: PyTorch would abort; use contiguous()")
-    if array.dtype != DType.bfloat16.numpy:
+    if not is_bfloat16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _type_code(capsule).value = BFLOAT

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from anyshape.errors import UnsupportedError
@@ -17,22 +16,21 @@ BOOLEAN, INTEGER, FLOATING = range(3)  # A higher category wins a promotion.
 
 
 class DType(Enum):
-    bool = (np.bool_, BOOLEAN, "bool")
-    uint8 = (np.uint8, INTEGER, "u8")
-    int8 = (np.int8, INTEGER, "i8")
-    int16 = (np.int16, INTEGER, "i16")
-    int32 = (np.int32, INTEGER, "i32")
-    int64 = (np.int64, INTEGER, "i64")
-    float16 = (np.float16, FLOATING, "f16")
-    bfloat16 = (ml_dtypes.bfloat16, FLOATING, "bf16")
-    float32 = (np.float32, FLOATING, "f32")
-    float64 = (np.float64, FLOATING, "f64")
+    bool = (1, BOOLEAN, "bool")
+    uint8 = (1, INTEGER, "u8")
+    int8 = (1, INTEGER, "i8")
+    int16 = (2, INTEGER, "i16")
+    int32 = (4, INTEGER, "i32")
+    int64 = (8, INTEGER, "i64")
+    float16 = (2, FLOATING, "f16")
+    bfloat16 = (2, FLOATING, "bf16")
+    float32 = (4, FLOATING, "f32")
+    float64 = (8, FLOATING, "f64")
 
-    def __init__(self, numpy: type, category: int, short: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(numpy)
+    def __init__(self, itemsize: int, category: int, short: str) -> None:
         self.category = category
         self.short = short
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = itemsize
         self.is_floating_point = category == FLOATING
         self.is_signed = short[0] != "u" and category != BOOLEAN
 
@@ -47,6 +45,14 @@ class DType(Enum):
     def __str__(self) -> str:
         return self.name
 
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(_ml_dtypes().bfloat16 if self is DType.bfloat16 else self.name)
+
+    @property
+    def finfo(self) -> Any:
+        return (_ml_dtypes() if self is DType.bfloat16 else np).finfo(self.numpy)
+
     @property
     def arithmetic(self) -> DType:
         """The type that arithmetic on this one is done in."""
@@ -60,14 +66,25 @@ class DType(Enum):
 
 
 DEFAULT_FLOAT = DType.float32
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+NUMPYS_OWN = {dtype.numpy: dtype for dtype in DType if dtype is not DType.bfloat16}
+
+
+def _ml_dtypes() -> Any:
+    """Only for those who use bfloat16: importing it can take seconds."""
+    import ml_dtypes
+
+    return ml_dtypes
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16" and dtype.type is DType.bfloat16.numpy.type
 
 
 def from_numpy_dtype(dtype: np.dtype[Any]) -> DType:
-    found = _BY_NUMPY.get(dtype) or _BY_NUMPY.get(dtype.newbyteorder("="))
-    if found is None:
+    found = NUMPYS_OWN.get(dtype) or NUMPYS_OWN.get(dtype.newbyteorder("="))
+    if found is None and not is_bfloat16(dtype):
         raise unsupported_dtype(dtype)
-    return found
+    return found or DType.bfloat16
 
 
 def unsupported_dtype(dtype: object) -> UnsupportedError:

@@ -11,6 +11,7 @@ import torch
 from anyshape.containers import map_leaves
 from anyshape.runtime.exchange import dense_array
 from anyshape.tensor import Array, DType, Tensor
+from anyshape.tensor.dtype import is_bfloat16
 
 
 def call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,7 +36,7 @@ def call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...
 
 def _tensor_of(array: Array) -> torch.Tensor:
     array = dense_array(array if array.flags.writeable else array.copy())
-    if array.dtype == DType.bfloat16.numpy:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
