@@ -73,7 +73,7 @@ def test_a_lone_list_of_sizes_may_be_spread(define):
         ((X, 1), {"n": 1, "k": 1}, "`n` was given twice"),
         ((X,), {"m": 1, "k": 1}, "`m` does not exist"),
         ((1.0,), {"k": 1}, "`x` must be Tensor, not float"),
-        ((torch.ones(1),), {"k": 1}, "`x` must be Tensor, not torch.Tensor"),
+        ((torch.float32,), {"k": 1}, "`x` must be Tensor, not torch.dtype"),
         ((X, True), {"k": 1}, "`n` must be int, not bool"),
         ((X, None), {"k": 1}, "`n` must be int, not None"),
         ((X, 1, [1, 2.0]), {"k": 1}, "`d` must be int[], not list of int, float"),

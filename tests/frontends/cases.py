@@ -27,7 +27,7 @@ def function_of(cases, names, namespace):
     return scope["cases"]
 
 
-def assert_cases_match(cases, make_inputs, namespace, sizes, programs=1):
+def assert_cases_match(cases, make_inputs, namespace, sizes, programs=1, native=True):
     function = function_of(cases, make_inputs(*sizes[0]), namespace)
     fast = anyshape.compile(function)
     for size in sizes:
@@ -41,6 +41,7 @@ def assert_cases_match(cases, make_inputs, namespace, sizes, programs=1):
                 error.add_note(f"in `{case}` at the sizes {size}")
                 raise
     assert fast.eager_calls == 0
+    assert not (native and fast.fallbacks), fast.fallbacks
     assert programs is None or len(fast.programs) == programs
 
 

@@ -16,7 +16,7 @@ from anyshape.dispatch.parts import Type
 from anyshape.dispatch.table import Table
 
 _TEMPLATE = """
-def make(binder, table, run):
+def make(binder, table, run, mismatched):
     complete, kernels, local = binder.complete, table.kernels, local_keys.get
     [{converters}], [{ready}], [{defaults}] = binder.converters, binder.ready_types, binder.defaults
 
@@ -30,7 +30,7 @@ def make(binder, table, run):
         try:
             {convert}
         except Mismatch:
-            raise binder.mismatch([{values}]) from None
+            return mismatched([{values}])
         keys &= allowed & table.handled
         kernel = kernels[keys.bit_length()]
         if kernel is None:
@@ -41,10 +41,15 @@ def make(binder, table, run):
 """
 
 
-def fast_call(binder: Binder, table: Table, run: Callable[[int, list[Any]], Any]) -> Callable[..., Any]:
-    """`run(keys, arguments)` takes over where the selected entry is not a plain kernel."""
+def fast_call(
+    binder: Binder, table: Table, run: Callable[[int, list[Any]], Any], mismatched: Callable[[list[Any]], Any]
+) -> Callable[..., Any]:
+    """`run(keys, arguments)` takes over where the selected entry is not a plain kernel.
+
+    `mismatched(arguments)` does where one of them is not of the schema's type.
+    """
     key_readers = tuple(_key_reader(argument.type, binder.numbers_as_tensors) for argument in binder.schema.arguments)
-    return _maker(key_readers, binder.usual_count)(binder, table, run)
+    return _maker(key_readers, binder.usual_count)(binder, table, run, mismatched)
 
 
 def _key_reader(kind: Type, numbers_as_tensors: bool) -> str:

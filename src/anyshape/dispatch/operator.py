@@ -16,6 +16,8 @@ from anyshape.dispatch.table import Handle, Kernel, Table
 from anyshape.errors import ArgumentError, SchemaError
 
 _operators: dict[str, Operator] = {}
+# Each calls a user's operator on another library's tensors, or gives NotImplemented if the arguments hold none.
+foreign_callers: list[Callable[[Operator, list[Any]], Any]] = []
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
 _BELOW = [key.below for key in Key]
 _TRACER = Key.Tracer.bit
@@ -37,7 +39,7 @@ class Operator:
         self._may_be_traced = False  # Until it is, a new kernel makes nothing stale.
         self._derivative: Kernel | None = None
         # The same as calling the operator, for a caller that counts nanoseconds.
-        self.call: Callable[..., Any] = fast_call(self._binder, self._table, self._run)
+        self.call: Callable[..., Any] = fast_call(self._binder, self._table, self._run, self._mismatched)
         self.__call__ = self.call  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
@@ -131,6 +133,12 @@ class Operator:
         """Free the name for another definition. Code that holds this operator can still call it."""
         if _operators.get(self.schema.full_name) is self:
             del _operators[self.schema.full_name]
+
+    def _mismatched(self, arguments: list[Any]) -> Any:
+        for call in foreign_callers if not self.schema.name.startswith(("anyshape::", "prim::")) else ():
+            if (returned := call(self, arguments)) is not NotImplemented:
+                return returned
+        raise self._binder.mismatch(arguments) from None
 
     def _note_change(self) -> None:
         if self._may_be_traced:

@@ -87,7 +87,7 @@ def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Ten
     return [tracer.tensor_of(result) for result in end.results]
 
 
-def _call_opaque(tracer: Tracer, primitive: Opaque, arguments: list[Any]) -> Any:
+def call_opaque(tracer: Tracer, primitive: Opaque, arguments: list[Any]) -> Any:
     args, call, checkpoint = tracer.values(arguments), tracer.call, None
     if primitive.has_shape_rule:
         returned, written = primitive.results_without_data(arguments)
@@ -137,7 +137,7 @@ def _trace(operator: Operator, keys: int, arguments: list[Any]) -> Any:
     if operator in PRIMITIVES:
         return tracer.record(PRIMITIVES[operator], arguments)
     if operator.has_kernel(Key.CPU) and not any(map(operator.has_kernel, _COMPOSITES)):
-        return _call_opaque(tracer, Opaque(operator), arguments)
+        return call_opaque(tracer, Opaque(operator), arguments)
     # The empty key set selects the composite kernel, which fuses, over a CPU kernel beside it.
     return operator.redispatch(0 if operator.has_kernel(Key.CPU) else keys, Key.Tracer, arguments)
 

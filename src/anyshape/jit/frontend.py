@@ -54,6 +54,10 @@ class Frontend(Exchange):
         """The tensor behind one of this front end's proxies."""
         return None
 
+    def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
+        """What turns a program's output into the tensor that the proxy stood for, where the two differ."""
+        return None
+
     def dress(self, traced: Tensor, needs_grad: bool) -> Any:
         """A proxy for a tensor that the trace has computed."""
         return traced

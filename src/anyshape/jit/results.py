@@ -87,6 +87,8 @@ class RecipeWriter:
                     self.outputs.append(Output(frontend, frontend.needs_grad(value), tensor.dtype))
                     self.tensors.append(tensor)
                     self._proxies.append(value)
+                if present := frontend.presenter(value):
+                    return lambda call: present(call.outputs[output])
                 return lambda call: call.outputs[output]
         if isinstance(value, Symbolic):
             self.sizes += sizes_in(value.expression)

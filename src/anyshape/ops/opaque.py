@@ -16,6 +16,7 @@ class Opaque(Primitive):
     """Its node is pure: after the results come the new values of the arguments that it writes to."""
 
     pattern = Pattern.OPAQUE
+    is_fallback = False  # Whether it is another library's operator, which that library runs because we lack it.
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator

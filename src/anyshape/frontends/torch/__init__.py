@@ -17,7 +17,7 @@ from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
 from anyshape.frontends.torch.modes import intercepting
 from anyshape.frontends.torch.observing import Observer
-from anyshape.frontends.torch.proxy import Proxy, Translator, readable_dtype
+from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.frontends.torch.stand_in import stand_in_for
 from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
@@ -107,10 +107,15 @@ class TorchFrontend(Frontend):
         return intercepting(tracer)
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
-        return Proxy(traced, example.requires_grad)
+        proxy = Proxy(traced, example.requires_grad)
+        proxy.is_argument = True
+        return proxy
 
     def traced_tensor(self, value: object) -> Tensor | None:
         return value.traced if isinstance(value, Proxy) else None
+
+    def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
+        return torch.view_as_complex if isinstance(proxy, ComplexProxy) else None
 
     def dress(self, traced: Tensor, needs_grad: bool) -> Proxy:
         return Proxy(traced, needs_grad)

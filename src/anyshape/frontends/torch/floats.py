@@ -29,13 +29,23 @@ def without_mode_test(function: FunctionType) -> Callable[..., Any] | None:
     return copy
 
 
+def _overloads_behind(function: Callable[..., Any]) -> list[Any]:
+    if isinstance(function, torch._ops.OpOverload):
+        return [function]
+    name = getattr(function, "__name__", "__")
+    packet: Any = function
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
+    return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
+
+
 def as_operator_call(
-    name: str, args: Sequence[Any], kwargs: dict[str, Any]
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Any], dict[str, Any]] | None:
-    """The ATen overload that a binding would call, and its arguments. None if no float would be fixed."""
-    packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
-    for overload in packet.overloads() if packet else ():
-        parameters = (operator := getattr(packet, overload))._schema.arguments
+    """The overload that a binding would call, and its arguments. None if no float would be fixed."""
+    for operator in _overloads_behind(function):
+        parameters = operator._schema.arguments
         given = dict(zip((parameter.name for parameter in parameters if not parameter.kwarg_only), args, strict=False))
         names = {parameter.name for parameter in parameters}
         if len(given) < len(args) or not names.issuperset(kwargs) or not given.keys().isdisjoint(kwargs):

@@ -20,12 +20,12 @@ def call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...
     def to_torch(value: Any) -> Any:
         if isinstance(value, np.ndarray | Tensor | torch.Tensor):
             kinds.append(type(value))
-        return _tensor_of(np.asarray(value)) if isinstance(value, np.ndarray | Tensor) else value
+        return tensor_of(np.asarray(value)) if isinstance(value, np.ndarray | Tensor) else value
 
     def from_torch(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return Tensor(_array_of(value)) if issubclass(kinds[0], Tensor) else _array_of(value)
+        return Tensor(array_of(value)) if issubclass(kinds[0], Tensor) else array_of(value)
 
     args, kwargs = map_leaves((args, kwargs), to_torch)
     if any(issubclass(kind, torch.Tensor) for kind in kinds):
@@ -34,14 +34,14 @@ def call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...
         return map_leaves(function(*args, **kwargs), from_torch)
 
 
-def _tensor_of(array: Array) -> torch.Tensor:
+def tensor_of(array: Array) -> torch.Tensor:
     array = dense_array(array if array.flags.writeable else array.copy())
     if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def _array_of(tensor: torch.Tensor) -> Array:
+def array_of(tensor: torch.Tensor) -> Array:
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy().view(DType.bfloat16.numpy)
     return tensor.detach().numpy()

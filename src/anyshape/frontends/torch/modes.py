@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -12,22 +13,30 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anyshape.dispatch.binding import BindingError
-from anyshape.errors import GradientError, UnsupportedError
+from anyshape.errors import DataDependentError, GradientError, UnsupportedError
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
+from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
+from anyshape.frontends.torch.aten.table import DECOMPOSE_SAFELY, NotTranslated
+from anyshape.frontends.torch.fallback import FallbackCall, leaves_of, why_not
 from anyshape.frontends.torch.floats import as_operator_call, holds_float, without_mode_test
+from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.literals import literal_tensor
-from anyshape.frontends.torch.proxy import Proxy, Translator, our_dtype
+from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
 from anyshape.frontends.torch.windowed import symbolic_translation
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import Storage
+from anyshape.jit.layouts import CannotShare
 from anyshape.shapes.numbers import number_classes
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.core import needs_data
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST = torch._C.DispatchKey.AutocastCPU
+_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
+_excluding = torch._C._SetExcludeDispatchKeyGuard
+_RESHAPE_IN_PLACE = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")}
 _DETACH_IN_PLACE = torch.ops.aten.detach_.default
 _IN_PLACE_SPELLINGS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
@@ -39,7 +48,6 @@ class _MissingOperator(UnsupportedError):
             because=[detail] if detail else [],
             fix="move this step out of the compiled function, or write it with other operators",
         )
-        self.operator = operator
 
 
 def _translation_of(operator: Any) -> Translation | None:
@@ -74,28 +82,92 @@ class Operators(TorchDispatchMode):
         self._tracer = tracer
         self._call_records_grad = torch.is_grad_enabled()
         self.autocasts = False  # PyTorch hides autocast from us, so the function mode notes it on the way in.
+        self.failed_fallback: str | None = None
+        self._in_composite = False
+        self._written: list[Storage] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             args[0].needs_grad = False
             return args[0]
-        translation = _translation_of(operator)
+        try:
+            return self._natively(operator, args, kwargs)
+        except _MissingOperator:
+            if self._in_composite:
+                raise
+        return self._fall_back(operator, args, kwargs)
+
+    def _natively(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_complex = operator._schema.name in MAKE_COMPLEX or _holds_complex(args) or _holds_complex(kwargs.values())
+        translation = _complex_translation_of(operator) if is_complex else _translation_of(operator)
         if translation is None:
-            return self._decompose(operator, args, kwargs)
+            if is_complex:
+                raise _MissingOperator(operator)
+            pure = pure_form(operator)
+            return self._through(pure, operator, args, kwargs) if pure else self._decompose(operator, args, kwargs)
         if self.autocasts and translation in HIDDEN_FROM_AUTOCAST:
             raise _MissingOperator(operator, "not under autocast")
         args = [argument for argument in args if not isinstance(argument, torch.memory_format)]
         try:
             keeps_grad = not operator.name().startswith(_WITHOUT_GRAD)
-            return self.run(translation, args, kwargs, keeps_grad, writes=operator._schema.is_mutable)
-        except BindingError as error:
-            raise _MissingOperator(operator, f"in this form: {error.cause}") from None
+            return self.run(translation, args, kwargs, keeps_grad, operator._schema.is_mutable, is_complex)
+        except (BindingError, NotTranslated):
+            raise _MissingOperator(operator) from None
+
+    def _through(self, pure: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An in-place or `out=` form, as the pure operator and then a write."""
+        names = out_names(operator)
+        targets = [kwargs[name] for name in names] or [args[0]]
+        if torch.Tag.inplace_view in operator.tags:
+            if operator._schema.name not in _RESHAPE_IN_PLACE or not can_rebind(args[0]):
+                raise _MissingOperator(operator)
+            args[0].rebind(self._natively(pure, args, kwargs).traced)
+            return args[0]
+        if not all(isinstance(target, torch.Tensor) for target in targets):
+            raise _MissingOperator(operator)
+        options = {name: value for name, value in kwargs.items() if name not in names}
+        if names and any(parameter.name == "layout" for parameter in pure._schema.arguments):
+            options["dtype"] = targets[0].dtype
+        with self._inside_composite():
+            results = leaves_of(self._natively(pure, args, options))
+        # With an `out` of another dtype, some operators compute in that one and others refuse.
+        if names and [result.dtype for result in results] != [target.dtype for target in targets]:
+            raise _MissingOperator(operator)
+        for target, result in zip(targets, results, strict=True):
+            self._write(target, result, is_out=bool(names))
+        return tuple(targets) if targets[1:] else targets[0]
+
+    def _write(self, target: torch.Tensor, result: torch.Tensor, is_out: bool) -> None:
+        ours, new = map(Translator(self._tracer, takes_pairs=True).traced, (target, result))
+        if not (is_out and resized_for(target, ours, new)):
+            self.run(lambda *_: ours._update(new), (target, result), {}, writes=True, takes_pairs=True)
+
+    def _fall_back(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if obstacle := why_not(operator, args, kwargs):
+            raise _MissingOperator(operator, obstacle)
+        call = FallbackCall(self._tracer, operator, args, kwargs)
+        needs_grad = (call.translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
+        try:
+            returned, written = call.record(torch.get_autocast_dtype("cpu") if self.autocasts else None, needs_grad)
+        except Exception:
+            self.failed_fallback = operator.name()
+            raise
+        for target, value in zip(call.targets, written, strict=True):
+            kind = ComplexProxy if target.is_complex() else Proxy
+            self._write(target, kind(value, needs_grad), is_out=bool(out_names(operator)))
+        return returned
 
     def run(
-        self, translation: Translation, args: Any, kwargs: dict[str, Any], keeps_grad: bool = True, writes: bool = False
+        self,
+        translation: Translation,
+        args: Any,
+        kwargs: dict[str, Any],
+        keeps_grad: bool = True,
+        writes: bool = False,
+        takes_pairs: bool = False,
     ) -> Any:
-        translator = Translator(self._tracer)
+        translator = Translator(self._tracer, takes_pairs)
         options = {name: translator.to_ours(value) for name, value in kwargs.items()}
         ours = translator.to_ours(args)
         result = translation(*ours, **options)
@@ -108,8 +180,10 @@ class Operators(TorchDispatchMode):
             result = translation(*ours, **{**options, "dtype": default})
         needs_grad = (keeps_grad and translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
         result = translator.to_torch(result, needs_grad)
-        if writes and needs_grad and isinstance(ours[0], Tensor):
-            self._note_gradient_write(args[0], self._tracer.alias_of(ours[0]).storage)
+        if writes and isinstance(args[0], torch.Tensor):
+            self._written.append(self._tracer.alias_of(translator.traced(args[0])).storage)
+            if needs_grad:
+                self._note_gradient_write(args[0], self._written[-1])
         if args and isinstance(source := args[0], Proxy):
             if writes and needs_grad:
                 source.take_grad()
@@ -132,20 +206,49 @@ class Operators(TorchDispatchMode):
         return self._call_records_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One of ATen's is either native throughout, or run whole by PyTorch. A user's may be a mixture."""
         name = operator.name()
-        if not (
-            torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
-        ):
+        key = _EXPLICIT if name in DECOMPOSE_SAFELY else _COMPOSITE
+        if not (torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)):
             raise _MissingOperator(operator)
+        is_aten, earlier_writes = operator.namespace == "aten", len(self._written)
         try:
-            with self, torch._C._SetExcludeDispatchKeyGuard(_AUTOCAST, not self.autocasts):
-                return operator._op_dk(_COMPOSITE, *args, **kwargs)
-        except _MissingOperator as inner:
-            raise _MissingOperator(operator, f"it needs {inner.operator.name()}") from None
+            with self, self._inside_composite(is_aten), _excluding(_AUTOCAST, not self.autocasts):
+                return operator._op_dk(key, *args, **kwargs)
         except RuntimeError as error:
-            if type(error) is RuntimeError and "symbolic" in str(error):
-                raise _MissingOperator(operator, "PyTorch's own definition of it needs fixed sizes") from None
-            raise
+            # A plain one may only mean that PyTorch's definition needs fixed sizes. If not, the fallback raises it.
+            may_run = type(error) is RuntimeError or isinstance(error, UnsupportedError | DataDependentError)
+            if not may_run or not (is_aten or "symbolic" in str(error)):
+                raise
+            translator = Translator(self._tracer, takes_pairs=True)
+            for leaf in leaves_of((*args, *kwargs.values())):
+                storage = isinstance(leaf, torch.Tensor) and self._tracer.alias_of(translator.traced(leaf)).storage
+                if storage in self._written[earlier_writes:]:
+                    raise UnsupportedError(f"the operator {name} is not supported in this form") from error
+            raise _MissingOperator(operator) from None
+
+    @contextmanager
+    def _inside_composite(self, is_inside: bool = True) -> Iterator[None]:
+        before, self._in_composite = self._in_composite, self._in_composite or is_inside
+        try:
+            yield
+        finally:
+            self._in_composite = before
+
+
+def _holds_complex(values: Any) -> bool:
+    return any(
+        _holds_complex(value)
+        if isinstance(value, tuple | list)
+        else type(value) in (ComplexProxy, complex) or (type(value) is torch.dtype and value.is_complex)
+        for value in values
+    )
+
+
+def _complex_translation_of(operator: Any) -> Translation | None:
+    if operator.namespace != "aten" or operator._schema.is_mutable:
+        return None
+    return COMPLEX_TRANSLATIONS.get(operator.__name__) or COMPLEX_TRANSLATIONS.get(operator.__name__.partition(".")[0])
 
 
 _WITHOUT_GRAD = ("aten::detach", "aten::new_", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full")))
@@ -182,6 +285,8 @@ class Bindings(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._operators.autocasts = torch.is_autocast_enabled("cpu")
+        if name == "__getitem__" and isinstance(args[0], ComplexProxy):
+            return self._operators.run(item_of_pairs, args, {}, takes_pairs=True)
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
             return self._operators.run(_DIRECT[name], args, {}, writes=name == "__setitem__")
         if translation := symbolic_translation(function, args, kwargs):
@@ -191,8 +296,9 @@ class Bindings(TorchFunctionMode):
             if isinstance(function, FunctionType) and (inner := without_mode_test(function)):
                 with self:
                     return inner(*args, **kwargs)
-            if (call := as_operator_call(name, args, kwargs)) and _translation_of(call[0]):
-                return self._operators.__torch_dispatch__(call[0], (), *call[1:])
+            if call := as_operator_call(function, args, kwargs):
+                result = self._operators.__torch_dispatch__(call[0], (), *call[1:])
+                return tuple(result) if len(call[0]._schema.returns) > 1 else result
         if (literal := literal_tensor(name, args, kwargs)) is not None:
             return literal
         if name in _NEED_DATA:
@@ -227,15 +333,22 @@ class Bindings(TorchFunctionMode):
         return tensor.needs_grad if attribute == "requires_grad" and isinstance(tensor, Proxy) else accessor(*args)
 
 
+_current: ContextVar[Operators | None] = ContextVar("anyshape_torch_operators", default=None)
+current_operators = _current.get
+
+
 @contextmanager
 def intercepting(tracer: Tracer) -> Iterator[None]:
     operators = Operators(tracer)
     cached_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # It would keep our proxies, or hand us casts of older weights.
-    classes = number_classes.set(NUMBER_CLASSES)
+    classes, token = number_classes.set(NUMBER_CLASSES), _current.set(operators)
     try:
         with torch._C._AutoDispatchBelowADInplaceOrView(), operators, Bindings(operators), refusing_packed_sequences():
             yield
+        if operators.failed_fallback:  # Only the data can tell whether the next call raises too.
+            raise CannotShare(f"the code catches an error that {operators.failed_fallback} raised")
     finally:
+        _current.reset(token)
         number_classes.reset(classes)
         torch.set_autocast_cache_enabled(cached_casts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from anyshape.errors import UnsupportedError
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
+from anyshape.ops.rules import axis_of
 from anyshape.shapes import product, to_user
-from anyshape.tensor import DType, Tensor, TensorType
+from anyshape.tensor import DType, Sizes, Tensor, TensorType
 from anyshape.tensor.dtype import unsupported_dtype
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
@@ -20,19 +22,31 @@ _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 class Proxy(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     traced: Tensor
+    is_argument = False
     _needs_grad: bool
     # Shared with its views: whether something that needs gradients was written to their memory.
     _took_grad: list[bool]
 
     @staticmethod
     def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool) -> Proxy:
-        sizes = [to_user(size) for size in traced.sizes]
-        strides = [to_user(product(traced.sizes[axis + 1 :])) for axis in range(traced.ndim)]  # Nominal.
+        sizes, dtype = cls._appearance(traced)
+        strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # Nominal.
         self = torch.Tensor._make_wrapper_subclass(
-            cls, sizes, strides, 0, dtype=TORCH_DTYPES[traced.dtype], device=_CPU, storage_size=0
+            cls, [to_user(size) for size in sizes], strides, 0, dtype=dtype, device=_CPU, storage_size=0
         )
         self.traced, self._needs_grad, self._took_grad = traced, needs_grad, [False]
         return self
+
+    @staticmethod
+    def _appearance(traced: Tensor) -> tuple[Sizes, torch.dtype]:
+        return traced.sizes, TORCH_DTYPES[traced.dtype]
+
+    def rebind(self, traced: Tensor) -> None:
+        """Stands for another tensor from now on, as after `unsqueeze_`."""
+        other = type(self)(traced, False)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self.data = other
+        self.traced = traced
 
     @property
     def needs_grad(self) -> bool:
@@ -55,6 +69,34 @@ class Proxy(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.traced)
+
+
+@dataclass
+class Pairs:
+    """A complex tensor as a real one with one more axis, last, for the real and the imaginary part."""
+
+    parts: Tensor
+
+    @property
+    def real(self) -> Tensor:
+        return self.parts.select(-1, 0)
+
+    @property
+    def imag(self) -> Tensor:
+        return self.parts.select(-1, 1)
+
+    def axis(self, dim: int, added: int = 0) -> int:
+        return axis_of(dim, self.parts.ndim - 1 + added)
+
+
+class ComplexProxy(Proxy):
+    """`traced` holds pairs."""
+
+    @staticmethod
+    def _appearance(traced: Tensor) -> tuple[Sizes, torch.dtype]:
+        if traced.dtype not in (DType.float32, DType.float64):
+            raise unsupported_dtype(f"of complex numbers made of {traced.dtype}")
+        return traced.sizes[:-1], TORCH_DTYPES[traced.dtype].to_complex()
 
 
 _CPU = torch.device("cpu")
@@ -85,14 +127,16 @@ def readable_dtype(tensor: torch.Tensor) -> DType:
 class Translator:
     """Translates the arguments of one operator, and then its results."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Tracer, takes_pairs: bool = False) -> None:
+        self._tracer, self._takes_pairs = tracer, takes_pairs
         self._originals: dict[int, torch.Tensor] = {}
         self.dtypes: set[DType] = set()
         self.reads_grad = False
 
     def to_ours(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            if isinstance(value, ComplexProxy) and not self._takes_pairs:
+                raise unsupported_dtype(value.dtype)
             traced = value.traced if isinstance(value, Proxy) else self._lift(value)
             self._originals[id(traced)] = value
             self.dtypes.add(traced.dtype)
@@ -100,7 +144,7 @@ class Translator:
                 self.reads_grad |= value.needs_grad
             else:
                 self.reads_grad |= value.requires_grad or self._tracer.alias_of(traced).storage.records_grad
-            return traced
+            return Pairs(traced) if isinstance(value, ComplexProxy) else traced
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
         if isinstance(value, slice):
@@ -110,9 +154,16 @@ class Translator:
             return our_dtype(value)
         return str(value).removeprefix("torch.") if isinstance(value, torch.device | torch.layout) else value
 
+    def traced(self, tensor: torch.Tensor) -> Tensor:
+        """For a complex one, its pairs."""
+        ours = self.to_ours(tensor)
+        return ours.parts if isinstance(ours, Pairs) else ours
+
     def to_torch(self, value: Any, needs_grad: bool) -> Any:
         if isinstance(value, list | tuple):
             return [self.to_torch(item, needs_grad) for item in value]
+        if isinstance(value, Pairs):
+            return ComplexProxy(value.parts, needs_grad)
         if not isinstance(value, Tensor):
             return value
         original = self._originals.get(id(value))  # It was written in place, or handed back unchanged.

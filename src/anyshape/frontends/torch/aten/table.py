@@ -10,6 +10,12 @@ from anyshape.tensor.lookup import named_operator
 Translation = Callable[..., Any]
 
 TRANSLATIONS: dict[str, Translation] = {}
+# Operators whose `CompositeExplicitAutograd` kernel only calls other operators, and never touches memory.
+DECOMPOSE_SAFELY: set[str] = set()
+
+
+class NotTranslated(Exception):
+    """A translation declines these arguments, before it has written to any. PyTorch then runs the operator."""
 
 
 def ours(name: str) -> Translation:

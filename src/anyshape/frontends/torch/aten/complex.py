@@ -1,0 +1,95 @@
+"""The operators on complex numbers that rotary embeddings and spectrograms use. PyTorch runs the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from anyshape.frontends.torch.aten.table import NotTranslated, Translation, ours
+from anyshape.frontends.torch.proxy import Pairs
+from anyshape.ops.rules import broadcast, require_floating, require_same_dtype
+from anyshape.shapes import eq, require
+from anyshape.tensor import DType, Tensor, result_type
+
+
+def _joined(real: Tensor, imaginary: Tensor) -> Pairs:
+    require_floating("complex", real)
+    require_same_dtype("complex", real, imaginary)
+    sizes = broadcast(real.sizes, imaginary.sizes)
+    return Pairs(ours("stack")([real.expand(sizes), imaginary.expand(sizes)], -1))
+
+
+def _view_as_complex(x: Tensor) -> Pairs:
+    require_floating("view_as_complex", x)
+    require(x.ndim > 0 and eq(x.sizes[-1], 2), "view_as_complex needs a last axis of size 2, not shape {}", x.sizes)
+    return Pairs(x.view(x.sizes))
+
+
+def _polar(length: Tensor, angle: Tensor) -> Pairs:
+    require_same_dtype("polar", length, angle)
+    require_floating("polar", length)
+    return _joined(length * angle.cos(), length * angle.sin())
+
+
+def _product(x: Any, other: Any) -> Pairs:
+    if not isinstance(x, Pairs):
+        x, other = other, x
+    if not isinstance(x, Pairs) or isinstance(other, complex):
+        raise NotTranslated
+    a, b = x.real, x.imag
+    # A real factor has an imaginary part of zero, which makes NaN of an infinity.
+    c, d = (other.real, other.imag) if isinstance(other, Pairs) else (other, 0)
+    if result_type((a, c)) is not a.dtype or (isinstance(c, Tensor) and c.dtype is not a.dtype):
+        raise NotTranslated
+    return _joined(a * c - b * d, a * d + b * c)
+
+
+def _magnitude(x: Pairs) -> Tensor:
+    if x.parts.dtype is not DType.float32:
+        raise NotTranslated
+    return hypot_in_float64(x.real, x.imag)
+
+
+def hypot_in_float64(x: Tensor, other: Tensor) -> Tensor:
+    """Of float32 or less. No square overflows in float64."""
+    a, b = x.double(), other.double()
+    return ours("where")(a.isinf() | b.isinf(), float("inf"), (a * a + b * b).sqrt()).to(result_type((x, other)))
+
+
+def _of_pairs(translation: Translation) -> Translation:
+    def checked(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(x, Pairs):
+            raise NotTranslated
+        return translation(x, *args, **kwargs)
+
+    return checked
+
+
+def _transposed(x: Pairs, one: int, other: int) -> Pairs:
+    return Pairs(x.parts.transpose(x.axis(one), x.axis(other)))
+
+
+def item_of_pairs(x: Pairs, key: Any) -> Pairs:
+    key = key if isinstance(key, tuple) else (key,)
+    return Pairs(x.parts[(*key, *([] if any(part is ... for part in key) else [...]), slice(None))])
+
+
+_OF_PAIRS: dict[str, Translation] = {
+    "view_as_real": lambda x: x.parts.view(x.parts.sizes),
+    "real": lambda x: x.real,
+    "imag": lambda x: x.imag,
+    "abs": _magnitude,
+    "clone": lambda x: Pairs(x.parts.clone()),
+    "unsqueeze": lambda x, dim: Pairs(x.parts.unsqueeze(x.axis(dim, 1))),
+    "transpose.int": _transposed,
+    "view.default": lambda x, sizes: Pairs(x.parts.view([*sizes, 2])),
+    "reshape": lambda x, sizes: Pairs(x.parts.reshape([*sizes, 2])),
+}
+COMPLEX_TRANSLATIONS: dict[str, Callable[..., Any]] = {
+    "complex": _joined,
+    "polar": _polar,
+    "view_as_complex": _view_as_complex,
+    "mul": _product,
+    **{key: _of_pairs(translation) for key, translation in _OF_PAIRS.items()},
+}
+MAKE_COMPLEX = frozenset({"aten::complex", "aten::polar", "aten::view_as_complex"})

@@ -1,0 +1,250 @@
+"""An operator that we lack, which PyTorch runs in the middle of a program."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from anyshape.containers import map_leaves
+from anyshape.dispatch import Schema
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.foreign import array_of, tensor_of
+from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
+from anyshape.graph import Tracer
+from anyshape.graph.effects import call_opaque
+from anyshape.jit.layouts import CannotShare
+from anyshape.ops.opaque import Opaque
+from anyshape.runtime import BailOut
+from anyshape.shapes import SymBool, SymInt
+from anyshape.tensor import Tensor
+from anyshape.tensor.core import needs_data
+
+# The batch norms write to these, though their schemas do not say so.
+_WRITTEN_UNANNOUNCED = ("running_mean", "running_var")
+_PLAIN_NUMBERS = ("BoolType", "IntType", "FloatType")
+_READ_STRIDES = ("aten::as_strided", "aten::_reshape_alias", "aten::is_set_to", "aten::set", "aten::resize")
+# A dispatch mode runs with these off. PyTorch's kernels use them for conjugates and negations that are lazy.
+_LAZY_KEYS = (torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative, torch._C.DispatchKey.ZeroTensor)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, tuple | list) else [value]
+
+
+@cache
+def _parameters(operator: Any) -> list[Any]:
+    return operator._schema.arguments
+
+
+@cache
+def _written_positions(operator: Any) -> tuple[int, ...]:
+    return tuple(
+        position
+        for position, parameter in enumerate(_parameters(operator))
+        if (parameter.alias_info and parameter.alias_info.is_write)
+        or (operator.namespace == "aten" and parameter.name in _WRITTEN_UNANNOUNCED)
+    )
+
+
+def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """What forbids a fallback, if anything does."""
+    name = operator._schema.name
+    if torch.Tag.inplace_view in operator.tags or any(name == x or name.startswith(f"{x}_") for x in _READ_STRIDES):
+        return "it depends on strides, which tensors inside compiled code do not have"
+    if any(isinstance(leaf, torch.Generator) for leaf in leaves_of((*args, *kwargs.values()))):
+        return "compiled code draws only from the default generator, so it cannot take `generator`"
+    if any(isinstance(leaf, torch.ScriptObject | torch.Stream) for leaf in leaves_of((*args, *kwargs.values()))):
+        return "it takes an object whose state a program cannot follow"
+    return None
+
+
+class Fallback(Opaque):
+    """Its results are every tensor and size that the operator returns anew, and then each tensor that it writes to."""
+
+    is_fallback = True
+    has_shape_rule = False
+
+    def __init__(self, theirs: Any, pairs: frozenset[int], autocast: torch.dtype | None) -> None:
+        """`pairs` are the positions, among the tensors that it takes, of those that are complex."""
+        self.theirs, self._pairs, self._autocast = theirs, pairs, autocast
+        self.operator: Any = SimpleNamespace(schema=Schema.parse(str(theirs._schema)), name=theirs.__name__)
+        # Both are learned from the first run, which the trace makes.
+        self.outline: Any = None  # What it returns: the class of each result, or the position of a written tensor.
+        self.shared: list[tuple[int, int]] = []  # The positions of a result and of an argument that share memory.
+
+    @property
+    def _identity(self) -> Hashable:
+        return self.theirs, self._pairs, self._autocast, repr(self.outline)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fallback) and other._identity == self._identity
+
+    def __hash__(self) -> int:
+        return hash(self.theirs)
+
+    def written(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return []
+
+    def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        is_first, written_positions = self.outline is None, _written_positions(self.theirs)
+        # ATen's kernels neither keep nor change what they read, so a large weight need not be copied for them.
+        copies_all, count = is_first or self.theirs.namespace != "aten", itertools.count()
+
+        def to_torch(value: Any, copies: bool) -> Any:
+            if isinstance(value, tuple):
+                return [to_torch(item, copies) for item in value]
+            if not isinstance(value, Tensor):
+                return value
+            tensor = tensor_of(value.numpy())
+            tensor = torch.view_as_complex(tensor) if next(count) in self._pairs else tensor
+            return tensor.clone() if copies else tensor
+
+        with self._eager_state():
+            given = [to_torch(value, copies_all or at in written_positions) for at, value in enumerate(arguments)]
+            written = _tensors_in([given[position] for position in written_positions])
+            returned = self._call(given)
+            outline = map_leaves(returned, lambda leaf: _outline_of(leaf, written))
+            fresh = [x for x, kind in zip(leaves_of(returned), leaves_of(outline), strict=True) if _is_new(kind)]
+            results = [x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=_wide(x)) for x in fresh] + written
+            arrays = list(map(_as_array, results))
+            shared = list(_sharing(results[: len(fresh)], _tensors_in(given)))
+            if is_first:
+                self._refuse_unannounced_writes(arguments, given, written)
+                self.outline, self.shared = outline, shared
+        if outline != self.outline or not set(shared) <= set(self.shared):
+            raise BailOut(f"{self} returned other things than it did when traced")
+        # The program may reuse an argument's memory before it stores the results.
+        return [Tensor(array.copy() if shared else array) for array in arrays], []
+
+    def _call(self, given: list[Any]) -> Any:
+        named = {p.name: value for p, value in zip(_parameters(self.theirs), given, strict=True) if p.kwarg_only}
+        return self.theirs(*given[: len(given) - len(named)], **named)
+
+    @contextmanager
+    def _eager_state(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for key in _LAZY_KEYS if self.outline is None else ():
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+            if self._autocast or torch.is_autocast_enabled("cpu"):
+                stack.enter_context(torch.autocast("cpu", self._autocast, enabled=self._autocast is not None))
+            yield
+
+    def _refuse_unannounced_writes(self, arguments: Sequence[Any], given: list[Any], written: list[Any]) -> None:
+        before = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
+        for old, new in zip(before, _tensors_in(given), strict=True):
+            if not any(new is x for x in written) and old.numpy().tobytes() != _as_array(new).tobytes():
+                raise UnsupportedError(
+                    f"the operator {self} writes to an argument, and its schema does not say so",
+                    fix="name the argument in `mutates_args`",
+                )
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _outline_of(leaf: Any, written: list[torch.Tensor]) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return None if leaf is None else type(leaf)
+    positions = (position for position, tensor in enumerate(written) if tensor is leaf)
+    return next(positions, ComplexProxy if leaf.is_complex() else Proxy)
+
+
+def _is_new(kind: Any) -> bool:
+    return isinstance(kind, type)
+
+
+def _wide(number: Any) -> torch.dtype | None:
+    if not isinstance(number, int | float):
+        raise UnsupportedError(f"an operator that returns a {type(number).__name__} is not supported")
+    return torch.float64 if isinstance(number, float) else None
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    if tensor.is_complex() and tensor.layout is torch.strided:
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    readable_dtype(tensor)
+    return array_of(tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg())
+
+
+def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> Iterator[tuple[int, int]]:
+    for (number, result), (position, argument) in itertools.product(enumerate(results), enumerate(given)):
+        if result.untyped_storage() is argument.untyped_storage():
+            yield number, position
+
+
+class FallbackCall:
+    """Records one in the trace. Its writes are left to the caller."""
+
+    def __init__(self, tracer: Tracer, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if any(result.real_type.kind() in _PLAIN_NUMBERS for result in operator._schema.returns):
+            raise needs_data(f"turning the result of {operator.name()} into a Python value")
+        self._tracer, self._operator = tracer, operator
+        self.translator = Translator(tracer, takes_pairs=True)
+        parameters = _parameters(operator)
+        self._given = [*args, *(kwargs.get(p.name, _default_of(p)) for p in parameters[len(args) :])]
+        self.targets = _tensors_in([self._given[position] for position in _written_positions(operator)])
+        self._arguments = list(map(self._to_ours, self._given))
+        self._operands = [leaf for leaf in leaves_of(self._arguments) if isinstance(leaf, Tensor)]
+        self._refuse_overlap()
+
+    def record(self, autocast: torch.dtype | None, needs_grad: bool) -> tuple[Any, list[Tensor]]:
+        """What the operator returns, and the new value of each target."""
+        pairs = frozenset(at for at, x in enumerate(_tensors_in(self._given)) if isinstance(x, ComplexProxy))
+        primitive = Fallback(self._operator, pairs, autocast)
+        with self._keeping_the_generator():
+            results = call_opaque(self._tracer, primitive, self._arguments)
+        for number, position in primitive.shared:
+            self._may_share(results[number], self._operands[position])
+        remaining = iter(results)
+
+        def to_torch(kind: Any) -> Any:
+            if not _is_new(kind):
+                return None if kind is None else self.targets[kind]
+            return kind(next(remaining), needs_grad) if issubclass(kind, Proxy) else next(remaining).item()
+
+        return map_leaves(primitive.outline, to_torch), list(remaining)
+
+    def _to_ours(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(self._to_ours, value))
+        if isinstance(value, torch.Tensor):
+            return self.translator.traced(value)
+        return bool(value) if isinstance(value, SymBool) else value.size if isinstance(value, SymInt) else value
+
+    def _refuse_overlap(self) -> None:
+        """The operator gets each argument apart from the others. ATen's own refuse an overlap that would matter."""
+        storages = [self._tracer.alias_of(operand).storage.perhaps_shared for operand in self._operands]
+        for target in self.targets if self._operator.namespace != "aten" else ():
+            own = self._tracer.alias_of(self.translator.traced(target)).storage.perhaps_shared
+            if sum(other is own for other in storages) > 1:
+                raise CannotShare(f"{self._operator.name()} writes to memory that another of its arguments may share")
+
+    def _may_share(self, result: Tensor, argument: Tensor) -> None:
+        """The result is a copy here and a view in eager code, so a write to either runs the call uncompiled."""
+        storage = self._tracer.alias_of(result).storage
+        storage.perhaps_shared = self._tracer.alias_of(argument).storage.perhaps_shared
+        storage.perhaps_shared.append(storage)
+
+    @contextmanager
+    def _keeping_the_generator(self) -> Iterator[None]:
+        """The trace's own run must not use up random numbers, or a first call would differ from the next."""
+        may_draw = self._operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in self._operator.tags
+        state = torch.default_generator.clone_state() if may_draw else None
+        try:
+            yield
+        finally:
+            if state is not None:
+                with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                    torch.default_generator.set_state(state.get_state())
+
+
+def _default_of(parameter: Any) -> Any:
+    return None if parameter.name == "memory_format" and "Optional" in str(parameter.type) else parameter.default_value
