@@ -5,7 +5,6 @@ Every operator of the `anyshape` namespace, such as `anyshape.zeros` or `anyshap
 
 from __future__ import annotations
 
-import logging as _logging
 from typing import Any
 
 from anyshape import frontends as _frontends  # noqa: F401  (registers them)
@@ -13,17 +12,16 @@ from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
 from anyshape.errors import ConstraintViolationError, DataDependentError, Error, ShapeError, UnsupportedError
-from anyshape.jit import compile
+from anyshape.jit import compile, explain
 from anyshape.jit.marks import mark_dynamic, mark_static, mark_unbacked
 from anyshape.jit.scan import scan
+from anyshape.logs import set_logs
 from anyshape.ops.random import manual_seed
 from anyshape.shapes.hints import optimization_hint
 from anyshape.shapes.queries import check, guard_or_false, guard_or_true, statically_known_true
 from anyshape.tensor import DType, Tensor, from_dlpack, tensor
 from anyshape.tensor.lookup import public_operator as _public_operator
 from anyshape.tensor.modes import enable_grad, is_grad_enabled, no_grad
-
-_logging.getLogger(__name__).addHandler(_logging.NullHandler())  # Nothing prints unless logging is set up.
 
 bool = DType.bool
 uint8, int8, int16, int32, int64 = DType.uint8, DType.int8, DType.int16, DType.int32, DType.int64
@@ -33,10 +31,11 @@ _OTHER_NAMES = {"short": int16, "int": int32, "long": int64, "half": float16, "f
 
 __all__ = [
     "ConstraintViolationError", "DType", "DataDependentError", "Error", "Schema", "ShapeError", "Tensor",
-    "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal", "float16",
-    "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true", "int8", "int16",
-    "int32", "int64", "is_grad_enabled", "manual_seed", "mark_dynamic", "mark_static", "mark_unbacked", "no_grad",
-    "optimization_hint", "register_derivative", "scan", "statically_known_true", "tensor", "uint8", "value_and_grad",
+    "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal", "explain",
+    "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true", "int8",
+    "int16", "int32", "int64", "is_grad_enabled", "manual_seed", "mark_dynamic", "mark_static", "mark_unbacked",
+    "no_grad", "optimization_hint", "register_derivative", "scan", "set_logs", "statically_known_true", "tensor",
+    "uint8", "value_and_grad",
 ]  # fmt: skip
 
 

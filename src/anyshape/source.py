@@ -5,11 +5,16 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Callable
+from types import CodeType, FrameType, TracebackType
+from typing import Any, NamedTuple, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Frames of these packages are machinery: an error points past them, at their caller.
 _MACHINERY = frozenset({"anyshape", "torch", "numpy", "contextlib", "functools"})
+_tracing_code: list[CodeType | None] = [None]
+_library_files: set[str] = set()
 
 
 class SourceLine(NamedTuple):
@@ -27,12 +32,49 @@ class SourceLine(NamedTuple):
     def text(self) -> str:
         return linecache.getline(self.file, self.number).strip()
 
+    @property
+    def is_in_library(self) -> bool:
+        return self.file in _library_files
+
+
+def starts_traces(function: F) -> F:
+    """The line that made the first call is no part of a trace, which serves calls from other lines too."""
+    _tracing_code[0] = function.__code__
+    return function
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _MACHINERY
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame that is not machinery. A model made of a library's layers has only their `forward`."""
+    frame: FrameType | None = sys._getframe(1)
+    layer = None
+    while frame is not None and _is_machinery(frame):
+        code = frame.f_code
+        if layer is None and code.co_name == "forward":
+            layer = frame
+        if code is _tracing_code[0]:
+            _library_files.update([layer.f_code.co_filename] if layer else [])
+            return layer
+        frame = frame.f_back
+    return frame
+
 
 def user_line() -> SourceLine | None:
-    """The innermost frame of the running stack that is not machinery."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY:
-            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None
+    frame = user_frame()
+    return frame and SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def without_machinery(traceback: TracebackType | None, keeps_innermost: bool) -> TracebackType | None:
+    """With `keeps_innermost`, the frames below the user's last one stay, since they may hold the fault."""
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(entries):
+        keeps_innermost &= _is_machinery(entry.tb_frame)
+        if keeps_innermost or not _is_machinery(entry.tb_frame):
+            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

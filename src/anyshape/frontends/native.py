@@ -34,6 +34,9 @@ class NativeFrontend(Frontend):
     def mode(self) -> Hashable:
         return is_grad_enabled()
 
+    def settings(self) -> dict[str, object]:
+        return {"anyshape's gradient mode": "on" if is_grad_enabled() else "off"}
+
     def dtype_of(self, tensor: Tensor) -> DType:
         if tensor._traced is not None:
             raise escaped_tensor()

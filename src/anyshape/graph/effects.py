@@ -21,10 +21,12 @@ from anyshape.ops.writes import overwrite
 from anyshape.shapes import Size, le, symbol, to_user, to_user_float
 from anyshape.shapes.expr import float_symbol
 from anyshape.source import user_line
+from anyshape.spelling import assigned_names, running_expression
 from anyshape.tensor import Tensor, TensorType
 
 T = TypeVar("T")
 
+_LONGEST_NAME = 40
 _COMPOSITES = (dispatch.Alias.CompositeImplicitAutograd, dispatch.Alias.CompositeExplicitAutograd)
 
 
@@ -46,13 +48,12 @@ def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> li
     key = tracer.numbering.first_equal(value)
     if key not in tracer.numbers_read or tracer.numbers_read[key][0] not in (None, *tracer.loops):
         checkpoint, line = environment.new_checkpoint(), user_line()
-        high = most if isinstance(most, int) else math.inf
-        wanted = (
-            float_symbol(name) if x.dtype.is_floating_point else symbol(name, -math.inf if most is None else 0, high)
-        )
-        hint = tracer.call.likely_value() if tracer.call and not wanted.is_float else None
-        for _ in range(to_user(x.sizes[0])):
-            new = environment.new_symbol(wanted, f"read from a tensor at {line}: {line and line.text}", checkpoint)
+        low, high = -math.inf if most is None else 0, most if isinstance(most, int) else math.inf
+        hint = tracer.call.likely_value() if tracer.call and not x.dtype.is_floating_point else None
+        origin = "read from a tensor" if name == "item" else "a size that depends on the data"
+        for text in _names_of_numbers(name, to_user(x.sizes[0])):
+            wanted = float_symbol(text) if x.dtype.is_floating_point else symbol(text, low, high)
+            new = environment.new_symbol(wanted, f"{origin} at {line.short}" if line else origin, checkpoint)
             if most is not None:
                 environment.take_as_given(le(new, most))
             if hint is not None:
@@ -60,6 +61,17 @@ def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> li
         tracer.append(PRIMITIVES[ReadNumbers.operator], (value, name, most), checkpoint=checkpoint)
         tracer.numbers_read[key] = tracer.loop, checkpoint.symbols
     return [(to_user_float if number.is_float else to_user)(number) for number in tracer.numbers_read[key][1]]
+
+
+def _names_of_numbers(name: str, count: int) -> list[str]:
+    """As the user's code spells them, where that is short."""
+    variables, text = assigned_names(), running_expression()
+    if name == "item" and len(variables) == count:
+        return variables
+    spelled = variables[0] if len(variables) == 1 else text if text and len(text) <= _LONGEST_NAME else None
+    if name != "item":
+        return [f"{name}({spelled})" if spelled else name] * count
+    return [spelled or name] if count == 1 else [f"{spelled or name}[{position}]" for position in range(count)]
 
 
 def _start_loop(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:

@@ -7,6 +7,7 @@ from typing import Any
 from anyshape.graph.ir import Graph, Value
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.shapes import Checkpoint
+from anyshape.shapes.wording import plain
 from anyshape.source import SourceLine
 from anyshape.tensor import DType
 
@@ -14,6 +15,10 @@ _COMMENT_COLUMN = 88
 
 
 def format_graph(graph: Graph) -> str:
+    return "\n".join(f"{text:<{_COMMENT_COLUMN}}  # {at.short}" if at else text for text, at in graph_lines(graph))
+
+
+def graph_lines(graph: Graph) -> list[tuple[str, SourceLine | None]]:
     names = {value: value.name or f"input{i}" for i, value in enumerate(graph.inputs)}
     names |= {value: value.name or f"weight{i}" for i, value in enumerate(graph.weights)}
 
@@ -27,7 +32,8 @@ def format_graph(graph: Graph) -> str:
     def declare(value: Value) -> str:
         return f"{names[value]}: {value.type}"
 
-    lines = [f"require({fact})" for fact in graph.facts] + [declare(weight) for weight in graph.weights]
+    lines: list[tuple[str, SourceLine | None]] = [(f"require({plain(fact)})", None) for fact in graph.facts]
+    lines += [(declare(weight), None) for weight in graph.weights]
     depth = 0
     for position, node in enumerate(graph.nodes):
         names |= {result: f"v{position}" + (f"_{i}" if i else "") for i, result in enumerate(node.results)}
@@ -35,17 +41,13 @@ def format_graph(graph: Graph) -> str:
         checkpoint = node.checkpoint or Checkpoint()
         if bound := ", ".join([*map(str, checkpoint.symbols), *map(declare, node.results)]):
             line = f"for {bound} in {line}:" if isinstance(node.primitive, LoopStart) else f"{bound} = {line}"
-        lines.append(_at_line("    " * depth + line, node.at))
+        lines.append(("    " * depth + line, node.at))
         depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
         for check in checkpoint.checks:
-            line = f"{'require' if check.complaint else 'guard'}({check.condition})"
-            lines.append(_at_line("    " * depth + line, check.at))
-    lines.append(f"return {', '.join(map(show, graph.outputs))}".rstrip())
+            line = f"{'require' if check.complaint else 'guard'}({plain(check.condition)})"
+            lines.append(("    " * depth + line, check.at))
+    lines.append((f"return {', '.join(map(show, graph.outputs))}".rstrip(), None))
     numbers = graph.symbols[sum(len(value.sizes) for value in graph.inputs) :]
     parameters = [*map(declare, graph.inputs), *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers)]
     header = [f"# after {graph.made_by}", f"def program({', '.join(parameters)}):"]
-    return "\n".join(header + [f"    {line}" for line in lines])
-
-
-def _at_line(text: str, at: SourceLine | None) -> str:
-    return f"{text:<{_COMMENT_COLUMN}}  # {at.short}" if at else text
+    return [*((line, None) for line in header), *((f"    {line}", at) for line, at in lines)]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from anyshape.errors import ArgumentError
 from anyshape.jit.frame_state import Policy
-from anyshape.jit.frontend import frontends
+from anyshape.jit.frontend import COMPILED_ATTRIBUTE, frontends
 from anyshape.jit.function import CompiledFunction, Options
+from anyshape.jit.report import Report
 
-__all__ = ["CompiledFunction", "compile"]
+__all__ = ["CompiledFunction", "Report", "compile", "explain"]
 
 
 def compile(
@@ -33,3 +35,13 @@ def compile(
     if not callable(model_or_function):
         raise ArgumentError(f"compile takes a module or a function, not {type(model_or_function).__name__}")
     return CompiledFunction(model_or_function, options)
+
+
+def explain(compiled: Any, /) -> Report:
+    """`compiled.explain()`, also for a module that has an `explain` of its own."""
+    function = compiled.__func__ if isinstance(compiled, MethodType) else compiled
+    function = getattr(type(function), COMPILED_ATTRIBUTE, function)
+    if not isinstance(function, CompiledFunction):
+        kind = type(compiled).__name__
+        raise ArgumentError(f"explain takes what compile returned, not a plain {kind}", fix="compile it, and call it")
+    return function.explain()

@@ -112,7 +112,7 @@ class Arguments:
     def names(self, function: Callable[..., Any]) -> Names:
         names = Names({}, {})
         args, kwargs, _ = self.replaced({}, {position: _Number(position) for position in range(len(self.numbers))})
-        for name, value in (*_by_parameter(function, args, kwargs), ("state", self.carried)):
+        for name, value in (*by_parameter(function, args, kwargs), ("state", self.carried)):
             for path, leaf in _leaves_in(name, value):
                 if isinstance(leaf, _Number):
                     names.numbers[leaf.position] = path
@@ -151,7 +151,7 @@ def _leaves_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _by_parameter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+def by_parameter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
     try:
         signature = inspect.signature(function)
         bound = signature.bind(*args, **kwargs).arguments

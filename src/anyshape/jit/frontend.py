@@ -12,6 +12,8 @@ from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
 from anyshape.tensor import Tensor
 
+COMPILED_ATTRIBUTE = "_anyshape_compiled"  # Of a stand-in's class: the compiled function behind it.
+
 
 class Frontend(Exchange):
     tensor_type: type
@@ -27,6 +29,16 @@ class Frontend(Exchange):
     def mode(self) -> Hashable:
         """The library's global settings that a trace depends on."""
         return None
+
+    def traits(self, tensor: Any) -> dict[str, object]:
+        """What `describe` tells apart, by name, for people."""
+        return {"dtype": str(tensor.dtype).rpartition(".")[2], "rank": tensor.ndim} | (
+            {"requires_grad": tensor.requires_grad} if hasattr(tensor, "requires_grad") else {}
+        )
+
+    def settings(self) -> dict[str, object]:
+        """What `mode` tells apart, by name, for people."""
+        return {}
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         return nullcontext()

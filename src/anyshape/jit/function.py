@@ -4,31 +4,38 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, get_args
 
-from anyshape.errors import ArgumentError
+from anyshape.errors import ArgumentError, Error
 from anyshape.graph import current_tracer
 from anyshape.jit.arguments import Arguments
+from anyshape.jit.differences import describe
 from anyshape.jit.frame_state import FrameState, Policy
 from anyshape.jit.frontend import Frontend, frontends
+from anyshape.jit.history import History, TraceRecord
 from anyshape.jit.layouts import CannotShare
 from anyshape.jit.marks import Mark, marks_by_tensor
+from anyshape.jit.report import Report, build_report
 from anyshape.jit.trace import Miss, Trace
 from anyshape.jit.tracing import Recorder
 from anyshape.observation import Observations
 from anyshape.runtime import BailOut, Program, WeightsReplaced
-from anyshape.source import user_line
+from anyshape.source import user_line, without_machinery
+from anyshape.timing import stage, timed_compilation
+
+logger = logging.getLogger(__name__)
 
 _TRACES_PER_PROGRAM = 4
 _NEW_ARGUMENTS = Miss("its arguments differ from all before in a dtype, a rank, a Python value or their structure")
-_NEW_STATE = Miss("an attribute, a global or a weight that the code reads has changed")
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,8 @@ class CompiledFunction:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options, self._owner = function, options, owner
         self._lock = threading.RLock()
+        self._name: str = getattr(self, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+        self._profilers = 0
         self.reset()
 
     @property
@@ -62,6 +71,22 @@ class CompiledFunction:
     def fallbacks(self) -> list[str]:
         """The operators that PyTorch runs for these programs. There are none: one that we lack is an error."""
         return []
+
+    def explain(self) -> Report:
+        """Each program, what it serves and why it was compiled. Print it, or call its `to_html(path)`."""
+        with self._lock:
+            return build_report(self._history, self.programs, self._options.shapes, self.fallbacks)
+
+    @contextmanager
+    def profiling(self) -> Iterator[None]:
+        """Calls that are made meanwhile, on any thread, time each kernel for the report."""
+        with self._lock:
+            self._profilers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._profilers -= 1
 
     def reset(self) -> None:
         """Forgets every trace, program and prepared weight, and all that was learned about shapes."""
@@ -75,26 +100,25 @@ class CompiledFunction:
             self._recorder = Recorder(self._function, self._owner, self._state)
             self._marks_seen: dict[Hashable, dict[int, dict[int, Mark]]] = {}
             self._has_warned = False
+            self._history = History(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_tracer() is not None:  # Inside another compiled function, this one is part of its graph.
             return self._function(*args, **kwargs)
-        arguments = Arguments(args, kwargs)
-        key = (arguments.signature, *[frontend.mode() for frontend in frontends()])
-        if marks_by_tensor:
-            self._note_marks(key, arguments)
-        traces = self._traces.get(key, ())
-        result = self._serve(key, traces, arguments)
-        if type(result) is not Miss:
-            return result
-        with self._lock:
-            # Another thread may have compiled while this one waited.
-            newer = tuple(trace for trace in self._traces.get(key, ()) if trace not in traces)
-            if newer and not result.is_final:
-                result = self._serve(key, newer, arguments)
-            if type(result) is Miss and not result.is_final:
-                result = self._compile_and_run(key, arguments, result)
-        return self._run_uncompiled(arguments, result) if type(result) is Miss else result
+        try:
+            start, arguments = perf_counter(), Arguments(args, kwargs)
+            key = (arguments.signature, *[frontend.mode() for frontend in frontends()])
+            if marks_by_tensor:
+                self._note_marks(key, arguments)
+            traces = self._traces.get(key, ())
+            result = self._serve(key, traces, arguments, start)
+            return self._answer_miss(key, traces, arguments, result) if type(result) is Miss else result
+        except Exception as error:
+            if isinstance(error, Error) and (error.at is None or error.at.is_in_library):
+                error.at = user_line() or error.at
+            if not logger.isEnabledFor(logging.INFO):
+                error.__traceback__ = without_machinery(error.__traceback__, not isinstance(error, Error))
+            raise
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -109,32 +133,43 @@ class CompiledFunction:
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
 
-    def _serve(self, key: Hashable, traces: tuple[Trace, ...], arguments: Arguments) -> Any:
-        miss = _NEW_ARGUMENTS
+    def _answer_miss(self, key: Hashable, tried: tuple[Trace, ...], arguments: Arguments, result: Any) -> Any:
+        with self._lock:
+            # Another thread may have compiled while this one waited.
+            newer = tuple(trace for trace in self._traces.get(key, ()) if trace not in tried)
+            if newer and not result.is_final:
+                result = self._serve(key, newer, arguments, perf_counter(), result)
+            if type(result) is Miss and not result.is_final:
+                result = self._compile_and_run(key, arguments, result)
+        return self._run_uncompiled(arguments, result) if type(result) is Miss else result
+
+    def _serve(
+        self, key: Hashable, traces: tuple[Trace, ...], arguments: Arguments, start: float, miss: Miss = _NEW_ARGUMENTS
+    ) -> Any:
         for trace in traces:
             if trace.writes_state:
                 with self._lock:  # A trace on another thread must not take these writes for its own.
-                    result = self._attempt(trace, arguments)
+                    result = self._attempt(trace, arguments, start)
             else:
-                result = self._attempt(trace, arguments)
+                result = self._attempt(trace, arguments, start)
             if type(result) is not Miss:
                 if trace is not traces[0]:
                     self._put_first(key, trace)
                 return result
-            miss = result
+            result.by, result.earlier, miss = trace.record, miss, result
             if miss.is_final:
                 break
         return miss
 
-    def _attempt(self, trace: Trace, arguments: Arguments) -> Any:
+    def _attempt(self, trace: Trace, arguments: Arguments, start: float) -> Any:
         try:
             if trace.is_current():
-                return self._run(trace, arguments)
+                return self._run(trace, arguments, start)
         except WeightsReplaced:
             pass
         # Those of other signatures too, so that none keeps replaced weights alive.
-        self._drop_traces(lambda other: other is trace or not other.is_current())
-        return _NEW_STATE
+        self._retire(lambda other: other.describe_change() if other is trace or not other.is_current() else None)
+        return Miss(trace.record.retired_because or trace.describe_change())
 
     def _put_first(self, key: Hashable, trace: Trace) -> None:
         if self._lock.acquire(blocking=False):  # Not worth waiting for a compilation.
@@ -143,20 +178,27 @@ class CompiledFunction:
             finally:
                 self._lock.release()
 
-    def _run(self, trace: Trace, arguments: Arguments) -> Any:
+    def _run(self, trace: Trace, arguments: Arguments, start: float) -> Any:
         try:
-            return trace.run(arguments)
+            return trace.run(arguments, start, self._profilers > 0)
         except BailOut as failure:
+            reason = str(failure)
             with self._lock:
                 retraces = failure.can_retrace and self._has_room_for_trace() and self._has_room_for_program()
                 if retraces:
                     self._spent_traces += 1
-                    self._drop_traces(lambda other: other is trace)
-            return Miss(str(failure), is_final=True, teaches=retraces)
+                    self._retire(lambda other: f"it bailed out, because {reason}" if other is trace else None)
+            return Miss(reason, is_final=True, teaches=retraces, is_bail_out=True)
 
-    def _drop_traces(self, is_unwanted: Callable[[Trace], bool]) -> None:
+    def _retire(self, reason_for: Callable[[Trace], str | None]) -> None:
+        """Drops each trace for which there is a reason."""
         with self._lock:
-            kept = {key: tuple(itertools.filterfalse(is_unwanted, traces)) for key, traces in self._traces.items()}
+            for trace in itertools.chain(*self._traces.values()):
+                trace.record.retired_because = reason_for(trace)
+            kept = {
+                key: tuple(trace for trace in traces if not trace.record.retired_because)
+                for key, traces in self._traces.items()
+            }
             self._traces = {key: traces for key, traces in kept.items() if traces}
 
     def _note_marks(self, key: Hashable, arguments: Arguments) -> None:
@@ -171,7 +213,9 @@ class CompiledFunction:
                 place = names[position], arguments.tensors[position].ndim
                 self._state.marks[place] = before.get(place, {}) | by_axis
             if self._state.marks != before:
-                self._spent_traces += len(self._traces.pop(key, ()))
+                outdated = self._traces.get(key, ())
+                self._spent_traces += len(outdated)
+                self._retire(lambda trace: "an argument has a new mark" if trace in outdated else None)
 
     def _has_room_for_trace(self) -> bool:
         made = self._spent_traces + sum(map(len, self._traces.values()))
@@ -186,8 +230,24 @@ class CompiledFunction:
             return Miss(f"it has been traced {_TRACES_PER_PROGRAM * most} times, and {self._cause_of_spending or miss}")
         if not self._state.may_compile(arguments.shapes(arguments.names(self._function))):
             return Miss("it is being profiled", teaches=True)
+        with timed_compilation(self._name) as seconds:
+            trace = self._compile(arguments, miss, seconds)
+            if isinstance(trace, Miss):
+                return trace
+            self._traces[key] = (trace, *self._traces.get(key, ()))
+            trace.entry.prepare()
+        result = self._run(trace, arguments, perf_counter())
+        if trace.writes_state and not trace.snapshot.holds():  # Kept all the same: the caller may reset the state.
+            self._spent_traces += 1
+            self._cause_of_spending = "the code changes its own state at every call"
+        return result
+
+    def _compile(self, arguments: Arguments, miss: Miss, seconds: dict[str, float]) -> Trace | Miss:
+        start, most = perf_counter(), self._options.max_programs
+        description = describe(arguments, self._function)
         try:
-            recording = self._recorder.record(arguments)
+            with stage("tracing"):
+                recording = self._recorder.record(arguments)
         except CannotShare as reason:
             self._spent_traces += 1
             self._cause_of_spending = str(reason)
@@ -197,28 +257,30 @@ class CompiledFunction:
         for earlier in itertools.chain(*self._traces.values()):
             earlier.allow_effects(recording.effects)
         fingerprint = recording.graph.fingerprint()
-        if fingerprint not in self._programs:
+        if is_new_program := fingerprint not in self._programs:
             if not self._has_room_for_program():
                 self._spent_traces += 1
-                return Miss(f"it has {most} programs, which is max_programs, and {miss}")
+                return Miss(f"it has {most} program{'s' * (most > 1)}, which is max_programs, and {miss}")
             self._programs[fingerprint] = Program(recording.graph)
-        trace = Trace(recording, self._programs[fingerprint])
-        self._traces[key] = (trace, *self._traces.get(key, ()))
-        result = self._run(trace, arguments)
-        if trace.writes_state and not trace.snapshot.holds():  # Kept all the same: the caller may reset the state.
-            self._spent_traces += 1
-            self._cause_of_spending = "the code changes its own state at every call"
-        return result
+        number = list(self._programs).index(fingerprint) + 1
+        reasons = self._history.reasons_to_compile(description, miss.refusals())
+        record = TraceRecord(number, description, recording.checks, recording.own_checks, reasons, start, seconds)
+        self._history.note_trace(record, is_new_program)
+        return Trace(recording, self._programs[fingerprint], record, self._history)
 
     def _run_uncompiled(self, arguments: Arguments, miss: Miss) -> Any:
         self.eager_calls += 1
-        if miss.teaches:
-            return self._run_observed(arguments)
+        start = perf_counter()
+        try:
+            return self._run_observed(arguments) if miss.teaches else self._run_with_warning(arguments, miss)
+        finally:
+            self._history.note_eager_call(start, str(miss), miss.is_bail_out)
+
+    def _run_with_warning(self, arguments: Arguments, miss: Miss) -> Any:
         if not self._has_warned:
             self._has_warned = True
-            name, line = getattr(self, "__qualname__", "the function"), user_line()
-            message = f"anyshape runs {name} uncompiled for this call and others like it: {miss}"
-            warnings.warn_explicit(message, RuntimeWarning, *(line or ("<unknown>", 0)))
+            message = f"anyshape runs {self._name} uncompiled for this call and others like it: {miss}"
+            warnings.warn_explicit(message, RuntimeWarning, *(user_line() or ("<unknown>", 0)))
         return self._function(*arguments.args, **arguments.kwargs)
 
     def _run_observed(self, arguments: Arguments) -> Any:

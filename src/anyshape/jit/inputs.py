@@ -54,7 +54,7 @@ class Inputs:
             self._label_tensor(position)
         for position, name in names.numbers.items():
             self.labeller.label(name, [self._numbers[position]], {})
-        self._own_checks = len(tracer.environment.checks)
+        self.own_checks = len(tracer.environment.checks)
         tracer.call = self
 
     def proxies(self) -> dict[int, Any]:
@@ -67,7 +67,7 @@ class Inputs:
         return {position: (to_user_float if n.is_float else to_user)(n) for position, n in self._numbers.items()}
 
     def report_violations(self) -> None:
-        report_violations(self._state, self._tracer.environment, self._marked, self.labeller.varying, self._own_checks)
+        report_violations(self._state, self._tracer.environment, self._marked, self.labeller.varying, self.own_checks)
 
     def with_data(self, action: Callable[[Interpreter], T], is_ahead: bool = False) -> T:
         interpreter = self._interpreter = self._interpreter or Interpreter(

@@ -19,6 +19,7 @@ class Place:
         self.identity = identity  # Equal whenever the same place is found again.
         self.is_attribute = is_attribute  # Whether it belongs to an object, and not to a function's surroundings.
         self.contents = self.read()
+        self.path = ""  # How people would spell it.
 
     def read(self) -> list[Any]:
         raise NotImplementedError
@@ -28,6 +29,9 @@ class Place:
 
     def has_changed(self) -> bool:
         return not _same_contents(self.read(), self.contents)
+
+    def describe_change(self) -> str:
+        return _change_of(self.path, self.contents[0], self.read()[0])
 
     def follow(self, other: Place) -> None:
         """Takes over a change that another view of this place saw, unless an earlier change came before it."""
@@ -51,6 +55,15 @@ class Whole(Place):
     def read(self) -> list[Any]:
         return [item for pair in self.container.items() for item in pair] if self.is_mapping else list(self.container)
 
+    def describe_change(self) -> str:
+        if self.is_mapping:
+            old, new = (dict(zip(items[::2], items[1::2], strict=True)) for items in (self.contents, self.read()))
+            for key in {**old, **new}:
+                before, after = old.get(key, ABSENT), new.get(key, ABSENT)
+                if isinstance(key, str) and not _are_interchangeable(before, after):
+                    return _change_of(f"{self.path}.{key}".lstrip("."), before, after)
+        return f"the items of `{self.path}` have changed" if self.path else "a hook or a container has changed"
+
     def write(self, contents: Sequence[Any]) -> None:
         if isinstance(self.container, list | deque):
             self.container.clear()
@@ -73,9 +86,13 @@ class Census(Place):
     def __init__(self, owner: type) -> None:
         self.namespace = vars(owner)
         super().__init__(id(owner), is_attribute=False)
+        self.path = owner.__name__
 
     def read(self) -> list[Any]:
         return [len(self.namespace)]
+
+    def describe_change(self) -> str:
+        return f"the class `{self.path}` has gained or lost an attribute"
 
     def write(self, contents: Sequence[Any]) -> None:
         """An attribute that traced code gives to a class stays."""
@@ -87,6 +104,7 @@ class Slot(Place):
     def __init__(self, owner: Any, name: Any, is_attribute: bool) -> None:
         self.owner, self.name = owner, name
         super().__init__((id(owner), name), is_attribute)
+        self.path = str(name)
 
 
 class Name(Slot):
@@ -119,6 +137,12 @@ class Attribute(Slot):
 
     def write(self, contents: Sequence[Any]) -> None:
         _set_attribute(self.owner, self.name, contents[0])
+
+
+def _change_of(path: str, old: object, new: object) -> str:
+    if all(type(value) in (bool, int, float, type(None)) for value in (old, new)):
+        return f"`{path}` was {old}, and is now {new}"
+    return f"`{path}` has been {'set' if old is ABSENT else 'deleted' if new is ABSENT else 'replaced'}"
 
 
 def _set_attribute(owner: object, name: str, value: object) -> None:

@@ -61,8 +61,12 @@ class Reachable:
         if type(value) not in _ATOMS and id(value) not in self.paths:
             self._pending.append((value, path, is_attribute))
 
-    def _add(self, place: Place, path: str) -> None:
+    def _keep(self, place: Place, path: str) -> None:
+        place.path = path
         self.places.append(place)
+
+    def _add(self, place: Place, path: str) -> None:
+        self._keep(place, path)
         for value in place.contents:
             self._reach(value, path, place.is_attribute)
 
@@ -75,7 +79,7 @@ class Reachable:
     def _add_mapping(
         self, mapping: dict[Any, Any], path: str, is_attribute: bool, has_fixed_keys: bool = False
     ) -> None:
-        self.places.append(Whole(mapping, is_attribute, has_fixed_keys))
+        self._keep(Whole(mapping, is_attribute, has_fixed_keys), path)
         for key, value in mapping.items():
             # `_parameters` and `_modules` are not how people spell a path.
             skipped = isinstance(value, dict) and str(key).startswith("_")
@@ -92,7 +96,7 @@ class Reachable:
         elif issubclass(kind, dict):
             self._add_mapping(value, path, is_attribute)
         elif issubclass(kind, list | set | deque):
-            self.places.append(Whole(value, is_attribute))
+            self._keep(Whole(value, is_attribute), path)
         elif kind is types.FunctionType:
             self._visit_function(value)
         elif issubclass(kind, types.ModuleType):

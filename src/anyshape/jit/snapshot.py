@@ -63,6 +63,15 @@ class Snapshot:
         self._seen = lengths, addresses, values  # Equal numbers and strings may have been put in place of others.
         return True
 
+    def describe_change(self) -> str | None:
+        changes = (place.describe_change() for place in self._places if place.has_changed())
+        if not all(_same_bytes(array, copy) for array, copy in self._arrays):
+            return "a NumPy array that the code reads has been written to"
+        try:
+            return next(changes, None)
+        except RuntimeError:  # Resized by another thread.
+            return None
+
     def accept(self, changed: Sequence[Place]) -> None:
         """These changes do not count."""
         by_identity = {place.identity: place for place in changed}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from anyshape import dispatch
 from anyshape.jit.arguments import Arguments
+from anyshape.jit.history import History, TraceRecord
 from anyshape.jit.layouts import CannotShare, Stretch, layout_of
 from anyshape.jit.places import Place
 from anyshape.jit.results import Call
@@ -16,23 +19,35 @@ from anyshape.jit.tracing import Recording
 from anyshape.ops.views import strided_key
 from anyshape.runtime import Entry, Program
 from anyshape.runtime.exchange import Footprint
-from anyshape.shapes import SizeCheck, evaluate
+from anyshape.shapes import SizeCheck, Symbol, evaluate
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Miss:
     """Why a call was turned away. Most are never reported, so a guard is put into words only then."""
 
     reason: str | SizeCheck
+    values: Iterable[tuple[Symbol, int]] = ()  # Those on which a guard failed.
     is_final: bool = False  # Whether the call must run uncompiled, whatever other traces there are.
     teaches: bool = False  # Whether the uncompiled call is to be watched, so that the next trace does better.
+    is_bail_out: bool = False
+    by: TraceRecord | None = None
+    earlier: Miss | None = None  # That of the trace which was tried before.
 
     def __str__(self) -> str:
-        return self.reason if isinstance(self.reason, str) else self.reason.failure
+        if not isinstance(self.reason, str):
+            self.reason = self.reason.failure(dict(self.values))
+        return self.reason
+
+    def refusals(self) -> list[tuple[TraceRecord, str]]:
+        return [*(self.earlier.refusals() if self.earlier else ()), *([(self.by, str(self))] if self.by else ())]
 
 
 class Trace:
-    def __init__(self, recording: Recording, program: Program) -> None:
+    def __init__(self, recording: Recording, program: Program, record: TraceRecord, history: History) -> None:
+        self.record, self._note_call = record, history.calls.append
         self.snapshot = recording.snapshot
         self.writes_state = bool(recording.writes)
         self._revision = dispatch.revision()
@@ -50,15 +65,24 @@ class Trace:
                 i for i, output in enumerate(recording.outputs) if output.frontend is frontend and output.needs_grad
             ]
             self._finishers += filter(None, [frontend.finisher(positions, weights)])
+        if logger.isEnabledFor(logging.INFO):
+            lines = (f"{'require' if check.complaint else 'guard'} {check}" for check in recording.checks)
+            logger.info("%s, program %d:\n  %s", history.name, record.program, "\n  ".join(lines) or "no conditions")
 
     def is_current(self) -> bool:
         return self._revision == dispatch.revision() and self.snapshot.holds()
+
+    def describe_change(self) -> str:
+        """Why it is no longer current."""
+        if self._revision != dispatch.revision():
+            return "a kernel has been registered or removed"
+        return self.snapshot.describe_change() or "a weight has been given another shape or dtype"
 
     def allow_effects(self, effects: list[Place]) -> None:
         """Traces that all write to one log or counter must not keep making each other stale."""
         self.snapshot.accept([place for place in effects if place.identity in self._effects])
 
-    def run(self, arguments: Arguments) -> Any:
+    def run(self, arguments: Arguments, start: float, is_profiled: bool) -> Any:
         """The result of the call, or the `Miss` that turned it away."""
         if self._carried:
             arguments = Arguments(arguments.args, arguments.kwargs, [slot.read()[0] for slot in self._carried])
@@ -80,9 +104,10 @@ class Trace:
             sizes.append(stretch.length)
             addresses.append(stretch.address)
             numbers += stretch.numbers
-        frame = self.entry.call(sizes + numbers + addresses)
+        inputs = sizes + numbers + addresses
+        frame = self.entry.call_profiled(inputs) if is_profiled else self.entry.call(inputs)
         if isinstance(frame, SizeCheck):
-            return Miss(frame)
+            return Miss(frame, zip(self.entry.program.graph.symbols, inputs, strict=False))
         blocks = frame[self.entry.outputs]
         outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=True)]
         for finish in self._finishers:
@@ -92,6 +117,8 @@ class Trace:
         call = Call(outputs, arguments.tensors, lambda: self.entry.sizes(frame))
         for place, recipe in self._writes:
             place.write(recipe(call))
+        self.record.calls += 1
+        self._note_call((start, perf_counter(), self.record, sizes))
         return self._result(call)
 
     def _stretches(self, arguments: Arguments) -> list[Stretch] | Miss:

@@ -25,6 +25,7 @@ from anyshape.runtime import Weight
 from anyshape.shapes import Size, SizeCheck
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.partition import Run
+from anyshape.source import starts_traces
 
 
 class WriteBack(NamedTuple):
@@ -56,6 +57,7 @@ class Recording:
     signature: Hashable  # Of the arguments with the carried values.
     rebound: set[Hashable]  # Slots that the next trace should carry.
     run: Run  # The shapes that it saw.
+    own_checks: int  # The first checks come from the marks and the policy.
 
 
 class _OtherLayout(Exception):
@@ -89,6 +91,7 @@ class Recorder:
                     raise
                 fixes_numbers = True  # Some library may accept only a real int or float.
 
+    @starts_traces
     def _record_once(
         self, arguments: Arguments, written: set[int], knows_strides: bool, fixes_numbers: bool
     ) -> Recording:
@@ -152,6 +155,7 @@ class Recorder:
         return Recording(
             graph, checks, weights, order, inputs.number_order, layout, outputs, recipe, write_backs, writes, effects,
             Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
+            inputs.own_checks,
         )  # fmt: skip
 
 

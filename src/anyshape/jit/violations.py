@@ -12,6 +12,7 @@ from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
 from anyshape.shapes.conditions import comparisons_of, holds, symbols_in
 from anyshape.shapes.expr import Call, atoms_of
 from anyshape.shapes.knowledge import Knowledge
+from anyshape.shapes.wording import parse_axis, plain
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +28,13 @@ def report_violations(
 ) -> None:
     """`marked` by this call's own tensors. The first `own_checks` come from the marks and the policy."""
     fixed = _fixing_checks(environment, varying) if varying else {}
-    hard = [text for symbol, mark in marked.items() for text in _broken(symbol, mark, fixed, environment, own_checks)]
+    hard = dict(pair for size, mark in marked.items() for pair in _broken(size, mark, fixed, environment, own_checks))
     if hard:
         raise ConstraintViolationError(
             f"the code breaks {len(hard)} {'mark' if len(hard) == 1 else 'marks'}",
-            because=hard,
-            fix="remove or narrow the mark, or change the code so that it serves every size",
+            at=next((check.at for check, _ in hard.values() if check), None),
+            because=list(hard),
+            fix=f"change the code, or mark instead with {' and '.join(f'`{fix}`' for _, fix in hard.values())}",
         )
     if fixed:
         reasons = "; ".join(f"{symbol} by {_spell(check)}" for symbol, check in fixed.items())
@@ -53,18 +55,21 @@ def _fixing_checks(environment: ShapeEnvironment, symbols: Sequence[Symbol]) -> 
 
 def _broken(
     symbol: Symbol, mark: Mark, fixed: Mapping[Symbol, SizeCheck], environment: ShapeEnvironment, own_checks: int
-) -> Iterator[str]:
-    low, high = mark.low or 0, mark.high
+) -> Iterator[tuple[str, tuple[SizeCheck | None, str]]]:
+    """What is wrong, the check that is to blame, and a mark that would hold."""
+    low, high, (name, axis) = mark.low or 0, mark.high, parse_axis(symbol) or ("x", 0)
     subject = f"{symbol} is marked {mark.kind.name}" + f" from {low} to {high or 'any size'}" * mark.has_range
+    unbounded = f"anyshape.mark_dynamic({name}, {axis})"
     if mark.has_range and not low <= (size := environment.examples[symbol]) <= (size if high is None else high):
-        yield f"{subject}, but is {size}"
+        yield f"{subject}, but is {size}", (None, unbounded)
     elif mark.kind is not Kind.static and symbol in fixed and low != high:
-        yield f"{subject}, but is fixed by {_spell(fixed[symbol])}"
+        cause = f"{subject}, but is fixed by {_spell(fixed[symbol])}"
+        yield cause, (fixed[symbol], f"anyshape.mark_static({name}, {axis})")
     elif mark.has_range:
         alias = environment.simplify(symbol)
         narrowing = (check for check in environment.checks[own_checks:] if _narrows(check, {symbol, alias}, low, high))
         if check := next(narrowing, None):
-            yield f"{subject}, but is narrowed by {_spell(check)}"
+            yield f"{subject}, but is narrowed by {_spell(check)}", (check, unbounded)
 
 
 def _narrows(check: SizeCheck, spellings: set[object], low: int, high: int | None) -> bool:
@@ -80,4 +85,4 @@ def _narrows(check: SizeCheck, spellings: set[object], low: int, high: int | Non
 
 
 def _spell(check: SizeCheck) -> str:
-    return f"`{check.condition}` at {check.at}"
+    return f"`{plain(check.condition)}`" + (f" at {check.at.short}" if check.at else "")

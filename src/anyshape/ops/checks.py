@@ -47,7 +47,9 @@ class CheckIndex(Check):
         return apply("or", apply("lt", index, lowest), apply("le", index_value(size), index))
 
     def complaint(self, size: Size, from_either_end: bool, target: str) -> Complaint:
-        return Complaint(OutOfRangeError, "index {witness} is out of range for {} of size {}", (target, size))
+        template = "index {witness} is out of range for {} of size {}"
+        fix = "correct the indices, or limit them as in `{x}.clamp(0, {2})`"
+        return Complaint(OutOfRangeError, template, (target, size, size - 1), fix=fix)
 
 
 @primitive("prim::check_divisor(Tensor divisor) -> ()")
@@ -60,4 +62,9 @@ class CheckDivisor(Check):
         return apply("eq", divisor, constant(0, DType.int64))
 
     def complaint(self) -> Complaint:
-        return Complaint(DivisionByZeroError, "integer division by zero", ())
+        return Complaint(
+            DivisionByZeroError,
+            "integer division by zero",
+            (),
+            fix="keep zeros out of the divisor, as in `{x} + ({x} == 0)`",
+        )

@@ -55,7 +55,9 @@ def indexed_position(index: Index, sizes: Sizes, table: Sizes, indices: tuple[So
 
 def require_indices(name: str, index: Tensor) -> None:
     if index.dtype not in (DType.int64, DType.int32):
-        raise DTypeError(f"the indices of {name} must be int64 or int32, not {index.dtype}")
+        raise DTypeError(
+            f"the indices of {name} must be int64 or int32, not {index.dtype}", fix="convert them with `.long()`"
+        )
 
 
 @composite("anyshape::embedding(Tensor weight, Tensor indices) -> Tensor")

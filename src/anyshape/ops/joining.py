@@ -35,7 +35,8 @@ class Concatenate(Primitive):
         first = pieces[0].sizes
         for piece in pieces[1:]:
             message = "cannot join shapes {} and {} along dimension {}"
-            require(len(piece.sizes) == len(first), message, first, piece.sizes, axis)
+            fix = "give them one rank, as with `.unsqueeze({2})`"
+            require(len(piece.sizes) == len(first), message, first, piece.sizes, axis, fix=fix)
             require_equal(replaced(first, axis), replaced(piece.sizes, axis), message, first, piece.sizes, axis)
         return TensorType(replaced(first, axis, total(piece.sizes[axis] for piece in pieces)), pieces[0].dtype)
 

@@ -26,12 +26,20 @@ from anyshape.tensor import Sizes, Tensor, Typed
 
 T = TypeVar("T")
 
+_CONVERSIONS = {
+    "bool": "bool", "uint8": "byte", "int8": "char", "int16": "short", "int32": "int", "int64": "long",
+    "float16": "half", "bfloat16": "bfloat16", "float32": "float", "float64": "double",
+}  # fmt: skip
+
 
 def axis_of(dim: int, rank: int) -> int:
     """As in PyTorch, a tensor with no axes accepts 0 and -1."""
     span = max(rank, 1)
     if not -span <= dim < span:
-        raise OutOfRangeError(f"dimension {dim} is out of range: expected one from {-span} to {span - 1}")
+        raise OutOfRangeError(
+            f"dimension {dim} is out of range: expected one from {-span} to {span - 1}",
+            fix="if the tensor lacks its batch axis, add one with `.unsqueeze(0)`",
+        )
     return dim % span
 
 
@@ -124,10 +132,11 @@ def require_tensors(name: str, *operands: object) -> None:
 
 def require_floating(name: str, x: Typed) -> None:
     if not x.dtype.is_floating_point:
-        raise DTypeError(f"{name} needs a floating-point tensor, not {x.dtype}")
+        raise DTypeError(f"{name} needs a floating-point tensor, not {x.dtype}", fix="convert it with `.float()`")
 
 
 def require_same_dtype(name: str, *tensors: Typed | None) -> None:
     dtypes = list(dict.fromkeys(str(tensor.dtype) for tensor in tensors if tensor is not None))
     if len(dtypes) > 1:
-        raise DTypeError(f"{name} needs tensors of one dtype, but got {' and '.join(dtypes)}")
+        fix = f"convert the first with `.{_CONVERSIONS[dtypes[1]]}()`"
+        raise DTypeError(f"{name} needs tensors of one dtype, but got {' and '.join(dtypes)}", fix=fix)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from anyshape.passes.simplify import simplify
 
 __all__ = ["PIPELINE", "optimise", "pack_weights", "split_off_preparation"]
 
+logger = logging.getLogger(__name__)
+
 PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
     decompose,
     hoist_invariants,  # Before sharing, which would let code after a loop read a value of its body.
@@ -26,7 +29,9 @@ PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
 
 
 def optimise(graph: Graph) -> Graph:
+    logger.debug("\n%s", graph)
     for transform in PIPELINE:
         graph = replace(transform(graph), made_by=transform.__name__)
         verify(graph)
+        logger.log(logging.INFO if transform is PIPELINE[-1] else logging.DEBUG, "\n%s", graph)
     return graph

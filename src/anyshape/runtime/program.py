@@ -12,8 +12,10 @@ from anyshape.backends.cpu.abi import FAILED, Status
 from anyshape.graph import Graph
 from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.runtime.executable import Executable
+from anyshape.runtime.profile import Profile
 from anyshape.runtime.weights import Footprints, Prepared, Weight
 from anyshape.shapes import SizeCheck
+from anyshape.timing import stage
 
 
 class Program:
@@ -21,15 +23,18 @@ class Program:
 
     def __init__(self, traced: Graph) -> None:
         target = cpu.current_target()
-        self.graph = optimise(traced)
-        self._preparation, main = split_off_preparation(pack_weights(self.graph, target.panel_width))
+        with stage("passes"):
+            self.graph = optimise(traced)
+            self._preparation, main = split_off_preparation(pack_weights(self.graph, target.panel_width))
         self._prepare = Executable(self._preparation, target) if self._preparation.nodes else None
         self._main = Executable(main, target)
+        self.schedule = self._main.schedule
+        self.profile = Profile(len(self.schedule.launches))
         self._bindings: weakref.WeakValueDictionary[tuple[int, ...], _Binding] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)
-        return f"<program({inputs}), {len(self._main.schedule.launches)} kernel launches>"
+        return f"<program({inputs}), {len(self.schedule.launches)} kernel launches>"
 
 
 class _Binding:
@@ -53,7 +58,8 @@ class _Binding:
             for (exchange, tensor), value in zip(self._weights, graph.weights, strict=True):
                 if (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
                     return None
-            self._prepared = prepared = Prepared(graph, self._program._prepare, self._weights)
+            with stage("preparing weights"):
+                self._prepared = prepared = Prepared(graph, self._program._prepare, self._weights)
             return prepared
 
 
@@ -71,13 +77,13 @@ class Entry:
         identities = tuple(id(weight.tensor) for weight in weights)
         self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
 
-    def call(self, inputs: Sequence[int]) -> array[int] | SizeCheck:
+    def call(self, inputs: Sequence[int], clock: int = 0) -> array[int] | SizeCheck:
         """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
-        prepared = self._prepared()
-        status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs)
+        prepared = self.prepare()
+        status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs, clock)
         if status == Status.WEIGHTS_CHANGED:
             self._binding.current(stale=prepared)
-            return self.call(inputs)
+            return self.call(inputs, clock)
         if not status:
             return frame
         if status not in (Status.GUARD_FAILED, Status.REQUIREMENT_FAILED):
@@ -87,10 +93,14 @@ class Entry:
             raise check.complaint.to_error(self._main.sizes(frame))
         return check
 
-    def weight_footprints(self) -> Footprints:
-        return self._prepared().footprints
+    def call_profiled(self, inputs: Sequence[int]) -> array[int] | SizeCheck:
+        with self.program.profile.measuring() as clock:
+            return self.call(inputs, clock)
 
-    def _prepared(self) -> Prepared:
+    def weight_footprints(self) -> Footprints:
+        return self.prepare().footprints
+
+    def prepare(self) -> Prepared:
         prepared = self._binding.current()
         if prepared is None:
             raise WeightsReplaced

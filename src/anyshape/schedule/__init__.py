@@ -32,6 +32,7 @@ class Schedule:
     outputs: dict[Buffer, Sizes]
     launches: list[Launch]
     memory: MemoryPlan
+    stored: dict[Value, Buffer]  # Every other value is computed inside the kernels that read it.
 
     @cached_property
     def late_outputs(self) -> list[Buffer]:
@@ -60,6 +61,7 @@ def schedule(graph: Graph) -> Schedule:
         outputs,
         launches,
         plan_memory([launch.kernel for launch in launches], temporaries.bytes_of, graph.symbols),
+        {value: placement.buffer for value, placement in placements.items()},
     )
 
 

@@ -27,6 +27,7 @@ from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.matmul import MatmulPanels
+from anyshape.ops.pointwise import Convert
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
@@ -70,6 +71,13 @@ def _pair_loops(graph: Graph) -> dict[Node, Node]:
     return pairs
 
 
+def _name_behind(value: Value) -> str | None:
+    """That of the argument or the weight whose elements these are."""
+    while value.node and (isinstance(value.node.primitive, Convert) or value.node.primitive.aliases != "never"):
+        value = value.node.operands[0]
+    return value.name
+
+
 class Lowering:
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
         self.placements: dict[Value, Placement] = {}
@@ -86,7 +94,9 @@ class Lowering:
         for node in self._fusion.roots:
             self._elements.clear()
             if isinstance(node.primitive, Check):
-                complaint = replace(node.primitive.complaint(*node.args[1:]), at=node.at)
+                complaint = replace(
+                    node.primitive.complaint(*node.args[1:]), at=node.at, subject=_name_behind(node.args[0])
+                )
                 yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), complaint)
             elif node.primitive.pattern is Pattern.OPAQUE:
                 yield from self._opaque(node)

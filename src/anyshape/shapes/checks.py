@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape.errors import Error
-from anyshape.shapes.conditions import Condition
+from anyshape.shapes.conditions import Condition, symbols_in
 from anyshape.shapes.expr import Expr, Symbol, evaluate
 from anyshape.shapes.floats import Real, float_of
+from anyshape.shapes.wording import fix_for, plain
 from anyshape.source import SourceLine
 
 
@@ -21,10 +22,13 @@ class Complaint:
     template: str
     details: tuple[Any, ...]
     at: SourceLine | None = None
-    involves: frozenset[Symbol] = frozenset()  # Shown with their values, as are those in the details.
+    condition: Condition = False  # What was required. Its symbols are shown with their values.
+    fix: str | None = None  # Another template. With none, the condition suggests one.
+    origins: Mapping[Symbol, str] = field(default_factory=dict, compare=False)
+    subject: str | None = None  # The name of the tensor that is checked, which is `{x}` in the fix.
 
     def to_error(self, values: Mapping[Symbol, int], **named: object) -> Error:
-        involved = set(self.involves)
+        involved = set(symbols_in(self.condition))
 
         def concrete(detail: Any) -> Any:
             if isinstance(detail, tuple | list):
@@ -35,9 +39,14 @@ class Complaint:
                 return evaluate(size, values) if size is detail else float_of(evaluate(size, values))
             return detail
 
-        cause = self.template.format(*map(concrete, self.details), **named)
-        sizes = describe_values({size: value for size, value in values.items() if size in involved})
-        return self.error(cause, at=self.at, because=[sizes] if sizes else [])
+        details = list(map(concrete, self.details))
+        given = {size: value for size, value in values.items() if size in involved and size not in self.origins}
+        because = [describe_values(given)] if given else []
+        for size, origin in self.origins.items():
+            if size in involved and size in values:
+                because.append(f"{describe_values({size: values[size]})}: {origin}")
+        fix = self.fix.format(*details, x=self.subject or "x", **named) if self.fix else fix_for(self.condition)
+        return self.error(self.template.format(*details, **named), at=self.at, because=because, fix=fix)
 
 
 def describe_values(values: Mapping[Symbol, int]) -> str:
@@ -52,9 +61,12 @@ class SizeCheck:
     at: SourceLine | None
     complaint: Complaint | None = None
 
-    @property
-    def failure(self) -> str:
-        return f"the guard `{self.condition}` from {self.at} failed"
+    def __str__(self) -> str:
+        return f"{plain(self.condition)}{f'  # {self.at.short}' if self.at else ''}"
+
+    def failure(self, values: Mapping[Symbol, int]) -> str:
+        shown = describe_values({size: value for size, value in values.items() if size in symbols_in(self.condition)})
+        return f"the guard `{plain(self.condition)}`{f' from {self.at.short}' if self.at else ''} failed: {shown}"
 
 
 @dataclass(eq=False)

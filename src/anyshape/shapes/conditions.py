@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from anyshape.shapes.bounds import Narrowed, bounds
-from anyshape.shapes.expr import Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of
+from anyshape.shapes.expr import Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of, terms_of, with_remainders
 
 Relation: TypeAlias = Literal["==", "!=", ">="]
 _TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
@@ -30,8 +30,9 @@ class Comparison(_Undecided):
     def __str__(self) -> str:
         if isinstance(test := self.difference, Call) and test.ends == (0, 1) and self.relation != ">=":
             return f"not {test}" if self.relation == "==" else str(test)
-        left = from_terms(term for term in self.difference.terms if term[1] > 0)
-        right = left - self.difference
+        difference = with_remainders(self.difference)
+        left = from_terms(term for term in terms_of(difference) if term[1] > 0)
+        right = left - difference
         if isinstance(left, int):
             return f"{right} {'<=' if self.relation == '>=' else self.relation} {left}"
         return f"{left} {self.relation} {right}"

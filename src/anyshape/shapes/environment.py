@@ -25,7 +25,9 @@ from anyshape.shapes.checks import Checkpoint, Complaint, SizeCheck
 from anyshape.shapes.conditions import Condition, eq, holds, negate, symbols_in
 from anyshape.shapes.expr import Size, Symbol, evaluate, symbol, symbols_of
 from anyshape.shapes.knowledge import Knowledge
+from anyshape.shapes.wording import plain
 from anyshape.source import user_line
+from anyshape.spelling import running_expression
 
 
 class ShapeEnvironment:
@@ -91,8 +93,9 @@ class ShapeEnvironment:
         if isinstance(condition, bool):
             return condition
         if not self.is_backed(symbols_in(condition)):
-            fix = f"choose between values with where(); if it always holds, call anyshape.check({condition}) first"
-            raise self._data_dependent(f"cannot decide whether {condition}", symbols_in(condition), fix)
+            test = running_expression() or plain(condition)
+            fix = f"if it always holds, put `anyshape.check({test})` before this line; if not, choose with where()"
+            raise self._data_dependent(f"cannot decide whether `{test}`", symbols_in(condition), fix)
         outcome = holds(condition, self.examples)
         taken = condition if outcome else negate(condition)
         if taken not in self._guarded:
@@ -128,8 +131,8 @@ class ShapeEnvironment:
     def specialise(self, size: Size) -> int:
         size = self.simplify(size)
         if not self.is_backed(symbols_of(size)):
-            fix = "use it only in arithmetic, sizes, slices and operators, or move this step out of the compiled code"
-            raise self._data_dependent(f"Python needs the value of {size}", symbols_of(size), fix)
+            fix = f"work on whole tensors, such as `torch.arange({size})`, or move this step out of the compiled code"
+            raise self._data_dependent(f"Python needs the value of `{size}`", symbols_of(size), fix)
         value = evaluate(size, self.examples)
         self.guard(eq(size, value))
         return value
@@ -215,12 +218,16 @@ def specialise(size: Size) -> int:
     return size if isinstance(size, int) else current_environment().specialise(size)
 
 
-def require(condition: Condition, template: str, *details: Any, error: type[Error] = ShapeError) -> None:
+def require(
+    condition: Condition, template: str, *details: Any, error: type[Error] = ShapeError, fix: str | None = None
+) -> None:
     """Raise where eager would. `template.format(*details)` is the message; sizes in it show their values."""
     if condition is True:
         return
-    complaint = Complaint(error, template, details, user_line(), symbols_in(condition))
     environment = _current.get() if condition is False else current_environment()
+    complaint = Complaint(
+        error, template, details, user_line(), condition, fix, environment.origins if environment else {}
+    )
     if environment is None:
         raise complaint.to_error({})
     if not environment.assume(condition, complaint):

@@ -64,8 +64,9 @@ class Expr:
 
     def __repr__(self) -> str:
         text = ""
-        for monomial, c in sorted(self.terms, key=lambda term: term[1] < 0):
-            factors = [f"({a})" if isinstance(a, FloorDiv) and (c != 1 or monomial[1:]) else a.text for a in monomial]
+        for monomial, c in sorted(terms_of(with_remainders(self)), key=lambda term: term[1] < 0):
+            is_scaled = c != 1 or len(monomial) > 1
+            factors = [f"({a})" if isinstance(a, FloorDiv | _Remainder) and is_scaled else a.text for a in monomial]
             if abs(c) != 1 or not monomial:
                 factors.insert(0, str(abs(c)))
             text += (" - " if c < 0 else " + ") + "*".join(factors)
@@ -116,6 +117,27 @@ class FloorDiv(Atom):
 
     def compute(self, *operands: int) -> int:
         return operator.floordiv(*operands)
+
+
+class _Remainder(Atom):
+    """Only for printing."""
+
+    __slots__ = ()
+
+    def __init__(self, numerator: Size, divisor: Size) -> None:
+        super().__init__(f"{_grouped(numerator)} % {_grouped(divisor)}", numerator, divisor)
+
+
+def with_remainders(size: Size) -> Size:
+    """For printing only: `a % b` in place of `a - b*(a//b)`, wherever that is shorter."""
+    for atom in factors_of(size):
+        if isinstance(atom, FloorDiv) and len(terms_of(atom.operands[1])) == 1 and (parts := split_linear(size, atom)):
+            numerator, divisor = atom.operands
+            for multiple in {c // terms_of(divisor)[0][1] for _, c in terms_of(parts[0])}:
+                rest = parts[1] + numerator * multiple
+                if parts[0] == divisor * multiple and len(terms_of(rest)) < len(terms_of(parts[1])):
+                    return with_remainders(rest) - intern(_Remainder, numerator, divisor) * multiple
+    return size
 
 
 class Extremum(Atom):

@@ -303,7 +303,10 @@ def _indicator(condition: Condition) -> Size:
 
 
 def _expect(condition: Condition, template: str, *details: Any) -> bool:
-    return current_environment().expect(condition, Complaint(NumberError, template, details, user_line()))
+    environment, fix = current_environment(), "compute it on tensors, where it gives NaN, infinity or wraps"
+    return environment.expect(
+        condition, Complaint(NumberError, template, details, user_line(), False, fix, environment.origins)
+    )
 
 
 def _fits(size: Size) -> bool:

@@ -11,6 +11,7 @@ from anyshape.shapes.conditions import Condition
 from anyshape.shapes.environment import can_guard, guard, known, require
 from anyshape.shapes.messages import as_template, compose
 from anyshape.shapes.numbers import condition_of
+from anyshape.shapes.wording import plain
 
 Message = str | Callable[[], object] | None
 
@@ -26,7 +27,7 @@ def check_with(error: type[Error], truth: Any, message: Message) -> None:
     if known(condition):
         return
     text = compose(message) if callable(message) else str(message or "")
-    statement = "a check failed" if condition is False else f"the check `{condition}` failed"
+    statement = "a check failed" if condition is False else f"the check `{plain(condition)}` failed"
     template, details = as_template(f"{statement}: {text}" if text else statement)
     require(condition, template, *details, error=error)
 

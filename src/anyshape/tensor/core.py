@@ -233,7 +233,7 @@ class Tensor(Methods):
         return iter([self[position] for position in range(len(self))])
 
     def __bool__(self) -> bool:
-        return bool(self._only_element("a branch"))
+        return bool(self._only_element("a branch") if self._is_plain() else self.item())
 
     def __int__(self) -> int:
         return int(self._only_element("int()"))

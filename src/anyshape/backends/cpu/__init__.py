@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 from collections.abc import Callable, Sequence
 
 from anyshape.backends.cpu.entry import entry_module
@@ -11,10 +12,14 @@ from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.cpu.target import Target, current_target
 from anyshape.backends.cpu.toolchain import Library, compile_module
+from anyshape.kernel.printer import format_kernel
 from anyshape.schedule import Schedule
 from anyshape.shapes import SizeCheck, Symbol
+from anyshape.timing import stage
 
 __all__ = ["NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target"]
+
+logger = logging.getLogger(__name__)
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
@@ -25,7 +30,8 @@ class NativeFunction:
     def __init__(
         self, module: Module, name: str, target: Target, imports: dict[str, int], callee: object = None
     ) -> None:
-        self._library = Library(compile_module(module, target), [name], imports)
+        with stage("machine code"):
+            self._library = Library(compile_module(module, target), [name], imports)
         self._callee = callee  # Its code must stay mapped.
         self.target = target
         self.address = self._library[name]
@@ -34,7 +40,11 @@ class NativeFunction:
 
 def compile_schedule(schedule: Schedule, target: Target, call_python: int) -> NativeFunction:
     pool = shared_pool()
-    module = ProgramBuilder(schedule, target, pool.threads).module
+    with stage("code generation"):
+        module = ProgramBuilder(schedule, target, pool.threads).module
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("kernels\n%s", "\n".join(dict.fromkeys(format_kernel(step.kernel) for step in schedule.launches)))
+        logger.debug("LLVM IR\n%s", module)
     return NativeFunction(module, "run", target, {"parallel": pool.parallel, "call_python": call_python})
 
 

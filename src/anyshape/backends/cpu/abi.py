@@ -15,7 +15,10 @@ WEIGHTS = 1  # In: the address of a table of addresses.
 SAMPLES = 2  # In: the address of a count, and that many pairs of an address and the word expected there.
 FAILED = 3  # Out: which requirement or which launch failed.
 WITNESS = 4  # Out: the element that failed a check, or which check of a checkpoint failed.
-HEADER_WORDS = 5
+CLOCK = 5  # In: zero, or the address of the words in which to time each launch.
+HEADER_WORDS = 6
+
+CLOCK_LAST, CLOCK_SPARE, CLOCK_TOTALS = range(3)  # The time of the last tick, a word for the first, then nanoseconds.
 
 EARLY_SLOTS, LATE_SCRATCH, LATE_SLOTS = range(3)  # The parts of an arena. Each late slot is one.
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from anyshape.backends.cpu import abi
 from anyshape.backends.cpu.allocation import allocate_output, output_bytes, reserve_arena
+from anyshape.backends.cpu.clock import define_tick
 from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, SYMBOLS, WITNESS, ContextLayout
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
 from anyshape.backends.cpu.kernels import Kernels
@@ -29,6 +30,8 @@ class Launcher:
         self._context, self._frame = (Pointer(parameter, "i64") for parameter in function.parameters)
         self._sizes = SizeEmitter(function, layout.read_symbols(self._context, schedule.symbols))
         self._unallocated = {*schedule.memory.late, *schedule.late_outputs}
+        define_tick(module)
+        function.call("tick", [self._frame, abi.CLOCK_SPARE])
         self._emit_until_loop_end(enumerate(schedule.launches))
         for buffer in schedule.late_outputs:  # No kernel touches one that is certain to be empty.
             self._allocate(buffer)
@@ -53,6 +56,7 @@ class Launcher:
                 self._call_python(number, kernel)
             else:
                 self._launch(number, kernel)
+            self._function.call("tick", [self._frame, abi.CLOCK_TOTALS + number])
 
     def _launch(self, number: int, kernel: Kernel) -> None:
         function, (name, tasks) = self._function, self._kernels.function_for(kernel)

@@ -17,7 +17,6 @@ from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNCS, Function
 from anyshape.shapes import SymInt
 from anyshape.tensor import Tensor
 from anyshape.tensor.conversion import Wrapper
-from anyshape.tensor.core import needs_data
 
 # Where their result has no axes, these give an array all the same. Other functions give a scalar.
 _NEVER_SCALAR = frozenset(
@@ -162,7 +161,7 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
         )
 
     def _value(self, purpose: str) -> Any:
-        raise needs_data(purpose)
+        return self.traced.item()
 
     def __bool__(self) -> bool:
         return bool(self._value("a branch"))

@@ -43,9 +43,18 @@ class TorchFrontend(Frontend):
         plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
         return type(tensor), plain, tensor.dtype, tensor.ndim, tensor.requires_grad
 
-    def mode(self) -> Hashable:
+    def mode(self) -> tuple[Any, ...]:
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         return torch.is_grad_enabled(), autocast, torch.get_default_dtype(), forward_ad._current_level
+
+    def settings(self) -> dict[str, object]:
+        needs_grad, autocast, dtype, level = self.mode()
+        return {
+            "PyTorch's gradient mode": "on" if needs_grad else "off",
+            "autocast": autocast or "off",
+            "PyTorch's default dtype": dtype,
+            "the level of forward-mode differentiation": level,
+        }
 
     def dtype_of(self, tensor: torch.Tensor) -> DType:
         return readable_dtype(tensor)

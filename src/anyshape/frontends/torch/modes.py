@@ -266,6 +266,7 @@ _DIRECT: dict[str, Translation] = {
     "__getitem__": Tensor.__getitem__,
     "__setitem__": Tensor.__setitem__,
     "item": Tensor.item,
+    "__bool__": Tensor.__bool__,
     "tolist": Tensor.tolist,
     # Its `contiguous` would believe the nominal strides.
     "contiguous": lambda x, *memory_format, **options: x.contiguous(),

@@ -17,9 +17,10 @@ import numpy as np
 import torch
 
 from anyshape.frontends.torch.foreign import call_with_foreign_tensors
+from anyshape.jit.frontend import COMPILED_ATTRIBUTE
 from anyshape.tensor import Tensor
 
-_OUR_ATTRIBUTES = frozenset({"programs", "fallbacks", "eager_calls", "reset"})
+_OUR_ATTRIBUTES = frozenset({"programs", "fallbacks", "eager_calls", "reset", "explain", "profiling"})
 _ORIGINAL = "_anyshape_original"
 
 
@@ -69,6 +70,7 @@ def stand_in_for(module: torch.nn.Module, compile_function: Callable[[Callable[.
         "__getattr__": attribute,
         "forward": _OwnForward(forward),
         _ORIGINAL: original,
+        COMPILED_ATTRIBUTE: staticmethod(compiled),
     }
     stand_in = object.__new__(type(base)(base.__name__, (base,), namespace))
     object.__setattr__(stand_in, "__dict__", original.__dict__)

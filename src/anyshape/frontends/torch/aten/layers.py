@@ -19,7 +19,7 @@ TRANSLATIONS["layer_norm"] = lambda *args: ours("layer_norm")(*args[:5])
 
 
 def _in_training(name: str) -> UnsupportedError:
-    return UnsupportedError(f"the operator {name} is not supported in training mode", fix="call .eval() on the model")
+    return UnsupportedError(f"the operator {name} is not supported in training mode", fix="call `.eval()` on the model")
 
 
 @translates("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

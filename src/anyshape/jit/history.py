@@ -1,0 +1,86 @@
+"""What a compiled function has done, and why. It holds only text and numbers, so it keeps no weight alive."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import NamedTuple
+
+from anyshape.jit.differences import Description, differences
+from anyshape.shapes import SizeCheck
+
+logger = logging.getLogger(__name__)
+
+CALLS_KEPT = 1000
+_TRACES_KEPT = 256
+_REASONS_KEPT = 50
+
+
+@dataclass(eq=False)
+class TraceRecord:
+    program: int  # Counted from 1.
+    arguments: Description
+    checks: Sequence[SizeCheck]
+    own_checks: int  # The first ones come from the marks and the policy.
+    reasons: list[str]
+    start: float
+    seconds: dict[str, float]
+    calls: int = 0
+    retired_because: str | None = None
+    has_successor: bool = False
+
+
+class CallRecord(NamedTuple):
+    start: float
+    end: float
+    trace: TraceRecord | None  # None if it ran uncompiled.
+    sizes: Sequence[int]  # Of its program's inputs, axis by axis.
+
+
+@dataclass
+class History:
+    name: str
+    traces: list[TraceRecord] = field(default_factory=list)
+    # Plain tuples of a `CallRecord`'s fields, which are quicker to make.
+    calls: deque[tuple[float, float, TraceRecord | None, Sequence[int]]] = field(
+        default_factory=lambda: deque(maxlen=CALLS_KEPT)
+    )
+    calls_of_forgotten_traces: Counter[int] = field(default_factory=Counter)
+    bail_outs: Counter[str] = field(default_factory=Counter)
+    other_eager_calls: Counter[str] = field(default_factory=Counter)
+
+    def reasons_to_compile(self, arguments: Description, refusals: Sequence[tuple[TraceRecord, str]]) -> list[str]:
+        """`refusals` are the traces for arguments like these that have just turned the call away."""
+        retired = [
+            (trace, trace.retired_because)
+            for trace in self.traces
+            if trace.retired_because and not trace.has_successor and not differences(trace.arguments, arguments)
+        ]
+        for trace, _ in retired:
+            trace.has_successor = True
+        if found := sorted({**dict(refusals), **dict(retired)}.items(), key=lambda pair: pair[0].start):
+            return list(dict.fromkeys(f"program {trace.program}: {reason}" for trace, reason in found))
+        if not self.traces:
+            return ["it was the first call" + " after profiling" * bool(self.other_eager_calls)]
+        nearest = min(reversed(self.traces), key=lambda trace: len(differences(trace.arguments, arguments)))
+        changes = differences(nearest.arguments, arguments) or ["the same arguments are passed in another way"]
+        return [f"program {nearest.program}: {change}" for change in changes]
+
+    def note_trace(self, trace: TraceRecord, is_new_program: bool) -> None:
+        outcome = f"compiled program {trace.program}" if is_new_program else f"traced again for program {trace.program}"
+        level = logging.INFO if self.traces else logging.DEBUG
+        logger.log(level, "%s: %s, because\n  %s", self.name, outcome, "\n  ".join(trace.reasons))
+        self.traces.append(trace)
+        retired = [old for old in self.traces if old.retired_because]
+        if len(retired) > _TRACES_KEPT:
+            self.traces.remove(retired[0])
+            self.calls_of_forgotten_traces[retired[0].program] += retired[0].calls
+
+    def note_eager_call(self, start: float, reason: str, is_bail_out: bool) -> None:
+        logger.info("%s: ran uncompiled, because %s", self.name, reason)
+        counts = self.bail_outs if is_bail_out else self.other_eager_calls
+        counts[reason if reason in counts or len(counts) < _REASONS_KEPT else "other reasons"] += 1
+        self.calls.append((start, perf_counter(), None, ()))

@@ -1,0 +1,134 @@
+"""The facts of a report, which its text and its page both show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from anyshape.graph import Graph, Value
+from anyshape.jit.history import CallRecord, History, TraceRecord
+from anyshape.jit.report.arena import describe_arena
+from anyshape.jit.report.kernels import KernelGroup, kernel_groups
+from anyshape.runtime import Program
+from anyshape.schedule import Schedule
+from anyshape.shapes import Condition, SizeCheck
+from anyshape.shapes.wording import implies, plain
+from anyshape.source import SourceLine
+
+_MOST_COMPARED = 40  # Conditions. Each is compared with every other.
+
+
+class Rule(NamedTuple):
+    kind: str
+    condition: str
+    at: SourceLine | None
+    origin: str  # The line, or what else made it.
+
+
+@dataclass(frozen=True)
+class ProgramFindings:
+    number: int
+    graph: Graph
+    schedule: Schedule
+    traces: list[TraceRecord]
+    calls: int
+    profiled_calls: int
+    nanoseconds: list[int]
+    policy: str
+
+    @property
+    def serves(self) -> list[str]:
+        numbers = self.graph.symbols[sum(len(value.sizes) for value in self.graph.inputs) :]
+        return [
+            *map(_describe_input, self.graph.inputs),
+            *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers),
+        ]
+
+    @property
+    def arena(self) -> str:
+        return describe_arena(self.schedule.memory)
+
+    @cached_property
+    def kernels(self) -> list[KernelGroup]:
+        return kernel_groups(self.schedule, self.nanoseconds)
+
+    @cached_property
+    def shared_rules(self) -> list[Rule]:
+        """Those of every trace, if there are several, and those that are tested in mid-program."""
+        first, *others = self._rules.values() or [[]]
+        checks = (check for node in self.graph.nodes if node.checkpoint for check in node.checkpoint.checks)
+        shared = [rule for rule in first if others and all(rule in rules for rules in others)]
+        return shared + [_rule(check, " in mid-program") for check in checks]
+
+    def own_rules(self, trace: TraceRecord) -> list[Rule]:
+        return [rule for rule in self._rules[trace] if rule not in self.shared_rules]
+
+    @cached_property
+    def _rules(self) -> dict[TraceRecord, list[Rule]]:
+        return {trace: self._rules_of(trace) for trace in self.traces}
+
+    def _rules_of(self, trace: TraceRecord) -> list[Rule]:
+        own = {id(check) for check in trace.checks[: trace.own_checks]}
+        return [
+            _rule(check, "", "a mark" if self.policy == "dynamic" else f'shapes="{self.policy}", or a mark')
+            if id(check) in own
+            else _rule(check, "")
+            for check in _without_implied(trace.checks)
+        ]
+
+
+@dataclass(frozen=True)
+class Findings:
+    name: str
+    programs: list[ProgramFindings]
+    fallbacks: list[str]
+    bail_outs: Counter[str]
+    other_eager_calls: Counter[str]
+    recent_calls: list[CallRecord]
+
+    @property
+    def native_calls(self) -> int:
+        return sum(program.calls for program in self.programs)
+
+    @property
+    def eager_calls(self) -> int:
+        return self.bail_outs.total() + self.other_eager_calls.total()
+
+    @property
+    def compile_seconds(self) -> float:
+        return sum(sum(trace.seconds.values()) for program in self.programs for trace in program.traces)
+
+
+def gather(history: History, programs: Sequence[Program], policy: str, fallbacks: Sequence[str]) -> Findings:
+    found = []
+    for number, program in enumerate(programs, 1):
+        traces = [replace(trace) for trace in history.traces if trace.program == number]
+        calls = history.calls_of_forgotten_traces[number] + sum(trace.calls for trace in traces)
+        profile = program.profile.calls, program.profile.nanoseconds
+        found.append(ProgramFindings(number, program.graph, program.schedule, traces, calls, *profile, policy))
+    recent = list(map(CallRecord._make, history.calls.copy()))
+    eager = history.bail_outs.copy(), history.other_eager_calls.copy()
+    return Findings(history.name, found, list(fallbacks), *eager, recent)
+
+
+def _describe_input(value: Value) -> str:
+    sizes = ("any" if str(size) == f"{value.name}.shape[{i}]" else str(size) for i, size in enumerate(value.sizes))
+    return f"{value.name}: {value.dtype}[{', '.join(sizes)}]"
+
+
+def _rule(check: SizeCheck, suffix: str, origin: str | None = None) -> Rule:
+    kind, at = "requirement" if check.complaint else "guard", None if origin else check.at
+    return Rule(kind + suffix, str(plain(check.condition)), at, origin or (at.short if at else "anyshape"))
+
+
+def _without_implied(checks: Sequence[SizeCheck]) -> Iterator[SizeCheck]:
+    """Leaves out a check that cannot fail once one before it has passed."""
+    passed: list[Condition] = []
+    for check in checks:
+        condition = plain(check.condition)
+        if not any(implies(earlier, condition) for earlier in passed[:_MOST_COMPARED]):
+            passed.append(condition)
+            yield check

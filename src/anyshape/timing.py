@@ -1,0 +1,44 @@
+"""Where a compilation's time goes."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+logger = logging.getLogger(__name__)
+
+_UNITS = (1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")
+_seconds: ContextVar[dict[str, float] | None] = ContextVar("anyshape_stage_seconds", default=None)
+
+
+@contextmanager
+def timed_compilation(name: str) -> Iterator[dict[str, float]]:
+    """Gives the seconds of each stage that runs inside it."""
+    seconds: dict[str, float] = {}
+    token = _seconds.set(seconds)
+    try:
+        yield seconds
+    finally:
+        _seconds.reset(token)
+    logger.info("%s: compiling took %s", name, describe_stages(seconds))
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    if (seconds := _seconds.get()) is not None:
+        seconds[name] = seconds.get(name, 0) + time.perf_counter() - start
+
+
+def describe_stages(seconds: dict[str, float]) -> str:
+    stages = ", ".join(f"{name} {describe_duration(spent)}" for name, spent in seconds.items())
+    return f"{describe_duration(sum(seconds.values()))} ({stages})"
+
+
+def describe_duration(seconds: float) -> str:
+    scale, unit = next((pair for pair in _UNITS if seconds >= 0.9995 * pair[0]), _UNITS[-1])
+    return f"{float(f'{seconds / scale:.3g}'):g} {unit if seconds else 's'}"
