@@ -130,6 +130,28 @@ AT_ANY_SIZE = {
         np.array([i.sum(), 0.5]), np.array(x.shape), np.asanyarray(x, float), np.ascontiguousarray(x.T)
         np.array([a, a])
     """,
+    "ordering": """
+        np.sort(s), np.sort(i, 1), np.sort(x, None), np.argsort(x, 1), i.argsort(kind="stable")
+        t = x + 0; t.sort(1); t
+        np.cumsum(x), j.cumsum(1), m.cumsum(), np.cumprod(x, -1), i.cumprod(2), np.cumsum(u, dtype=np.int16)
+        np.add.accumulate(x), np.multiply.accumulate(j, 2), np.maximum.accumulate(s, 1), np.minimum.accumulate(i)
+        np.searchsorted(np.sort(s, None), s), np.sort(s, None).searchsorted(s, "right"), np.searchsorted(np.sort(V), x)
+        np.isin(i, j), np.isin(s, s[:1]), np.isin(k, [1, 2], invert=True), np.median(x, 1), np.median(s, -1)
+        np.median(i), np.median(x, -1, keepdims=True)
+        t = np.zeros(4, x.dtype) + x.sum() * 0; np.add.at(t, k, a); np.maximum.at(t, k[:1], 0.5); t
+        t = i + 0; np.minimum.at(t, (..., [0, 0, 1]), -2); t
+    """,
+    "sizes from data": """
+        np.where(m), np.nonzero(k), x.nonzero(), np.flatnonzero(m), np.argwhere(a > 0), x[np.where(a > 0)]
+        np.unique(i), np.unique(s, True, True, True), np.unique(i, return_counts=True), np.unique(m)
+        np.unique(i.reshape(-1, 4) % 2, axis=0, return_inverse=True), np.bincount(k.ravel(), minlength=2)
+        np.repeat(a, k.sum(1), 0), np.repeat(x, [1, 0, 2, 1], -1), np.compress(a.sum(1) > 0, x, 0)
+        x.compress(m.ravel()), np.delete(x, [0, -1], 2), np.delete(x, np.s_[::2], 1), np.delete(x, m.ravel())
+        np.split(x, np.sort(m.sum((0, 1))), 1), x[:, : int(np.ceil(x.shape[1] / 3))], x[:, : int(np.sqrt(x.shape[1]))]
+        int(np.floor(np.sqrt(len(x) + 1) * 2 - 0.5)), float(np.sqrt(len(x)) / 3), int(np.rint(len(x) / 2))
+        np.linspace(0, 1, len(x)), np.linspace(V, 2, len(x), endpoint=False), np.linspace(-3, len(x), 7, dtype=int)
+        np.diff(i, prepend=0), np.diff(x, axis=1, append=y), np.lib.stride_tricks.sliding_window_view(x, 3, -1)
+    """,
     "anyshape operators": """
         anyshape.softmax(x, -1), anyshape.gelu(anyshape.linear(x, W, V)) + y, i * anyshape.relu(x), x < anyshape.exp(y)
         anyshape.relu(x) / np.sqrt(x.shape[1]), (d - anyshape.relu(x)).var(-1), anyshape.cat([x, y], 1)
@@ -144,14 +166,18 @@ WHEN_NOT_EMPTY = {
         causal_attention(x, W), squared_distances(d[0]), np.linalg.norm(x[0, :, None] - y[0, None], axis=-1)
         x.max(), x.argmax(), i.argmin(1, keepdims=True), x[0, -1], x[-1, 0, 2], x[0, :, I], x[:, 0, I]
         x[[0], ::-1, [1]]
+        np.pad(a, (2, 5), "edge"), np.pad(a, 7, "wrap"), np.pad(a, ((0, 3), (6, 1)), "reflect")
+        np.pad(k, 4, "symmetric"), np.median(x, (0, 2), keepdims=True)
+        np.quantile(x, 0.3), np.quantile(i, [0, 0.5, 1], 1, keepdims=True), np.percentile(d, [10, 75], axis=(0, 1))
+        np.percentile(x, 40, -1), np.bincount(k.ravel(), a.ravel())
     """,
 }
 
 # The sizes become Python values.
 WITH_A_PROGRAM_FOR_EACH_SIZE = lines("""
-    x[:, : int(np.sqrt(x.shape[1]))], x / np.prod(x.shape), x * np.float32(len(x)), x * x.shape[1] ** -0.5
-    np.linspace(0, 1, len(x)), np.arange(0, len(x), 0.5), x.reshape(np.int64(2) * len(x), -1), [row for row in a]
-    x if np.sqrt(len(x)) > 1.5 else y, x.squeeze(), np.arcsinh(len(x)) * x
+    x / np.prod(x.shape), x * np.float32(len(x)), x * x.shape[1] ** -0.5
+    np.arange(0, len(x), 0.5), x.reshape(np.int64(2) * len(x), -1), [row for row in a]
+    x if np.sqrt(len(x)) > 1.5 else y, len(range(int(np.ceil(x.shape[1] / 2)))), x.squeeze(), np.arcsinh(len(x)) * x
 """)
 
 INVALID = lines("""
@@ -182,18 +208,16 @@ INVALID = lines("""
 
 # Valid code, and a word that the error must have.
 REFUSED = {
-    "np.sort(x)": "numpy.sort",
-    "x.cumsum(1)": "cumsum",
+    "np.partition(x, 1)": "numpy.partition",
+    "x.argpartition(1)": "argpartition",
     "np.arctan(x)": "numpy.arctan",
-    "np.add.accumulate(x)": "add.accumulate",
+    "np.add.reduceat(x, [0])": "add.reduceat",
     "np.fft.fft(x)": "fft",
-    "np.where(m)": "numpy.where",
     "x.sum(where=m)": "sum",
     "np.add(x, y, where=m, out=y * 0)": "numpy.add",
     "x.reshape(-1, order='F')": "reshape",
     "np.linalg.norm(a, 2)": "linalg.norm",
-    "np.pad(x, 1, 'edge')": "numpy.pad",
-    "np.repeat(a, [1, 2, 3], 0)": "numpy.repeat",
+    "np.pad(x, 1, 'mean')": "numpy.pad",
     "u.sum()": "uint64",
     "x * 1j": "complex",
     "W[k]": "ordinary NumPy array",

@@ -56,7 +56,7 @@ def test_an_array_has_the_tensor_methods_that_numpy_lacks():
 def test_numpy_has_its_own_factories_back_after_a_trace_that_fails():
     before = dict(vars(np))
     with pytest.raises(anyshape.UnsupportedError):
-        anyshape.compile(lambda x: np.sort(np.zeros(x.shape)))(np.ones(3))
+        anyshape.compile(lambda x: np.fft.fft(np.zeros(x.shape)))(np.ones(3))
     assert all(vars(np)[name] is value for name, value in before.items())
 
 

@@ -35,7 +35,7 @@ class Commit(NamedTuple):
     """Once a call has succeeded, `value` is copied into a part of an input or a weight."""
 
     target: Value  # The input, the weight, or the strided view that stands for an input.
-    region: tuple[tuple[int, Size, Size, int], ...]  # The axis, start, length and step of each slice in turn.
+    region: tuple[tuple[int, Size, Size, Size], ...]  # The axis, start, length and step of each slice in turn.
     value: Value
     records_grad: bool
 

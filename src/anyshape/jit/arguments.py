@@ -111,8 +111,9 @@ class Arguments:
 
     def names(self, function: Callable[..., Any]) -> Names:
         names = Names({}, {})
-        args, kwargs, _ = self.replaced({}, {position: _Number(position) for position in range(len(self.numbers))})
-        for name, value in (*by_parameter(function, args, kwargs), ("state", self.carried)):
+        numbers = {position: _Number(position) for position in range(len(self.numbers))}
+        args, kwargs, carried = self.replaced({}, numbers)
+        for name, value in (*by_parameter(function, args, kwargs), ("state", carried)):
             for path, leaf in _leaves_in(name, value):
                 if isinstance(leaf, _Number):
                     names.numbers[leaf.position] = path

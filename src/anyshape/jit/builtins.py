@@ -11,7 +11,9 @@ from functools import partial, reduce, wraps
 from types import ModuleType
 from typing import Any
 
-from anyshape.jit.frontend import frontends
+import numpy as np
+
+from anyshape.jit.frontend import frontend_of, frontends
 from anyshape.shapes import Symbolic, SymFloat
 from anyshape.shapes.floats import LIBRARY_FUNCTIONS
 from anyshape.shapes.numbers import extremum, is_infinite, library_function, to_user_bool
@@ -33,7 +35,9 @@ def _conversion(kind: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any
     def convert(*args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             return kind(*args, **kwargs)
-        number = args[0].item() if _is_traced(args[0]) else args[0]
+        # A buffer is read when the program runs, too. An array's `item` would accept more than NumPy's `int` does.
+        is_buffer = frontend_of(type(args[0])) is not None and type(args[0]) is not np.ndarray
+        number = args[0].item() if is_buffer or _is_traced(args[0]) else args[0]
         return symbolic(number) if isinstance(number, Symbolic) else kind(number)
 
     return convert

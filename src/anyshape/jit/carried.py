@@ -1,7 +1,7 @@
-"""State that a function carries from call to call, such as `self.last = y` or `self.total = self.total + x`.
+"""State that a function carries from call to call, such as `self.last = y` or `self.position += len(x)`.
 
-Once a trace has put new tensors in place of old ones, later traces take what that place holds as one more argument,
-and give what it should hold as one more result. So they stay valid although the place changes at every call.
+Once a trace has put new tensors or numbers in place of old ones, later traces take what that place holds as one more
+argument, and give what it should hold as one more result. So they stay valid although the place changes at every call.
 """
 
 from __future__ import annotations
@@ -34,14 +34,14 @@ class _Rest(Whole):
 
 
 def rebound_slots(places: Sequence[Place]) -> set[Hashable]:
-    """The identities of the slots that held tensors, and now hold others."""
+    """The identities of the slots that held tensors or numbers, and now hold others."""
     found: set[Hashable] = set()
     for place in places:
-        if isinstance(place, Slot) and _holds_tensors(place.contents[0]) and place.has_changed():
+        if isinstance(place, Slot) and _holds_inputs(place.contents[0]) and place.has_changed():
             found.add(place.identity)
         elif isinstance(place, Whole) and isinstance(place.container, dict):
             for key, old in zip(place.contents[::2], place.contents[1::2], strict=True):
-                if _holds_tensors(old) and place.container.get(key) is not old:
+                if _holds_inputs(old) and place.container.get(key) is not old:
                     found.add((id(place.container), key))
     return found
 
@@ -91,8 +91,10 @@ def _can_be_carried(value: object) -> bool:
     """The code gets a copy, so it must be something that cannot be changed in place."""
     if isinstance(value, tuple):
         return not getattr(value, "__dict__", None) and all(map(_can_be_carried, value))
-    return value is None or frontend_of(type(value)) is not None
+    return value is None or _holds_inputs(value)
 
 
-def _holds_tensors(value: object) -> bool:
-    return any(map(_holds_tensors, value)) if isinstance(value, tuple) else frontend_of(type(value)) is not None
+def _holds_inputs(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_inputs, value))
+    return type(value) in (int, float) or frontend_of(type(value)) is not None

@@ -146,7 +146,5 @@ class Trace:
         sizes = self.entry.sizes(frame)
         for write, value in zip(self._write_backs, values, strict=True):
             target = arguments.tensors[write.position] if write.weight is None else write.weight
-            region = [
-                strided_key(axis, evaluate(at, sizes), evaluate(n, sizes), step) for axis, at, n, step in write.region
-            ]
+            region = [strided_key(axis, *(evaluate(size, sizes) for size in rest)) for axis, *rest in write.region]
             write.frontend.overwrite(target, region, value, write.records_grad)

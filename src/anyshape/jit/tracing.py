@@ -34,7 +34,7 @@ class WriteBack(NamedTuple):
     frontend: Frontend
     position: int  # Among the call's tensors, or among the weights.
     weight: Any  # None for an argument.
-    region: tuple[tuple[int, Size, Size, int], ...]
+    region: tuple[tuple[int, Size, Size, Size], ...]
     records_grad: bool
 
 
@@ -74,10 +74,14 @@ class Recorder:
     def record(self, arguments: Arguments) -> Recording:
         """Tries again where a trace shows that the code needs more than it was given."""
         written: set[int] = set()
-        knows_strides = fixes_numbers = False
+        knows_strides = fixes_numbers = has_carried = False
         while True:
             try:
-                return self._record_once(arguments, written, knows_strides, fixes_numbers)
+                recording = self._record_once(arguments, written, knows_strides, fixes_numbers)
+                if recording.rebound <= self.to_carry or recording.effects or has_carried:
+                    return recording
+                self.to_carry |= recording.rebound  # A second trace costs less than a program for one call.
+                has_carried = True
             except _OtherLayout:
                 pass
             except NeedsStrides as doubt:
@@ -87,7 +91,7 @@ class Recorder:
             except (ShapeError, DataDependentError, ConstraintViolationError, CannotShare):
                 raise
             except Exception:
-                if fixes_numbers or not arguments.numbers:
+                if fixes_numbers or not (arguments.numbers or self.to_carry):
                     raise
                 fixes_numbers = True  # Some library may accept only a real int or float.
 

@@ -17,7 +17,7 @@ from anyshape.ops.matmul import matmul
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, broadcast
 from anyshape.ops.views import View
-from anyshape.shapes import eq, minimum, product, require
+from anyshape.shapes import Size, eq, maximum, minimum, product, require
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -43,12 +43,12 @@ class Diagonal(View):
         return where(positions(x.sizes[-2:], 0) == positions(x.sizes[-2:], 1), gradient.unsqueeze(-1), 0)
 
 
-@composite("anyshape::diagonal(Tensor(a) x, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)")
-def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+@composite("anyshape::diagonal(Tensor(a) x, SymInt offset=0, int dim1=0, int dim2=1) -> Tensor(a)")
+def diagonal(x: Tensor, offset: Size, dim1: int, dim2: int) -> Tensor:
     pair = axis_of(dim1, x.ndim), axis_of(dim2, x.ndim)
     require(pair[0] != pair[1], "a diagonal needs two different axes, not {} and {}", dim1, dim2)
     x = x.permute([*(axis for axis in range(x.ndim) if axis not in pair), *pair])
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    x = x.slice(-2, maximum(offset * -1, 0)).slice(-1, maximum(offset, 0))
     length = minimum(*x.sizes[-2:])
     return Diagonal.operator(x.narrow(-2, 0, length).narrow(-1, 0, length))
 

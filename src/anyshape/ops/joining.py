@@ -60,14 +60,14 @@ class Concatenate(Primitive):
         return gradient.split_with_sizes([piece.sizes[axis] for piece in pieces], axis)
 
 
-@primitive("prim::overlay(Tensor base, Tensor patch, int axis, SymInt start, int step) -> Tensor")
+@primitive("prim::overlay(Tensor base, Tensor patch, int axis, SymInt start, SymInt step) -> Tensor")
 class Overlay(Primitive):
     """`base`, with `patch` in place of the elements that `stride` would select."""
 
     pattern = Pattern.CONCATENATE
     derivative_reads_values = False
 
-    def shape(self, base: Typed, patch: Typed, axis: int, start: Size, step: int) -> TensorType:
+    def shape(self, base: Typed, patch: Typed, axis: int, start: Size, step: Size) -> TensorType:
         return TensorType(base.sizes, base.dtype)
 
     def reference(self, result: TensorType, base: Array, patch: Array, axis: int, start: int, step: int) -> Array:
@@ -76,7 +76,7 @@ class Overlay(Primitive):
         return updated
 
     def lower(
-        self, result: TensorType, index: Index, base: Source, patch: Source, axis: int, start: Size, step: int
+        self, result: TensorType, index: Index, base: Source, patch: Source, axis: int, start: Size, step: Size
     ) -> Scalar:
         position = floor_div(index[axis] - start, step)
         within = apply("and", _is_below(-1, position), _is_below(position, patch.sizes[axis]))
@@ -84,7 +84,7 @@ class Overlay(Primitive):
         return branch(apply("and", within, on_step), patch.at(replaced(index, axis, position)), base.at(index))
 
     def derivative(
-        self, position: int, gradient: Tensor, _: Tensor, base: Tensor, patch: Tensor, axis: int, start: Size, step: int
+        self, position: int, gradient: Tensor, _: Any, base: Tensor, patch: Tensor, axis: int, start: Size, step: Size
     ) -> Tensor:
         if position == 0:
             return Overlay.operator(gradient, gradient.new_zeros(patch.sizes), axis, start, step)

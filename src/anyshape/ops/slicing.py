@@ -43,12 +43,13 @@ def _clamped_bound(bound: Size, size: Size) -> Size:
     return position if known(ge(size, bound)) else minimum(position, size)
 
 
-@composite("anyshape::slice(Tensor(a) x, int dim=0, SymInt? start=None, SymInt? end=None, int step=1) -> Tensor(a)")
-def slice_axis(x: Tensor, dim: int, start: Size | None, end: Size | None, step: int) -> Tensor:
+@composite("anyshape::slice(Tensor(a) x, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)")
+def slice_axis(x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
     axis = existing_axis(x, dim)
-    if step <= 0:
+    if isinstance(step, int) and step <= 0:
         raise ArgumentError(f"the step of a slice must be positive, not {step}", fix="use flip() to reverse an axis")
-    size = simplify(x.sizes[axis])
+    require(ge(step, 1), "the step of a slice must be positive, not {}", step, error=ArgumentError)
+    size, step = simplify(x.sizes[axis]), maximum(step, 1)  # Spelled so that its sign is plain to kernels.
     first = 0 if start is None else _clamped_bound(start, size)
     stop = size if end is None else _clamped_bound(end, size)
     return Stride.operator(x, axis, first, ceil_div(maximum(stop - first, 0), step), step)

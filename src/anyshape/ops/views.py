@@ -122,23 +122,23 @@ class Expand(View):
         return gradient
 
 
-@primitive("prim::stride(Tensor(a) x, int axis, SymInt start, SymInt length, int step) -> Tensor(a)")
+@primitive("prim::stride(Tensor(a) x, int axis, SymInt start, SymInt length, SymInt step) -> Tensor(a)")
 class Stride(View):
     """`length` elements, `step` apart. The caller sees to it that they exist."""
 
-    def shape(self, x: Typed, axis: int, start: Size, length: Size, step: int) -> TensorType:
+    def shape(self, x: Typed, axis: int, start: Size, length: Size, step: Size) -> TensorType:
         return TensorType(replaced(x.sizes, axis, length), x.dtype)
 
     def reference(self, result: TensorType, x: Array, axis: int, start: int, length: int, step: int) -> Array:
         return x[strided_key(axis, start, length, step)]
 
     def source_index(
-        self, index: Index, result: Sizes, source: Sizes, axis: int, start: Size, length: Size, step: int
+        self, index: Index, result: Sizes, source: Sizes, axis: int, start: Size, length: Size, step: Size
     ) -> Index:
         return replaced(index, axis, start + index[axis] * step)
 
     def derivative(
-        self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, start: Size, _: Size, step: int
+        self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, start: Size, _: Size, step: Size
     ) -> Tensor:
         return named_operator("prim::overlay")(gradient.new_zeros(x.sizes), gradient, axis, start, step)
 

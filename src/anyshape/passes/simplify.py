@@ -19,7 +19,7 @@ from anyshape.tensor import convert_array
 def simplify(graph: Graph) -> Graph:
     rebuilder = Rebuilder(graph)
     for node in rebuilder:
-        for rule in (fold_constants, merge_reshapes, merge_permutes, drop_idle_view, read_back_patch):
+        for rule in (fold_constants, merge_reshapes, merge_permutes, drop_idle_view, drop_hidden_base, read_back_patch):
             if (value := rule(node, rebuilder)) is not None:
                 rebuilder.replace(value)
                 break
@@ -67,6 +67,12 @@ def merge_permutes(node: Node, rebuilder: Rebuilder) -> Value | None:
 def drop_idle_view(node: Node, rebuilder: Rebuilder) -> Value | None:
     forwards = isinstance(node.primitive, Expand) or (isinstance(node.primitive, Stride) and node.args[-1] == 1)
     return node.args[0] if forwards and node.result.type == node.args[0].type else None
+
+
+def drop_hidden_base(node: Node, rebuilder: Rebuilder) -> Value | None:
+    """A patch over every element, as the `:` of `x[:, i] = v` makes."""
+    covers = isinstance(node.primitive, Overlay) and node.args[3:] == (0, 1) and node.args[1].type == node.result.type
+    return node.args[1] if covers else None
 
 
 def read_back_patch(node: Node, rebuilder: Rebuilder) -> Value | None:

@@ -7,15 +7,16 @@ elements exactly once, and that reader becomes its epilogue.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
+from anyshape.ops.joining import Overlay
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Elementwise
-from anyshape.ops.views import Expand, Rearrangement
+from anyshape.ops.views import Expand, Rearrangement, Stride
 from anyshape.ops.windows import Windows
 from anyshape.schedule.matrices import stored_source_of_left
 from anyshape.shapes import product
@@ -48,6 +49,7 @@ class Fusion:
 def fuse(graph: Graph) -> Fusion:
     fusion = Fusion(dense=set(graph.outputs))
     recomputed = _cheap_to_recompute(graph)
+    parts_of_written = _slices_of_overlays(graph)
     depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
     depths: dict[Value, int] = defaultdict(int)
@@ -57,7 +59,7 @@ def fuse(graph: Graph) -> Fusion:
         if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
             return False
         pattern = node.primitive.pattern
-        if pattern is Pattern.VIEW or node.result in recomputed:
+        if (pattern is Pattern.VIEW and node.result not in parts_of_written) or node.result in recomputed:
             return True
         access, *others = accesses[node.result]
         if others or access.is_repeated or depth_in_loops[access.root] > depth_in_loops[node]:
@@ -79,7 +81,7 @@ def fuse(graph: Graph) -> Fusion:
             (access,) = own
             fusion.anchors[access.root] = Anchor(node, tuple(view for view, _ in reversed(access.path)))
         if node.primitive.pattern is Pattern.MATMUL:
-            fusion.left_sources[node] = stored_source_of_left(node)
+            fusion.left_sources[node] = stored_source_of_left(node, parts_of_written)
             fusion.dense.add(fusion.left_sources[node])
         elif node.primitive.pattern is Pattern.SCATTER:
             fusion.dense.add(node.result)
@@ -90,6 +92,17 @@ def fuse(graph: Graph) -> Fusion:
             depths[operand] = max(depths[operand], depth)
     fusion.roots.reverse()
     return fusion
+
+
+def _slices_of_overlays(graph: Graph) -> set[Value]:
+    """If anything must be stored, it is the part of a written cache that is read, and not the whole cache."""
+    readers = Counter([*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)])
+    found: set[Value] = set()
+    for node in graph.nodes:
+        source = node.args[0] if isinstance(node.primitive, Stride) and readers[node.args[0]] == 1 else None
+        if source in found or (source and source.node and isinstance(source.node.primitive, Overlay)):
+            found.add(node.result)
+    return found
 
 
 def _depths_in_loops(graph: Graph) -> dict[Node, int]:

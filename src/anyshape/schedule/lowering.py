@@ -220,7 +220,7 @@ class Lowering:
         if 0 in left.sizes:  # An empty sum reads nothing.
             matrix = Matrix(store.buffer, 0, 0)
         else:
-            source, index = beneath_views(left, space.left_index, until=self._fusion.left_sources[anchor.node])
+            source, index = beneath_views(left, space.left_index, {self._fusion.left_sources[anchor.node]})
             layout = space.start_and_stride(self.placements[source].offset(index))
             assert layout is not None
             matrix = Matrix(self.placements[source].buffer, *layout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from anyshape.graph import Node, Value
@@ -46,15 +47,15 @@ class MatmulSpace(NamedTuple):
         return None if symbols_of(start, stride) & {self.row, self.inner} else (start, stride)
 
 
-def stored_source_of_left(node: Node) -> Value:
+def stored_source_of_left(node: Node, stops: Container[Value]) -> Value:
     """The value to store so that the matmul can read its left side: the source of its views, or else itself."""
     space, left = MatmulSpace.of(node), node.operands[0]
-    source, index = beneath_views(left, space.left_index)
+    source, index = beneath_views(left, space.left_index, stops)
     return source if space.start_and_stride(flatten(index, source.sizes)) else left
 
 
-def beneath_views(value: Value, index: Index, until: Value | None = None) -> tuple[Value, Index]:
-    while value is not until and value.node and isinstance(value.node.primitive, View):
+def beneath_views(value: Value, index: Index, stops: Container[Value]) -> tuple[Value, Index]:
+    while value not in stops and value.node and isinstance(value.node.primitive, View):
         source, *options = value.node.args
         value, index = source, value.node.primitive.source_index(index, value.sizes, source.sizes, *options)
     return value, index

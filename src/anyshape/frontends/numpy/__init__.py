@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.numpy import functions, indexing, reductions, sizes, ufuncs  # noqa: F401  (they register)
+from anyshape.frontends.numpy import functions, indexing, ordering, reductions, sizes, ufuncs  # noqa: F401
 from anyshape.frontends.numpy.factories import traced_factories
 from anyshape.frontends.numpy.operands import as_tensor, reading_arrays
 from anyshape.frontends.numpy.proxy import ArrayProxy, ScalarProxy

@@ -16,12 +16,24 @@ from typing import Any
 import numpy as np
 
 from anyshape.frontends.numpy.indexing import take
-from anyshape.frontends.numpy.operands import as_dtype, as_tensor, holds, is_tracing, listed, result_type, size_of
+from anyshape.frontends.numpy.operands import (
+    as_dtype,
+    as_floats,
+    as_tensor,
+    holds,
+    is_tracing,
+    is_weak,
+    listed,
+    promoted,
+    result_type,
+    size_of,
+)
 from anyshape.frontends.numpy.proxy import ArrayProxy, call
 from anyshape.frontends.numpy.table import Function, offer
 from anyshape.ops.creation import Iota
+from anyshape.ops.pointwise import where
 from anyshape.ops.rules import require_valid_sizes
-from anyshape.shapes import Symbolic, ceil_div, maximum
+from anyshape.shapes import Symbolic, ceil_div, maximum, to_user
 from anyshape.shapes.numbers import value_of
 from anyshape.tensor import Tensor
 
@@ -50,6 +62,17 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
     return _as_array(steps * step + start, dtype)
 
 
+def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
+    first, last = promoted(*(x * 1.0 if is_weak(x) else as_floats(x) for x in (start, stop)))
+    count = size_of(num)
+    index, gaps = (
+        Iota.operator(count).view([count, *[1] * max(first.ndim, last.ndim)]),
+        to_user(maximum(count - endpoint, 1)),
+    )
+    points = where(index == gaps, last, index.to(first.dtype) * ((last - first) / gaps) + first)
+    return _as_array(points.floor() if dtype is not None and np.dtype(dtype).kind in "iu" else points, dtype)
+
+
 def _right_of_diagonal(rows: Any, columns: Any) -> Tensor:
     return Iota.operator(rows if columns is None else columns) - Iota.operator(rows)[:, None]
 
@@ -61,6 +84,7 @@ _FACTORIES: dict[str, Function] = {
     "ascontiguousarray": lambda value, dtype=None: (x := _as_array(value, dtype)).view(x.sizes or [1]).contiguous(),
     "take": take,  # NumPy looks for a proxy in its table, but not in its indices.
     "arange": _arange,
+    "linspace": _linspace,
     "full": _full,
     "zeros": lambda shape, dtype=float: _full(shape, 0, np.dtype(dtype)),
     "ones": lambda shape, dtype=float: _full(shape, 1, np.dtype(dtype)),

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.frontends.numpy.operands import as_dtype, as_tensor, listed, promoted, result_type, size_of
 from anyshape.frontends.numpy.table import UFUNCS, offer, offers
+from anyshape.ops.creation import Iota
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.joining import cat, stack
-from anyshape.ops.rules import axes_of, axis_of, replaced
+from anyshape.ops.rules import axes_of, axis_of
 from anyshape.ops.views import Stride
-from anyshape.shapes import eq, floor_div, ge, mod, require
+from anyshape.shapes import any_of, eq, floor_div, ge, mod, require, to_user
+from anyshape.shapes.numbers import extremum
 from anyshape.tensor import Tensor
 
 
@@ -127,6 +129,8 @@ def _side_by_side(arrays: Any) -> Tensor:
 
 @offers("array_split")
 def _split_unevenly(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    if isinstance(indices_or_sections, Tensor):
+        indices_or_sections = indices_or_sections.tolist()
     if isinstance(indices_or_sections, tuple | list | np.ndarray):
         return [x.slice(axis, start, stop) for start, stop in pairwise([0, *indices_or_sections, None])]
     count, size = int(indices_or_sections), x.sizes[axis_of(axis, x.ndim)]
@@ -136,7 +140,7 @@ def _split_unevenly(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[
 
 @offers("split")
 def _split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    if not isinstance(indices_or_sections, tuple | list | np.ndarray):
+    if not isinstance(indices_or_sections, tuple | list | np.ndarray | Tensor):
         count, size = int(indices_or_sections), x.sizes[axis_of(axis, x.ndim)]
         require(count > 0 and eq(mod(size, count), 0), "cannot split a size of {} into {} equal sections", size, count)
         return list(x.split_with_sizes([floor_div(size, count)] * count, axis))
@@ -150,29 +154,60 @@ def _tile(x: Tensor, reps: Any) -> Tensor:
 
 @offers("repeat")
 def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
-    if isinstance(repeats, Tensor | np.ndarray | list | tuple):
-        raise UnsupportedError("the operator numpy.repeat is not supported with an array of counts")
-    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    spaced = x.unsqueeze(axis + 1)
-    return spaced.repeat(replaced([1] * spaced.ndim, axis + 1, repeats)).flatten(axis, axis + 1)
+    is_array = isinstance(repeats, Tensor | np.ndarray | list | tuple)
+    return as_tensor(x).repeat_interleave(as_tensor(repeats).long() if is_array else repeats, axis)
+
+
+def _folded(position: Tensor, period: Any, turn: Any) -> Tensor:
+    within = position % extremum(True, period, 1)
+    return within.minimum(-within + turn)
+
+
+# Where each element of a padded axis comes from, given its position and the old length.
+_SOURCES: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "edge": lambda position, length: position.clamp(0, length - 1),
+    "wrap": lambda position, length: position % extremum(True, length, 1),
+    "reflect": lambda position, length: _folded(position, 2 * length - 2, 2 * length - 2),
+    "symmetric": lambda position, length: _folded(position, 2 * length, 2 * length - 1),
+}
 
 
 @offers("pad")
 def _pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
-    if mode != "constant" or not np.isscalar(constant_values):
-        raise UnsupportedError("the operator numpy.pad is supported only with one constant value")
+    if mode not in ("constant", *_SOURCES) or not np.isscalar(constant_values):
+        raise UnsupportedError(f"the operator numpy.pad is supported only with one value, or as {', '.join(_SOURCES)}")
     rows = listed(pad_width)
     rows = [listed(row) for row in rows] if isinstance(rows[0], tuple | list | np.ndarray) else [rows]
     require(len(rows) in (1, x.ndim) and all(len(row) in (1, 2) for row in rows), "cannot pad by {}", pad_width)
     amounts = [row[side] for row in reversed(rows * x.ndim if len(rows) == 1 else rows) for side in (0, -1)]
     for amount in amounts:
         require(ge(size_of(amount), 0), "cannot pad by a negative amount")
-    return x.pad(amounts, value=constant_values)
+    if mode == "constant":
+        return x.pad(amounts, value=constant_values)
+    for axis, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=True):
+        length, added = x.sizes[axis], size_of(before) + size_of(after)
+        require(any_of(ge(length, 1), eq(added, 0)), "cannot extend an empty axis", error=ArgumentError)
+        x = x.index_select(axis, _SOURCES[mode](Iota.operator(length + added) - before, to_user(length)))
+    return x
+
+
+@offers("lib.stride_tricks.sliding_window_view")
+def _windows(x: Tensor, window_shape: Any, axis: Any = None) -> Tensor:
+    axes = range(x.ndim) if axis is None else [axis_of(one, x.ndim) for one in listed(axis)]
+    sizes = listed(window_shape)
+    require(len(axes) == len(sizes), "cannot slide a window of shape {} along {} axes", sizes, len(axes))
+    for one, size in zip(axes, sizes, strict=True):
+        x = x.unfold(one, size, 1)
+    return x
 
 
 @offers("diff")
-def _diff(x: Tensor, n: int = 1, axis: int = -1) -> Tensor:
+def _diff(x: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     require(n >= 0, "the order of a difference cannot be negative, but is {}", n)
+    parts, edge = [as_tensor(part) for part in (prepend, x, append) if part is not None], list(x.sizes)
+    if n and parts[1:]:
+        edge[axis_of(axis, x.ndim)] = 1
+        x = _concatenate([part if part.ndim else part.expand(edge) for part in parts], axis)
     for _ in range(n):
         x = UFUNCS[np.not_equal if x.dtype.numpy.kind == "b" else np.subtract](x.slice(axis, 1), x.slice(axis, 0, -1))
     return x

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from anyshape.errors import DataDependentError, DTypeError, UnsupportedError
 from anyshape.frontends.numpy.operands import holds
-from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNCS, Function
+from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNC_METHODS, UFUNCS, Function
 from anyshape.shapes import SymInt
 from anyshape.tensor import Tensor
 from anyshape.tensor.conversion import Wrapper
@@ -63,7 +63,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: tuple[Any, ...] 
     elif method == "__call__":
         result = call(ufunc.__name__, UFUNCS.get(ufunc), *inputs, **kwargs)
     else:
-        result = call(f"{ufunc.__name__}.{method}", None)
+        result = call(name := f"{ufunc.__name__}.{method}", UFUNC_METHODS.get(name), *inputs, **kwargs)
     (target,) = out
     if target is None:
         return result

@@ -13,6 +13,7 @@ Function = Callable[..., Any]
 UFUNCS: dict[np.ufunc, Function] = {}
 FUNCTIONS: dict[Function, Function] = {}
 METHODS: dict[str, Function] = {}
+UFUNC_METHODS: dict[str, Function] = {}  # By names such as "add.at".
 
 
 def offers(*names: str) -> Callable[[Function], Function]:

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.errors import ArgumentError
 from anyshape.frontends.numpy.operands import as_dtype, as_floats, as_tensor, is_weak, promoted
+from anyshape.frontends.numpy.ordering import nonzero
 from anyshape.frontends.numpy.table import UFUNCS, Function, offers
 from anyshape.ops import pointwise
 from anyshape.ops.pointwise import convert, where
+from anyshape.shapes import require
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.lookup import named_operator
 
@@ -82,7 +85,10 @@ for _name, _formula in _FORMULAS.items():
 
 
 @offers("where")
-def _where(condition: Any, x: Any, y: Any) -> Tensor:
+def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        return nonzero(condition)
+    require(x is not None and y is not None, "where needs both of x and y, or neither", error=ArgumentError)
     return where(as_dtype(condition, bool), *promoted(x, y))
 
 
