@@ -11,6 +11,7 @@ import contextlib
 import io
 import logging
 import multiprocessing
+import os
 import random
 import statistics
 import tempfile
@@ -115,6 +116,7 @@ def main() -> None:
     parser.add_argument("--stream", choices=STREAMS, default="short")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
+    os.environ["ANYSHAPE_CACHE_MB"] = "0"  # The first call is to include the whole compilation.
     stream, threads, processes = make_stream(options.stream), thread_count(), multiprocessing.get_context("spawn")
 
     pipes, servers, first_call, results = {}, [], {}, {}

@@ -11,9 +11,18 @@ from anyshape import frontends as _frontends  # noqa: F401  (registers them)
 from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
-from anyshape.errors import ConstraintViolationError, DataDependentError, Error, ShapeError, UnsupportedError
+from anyshape.errors import (
+    ArchiveError,
+    ConstraintViolationError,
+    DataDependentError,
+    Error,
+    ShapeError,
+    UnsupportedError,
+)
 from anyshape.jit import compile, explain
+from anyshape.jit.loading import load
 from anyshape.jit.marks import mark_dynamic, mark_static, mark_unbacked
+from anyshape.jit.saving import save
 from anyshape.jit.scan import scan
 from anyshape.logs import set_logs
 from anyshape.ops.random import manual_seed
@@ -30,12 +39,12 @@ from_numpy, equal, allclose = from_dlpack, Tensor.equal, Tensor.allclose
 _OTHER_NAMES = {"short": int16, "int": int32, "long": int64, "half": float16, "float": float32, "double": float64}
 
 __all__ = [
-    "ConstraintViolationError", "DType", "DataDependentError", "Error", "Schema", "ShapeError", "Tensor",
-    "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal", "explain",
-    "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true", "int8",
-    "int16", "int32", "int64", "is_grad_enabled", "manual_seed", "mark_dynamic", "mark_static", "mark_unbacked",
-    "no_grad", "optimization_hint", "register_derivative", "scan", "set_logs", "statically_known_true", "tensor",
-    "uint8", "value_and_grad",
+    "ArchiveError", "ConstraintViolationError", "DType", "DataDependentError", "Error", "Schema", "ShapeError",
+    "Tensor", "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal",
+    "explain", "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true",
+    "int8", "int16", "int32", "int64", "is_grad_enabled", "load", "manual_seed", "mark_dynamic", "mark_static",
+    "mark_unbacked", "no_grad", "optimization_hint", "register_derivative", "save", "scan", "set_logs",
+    "statically_known_true", "tensor", "uint8", "value_and_grad",
 ]  # fmt: skip
 
 

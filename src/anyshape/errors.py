@@ -81,5 +81,9 @@ class UnsupportedError(Error, NotImplementedError):
     """Valid code that anyshape cannot compile."""
 
 
+class ArchiveError(Error, RuntimeError, ValueError):
+    """A file that is damaged, is not a saved program, or needs a newer release."""
+
+
 class SettingError(Error, ValueError):
     """An environment variable with a value that makes no sense."""

@@ -16,6 +16,7 @@ TOPICS = {
     "guards": ("jit.trace",),
     "graph": ("passes",),
     "code": ("backends",),
+    "cache": ("cache",),
     "timing": ("timing",),
     "tracebacks": ("jit.function",),
 }

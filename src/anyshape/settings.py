@@ -10,6 +10,7 @@ from pathlib import Path
 from anyshape.errors import SettingError
 
 MAX_THREADS = 1024
+DEFAULT_CACHE_MEGABYTES = 512
 
 
 def thread_count() -> int:
@@ -27,6 +28,23 @@ def thread_count() -> int:
 def cpu_target() -> str | None:
     """The instruction set that `ANYSHAPE_CPU_TARGET` asks for in place of the host's best."""
     return os.environ.get("ANYSHAPE_CPU_TARGET", "").strip().lower() or None
+
+
+def cache_folder() -> Path:
+    """`ANYSHAPE_CACHE_DIR` if set, else the user's own."""
+    if text := os.environ.get("ANYSHAPE_CACHE_DIR"):
+        return Path(os.path.expanduser(text))
+    import platformdirs
+
+    return platformdirs.user_cache_path("anyshape")
+
+
+def cache_bytes() -> int:
+    """The most that the disk cache may hold. Zero turns it off."""
+    text = os.environ.get("ANYSHAPE_CACHE_MB", "").strip() or str(DEFAULT_CACHE_MEGABYTES)
+    if not text.isdecimal():
+        raise SettingError(f"ANYSHAPE_CACHE_MB must be a whole number of megabytes, or 0 for no cache, not {text!r}")
+    return int(text) * 10**6
 
 
 def cpu_quota(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -11,8 +11,12 @@ from anyshape.dispatch.schema import Schema
 
 def stored_call(schema: Schema, arguments: Sequence[Any]) -> dict[str, Any]:
     """Leaving defaults out lets a reader load the call even if it has never heard of those arguments."""
-    binder = Binder(schema)
-    triples = zip(schema.arguments, binder.convert(arguments), binder.defaults, strict=True)
+    return without_defaults(schema, Binder(schema).convert(arguments))
+
+
+def without_defaults(schema: Schema, converted: Sequence[Any]) -> dict[str, Any]:
+    has_any = any(argument.has_default for argument in schema.arguments)
+    triples = zip(schema.arguments, converted, Binder(schema).defaults if has_any else converted, strict=True)
     return {
         argument.name: value
         for argument, value, default in triples

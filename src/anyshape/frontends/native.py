@@ -13,7 +13,7 @@ from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
 from anyshape.ops.joining import stack
 from anyshape.runtime.exchange import Footprint, adopt_array, dense_array, footprint_of_array
-from anyshape.tensor import DType, Tensor
+from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.modes import GradMode, is_grad_enabled
 
 
@@ -36,6 +36,12 @@ class NativeFrontend(Frontend):
 
     def settings(self) -> dict[str, object]:
         return {"anyshape's gradient mode": "on" if is_grad_enabled() else "off"}
+
+    def in_mode(self, mode: bool) -> GradMode:
+        return GradMode(mode)
+
+    def from_array(self, array: Array) -> Tensor:
+        return Tensor(array)
 
     def dtype_of(self, tensor: Tensor) -> DType:
         if tensor._traced is not None:

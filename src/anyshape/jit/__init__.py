@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from types import MethodType
 from typing import Any
 
 from anyshape.errors import ArgumentError
 from anyshape.jit.frame_state import Policy
-from anyshape.jit.frontend import COMPILED_ATTRIBUTE, frontends
-from anyshape.jit.function import CompiledFunction, Options
+from anyshape.jit.frontend import frontends
+from anyshape.jit.function import CompiledFunction, Options, compiled_function_of
 from anyshape.jit.report import Report
 
 __all__ = ["CompiledFunction", "Report", "compile", "explain"]
@@ -39,9 +38,4 @@ def compile(
 
 def explain(compiled: Any, /) -> Report:
     """`compiled.explain()`, also for a module that has an `explain` of its own."""
-    function = compiled.__func__ if isinstance(compiled, MethodType) else compiled
-    function = getattr(type(function), COMPILED_ATTRIBUTE, function)
-    if not isinstance(function, CompiledFunction):
-        kind = type(compiled).__name__
-        raise ArgumentError(f"explain takes what compile returned, not a plain {kind}", fix="compile it, and call it")
-    return function.explain()
+    return compiled_function_of(compiled, "explain").explain()

@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
-from anyshape.tensor import Tensor
+from anyshape.tensor import Array, Tensor
 
 COMPILED_ATTRIBUTE = "_anyshape_compiled"  # Of a stand-in's class: the compiled function behind it.
 
@@ -39,6 +39,20 @@ class Frontend(Exchange):
     def settings(self) -> dict[str, object]:
         """What `mode` tells apart, by name, for people."""
         return {}
+
+    def in_mode(self, mode: Any) -> AbstractContextManager[object]:
+        """Puts back, for a while, what `mode` once gave."""
+        return nullcontext()
+
+    def precision_of(self, mode: Any) -> Hashable:
+        """The part of a mode that changes results."""
+        return None
+
+    def has_grad_enabled(self) -> bool:
+        return False
+
+    def from_array(self, array: Array) -> Any:
+        raise NotImplementedError
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         return nullcontext()

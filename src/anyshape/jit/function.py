@@ -20,7 +20,7 @@ from anyshape.graph import current_tracer
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.differences import describe
 from anyshape.jit.frame_state import FrameState, Policy
-from anyshape.jit.frontend import Frontend, frontends
+from anyshape.jit.frontend import COMPILED_ATTRIBUTE, Frontend, frontends
 from anyshape.jit.history import History, TraceRecord
 from anyshape.jit.layouts import CannotShare
 from anyshape.jit.marks import Mark, marks_by_tensor
@@ -50,6 +50,16 @@ class Options:
         for name, count in ("profile_runs", self.profile_runs), ("max_programs", self.max_programs):
             if isinstance(count, bool) or not isinstance(count, int) or count < 1:
                 raise ArgumentError(f"{name} must be a whole number of at least 1, not {count!r}")
+
+
+def compiled_function_of(compiled: object, caller: str) -> CompiledFunction:
+    """What `compile` returned may be a stand-in for a module, or have become a method."""
+    function = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
+    function = getattr(type(function), COMPILED_ATTRIBUTE, function)
+    if not isinstance(function, CompiledFunction):
+        kind = type(compiled).__name__
+        raise ArgumentError(f"{caller} takes what compile returned, not a plain {kind}", fix="compile it, and call it")
+    return function
 
 
 class CompiledFunction:
@@ -87,6 +97,12 @@ class CompiledFunction:
         finally:
             with self._lock:
                 self._profilers -= 1
+
+    @contextmanager
+    def paused(self) -> Iterator[tuple[list[Trace], Recorder]]:
+        """Its traces, and the means to make more. Nothing else compiles meanwhile."""
+        with self._lock:
+            yield list(itertools.chain(*self._traces.values())), self._recorder
 
     def reset(self) -> None:
         """Forgets every trace, program and prepared weight, and all that was learned about shapes."""

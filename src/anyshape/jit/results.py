@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from anyshape.containers import assembler, is_container, parts_of
+from anyshape.containers import Assemble, assembler, is_container, parts_of
 from anyshape.errors import UnsupportedError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute
@@ -22,7 +22,48 @@ class Call(NamedTuple):
     sizes: Callable[[], Mapping[Symbol, int]]
 
 
-Recipe: TypeAlias = Callable[[Call], Any]
+class Fixed(NamedTuple):
+    """`make` gives the value itself, or a copy of one that a caller may write to."""
+
+    value: Any
+    make: Callable[[Any], Any] = lambda value: value
+
+    def __call__(self, call: Call) -> Any:
+        return self.make(self.value)
+
+
+class FromArguments(NamedTuple):
+    position: int
+
+    def __call__(self, call: Call) -> Any:
+        return call.arguments[self.position]
+
+
+class FromOutputs(NamedTuple):
+    position: int
+    present: Callable[[Any], Any] | None
+
+    def __call__(self, call: Call) -> Any:
+        return self.present(call.outputs[self.position]) if self.present else call.outputs[self.position]
+
+
+class FromSizes(NamedTuple):
+    number: Symbolic
+
+    def __call__(self, call: Call) -> Any:
+        return self.number.value_at(call.sizes())
+
+
+class Assembled(NamedTuple):
+    kind: type
+    parts: Mapping[tuple[bool, Any], Recipe]  # Keyed as by `parts_of`.
+    assemble: Assemble
+
+    def __call__(self, call: Call) -> Any:
+        return self.assemble([recipe(call) for recipe in self.parts.values()])
+
+
+Recipe: TypeAlias = Fixed | FromArguments | FromOutputs | FromSizes | Assembled
 
 
 class Output(NamedTuple):
@@ -49,14 +90,14 @@ class RecipeWriter:
             self.traced_parts += 1
             return traced
         if id(value) in self._existing or isinstance(value, type | ModuleType):
-            return lambda call: value
+            return Fixed(value)
         # These were made while tracing, and a caller may write to them.
         if frontend_of(type(value)):
-            return lambda call: copy.deepcopy(value)
+            return Fixed(value, copy.deepcopy)
         if isinstance(value, set | bytearray):
             if any(map(self._traced, value)):
                 raise UnsupportedError("a compiled function cannot return a set of tensors", fix="return a list")
-            return lambda call: value.copy()
+            return Fixed(value, copy.copy)
         if id(value) in self._open:
             raise UnsupportedError(f"the result holds a {type(value).__name__} that contains itself")
         return self._composite(value)
@@ -64,7 +105,7 @@ class RecipeWriter:
     def _composite(self, value: Any) -> Recipe:
         before, parts = self.traced_parts, parts_of(value)
         self._open.add(id(value))
-        recipes = [self.recipe(part) for part in parts.values()]
+        recipes = {key: self.recipe(part) for key, part in parts.items()}
         if isinstance(value, FunctionType):
             for cell in value.__closure__ or ():
                 self.recipe(Attribute(cell, "cell_contents", is_attribute=False).contents[0])
@@ -72,14 +113,12 @@ class RecipeWriter:
         if isinstance(value, Iterator) or (isinstance(value, FunctionType) and self.traced_parts > before):
             raise UnsupportedError(f"a compiled function cannot return a {type(value).__name__}", fix="return a list")
         if not is_container(type(value)) and self.traced_parts == before:
-            return lambda call: value
-        assemble = assembler(value, list(parts))
-        return lambda call: assemble([recipe(call) for recipe in recipes])
+            return Fixed(value)
+        return Assembled(type(value), recipes, assembler(value, list(parts)))
 
     def _traced(self, value: Any) -> Recipe | None:
         if id(value) in self._inputs:
-            argument = self._inputs[id(value)]
-            return lambda call: call.arguments[argument]
+            return FromArguments(self._inputs[id(value)])
         for frontend in frontends():
             if (tensor := frontend.traced_tensor(value)) is not None:
                 output = self._positions.setdefault(id(value), len(self.outputs))
@@ -87,10 +126,8 @@ class RecipeWriter:
                     self.outputs.append(Output(frontend, frontend.needs_grad(value), tensor.dtype))
                     self.tensors.append(tensor)
                     self._proxies.append(value)
-                if present := frontend.presenter(value):
-                    return lambda call: present(call.outputs[output])
-                return lambda call: call.outputs[output]
+                return FromOutputs(output, frontend.presenter(value))
         if isinstance(value, Symbolic):
             self.sizes += sizes_in(value.expression)
-            return lambda call: value.value_at(call.sizes())
+            return FromSizes(value)
         return None

@@ -48,7 +48,7 @@ class Miss:
 class Trace:
     def __init__(self, recording: Recording, program: Program, record: TraceRecord, history: History) -> None:
         self.record, self._note_call = record, history.calls.append
-        self.snapshot = recording.snapshot
+        self.recording, self.snapshot = recording, recording.snapshot
         self.writes_state = bool(recording.writes)
         self._revision = dispatch.revision()
         self._effects = {place.identity for place in recording.effects}

@@ -12,6 +12,7 @@ from anyshape.graph import Graph, Tracer
 from anyshape.graph.aliases import Commit, NeedsStrides
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.carried import drop_unread_inputs, rebound_slots, split_off_slots
+from anyshape.jit.examples import Example
 from anyshape.jit.frame_state import FrameState
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.inputs import Inputs
@@ -58,6 +59,7 @@ class Recording:
     rebound: set[Hashable]  # Slots that the next trace should carry.
     run: Run  # The shapes that it saw.
     own_checks: int  # The first checks come from the marks and the policy.
+    example: Example
 
 
 class _OtherLayout(Exception):
@@ -102,7 +104,7 @@ class Recorder:
         roots = [self.function, *arguments.objects]
         state = Reachable(roots)
         carried, places = split_off_slots(state.places, self.to_carry)
-        given, first_carried = arguments.frontends, len(arguments.tensors)
+        passed, given, first_carried = arguments, arguments.frontends, len(arguments.tensors)
         arguments = Arguments(arguments.args, arguments.kwargs, [slot.contents[0] for slot in carried])
         names, layout = arguments.names(self.function), _layout(arguments, written, knows_strides)
         tracer = Tracer(knows_strides=knows_strides)
@@ -159,7 +161,7 @@ class Recorder:
         return Recording(
             graph, checks, weights, order, inputs.number_order, layout, outputs, recipe, write_backs, writes, effects,
             Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
-            inputs.own_checks,
+            inputs.own_checks, Example.of(passed),
         )  # fmt: skip
 
 

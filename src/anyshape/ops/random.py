@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -15,12 +16,16 @@ from anyshape.tensor import DEFAULT_FLOAT, Array, DType, Sizes, Tensor, TensorOp
 from anyshape.tensor.modes import refuse_while_tracing
 from anyshape.tensor.options import META
 
-_generator = np.random.default_rng()
+
+@cache
+def _generator() -> np.random.Generator:
+    """Made at the first draw, since importing numpy.random is slow."""
+    return np.random.default_rng()
 
 
 def manual_seed(seed: int) -> None:
     """Makes the random tensors that follow reproducible. They are not PyTorch's for the same seed."""
-    _generator.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+    _generator().bit_generator.state = np.random.default_rng(seed).bit_generator.state
 
 
 def _drawn(name: str, sizes: Sizes, dtype: DType, options: TensorOptions, draw: Callable[[list[int]], Array]) -> Tensor:
@@ -40,14 +45,14 @@ def _floating(name: str, options: TensorOptions) -> DType:
 
 @with_options("anyshape::randn(SymInt[] size, *, OPTIONS) -> Tensor")
 def randn(size: Sizes, options: TensorOptions) -> Tensor:
-    return _drawn("randn", size, _floating("randn", options), options, _generator.standard_normal)
+    return _drawn("randn", size, _floating("randn", options), options, _generator().standard_normal)
 
 
 @with_options("anyshape::rand(SymInt[] size, *, OPTIONS) -> Tensor")
 def rand(size: Sizes, options: TensorOptions) -> Tensor:
     dtype = _floating("rand", options)
     steps = 2 ** (dtype.finfo.nmant + 1)  # No finer, or rounding could give 1.
-    return _drawn("rand", size, dtype, options, lambda shape: _generator.integers(steps, size=shape) / steps)
+    return _drawn("rand", size, dtype, options, lambda shape: _generator().integers(steps, size=shape) / steps)
 
 
 @with_options("anyshape::randn_like(Tensor x, *, OPTIONS) -> Tensor")
@@ -67,7 +72,7 @@ def randint(low: int, high: int, size: Sizes, options: TensorOptions) -> Tensor:
     least, most = dtype.limits
     fits = least <= low and high - 1 <= most
     require(fits, "{} cannot hold every integer from {} to {}", dtype, low, high - 1, error=ArgumentError)
-    return _drawn("randint", size, dtype, options, lambda shape: _generator.integers(low, high, shape))
+    return _drawn("randint", size, dtype, options, lambda shape: _generator().integers(low, high, shape))
 
 
 @with_options("anyshape::randint.high(int high, SymInt[] size, *, OPTIONS) -> Tensor")

@@ -26,3 +26,24 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph]:
 def _is_worth_storing(node: Node) -> bool:
     """Views and factories cost nothing where they are read."""
     return bool(node.operands) and node.primitive.pattern is not Pattern.VIEW
+
+
+def independent_parts(preparation: Graph) -> list[Graph]:
+    """Graphs that share no node, each with only the weights that it reads."""
+    members: dict[Node, list[Node]] = {}
+    for node in preparation.nodes:
+        members[node] = [node]
+        for earlier in filter(None, (operand.node for operand in node.operands)):
+            if members[earlier] is not members[node]:
+                smaller, larger = sorted([members[earlier], members[node]], key=len)
+                larger += smaller
+                members.update(dict.fromkeys(smaller, larger))
+    parts: dict[int, Graph] = {}
+    for node in preparation.nodes:
+        part = parts.setdefault(id(members[node]), Graph(made_by=preparation.made_by))
+        part.nodes.append(node)
+        part.weights += dict.fromkeys(x for x in node.operands if x.node is None and x not in part.weights)
+    for value in preparation.outputs:
+        assert value.node is not None
+        parts[id(members[value.node])].outputs.append(value)
+    return list(parts.values())

@@ -82,6 +82,10 @@ class Exchange:
         """The same, but blind to writes."""
         return None
 
+    def negates(self, tensor: Any) -> bool:
+        """Whether its elements are those in its memory with the other sign."""
+        return False
+
     def footprint(self, tensor: Any) -> Footprint:
         raise NotImplementedError
 

@@ -6,14 +6,17 @@ import threading
 import weakref
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
+from typing import cast
 
 from anyshape.backends import cpu
 from anyshape.backends.cpu.abi import FAILED, Status
-from anyshape.graph import Graph
+from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.profile import Profile
-from anyshape.runtime.weights import Footprints, Prepared, Weight
+from anyshape.runtime.weights import Footprints, Prepared, Table, Weight
+from anyshape.schedule import Schedule
 from anyshape.shapes import SizeCheck
 from anyshape.timing import stage
 
@@ -22,15 +25,30 @@ class Program:
     """Serves every shape that meets its graph's facts."""
 
     def __init__(self, traced: Graph) -> None:
-        target = cpu.current_target()
+        self._target = target = cpu.current_target()
         with stage("passes"):
             self.graph = optimise(traced)
-            self._preparation, main = split_off_preparation(pack_weights(self.graph, target.panel_width))
-        self._prepare = Executable(self._preparation, target) if self._preparation.nodes else None
+            self.preparation, main = split_off_preparation(pack_weights(self.graph, target.panel_width))
         self._main = Executable(main, target)
-        self.schedule = self._main.schedule
-        self.profile = Profile(len(self.schedule.launches))
         self._bindings: weakref.WeakValueDictionary[tuple[int, ...], _Binding] = weakref.WeakValueDictionary()
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._main.schedule
+
+    @cached_property
+    def profile(self) -> Profile:
+        return Profile(len(self.schedule.launches))
+
+    @cached_property
+    def weights_read(self) -> set[Value]:
+        """By each call, rather than by the preparation."""
+        main = self._main.graph
+        return {*main.outputs, *(operand for node in main.nodes for operand in node.operands)} & set(main.weights)
+
+    @cached_property
+    def _prepare(self) -> Executable | None:
+        return Executable(self.preparation, self._target) if self.preparation.nodes else None
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)
@@ -45,12 +63,12 @@ class _Binding:
         self._prepared: Prepared | None = None
         self._lock = threading.Lock()
 
-    def current(self, stale: Prepared | None = None) -> Prepared | None:
+    def current(self, stale: Table | None = None) -> Prepared | None:
         """None if a weight no longer has the shape and dtype that were traced."""
         prepared = self._prepared
         if prepared is not None and prepared is not stale and prepared.is_current():
             return prepared
-        graph = self._program._preparation
+        graph, executable = self._program.preparation, self._program._prepare
         with self._lock:
             if self._prepared is not prepared and self._prepared is not None and self._prepared.is_current():
                 return self._prepared
@@ -59,7 +77,7 @@ class _Binding:
                 if (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
                     return None
             with stage("preparing weights"):
-                self._prepared = prepared = Prepared(graph, self._program._prepare, self._weights)
+                self._prepared = prepared = Prepared(graph, executable, self._weights)
             return prepared
 
 
@@ -68,14 +86,18 @@ class WeightsReplaced(Exception):
 
 
 class Entry:
-    def __init__(self, program: Program, checks: Sequence[SizeCheck], weights: Sequence[Weight]) -> None:
+    def __init__(self, program: Program, checks: Sequence[SizeCheck], weights: Sequence[Weight] | Table) -> None:
         self.program = program
         self.checks = checks
         self._main = program._main
         self.outputs, self.sizes = self._main.outputs, self._main.sizes
         self._function = cpu.compile_entry(self._main.run, program.graph.symbols, checks)
-        identities = tuple(id(weight.tensor) for weight in weights)
-        self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
+        self._binding: _Binding | Table
+        if isinstance(weights, Table):
+            self._binding = weights
+        else:
+            identities = tuple(id(weight.tensor) for weight in weights)
+            self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
 
     def call(self, inputs: Sequence[int], clock: int = 0) -> array[int] | SizeCheck:
         """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
@@ -98,9 +120,9 @@ class Entry:
             return self.call(inputs, clock)
 
     def weight_footprints(self) -> Footprints:
-        return self.prepare().footprints
+        return cast(Prepared, self.prepare()).footprints
 
-    def prepare(self) -> Prepared:
+    def prepare(self) -> Table:
         prepared = self._binding.current()
         if prepared is None:
             raise WeightsReplaced

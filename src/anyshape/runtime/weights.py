@@ -15,6 +15,7 @@ from anyshape.backends.cpu import abi
 from anyshape.graph import Graph
 from anyshape.runtime.exchange import Exchange, Footprint, adopt_array
 from anyshape.runtime.executable import Executable, address_of
+from anyshape.tensor import Array
 
 _SAMPLES_PER_WEIGHT = 3
 
@@ -35,7 +36,26 @@ class Footprints:
         return met if other.start < other.stop else 0
 
 
-class Prepared:
+class Table:
+    """The addresses of a program's weights, and the words that each call compares. `memory` keeps them alive."""
+
+    def __init__(self, addresses: array[int], samples: array[int], memory: object) -> None:
+        self._memory = addresses, samples, memory
+        self.table, self.samples = address_of(addresses), address_of(samples)
+
+    def current(self, stale: Table | None = None) -> Table:
+        return self
+
+
+def run_preparation(executable: Executable, addresses: array[int]) -> list[Array]:
+    status, frame = executable.call(executable.run, address_of(addresses), 0, ())
+    if status != abi.Status.DONE:
+        raise executable.error(status, frame)
+    blocks = zip(frame[executable.outputs], executable.graph.outputs, strict=True)
+    return [adopt_array(block, value.dtype) for block, value in blocks]
+
+
+class Prepared(Table):
     """Immutable, so a call that is running keeps a whole and living set while another thread prepares anew."""
 
     def __init__(self, preparation: Graph, executable: Executable | None, weights: Sequence[Weight]) -> None:
@@ -46,23 +66,17 @@ class Prepared:
 
         self._weights = weights
         self._is_reusable = True
-        self._memory, addresses = [], []
+        memory, addresses = [], array("q")
         for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
             dense = exchange.dense(tensor)
-            self._memory.append(exchange.pinned(dense))
+            memory.append(exchange.pinned(dense))
             addresses.append(exchange.address(dense))
             if dense is not tensor and value in preparation.volatile:
                 self._is_reusable = False  # Nothing would say when the copy has gone stale.
-        self._table = array("q", addresses)
-        self._samples = _sample(preparation, addresses)
-        if executable:
-            status, frame = executable.call(executable.run, address_of(self._table), 0, ())
-            if status != abi.Status.DONE:
-                raise executable.error(status, frame)
-            blocks = zip(frame[executable.outputs], preparation.outputs, strict=True)
-            self._results = [adopt_array(block, value.dtype) for block, value in blocks]
-            self._table.extend(result.ctypes.data for result in self._results)
-        self.table, self.samples = address_of(self._table), address_of(self._samples)
+        samples = _sample(preparation, addresses)
+        results = run_preparation(executable, addresses) if executable else []
+        addresses.extend(result.ctypes.data for result in results)
+        super().__init__(addresses, samples, (memory, results))
 
     def is_current(self) -> bool:
         for read, tensors, stamps in self._stamps:

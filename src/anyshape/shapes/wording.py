@@ -17,7 +17,7 @@ def plain(condition: Condition) -> Condition:
         return _without_common_factor(_without_extremum(condition))
     if isinstance(condition, bool):
         return condition
-    parts = list(map(plain, condition.parts))
+    parts = list(dict.fromkeys(map(plain, condition.parts)))
     for part in parts[::-1]:
         pairs = ((other, part) if condition.needs_all else (part, other) for other in parts if other is not part)
         if any(implies(*pair) for pair in pairs):

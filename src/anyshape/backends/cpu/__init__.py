@@ -6,18 +6,20 @@ import ctypes
 import logging
 from collections.abc import Callable, Sequence
 
+from anyshape import settings
 from anyshape.backends.cpu.entry import entry_module
-from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.cpu.target import Target, current_target
-from anyshape.backends.cpu.toolchain import Library, compile_module
+from anyshape.backends.cpu.toolchain import Library, cache_key, compile_module, compile_or_fetch
 from anyshape.kernel.printer import format_kernel
 from anyshape.schedule import Schedule
 from anyshape.shapes import SizeCheck, Symbol
 from anyshape.timing import stage
 
-__all__ = ["NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target"]
+__all__ = [
+    "NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target", "key_of_graph", "link_schedule",
+]  # fmt: skip
 
 logger = logging.getLogger(__name__)
 
@@ -27,26 +29,41 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 class NativeFunction:
     """`call(frame address)` returns a status. It runs without the GIL."""
 
-    def __init__(
-        self, module: Module, name: str, target: Target, imports: dict[str, int], callee: object = None
-    ) -> None:
+    def __init__(self, code: bytes, name: str, target: Target, imports: dict[str, int], callee: object = None) -> None:
         with stage("machine code"):
-            self._library = Library(compile_module(module, target), [name], imports)
+            self._library = Library(code, [name], imports)
         self._callee = callee  # Its code must stay mapped.
         self.target = target
         self.address = self._library[name]
         self.call: Callable[[int], int] = _SIGNATURE(self.address)
 
 
-def compile_schedule(schedule: Schedule, target: Target, call_python: int) -> NativeFunction:
-    pool = shared_pool()
+def key_of_graph(spell: Callable[[], str | None], target: Target) -> str | None:
+    """For the disk cache. There is none while code is logged, since a hit would leave nothing to show."""
+    if not settings.cache_bytes() or logger.isEnabledFor(logging.INFO):
+        return None
+    with stage("cache"):
+        spelling = spell()
+        return spelling and cache_key(target, "graph", str(shared_pool().threads), spelling)
+
+
+def compile_schedule(schedule: Schedule, target: Target, caches_by_text: bool) -> bytes:
+    threads = shared_pool().threads
     with stage("code generation"):
-        module = ProgramBuilder(schedule, target, pool.threads).module
+        module = ProgramBuilder(schedule, target, threads).module
     if logger.isEnabledFor(logging.INFO):
         logger.info("kernels\n%s", "\n".join(dict.fromkeys(format_kernel(step.kernel) for step in schedule.launches)))
         logger.debug("LLVM IR\n%s", module)
-    return NativeFunction(module, "run", target, {"parallel": pool.parallel, "call_python": call_python})
+    with stage("machine code"):
+        return (compile_or_fetch if caches_by_text else compile_module)(module, target)
+
+
+def link_schedule(code: bytes, target: Target, call_python: int | None) -> NativeFunction:
+    imports = {"parallel": shared_pool().parallel} | ({"call_python": call_python} if call_python else {})
+    return NativeFunction(code, "run", target, imports)
 
 
 def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> NativeFunction:
-    return NativeFunction(entry_module(symbols, checks), "entry", run.target, {"run": run.address}, run)
+    with stage("machine code"):
+        code = compile_or_fetch(entry_module(symbols, checks), run.target)
+    return NativeFunction(code, "entry", run.target, {"run": run.address}, run)

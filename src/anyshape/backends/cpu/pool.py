@@ -13,7 +13,7 @@ import os
 from anyshape import settings
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.cpu.target import Target, current_target
-from anyshape.backends.cpu.toolchain import LLVM_LOCK, Library, compile_module
+from anyshape.backends.cpu.toolchain import LLVM_LOCK, Library, compile_or_fetch
 
 # A kernel is called as kernel(context, operands, first task, end task, thread number).
 KERNEL_PARAMETERS = ("ptr", "ptr", "i64", "i64", "i64")
@@ -125,7 +125,7 @@ class Pool:
         self._memory = (ctypes.c_int64 * (_WORDS + 8))()
         self._state = -(-ctypes.addressof(self._memory) // 64) * 64
         self._library = Library(
-            compile_module(pool_module(current_target()), current_target()),
+            compile_or_fetch(pool_module(current_target()), current_target()),
             ["parallel", "worker"],
             {"pool_state": self._state},
         )

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from anyshape import cache as disk_cache
 from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.target import Target, runnable_targets
 
@@ -42,6 +44,18 @@ def compile_module(module: Module, target: Target) -> bytes:
         return _machine(target).emit_object(_optimised(module, _machine(target)))
 
 
+def cache_key(target: Target, *parts: str) -> str | None:
+    return disk_cache.key_of(llvmlite.__version__, str(llvm.llvm_version_info), repr(target), *parts)
+
+
+def compile_or_fetch(module: Module, target: Target) -> bytes:
+    """Through the disk cache, by the module's text."""
+    code = disk_cache.get(key := cache_key(target, "module", str(module)))
+    if code is None:
+        disk_cache.put(key, code := compile_module(module, target))
+    return code
+
+
 def assembly_of(module: Module, target: Target) -> str:
     """The same code as text. The target need not be one that this processor runs."""
     with LLVM_LOCK:
@@ -62,8 +76,12 @@ def _optimised(module: Module, machine: Any) -> Any:
 
 
 def _new_machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if target in runnable_targets().values():  # The other targets would cost megabytes of memory.
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
 
 

@@ -29,6 +29,9 @@ class NumpyFrontend(Frontend):
         kind: type = type(tensor)
         return kind, tensor.dtype, tensor.ndim
 
+    def from_array(self, array: Array) -> Array:
+        return array
+
     def dtype_of(self, tensor: Array) -> DType:
         if type(tensor) not in (np.ndarray, np.memmap):
             raise UnsupportedError(f"arrays of the subclass {type(tensor).__name__} are not supported")
@@ -39,6 +42,9 @@ class NumpyFrontend(Frontend):
 
     def dense(self, tensor: Array) -> Array:
         return dense_array(tensor)
+
+    def pinned(self, tensor: Array) -> object:
+        return tensor
 
     def adopt(self, block: int, dtype: DType) -> Array:
         return adopt_array(block, dtype)

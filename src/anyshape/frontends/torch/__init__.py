@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.foreign import tensor_of
 from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
 from anyshape.frontends.torch.modes import intercepting
@@ -22,7 +23,7 @@ from anyshape.frontends.torch.stand_in import stand_in_for
 from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.exchange import Footprint, dlpack_capsule
-from anyshape.tensor import DType, Tensor
+from anyshape.tensor import Array, DType, Tensor
 
 _version = attrgetter("_version")
 # `p.data = ...` changes these and leaves the version as it was.
@@ -56,6 +57,21 @@ class TorchFrontend(Frontend):
             "the level of forward-mode differentiation": level,
         }
 
+    @contextmanager
+    def in_mode(self, mode: Any) -> Iterator[None]:
+        has_grad, autocast = mode[:2]
+        with torch.set_grad_enabled(has_grad), torch.autocast("cpu", autocast or None, enabled=bool(autocast)):
+            yield
+
+    def precision_of(self, mode: Any) -> Hashable:
+        return mode[1:3]
+
+    def has_grad_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def from_array(self, array: Array) -> torch.Tensor:
+        return tensor_of(array)
+
     def dtype_of(self, tensor: torch.Tensor) -> DType:
         return readable_dtype(tensor)
 
@@ -66,6 +82,9 @@ class TorchFrontend(Frontend):
         if tensor.is_contiguous() and not tensor.is_neg():
             return tensor
         return tensor.detach().resolve_neg().contiguous()
+
+    def negates(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_neg()
 
     def pinned(self, tensor: torch.Tensor) -> object:
         return tensor.detach()

@@ -1,0 +1,195 @@
+"""The file: a safetensors file whose metadata holds the document, under a checksum of every byte.
+
+It is written and read here, a tensor at a time, so that neither needs a second copy of the weights. They are read and
+not mapped: a file that is overwritten later must not change or crash a running program.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import reprlib
+import stat
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from anyshape.archive import limits
+from anyshape.archive.fields import malformed, parse_json, record, too_new, typed
+from anyshape.errors import ArchiveError
+from anyshape.files import replacing
+from anyshape.runtime.exchange import dense_array
+from anyshape.tensor import Array, DType, TensorType
+from anyshape.tensor.dtype import from_numpy_dtype
+
+_CHECKSUM, _DOCUMENT = "anyshape.checksum", "anyshape.document"
+_BLANK = b"0" * 32
+_START = b'{"__metadata__":{"anyshape.checksum":"'
+_DIGITS = slice(8 + len(_START), 8 + len(_START) + len(_BLANK))
+_ALIGNMENT = 64
+_CHUNK = 1 << 18  # Hashed while it is still in the processor's cache.
+_SPELLINGS = {dtype: dtype.short.upper() for dtype in DType}
+_DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
+_FOREIGN = {
+    rb"version https://git-lfs": ("a Git LFS pointer, and not the file that it stands for", "run `git lfs pull`"),
+    rb"PK\x03\x04": ("a zip archive, such as a PyTorch checkpoint or an .npz file", None),
+    rb"\x80[\x02-\x05][^\0]": ("a pickle, such as an old PyTorch checkpoint", None),
+    rb"\x93NUMPY": ("a NumPy array", None),
+    rb"GGUF": ("a GGUF model", None),
+    rb"\x1f\x8b\x08": ("compressed with gzip", "decompress it"),
+    rb"(?i)\s*<(!doctype|html)": ("a web page", "download the file again"),
+}
+_MAKE_ONE = "make one with anyshape.save() or `anyshape export`"
+
+
+class Container(NamedTuple):
+    document: str
+    tensors: dict[str, Array]
+
+    @property
+    def types(self) -> dict[str, TensorType]:
+        return {name: TensorType(x.shape, from_numpy_dtype(x.dtype)) for name, x in self.tensors.items()}
+
+
+def write_container(path: str | os.PathLike[str], container: Container) -> None:
+    table: dict[str, Any] = {"__metadata__": {_CHECKSUM: _BLANK.decode(), _DOCUMENT: container.document}}
+    # Widest first, so that each is aligned although the format allows no gaps.
+    tensors, offset = sorted(container.tensors.items(), key=lambda pair: -pair[1].itemsize), 0
+    for name, x in tensors:
+        spelling = _SPELLINGS[from_numpy_dtype(x.dtype)]
+        table[name] = {"dtype": spelling, "shape": x.shape, "data_offsets": [offset, offset := offset + x.nbytes]}
+    header = json.dumps(table, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+    limits.HEADER_BYTES.check(len(header))
+    digest = xxhash.xxh3_128(front := len(header).to_bytes(8, "little") + header)
+    with replacing(path) as file:
+        file.write(front)
+        for _, x in tensors:
+            data: Any = dense_array(x).reshape(-1).view(np.uint8)
+            for start in range(0, len(data), _CHUNK):
+                digest.update(chunk := data[start : start + _CHUNK].tobytes())  # Another thread may be training.
+                file.write(chunk)
+        file.seek(_DIGITS.start)
+        file.write(digest.hexdigest().encode())
+
+
+class ContainerFile:
+    """It stays open, so it can be read again after its path has been removed or given to another file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe must not make us wait.
+        weakref.finalize(self, os.close, self._descriptor)
+        self._first_checksum: bytes | None = None
+
+    def read(self) -> Container:
+        status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise ArchiveError(f"it is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}")
+        front = self._read_front(size := status.st_size)
+        if self._first_checksum not in (None, front[_DIGITS]):
+            raise ArchiveError("it has been overwritten since it was loaded", fix="load it again")
+        try:
+            document, places = _parse_header(front[8:])
+        except ArchiveError:
+            scrap = np.empty(_CHUNK, np.uint8)  # Damage is the likelier cause.
+            self._read_data(front, (scrap[: size - at] for at in range(len(front), size, _CHUNK)))
+            raise
+        expected = len(front) + max((place.stop for place in places.values()), default=0)
+        if size != expected:
+            state = "truncated" if size < expected else "damaged"
+            raise ArchiveError(f"it is {state}: it has {size:,} bytes, and should have {expected:,}")
+        try:  # Each has memory of its own, so that each can be freed.
+            data = {name: _aligned_bytes(place.stop - place.start) for name, place in places.items()}
+        except MemoryError:
+            raise ArchiveError(f"its {size:,} bytes do not fit in memory") from None
+        self._read_data(front, (x[at : at + _CHUNK] for x in data.values() for at in range(0, len(x), _CHUNK)))
+        if any(place.dtype is DType.bool and data[name].max(initial=0) > 1 for name, place in places.items()):
+            raise malformed("a bool tensor holds something other than 0 and 1")
+        self._first_checksum = front[_DIGITS]
+        return Container(
+            document, {name: data[name].view(at.dtype.numpy).reshape(at.shape) for name, at in places.items()}
+        )
+
+    def _read_front(self, size: int) -> bytes:
+        """The header and its length."""
+        start = os.pread(self._descriptor, 256, 0)
+        if not start:
+            raise ArchiveError("it is empty")
+        length = int.from_bytes(start[:8], "little")
+        if not start[8:].startswith(_START):
+            raise _what_else(start, length)
+        if 8 + length > size:
+            raise ArchiveError(f"it is truncated or damaged: it has {size:,} bytes, and its header claims {length:,}")
+        if 8 + length < _DIGITS.stop:
+            raise _damaged()
+        limits.HEADER_BYTES.check(length)
+        return os.pread(self._descriptor, 8 + length, 0)
+
+    def _read_data(self, front: bytes, chunks: Iterable[Any]) -> None:
+        digest, offset = xxhash.xxh3_128(front[: _DIGITS.start] + _BLANK + front[_DIGITS.stop :]), len(front)
+        for chunk in chunks:
+            digest.update(chunk[: os.preadv(self._descriptor, [chunk], offset)])
+            offset += len(chunk)
+        if digest.hexdigest().encode() != front[_DIGITS]:
+            raise _damaged()
+
+
+class _Place(NamedTuple):
+    start: int
+    stop: int
+    dtype: DType
+    shape: list[int]
+
+
+def _aligned_bytes(count: int) -> Array:
+    memory = np.empty(count + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:count]
+
+
+def _what_else(start: bytes, length: int) -> ArchiveError:
+    is_safetensors = start[8:9] == b"{" and length <= limits.HEADER_BYTES.most
+    if _START.startswith(start[8:]) and length <= limits.HEADER_BYTES.most and not length % 8:
+        return ArchiveError(f"it is truncated: it has only {len(start)} bytes")
+    if _DOCUMENT.encode() in start or _CHECKSUM.encode() in start:
+        return ArchiveError("it is damaged, or another program has rewritten its header")
+    if is_safetensors:
+        return ArchiveError("it is a plain safetensors checkpoint, with weights but no program", fix=_MAKE_ONE)
+    for pattern, (kind, fix) in _FOREIGN.items():
+        if re.match(pattern, start):
+            return ArchiveError(f"it is {kind}", fix=fix or _MAKE_ONE)
+    return ArchiveError("it is not an anyshape file", fix=_MAKE_ONE)
+
+
+def _damaged() -> ArchiveError:
+    return ArchiveError("it is damaged: its contents do not match its checksum", fix="copy or download it again")
+
+
+def _parse_header(header: bytes) -> tuple[str, dict[str, _Place]]:
+    table = typed(parse_json(header), dict, "the header")
+    document = typed(table.pop("__metadata__"), dict, "the metadata").get(_DOCUMENT)
+    if not isinstance(document, str):
+        raise malformed("it has no document")
+    places, end = dict(sorted(((name, _place(entry)) for name, entry in table.items()), key=lambda x: x[1][:2])), 0
+    for start, stop, *_ in places.values():
+        if start != end:
+            raise malformed("its tensors overlap, or have gaps between them")
+        end = stop
+    return document, places
+
+
+def _place(entry: object) -> _Place:
+    fields = record(entry, "a tensor", ("dtype", "shape", "data_offsets"))
+    if (dtype := _DTYPES.get(typed(fields["dtype"], str, "a dtype"))) is None:
+        raise too_new(f"it holds a tensor of the dtype {reprlib.repr(fields['dtype'])}")
+    shape, offsets = ([typed(n, int, key) for n in typed(fields[key], list, key)] for key in ("shape", "data_offsets"))
+    limits.RANK.check(len(shape))
+    limits.ELEMENTS.check(math.prod(max(size, 1) for size in shape))
+    if len(offsets) != 2 or min(*offsets, *shape) < 0 or offsets[1] - offsets[0] != math.prod(shape) * dtype.itemsize:
+        raise malformed("the bytes of a tensor do not match its shape")
+    return _Place(offsets[0], offsets[1], dtype, shape)

@@ -1,0 +1,99 @@
+"""A stored trace, joined to the program that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+
+from anyshape.archive import Parameters, StoredProgram, StoredTrace
+from anyshape.errors import ArchiveError, ArgumentError, ShapeError
+from anyshape.jit.frontend import Frontend, frontend_of
+from anyshape.jit.layouts import CannotShare, Layout, layout_of
+from anyshape.jit.loaded_results import Call, result_maker
+from anyshape.jit.matching import Matched, Matcher, Mismatch
+from anyshape.ops.views import strided_key
+from anyshape.runtime import BailOut, Entry, Program
+from anyshape.runtime.weights import Table
+from anyshape.shapes import SizeCheck, Symbol, evaluate
+from anyshape.tensor import Array
+
+_GUARDS = 6  # As the progress of a mismatch: further than any in the arguments.
+
+
+class LoadedTrace:
+    def __init__(
+        self,
+        trace: StoredTrace,
+        stored: StoredProgram,
+        program: Program,
+        parameters: Parameters,
+        table: Table,
+        tensors: Mapping[str, Array],
+    ) -> None:
+        """`tensors` are those that calls write to or return."""
+        self.matcher = Matcher(trace, stored.graph, parameters)
+        self._trace, self._graph = trace, stored.graph
+        self._weights: list[Any] = [tensors.get(weight.name) for weight in trace.weights]
+        self._result = result_maker(trace.result, tensors)
+        self._dtypes = [value.dtype for value in stored.graph.outputs]
+        self._first_write = len(self._dtypes) - len(trace.writes)
+        self._numpy: Any = frontend_of(np.ndarray)
+        self.entry = Entry(program, [*trace.checks, *stored.safeguards], table)
+
+    def run(self, matched: Matched) -> Any:
+        if self._trace.writes or self._trace.needs_row_major:
+            self._require_plain_layout(matched)
+        sizes: list[int] = []
+        dense = [frontend.dense(x) for frontend, x in zip(matched.frontends, matched.tensors, strict=True)]
+        for x in dense:
+            sizes += x.shape
+        addresses = [frontend.address(x) for frontend, x in zip(matched.frontends, dense, strict=True)]
+        inputs = sizes + matched.numbers + addresses
+        try:
+            frame = self.entry.call(inputs)
+        except BailOut as failure:
+            raise Mismatch(_GUARDS, ShapeError, f"it was not saved for this call: {failure}") from None
+        if isinstance(frame, SizeCheck):
+            failure_text = frame.failure(dict(zip(self._graph.symbols, inputs, strict=False)))
+            fix = "call the compiled function at these sizes too, and save it again"
+            raise Mismatch(_GUARDS, ShapeError, f"it was not saved for these sizes: {failure_text}", fix)
+
+        # Results are of the kind that was passed in.
+        kinds = (frontend_of(type(x)) for x in matched.given if type(x) is not np.ndarray)
+        frontend: Frontend = next(filter(None, kinds), self._numpy)
+        blocks, count = frame[self.entry.outputs], self._first_write
+        outputs = list(map(frontend.adopt, blocks[:count], self._dtypes))
+        if self._trace.writes:
+            values = list(map(self._numpy.adopt, blocks[count:], self._dtypes[count:]))
+            self._write_back(matched, values, self.entry.sizes(frame))
+        if frontend is not self._numpy and any(getattr(x, "requires_grad", False) for x in matched.given):
+            floats = [i for i, dtype in enumerate(self._dtypes[:count]) if dtype.is_floating_point]
+            if refuse_backward := frontend.finisher(floats if frontend.has_grad_enabled() else [], []):
+                refuse_backward(outputs, matched.given)
+        return self._result(Call(outputs, matched.tensors, lambda: self.entry.sizes(frame), frontend.from_array))
+
+    def _require_plain_layout(self, matched: Matched) -> None:
+        footprints = [frontend.footprint(x) for frontend, x in zip(matched.frontends, matched.tensors, strict=True)]
+        written = {write.target for write in self._trace.writes if write.target < len(footprints)}
+        try:
+            if layout_of(footprints, written, self._trace.needs_row_major) != Layout((), self._trace.needs_row_major):
+                raise CannotShare("it writes in place, and the arguments overlap or are not contiguous")
+        except CannotShare as reason:
+            raise Mismatch(_GUARDS, ArgumentError, str(reason), "pass a contiguous copy") from None
+
+    def _write_back(self, matched: Matched, values: Sequence[Array], sizes: Mapping[Symbol, int]) -> None:
+        targets = [*zip(matched.frontends, matched.tensors, strict=True), *((self._numpy, x) for x in self._weights)]
+        steps = []
+        for write, value in zip(self._trace.writes, values, strict=True):
+            frontend, target = targets[write.target]
+            keys = [strided_key(axis, *(evaluate(size, sizes) for size in rest)) for axis, *rest in write.region]
+            outline: Any = np.broadcast_to(False, tuple(target.shape))
+            if any(key[-1].step == 0 for key in keys) or reduce(getitem, keys, outline).shape != value.shape:
+                raise ArchiveError("the saved program is malformed: a write does not fit its target")
+            steps.append((frontend, target, keys, frontend.from_array(value)))
+        for frontend, target, keys, value in steps:
+            frontend.overwrite(target, keys, value, False)

@@ -1,0 +1,145 @@
+"""`load`: a saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from anyshape.archive import Container, ContainerFile, Contents, read_document
+from anyshape.archive.description import describe_calls
+from anyshape.archive.structures import leaves_of
+from anyshape.errors import ArchiveError, ArgumentError, DTypeError, Error, SettingError, ShapeError, UnsupportedError
+from anyshape.graph import current_tracer
+from anyshape.jit.loaded_trace import LoadedTrace
+from anyshape.jit.matching import Mismatch
+from anyshape.runtime import Program
+from anyshape.runtime.fixed_weights import fixed_tables
+from anyshape.source import user_line, without_machinery
+from anyshape.tensor import Array
+from anyshape.timing import stage, timed_compilation
+
+
+def load(path: str | os.PathLike[str], /) -> LoadedFunction:
+    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python."""
+    require_path(path, "load(path)")
+    with naming_the_file(path):
+        return LoadedFunction(ContainerFile(path))
+
+
+def require_path(path: object, usage: str) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"the path must be text or a Path, not {type(path).__name__}", fix=f"call {usage}")
+
+
+@contextmanager
+def naming_the_file(path: str | os.PathLike[str], failure: str = "cannot load") -> Iterator[None]:
+    try:
+        yield
+    except ArchiveError as error:
+        error.args = (cause := f"{failure} {os.fspath(path)}: {error.cause}",)
+        error.cause = cause
+        raise
+
+
+class LoadedFunction:
+    """Takes the arguments of the function that was saved, as arrays, tensors or nested lists."""
+
+    eager_calls = 0
+
+    def __init__(self, source: ContainerFile | Container) -> None:
+        """The weights of a file are let go once they are prepared. It is read again if they are asked for."""
+        self._source, self._lock = source, threading.Lock()
+        self.programs: list[Program] = []
+        self.fallbacks: list[str] = []
+        self._traces: list[LoadedTrace] = []
+        with timed_compilation("loading"):
+            with stage("reading"):
+                container = self._read()
+            with stage("verifying"):
+                self._contents = read_document(container.document, container.types)
+            self.__name__ = self._contents.name
+            self._state = {name: container.tensors[name] for name in self._contents.state}
+            try:
+                self._compile(self._contents, container.tensors)
+            except Exception as error:
+                if isinstance(error, OSError | MemoryError | UnsupportedError | SettingError):
+                    raise
+                cause = error.cause if isinstance(error, Error) else repr(error)
+                raise ArchiveError(f"its graph cannot be compiled: {cause}") from error
+
+    def container(self) -> Container:
+        """What a file would hold, with the state as it is now."""
+        with naming_the_file(getattr(self._source, "path", "the program"), "cannot read the weights again from"):
+            container = self._read()
+        with self._lock:
+            container.tensors.update((name, x.copy()) for name, x in self._state.items())
+        return container
+
+    def _read(self) -> Container:
+        source = self._source
+        return source.read() if isinstance(source, ContainerFile) else Container(source.document, dict(source.tensors))
+
+    def _compile(self, contents: Contents, tensors: dict[str, Array]) -> None:
+        for stored in contents.programs:
+            for trace in stored.traces:
+                pairs = zip(stored.graph.weights, trace.weights, strict=True)
+                stored.graph.volatile.update(value for value, weight in pairs if weight.name in self._state)
+            self.programs.append(Program(stored.graph))
+        programs = zip(contents.programs, self.programs, strict=True)
+        uses = [(trace, stored, program) for stored, program in programs for trace in stored.traces]
+        returned = (leaf.which for trace, *_ in uses for leaf in leaves_of(trace.result) if leaf.kind == "tensor")
+        kept = self._state | {name: tensors[name] for name in returned}
+        tables = fixed_tables([(program, trace.weights) for trace, _, program in uses], tensors)
+        for use, table in zip(uses, tables, strict=True):
+            self._traces.append(LoadedTrace(*use, contents.parameters, table, kept))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_tracer() is not None:
+            raise UnsupportedError("compiled code cannot call a loaded function", fix="call it outside")
+        try:
+            named = self._contents.parameters.bind(args, kwargs)
+            if not self._state:
+                return self._serve(named)
+            with self._lock:
+                return self._serve(named)
+        except Error as error:
+            if isinstance(error, ShapeError | ArgumentError | DTypeError) and not isinstance(error, IndexError):
+                error.because += ("it was saved for:", *(f"  {line}" for line in describe_calls(self._contents)))
+            error.at = error.at or user_line()
+            error.__traceback__ = without_machinery(error.__traceback__, False)
+            raise
+
+    def _serve(self, named: dict[str, Any]) -> Any:
+        closest: Mismatch | None = None
+        tried: list[LoadedTrace] = []
+        for may_convert in (False, True):
+            for trace in self._traces:
+                try:
+                    if trace not in tried:
+                        matched = trace.matcher.match(named, may_convert)
+                        tried.append(trace)
+                        return trace.run(matched)
+                except Mismatch as mismatch:
+                    if (may_convert or trace in tried) and (closest is None or mismatch.progress > closest.progress):
+                        closest = mismatch
+        assert closest is not None
+        raise closest.error(closest.cause, fix=closest.fix) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, tuple(self.container())
+
+    def __repr__(self) -> str:
+        return f"<loaded {self.__name__}>"
+
+    def __str__(self) -> str:
+        return "\n".join(describe_calls(self._contents))
+
+
+def _unpickled(document: str, tensors: dict[str, Array]) -> LoadedFunction:
+    """Arrays that were pickled out of band are read-only, or are still the sender's."""
+    return LoadedFunction(
+        Container(document, {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()})
+    )

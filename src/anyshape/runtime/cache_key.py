@@ -1,0 +1,56 @@
+"""All of a graph that its machine code depends on, as text that is the same in every process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyshape.graph import Graph, Value
+from anyshape.ops import BUILT_IN_PRIMITIVES
+from anyshape.shapes import Expr, Real, Symbol
+from anyshape.shapes.conditions import Comparison, Junction
+from anyshape.shapes.expr import Atom
+from anyshape.shapes.floats import bits_of
+from anyshape.tensor import DType
+
+
+def spelling_of(graph: Graph) -> str | None:
+    """None if it has a primitive that our own code does not define. Sizes are not printed, since names can clash."""
+    if not all(node.primitive in BUILT_IN_PRIMITIVES for node in graph.nodes):
+        return None
+    values = [*graph.inputs, *graph.weights, *(result for node in graph.nodes for result in node.results)]
+    numbers: dict[Value | Expr, int] = {value: number for number, value in enumerate(values)}
+    formulas: list[Any] = []
+
+    def formula(size: Expr) -> Any:
+        if isinstance(size, Symbol):
+            return size.text, size.low, size.high, size.is_float
+        return (type(size).__name__, size.text, spell(size.operands)) if isinstance(size, Atom) else spell(size.terms)
+
+    def spell(item: Any) -> Any:
+        if isinstance(item, tuple | list):
+            return list(map(spell, item))
+        if isinstance(item, Expr) and item not in numbers:
+            formulas.append(formula(item))
+            numbers[item] = len(numbers)
+        if isinstance(item, Value | Expr):
+            return (numbers[item],)
+        if isinstance(item, Real):
+            return "real", spell(item.bits)
+        if isinstance(item, Comparison):
+            return item.relation, spell(item.difference)
+        if isinstance(item, Junction):
+            return item.needs_all, spell(item.parts)
+        if type(item) is float:
+            return "float", bits_of(item)  # Every NaN prints alike.
+        return ("dtype", item.name) if isinstance(item, DType) else item
+
+    nodes = [(node.primitive.operator.schema.full_name, node.args, len(node.results)) for node in graph.nodes]
+    checkpoints = [
+        (number, node.checkpoint.symbols, [(one.condition, bool(one.complaint)) for one in node.checkpoint.checks])
+        for number, node in enumerate(graph.nodes)
+        if node.checkpoint
+    ]
+    types = [(value.sizes, value.dtype, value in graph.volatile) for value in values]
+    hints = [graph.hints.get(symbol) for symbol in (*graph.symbols, *graph.inner_symbols)]
+    whole = spell([graph.symbols, graph.facts, len(graph.inputs), types, nodes, checkpoints, hints, graph.outputs])
+    return repr((whole, formulas))

@@ -1,0 +1,32 @@
+import itertools
+
+import pytest
+import torch
+
+import anyshape
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Compiles a function, makes the calls, and gives the path of its file."""
+    paths = (tmp_path / f"{number}.anyshape" for number in itertools.count())
+
+    def save(function, *calls, **options):
+        fast = anyshape.compile(function, **options)
+        for call in calls:
+            fast(**call) if isinstance(call, dict) else fast(*call)
+        anyshape.save(fast, path := next(paths))
+        return path
+
+    return save
+
+
+@pytest.fixture
+def reloaded(saved):
+    return lambda *args, **options: anyshape.load(saved(*args, **options))
