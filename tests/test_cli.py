@@ -1,5 +1,7 @@
 import re
 
+import pytest
+import transformers
 from typer.testing import CliRunner
 
 from anyshape.cli.main import app
@@ -19,3 +21,37 @@ def test_the_demo_names_a_model_that_it_cannot_load(tmp_path):
     result = CliRunner().invoke(app, ["demo", "--model", str(tmp_path)])
     assert result.exit_code == 1
     assert f"error: cannot load the model {str(tmp_path)!r}" in result.output
+
+
+TINY = {
+    "encoder": lambda: transformers.BertConfig(
+        vocab_size=50, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=32
+    ),
+    "decoder": lambda: transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2),
+    "images": lambda: transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=32),
+}
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_explain_reports_on_a_folder(kind, tmp_path):
+    transformers.AutoModel.from_config(TINY[kind]()).save_pretrained(tmp_path / "my model")
+    page = tmp_path / "report.html"
+    shapes = ["--shape", "2x9", "--shape", "3x200"]
+    result = CliRunner().invoke(app, ["explain", str(tmp_path / "my model"), "-o", str(page), *shapes])
+    assert result.exit_code == 0, result.output
+    assert "1 program, 4 native calls, 0 uncompiled calls" in result.stdout
+    assert "mean time over 2 calls" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "cannot load the model"),
+        (["--shape", "0x4"], "'0x4' is not a batch size"),
+        (["-o", "no/such/page.html"], "its folder does not exist"),
+    ],
+)
+def test_explain_names_a_mistake(options, message, tmp_path):
+    result = CliRunner().invoke(app, ["explain", str(tmp_path), *options])
+    assert isinstance(result.exception, SystemExit) and result.exit_code != 0
+    assert message in result.output

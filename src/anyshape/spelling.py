@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dis
 import linecache
 from functools import lru_cache
@@ -11,10 +12,36 @@ from anyshape.source import user_frame
 
 _TESTS_TRUTH = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
+_TAKES_TRUTH = ("bool", "check", "_check")
 
 
 def running_expression() -> str | None:
     """The source of the expression that is being evaluated, or whose truth is being tested."""
+    text = _running_source()
+    return text and (_tested_argument(text) or text)
+
+
+def tested_expression() -> str | None:
+    """None where it is an operator that needs a decision, and not the user's code."""
+    _, steps, position = _running()
+    text = _running_source()
+    return text and (text if steps[position].opname.startswith(_TESTS_TRUTH) else _tested_argument(text))
+
+
+def _tested_argument(text: str) -> str | None:
+    """The `x` of `bool(x)` or of `anyshape.check(x)`."""
+    try:
+        call = ast.parse(text, mode="eval").body
+    except SyntaxError:  # The file has changed since it was imported.
+        return None
+    if isinstance(call, ast.Call) and call.args:
+        *owners, name = ast.unparse(call.func).split(".")
+        if name in _TAKES_TRUTH and owners in ([], ["anyshape"], ["torch"]):
+            return ast.get_source_segment(text, call.args[0])
+    return None
+
+
+def _running_source() -> str | None:
     code, steps, position = _running()
     if code is None:
         return None

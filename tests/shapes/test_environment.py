@@ -196,7 +196,7 @@ def test_a_complaint_shows_the_failing_calls_sizes_and_the_users_line():
     with tracing(a=4, b=4, c=1) as environment:
         require(eq(a, b), "{} is not {}", 2 * a, 2 * b)
     message = str(environment.checks[0].complaint.to_error({a: 5, b: 6, c: 1}))
-    assert "test_environment.py" in message and "10 is not 12" in message and message.endswith("a is 5, b is 6")
+    assert "test_environment.py" in message and "10 is not 12" in message and "a is 5, b is 6" in message
 
 
 def test_a_complaint_names_a_size_that_has_no_value():

@@ -19,7 +19,7 @@ def test_a_check_on_data_decides_a_branch_and_is_tested_at_every_call(check):
     fast = anyshape.compile(function)
     for total in 6, 9:
         assert_close(fast(torch.tensor([total - 1, 1])), torch.ones(total))
-    with pytest.raises(RuntimeError, match=r"the check `item >= 4` failed\n +check\(u >= 4\)\n +item is 2") as caught:
+    with pytest.raises(RuntimeError, match=r"the check `u >= 4` failed\n +check\(u >= 4\)\n +u is 2") as caught:
         fast(torch.tensor([1, 1]))
     assert caught.value.at == (__file__, function.__code__.co_firstlineno + 2)
     assert len(fast.programs) == 1
@@ -29,7 +29,7 @@ def test_without_it_the_branch_is_an_error_that_suggests_it():
     def function(t):
         return t if t.sum().item() > 2 else -t
 
-    with pytest.raises(anyshape.DataDependentError, match=r"anyshape.check\(item >= 3\)") as caught:
+    with pytest.raises(anyshape.DataDependentError, match=r"anyshape.check\(t.sum\(\).item\(\) > 2\)") as caught:
         anyshape.compile(function)(torch.tensor([3]))
     assert caught.value.at == (__file__, function.__code__.co_firstlineno + 1)
 
@@ -82,7 +82,7 @@ def test_a_failed_check_leaves_arguments_and_buffers_unwritten():
 
     fast, x = anyshape.compile(Counting()), torch.ones(3)
     fast(x, torch.tensor([2]))
-    with pytest.raises(RuntimeError, match=r"x.shape\[0\] is 3, item is 7"):
+    with pytest.raises(RuntimeError, match=r"x.shape\[0\] is 3\n +t.max\(\).item\(\) is 7"):
         fast(x, torch.tensor([7]))
     assert (x.tolist(), fast.calls.item()) == ([2, 2, 2], 1)
 
@@ -116,7 +116,7 @@ def test_tensors_and_floats_can_be_checked():
         lambda x: anyshape.check(x.isfinite().all()) or anyshape.check(x.max().item() < 2.5) or x + 1
     )
     assert_close(fast(torch.ones(2)), torch.full((2,), 2.0))
-    for bad, mention in (torch.nan, "item is 0"), (3.0, "item_2 is 3.0"):
+    for bad, mention in (torch.nan, r" x.isfinite\(\).all\(\) is 0"), (3.0, r" x.max\(\).item\(\) is 3.0"):
         with pytest.raises(RuntimeError, match=mention):
             fast(torch.tensor([1, bad]))
 

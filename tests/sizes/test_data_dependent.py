@@ -142,8 +142,27 @@ def test_a_weight_that_is_read_follows_its_changes():
     ],
 )
 def test_what_python_cannot_know_is_an_error_that_says_where_the_size_came_from(function):
-    with pytest.raises(anyshape.DataDependentError, match=r"count is .*test_data_dependent.py:\d+"):
+    with pytest.raises(anyshape.DataDependentError, match=r"count\(.*\) is .*test_data_dependent.py:\d+"):
         anyshape.compile(function)(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "condition"),
+    [
+        (lambda x: x if len(x[x > 0]) else -x, "len(x[x > 0])"),
+        (lambda x: bool(x.any()) and x, "x.any()"),
+        (lambda x: (x > 0).nonzero().squeeze(), "count((x > 0).nonzero()) == 1"),
+    ],
+)
+def test_the_error_quotes_the_condition_and_not_the_call_that_needed_it(function, condition):
+    with pytest.raises(anyshape.DataDependentError) as caught:
+        anyshape.compile(function)(torch.ones(3))
+    assert f"cannot decide whether `{condition}`," in caught.value.cause
+
+
+def test_a_check_takes_a_length_as_python_would():
+    fast = anyshape.compile(lambda x: anyshape.check(len(x[x > 0])) or (x if len(x[x > 0]) else -x))
+    assert fast(torch.ones(3)).tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("size", [2**40, 2**62])

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from anyshape.errors import Error
+from anyshape.errors import DataDependentError, Error, UnsupportedError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_USUAL_SHAPES = ("2x16", "1x5", "4x48", "1x1", "3x128")
 
 
 @app.callback()
@@ -24,14 +30,59 @@ def demo(
     ] = "sentence-transformers/all-MiniLM-L6-v2",
 ) -> None:
     """Compile a sentence encoder once, and compare it with eager PyTorch on batches of changing shape."""
-    if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
-        raise _failure(f'the demo needs {" and ".join(missing)}: run `pip install ".[hf]"` in a clone of anyshape')
+    _require_hugging_face("the demo")
     from anyshape.cli.demo import run_demo
 
-    try:
+    with _reporting_mistakes():
         run_demo(model)
+
+
+@app.command()
+def explain(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model: its id, or a folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("anyshape-report.html"),
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BATCHxLENGTH", help="A call to make. Repeat it.", show_default=" ".join(_USUAL_SHAPES)),
+    ] = None,
+) -> None:
+    """Compile a model, call it on made-up inputs of several shapes, and print its report and write it as a page."""
+    shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
+    if output.is_dir() or not output.expanduser().parent.is_dir():
+        raise _failure(f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}")
+    _require_hugging_face("this command")
+    from anyshape.cli.explain import explain_model
+
+    with _reporting_mistakes():
+        report = explain_model(model, shapes, _progress)
+        typer.echo(str(report))
+        _progress(f"Wrote {report.to_html(output)}")
+
+
+def _batch_and_length(text: str) -> tuple[int, int]:
+    if sizes := re.fullmatch(r"\s*([1-9]\d*)\s*[xX,]\s*([1-9]\d*)\s*", text):
+        return int(sizes[1]), int(sizes[2])
+    raise typer.BadParameter(f"{text!r} is not a batch size and a length, such as 4x32", param_hint="--shape")
+
+
+def _require_hugging_face(subject: str) -> None:
+    if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
+        raise _failure(f'{subject} needs {" and ".join(missing)}: run `pip install ".[hf]"` in a clone of anyshape')
+
+
+@contextmanager
+def _reporting_mistakes() -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, DataDependentError, OSError) as error:  # The first two name a line of the model.
+        raise _failure(str(error)) from None
     except Error as error:
-        raise _failure("\n".join([error.cause, *error.because])) from None
+        fix = [f"fix: {error.fix}"] if error.fix else []
+        raise _failure("\n  ".join([error.cause, *error.because, *fix])) from None
+
+
+def _progress(message: str) -> None:
+    typer.echo(message, err=True)
 
 
 def _failure(message: str) -> typer.Exit:

@@ -27,7 +27,7 @@ from anyshape.shapes.expr import Size, Symbol, evaluate, symbol, symbols_of
 from anyshape.shapes.knowledge import Knowledge
 from anyshape.shapes.wording import plain
 from anyshape.source import user_line
-from anyshape.spelling import running_expression
+from anyshape.spelling import tested_expression
 
 
 class ShapeEnvironment:
@@ -93,7 +93,7 @@ class ShapeEnvironment:
         if isinstance(condition, bool):
             return condition
         if not self.is_backed(symbols_in(condition)):
-            test = running_expression() or plain(condition)
+            test = tested_expression() or plain(condition)
             fix = f"if it always holds, put `anyshape.check({test})` before this line; if not, choose with where()"
             raise self._data_dependent(f"cannot decide whether `{test}`", symbols_in(condition), fix)
         outcome = holds(condition, self.examples)
@@ -131,7 +131,8 @@ class ShapeEnvironment:
     def specialise(self, size: Size) -> int:
         size = self.simplify(size)
         if not self.is_backed(symbols_of(size)):
-            fix = f"work on whole tensors, such as `torch.arange({size})`, or move this step out of the compiled code"
+            example = f", such as `torch.arange({size})`" if str(size).isidentifier() else ""
+            fix = f"work on whole tensors{example}, or move this step out of the compiled code"
             raise self._data_dependent(f"Python needs the value of `{size}`", symbols_of(size), fix)
         value = evaluate(size, self.examples)
         self.guard(eq(size, value))

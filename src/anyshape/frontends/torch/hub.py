@@ -1,7 +1,8 @@
-"""Text encoders from Hugging Face, for the command line."""
+"""Models from Hugging Face, for the command line."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,16 +12,69 @@ import transformers
 from anyshape.errors import ArgumentError
 from anyshape.tensor import Array
 
+_SAMPLES_IN_STEP = 320  # Of sound, for each position that a speech model sees.
+
+
+def _load(loader: Any, name: str, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return loader.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot load the model {name!r}: {str(error).splitlines()[0]}") from None
+
+
+class HubModel:
+    """A model of text, images or sound, and made-up inputs for it."""
+
+    def __init__(self, name: str) -> None:
+        self.model = _load(transformers.AutoModel, name, dtype=torch.float32).eval()
+        self.model.config.use_cache = False
+        self._random = torch.Generator().manual_seed(0)
+
+    def inputs(self, batch: int, length: int) -> dict[str, Any]:
+        """`length` counts tokens, or steps of sound. An image has the size that the model was made for."""
+        config, kind = self.model.config, self.model.main_input_name
+        length = min(length, getattr(config, "max_position_embeddings", None) or length)
+        if kind == "input_ids":
+            lengths = (length - torch.arange(batch)).clamp(min=1)
+            inputs = {
+                kind: self._tokens(batch, length),
+                "attention_mask": (torch.arange(length) < lengths[:, None]).long(),
+            }
+        else:
+            inputs = {kind: torch.randn(batch, *self._signal_shape(kind, length), generator=self._random)}
+        if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(self.model.forward).parameters:
+            inputs["decoder_input_ids"] = self._tokens(batch, length // 2 + 1)
+        return inputs
+
+    def _tokens(self, batch: int, length: int) -> torch.Tensor:
+        return torch.randint(self.model.config.get_text_config().vocab_size, (batch, length), generator=self._random)
+
+    def _signal_shape(self, kind: str, length: int) -> tuple[int, ...]:
+        config = self.model.config
+        if kind == "pixel_values":
+            side = getattr(config, "image_size", 224)
+            return getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
+        if kind == "input_values":
+            return ((length + 1) * _SAMPLES_IN_STEP,)
+        if kind == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+            return config.num_mel_bins, 2 * config.max_source_positions
+        raise ArgumentError(
+            f"cannot make up the input {kind!r} of a {type(self.model).__name__}",
+            fix="compile it in Python, and call it on inputs of your own",
+        )
+
+    @staticmethod
+    def run(model: Any, inputs: Mapping[str, Any]) -> Any:
+        with torch.no_grad():
+            return model(**inputs)
+
 
 class TextEncoder:
     def __init__(self, name: str) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-            self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
-        except (OSError, ValueError) as error:
-            raise ArgumentError(f"cannot load the model {name!r}: {str(error).splitlines()[0]}") from None
+        self._tokenizer = _load(transformers.AutoTokenizer, name)
+        self.model = _load(transformers.AutoModel, name, dtype=torch.float32).eval()
         if self._tokenizer.pad_token is None or self.model.config.is_encoder_decoder:
             raise ArgumentError(f"{name!r} is not a text encoder with a padding token")
 
