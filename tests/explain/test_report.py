@@ -135,6 +135,16 @@ def test_only_calls_inside_profiling_time_their_kernels():
     assert re.search(r"\d+% .* matmul, exp  # test_report.py", str(fast.explain()))
 
 
+def test_a_kernel_for_other_sizes_gets_no_time():
+    fast = anyshape.compile(lambda x: x.softmax(1))
+    ran = []
+    for shape in (50, 100), (1, 300_000):
+        with fast.profiling():
+            fast(torch.ones(shape))
+        ran.append(sum(map(bool, fast.programs[0].profile.nanoseconds)))
+    assert ran[0] == 1 < ran[1]
+
+
 def test_a_modules_own_explain_wins_and_the_report_is_still_there():
     class Explainer(nn.Linear):
         def explain(self):

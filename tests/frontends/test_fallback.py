@@ -198,3 +198,16 @@ def test_an_operator_of_ours_takes_torch_tensors_compiled_or_not(key):
         assert (len(fast.programs), fast.eager_calls, fast.fallbacks) == (1, 0, [])
     finally:
         shift.undefine()
+
+
+def test_a_fallback_is_listed_and_warned_of_once_at_its_line():
+    def function(x):
+        return torch.special.airy_ai(torch.special.airy_ai(x) * 2)
+
+    fast = anyshape.compile(function)
+    with pytest.warns(RuntimeWarning, match="aten::special_airy_ai") as caught:
+        for shape in (2,), (5,), (2, 3):
+            assert_close(fast(torch.ones(shape)), function(torch.ones(shape)))
+    assert [(one.filename, one.lineno) for one in caught] == [(__file__, function.__code__.co_firstlineno + 1)]
+    assert fast.fallbacks == ["aten::special_airy_ai"]
+    assert "fallbacks     aten::special_airy_ai" in str(fast.explain())

@@ -109,6 +109,12 @@ def test_a_packed_sequence_is_refused(kind):
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM(5, 6), nn.GRUCell(5, 6)])
-def test_autocast_is_refused(layer):
-    with torch.autocast("cpu"), pytest.raises(anyshape.UnsupportedError, match="autocast"):
-        anyshape.compile(layer)(torch.ones(3, 5))
+def test_under_autocast_pytorch_runs_the_layer(layer):
+    fast = anyshape.compile(layer)
+    with torch.autocast("cpu"), torch.no_grad():
+        with pytest.warns(RuntimeWarning, match="PyTorch"):
+            fast(torch.ones(2, 5))
+        for length in 3, 7:
+            x = torch.randn(length, 5)
+            torch.testing.assert_close(fast(x), layer(x), rtol=0, atol=0)
+    assert fast.fallbacks

@@ -412,7 +412,8 @@ REFUSED = {
     "torch.gru(W, I[:1] * 2, W[None], [W.repeat(3, 1)] * 2, False, 1, 0.0, False, False)": "PackedSequence",
     "torch.rnn_tanh(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
     "torch.rnn_relu(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
-    "bool(m.any())": "Python value",
+    "bool(m.any())": "cannot decide",
+    "m.any().is_nonzero()": "Python value",
     "torch.equal(x, y)": "Python value",
     "torch.allclose(x, y)": "Python value",
 }

@@ -85,17 +85,15 @@ def test_traces_are_capped_even_when_they_share_a_program():
     assert fast.eager_calls == 2
 
 
-def test_an_operator_that_we_lack_is_named_with_the_users_line():
+def test_an_operator_that_cannot_be_compiled_is_named_with_the_users_line():
     def function(x):
-        return torch.special.bessel_j0(x + 1)
+        return x.as_strided((2,), (1,))
 
     with pytest.raises(anyshape.UnsupportedError) as caught:
         anyshape.compile(function)(torch.ones(2))
     message = str(caught.value)
-    assert message.startswith(
-        f"{__file__}:{function.__code__.co_firstlineno + 1}: the operator aten::special_bessel_j0"
-    )
-    assert "return torch.special.bessel_j0(x + 1)" in message
+    assert message.startswith(f"{__file__}:{function.__code__.co_firstlineno + 1}: the operator aten::as_strided")
+    assert "return x.as_strided((2,), (1,))" in message
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ and types (`RECIPES` in drawing.py). If a test says that this is not enough, add
 - `needs_data=True`: the result's size depends on values, so Meta tensors may refuse.
 - `arbitrary=True`: only the shape and the dtype are promised, and compiled code may refuse.
 - `differentiable=False`: the gradient is not the slope of the result.
+- `orders_ties=False`: PyTorch sorts unstably, so it does not define which of several equal elements gets a gradient.
 """
 
 import math
@@ -40,6 +41,7 @@ class Entry:
     needs_data: bool = False
     arbitrary: bool = False
     differentiable: bool = True
+    orders_ties: bool = True
 
 
 def entry(shapes=SHAPES, ranks=range(9), **given):
@@ -200,9 +202,13 @@ def size_or_factor(d):
 
 def without_ties(d):
     count = math.prod(d.shape)
-    return d.laid_out(
-        d.tensor(count, dtype=torch.float64, values="unit").argsort().to(d.dtype).view(d.shape)
-    ).contiguous()
+    x = torch.randperm(count, generator=torch.Generator().manual_seed(count)).to(d.dtype).view(d.shape)
+    return x if d.layout == "expanded" else d.laid_out(x)
+
+
+def on_contiguous(function):
+    """PyTorch's medians read the wrong memory along an expanded axis."""
+    return lambda x, *args, **kwargs: function(x.contiguous(), *args, **kwargs)
 
 
 def slices_compare(x, dim=None, **_):
@@ -225,6 +231,7 @@ QUANTILE = entry(
     q=lambda d: d.pick(0.5, 0.3, 0, 1, d.rarely(1.5, 0.75), d.tensor(3, values="unit")),
     interpolation=lambda d: d.pick(OMIT, "lower", "higher", "midpoint", d.rarely("cubic", "nearest")),
     keep=lambda x, **_: x.dtype in FLOATS,
+    orders_ties=False,
 )
 TRIANGLE = entry(
     row=lambda d: d.pick(0, 1, 3, 4, d.rarely(-1, 6)),
@@ -245,6 +252,8 @@ ENTRIES = {
     "sort": entry(stable=lambda d: True),
     "topk": entry(x=without_ties, k=lambda d: d.pick(0, 1, 1, 2, 3, -1), sorted=lambda d: True),
     "kthvalue": entry(x=without_ties),
+    "median.dim": entry(oracle=on_contiguous(torch.median)),
+    "nanmedian.dim": entry(oracle=on_contiguous(torch.nanmedian)),
     "quantile": QUANTILE,
     "nanquantile": QUANTILE,
     "cumprod": entry(keep=lambda x, dtype=None, **_: (dtype or x.dtype) not in FLOATS[2:] or x.numel() < 16),
@@ -252,7 +261,7 @@ ENTRIES = {
         sorted_sequence=lambda d: same(d).sort().values,
         x=lambda d: d.pick(d.tensor(*d.shape[:-1], 4), d.tensor(*d.shape[:-1], 1, dtype=torch.float32), d.number()),
         side=lambda d: d.pick(OMIT, "right", d.rarely("middle", "left")),
-        sorter=lambda d: d.pick(OMIT, OMIT, d.x.argsort(stable=True)),
+        sorter=lambda d: d.pick(OMIT, OMIT, d.sorted_sequence.argsort(stable=True)),
     ),
     "bucketize": entry(boundaries=lambda d: d.tensor(d.pick(0, 1, 4, 9)).sort().values),
     "isin": entry(
@@ -279,9 +288,7 @@ ENTRIES = {
     "histc": entry(bins=lambda d: d.pick(OMIT, 1, 4, 7, d.rarely(0, 2)), differentiable=False),
     "masked_select": entry(needs_data=True),
     "masked_scatter": entry(source=lambda d: d.tensor(d.rarely(1, 2), *d.shape)),
-    "nonzero_static": entry(
-        size=lambda d: d.pick(0, 1, 4, 40, -1), oracle=lambda x, size, **rest: x.nonzero_static(size=size, **rest)
-    ),
+    "nonzero_static": entry(size=lambda d: d.pick(0, 1, 4, 40, -1)),
     "tril_indices": TRIANGLE,
     "triu_indices": TRIANGLE,
     # Pointwise.

@@ -43,7 +43,7 @@ class Subject:
     def __init__(self, operator, thorough=False):
         self.operator, self.thorough = operator, thorough
         self.entry = ENTRIES.get(operator.name) or entry()
-        self.required = [one.name for one in operator.schema.arguments if not one.has_default]
+        self.required = [one.name for one in operator.schema.arguments if not (one.has_default or one.keyword_only)]
         self.writes = any(one.type.is_written for one in operator.schema.arguments)
 
     def oracle(self):
@@ -343,7 +343,8 @@ def check_gradients_at_ties(subject):
 def check_gradients(subject):
     if _is_differentiable(subject):
         check_derivatives(subject)
-        check_gradients_at_ties(subject)
+        if subject.entry.orders_ties:
+            check_gradients_at_ties(subject)
 
 
 CHECKS = [check_against_pytorch, check_shape_rule, check_compiled, check_gradients]

@@ -122,7 +122,11 @@ def test_guards_and_facts_are_the_same_with_any_hint():
             assert_close(fast(hinted(sample(*shape), hints)), function(sample(*shape)))
         with pytest.raises(anyshape.ShapeError):
             fast(hinted(sample(20, 1), hints))
-        guards = [trace.guards for traces in fast._traces.values() for trace in traces]
+        guards = [
+            [check.condition for check in trace.recording.checks]
+            for traces in fast._traces.values()
+            for trace in traces
+        ]
         return guards, [program.graph.facts for program in fast.programs]
 
     guards, facts = plain = assumptions((None, None))

@@ -205,11 +205,12 @@ def test_a_tensor_cannot_leave_a_step_by_the_side():
         anyshape.compile(function)(np.ones((3, 2)))
 
 
-def test_a_size_cannot_leave_a_step_by_the_side():
+@pytest.mark.parametrize("use", [lambda x, n: x * n, lambda x, n: x[:n], lambda x, n: n])
+def test_a_size_cannot_leave_a_step_by_the_side(use):
     def function(x):
         seen = []
         anyshape.scan(lambda total, row: (total, seen.append(len(row[row > 0]))), x[0], x)
-        return x * seen[-1]
+        return use(x, seen[0])
 
     with pytest.raises(anyshape.UnsupportedError, match="in a step of scan"):
         anyshape.compile(function)(torch.ones(3, 2))

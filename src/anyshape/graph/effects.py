@@ -93,7 +93,8 @@ def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Ten
     stacked = [TensorType((start.args[0], *map(tracer.environment.simplify, x.sizes)), x.dtype) for x in collected]
     end = tracer.append(PRIMITIVES[LoopEnd.operator], args, *(result.type for result in start.results), *stacked)
     body = tracer.graph.nodes[tracer.graph.nodes.index(start) :]
-    if any(not end.symbols.isdisjoint(node.checkpoint.symbols) for node in body if node.checkpoint):
+    tracer.ended_symbols.update(*(node.checkpoint.symbols for node in body if node.checkpoint))
+    if not tracer.ended_symbols.isdisjoint(end.symbols):
         raise UnsupportedError("what scan collects must have one shape in every step, but this depends on the data")
     tracer.loops.pop()
     return [tracer.tensor_of(result) for result in end.results]

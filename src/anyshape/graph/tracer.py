@@ -47,6 +47,7 @@ class Tracer:
         self.line: SourceLine | None = None  # Stands in for the running line.
         self.call: TracedCall | None = None
         self.loops: list[Node] = []  # The starts of those that are open.
+        self.ended_symbols: set[Symbol] = set()  # Those that have a value only in a step of a loop that is closed.
         self.numbering = Numbering(self.graph)
         self.numbers_read: dict[Hashable, tuple[Node | None, list[Symbol]]] = {}
         self._numbers: list[Symbol] = []
@@ -109,7 +110,13 @@ class Tracer:
         self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType, checkpoint: Checkpoint | None = None
     ) -> Node:
         self.graph.nodes.append(Node(primitive, args, *kinds, at=self.line or user_line(), checkpoint=checkpoint))
+        if self.ended_symbols:
+            self.refuse_ended(self.graph.nodes[-1].symbols)
         return self.graph.nodes[-1]
+
+    def refuse_ended(self, symbols: frozenset[Symbol]) -> None:
+        if not self.ended_symbols.isdisjoint(symbols):
+            raise UnsupportedError("this number was found in a step of scan", fix="carry it out, or collect it")
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """Respells every size by what the whole trace learned."""

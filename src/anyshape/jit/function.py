@@ -19,6 +19,7 @@ from anyshape.errors import ArgumentError, Error
 from anyshape.graph import current_tracer
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.differences import describe
+from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
 from anyshape.jit.frame_state import FrameState, Policy
 from anyshape.jit.frontend import COMPILED_ATTRIBUTE, Frontend, frontends
 from anyshape.jit.history import History, TraceRecord
@@ -79,8 +80,8 @@ class CompiledFunction:
 
     @property
     def fallbacks(self) -> list[str]:
-        """The operators that PyTorch runs for these programs. There are none: one that we lack is an error."""
-        return []
+        """The operators that PyTorch runs for these programs, because we lack them."""
+        return list(dict.fromkeys(name for program in self.programs for name in fallbacks_in(program.graph)))
 
     def explain(self) -> Report:
         """Each program, what it serves and why it was compiled. Print it, or call its `to_html(path)`."""
@@ -277,7 +278,9 @@ class CompiledFunction:
             if not self._has_room_for_program():
                 self._spent_traces += 1
                 return Miss(f"it has {most} program{'s' * (most > 1)}, which is max_programs, and {miss}")
-            self._programs[fingerprint] = Program(recording.graph)
+            program = Program(recording.graph)
+            warn_of_fallbacks(program.graph, self._name, known=self.fallbacks)
+            self._programs[fingerprint] = program
         number = list(self._programs).index(fingerprint) + 1
         reasons = self._history.reasons_to_compile(description, miss.refusals())
         record = TraceRecord(number, description, recording.checks, recording.own_checks, reasons, start, seconds)

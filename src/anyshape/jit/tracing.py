@@ -23,7 +23,7 @@ from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.results import Output, Recipe, RecipeWriter
 from anyshape.jit.snapshot import Snapshot
 from anyshape.runtime import Weight
-from anyshape.shapes import Size, SizeCheck
+from anyshape.shapes import Size, SizeCheck, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.partition import Run
 from anyshape.source import starts_traces
@@ -128,6 +128,7 @@ class Recorder:
                 writer = RecipeWriter(proxies, state.paths)
                 recipe = writer.recipe(result)
                 writes, effects = _writes(changed, carried, writer)
+                tracer.refuse_ended(symbols_of(*writer.sizes))
                 graph = tracer.finish(writer.tensors)
             write_backs = [_write_back(commit, tracer, inputs, arguments) for commit in tracer.commits]
             written.update(write.position for write in write_backs if write.weight is None)

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
 from anyshape.ops.definition import composite
+from anyshape.ops.reading import elements
 from anyshape.ops.rules import axes_of, existing_axis, replaced, require_valid_sizes
 from anyshape.ops.views import Clone, StrictReshape, Stride
 from anyshape.shapes import (
@@ -128,7 +129,8 @@ def chunk(x: Tensor, chunks: int, dim: int) -> tuple[Tensor, ...]:
 def split_by_tensor(x: Tensor, places: Tensor, dim: int) -> tuple[Tensor, ...]:
     require(places.dtype is DType.int64, "tensor_split needs int64 indices, not {}", places.dtype, error=DTypeError)
     require(places.ndim <= 1, "tensor_split needs a vector of indices, not shape {}", places.sizes)
-    return (split_at if places.ndim else split_evenly)(x, places.tolist(), dim)
+    numbers = elements(places)
+    return split_at(x, numbers, dim) if places.ndim else split_evenly(x, numbers[0], dim)
 
 
 @composite("anyshape::tensor_split.sections(Tensor(a) x, SymInt sections, int dim=0) -> Tensor(a)[]")

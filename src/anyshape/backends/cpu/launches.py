@@ -31,7 +31,7 @@ class Launcher:
         self._sizes = SizeEmitter(function, layout.read_symbols(self._context, schedule.symbols))
         self._unallocated = {*schedule.memory.late, *schedule.late_outputs}
         define_tick(module)
-        function.call("tick", [self._frame, abi.CLOCK_SPARE])
+        function.call("tick", [self._frame, abi.CLOCK_SPARE, 1])
         self._emit_until_loop_end(enumerate(schedule.launches))
         for buffer in schedule.late_outputs:  # No kernel touches one that is certain to be empty.
             self._allocate(buffer)
@@ -40,6 +40,7 @@ class Launcher:
     def _emit_until_loop_end(self, launches: Iterator[tuple[int, Launch]]) -> None:
         for number, launch in launches:
             kernel = launch.kernel
+            tasks: Value | int = 1
             for buffer in buffers_of(kernel):
                 self._allocate(buffer)
             if isinstance(kernel, LoopEndKernel):
@@ -55,10 +56,11 @@ class Launcher:
             elif isinstance(kernel, PythonKernel):
                 self._call_python(number, kernel)
             else:
-                self._launch(number, kernel)
-            self._function.call("tick", [self._frame, abi.CLOCK_TOTALS + number])
+                tasks = self._launch(number, kernel)
+            self._function.call("tick", [self._frame, abi.CLOCK_TOTALS + number, tasks])
 
-    def _launch(self, number: int, kernel: Kernel) -> None:
+    def _launch(self, number: int, kernel: Kernel) -> Value | int:
+        """Returns the number of its tasks."""
         function, (name, tasks) = self._function, self._kernels.function_for(kernel)
         places = [self._layout.place_of[buffer] for buffer in buffers_of(kernel) if not buffer.is_local]
         function.module.define_integers(f"operands{number}", places)
@@ -66,7 +68,7 @@ class Launcher:
         if tasks is None:
             with function.when(function.call(name, [self._context, operands], "i1")):
                 self._fail(number, (self._context + WITNESS).load())
-            return
+            return 1
         count = self._sizes.size(tasks.count)
         most = self._threads * CHUNKS_PER_THREAD if self._threads > 1 else 1
         chunks = (self._sizes.size(tasks.work) // _LEAST_CHUNK_WORK).at_most(most).at_most(count)
@@ -74,6 +76,7 @@ class Launcher:
         function.call("parallel", [function.address_of(name), self._context, operands, count, chunks])
         for word, value in usual_scratch.items():
             (self._context + word).store(value)
+        return count
 
     def _take_late_scratch(self, tasks: Tasks) -> dict[int, Value]:
         """Returns the words of the context that it replaced."""

@@ -173,10 +173,17 @@ def _at(function: str) -> Function:
     return update
 
 
+def _accumulating(method: str) -> Function:
+    def accumulate(x: Tensor, axis: int = 0, dtype: Any = None) -> Tensor:
+        return METHODS[method](x, axis, dtype)
+
+    return accumulate
+
+
 UFUNC_METHODS.update(
     {
-        "add.accumulate": lambda x, axis=0, dtype=None: METHODS["cumsum"](x, axis, dtype),
-        "multiply.accumulate": lambda x, axis=0, dtype=None: METHODS["cumprod"](x, axis, dtype),
+        "add.accumulate": _accumulating("cumsum"),
+        "multiply.accumulate": _accumulating("cumprod"),
         "maximum.accumulate": lambda x, axis=0: x.cummax(axis).values,
         "minimum.accumulate": lambda x, axis=0: x.cummin(axis).values,
         "add.at": _at("sum"),

@@ -34,7 +34,8 @@ def kernel_groups(schedule: Schedule, nanoseconds: Sequence[int]) -> list[Kernel
         nodes += filter(None, [launch.opaque])
         code = format_kernel(launch.kernel) if launch.opaque is None else f"{launch.opaque.primitive}, run in Python"
         kind = "rows" if isinstance(launch.kernel, RowKernel) else kind_of(launch.kernel)
-        group = groups.setdefault(code, KernelGroup(kind, code, _summarise(nodes)))
+        operators = _summarise(nodes) or ("partial results" if isinstance(launch.kernel, RowKernel) else "")
+        group = groups.setdefault(code, KernelGroup(kind, code, operators))
         lines = [launch.complaint.at if launch.complaint else None, *(node.at for node in nodes)]
         group.lines += [line for line in dict.fromkeys(lines) if line and line not in group.lines]
         group.launches += 1

@@ -128,12 +128,15 @@ def _kernels(program: ProgramFindings) -> Content:
     calls, groups = program.profiled_calls, program.kernels
     timed = f"mean time over {counted(calls, 'call')}" if calls else "make calls inside fast.profiling() to time them"
     note = f"{len(groups)} distinct, in {sum(group.launches for group in groups):,} launches; {timed}"
-    return tag("h3", "Kernels", tag("small", note)), tag("div.kernels", [_kernel(group, program) for group in groups])
+    rows = [_kernel(group, program) for group in groups if group.nanoseconds or not calls]
+    if idle := [_kernel(group, program) for group in groups[len(rows) :]]:
+        rows.append(tag("details", tag("summary", f"{len(idle)} more, for sizes that these calls did not have"), idle))
+    return tag("h3", "Kernels", tag("small", note)), tag("div.kernels", rows)
 
 
 def _kernel(group: KernelGroup, program: ProgramFindings) -> Markup:
     chart: list[Content] = []
-    if program.profiled_calls:
+    if group.nanoseconds:
         length = group.nanoseconds / max(program.kernels[0].nanoseconds, 1)
         chart = [
             tag("span.track", tag(f"span.bar.{colour_of(program.number)}", style=f"width:{length:.1%}")),

@@ -46,6 +46,7 @@ def _program_lines(program: ProgramFindings) -> Iterator[str]:
             f"{group.nanoseconds / whole:4.0%} {describe_duration(group.nanoseconds / 1e9 / program.profiled_calls):>8}"
             f"  {group.operators or group.kind}{f'  # {group.lines[0].short}' if group.lines else ''}"
             for group in program.kernels[:_SLOWEST_SHOWN]
+            if group.nanoseconds
         ]
         yield from _labelled("slowest", slowest)
 
