@@ -53,7 +53,7 @@ class Recorder(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen.add(operator)
+        self.seen.add(str(operator))  # PyTorch may make a second object for one overload.
         return operator(*args, **kwargs or {})
 
 
@@ -85,5 +85,5 @@ def test_every_overload_that_is_translated_has_a_case():
 
     with pytest.raises(Traced) as traced:
         anyshape.compile(trace_all)(**arguments)
-    served = {operator for key in TRANSLATIONS for operator in overloads_served_by(key)}
-    assert sorted(map(str, served - traced.value.args[0])) == []
+    served = {str(operator) for key in TRANSLATIONS for operator in overloads_served_by(key)}
+    assert sorted(served - traced.value.args[0]) == []
