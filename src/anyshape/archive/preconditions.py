@@ -13,7 +13,7 @@ from anyshape.archive.fields import too_new
 from anyshape.dispatch import Schema
 from anyshape.errors import OutOfRangeError
 from anyshape.graph import Tracer
-from anyshape.ops import Primitive
+from anyshape.ops import BUILT_IN_PRIMITIVES, Primitive
 from anyshape.ops.rules import broadcast, replaced
 from anyshape.ops.sequential import UFUNCS
 from anyshape.shapes import (
@@ -54,6 +54,10 @@ SELF_CHECKING = frozenset({
     "anyshape::clone", "anyshape::contiguous", "anyshape::detach", "prim::check_all", "prim::check_divisor",
     "prim::check_index", "prim::diagonal", "prim::expand", "prim::permute", "prim::reshape", "prim::view",
 })  # fmt: skip
+# Panels belong to one processor, and strides to one call's memory.
+_NEVER_STORED = ("prim::pack_panels", "prim::matmul_panels", "prim::strided")
+# Any other operator could run Python.
+STORED = frozenset(one for one in BUILT_IN_PRIMITIVES if one.operator.schema.full_name not in _NEVER_STORED)
 RULES: dict[str, Rule] = {}
 
 
@@ -105,6 +109,7 @@ def _stays_inside(size: Size, start: Size, counts: Sizes, steps: Sizes) -> Condi
 @_rule("stride")
 def _stride(_: Tracer, x: Tensor, axis: int, start: Size, length: Size, step: Size) -> Needs:
     yield _has_axes(x, axis)
+    yield ne(step, 0)
     yield _stays_inside(x.sizes[axis], start, (length,), (step,))
 
 
@@ -112,12 +117,6 @@ def _stride(_: Tracer, x: Tensor, axis: int, start: Size, length: Size, step: Si
 def _windows(_: Tracer, x: Tensor, axis: int, count: Size, size: Size, step: Size, dilation: int) -> Needs:
     yield _has_axes(x, axis)
     yield _stays_inside(x.sizes[axis], 0, (count, size), (step, dilation))
-
-
-@_rule("strided")
-def _strided(_: Tracer, flat: Tensor, offset: Size, sizes: Sizes, strides: Sizes) -> Needs:
-    yield len(flat.sizes) == 1 and len(sizes) == len(strides)
-    yield _stays_inside(flat.sizes[0], offset, sizes, strides)
 
 
 @_rule("regroup")
@@ -130,6 +129,7 @@ def _overlay(_: Tracer, base: Tensor, patch: Tensor, axis: int, start: Size, ste
     yield _has_axes(base, axis) and base.dtype is patch.dtype
     yield ne(step, 0)
     yield _same_sizes(replaced(base.sizes, axis, 0), replaced(patch.sizes, axis, 0))
+    yield _stays_inside(base.sizes[axis], start, (patch.sizes[axis],), (step,))
 
 
 @_rule("cat")
@@ -146,6 +146,7 @@ def _frame(_: Tracer, x: Tensor, before: Sizes, sizes: Sizes, fill: Any) -> Need
 def _overlap_add(_: Tracer, x: Tensor, axis: int, length: Size, step: Size, dilation: int) -> Needs:
     yield _has_axes(x, axis, axis + 1) and dilation > 0
     yield gt(step, 0)
+    yield _stays_inside(length, 0, x.sizes[axis : axis + 2], (step, dilation))
 
 
 @_rule("sum", "prod", "max", "min", "softmax", "log_softmax", "standardise")
@@ -228,9 +229,3 @@ def _loop_end(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Ten
     yield tracer.loop is not None and len(tracer.loop.results) == len(carried)
     for before, after in zip(tracer.loops[-1].results, carried, strict=True):
         yield before.dtype is after.dtype and _same_sizes(before.sizes, after.sizes)
-
-
-@_rule("pack_panels", "matmul_panels")
-def _made_by_passes(_: Tracer, *arguments: Any) -> Needs:
-    """They belong to one processor, so no file holds them."""
-    yield False

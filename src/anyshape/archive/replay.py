@@ -14,13 +14,13 @@ from anyshape.archive import limits
 from anyshape.archive.fields import dtype_named, items, malformed, position, record, shown, tagged, too_new, typed
 from anyshape.archive.formulas import FormulaReader, bounded_product
 from anyshape.archive.messages import StoredLine, read_checks, read_line
-from anyshape.archive.preconditions import needs_of, require_known_text
+from anyshape.archive.preconditions import STORED, needs_of, require_known_text
 from anyshape.archive.structures import read_constant
 from anyshape.dispatch import Operator, find_operator
 from anyshape.dispatch.binding import BindingError
 from anyshape.errors import ArchiveError, ShapeError
 from anyshape.graph import Node, Tracer, Value, verify
-from anyshape.ops import BUILT_IN_PRIMITIVES, PRIMITIVES
+from anyshape.ops import PRIMITIVES
 from anyshape.ops.checks import CheckIndex
 from anyshape.ops.reading import ReadNumbers
 from anyshape.shapes import (
@@ -130,7 +130,7 @@ class Replay:
     def _read_node(self, fields: dict[str, Any]) -> None:
         tracer, name = self._tracer, typed(fields["op"], str, "`op`")
         operator = find_operator(name)
-        if operator is None or PRIMITIVES.get(operator) not in BUILT_IN_PRIMITIVES:  # Others may run Python.
+        if operator is None or PRIMITIVES.get(operator) not in STORED:
             raise too_new(f"it uses the operator {name!r}")
         tracer.line, first = read_line(fields) or _NOWHERE, len(self.graph.nodes)
         given = typed(fields["args"], dict, "`args`")

@@ -23,6 +23,7 @@ _NUMBER = r"-?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|inf\b)"
 _STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ALIAS_SETS = r"(?:\*|\w+)(?:\s*\|\s*(?:\*|\w+))*"
 _ALIAS = rf"\(\s*{_ALIAS_SETS}\s*!?\s*(?:->\s*{_ALIAS_SETS}\s*)?\)"
+_DEEPEST_TYPE = 32  # Printing and comparing types recurse.
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _NAMED_DEFAULTS = {
     **CODES,
@@ -93,6 +94,8 @@ class Parser:
     def type(self) -> Type:
         kind = self.bare_type()
         while True:
+            if (kind.element or kind.items) and _depth_of(kind) > _DEEPEST_TYPE:
+                self.fail("it is nested too deeply")
             if alias := self.take(_ALIAS):
                 kind = replace(kind, alias=_canonical_alias(alias[1:-1]))
             if kind.name != "?" and self.take(r"\?"):
@@ -175,6 +178,10 @@ class Parser:
 
     def fail(self, cause: str) -> NoReturn:
         raise SchemaError(f"cannot parse the schema {self.text!r}: {cause}") from None
+
+
+def _depth_of(kind: Type) -> int:
+    return 1 + max(map(_depth_of, [kind.element] if kind.element else kind.items), default=0)
 
 
 def _canonical_alias(text: str) -> str:

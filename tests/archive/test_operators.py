@@ -1,0 +1,27 @@
+"""Every public operator, on the registry's samples, gives from a file what its eager kernel gives."""
+
+import pytest
+from ops.promises import Subject, _assert_compiled_matches, _at_other_sizes, _compiled, _passed, public_operators
+
+import anyshape
+
+OPERATORS = [operator for operator in public_operators() if not Subject(operator).entry.arbitrary]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+def test_an_operator_survives_a_file(operator, tmp_path):
+    subject = Subject(operator)
+    valid = []
+    for setting, arguments in subject.samples(75):
+        is_passed_a_dtype = len(valid) % 2 and arguments.get("dtype")  # A file takes none as an argument.
+        valid += [(setting, arguments)] * (subject.accepts(arguments) and not is_passed_a_dtype)
+        if len(valid) == (1 if subject.entry.slow_to_compile else 4):
+            break
+    fast = _compiled(subject, samples := [arguments for _, arguments in valid])
+    for call in (calls := [samples, [_at_other_sizes(subject, *one, i % 2) for i, one in enumerate(valid)]]):
+        fast(_passed(call))
+    anyshape.save(fast, tmp_path / "file")
+    loaded = anyshape.load(tmp_path / "file")
+    for call in calls:
+        _assert_compiled_matches(subject, loaded, call)
