@@ -7,7 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape import frontends as _frontends  # noqa: F401  (registers them)
+from anyshape.garbage import collector_paused as _collector_paused
+
+with _collector_paused():  # It would take a fifth of the time.
+    from anyshape import frontends as _frontends  # noqa: F401  (registers them)
+
 from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators

@@ -11,11 +11,13 @@ from typing import Annotated
 
 import typer
 
+from anyshape.cli import saved
 from anyshape.errors import DataDependentError, Error, UnsupportedError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _USUAL_SHAPES = ("2x16", "1x5", "4x48", "1x1", "3x128")
+_SavedFile = Annotated[Path, typer.Argument(help="A file that `anyshape export` or `anyshape.save` wrote.")]
 
 
 @app.callback()
@@ -48,8 +50,7 @@ def explain(
 ) -> None:
     """Compile a model, call it on made-up inputs of several shapes, and print its report and write it as a page."""
     shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
-    if output.is_dir() or not output.expanduser().parent.is_dir():
-        raise _failure(f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}")
+    _require_writable(output)
     _require_hugging_face("this command")
     from anyshape.cli.explain import explain_model
 
@@ -57,6 +58,63 @@ def explain(
         report = explain_model(model, shapes, _progress)
         typer.echo(str(report))
         _progress(f"Wrote {report.to_html(output)}")
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model: its id, or a folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,NAME",
+            help="The inputs that the file is to take. Repeat it for other sets.",
+            show_default="those that its tokenizer gives",
+        ),
+    ] = None,
+    head: Annotated[bool, typer.Option(help="Keep the checkpoint's head, such as a classifier.")] = True,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest relative L2 error against eager.")] = 1e-4,
+) -> None:
+    """Save a model as a file that runs without PyTorch, and check the file against eager at several shapes."""
+    _require_writable(output)
+    _require_hugging_face("this command")
+    from anyshape.cli.export import run_export
+
+    with _reporting_mistakes():
+        run_export(model, output, inputs or (), head, tolerance)
+
+
+@app.command()
+def inspect(
+    file: _SavedFile, graph: Annotated[bool, typer.Option("--graph", help="Print each program's graph too.")] = False
+) -> None:
+    """Verify a saved file, and show its weights and the calls that it serves."""
+    with _reporting_mistakes():
+        saved.inspect_file(file, graph)
+
+
+@app.command()
+def run(
+    file: _SavedFile,
+    inputs: Annotated[Path, typer.Argument(help="An .npz or .safetensors file, with each argument under its name.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz or .safetensors file to write.")],
+) -> None:
+    """Call a saved file on arrays, and write its results."""
+    _require_writable(output)
+    with _reporting_mistakes():
+        saved.run_file(file, inputs, output)
+
+
+@app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove every entry first.")] = False) -> None:
+    """Show where the cache of machine code is, and how large."""
+    with _reporting_mistakes():
+        saved.show_cache(clear)
+
+
+def _require_writable(output: Path) -> None:
+    if output.is_dir() or not output.expanduser().parent.is_dir():
+        raise _failure(f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}")
 
 
 def _batch_and_length(text: str) -> tuple[int, int]:

@@ -19,16 +19,24 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        return loader.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot load the model {name!r}: {str(error).splitlines()[0]}") from None
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # The hub, the configuration and the weights each have errors of their own.
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise ArgumentError(f"cannot load the model {name!r}: {cause}") from None
 
 
 class HubModel:
     """A model of text, images or sound, and made-up inputs for it."""
 
-    def __init__(self, name: str) -> None:
-        self.model = _load(transformers.AutoModel, name, dtype=torch.float32).eval()
+    def __init__(self, name: str, has_head: bool = False) -> None:
+        """With its head, it is of the class that the checkpoint names, such as a classifier."""
+        kinds = _load(transformers.AutoConfig, name).architectures if has_head else None
+        kind = getattr(transformers, kinds[0], None) if kinds else None
+        is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        model, found = _load(
+            kind if is_model else transformers.AutoModel, name, dtype=torch.float32, output_loading_info=True
+        )
+        self.model, self.untrained = model.eval(), sorted(found["missing_keys"])
         self.model.config.use_cache = False
         self._random = torch.Generator().manual_seed(0)
 
@@ -47,6 +55,15 @@ class HubModel:
         if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(self.model.forward).parameters:
             inputs["decoder_input_ids"] = self._tokens(batch, length // 2 + 1)
         return inputs
+
+    def named_inputs(self, batch: int, length: int, names: Sequence[str] = ()) -> dict[str, Any]:
+        """With no names, those that its tokenizer or its processor gives."""
+        inputs, types = self.inputs(batch, length), getattr(self.model.config, "type_vocab_size", None) or 0
+        if "input_ids" in inputs and (types > 1 or (types and names)):
+            inputs["token_type_ids"] = torch.randint(types, inputs["input_ids"].shape, generator=self._random)
+        if unknown := [name for name in names if name not in inputs]:
+            raise ArgumentError(f"cannot make up the input {unknown[0]!r}", fix=f"choose among {', '.join(inputs)}")
+        return {name: inputs[name] for name in names or inputs}
 
     def _tokens(self, batch: int, length: int) -> torch.Tensor:
         return torch.randint(self.model.config.get_text_config().vocab_size, (batch, length), generator=self._random)
