@@ -178,3 +178,23 @@ def test_arithmetic_that_64_bits_cannot_hold_raises():
     assert fast(torch.tensor(-3)) == 9
     with pytest.raises(OverflowError, match=str(2**80)):
         fast(torch.tensor(2**40))
+
+
+def test_counts_by_class_can_be_listed_and_a_further_class_bails_out():
+    def function(x, classes):
+        counts = torch.bincount(classes, minlength=3).tolist()
+        return [part.sum(0) for part in x[classes.argsort(stable=True)].split(counts)]
+
+    fast = anyshape.compile(function)
+
+    def compare(*classes):
+        args = torch.randn(len(classes), 2), torch.tensor(classes, dtype=torch.int64)
+        assert_close(fast(*args), function(*args))
+
+    for classes in (1,), (), (2, 0, 2, 1, 0), (0, 0):
+        compare(*classes)
+    assert fast.eager_calls == 0
+    with pytest.warns(RuntimeWarning, match="uncompiled"):
+        compare(0, 4)
+    compare(2, 2, 1)
+    assert (len(fast.programs), fast.eager_calls) == (1, 1)

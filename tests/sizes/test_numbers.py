@@ -180,3 +180,21 @@ def test_compiled_arithmetic_is_pythons_to_the_last_bit(number):
         fast = anyshape.compile(in_a_tensor, max_programs=3)
         for pair in [(lefts[0], rights[0]), *((rng.choice(lefts), rng.choice(rights)) for _ in range(40))]:
             assert outcome(exactly(fast), *pair) == outcome(exactly(in_a_tensor), *pair), pair
+
+
+COUNTS = {
+    "linspace": lambda x: (torch.linspace(0, 1, len(x)), torch.linspace(-1, len(x), steps=len(x), dtype=torch.float64)),
+    "triangles": lambda x: (torch.triu_indices(len(x), len(x), 1), torch.tril_indices(3, len(x), offset=len(x) - 4)),
+    "diagonal": lambda x: x.expand(5, -1).diagonal(len(x) - 3),
+    "histogram": lambda x: torch.histc(x, len(x), -1, 1),
+    "one-hot": lambda x: F.one_hot(x.argsort(), len(x)),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_size_stays_symbolic_where_pytorch_takes_a_plain_int(name):
+    fast = anyshape.compile(COUNTS[name])
+    for length in 4, 1, 2, 9:
+        x = torch.randn(length)
+        assert_close(fast(x), COUNTS[name](x))
+    assert (len(fast.programs), fast.eager_calls, fast.fallbacks) == (1, 0, [])

@@ -18,6 +18,7 @@ from anyshape.ops.reading import read_size
 from anyshape.ops.rules import existing_axis, replaced, require_equal, require_floating, require_tensors
 from anyshape.ops.scatters import Scatter
 from anyshape.shapes import Size, any_of, can_guard, eq, ge, gt, guard, product, require
+from anyshape.shapes.environment import offer_guess
 from anyshape.tensor import DType, Tensor
 
 
@@ -134,7 +135,10 @@ def bincount(x: Tensor, weights: Tensor | None, minlength: Size) -> Tensor:
             amounts = convert(weights.detach(), DType.float32 if weights.dtype is DType.float32 else DType.float64)
     CheckAll.operator(index >= 0, "bincount cannot count negative numbers")
     largest = read_size(index.pad([0, 1], value=-1).amax(), "largest")
-    return _totals(shapes.maximum(largest + 1, minlength), index, amounts)
+    length = shapes.maximum(largest + 1, minlength)
+    if minlength != 0:  # Code that gives one nearly always means the number of classes.
+        offer_guess(length, minlength)
+    return _totals(length, index, amounts)
 
 
 @composite("anyshape::histc(Tensor x, SymInt bins=100, Scalar min=0, Scalar max=0) -> Tensor")

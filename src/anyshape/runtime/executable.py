@@ -98,7 +98,9 @@ class Executable:
         launch = list(_fallible_launches(self.schedule).values())[self._fallible.index(frame[abi.FAILED])]
         if launch.checkpoint:
             check = launch.checkpoint.checks[frame[abi.WITNESS]]
-            return check.complaint.to_error(sizes) if check.complaint else BailOut(check.failure(sizes))
+            if check.complaint:
+                return check.complaint.to_error(sizes)
+            return BailOut(check.failure(sizes), can_retrace=not check.is_guess)
         return launch.complaint.to_error(sizes, witness=frame[abi.WITNESS]) if launch.complaint else raised
 
 

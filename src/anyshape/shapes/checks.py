@@ -60,6 +60,7 @@ class SizeCheck:
     condition: Condition
     at: SourceLine | None
     complaint: Complaint | None = None
+    is_guess: bool = False  # A guard on data, which a new trace would only make again.
 
     def __str__(self) -> str:
         return f"{plain(self.condition)}{f'  # {self.at.short}' if self.at else ''}"

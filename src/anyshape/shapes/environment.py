@@ -17,6 +17,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from anyshape.errors import DataDependentError, Error, ShapeError, UnsupportedError
@@ -43,6 +44,7 @@ class ShapeEnvironment:
         self._names: set[str] = set()
         self._last_guarded_stage = 0
         self._guarded: set[Condition] = set()
+        self._guesses: list[tuple[Size, Size]] = []
         self._knowledge = Knowledge(self._stages)
 
     @staticmethod
@@ -128,9 +130,19 @@ class ShapeEnvironment:
         """Something that holds by the way in which a symbol gets its value, and so needs no test."""
         self._knowledge.learn(condition)
 
+    def offer_guess(self, size: Size, usual: Size) -> None:
+        """Should Python need this unbacked size, it gets the usual value, and a call that has another bails out."""
+        self._guesses.append((size, usual))
+
     def specialise(self, size: Size) -> int:
         size = self.simplify(size)
         if not self.is_backed(symbols_of(size)):
+            for guessed, usual in self._guesses:
+                if self.simplify(guessed) == size:
+                    value = self.specialise(usual)
+                    checks = self._checkpoints[self._add_check(eq(size, value), None)].checks
+                    checks[-1] = replace(checks[-1], is_guess=True)
+                    return value
             example = f", such as `torch.arange({size})`" if str(size).isidentifier() else ""
             fix = f"work on whole tensors{example}, or move this step out of the compiled code"
             raise self._data_dependent(f"Python needs the value of `{size}`", symbols_of(size), fix)
@@ -217,6 +229,11 @@ def decide(condition: Condition) -> bool:
 
 def specialise(size: Size) -> int:
     return size if isinstance(size, int) else current_environment().specialise(size)
+
+
+def offer_guess(size: Size, usual: Size) -> None:
+    if not isinstance(size, int):
+        current_environment().offer_guess(size, usual)
 
 
 def require(

@@ -19,9 +19,9 @@ from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COM
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
 from anyshape.frontends.torch.aten.table import DECOMPOSE_SAFELY, NotTranslated
 from anyshape.frontends.torch.fallback import FallbackCall, leaves_of, why_not
-from anyshape.frontends.torch.floats import as_operator_call, holds_float, without_mode_test
 from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.literals import literal_tensor
+from anyshape.frontends.torch.plain_numbers import as_operator_call, holds_float, may_fix_count, without_mode_test
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
 from anyshape.frontends.torch.windowed import symbolic_translation
@@ -293,7 +293,8 @@ class Bindings(TorchFunctionMode):
         if translation := symbolic_translation(function, args, kwargs):
             result = self._operators.run(translation, args, kwargs)
             return tuple(result) if isinstance(result, list) else result
-        if holds_float((*args, *kwargs.values())) and not self._operators.autocasts:
+        values = (*args, *kwargs.values())
+        if (holds_float(values) or may_fix_count(function, values)) and not self._operators.autocasts:
             if isinstance(function, FunctionType) and (inner := without_mode_test(function)):
                 with self:
                     return inner(*args, **kwargs)

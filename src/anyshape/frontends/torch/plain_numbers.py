@@ -1,4 +1,4 @@
-"""Calls with a symbolic float for a plain `float` parameter, such as `eps`. PyTorch's bindings would fix its value."""
+"""Calls with a symbol for a plain `float` or `int`, such as `eps` or `steps`. PyTorch's bindings would fix it."""
 
 from __future__ import annotations
 
@@ -12,10 +12,32 @@ import torch
 from anyshape.shapes import SymFloat, SymInt
 
 _MODE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_COUNTS = frozenset({"steps", "row", "col", "offset", "bins", "num_classes", "window_length"})
 
 
 def holds_float(value: object) -> bool:
     return any(map(holds_float, value)) if isinstance(value, tuple | list) else isinstance(value, SymFloat)
+
+
+def may_fix_count(function: Callable[..., Any], values: Sequence[Any]) -> bool:
+    return any(isinstance(value, SymInt) for value in values) and _takes_count(getattr(function, "__name__", "__"))
+
+
+@cache
+def _takes_count(name: str) -> bool:
+    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    overloads = _overloads_behind(packet) if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return any(_is_count(parameter) for overload in overloads for parameter in overload._schema.arguments)
+
+
+def _is_count(parameter: Any) -> bool:
+    return parameter.name in _COUNTS and isinstance(parameter.real_type, torch.IntType)
+
+
+def _would_fix(parameter: Any, value: object) -> bool:
+    if _is_count(parameter):
+        return isinstance(value, SymInt)
+    return "float" in str(parameter.real_type) and holds_float(value)
 
 
 @cache
@@ -43,7 +65,7 @@ def _overloads_behind(function: Callable[..., Any]) -> list[Any]:
 def as_operator_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Any], dict[str, Any]] | None:
-    """The overload that a binding would call, and its arguments. None if no float would be fixed."""
+    """The overload that a binding would call, and its arguments. None if no symbol would be fixed."""
     for operator in _overloads_behind(function):
         parameters = operator._schema.arguments
         given = dict(zip((parameter.name for parameter in parameters if not parameter.kwarg_only), args, strict=False))
@@ -53,7 +75,7 @@ def as_operator_call(
         given |= kwargs
         if not all(_fits(p, given[p.name]) if p.name in given else p.has_default_value() for p in parameters):
             continue
-        if any("float" in str(p.real_type) and holds_float(given.get(p.name)) for p in parameters):
+        if any(_would_fix(p, given.get(p.name)) for p in parameters):
             positional = [given.get(p.name, p.default_value) for p in parameters if not p.kwarg_only]
             return operator, positional, {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
     return None
