@@ -144,6 +144,14 @@ def test_what_a_file_leaves_unchecked_is_checked_all_the_same(original):
         loaded(*tokens(2, 33))
 
 
+def test_a_count_that_the_data_does_not_bear_out_never_shows_stale_memory(saved):
+    path = saved(lambda x, other: x.nonzero(), [torch.ones(3).bool(), torch.ones(3).bool()])
+    loaded = anyshape.load(edited(path, _arguments("prim::true_positions", mask={"value": 1})))
+    assert loaded([True, False], [False, True]).tolist() == [[1]]
+    with pytest.raises(anyshape.Error, match="the count that the file promised"):
+        loaded([True, True], [False, True])
+
+
 def test_no_text_of_a_file_reaches_generated_code_or_a_format_string(original):
     mark = 'QUUX"\n{0.__class__}\x1b[2J'
 

@@ -100,6 +100,7 @@ def test_the_key_holds_hints_the_processor_the_threads_and_both_versions(compila
     assert not is_miss()
 
 
+@pytest.mark.filterwarnings("ignore:anyshape")
 def test_a_program_that_calls_python_is_cached_and_calls_its_own_kernel(compilations):
     for function in torch.lgamma, torch.digamma, torch.lgamma:
         compilations()

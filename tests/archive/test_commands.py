@@ -65,6 +65,16 @@ def test_export_of_a_decoder_and_of_an_image_model(tmp_path):
         assert_close(anyshape.load(tmp_path / "file")(**inputs)[0], model(**inputs)[0])
 
 
+@pytest.mark.slow
+def test_export_of_an_encoder_and_decoder(tmp_path):
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    (model := transformers.T5ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    assert "warning" not in command("export", tmp_path, "-o", tmp_path / "file")
+    ids = torch.randint(50, (4, 6))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "decoder_input_ids": ids[:, :2]}
+    assert_close(anyshape.load(tmp_path / "file")(**inputs).logits, model(**inputs).logits)
+
+
 def test_an_export_that_differs_from_eager_leaves_the_earlier_file(classifier, tmp_path):
     (path := tmp_path / "file").write_text("earlier")
     said = command("export", classifier[1], "-o", path, "--no-head", "--tolerance", "0", status=1)

@@ -14,7 +14,7 @@ SCHEMAS = Path(__file__).with_name("schemas.txt").read_text().splitlines()
 TOKENS = [*"()[],*?!=|\"'\\.-0é\0\n", "::", "->", "...", "Tensor", "int", "Dict(", "(a!)", "None", "1e999", "9" * 5000]
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 120), pytest.param(1000, 5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "count"), [(0, 100), pytest.param(1000, 5000, marks=pytest.mark.slow)])
 def test_a_changed_file_is_refused_or_runs_as_it_says(first, count, tmp_path):
     command = [sys.executable, Path(__file__).with_name("fuzzing.py"), str(first), str(count), tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -21,8 +21,10 @@ from anyshape.dispatch.binding import BindingError
 from anyshape.errors import ArchiveError, ShapeError
 from anyshape.graph import Node, Tracer, Value, verify
 from anyshape.ops import PRIMITIVES
+from anyshape.ops.assertions import CheckAll
 from anyshape.ops.checks import CheckIndex
 from anyshape.ops.reading import ReadNumbers
+from anyshape.ops.sequential import TruePositions
 from anyshape.shapes import (
     Checkpoint,
     Complaint,
@@ -38,6 +40,7 @@ from anyshape.shapes import (
     ne,
     symbol,
     symbols_of,
+    to_user,
 )
 from anyshape.shapes.conditions import symbols_in
 from anyshape.shapes.expr import float_symbol
@@ -170,6 +173,10 @@ class Replay:
             self._safeguard(condition, f"the arguments of {operator.schema.full_name} do not fit each other")
         if operator is ReadNumbers.operator and arguments[2] is not None:  # Shape rules are about to rely on it.
             CheckIndex.operator(arguments[0], arguments[2] + 1, False, "a count that the file promised")
+        if operator is TruePositions.operator:  # With fewer, part of its result would never be written.
+            CheckAll.operator(
+                arguments[0].sum() == to_user(arguments[1]), "a mask lacks the count that the file promised"
+            )
         return operator.call_bound(arguments)
 
     def _argument(self, data: Any, depth: int = 0) -> Any:

@@ -48,7 +48,11 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
                     if shape in _TRACED:
                         hub.run(fast, inputs)
         with _step("Saving"):
-            save(fast, unchecked := Path(folder) / output.name)
+            try:
+                save(fast, unchecked := Path(folder) / output.name)
+            except Error as refusal:
+                refusal.at = None  # No line of the user's called this.
+                raise
             loaded = load(unchecked)
         typer.echo("Checking the file against eager PyTorch", err=True)
         if not sum(_is_served(loaded, inputs, expected, tolerance) for inputs, expected in cases):

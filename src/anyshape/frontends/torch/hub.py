@@ -37,7 +37,9 @@ class HubModel:
             kind if is_model else transformers.AutoModel, name, dtype=torch.float32, output_loading_info=True
         )
         self.model, self.untrained = model.eval(), sorted(found["missing_keys"])
-        self.model.config.use_cache = False
+        for part in model.modules():  # A decoder may have its own copy of the configuration.
+            if isinstance(part, transformers.PreTrainedModel):
+                part.config.use_cache = False
         self._random = torch.Generator().manual_seed(0)
 
     def inputs(self, batch: int, length: int) -> dict[str, Any]:
