@@ -14,5 +14,8 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # These two make every object old, so that there is nothing to catch up on.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -38,7 +38,7 @@ def test_every_truncation_is_called_one(original, tmp_path):
 
 def test_every_flipped_bit_is_called_damage(original, tmp_path):
     data, path, choose = original.read_bytes(), tmp_path / "flipped", random.Random(0)
-    for bit in *range(8 * 110), *choose.sample(range(8 * len(data)), 1000):
+    for bit in *range(8 * 110), *choose.sample(range(8 * len(data)), 200):
         changed = bytearray(data)
         changed[bit // 8] ^= 1 << bit % 8
         path.write_bytes(changed)

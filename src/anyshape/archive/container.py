@@ -12,8 +12,10 @@ import os
 import re
 import reprlib
 import stat
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +34,8 @@ _BLANK = b"0" * 32
 _START = b'{"__metadata__":{"anyshape.checksum":"'
 _DIGITS = slice(8 + len(_START), 8 + len(_START) + len(_BLANK))
 _ALIGNMENT = 64
-_CHUNK = 1 << 18  # Hashed while it is still in the processor's cache.
+_CHUNK = 1 << 18
+_CHUNKS_IN_A_READ = 1024  # The most that the system takes. A thread has to wait for the GIL after each read.
 _SPELLINGS = {dtype: dtype.short.upper() for dtype in DType}
 _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 _FOREIGN = {
@@ -87,7 +90,8 @@ class ContainerFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._first_checksum: bytes | None = None
 
-    def read(self) -> Container:
+    def read(self, meanwhile: Callable[[str, dict[str, TensorType]], None] = lambda *_: None) -> Container:
+        """`meanwhile` gets the document and the tensors' types while their bytes arrive, before any is verified."""
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ArchiveError(f"it is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}")
@@ -97,8 +101,9 @@ class ContainerFile:
         try:
             document, places = _parse_header(front[8:])
         except ArchiveError:
-            scrap = np.empty(_CHUNK, np.uint8)  # Damage is the likelier cause.
-            self._read_data(front, (scrap[: size - at] for at in range(len(front), size, _CHUNK)))
+            scrap: Any = np.empty(_CHUNK, np.uint8)  # Damage is the likelier cause.
+            pieces = ((scrap[: size - at], at) for at in range(len(front), size, _CHUNK))
+            _verify(front, (piece[: os.preadv(self._descriptor, [piece], at)] for piece, at in pieces))
             raise
         expected = len(front) + max((place.stop for place in places.values()), default=0)
         if size != expected:
@@ -108,7 +113,9 @@ class ContainerFile:
             data = {name: _aligned_bytes(place.stop - place.start) for name, place in places.items()}
         except MemoryError:
             raise ArchiveError(f"its {size:,} bytes do not fit in memory") from None
-        self._read_data(front, (x[at : at + _CHUNK] for x in data.values() for at in range(0, len(x), _CHUNK)))
+        chunks = [x[at : at + _CHUNK] for x in data.values() for at in range(0, len(x), _CHUNK)]
+        with self._filling(chunks, front):
+            meanwhile(document, {name: TensorType(tuple(place.shape), place.dtype) for name, place in places.items()})
         if any(place.dtype is DType.bool and data[name].max(initial=0) > 1 for name, place in places.items()):
             raise malformed("a bool tensor holds something other than 0 and 1")
         self._first_checksum = front[_DIGITS]
@@ -131,13 +138,36 @@ class ContainerFile:
         limits.HEADER_BYTES.check(length)
         return os.pread(self._descriptor, 8 + length, 0)
 
-    def _read_data(self, front: bytes, chunks: Iterable[Any]) -> None:
-        digest, offset = xxhash.xxh3_128(front[: _DIGITS.start] + _BLANK + front[_DIGITS.stop :]), len(front)
-        for chunk in chunks:
-            digest.update(chunk[: os.preadv(self._descriptor, [chunk], offset)])
-            offset += len(chunk)
-        if digest.hexdigest().encode() != front[_DIGITS]:
-            raise _damaged()
+    @contextmanager
+    def _filling(self, chunks: list[Any], front: bytes) -> Iterator[None]:
+        """Damage is reported in place of whatever the block raises."""
+        failures: list[OSError] = []
+
+        def fill() -> None:
+            offset = len(front)
+            try:
+                for first in range(0, len(chunks), _CHUNKS_IN_A_READ):
+                    offset += os.preadv(self._descriptor, chunks[first : first + _CHUNKS_IN_A_READ], offset)
+            except OSError as failure:
+                failures.append(failure)
+
+        reader = threading.Thread(target=fill)
+        reader.start()
+        try:
+            yield
+        finally:
+            reader.join()
+            if failures:
+                raise failures[0]
+            _verify(front, chunks)
+
+
+def _verify(front: bytes, chunks: Iterable[Any]) -> None:
+    digest = xxhash.xxh3_128(front[: _DIGITS.start] + _BLANK + front[_DIGITS.stop :])
+    for chunk in chunks:
+        digest.update(chunk)
+    if digest.hexdigest().encode() != front[_DIGITS]:
+        raise _damaged() from None
 
 
 class _Place(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from anyshape.jit.matching import Mismatch
 from anyshape.runtime import Program
 from anyshape.runtime.fixed_weights import fixed_tables
 from anyshape.source import user_line, without_machinery
-from anyshape.tensor import Array
+from anyshape.tensor import Array, TensorType
 from anyshape.timing import stage, timed_compilation
 
 
@@ -56,10 +56,8 @@ class LoadedFunction:
         self.fallbacks: list[str] = []
         self._traces: list[LoadedTrace] = []
         with timed_compilation("loading"):
-            with stage("reading"):
-                container = self._read()
-            with stage("verifying"):
-                self._contents = read_document(container.document, container.types)
+            with stage("reading and verifying"):
+                container = self._read(self._verify)
             self.__name__ = self._contents.name
             self._state = {name: container.tensors[name] for name in self._contents.state}
             try:
@@ -78,9 +76,14 @@ class LoadedFunction:
             container.tensors.update((name, x.copy()) for name, x in self._state.items())
         return container
 
-    def _read(self) -> Container:
-        source = self._source
-        return source.read() if isinstance(source, ContainerFile) else Container(source.document, dict(source.tensors))
+    def _verify(self, document: str, types: dict[str, TensorType]) -> None:
+        self._contents: Contents = read_document(document, types)
+
+    def _read(self, meanwhile: Callable[[str, dict[str, TensorType]], None] = lambda *_: None) -> Container:
+        if isinstance(source := self._source, ContainerFile):
+            return source.read(meanwhile)
+        meanwhile(source.document, source.types)
+        return Container(source.document, dict(source.tensors))
 
     def _compile(self, contents: Contents, tensors: dict[str, Array]) -> None:
         for stored in contents.programs:

@@ -14,6 +14,7 @@ from anyshape.shapes.expr import (
     Extremum,
     FloorDiv,
     Size,
+    Symbol,
     factors_of,
     from_terms,
     innermost_first,
@@ -62,7 +63,11 @@ def is_negative(size: Size) -> Size:
 
 
 def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
-    return rewrite(size, lambda atom: replacements.get(atom, atom)) if replacements else size
+    if not replacements or isinstance(size, int):
+        return size
+    if isinstance(size, Symbol):
+        return replacements.get(size, size)
+    return rewrite(size, lambda atom: replacements.get(atom, atom))
 
 
 def rewrite(size: Size, replace: Callable[[Atom], Size]) -> Size:

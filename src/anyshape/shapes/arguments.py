@@ -13,7 +13,8 @@ def sizes_in(argument: Any) -> Iterator[Expr]:
     """Those that are not constants, and the bits of such floats."""
     if isinstance(argument, tuple):
         for item in argument:
-            yield from sizes_in(item)
+            if type(item) is not int:  # Most are, and a generator for each would be most of the cost.
+                yield from sizes_in(item)
     elif isinstance(argument, Real):
         yield from sizes_in(argument.bits)
     elif isinstance(argument, Expr):
