@@ -60,7 +60,7 @@ def run_demo(name: str) -> None:
         table.add_row(*map(str, result.shape[:2]), *times, f"{errors[-1]:.1e}")
     console.print(table)
     total, eager_total = (sum(seconds for seconds, _ in runs) for runs in (ours, eager))
-    console.print(f"Compile time:  {compile_seconds:.2f} s, the whole first call")
+    console.print(f"Compile time:  {compile_seconds:.2f} s, the whole first call (less once its code is cached)")
     console.print(f"Programs:      {len(fast.programs)}, for {len(batches)} shapes")
     console.print(
         f"Against eager: {total * 1e3:.1f} ms instead of {eager_total * 1e3:.1f} ms, {eager_total / total:.1f}x"

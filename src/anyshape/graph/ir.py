@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,7 +53,7 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        return list(_values_in(self.args))
+        return _values_in(self.args)
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -127,9 +127,11 @@ def argument_key(argument: Any, identify: Callable[[Value], Hashable]) -> Hashab
     return ("number", repr(argument)) if type(argument) in (bool, float) else argument
 
 
-def _values_in(argument: Any) -> Iterator[Value]:
-    if isinstance(argument, Value):
-        yield argument
-    elif isinstance(argument, tuple):
-        for item in argument:
-            yield from _values_in(item)
+def _values_in(arguments: tuple[Any, ...]) -> list[Value]:
+    found = []
+    for argument in arguments:
+        if isinstance(argument, Value):
+            found.append(argument)
+        elif isinstance(argument, tuple):
+            found += _values_in(argument)
+    return found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import statistics
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +47,8 @@ class FrameState:
             self._numbers[line] += numbers
 
     def likely_value(self, line: SourceLine | None) -> int | None:
-        return statistics.median_low(self._numbers[line]) if self._numbers.get(line) else None
+        seen = sorted(self._numbers.get(line, ()))
+        return seen[(len(seen) - 1) // 2] if seen else None
 
     def _observe(self, run: Run) -> None:
         for value, labels, reason in self.partition.observe(run):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import reprlib
 from collections import UserList, defaultdict, deque
 from collections.abc import Mapping
@@ -69,6 +68,8 @@ class Matcher:
     def _unexpected(self, name: str) -> Mismatch:
         if name in self._known_names:
             return Mismatch(0, ArgumentError, f"it was saved without the argument {name!r}", "leave it out")
+        import difflib  # Not at start-up, for the sake of an error.
+
         close = difflib.get_close_matches(name, self._known_names, 1)
         return Mismatch(
             0, ArgumentError, f"it has no argument {name!r}", f"did you mean {close[0]!r}?" if close else None
