@@ -31,7 +31,8 @@ def layer_norm(x, gain, eps=1e-5):
 
 
 def gelu(x):
-    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    # The result is float64, and would show the last bit of a float32 `x**3`, which NumPy rounds by processor.
+    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x)))
 
 
 def causal_attention(x, weight):

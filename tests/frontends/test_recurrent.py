@@ -109,7 +109,8 @@ def test_a_packed_sequence_is_refused(kind):
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM(5, 6), nn.GRUCell(5, 6)])
-def test_under_autocast_pytorch_runs_the_layer(layer):
+def test_under_autocast_pytorch_runs_the_layer(layer, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its bfloat16 LSTM fails without AVX-512.
     fast = anyshape.compile(layer)
     with torch.autocast("cpu"), torch.no_grad():
         with pytest.warns(RuntimeWarning, match="PyTorch"):
