@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from anyshape.graph import Tracer
+
 # Tests replace parts of the compiler, and must neither read nor fill the user's cache. Its own tests turn it on.
 os.environ["ANYSHAPE_CACHE_MB"] = "0"
 
@@ -14,3 +16,43 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-gpu", action="store_true", help="compile every program for a GPU, real or simulated")
+    parser.addoption("--compile-kernels", action="store_true", help="also compile what the simulator runs, for sm_90")
+
+
+@pytest.fixture(scope="session")
+def _simulator(request):
+    if torch.cuda.is_available():
+        return None
+    from gpu.simulator import Simulator
+
+    simulator = Simulator()
+    simulator.install(compiles=request.config.getoption("--compile-kernels"))
+    return simulator
+
+
+@pytest.fixture
+def gpu(_simulator):
+    """Makes "cuda" work. Gives the simulator, or None on a machine that has a GPU."""
+    yield _simulator
+    if _simulator:
+        faults, _simulator.faults, _simulator.launched = _simulator.faults, [], []
+        if faults:
+            raise faults[0]
+
+
+@pytest.fixture
+def on_gpu(gpu, monkeypatch):
+    """Every program runs on the GPU, as it would if it met a tensor there."""
+    finish = Tracer.finish
+    monkeypatch.setattr(Tracer, "finish", lambda self, outputs: self.run_on("cuda:0") or finish(self, outputs))
+    return gpu
+
+
+@pytest.fixture(autouse=True)
+def _on_the_chosen_device(request):
+    if request.config.getoption("--on-gpu"):
+        request.getfixturevalue("on_gpu")

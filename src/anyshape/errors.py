@@ -87,3 +87,7 @@ class ArchiveError(Error, RuntimeError, ValueError):
 
 class SettingError(Error, ValueError):
     """An environment variable with a value that makes no sense."""
+
+
+class DeviceError(Error, RuntimeError):
+    """Tensors on different devices, a GPU that is not there, or one that failed."""

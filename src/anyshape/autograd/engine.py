@@ -8,12 +8,14 @@ from anyshape.autograd.tape import Edge, Leaf, Step, edge_of
 from anyshape.errors import GradientError
 from anyshape.ops.creation import Iota
 from anyshape.ops.definition import composite
+from anyshape.ops.placement import placed_if_on_gpu
 from anyshape.ops.pointwise import convert
 from anyshape.ops.reductions import sum_over
 from anyshape.ops.rules import replaced, require_equal
 from anyshape.shapes import eq, known, product, require
 from anyshape.tensor import Tensor, TensorType
 from anyshape.tensor.modes import GradMode, refuse_while_tracing
+from anyshape.tensor.options import META
 
 
 def steps_behind(edge: Edge) -> list[Step]:
@@ -44,7 +46,9 @@ def propagate(root: Edge, seed: Tensor, targets: Collection[Step], release: bool
             wanted = [edge.step in useful for edge in step.inputs]
             for edge, gradient in zip(step.inputs, step.backward(gradients, wanted), strict=True):
                 if gradient is not None and edge.step in useful:
-                    gradient, earlier = _fitted(gradient, edge.type), pending.get((edge.step, edge.result))
+                    with placed_if_on_gpu(gradient.device):
+                        gradient, earlier = _fitted(gradient, edge.type), pending.get((edge.step, edge.result))
+                    gradient = gradient if gradient.device in (edge.device, META) else gradient.to(edge.device)
                     pending[edge.step, edge.result] = gradient if earlier is None else earlier + gradient
             if release:
                 step.release()

@@ -11,6 +11,7 @@ from anyshape.dispatch import Key, Operator, local_keys
 from anyshape.dispatch.keys import keys_of
 from anyshape.errors import ArgumentError, GradientError
 from anyshape.ops import PRIMITIVES, Primitive
+from anyshape.ops.placement import placed_if_on_gpu
 from anyshape.ops.rules import require_broadcasts_to
 from anyshape.ops.views import Detach
 from anyshape.shapes import Expr, to_user
@@ -31,7 +32,8 @@ def register_derivative(operator: Operator, derivative: Callable[..., Any]) -> N
         return _record_custom(operator, (included | keys_of(arguments)) & allowed, list(arguments))
 
     if operator.derivative is None:
-        for key in (Key.AutogradCPU, Key.AutogradMeta):  # A composite kernel would outrank the fallback.
+        # A composite kernel would outrank the fallback.
+        for key in (Key.AutogradCPU, Key.AutogradCUDA, Key.AutogradMeta):
             operator.register(key, recorded)
     operator.derivative = derivative
 
@@ -81,12 +83,13 @@ class _OperatorStep(Step):
 class PrimitiveStep(_OperatorStep):
     def __init__(self, primitive: Primitive, arguments: Sequence[Any], result: Tensor) -> None:
         super().__init__(primitive.operator, arguments, [result], primitive.derivative_reads_values)
-        self._primitive = primitive
+        self._primitive, self._device = primitive, result.device
 
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         arguments, (result,) = self._restore()
         positions = dict.fromkeys(place[0] for place, is_wanted in zip(self._places, wanted, strict=True) if is_wanted)
-        found = {at: self._primitive.derivative(at, gradients[0], result, *arguments) for at in positions}
+        with placed_if_on_gpu(self._device):
+            found = {at: self._primitive.derivative(at, gradients[0], result, *arguments) for at in positions}
         return [found.get(at) if item is None or at not in found else found[at][item] for at, item in self._places]
 
 

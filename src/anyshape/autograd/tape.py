@@ -44,6 +44,7 @@ class Edge(NamedTuple):
     step: Step
     result: int
     type: TensorType
+    device: str
 
     @property
     def is_leaf(self) -> bool:
@@ -58,7 +59,7 @@ def edge_of(tensor: Tensor) -> Edge:
 
 
 def attach(tensor: Tensor, step: Step, result: int = 0) -> Tensor:
-    tensor._set_history(Edge(step, result, TensorType(tensor.sizes, tensor.dtype)))
+    tensor._set_history(Edge(step, result, TensorType(tensor.sizes, tensor.dtype), tensor.device))
     return tensor
 
 

@@ -23,6 +23,7 @@ class Key(IntEnum):
     AutogradCPU = 7
     AutogradCUDA = 8
     AutogradMeta = 9
+    Placement = 10  # Of tensors on a GPU. It decides where the result lives.
 
     @property
     def bit(self) -> int:

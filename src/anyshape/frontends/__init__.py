@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from anyshape.dispatch import Key
 from anyshape.dispatch.operator import Operator, foreign_callers
 from anyshape.frontends.native import NativeFrontend
 from anyshape.frontends.numpy import NumpyFrontend
 from anyshape.jit.frontend import Frontend, register_frontend
+from anyshape.ops import PRIMITIVES, Pattern
+from anyshape.ops.writes import overwrite
 
 
 def _load_torch() -> Frontend:
@@ -25,6 +28,21 @@ def _call_with_torch_tensors(operator: Operator, arguments: list[Any]) -> Any:
     return call_with_torch_tensors(operator, arguments)
 
 
+def _on_gpu(name: str, *args: Any) -> Any:
+    """The code behind it is imported only by those who use a GPU."""
+    from anyshape.frontends import eager_gpu
+
+    return getattr(eager_gpu, name)(*args)
+
+
+def _register_gpu_kernels() -> None:
+    for operator, primitive in PRIMITIVES.items():
+        if primitive.pattern not in (Pattern.READ, Pattern.LOOP):
+            operator.register(Key.CUDA, lambda *args, own=primitive: _on_gpu("run_primitive", own, *args))
+    overwrite.register(Key.CUDA, lambda *args: _on_gpu("overwrite", *args))
+
+
+_register_gpu_kernels()
 foreign_callers.append(_call_with_torch_tensors)
 register_frontend("numpy", NumpyFrontend)
 register_frontend("anyshape", NativeFrontend)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import Context
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 from anyshape.autograd.tape import Step, attach, edge_of
 from anyshape.errors import UnsupportedError
+from anyshape.gpu import DeviceArray
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
 from anyshape.ops.joining import stack
@@ -29,7 +31,16 @@ class NativeFrontend(Frontend):
     tensor_type = Tensor
 
     def describe(self, tensor: Tensor) -> Hashable:
-        return tensor.dtype, len(tensor.sizes), tensor._keys
+        return tensor.dtype, len(tensor.sizes), tensor._keys, tensor._resident and tensor._resident.device
+
+    def device_of(self, tensor: Tensor) -> str:
+        return tensor.device
+
+    def device_of_proxy(self, proxy: Any) -> str:
+        return proxy.device
+
+    def from_device(self, array: DeviceArray) -> Tensor:
+        return Tensor._on_gpu(array)
 
     def mode(self) -> Hashable:
         return is_grad_enabled()
@@ -46,13 +57,16 @@ class NativeFrontend(Frontend):
     def dtype_of(self, tensor: Tensor) -> DType:
         if tensor._traced is not None:
             raise escaped_tensor()
-        tensor._read("a compiled function")
+        if tensor._resident is None:
+            tensor._read("a compiled function")
         return tensor.dtype
 
     def address(self, tensor: Tensor) -> int:
-        return tensor.numpy().ctypes.data
+        return tensor.data_ptr()
 
     def dense(self, tensor: Tensor) -> Tensor:
+        if tensor._resident:
+            return tensor if tensor.is_contiguous() else Context().run(tensor._twin().contiguous)
         array = dense_array(tensor.numpy())
         return tensor if array is tensor.numpy() else Tensor(array)
 
@@ -66,6 +80,9 @@ class NativeFrontend(Frontend):
         return [tensor._memory.writes for tensor in tensors]
 
     def footprint(self, tensor: Tensor) -> Footprint:
+        if array := tensor._resident:
+            strides = [step * array.dtype.itemsize for step in array.strides]
+            return Footprint(array.address, array.shape, strides, array.dtype, is_read_only=False)
         return footprint_of_array(tensor.numpy(), tensor.dtype)
 
     def overwrite(self, target: Tensor, region: Sequence[Any], value: Tensor, records_grad: bool) -> None:
@@ -76,7 +93,10 @@ class NativeFrontend(Frontend):
         return stack(tensors)
 
     def proxy(self, traced: Tensor, example: Tensor) -> Tensor:
-        return traced.requires_grad_(example.requires_grad)
+        return traced._traced.tracer.placed(traced, example.device).requires_grad_(example.requires_grad)
+
+    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> Tensor:
+        return traced if traced.device == device else traced.to(device)
 
     def finisher(
         self, needing_grad: Sequence[int], weights: Sequence[Any]

@@ -11,6 +11,7 @@ from anyshape.shapes import Checkpoint, Condition, Symbol, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.source import SourceLine
 from anyshape.tensor import DType, Sizes, TensorType
+from anyshape.tensor.options import CPU
 
 
 class Value:
@@ -80,6 +81,11 @@ class Graph:
     # Likely values, which may steer the choice of code. The code is right for any value.
     hints: dict[Symbol, int] = field(default_factory=dict)
     made_by: str = "tracing"
+    device: str = CPU  # Where all of it runs. Tensors that live on the host are copied to a GPU and back.
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device != CPU
 
     def __str__(self) -> str:
         from anyshape.graph.printer import format_graph
@@ -96,6 +102,7 @@ class Graph:
         values = [*self.inputs, *self.weights, *(result for node in self.nodes for result in node.results)]
         number = {value: position for position, value in enumerate(values)}.__getitem__
         return (
+            self.device,
             self.symbols,
             self.facts,
             len(self.inputs),

@@ -14,12 +14,15 @@ from anyshape.graph.aliases import Alias, Commit, Storage
 from anyshape.graph.ir import Graph, Node, Value
 from anyshape.graph.numbering import Numbering
 from anyshape.ops import Pattern, Primitive
+from anyshape.ops.placement import chosen_device
 from anyshape.shapes import Checkpoint, Real, ShapeEnvironment, Symbol, SymFloat, symbol
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.hints import hinting, respelled_hints
 from anyshape.source import SourceLine, user_line
 from anyshape.tensor import DType, Tensor, TensorType
+from anyshape.tensor.core import GPU_KEYS
 from anyshape.tensor.modes import is_grad_enabled
+from anyshape.tensor.options import CPU
 
 if TYPE_CHECKING:
     from anyshape.graph.effects import TracedCall
@@ -66,6 +69,15 @@ class Tracer:
     @property
     def loop(self) -> Node | None:
         return self.loops[-1] if self.loops else None
+
+    def run_on(self, device: str) -> None:
+        """One tensor on a GPU takes the whole program there."""
+        if device != CPU and self.graph.device not in (CPU, device):
+            raise UnsupportedError(
+                f"one compiled function cannot use both {self.graph.device} and {device}",
+                fix="compile the part for each GPU by itself",
+            )
+        self.graph.device = self.graph.device if device == CPU else device
 
     def add_input(self, name: str, dtype: DType, examples: Sequence[int | str]) -> Tensor:
         """For an axis that is to be unbacked, give what it stands for in place of its size."""
@@ -166,7 +178,11 @@ class Tracer:
         return target
 
     def alias_of(self, tensor: Tensor) -> Alias:
-        if tensor._traced is None:
+        if resident := tensor._resident:
+            self.run_on(tensor.device)
+            place, kind = (resident.address, resident.shape, resident.strides), TensorType(tensor.sizes, tensor.dtype)
+            tensor = self.add_weight(tensor, kind, (place, kind), tensor._memory.is_foreign, resident.is_row_major)
+        elif tensor._traced is None:
             # An array becomes a new Tensor at each use, so a weight is known by its memory.
             array = tensor.numpy()
             key, kind = (
@@ -191,7 +207,14 @@ class Tracer:
         return self._tensor(value.type, Alias(self._owned[-1]), None)
 
     def _tensor(self, kind: TensorType, alias: Alias, loop: Node | None) -> Tensor:
-        return Tensor._without_data(kind, _TRACED_KEYS, _Record(self, alias, loop))
+        return self.placed(Tensor._without_data(kind, _TRACED_KEYS, _Record(self, alias, loop)), chosen_device() or CPU)
+
+    def placed(self, fresh: Tensor, device: str) -> Tensor:
+        """Gives a tensor that was just made the keys of its device."""
+        if device != CPU:
+            self.run_on(device)
+            fresh._keys = GPU_KEYS | Key.Tracer.bit
+        return fresh
 
 
 current_tracer = _current.get

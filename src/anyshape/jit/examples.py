@@ -25,7 +25,7 @@ class Placeholder:
 class Example(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    kinds: Sequence[tuple[Frontend, DType]]
+    kinds: Sequence[tuple[Frontend, DType, str]]
     shapes: Sequence[tuple[int, ...]]
     numbers: Sequence[int | float]
     modes: dict[Frontend, Any]
@@ -37,7 +37,7 @@ class Example(NamedTuple):
             {position: Placeholder(False, position) for position in range(len(arguments.numbers))},
         )
         pairs = zip(arguments.frontends, arguments.tensors, strict=True)
-        kinds = [(frontend, frontend.dtype_of(x)) for frontend, x in pairs]
+        kinds = [(frontend, frontend.dtype_of(x), frontend.device_of(x)) for frontend, x in pairs]
         shapes = [tuple(x.shape) for x in arguments.tensors]
         numbers = [float_of(n) if real else n for n, real in zip(arguments.numbers, arguments.is_float, strict=True)]
         return Example(args, kwargs, kinds, shapes, numbers, {frontend: frontend.mode() for frontend in frontends()})
@@ -46,7 +46,7 @@ class Example(NamedTuple):
     def repeated(self) -> Iterator[Arguments]:
         """With tensors of zeros, in the modes of the original call."""
         pairs = zip(self.kinds, self.shapes, strict=True)
-        tensors = [frontend.from_array(np.zeros(shape, dtype.numpy)) for (frontend, dtype), shape in pairs]
+        tensors = [frontend.placed(np.zeros(shape, dtype.numpy), device) for (frontend, dtype, device), shape in pairs]
 
         def fill(leaf: Any) -> Any:
             if not isinstance(leaf, Placeholder):

@@ -10,7 +10,8 @@ from typing import Any
 
 from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
-from anyshape.tensor import Array, Tensor
+from anyshape.tensor import Tensor
+from anyshape.tensor.options import CPU
 
 COMPILED_ATTRIBUTE = "_anyshape_compiled"  # Of a stand-in's class: the compiled function behind it.
 
@@ -33,7 +34,9 @@ class Frontend(Exchange):
     def traits(self, tensor: Any) -> dict[str, object]:
         """What `describe` tells apart, by name, for people."""
         return {"dtype": str(tensor.dtype).rpartition(".")[2], "rank": tensor.ndim} | (
-            {"requires_grad": tensor.requires_grad} if hasattr(tensor, "requires_grad") else {}
+            {"requires_grad": tensor.requires_grad, "device": self.device_of(tensor)}
+            if hasattr(tensor, "requires_grad")
+            else {}
         )
 
     def settings(self) -> dict[str, object]:
@@ -50,9 +53,6 @@ class Frontend(Exchange):
 
     def has_grad_enabled(self) -> bool:
         return False
-
-    def from_array(self, array: Array) -> Any:
-        raise NotImplementedError
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         return nullcontext()
@@ -80,11 +80,15 @@ class Frontend(Exchange):
         """The tensor behind one of this front end's proxies."""
         return None
 
+    def device_of_proxy(self, proxy: Any) -> str:
+        """Where the tensor that it stands for is to live."""
+        return CPU
+
     def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
         """What turns a program's output into the tensor that the proxy stood for, where the two differ."""
         return None
 
-    def dress(self, traced: Tensor, needs_grad: bool) -> Any:
+    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> Any:
         """A proxy for a tensor that the trace has computed."""
         return traced
 

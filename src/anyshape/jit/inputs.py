@@ -16,7 +16,7 @@ from anyshape.jit.layouts import Layout, Stretch
 from anyshape.jit.marks import Kind, Mark, marks_by_tensor
 from anyshape.jit.violations import report_violations
 from anyshape.ops.strided import Strided
-from anyshape.runtime.exchange import array_at
+from anyshape.runtime.exchange import copy_of_memory
 from anyshape.shapes import Symbol, assume, eq, symbol, to_user, to_user_float
 from anyshape.shapes.expr import float_symbol
 from anyshape.source import user_line
@@ -110,8 +110,9 @@ class Inputs:
         stretch, dtype, names = Stretch.of(members), members[0].dtype, [self._names.tensors[i] for i in group]
         flat = self._tracer.add_input(f"memory({', '.join(names)})", dtype, [stretch.length])
         self._values[self._tracer.graph.symbols[-1]] = stretch.length
+        device = self._arguments.frontends[group[0]].device_of(self._arguments.tensors[group[0]])
         self._examples[self._tracer.graph.inputs[-1]] = lambda: Tensor(
-            array_at(stretch.address, [stretch.length], dtype)
+            copy_of_memory(device, stretch.address, [stretch.length], dtype)
         )
         numbers = iter(stretch.numbers)
         for position, name in zip(group, names, strict=True):

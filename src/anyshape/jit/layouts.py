@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from anyshape.runtime.exchange import Footprint
+from anyshape.tensor import DType
 
 
 class CannotShare(Exception):
@@ -43,6 +44,7 @@ class Stretch(NamedTuple):
 
     address: int
     length: int
+    dtype: DType
     numbers: list[int]  # Of each member in turn: its offset, its sizes and its strides.
 
     @staticmethod
@@ -51,4 +53,4 @@ class Stretch(NamedTuple):
         size, numbers = members[0].dtype.itemsize, []
         for member in members:
             numbers += [(member.address - start) // size, *member.shape, *(step // size for step in member.strides)]
-        return Stretch(start, (stop - start) // size, numbers)
+        return Stretch(start, (stop - start) // size, members[0].dtype, numbers)

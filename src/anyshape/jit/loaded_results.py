@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from anyshape.archive.structures import Collection, Constant, Leaf, Structure
 from anyshape.shapes import Symbol, evaluate
 from anyshape.shapes.floats import float_of
-from anyshape.tensor import Array
+from anyshape.tensor import Array, Tensor
+from anyshape.tensor.options import CPU
 
 
 class Call(NamedTuple):
@@ -51,7 +52,7 @@ class NamedItems(tuple[Any, ...]):
         return self[self._fields.index(name)]
 
 
-def result_maker(structure: Structure, tensors: Mapping[str, Array]) -> Callable[[Call], Any]:
+def result_maker(structure: Structure, tensors: Mapping[str, Tensor]) -> Callable[[Call], Any]:
     if isinstance(structure, Constant):
         return lambda call: structure.value
     if isinstance(structure, Leaf):
@@ -59,7 +60,7 @@ def result_maker(structure: Structure, tensors: Mapping[str, Array]) -> Callable
         return {
             "output": lambda call: call.outputs[which],
             "input": lambda call: call.inputs[which],
-            "tensor": lambda call: call.from_array(tensors[which].copy()),
+            "tensor": lambda call: call.from_array(tensors[which].to(CPU, copy=True).numpy()),
             "int": lambda call: evaluate(which, call.sizes()),
             "bool": lambda call: bool(evaluate(which, call.sizes())),
             "real": lambda call: float_of((evaluate(which, call.sizes()) + 2**63) % 2**64 - 2**63),

@@ -11,22 +11,36 @@ from typing import Any
 from anyshape.archive import Container, ContainerFile, Contents, read_document
 from anyshape.archive.description import describe_calls
 from anyshape.archive.structures import leaves_of
-from anyshape.errors import ArchiveError, ArgumentError, DTypeError, Error, SettingError, ShapeError, UnsupportedError
+from anyshape.errors import (
+    ArchiveError,
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    SettingError,
+    ShapeError,
+    UnsupportedError,
+)
+from anyshape.gpu import device_named
 from anyshape.graph import current_tracer
 from anyshape.jit.loaded_trace import LoadedTrace
 from anyshape.jit.matching import Mismatch
 from anyshape.runtime import Program
 from anyshape.runtime.fixed_weights import fixed_tables
 from anyshape.source import user_line, without_machinery
-from anyshape.tensor import Array, TensorType
+from anyshape.tensor import Array, Tensor, TensorType
+from anyshape.tensor.options import CPU
 from anyshape.timing import stage, timed_compilation
 
 
-def load(path: str | os.PathLike[str], /) -> LoadedFunction:
-    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python."""
+def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
+    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python.
+
+    It runs on the device, such as "cuda", wherever it was traced. Its results go to where its arguments came from.
+    """
     require_path(path, "load(path)")
     with naming_the_file(path):
-        return LoadedFunction(ContainerFile(path))
+        return LoadedFunction(ContainerFile(path), str(device))
 
 
 def require_path(path: object, usage: str) -> None:
@@ -49,9 +63,10 @@ class LoadedFunction:
 
     eager_calls = 0
 
-    def __init__(self, source: ContainerFile | Container) -> None:
+    def __init__(self, source: ContainerFile | Container, device: str = CPU) -> None:
         """The weights of a file are let go once they are prepared. It is read again if they are asked for."""
         self._source, self._lock = source, threading.Lock()
+        self.device = CPU if device.partition(":")[0] == CPU else device_named(device).name
         self.programs: list[Program] = []
         self.fallbacks: list[str] = []
         self._traces: list[LoadedTrace] = []
@@ -59,11 +74,11 @@ class LoadedFunction:
             with stage("reading and verifying"):
                 container = self._read(self._verify)
             self.__name__ = self._contents.name
-            self._state = {name: container.tensors[name] for name in self._contents.state}
+            self._state = {name: Tensor(container.tensors[name]).to(self.device) for name in self._contents.state}
             try:
                 self._compile(self._contents, container.tensors)
             except Exception as error:
-                if isinstance(error, OSError | MemoryError | UnsupportedError | SettingError):
+                if isinstance(error, OSError | MemoryError | UnsupportedError | SettingError | DeviceError):
                     raise
                 cause = error.cause if isinstance(error, Error) else repr(error)
                 raise ArchiveError(f"its graph cannot be compiled: {cause}") from error
@@ -73,7 +88,7 @@ class LoadedFunction:
         with naming_the_file(getattr(self._source, "path", "the program"), "cannot read the weights again from"):
             container = self._read()
         with self._lock:
-            container.tensors.update((name, x.copy()) for name, x in self._state.items())
+            container.tensors.update((name, x.to(CPU, copy=True).numpy()) for name, x in self._state.items())
         return container
 
     def _verify(self, document: str, types: dict[str, TensorType]) -> None:
@@ -85,16 +100,18 @@ class LoadedFunction:
         meanwhile(source.document, source.types)
         return Container(source.document, dict(source.tensors))
 
-    def _compile(self, contents: Contents, tensors: dict[str, Array]) -> None:
+    def _compile(self, contents: Contents, tensors: dict[str, Any]) -> None:
         for stored in contents.programs:
             for trace in stored.traces:
                 pairs = zip(stored.graph.weights, trace.weights, strict=True)
                 stored.graph.volatile.update(value for value, weight in pairs if weight.name in self._state)
+            stored.graph.device = self.device
             self.programs.append(Program(stored.graph))
         programs = zip(contents.programs, self.programs, strict=True)
         uses = [(trace, stored, program) for stored, program in programs for trace in stored.traces]
         returned = (leaf.which for trace, *_ in uses for leaf in leaves_of(trace.result) if leaf.kind == "tensor")
-        kept = self._state | {name: tensors[name] for name in returned}
+        kept = {name: Tensor(tensors[name]) for name in returned} | self._state
+        tensors |= {name: x._resident for name, x in self._state.items() if x._resident}
         tables = fixed_tables([(program, trace.weights) for trace, _, program in uses], tensors)
         for use, table in zip(uses, tables, strict=True):
             self._traces.append(LoadedTrace(*use, contents.parameters, table, kept))
@@ -132,7 +149,7 @@ class LoadedFunction:
         raise closest.error(closest.cause, fix=closest.fix) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, tuple(self.container())
+        return _unpickled, (*self.container(), self.device)
 
     def __repr__(self) -> str:
         return f"<loaded {self.__name__}>"
@@ -141,8 +158,8 @@ class LoadedFunction:
         return "\n".join(describe_calls(self._contents))
 
 
-def _unpickled(document: str, tensors: dict[str, Array]) -> LoadedFunction:
+def _unpickled(document: str, tensors: dict[str, Array], device: str = CPU) -> LoadedFunction:
     """Arrays that were pickled out of band are read-only, or are still the sender's."""
     return LoadedFunction(
-        Container(document, {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()})
+        Container(document, {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}), device
     )

@@ -70,6 +70,7 @@ class Output(NamedTuple):
     frontend: Frontend
     needs_grad: bool
     dtype: DType
+    device: str
 
 
 class RecipeWriter:
@@ -123,7 +124,8 @@ class RecipeWriter:
             if (tensor := frontend.traced_tensor(value)) is not None:
                 output = self._positions.setdefault(id(value), len(self.outputs))
                 if output == len(self.outputs):
-                    self.outputs.append(Output(frontend, frontend.needs_grad(value), tensor.dtype))
+                    needs_grad, device = frontend.needs_grad(value), frontend.device_of_proxy(value)
+                    self.outputs.append(Output(frontend, needs_grad, tensor.dtype, device))
                     self.tensors.append(tensor)
                     self._proxies.append(value)
                 return FromOutputs(output, frontend.presenter(value))

@@ -29,7 +29,8 @@ def scan(
     needs_grad, last = any(map(frontend.needs_grad, given)), [initial, None]
 
     def dressed(structure: Any, tensors: Iterable[Tensor]) -> Any:
-        return _refilled(structure, [frontend.dress(tensor, needs_grad) for tensor in tensors])
+        pairs = zip(tensors, map(frontend.device_of_proxy, _tensors_in(structure)), strict=True)
+        return _refilled(structure, [frontend.dress(tensor, needs_grad, device) for tensor, device in pairs])
 
     def undressed(structure: Any) -> list[Tensor]:
         return [frontend.undress(tensor) for tensor in _tensors_in(structure)]

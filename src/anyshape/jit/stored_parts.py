@@ -21,6 +21,7 @@ from anyshape.runtime.exchange import Footprint, array_at
 from anyshape.runtime.fixed_weights import NamedWeight
 from anyshape.shapes import Real
 from anyshape.tensor import Array
+from anyshape.tensor.options import CPU
 
 
 class StoredTensors:
@@ -67,6 +68,8 @@ class _Owner:
 
 def _shared_array(exchange: Exchange, tensor: Any) -> Array:
     dense, dtype = exchange.dense(tensor), exchange.dtype_of(tensor)
+    if exchange.device_of(tensor) != CPU:
+        return exchange.copy_as_array(dense)
     if 0 in dense.shape:
         return np.empty(dense.shape, dtype.numpy)
     view = array_at(exchange.address(dense), dense.shape, dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -19,6 +18,7 @@ from anyshape.jit.tracing import Recording
 from anyshape.ops.views import strided_key
 from anyshape.runtime import Entry, Program
 from anyshape.runtime.exchange import Footprint
+from anyshape.runtime.executable import Frame
 from anyshape.shapes import SizeCheck, Symbol, evaluate
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,8 @@ class Trace:
         self._input_order, self._number_order = recording.input_order, recording.number_order
         self._result, self._writes = recording.result, recording.writes
         self._layout, self._write_backs = recording.layout, recording.write_backs
-        self._outputs = [(output.frontend.adopt, output.dtype) for output in recording.outputs]
+        self._exchanges = [program.exchange_for(*home) for home in recording.homes]
+        self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in recording.outputs]
         weights = [weight.tensor for weight in recording.weights]
         self._finishers: list[Callable[[list[Any], Sequence[Any]], None]] = []
         for frontend in dict.fromkeys(output.frontend for output in recording.outputs):
@@ -95,14 +96,16 @@ class Trace:
         numbers = [arguments.numbers[position] for position in self._number_order]
         addresses, in_use = [], []
         for position in self._input_order:
-            frontend = arguments.frontends[position]
-            dense = frontend.dense(arguments.tensors[position])
+            exchange = self._exchanges[position]
+            dense = exchange.dense(arguments.tensors[position])
             in_use.append(dense)
             sizes += dense.shape
-            addresses.append(frontend.address(dense))
-        for stretch in stretches:
+            addresses.append(exchange.address(dense))
+        for stretch, group in zip(stretches, self._layout.groups, strict=True) if stretches else ():
+            address, memory = self._exchanges[group[0]].flat_memory(stretch.address, stretch.length, stretch.dtype)
+            in_use.append(memory)
             sizes.append(stretch.length)
-            addresses.append(stretch.address)
+            addresses.append(address)
             numbers += stretch.numbers
         inputs = sizes + numbers + addresses
         frame = self.entry.call_profiled(inputs) if is_profiled else self.entry.call(inputs)
@@ -142,7 +145,7 @@ class Trace:
         ):
             raise CannotShare("it writes to memory that a buffer shares with another tensor")
 
-    def _write_back(self, arguments: Arguments, values: list[Any], frame: array[int]) -> None:
+    def _write_back(self, arguments: Arguments, values: list[Any], frame: Frame) -> None:
         sizes = self.entry.sizes(frame)
         for write, value in zip(self._write_backs, values, strict=True):
             target = arguments.tensors[write.position] if write.weight is None else write.weight

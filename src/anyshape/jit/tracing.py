@@ -27,6 +27,7 @@ from anyshape.shapes import Size, SizeCheck, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.partition import Run
 from anyshape.source import starts_traces
+from anyshape.tensor.options import CPU
 
 
 class WriteBack(NamedTuple):
@@ -45,6 +46,7 @@ class Recording:
     checks: list[SizeCheck]
     weights: list[Weight]
     input_order: list[int]  # Where each of the graph's inputs is among the call's tensors.
+    homes: list[tuple[Frontend, str]]  # The library and the device of each of the call's tensors.
     number_order: list[int]
     layout: Layout
     outputs: list[Output]
@@ -156,12 +158,19 @@ class Recorder:
             sizes = [*writer.sizes, *sizes_in(tuple(write.region for write in write_backs))]
             order = drop_unread_inputs(graph, checks, sizes, order, first_carried)
         # Results are of a kind that was passed in.
-        outputs = [x if x.frontend in given or not given else x._replace(frontend=given[0]) for x in writer.outputs]
+        outputs = [
+            x if x.frontend in given or not given or x.device != CPU else x._replace(frontend=given[0])
+            for x in writer.outputs
+        ]
         for write, commit in zip(write_backs, tracer.commits, strict=True):
-            outputs.append(Output(write.frontend, write.records_grad, commit.value.dtype))
+            target = arguments.tensors[write.position] if write.weight is None else write.weight
+            outputs.append(
+                Output(write.frontend, write.records_grad, commit.value.dtype, write.frontend.device_of(target))
+            )
+        homes = [(own, own.device_of(x)) for own, x in zip(arguments.frontends, arguments.tensors, strict=True)]
         return Recording(
-            graph, checks, weights, order, inputs.number_order, layout, outputs, recipe, write_backs, writes, effects,
-            Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
+            graph, checks, weights, order, homes, inputs.number_order, layout, outputs, recipe, write_backs, writes,
+            effects, Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
             inputs.own_checks, Example.of(passed),
         )  # fmt: skip
 

@@ -39,6 +39,7 @@ class RowKernel:
     runs: Size = 1  # Or 0, at sizes for which other kernels do the same work.
     shares_rows: bool = False  # There is one nest, of one loop, and threads may take parts of that too.
     rows_in_lanes: bool = False  # Neighbouring rows run side by side, and the loops within a row run in order.
+    scattered_over: Size | None = None  # If its stores may meet: the elements of their buffer. There is one row.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from anyshape.kernel import build
-from anyshape.kernel.loops import Store
+from anyshape.kernel.loops import Kernel, Store, buffers_of
 from anyshape.kernel.scalar import Apply, Branch, Buffer, IndexValue, Indirect, Load, Reduce, Scalar
 from anyshape.shapes import Expr, Size, Symbol, extent_of
 from anyshape.shapes.algebra import rewrite
@@ -70,3 +70,9 @@ class Rewriter:
         if scalar.function in ("cast", "bitcast"):
             return (build.cast if scalar.function == "cast" else build.bitcast)(operands[0], scalar.dtype)
         return build.select(*operands) if scalar.function == "select" else build.apply(scalar.function, *operands)
+
+
+def with_numbered_buffers(kernel: Kernel) -> Kernel:
+    """Kernels that differ only in their buffers come out equal."""
+    renamed = {old: Buffer(number, old.dtype, old.is_local) for number, old in enumerate(buffers_of(kernel))}
+    return Rewriter(relocate=lambda buffer, offset: (renamed[buffer], offset))(kernel)

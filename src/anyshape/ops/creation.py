@@ -185,7 +185,8 @@ def to(x: Tensor, copy: bool, options: TensorOptions) -> Tensor:
     if options.device != META == x.device:
         raise ArgumentError("a meta tensor has no data to move to another device")
     converted = convert(x, options.dtype or x.dtype)
-    return Clone.operator(x) if copy and converted is x else converted
+    moves = str(options.device).removesuffix(":0") != x.device.removesuffix(":0")
+    return Clone.operator(x) if (copy or moves) and converted is x else converted
 
 
 @composite("anyshape::type_as(Tensor(a) x, Tensor other) -> Tensor(a)")

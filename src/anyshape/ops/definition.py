@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from contextvars import copy_context
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Literal
 
 import numpy as np
 
 from anyshape.dispatch import Alias, Key, Operator, adjust_keys, define
+from anyshape.gpu import device_named
 from anyshape.kernel import Scalar
+from anyshape.ops.placement import chosen_device, placed_on
 from anyshape.tensor import Tensor, TensorOptions, TensorType, convert_array
 from anyshape.tensor.core import Origin
 from anyshape.tensor.methods import add_method
 from anyshape.tensor.modes import refuse_while_tracing
-from anyshape.tensor.options import META, OPTIONS_SCHEMA
+from anyshape.tensor.options import CUDA, META, OPTIONS_SCHEMA
 
 Aliasing = Literal["never", "maybe", "always"]
 
@@ -162,17 +165,26 @@ def with_options(schema: str) -> Callable[[Callable[..., Tensor]], Operator]:
         def unpacked(*args: Any) -> Tensor:
             *given, dtype, layout, device, pin_memory = args[:-1] if is_factory else args
             like = given[0] if given and isinstance(given[0], Tensor) else None
-            options = TensorOptions(dtype, layout, device or (None if like is None else like.device), pin_memory)
-            if options.device == META:
+            device = device or (chosen_device() if like is None else like.device)
+            options = TensorOptions(dtype, layout, device, pin_memory)
+            if device == META:
                 refuse_while_tracing("the meta device", "use the cpu")
-            with adjust_keys(include=Key.Meta.bit if options.device == META else 0):
-                result = kernel(*given, options)
+            with adjust_keys(include=Key.Meta.bit if device == META else 0):
+                is_placed = device and (device.startswith(CUDA) or chosen_device())
+                result = _run_placed(kernel, given, options) if is_placed else kernel(*given, options)
             return result.requires_grad_() if is_factory and args[-1] else result
 
         spelled = OPTIONS_SCHEMA + ", bool requires_grad=False" * is_factory
         return composite(schema.replace("OPTIONS", spelled))(unpacked)
 
     return decorate
+
+
+def _run_placed(kernel: Callable[..., Tensor], given: list[Any], options: TensorOptions) -> Tensor:
+    name = str(options.device)
+    name = device_named(name).name if name.startswith(CUDA) else name.partition(":")[0]
+    with placed_on(name):
+        return kernel(*given, replace(options, device=name))
 
 
 def _type_of(argument: Any) -> tuple[Any, ...]:

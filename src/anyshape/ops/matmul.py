@@ -22,13 +22,17 @@ _MISMATCH = "cannot multiply matrices of shapes {} and {}"
 
 @primitive("prim::matmul(Tensor left, Tensor right) -> Tensor")
 class Matmul(Primitive):
-    """Of float32 or float64 tensors with two axes or more. Those before the last two broadcast."""
+    """Of float32 or float64 tensors with two axes or more. Those before the last two broadcast.
+
+    For a GPU, a pass gives it the halves that its operands were converted from.
+    """
 
     pattern = Pattern.MATMUL
 
     def shape(self, left: Typed, right: Typed) -> TensorType:
         require(eq(left.sizes[-1], right.sizes[-2]), _MISMATCH, left.sizes, right.sizes)
-        return TensorType((*broadcast(left.sizes[:-2], right.sizes[:-2]), left.sizes[-2], right.sizes[-1]), left.dtype)
+        batches = broadcast(left.sizes[:-2], right.sizes[:-2])
+        return TensorType((*batches, left.sizes[-2], right.sizes[-1]), left.dtype.arithmetic)
 
     def reference(self, result: TensorType, left: Array, right: Array) -> Array:
         return np.matmul(left, right)

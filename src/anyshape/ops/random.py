@@ -33,7 +33,7 @@ def _drawn(name: str, sizes: Sizes, dtype: DType, options: TensorOptions, draw: 
     require_valid_sizes(sizes)
     if options.device == META:
         return filled(sizes, 0, dtype)
-    return Tensor(convert_array(draw([specialise(size) for size in sizes]), dtype))
+    return Tensor(convert_array(draw([specialise(size) for size in sizes]), dtype)).to(device=options.device)
 
 
 def _floating(name: str, options: TensorOptions) -> DType:

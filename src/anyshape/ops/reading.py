@@ -21,7 +21,7 @@ class ReadNumbers(Primitive):
 
 
 def _read_memory(x: Tensor, name: str, most: int | None) -> list[Any]:
-    observe_numbers(numbers := x.numpy().tolist())
+    observe_numbers(numbers := x._values(name).tolist())
     return numbers
 
 
@@ -31,6 +31,7 @@ def _refuse(x: Tensor, name: str, most: Size | None) -> list[Any]:
 
 PRIMITIVES[ReadNumbers.operator] = ReadNumbers()
 ReadNumbers.operator.register(Key.CPU, _read_memory)
+ReadNumbers.operator.register(Key.CUDA, _read_memory)
 ReadNumbers.operator.register(Key.Meta, _refuse)
 
 

@@ -19,7 +19,7 @@ from anyshape.tensor.options import META
 overwrite = define("prim::overwrite_(Tensor(a!) target, Tensor source) -> Tensor(a!)")
 
 
-def _overwrite_memory(target: Tensor, source: Tensor) -> Tensor:
+def overwrite_memory(target: Tensor, source: Tensor) -> Tensor:
     if not target.numpy().flags.writeable:
         raise ArgumentError("cannot write to a tensor that is expanded or read-only", fix="clone() it first")
     target.numpy()[...] = source.numpy()
@@ -33,7 +33,7 @@ def _overwrite_nothing(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-overwrite.register(Key.CPU, _overwrite_memory)
+overwrite.register(Key.CPU, overwrite_memory)
 overwrite.register(Key.Meta, _overwrite_nothing)
 
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from anyshape.graph import Graph, verify
 from anyshape.passes.decompose import decompose
+from anyshape.passes.halves import multiply_halves
+from anyshape.passes.layers import merge_sibling_layers
 from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.matmuls import merge_sibling_matmuls, pack_weights
 from anyshape.passes.prepare import split_off_preparation
@@ -26,12 +28,14 @@ PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
     remove_dead_code,  # A dead matmul must not be merged into a live one.
     merge_sibling_matmuls,
 )
+GPU_PIPELINE = (*PIPELINE[:-1], multiply_halves, remove_dead_code, merge_sibling_layers, remove_dead_code)
 
 
 def optimise(graph: Graph) -> Graph:
     logger.debug("\n%s", graph)
-    for transform in PIPELINE:
+    pipeline = GPU_PIPELINE if graph.is_on_gpu else PIPELINE
+    for number, transform in enumerate(pipeline, 1):
         graph = replace(transform(graph), made_by=transform.__name__)
         verify(graph)
-        logger.log(logging.INFO if transform is PIPELINE[-1] else logging.DEBUG, "\n%s", graph)
+        logger.log(logging.INFO if number == len(pipeline) else logging.DEBUG, "\n%s", graph)
     return graph

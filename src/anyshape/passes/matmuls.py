@@ -17,10 +17,9 @@ from anyshape.tensor import DType, TensorType
 
 def merge_sibling_matmuls(graph: Graph) -> Graph:
     """`x @ a` and `x @ b` become slices of `x @ cat(a, b)`, which reads `x` and wakes the threads once."""
-    early = dict.fromkeys(nodes_fixed_by_weights(graph))  # Every sibling's weight must exist by the first.
-    graph = replace(graph, nodes=[*early, *(node for node in graph.nodes if node not in early)])
+    graph = with_weights_first(graph)
     siblings: dict[Value, list[Node]] = defaultdict(list)
-    for node in _weight_matmuls(graph):
+    for node in weight_matmuls(graph):
         siblings[node.args[0]].append(node)
     families = {node: family for family in siblings.values() if len(family) > 1 for node in family}
 
@@ -41,7 +40,7 @@ def merge_sibling_matmuls(graph: Graph) -> Graph:
 
 def pack_weights(graph: Graph, panel_width: Callable[[DType], int]) -> Graph:
     """Lays each weight out in the order that the back end's matmul reads it."""
-    eligible = set(_weight_matmuls(graph))
+    eligible = set(weight_matmuls(graph))
     rebuilder = Rebuilder(graph)
     packed: dict[Value, Value] = {}
     for old, node in zip(graph.nodes, rebuilder, strict=True):
@@ -53,7 +52,13 @@ def pack_weights(graph: Graph, panel_width: Callable[[DType], int]) -> Graph:
     return rebuilder.graph
 
 
-def _weight_matmuls(graph: Graph) -> list[Node]:
+def with_weights_first(graph: Graph) -> Graph:
+    """Every sibling's weight must exist by the first."""
+    early = dict.fromkeys(nodes_fixed_by_weights(graph))
+    return replace(graph, nodes=[*early, *(node for node in graph.nodes if node not in early)])
+
+
+def weight_matmuls(graph: Graph) -> list[Node]:
     fixed = values_fixed_by_weights(graph)
     matmuls = (node for node in graph.nodes if isinstance(node.primitive, Matmul) and node.result not in fixed)
     return [node for node in matmuls if node.args[1] in fixed and len(node.args[1].sizes) == 2]

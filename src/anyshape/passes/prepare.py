@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from anyshape.graph import Graph, Node
 from anyshape.ops import Pattern
+from anyshape.passes.halves import widens_half
 from anyshape.passes.rebuild import nodes_fixed_by_weights
 from anyshape.passes.redundancy import remove_dead_code
 
@@ -13,13 +14,12 @@ from anyshape.passes.redundancy import remove_dead_code
 def split_off_preparation(graph: Graph) -> tuple[Graph, Graph]:
     """`(prepare, main)`. The outputs of the first follow the original weights as weights of the second."""
     fixed = nodes_fixed_by_weights(graph)
-    moved = {node for node in fixed if _is_worth_storing(node)}
+    moved = {node for node in fixed if _is_worth_storing(node) and not (graph.is_on_gpu and widens_half(node))}
     main = remove_dead_code(replace(graph, nodes=[node for node in graph.nodes if node not in moved]))
     read = [*(operand for node in main.nodes for operand in node.operands), *main.outputs]
     prepared = list(dict.fromkeys(value for value in read if value.node in moved))
-    prepare = Graph(
-        weights=graph.weights, volatile=graph.volatile, nodes=fixed, outputs=prepared, made_by="preparation"
-    )
+    prepare = Graph(weights=graph.weights, volatile=graph.volatile, nodes=fixed, outputs=prepared)
+    prepare.made_by, prepare.device = "preparation", graph.device
     return remove_dead_code(prepare), replace(main, weights=[*graph.weights, *prepared], made_by="preparation")
 
 
@@ -40,7 +40,7 @@ def independent_parts(preparation: Graph) -> list[Graph]:
                 members.update(dict.fromkeys(smaller, larger))
     parts: dict[int, Graph] = {}
     for node in preparation.nodes:
-        part = parts.setdefault(id(members[node]), Graph(made_by=preparation.made_by))
+        part = parts.setdefault(id(members[node]), Graph(made_by=preparation.made_by, device=preparation.device))
         part.nodes.append(node)
         part.weights += dict.fromkeys(x for x in node.operands if x.node is None and x not in part.weights)
     for value in preparation.outputs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from anyshape.graph import Node, Value
@@ -14,7 +14,7 @@ from anyshape.ops.opaque import Opaque
 from anyshape.runtime.exchange import array_at
 from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, evaluate
-from anyshape.tensor import Array, Tensor, TensorType
+from anyshape.tensor import Array, DType, Tensor, TensorType
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
@@ -28,6 +28,16 @@ class BailOut(Exception):
         self.can_retrace = can_retrace
 
 
+class Memory:
+    """That of the program's buffers."""
+
+    def read(self, address: int, shape: Sequence[int], dtype: DType) -> Array:
+        return array_at(address, shape, dtype)
+
+    def write(self, address: int, array: Array, dtype: DType) -> None:
+        array_at(address, array.shape, dtype)[...] = array
+
+
 class Callbacks:
     """`address` is that of `call_python(launch number, sizes, addresses)`, which returns whether it failed.
 
@@ -35,7 +45,7 @@ class Callbacks:
     found memory for them, stores the results.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, memory: Memory) -> None:
         self._pending = pending = threading.local()
         symbols = (*schedule.symbols, *schedule.inner_symbols)
 
@@ -45,9 +55,9 @@ class Callbacks:
                 assert node is not None and isinstance(kernel, PythonKernel)
                 sizes = dict(zip(symbols, words, strict=False))
                 if kernel.stores_results:
-                    _store(node, vars(pending).pop("results"), sizes, iter(addresses))
+                    _store(node, vars(pending).pop("results"), sizes, iter(addresses), memory)
                     return 0
-                pending.results = results = _run(node, sizes, iter(addresses))
+                pending.results = results = _run(node, sizes, iter(addresses), memory)
                 found = (size for result in results for size in result.shape)
                 for symbol, size in zip(node.checkpoint.symbols if node.checkpoint else (), found, strict=False):
                     words[symbols.index(symbol)] = size
@@ -65,25 +75,29 @@ class Callbacks:
         return vars(self._pending).pop("error", None)
 
 
-def _memory_of(value: Value, sizes: Mapping[Symbol, int], address: int) -> Array:
-    return array_at(address, [evaluate(size, sizes) for size in value.sizes], value.dtype)
+def _shape_of(value: Value, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
+    return tuple(evaluate(size, sizes) for size in value.sizes)
 
 
-def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int]) -> list[Tensor]:
+def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int], memory: Memory) -> list[Tensor]:
     assert isinstance(node.primitive, Opaque)
-    operands = {value: Tensor(_memory_of(value, sizes, next(addresses))) for value in dict.fromkeys(node.operands)}
+    operands = {
+        value: Tensor(memory.read(next(addresses), _shape_of(value, sizes), value.dtype))
+        for value in dict.fromkeys(node.operands)
+    }
     results = opaque_results(*node.primitive.results(concrete_arguments(node.args, sizes, operands.__getitem__)))
     if [(x.ndim, x.dtype) for x in results] != [(len(value.sizes), value.dtype) for value in node.results]:
         raise _surprise(node, results)
     return results
 
 
-def _store(node: Node, results: list[Tensor], sizes: Mapping[Symbol, int], addresses: Iterator[int]) -> None:
+def _store(
+    node: Node, results: list[Tensor], sizes: Mapping[Symbol, int], addresses: Iterator[int], memory: Memory
+) -> None:
     for value, result in zip(node.results, results, strict=True):
-        target = _memory_of(value, sizes, next(addresses))
-        if target.shape != result.shape:
+        if _shape_of(value, sizes) != result.shape:
             raise _surprise(node, results)
-        target[...] = result.numpy()
+        memory.write(next(addresses), result.numpy(), value.dtype)
 
 
 def _surprise(node: Node, results: list[Tensor]) -> BailOut:

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from anyshape.backends.cpu import abi
+from anyshape.gpu import DeviceArray, device_named
 from anyshape.tensor import Array, DType
+from anyshape.tensor.dtype import from_numpy_dtype
+from anyshape.tensor.options import CPU
 
 _CAPSULE_NAME = b"dltensor_versioned"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
@@ -55,6 +58,30 @@ class Footprint:
 
 
 class Exchange:
+    sees_every_write = False  # Whether `places` differs after a write, too.
+
+    def device_of(self, tensor: Any) -> str:
+        return CPU
+
+    def can_read(self, tensor: Any) -> bool:
+        return self.device_of(tensor) == CPU
+
+    def from_array(self, array: Array) -> Any:
+        raise NotImplementedError
+
+    def from_device(self, array: DeviceArray) -> Any:
+        """Takes over an array that was just allocated."""
+        raise NotImplementedError
+
+    def placed(self, array: Array, device: str) -> Any:
+        if device == CPU:
+            return self.from_array(array)
+        return self.from_device(DeviceArray.upload(device_named(device), array, from_numpy_dtype(array.dtype)))
+
+    def flat_memory(self, address: int, length: int, dtype: DType) -> tuple[int, object]:
+        """Where a program is to read the memory of some tensors, and what keeps it there."""
+        return address, None
+
     def dtype_of(self, tensor: Any) -> DType:
         """Raises for a tensor that no program can read."""
         raise NotImplementedError
@@ -70,7 +97,7 @@ class Exchange:
         """Something that keeps the tensor's present memory alive, even if the tensor is given other memory."""
         raise NotImplementedError
 
-    def adopt(self, block: int, dtype: DType) -> Any:
+    def adopt(self, block: Any, dtype: DType) -> Any:
         """Takes over an output that a program allocated."""
         raise NotImplementedError
 
@@ -91,7 +118,13 @@ class Exchange:
 
     def copy_as_array(self, tensor: Any) -> Array:
         dense = self.dense(tensor)
-        return array_at(self.address(dense), dense.shape, self.dtype_of(dense)).copy()
+        return copy_of_memory(self.device_of(dense), self.address(dense), dense.shape, self.dtype_of(dense))
+
+
+def copy_of_memory(device: str, address: int, shape: Sequence[int], dtype: DType) -> Array:
+    if device == CPU:
+        return array_at(address, shape, dtype).copy()
+    return DeviceArray(device_named(device), address, shape, dtype, None).read()
 
 
 def array_at(address: int, shape: Sequence[int], dtype: DType) -> Array:

@@ -6,7 +6,7 @@ import json
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from anyshape import cache
 from anyshape.backends import cpu
@@ -16,40 +16,45 @@ from anyshape.graph import Graph
 from anyshape.ops import Pattern
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.cache_key import spelling_of
-from anyshape.runtime.callbacks import BailOut, Callbacks
+from anyshape.runtime.callbacks import BailOut, Callbacks, Memory
+from anyshape.runtime.exchange import adopt_array
 from anyshape.schedule import Launch, Schedule, schedule
 from anyshape.shapes import Symbol
 from anyshape.shapes.checks import describe_values
+from anyshape.tensor import DType
 from anyshape.timing import stage
+
+Frame: TypeAlias = "array[int] | list[Any]"
 
 
 def address_of(words: array[int]) -> int:
     return words.buffer_info()[0]
 
 
-class _Built(NamedTuple):
+class Built(NamedTuple):
     """All that a call needs of a schedule, so that code from the cache runs without one."""
 
     code: bytes
     late_slots: int
     fallible: list[int]  # The numbers of the launches that can fail. Their order is that of the graph.
+    sources: Sequence[Any]  # Of the kernels that run on a GPU.
 
     def encode(self) -> bytes:
         return json.dumps(self[1:]).encode() + b"\n" + self.code
 
     @staticmethod
-    def decode(data: bytes) -> _Built:
+    def decode(data: bytes) -> Built:
         line, _, code = data.partition(b"\n")
-        return _Built(code, *json.loads(line))
+        return Built(code, *json.loads(line))
 
 
 class Executable:
     def __init__(self, graph: Graph, target: cpu.Target) -> None:
         self.graph = graph
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in graph.nodes)
-        self._callbacks = Callbacks(self.schedule) if has_python else None
+        self._callbacks = Callbacks(self.schedule, self._memory()) if has_python else None
         built = self._built(target)
-        self.run = cpu.link_schedule(built.code, target, self._callbacks.address if self._callbacks else None)
+        self.run = self._link(built, target, {"call_python": self._callbacks.address} if self._callbacks else {})
         self._fallible = built.fallible
         self._arenas, self._arena_parts = ArenaPool.shared(), abi.LATE_SLOTS + built.late_slots
         self._inner_symbols = graph.inner_symbols
@@ -62,18 +67,35 @@ class Executable:
         with stage("scheduling"):
             return schedule(self.graph)
 
-    def _built(self, target: cpu.Target) -> _Built:
-        key = cpu.key_of_graph(lambda: spelling_of(self.graph), target)
+    def _built(self, target: cpu.Target) -> Built:
+        key = cpu.key_of_graph(lambda: spelling_of(self.graph), target, self._variant())
         if stored := cache.get(key):
-            return _Built.decode(stored)
-        code = cpu.compile_schedule(self.schedule, target, caches_by_text=key is None)
-        built = _Built(code, self.schedule.memory.late_slots, list(_fallible_launches(self.schedule)))
+            return Built.decode(stored)
+        code, sources = self._compile(target, caches_by_text=key is None)
+        built = Built(code, self.schedule.memory.late_slots, list(_fallible_launches(self.schedule)), sources)
         cache.put(key, built.encode())
         return built
 
+    def _variant(self) -> str:
+        """What else its code depends on."""
+        return str(cpu.shared_pool().threads)
+
+    def _compile(self, target: cpu.Target, caches_by_text: bool) -> tuple[bytes, Sequence[Any]]:
+        return cpu.compile_schedule(self.schedule, target, caches_by_text), ()
+
+    def _link(self, built: Built, target: cpu.Target, imports: dict[str, int]) -> cpu.NativeFunction:
+        return cpu.link_schedule(built.code, target, imports)
+
+    def _memory(self) -> Memory:
+        return Memory()
+
+    def adopt(self, block: Any, dtype: DType) -> Any:
+        """An output as an array, where it lies."""
+        return adopt_array(block, dtype)
+
     def call(
         self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
-    ) -> tuple[int, array[int]]:
+    ) -> tuple[int, Frame]:
         """`function` is `run` or an entry to it; `inputs` are symbols, then addresses. Gives status and frame."""
         arena = self._arenas.take(self._arena_parts)
         frame = array("q", [arena.address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
@@ -81,17 +103,17 @@ class Executable:
         self._arenas.idle.append(arena)
         return status, frame
 
-    def sizes(self, frame: array[int]) -> dict[Symbol, int]:
+    def sizes(self, frame: Frame) -> dict[Symbol, int]:
         inner = zip(self._inner_symbols, frame[self.outputs.stop :], strict=True)
         return {**dict(zip(self.graph.symbols, frame[abi.HEADER_WORDS :], strict=False)), **dict(inner)}
 
-    def error(self, status: int, frame: array[int]) -> BaseException:
+    def error(self, status: int, frame: Frame) -> BaseException:
         sizes = self.sizes(frame)
         raised: Any = self._callbacks and self._callbacks.take_error()
         if status == abi.Status.OUT_OF_MEMORY:
             because = [describe_values(sizes)] if sizes else []
             return OutOfMemoryError(
-                "this call needs more memory than can be allocated",
+                f"this call needs more memory than can be allocated{f' on {self.graph.device}' * self.graph.is_on_gpu}",
                 because=because,
                 fix="pass smaller inputs, or split the batch",
             )

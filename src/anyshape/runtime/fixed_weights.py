@@ -9,25 +9,36 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from anyshape.backends import cpu
+from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Graph, Value
 from anyshape.passes.prepare import independent_parts
 from anyshape.runtime.exchange import dense_array
 from anyshape.runtime.executable import Executable
-from anyshape.runtime.program import Program
-from anyshape.runtime.weights import Table, run_preparation
+from anyshape.runtime.program import Program, executable_of
+from anyshape.runtime.weights import NO_SAMPLES, Table, address_of_array, finish_preparing, run_preparation
 from anyshape.tensor import Array
+from anyshape.tensor.dtype import from_numpy_dtype
+from anyshape.tensor.options import CPU
 from anyshape.timing import stage
+
+Held: TypeAlias = Array | DeviceArray
 
 
 class NamedWeight(NamedTuple):
     name: str
     axes: tuple[int, ...] | None = None  # Set when it is the named array, transposed.
 
-    def read(self, arrays: dict[str, Array]) -> Array:
-        return dense_array(arrays[self.name].transpose(self.axes) if self.axes else arrays[self.name])
+    def read(self, arrays: dict[str, Held], device: str) -> Held:
+        whole = arrays[self.name]
+        if isinstance(whole, DeviceArray):  # Calls write to it, so it is never transposed.
+            return whole
+        dense = dense_array(whole.transpose(self.axes) if self.axes else whole)
+        return (
+            dense if device == CPU else DeviceArray.upload(device_named(device), dense, from_numpy_dtype(dense.dtype))
+        )
 
 
 class _Job(NamedTuple):
@@ -35,11 +46,11 @@ class _Job(NamedTuple):
     weights: tuple[NamedWeight, ...]
 
 
-def fixed_tables(uses: Sequence[tuple[Program, Sequence[NamedWeight]]], arrays: dict[str, Array]) -> list[Table]:
+def fixed_tables(uses: Sequence[tuple[Program, Sequence[NamedWeight]]], arrays: dict[str, Held]) -> list[Table]:
     """A table for each program and its weights. It takes arrays out of the dict as it has done with them."""
     graphs: dict[Hashable, Graph] = {}
     origins: list[dict[Value, tuple[_Job, int]]] = []
-    read_directly: dict[NamedWeight, Array] = {}
+    read_directly: dict[NamedWeight, Held] = {}
     for program, weights in uses:
         named = dict(zip(program.preparation.weights, weights, strict=True))
         origins.append({})
@@ -48,24 +59,26 @@ def fixed_tables(uses: Sequence[tuple[Program, Sequence[NamedWeight]]], arrays: 
             graphs.setdefault(job.graph, part)
             origins[-1].update((value, (job, position)) for position, value in enumerate(part.outputs))
         for weight in {named[value] for value in program.weights_read & named.keys()} - read_directly.keys():
-            read_directly[weight] = weight.read(arrays)
+            read_directly[weight] = weight.read(arrays, program.graph.device)
 
-    executables = {key: Executable(graph, cpu.current_target()) for key, graph in graphs.items()}
+    executables = {key: executable_of(graph, cpu.current_target()) for key, graph in graphs.items()}
     with stage("preparing weights"):
         results = _run({job: executables[job.graph] for own in origins for job, _ in own.values()}, arrays)
     tables = []
     for (program, weights), own in zip(uses, origins, strict=True):
         prepared = [results[job][position] for job, position in map(own.__getitem__, program.preparation.outputs)]
         memory = [*map(read_directly.get, weights), *prepared]
-        tables.append(Table(array("q", [0 if x is None else x.ctypes.data for x in memory]), array("q", [0]), memory))
+        addresses = array("q", [0 if x is None else address_of_array(x) for x in memory])
+        tables.append(Table(addresses, NO_SAMPLES, memory))
+        finish_preparing(program.preparation)
     return tables
 
 
-def _run(jobs: dict[_Job, Executable], arrays: dict[str, Array]) -> dict[_Job, list[Array]]:
+def _run(jobs: dict[_Job, Executable], arrays: dict[str, Held]) -> dict[_Job, list[Held]]:
     readers, results = Counter(weight.name for job in jobs for weight in job.weights), {}
     for job, executable in jobs.items():
-        operands = [weight.read(arrays) for weight in job.weights]
-        results[job] = run_preparation(executable, array("q", [x.ctypes.data for x in operands]))
+        operands = [weight.read(arrays, executable.graph.device) for weight in job.weights]
+        results[job] = run_preparation(executable, array("q", [address_of_array(x) for x in operands]))
         del operands
         for weight in job.weights:
             readers[weight.name] -= 1

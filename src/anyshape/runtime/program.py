@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
@@ -13,12 +12,21 @@ from anyshape.backends import cpu
 from anyshape.backends.cpu.abi import FAILED, Status
 from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_preparation
-from anyshape.runtime.executable import Executable
+from anyshape.runtime.exchange import Exchange
+from anyshape.runtime.executable import Executable, Frame
 from anyshape.runtime.profile import Profile
-from anyshape.runtime.weights import Footprints, Prepared, Table, Weight
+from anyshape.runtime.weights import Footprints, Prepared, Table, Weight, finish_preparing
 from anyshape.schedule import Schedule
 from anyshape.shapes import SizeCheck
 from anyshape.timing import stage
+
+
+def executable_of(graph: Graph, target: cpu.Target, is_prepared: bool = False) -> Executable:
+    if not graph.is_on_gpu:
+        return Executable(graph, target)
+    from anyshape.runtime.gpu.executable import GpuExecutable
+
+    return GpuExecutable(graph, target, is_prepared)
 
 
 class Program:
@@ -28,8 +36,9 @@ class Program:
         self._target = target = cpu.current_target()
         with stage("passes"):
             self.graph = optimise(traced)
-            self.preparation, main = split_off_preparation(pack_weights(self.graph, target.panel_width))
-        self._main = Executable(main, target)
+            packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
+            self.preparation, main = split_off_preparation(packed)
+        self._main = executable_of(main, target, is_prepared=bool(self.preparation.nodes))
         self._bindings: weakref.WeakValueDictionary[tuple[int, ...], _Binding] = weakref.WeakValueDictionary()
 
     @property
@@ -48,7 +57,15 @@ class Program:
 
     @cached_property
     def _prepare(self) -> Executable | None:
-        return Executable(self.preparation, self._target) if self.preparation.nodes else None
+        return executable_of(self.preparation, self._target) if self.preparation.nodes else None
+
+    def exchange_for(self, library: Exchange, home: str) -> Exchange:
+        """For the library's tensors that live on that device."""
+        if not self.graph.is_on_gpu:
+            return library
+        from anyshape.runtime.gpu.exchanges import adapted
+
+        return adapted(library, home, self.graph.device)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)
@@ -64,7 +81,7 @@ class _Binding:
         self._lock = threading.Lock()
 
     def current(self, stale: Table | None = None) -> Prepared | None:
-        """None if a weight no longer has the shape and dtype that were traced."""
+        """None if a weight no longer has the shape, dtype and device that were traced."""
         prepared = self._prepared
         if prepared is not None and prepared is not stale and prepared.is_current():
             return prepared
@@ -72,9 +89,10 @@ class _Binding:
         with self._lock:
             if self._prepared is not prepared and self._prepared is not None and self._prepared.is_current():
                 return self._prepared
+            finish_preparing(graph)  # A GPU may still be reading the old copy.
             self._prepared = prepared = None  # Frees the old copy before the new one is made.
             for (exchange, tensor), value in zip(self._weights, graph.weights, strict=True):
-                if (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
+                if not exchange.can_read(tensor) or (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
                     return None
             with stage("preparing weights"):
                 self._prepared = prepared = Prepared(graph, executable, self._weights)
@@ -82,7 +100,7 @@ class _Binding:
 
 
 class WeightsReplaced(Exception):
-    """The trace read a weight that has since been given another shape or dtype."""
+    """The trace read a weight that has since been given another shape, dtype or device."""
 
 
 class Entry:
@@ -96,10 +114,11 @@ class Entry:
         if isinstance(weights, Table):
             self._binding = weights
         else:
-            identities = tuple(id(weight.tensor) for weight in weights)
+            weights = [Weight(program.exchange_for(own, own.device_of(x)), x) for own, x in weights]
+            identities = tuple(id(part) for weight in weights for part in weight)
             self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
 
-    def call(self, inputs: Sequence[int], clock: int = 0) -> array[int] | SizeCheck:
+    def call(self, inputs: Sequence[int], clock: int = 0) -> Frame | SizeCheck:
         """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
         prepared = self.prepare()
         status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs, clock)
@@ -115,7 +134,7 @@ class Entry:
             raise check.complaint.to_error(self._main.sizes(frame))
         return check
 
-    def call_profiled(self, inputs: Sequence[int]) -> array[int] | SizeCheck:
+    def call_profiled(self, inputs: Sequence[int]) -> Frame | SizeCheck:
         with self.program.profile.measuring() as clock:
             return self.call(inputs, clock)
 

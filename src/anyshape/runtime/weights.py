@@ -11,13 +11,17 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from anyshape.backends.cpu import abi
+from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Graph
-from anyshape.runtime.exchange import Exchange, Footprint, adopt_array
+from anyshape.runtime.exchange import Exchange, Footprint, copy_of_memory
 from anyshape.runtime.executable import Executable, address_of
-from anyshape.tensor import Array
+from anyshape.tensor import Array, DType
 
 _SAMPLES_PER_WEIGHT = 3
+NO_SAMPLES = array("q", [0, 0, 0])  # For the host, or for a GPU.
 
 
 class Weight(NamedTuple):
@@ -47,12 +51,16 @@ class Table:
         return self
 
 
-def run_preparation(executable: Executable, addresses: array[int]) -> list[Array]:
+def address_of_array(x: Array | DeviceArray) -> int:
+    return x.address if isinstance(x, DeviceArray) else x.ctypes.data
+
+
+def run_preparation(executable: Executable, addresses: array[int]) -> list[Array | DeviceArray]:
     status, frame = executable.call(executable.run, address_of(addresses), 0, ())
     if status != abi.Status.DONE:
         raise executable.error(status, frame)
     blocks = zip(frame[executable.outputs], executable.graph.outputs, strict=True)
-    return [adopt_array(block, value.dtype) for block, value in blocks]
+    return [executable.adopt(block, value.dtype) for block, value in blocks]
 
 
 class Prepared(Table):
@@ -71,12 +79,13 @@ class Prepared(Table):
             dense = exchange.dense(tensor)
             memory.append(exchange.pinned(dense))
             addresses.append(exchange.address(dense))
-            if dense is not tensor and value in preparation.volatile:
+            if dense is not tensor and value in preparation.volatile and not exchange.sees_every_write:
                 self._is_reusable = False  # Nothing would say when the copy has gone stale.
-        samples = _sample(preparation, addresses)
+        samples, pairs = _sample(preparation, addresses)
         results = run_preparation(executable, addresses) if executable else []
-        addresses.extend(result.ctypes.data for result in results)
-        super().__init__(addresses, samples, (memory, results))
+        addresses.extend(map(address_of_array, results))
+        finish_preparing(preparation)
+        super().__init__(addresses, samples, (memory, results, pairs))
 
     def is_current(self) -> bool:
         for read, tensors, stamps in self._stamps:
@@ -89,18 +98,27 @@ class Prepared(Table):
         return Footprints([exchange.footprint(tensor) for exchange, tensor in self._weights])
 
 
-def _sample(preparation: Graph, addresses: Sequence[int]) -> array[int]:
-    """A few words of each weight that was prepared from, for every call to compare.
+def finish_preparing(preparation: Graph) -> None:
+    """Calls may come on any stream of a GPU."""
+    if preparation.is_on_gpu:
+        device_named(preparation.device).synchronise()
+
+
+def _sample(preparation: Graph, addresses: Sequence[int]) -> tuple[array[int], DeviceArray | None]:
+    """A few words of each weight that was prepared from, for every call to compare, and their copy on a GPU.
 
     They notice a write that no version counter saw, such as `p.data.add_()`, if it changed the whole weight.
     """
     read = {operand for node in preparation.nodes for operand in node.operands}
-    words = array("q", [0])
+    places: list[int] = []
     for value, address in zip(preparation.weights, addresses, strict=True):
         last = math.prod(size for size in value.sizes if isinstance(size, int)) * value.dtype.itemsize - 8
         if value in read and last >= 0:
-            for sample in range(_SAMPLES_PER_WEIGHT):
-                place = address + last * sample // (_SAMPLES_PER_WEIGHT - 1)
-                words.extend((place, ctypes.c_int64.from_address(place).value))
-                words[0] += 1
-    return words
+            offsets = (last * sample // (_SAMPLES_PER_WEIGHT - 1) for sample in range(_SAMPLES_PER_WEIGHT))
+            places += (address + (offset // 8 * 8 if preparation.is_on_gpu else offset) for offset in offsets)
+    if not preparation.is_on_gpu:
+        words = (word for place in places for word in (place, ctypes.c_int64.from_address(place).value))
+        return array("q", [len(places), *words]), None
+    found = [(place, copy_of_memory(preparation.device, place, (), DType.int64)) for place in places]
+    pairs = DeviceArray.upload(device_named(preparation.device), np.array(found, np.int64), DType.int64)
+    return array("q", [0, pairs.address, len(places)]), pairs

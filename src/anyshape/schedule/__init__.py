@@ -9,7 +9,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.kernel import Buffer
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import Convert
-from anyshape.schedule.choices import Choices
+from anyshape.schedule.choices import Choices, GpuChoices
 from anyshape.schedule.fusion import fuse
 from anyshape.schedule.lowering import Launch, Lowering
 from anyshape.schedule.memory import MemoryPlan, plan_memory
@@ -52,7 +52,8 @@ def schedule(graph: Graph) -> Schedule:
         if placement.buffer not in external
     }
     temporaries = Temporaries(bytes_of, 1 + max((place.buffer.number for place in placements.values()), default=0))
-    launches = form_kernels(steps, set(outputs), Choices(graph.hints), temporaries)
+    choices = (GpuChoices if graph.is_on_gpu else Choices)(graph.hints)
+    launches = form_kernels(steps, set(outputs), choices, temporaries)
     return Schedule(
         graph.symbols,
         graph.inner_symbols,

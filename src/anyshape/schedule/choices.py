@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, symbols_of
 from anyshape.shapes.hints import hinted
 
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
-_FEW_ROWS = 32  # Fewer may not keep every thread busy.
-_PART = 1 << 14  # Elements in one task of a split reduction.
 _LEAST_PART_OF_COLUMNS = 32  # Rows read at once: as many streams as a prefetcher follows.
 _LONG_COLUMN = 1024
 _NARROW_PRODUCT = 2  # With more columns, a register tile beats a dot product for each.
@@ -23,6 +22,8 @@ _SHALLOW_PRODUCT = 63  # It does for these short sums, too.
 @dataclass(frozen=True)
 class Choices:
     hints: Mapping[Symbol, int]
+    few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
+    part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
 
     def is_short(self, length: Size) -> bool:
         """Whether to give each lane a row of its own, and not an element of one row."""
@@ -31,9 +32,9 @@ class Choices:
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
         """Whether threads share each reduction along memory: 1, 0, or a size that is one of those at run time."""
         fewest = hinted(rows, dict.fromkeys(symbols_of(rows), 1) | dict(self.hints)) or 0
-        if length == 0 or fewest >= _FEW_ROWS or mod(rows, length) == 0:
+        if length == 0 or fewest >= self.few_rows or mod(rows, length) == 0:
             return 0  # A second form takes time to compile, and here long rows come in numbers.
-        are_few, is_long = 1 - self._exceeds(rows, _FEW_ROWS - 1), self._exceeds(length, 4 * _PART)
+        are_few, is_long = 1 - self._exceeds(rows, self.few_rows - 1), self._exceeds(length, 4 * self.part)
         # With no neighbours to fuse, splitting a few short rows costs less than compiling both ways.
         return 1 if is_alone and are_few == 1 and is_long != 0 else are_few * is_long
 
@@ -43,7 +44,9 @@ class Choices:
 
     def steps_in_part(self, elements_in_step: Size, is_along_memory: bool) -> Size:
         """It never depends on the number of threads, so neither does the rounding."""
-        return maximum(floor_div(_PART, maximum(elements_in_step, 1)), 1 if is_along_memory else _LEAST_PART_OF_COLUMNS)
+        return maximum(
+            floor_div(self.part, maximum(elements_in_step, 1)), 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
+        )
 
     def is_narrow(self, columns: Size, depth: Size) -> bool:
         """Whether a matmul is better done as dot products."""
@@ -52,3 +55,16 @@ class Choices:
     def _exceeds(self, size: Size, limit: int) -> Size:
         likely = hinted(size, self.hints)
         return is_negative(limit - size) if likely is None else int(likely > limit)
+
+
+class GpuChoices(Choices):
+    """A GPU's tiles take short rows and narrow products as they come."""
+
+    few_rows = 128
+    part = 1 << 13
+
+    def is_short(self, length: Size) -> bool:
+        return False
+
+    def is_narrow(self, columns: Size, depth: Size) -> bool:
+        return False

@@ -18,6 +18,7 @@ from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Elementwise
 from anyshape.ops.views import Expand, Rearrangement, Stride
 from anyshape.ops.windows import Windows
+from anyshape.passes.halves import widens_half
 from anyshape.schedule.matrices import stored_source_of_left
 from anyshape.shapes import product
 
@@ -59,7 +60,8 @@ def fuse(graph: Graph) -> Fusion:
         if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
             return False
         pattern = node.primitive.pattern
-        if (pattern is Pattern.VIEW and node.result not in parts_of_written) or node.result in recomputed:
+        is_view = pattern is Pattern.VIEW and node.result not in parts_of_written
+        if is_view or node.result in recomputed or (graph.is_on_gpu and widens_half(node)):
             return True
         access, *others = accesses[node.result]
         if others or access.is_repeated or depth_in_loops[access.root] > depth_in_loops[node]:
@@ -87,11 +89,20 @@ def fuse(graph: Graph) -> Fusion:
             fusion.dense.add(node.result)
         elif node.primitive.pattern in (Pattern.OPAQUE, Pattern.READ):
             fusion.dense.update(node.operands)
+        elif node.primitive.pattern is Pattern.ATTENTION and graph.is_on_gpu:
+            # Each block of queries reads the keys and values again, and only plain loads are fetched ahead.
+            fusion.dense.update(_viewed(operand) for operand in node.operands[1:3])
         for position, operand in enumerate(node.operands):
             accesses[operand].update(_through(access, node, position, operand) for access in own)
             depths[operand] = max(depths[operand], depth)
     fusion.roots.reverse()
     return fusion
+
+
+def _viewed(value: Value) -> Value:
+    while value.node and value.node.primitive.pattern is Pattern.VIEW:
+        value = value.node.args[0]
+    return value
 
 
 def _slices_of_overlays(graph: Graph) -> set[Value]:

@@ -193,14 +193,15 @@ class Lowering:
         return Nest(loops, target.store((*leading, *index), self._element(value, index)))
 
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
-        """In order and on one thread, since two stores may meet."""
+        """Two stores may meet, so they are in one row."""
         base, indices, values, function = map_values(node.args, self._source)
         loops, index = loop_nest("i", values.sizes)
         target = self.placements[node.result]
         offset = target.offset(primitive.destination(index, base, indices, values))
         if loops and stride_of(offset, loops[-1]) != 1:
             loops = (*loops, loop_index("once", 1))  # The last loop runs in lanes, which must not collide.
-        return RowKernel(loop_index("row", 1), (Nest(loops, Store(target.buffer, offset, values.at(index), function)),))
+        nest = Nest(loops, Store(target.buffer, offset, values.at(index), function))
+        return RowKernel(loop_index("row", 1), (nest,), scattered_over=product(target.stored_sizes))
 
     def _epilogue(self, anchor: Anchor, stored: Value, index: Index, *position: Symbol) -> Store:
         self._accumulated[anchor.node.result] = build.accumulated(anchor.node.result.dtype, *position)
@@ -238,7 +239,7 @@ class Lowering:
             sizes = (*heads, extent_of(row), extent_of(within))
             return self._element(value, broadcast_index((*head_index, row, within), sizes, value.sizes))
 
-        dtype = queries.dtype
+        dtype = queries.dtype.arithmetic
         if scale is None:
             root = build.apply("sqrt", build.constant(queries.sizes[-1], dtype))
             factor = build.apply(

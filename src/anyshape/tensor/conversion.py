@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from anyshape.dispatch.binding import CONVERTERS, PYTHON_TYPES, Mismatch, instance_of, scalar
 from anyshape.errors import ArgumentError
 from anyshape.tensor.core import ForeignMemory, Tensor
-from anyshape.tensor.dlpack import import_array
+from anyshape.tensor.dlpack import import_array, require_exporter
 from anyshape.tensor.dtype import DEFAULT_FLOAT, INTEGER, DType, convert_array, from_numpy_dtype, promote_types
 from anyshape.tensor.tensor_type import Array
 
 _PYTHON_DTYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}
+# By DLPack's number for a kind of device: what shares an exporter's memory, given the device's ordinal.
+DEVICE_IMPORTERS: dict[int, Callable[[Any, int], Any]] = {}
 
 
 class Wrapper:
@@ -28,6 +31,7 @@ class Wrapper:
 
 def tensor(data: Any, dtype: DType | None = None, *, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of an array, a tensor, a number or nested lists. Python floats become float32, as in PyTorch."""
+    data = data if isinstance(data, Tensor) or not _is_on_a_device(data) else from_dlpack(data)
     if isinstance(data, Tensor | Wrapper):
         copy = _tensor(data).detach().to(dtype=dtype, copy=True)
     else:
@@ -84,10 +88,21 @@ def from_dlpack(source: Any) -> Tensor:
     """A tensor that shares the memory of a NumPy array, a torch tensor or any other DLPack exporter."""
     if isinstance(source, Tensor):
         return source.detach()
+    if _is_on_a_device(source):
+        require_exporter(source)
+        kind, ordinal = source.__dlpack_device__()
+        return Tensor._on_gpu(DEVICE_IMPORTERS[kind](source, ordinal), ForeignMemory())
     array = np.asarray(source) if isinstance(source, np.ndarray) else import_array(source)
     if not array.dtype.isnative:
         raise ArgumentError("cannot share an array whose bytes are in the other order", fix="use anyshape.tensor()")
     return Tensor(array, ForeignMemory())
+
+
+def _is_on_a_device(source: Any) -> bool:
+    try:
+        return source.__dlpack_device__()[0] in DEVICE_IMPORTERS
+    except (AttributeError, ValueError):  # Its export will say what is wrong.
+        return False
 
 
 def _tensor(value: Any) -> Tensor:

@@ -15,15 +15,21 @@ from anyshape.tensor.tensor_type import Array, Sizes, TensorType
 
 
 def reduce_tensor(x: Tensor) -> tuple[Any, ...]:
+    if x._resident:
+        return rebuild_on_device, (x._values("pickling"), x.device, x.requires_grad, x._grad)
     data = None if x.device == META else x._read("pickling")
     return rebuild_tensor, (data, x.sizes, x.dtype, x.requires_grad, x._grad)
 
 
-# Pickles name this function, so it must stay importable from here.
+# Pickles name these two functions, so they must stay importable from here.
 def rebuild_tensor(data: Array | None, sizes: Sizes, dtype: DType, requires_grad: bool, grad: Tensor | None) -> Tensor:
     if data is None:
         return _as_leaf(Tensor._without_data(TensorType(sizes, dtype), Key.Meta.bit), requires_grad, grad)
     return _as_leaf(Tensor(data if data.flags.writeable else data.copy()), requires_grad, grad)
+
+
+def rebuild_on_device(data: Array, device: str, requires_grad: bool, grad: Tensor | None) -> Tensor:
+    return _as_leaf(Tensor(data).to(device), requires_grad, grad)
 
 
 def shallow_copy(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextvars import Context
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,6 +13,7 @@ from anyshape.dispatch import Key
 from anyshape.errors import (
     ArgumentError,
     DataDependentError,
+    DeviceError,
     DTypeError,
     GradientError,
     OutOfRangeError,
@@ -30,6 +32,7 @@ from anyshape.tensor.printing import tensor_repr
 from anyshape.tensor.tensor_type import Array, Sizes, TensorType
 
 _CPU_KEYS, _META_KEY = Key.CPU.bit, Key.Meta.bit
+GPU_KEYS = Key.CUDA.bit | Key.Placement.bit
 
 
 class Memory:
@@ -65,6 +68,7 @@ class Tensor(Methods):
         "_keys",
         "_memory",
         "_origin",
+        "_resident",
         "_traced",
         "dtype",
         "sizes",
@@ -76,6 +80,7 @@ class Tensor(Methods):
         self._data = data
         self._memory = memory or Memory()
         self._traced: Any = None
+        self._resident: Any = None  # Its array on a GPU.
         self._history: Any = None  # Autograd's record of what made this tensor.
         self._origin: Origin | None = None
         self._grad: Tensor | None = None
@@ -97,10 +102,16 @@ class Tensor(Methods):
         self.sizes, self.dtype = kind
         return self
 
+    @staticmethod
+    def _on_gpu(array: Any, memory: Memory | None = None) -> Tensor:
+        self = Tensor._without_data(TensorType(array.shape, array.dtype), GPU_KEYS)
+        self._resident, self._memory = array, memory or self._memory
+        return self
+
     def _twin(self) -> Tensor:
         """The same elements, unknown to autograd."""
         twin = Tensor._without_data(TensorType(self.sizes, self.dtype), self._keys & ~AUTOGRAD_KEYS, self._traced)
-        twin._data, twin._memory = self._data, self._memory
+        twin._data, twin._resident, twin._memory = self._data, self._resident, self._memory
         return twin
 
     def _become_view(self, origin: Origin | None, memory: Memory) -> None:
@@ -113,7 +124,8 @@ class Tensor(Methods):
 
     def _set_history(self, history: object) -> None:
         self._history = history
-        self._keys |= (Key.AutogradMeta if self._keys & _META_KEY else Key.AutogradCPU).bit
+        on_a_device = Key.AutogradCUDA if self._keys & GPU_KEYS else Key.AutogradCPU
+        self._keys |= (Key.AutogradMeta if self._keys & _META_KEY else on_a_device).bit
 
     @property
     def requires_grad(self) -> bool:
@@ -165,7 +177,8 @@ class Tensor(Methods):
     @data.setter
     def data(self, value: Tensor) -> None:
         """For `x.data -= step`, which assigns what it has just written."""
-        if not (isinstance(value, Tensor) and self._data is not None and value._data is self._data):
+        own = self._resident if self._data is None else self._data
+        if not (isinstance(value, Tensor) and own is not None and (value._data is own or value._resident is own)):
             raise UnsupportedError("a tensor cannot be given other memory", fix="use x.data.copy_(value)")
 
     @property
@@ -178,6 +191,8 @@ class Tensor(Methods):
 
     @property
     def device(self) -> str:
+        if self._keys & GPU_KEYS:
+            return self._resident.device.name if self._resident else self._traced.tracer.graph.device
         return META if self._keys & _META_KEY else CPU
 
     def dim(self) -> int:
@@ -193,14 +208,17 @@ class Tensor(Methods):
         return self.dtype.itemsize
 
     def data_ptr(self) -> int:
-        return self._read("data_ptr()").ctypes.data
+        return self._resident.address if self._resident else self._read("data_ptr()").ctypes.data
 
     def stride(self, dim: int | None = None) -> Any:
-        strides = tuple(step // self.dtype.itemsize for step in self._read("stride()").strides)
+        if self._resident:
+            strides = self._resident.strides
+        else:
+            strides = tuple(step // self.dtype.itemsize for step in self._read("stride()").strides)
         return strides if dim is None else _along(strides, dim)
 
     def is_contiguous(self) -> bool:
-        return self._data is None or self._data.flags.c_contiguous
+        return self._resident.is_row_major if self._resident else self._data is None or self._data.flags.c_contiguous
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
@@ -210,7 +228,7 @@ class Tensor(Methods):
         return self._read("numpy()")
 
     def tolist(self) -> Any:
-        return self._read("tolist()").tolist() if self._is_plain() else named_operator("prim::tolist")(self)
+        return self._values("tolist()").tolist() if self._is_plain() else named_operator("prim::tolist")(self)
 
     def item(self) -> Any:
         return self._only_element("item()") if self._is_plain() else named_operator("prim::item")(self)
@@ -247,7 +265,7 @@ class Tensor(Methods):
         return int(self)
 
     def __format__(self, specification: str) -> str:
-        if self._data is not None and not self.sizes:
+        if (self._data is not None or self._resident) and not self.sizes:
             return format(self.item(), specification)
         return super().__format__(specification)
 
@@ -255,10 +273,12 @@ class Tensor(Methods):
         return np.array(self._read("conversion to a NumPy array"), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if self._resident:
+            return self._resident.__dlpack__(**options)
         return export_array(self._read("export through DLPack"), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._read("export through DLPack").__dlpack_device__()
+        return (self._resident or self._read("export through DLPack")).__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduce_tensor(self)
@@ -274,17 +294,24 @@ class Tensor(Methods):
 
     def _is_plain(self) -> bool:
         """False where reading it must go through the dispatcher, to be traced or observed."""
-        return self._traced is None and (self._data is None or not (is_tracing() or current_observations()))
+        has_data = self._data is not None or self._resident is not None
+        return self._traced is None and not (has_data and (is_tracing() or current_observations()))
+
+    def _values(self, purpose: str) -> Array:
+        """On the host, to be looked at."""
+        return Context().run(self._twin().cpu).numpy() if self._resident else self._read(purpose)
 
     def _read(self, purpose: str) -> Array:
         if self._data is not None:
             return self._data
         if self._traced is not None:
             raise needs_data(purpose)
+        if self._resident is not None:
+            raise DeviceError(f"{purpose} needs a tensor on the cpu, not on {self.device}", fix="call .cpu() first")
         raise ArgumentError(f"{purpose} needs data, which {'a meta' if self._keys else 'an undefined'} tensor lacks")
 
     def _only_element(self, purpose: str) -> Any:
-        data = self._read(purpose)
+        data = self._values(purpose)
         if data.size != 1:
             raise ShapeError(f"{purpose} needs a tensor of one element, not {data.size}")
         return data.item()

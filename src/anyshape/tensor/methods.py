@@ -116,6 +116,13 @@ class Methods:
     def cpu(self) -> Tensor:
         return self.to(CPU)
 
+    def cuda(self, device: int | str = "cuda") -> Tensor:
+        return self.to(device if isinstance(device, str) else f"cuda:{device}")
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.startswith("cuda")
+
     def where(self, condition: Tensor, other: Any) -> Tensor:
         return named_operator("anyshape::where")(condition, self, other)
 

@@ -8,7 +8,7 @@ from anyshape.errors import UnsupportedError
 from anyshape.tensor.dtype import DType
 
 OPTIONS_SCHEMA = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
-CPU, META = "cpu", "meta"
+CPU, CUDA, META = "cpu", "cuda", "meta"
 STRIDED = "strided"
 
 
@@ -24,7 +24,7 @@ class TensorOptions:
     def __post_init__(self) -> None:
         if self.layout not in (None, STRIDED):
             raise UnsupportedError(f"the layout {self.layout} is not supported: tensors are {STRIDED}")
-        if self.device is not None and self.device.partition(":")[0] not in (CPU, META):
-            raise UnsupportedError(f"the device {self.device} is not supported: tensors live on the {CPU}")
+        if self.device is not None and self.device.partition(":")[0] not in (CPU, CUDA, META):
+            raise UnsupportedError(f"the device {self.device} is not supported: tensors live on the {CPU} or on {CUDA}")
         if self.pin_memory:
             raise UnsupportedError("pinned memory is not supported")

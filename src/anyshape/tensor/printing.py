@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anyshape.tensor.dtype import DType, convert_array
-from anyshape.tensor.options import META
+from anyshape.tensor.options import CPU
 from anyshape.tensor.tensor_type import Array
 
 if TYPE_CHECKING:
@@ -20,11 +20,11 @@ _MOST_SHOWN, _EDGE = 1000, 3  # A larger tensor shows only so many elements at e
 def tensor_repr(x: Tensor) -> str:
     if not x._keys:
         return "tensor(undefined)"
-    data = x._data
+    data = x._values("repr()") if x._resident else x._data
     shows_values = data is not None and data.size > 0
     parts = ["..." if data is None else _values(convert_array(data, x.dtype.arithmetic)) if shows_values else "[]"]
-    if x.device == META:
-        parts.append(f"device={META!r}")
+    if x.device != CPU:
+        parts.append(f"device={x.device!r}")
     if data is None or (not shows_values and x.ndim > 1):
         parts.append(f"size={x.sizes}")
     if x.dtype is not DType.float32 and not (shows_values and x.dtype in (DType.bool, DType.int64)):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from anyshape import settings
 from anyshape.backends.cpu.entry import entry_module
+from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.cpu.target import Target, current_target
@@ -19,6 +20,7 @@ from anyshape.timing import stage
 
 __all__ = [
     "NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target", "key_of_graph", "link_schedule",
+    "log_kernels", "shared_pool",
 ]  # fmt: skip
 
 logger = logging.getLogger(__name__)
@@ -38,29 +40,32 @@ class NativeFunction:
         self.call: Callable[[int], int] = _SIGNATURE(self.address)
 
 
-def key_of_graph(spell: Callable[[], str | None], target: Target) -> str | None:
+def key_of_graph(spell: Callable[[], str | None], target: Target, variant: str) -> str | None:
     """For the disk cache. There is none while code is logged, since a hit would leave nothing to show."""
     if not settings.cache_bytes() or logger.isEnabledFor(logging.INFO):
         return None
     with stage("cache"):
         spelling = spell()
-        return spelling and cache_key(target, "graph", str(shared_pool().threads), spelling)
+        return spelling and cache_key(target, "graph", variant, spelling)
+
+
+def log_kernels(schedule: Schedule, module: Module) -> None:
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("kernels\n%s", "\n".join(dict.fromkeys(format_kernel(step.kernel) for step in schedule.launches)))
+        logger.debug("LLVM IR\n%s", module)
 
 
 def compile_schedule(schedule: Schedule, target: Target, caches_by_text: bool) -> bytes:
     threads = shared_pool().threads
     with stage("code generation"):
         module = ProgramBuilder(schedule, target, threads).module
-    if logger.isEnabledFor(logging.INFO):
-        logger.info("kernels\n%s", "\n".join(dict.fromkeys(format_kernel(step.kernel) for step in schedule.launches)))
-        logger.debug("LLVM IR\n%s", module)
+    log_kernels(schedule, module)
     with stage("machine code"):
         return (compile_or_fetch if caches_by_text else compile_module)(module, target)
 
 
-def link_schedule(code: bytes, target: Target, call_python: int | None) -> NativeFunction:
-    imports = {"parallel": shared_pool().parallel} | ({"call_python": call_python} if call_python else {})
-    return NativeFunction(code, "run", target, imports)
+def link_schedule(code: bytes, target: Target, imports: dict[str, int]) -> NativeFunction:
+    return NativeFunction(code, "run", target, imports | {"parallel": shared_pool().parallel})
 
 
 def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> NativeFunction:

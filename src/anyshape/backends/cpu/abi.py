@@ -30,6 +30,7 @@ class Status(IntEnum):
     CHECK_FAILED = 3
     WEIGHTS_CHANGED = 4
     OUT_OF_MEMORY = 5
+    DEVICE_FAILED = 6
 
 
 # An output is one allocation: a DLManagedTensorVersioned, its shape and strides, and its data. `free` deletes it.

@@ -5,8 +5,9 @@ A launch names its buffers by their places in that table, so kernels that differ
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from anyshape.backends.cpu import abi
 from anyshape.backends.cpu.ir import Pointer, Value
 from anyshape.backends.cpu.tasks import THREADS
 from anyshape.schedule import Schedule
@@ -29,3 +30,22 @@ class ContextLayout:
     def read_symbols(self, context: Pointer, symbols: Iterable[Symbol]) -> dict[Symbol, Value]:
         wanted = sorted({THREADS, *symbols} & self.word_of.keys(), key=self.word_of.__getitem__)
         return {symbol: (context + self.word_of[symbol]).load() for symbol in wanted}
+
+
+def enter_context(frame: Pointer, schedule: Schedule, layout: ContextLayout) -> tuple[Pointer, Callable[[], None]]:
+    """Fills a new one from the frame. With it comes what hands back the symbols that were bound in mid-program."""
+    context = frame.address.function.stack("i64", layout.words)
+    inputs, inner_count = frame + (abi.HEADER_WORDS + len(schedule.symbols)), len(schedule.inner_symbols)
+    inner = inputs + (len(schedule.inputs) + len(schedule.outputs)), context + (SYMBOLS + len(schedule.symbols))
+    weights = Pointer((frame + abi.WEIGHTS).of("ptr").load(), "i64")
+    _copy(context + SYMBOLS, frame + abi.HEADER_WORDS, len(schedule.symbols))
+    _copy(inner[1], inner[0], inner_count)  # They start as zeros.
+    _copy(context + layout.table, inputs, len(schedule.inputs))
+    _copy(context + (layout.table + len(schedule.inputs)), weights, len(schedule.weights))
+    return context, lambda: _copy(*inner, inner_count)
+
+
+def _copy(target: Pointer, source: Pointer, words: int) -> None:
+    if words:
+        function = target.address.function
+        function.call("llvm.memcpy.p0.p0.i64", [target, source, 8 * words, function.constant(False, "i1")])

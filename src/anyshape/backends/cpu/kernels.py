@@ -18,7 +18,7 @@ from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, buffers_of, symbols_read
-from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.rewrite import with_numbered_buffers
 
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.RowKernel: RowTasks,
@@ -41,11 +41,10 @@ class Kernels:
 
     def function_for(self, kernel: Kernel) -> KernelFunction:
         """It finds its buffers in the order of `buffers_of`."""
-        renamed = {old: Buffer(number, old.dtype, old.is_local) for number, old in enumerate(buffers_of(kernel))}
-        kernel = Rewriter(relocate=lambda buffer, offset: (renamed[buffer], offset))(kernel)
+        kernel = with_numbered_buffers(kernel)
         if kernel not in self.defined:
             name = f"{type(kernel).__name__}{len(self.defined)}"
-            shared = [buffer for buffer in renamed.values() if not buffer.is_local]
+            shared = [buffer for buffer in buffers_of(kernel) if not buffer.is_local]
             self.defined[kernel] = KernelFunction(name, self._define(name, kernel, shared))
         return self.defined[kernel]
 

@@ -6,7 +6,7 @@ from functools import reduce
 
 from anyshape.backends.cpu import abi
 from anyshape.backends.cpu.allocation import allocate_output, first_output_word, output_bytes, reserve_arena
-from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, SYMBOLS, ContextLayout
+from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, ContextLayout, enter_context
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
 from anyshape.backends.cpu.kernels import Kernels
 from anyshape.backends.cpu.launches import Launcher
@@ -23,26 +23,20 @@ class ProgramBuilder:
         self._schedule, self._threads = schedule, threads
         self._layout = ContextLayout(schedule)
         self._kernels = Kernels(self.module, self._layout, target)
-        Launcher(self.module, schedule, self._layout, self._kernels, threads)
+        Launcher(self.module, schedule, self._layout, self._kernels, threads).emit()
         self._define_allocation()
         self._define_run()
 
     def _define_run(self) -> None:
         schedule, layout = self._schedule, self._layout
         function = Function(self.module, "run", ["ptr"], "i64")
-        frame, context = Pointer(function.parameters[0], "i64"), function.stack("i64", layout.words)
+        frame = Pointer(function.parameters[0], "i64")
         outputs = frame + first_output_word(schedule)
-        # Those that are bound in mid-program come after the outputs, and start as zeros.
-        inner = outputs + len(schedule.outputs), context + (SYMBOLS + len(schedule.symbols))
-        weights = Pointer((frame + abi.WEIGHTS).of("ptr").load(), "i64")
-        _copy(context + SYMBOLS, frame + abi.HEADER_WORDS, len(schedule.symbols))
-        _copy(inner[1], inner[0], len(schedule.inner_symbols))
+        context, return_symbols = enter_context(frame, schedule, layout)
         (context + layout.word_of[THREADS]).store(self._threads)
-        _copy(context + layout.table, frame + (abi.HEADER_WORDS + len(schedule.symbols)), len(schedule.inputs))
-        _copy(context + (layout.table + len(schedule.inputs)), weights, len(schedule.weights))
         for stage in ("allocate", "launch_all"):
             status = function.call(stage, [context, frame], "i64")
-            _copy(*inner, len(schedule.inner_symbols))
+            return_symbols()
             with function.when(status.differs(abi.Status.DONE)):
                 with function.loop(0, len(schedule.outputs)) as position:
                     function.call("free", [(outputs + position).of("ptr").load()])
@@ -78,9 +72,3 @@ class ProgramBuilder:
         for buffer in outputs:
             (context + layout.place_of[buffer]).store(allocate_output(sizes, frame, schedule, buffer, leave_if))
         function.leave(abi.Status.DONE)
-
-
-def _copy(target: Pointer, source: Pointer, words: int) -> None:
-    if words:
-        function = target.address.function
-        function.call("llvm.memcpy.p0.p0.i64", [target, source, 8 * words, function.constant(False, "i1")])

@@ -58,7 +58,7 @@ class NumpyFrontend(Frontend):
     def stack(self, tensors: Sequence[Array]) -> Array:
         return np.stack(tensors)
 
-    def dress(self, traced: Tensor, needs_grad: bool) -> ArrayProxy:
+    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> ArrayProxy:
         return ArrayProxy(traced) if traced.ndim else ScalarProxy(traced)
 
     def undress(self, value: Any) -> Tensor:

@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
+from torch.utils import _device
 
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.autocast import Autocasts
+from anyshape.frontends.torch.devices import TorchAllocator
 from anyshape.frontends.torch.foreign import tensor_of
 from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
@@ -20,6 +23,7 @@ from anyshape.frontends.torch.modes import intercepting
 from anyshape.frontends.torch.observing import Observer
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.frontends.torch.stand_in import stand_in_for
+from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.exchange import Footprint, dlpack_capsule
@@ -39,20 +43,38 @@ class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
     value_types = (torch.device, torch.dtype)
 
+    def __init__(self) -> None:
+        lend_allocator(TorchAllocator())
+
     def describe(self, tensor: torch.Tensor) -> Hashable:
         # Whatever `readable_dtype` refuses must differ here from all that it accepts.
-        plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-        return type(tensor), plain, tensor.dtype, tensor.ndim, tensor.requires_grad
+        plain = tensor.layout is torch.strided and not tensor.is_nested
+        return type(tensor), plain, tensor.is_cpu or tensor.device, tensor.dtype, tensor.ndim, tensor.requires_grad
+
+    def device_of(self, tensor: torch.Tensor) -> str:
+        return str(tensor.device)
+
+    def device_of_proxy(self, proxy: Any) -> str:
+        return str(proxy.device)
+
+    def from_device(self, array: DeviceArray) -> torch.Tensor:
+        return array.owner
 
     def mode(self) -> tuple[Any, ...]:
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        return torch.is_grad_enabled(), autocast, torch.get_default_dtype(), forward_ad._current_level
+        # A factory takes its device from the last two.
+        return (
+            torch.is_grad_enabled(), Autocasts.current(), torch.get_default_dtype(), forward_ad._current_level,
+            _device.CURRENT_DEVICE, torch.cuda._initialized and torch._C._cuda_getDevice(),
+        )  # fmt: skip
 
     def settings(self) -> dict[str, object]:
-        needs_grad, autocast, dtype, level = self.mode()
+        needs_grad, autocast, dtype, level, device, gpu = self.mode()
         return {
             "PyTorch's gradient mode": "on" if needs_grad else "off",
-            "autocast": autocast or "off",
+            "autocast": autocast.cpu or "off",
+            "autocast on GPUs": autocast.cuda or "off",
+            "PyTorch's default device": device or "cpu",
+            "the current GPU": int(gpu),
             "PyTorch's default dtype": dtype,
             "the level of forward-mode differentiation": level,
         }
@@ -60,7 +82,7 @@ class TorchFrontend(Frontend):
     @contextmanager
     def in_mode(self, mode: Any) -> Iterator[None]:
         has_grad, autocast = mode[:2]
-        with torch.set_grad_enabled(has_grad), torch.autocast("cpu", autocast or None, enabled=bool(autocast)):
+        with torch.set_grad_enabled(has_grad), autocast.restored():
             yield
 
     def precision_of(self, mode: Any) -> Hashable:
@@ -135,7 +157,7 @@ class TorchFrontend(Frontend):
         return intercepting(tracer)
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
-        proxy = Proxy(traced, example.requires_grad)
+        proxy = Proxy(traced, example.requires_grad, example.device)
         proxy.is_argument = True
         return proxy
 
@@ -145,8 +167,8 @@ class TorchFrontend(Frontend):
     def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
         return torch.view_as_complex if isinstance(proxy, ComplexProxy) else None
 
-    def dress(self, traced: Tensor, needs_grad: bool) -> Proxy:
-        return Proxy(traced, needs_grad)
+    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> Proxy:
+        return Proxy(traced, needs_grad, torch.device(device))
 
     def undress(self, value: torch.Tensor) -> Tensor:
         tracer = current_tracer()

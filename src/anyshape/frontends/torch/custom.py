@@ -10,12 +10,12 @@ import torch
 from anyshape.containers import map_leaves
 from anyshape.dispatch import Operator
 from anyshape.frontends.torch.fallback import leaves_of
-from anyshape.frontends.torch.foreign import array_of, tensor_of
+from anyshape.frontends.torch.foreign import tensor_of
 from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.modes import current_operators
 from anyshape.frontends.torch.proxy import our_dtype, readable_dtype
-from anyshape.tensor import Tensor
-from anyshape.tensor.core import ForeignMemory
+from anyshape.tensor import Tensor, from_dlpack
+from anyshape.tensor.options import CPU
 
 
 def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
@@ -24,7 +24,7 @@ def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
     if not tensors:
         return NotImplemented
     if operators := current_operators():
-        returned = operators.run(lambda *ours: operator.call_bound(ours), values, {})
+        returned = operators.run(operator.name, lambda *ours: operator.call_bound(ours), values, {})
         return tuple(returned) if len(operator.schema.returns) > 1 else returned
     # A call that bails out, or is profiled, runs the same code on real tensors.
     originals: dict[int, torch.Tensor] = {}
@@ -33,14 +33,14 @@ def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
         if not isinstance(value, torch.Tensor):
             return our_dtype(value) if isinstance(value, torch.dtype) else value
         readable_dtype(value)
-        ours = Tensor(array_of(value.resolve_neg()), ForeignMemory())
+        ours = from_dlpack(value.detach().resolve_neg())
         originals[id(ours)] = value
         return ours
 
     def to_torch(value: Any) -> Any:
         if not isinstance(value, Tensor) or id(value) in originals:
             return originals[id(value)] if isinstance(value, Tensor) else value
-        result = [tensor_of(value.numpy())]
+        result = [tensor_of(value.numpy()) if value.device == CPU else torch.utils.dlpack.from_dlpack(value.detach())]
         if value.dtype.is_floating_point and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             refuse_backward(result, [0], tensors)
         return result[0]

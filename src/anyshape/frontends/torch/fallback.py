@@ -14,6 +14,7 @@ import torch
 from anyshape.containers import map_leaves
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.autocast import Autocasts
 from anyshape.frontends.torch.foreign import array_of, tensor_of
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.graph import Tracer
@@ -70,17 +71,18 @@ class Fallback(Opaque):
     is_fallback = True
     has_shape_rule = False
 
-    def __init__(self, theirs: Any, pairs: frozenset[int], autocast: torch.dtype | None) -> None:
-        """`pairs` are the positions, among the tensors that it takes, of those that are complex."""
-        self.theirs, self._pairs, self._autocast = theirs, pairs, autocast
+    def __init__(self, theirs: Any, kinds: tuple[tuple[bool, torch.device], ...], autocast: Autocasts) -> None:
+        """`kinds` say, of each tensor that it takes, whether it is complex and where it lives."""
+        self.theirs, self._kinds, self._autocast = theirs, kinds, autocast
         self.operator: Any = SimpleNamespace(schema=Schema.parse(str(theirs._schema)), name=theirs.__name__)
-        # Both are learned from the first run, which the trace makes.
+        # These are learned from the first run, which the trace makes.
         self.outline: Any = None  # What it returns: the class of each result, or the position of a written tensor.
         self.shared: list[tuple[int, int]] = []  # The positions of a result and of an argument that share memory.
+        self.devices: list[torch.device] = []  # Of its results.
 
     @property
     def _identity(self) -> Hashable:
-        return self.theirs, self._pairs, self._autocast, repr(self.outline)
+        return self.theirs, self._kinds, self._autocast, repr(self.outline)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fallback) and other._identity == self._identity
@@ -94,16 +96,15 @@ class Fallback(Opaque):
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         is_first, written_positions = self.outline is None, _written_positions(self.theirs)
         # ATen's kernels neither keep nor change what they read, so a large weight need not be copied for them.
-        copies_all, count = is_first or self.theirs.namespace != "aten", itertools.count()
+        copies_all, kinds = is_first or self.theirs.namespace != "aten", iter(self._kinds)
 
         def to_torch(value: Any, copies: bool) -> Any:
             if isinstance(value, tuple):
                 return [to_torch(item, copies) for item in value]
             if not isinstance(value, Tensor):
                 return value
-            tensor = tensor_of(value.numpy())
-            tensor = torch.view_as_complex(tensor) if next(count) in self._pairs else tensor
-            return tensor.clone() if copies else tensor
+            tensor, (is_complex, device) = tensor_of(value.numpy()), next(kinds)
+            return (torch.view_as_complex(tensor) if is_complex else tensor).to(device, copy=copies)
 
         with self._eager_state():
             given = [to_torch(value, copies_all or at in written_positions) for at, value in enumerate(arguments)]
@@ -116,7 +117,7 @@ class Fallback(Opaque):
             shared = list(_sharing(results[: len(fresh)], _tensors_in(given)))
             if is_first:
                 self._refuse_unannounced_writes(arguments, given, written)
-                self.outline, self.shared = outline, shared
+                self.outline, self.shared, self.devices = outline, shared, [x.device for x in results]
         if outline != self.outline or not set(shared) <= set(self.shared):
             raise BailOut(f"{self} returned other things than it did when traced")
         # The program may reuse an argument's memory before it stores the results.
@@ -132,8 +133,7 @@ class Fallback(Opaque):
             stack.enter_context(torch.no_grad())
             for key in _LAZY_KEYS if self.outline is None else ():
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-            if self._autocast or torch.is_autocast_enabled("cpu"):
-                stack.enter_context(torch.autocast("cpu", self._autocast, enabled=self._autocast is not None))
+            stack.enter_context(self._autocast.restored())
             yield
 
     def _refuse_unannounced_writes(self, arguments: Sequence[Any], given: list[Any], written: list[Any]) -> None:
@@ -171,7 +171,7 @@ def _as_array(tensor: torch.Tensor) -> Any:
     if tensor.is_complex() and tensor.layout is torch.strided:
         tensor = torch.view_as_real(tensor.resolve_conj())
     readable_dtype(tensor)
-    return array_of(tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg())
+    return array_of((tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg()).cpu())
 
 
 def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> Iterator[tuple[int, int]]:
@@ -195,20 +195,21 @@ class FallbackCall:
         self._operands = [leaf for leaf in leaves_of(self._arguments) if isinstance(leaf, Tensor)]
         self._refuse_overlap()
 
-    def record(self, autocast: torch.dtype | None, needs_grad: bool) -> tuple[Any, list[Tensor]]:
+    def record(self, autocast: Autocasts, needs_grad: bool) -> tuple[Any, list[Tensor]]:
         """What the operator returns, and the new value of each target."""
-        pairs = frozenset(at for at, x in enumerate(_tensors_in(self._given)) if isinstance(x, ComplexProxy))
-        primitive = Fallback(self._operator, pairs, autocast)
+        kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in _tensors_in(self._given))
+        primitive = Fallback(self._operator, kinds, autocast)
         with self._keeping_the_generator():
             results = call_opaque(self._tracer, primitive, self._arguments)
         for number, position in primitive.shared:
             self._may_share(results[number], self._operands[position])
-        remaining = iter(results)
+        remaining, devices = iter(results), iter(primitive.devices)
 
         def to_torch(kind: Any) -> Any:
             if not _is_new(kind):
                 return None if kind is None else self.targets[kind]
-            return kind(next(remaining), needs_grad) if issubclass(kind, Proxy) else next(remaining).item()
+            result, device = next(remaining), next(devices)
+            return kind(result, needs_grad, device) if issubclass(kind, Proxy) else result.item()
 
         return map_leaves(primitive.outline, to_torch), list(remaining)
 
@@ -237,13 +238,14 @@ class FallbackCall:
     def _keeping_the_generator(self) -> Iterator[None]:
         """The trace's own run must not use up random numbers, or a first call would differ from the next."""
         may_draw = self._operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in self._operator.tags
-        state = torch.default_generator.clone_state() if may_draw else None
+        generators = [torch.default_generator, *torch.cuda.default_generators] if may_draw else []
+        states = [generator.clone_state() for generator in generators]
         try:
             yield
         finally:
-            if state is not None:
-                with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                    torch.default_generator.set_state(state.get_state())
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state.get_state())
 
 
 def _default_of(parameter: Any) -> Any:

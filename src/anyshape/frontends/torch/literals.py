@@ -22,12 +22,14 @@ def literal_tensor(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> to
         return None
     dtype = kwargs.get("dtype") or (args[0].dtype if args[1:] else reduce(torch.promote_types, map(_dtype_of, leaves)))
 
+    device = kwargs.get("device") or (args[0].device if args[1:] else None)
+
     def build(data: Any) -> torch.Tensor:
         if isinstance(data, tuple | list):
             return torch.stack(list(map(build, data)))
         if isinstance(data, torch.Tensor):
-            return data.detach().reshape(()).to(dtype)
-        return torch.full((), +data, dtype=dtype, device=kwargs.get("device"))
+            return data.detach().reshape(()).to(device or torch.get_default_device(), dtype)
+        return torch.full((), +data, dtype=dtype, device=device)
 
     return build(args[-1]) if not kwargs.get("requires_grad") else None
 

@@ -18,6 +18,8 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
 from anyshape.frontends.torch.aten.table import DECOMPOSE_SAFELY, NotTranslated
+from anyshape.frontends.torch.autocast import NO_AUTOCAST, Autocasts
+from anyshape.frontends.torch.devices import result_device
 from anyshape.frontends.torch.fallback import FallbackCall, leaves_of, why_not
 from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.literals import literal_tensor
@@ -33,7 +35,7 @@ from anyshape.tensor import DType, Tensor
 from anyshape.tensor.core import needs_data
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_AUTOCAST = torch._C.DispatchKey.AutocastCPU
+_AUTOCAST, _GPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
 _excluding = torch._C._SetExcludeDispatchKeyGuard
 _RESHAPE_IN_PLACE = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")}
@@ -81,7 +83,7 @@ class Operators(TorchDispatchMode):
         super().__init__()
         self._tracer = tracer
         self._call_records_grad = torch.is_grad_enabled()
-        self.autocasts = False  # PyTorch hides autocast from us, so the function mode notes it on the way in.
+        self.autocasts = NO_AUTOCAST  # PyTorch hides autocast from us, so the function mode notes it on the way in.
         self.failed_fallback: str | None = None
         self._in_composite = False
         self._written: list[Storage] = []
@@ -106,12 +108,14 @@ class Operators(TorchDispatchMode):
                 raise _MissingOperator(operator)
             pure = pure_form(operator)
             return self._through(pure, operator, args, kwargs) if pure else self._decompose(operator, args, kwargs)
-        if self.autocasts and translation in HIDDEN_FROM_AUTOCAST:
+        if any(self.autocasts) and translation in HIDDEN_FROM_AUTOCAST:
             raise _MissingOperator(operator, "not under autocast")
         args = [argument for argument in args if not isinstance(argument, torch.memory_format)]
         try:
             keeps_grad = not operator.name().startswith(_WITHOUT_GRAD)
-            return self.run(translation, args, kwargs, keeps_grad, operator._schema.is_mutable, is_complex)
+            return self.run(
+                operator.name(), translation, args, kwargs, keeps_grad, operator._schema.is_mutable, is_complex
+            )
         except (BindingError, NotTranslated):
             raise _MissingOperator(operator) from None
 
@@ -141,7 +145,7 @@ class Operators(TorchDispatchMode):
     def _write(self, target: torch.Tensor, result: torch.Tensor, is_out: bool) -> None:
         ours, new = map(Translator(self._tracer, takes_pairs=True).traced, (target, result))
         if not (is_out and resized_for(target, ours, new)):
-            self.run(lambda *_: ours._update(new), (target, result), {}, writes=True, takes_pairs=True)
+            self.run("aten::copy_", lambda *_: ours._update(new), (target, result), {}, writes=True, takes_pairs=True)
 
     def _fall_back(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if obstacle := why_not(operator, args, kwargs):
@@ -149,17 +153,18 @@ class Operators(TorchDispatchMode):
         call = FallbackCall(self._tracer, operator, args, kwargs)
         needs_grad = (call.translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
         try:
-            returned, written = call.record(torch.get_autocast_dtype("cpu") if self.autocasts else None, needs_grad)
+            returned, written = call.record(self.autocasts, needs_grad)
         except Exception:
             self.failed_fallback = operator.name()
             raise
         for target, value in zip(call.targets, written, strict=True):
             kind = ComplexProxy if target.is_complex() else Proxy
-            self._write(target, kind(value, needs_grad), is_out=bool(out_names(operator)))
+            self._write(target, kind(value, needs_grad, target.device), is_out=bool(out_names(operator)))
         return returned
 
     def run(
         self,
+        name: str,
         translation: Translation,
         args: Any,
         kwargs: dict[str, Any],
@@ -168,8 +173,8 @@ class Operators(TorchDispatchMode):
         takes_pairs: bool = False,
     ) -> Any:
         translator = Translator(self._tracer, takes_pairs)
-        options = {name: translator.to_ours(value) for name, value in kwargs.items()}
-        ours = translator.to_ours(args)
+        options = {option: translator.to_ours(value) for option, value in kwargs.items()}
+        ours, device = translator.to_ours(args), result_device(name, args, kwargs)
         result = translation(*ours, **options)
         default = our_dtype(torch.get_default_dtype())
         if default is not DType.float32 and _is_default_float(result, translator):
@@ -179,7 +184,7 @@ class Operators(TorchDispatchMode):
                 )
             result = translation(*ours, **{**options, "dtype": default})
         needs_grad = (keeps_grad and translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
-        result = translator.to_torch(result, needs_grad)
+        result = translator.to_torch(result, needs_grad, device)
         if writes and isinstance(args[0], torch.Tensor):
             self._written.append(self._tracer.alias_of(translator.traced(args[0])).storage)
             if needs_grad:
@@ -213,7 +218,12 @@ class Operators(TorchDispatchMode):
             raise _MissingOperator(operator)
         is_aten, earlier_writes = operator.namespace == "aten", len(self._written)
         try:
-            with self, self._inside_composite(is_aten), _excluding(_AUTOCAST, not self.autocasts):
+            with (
+                self,
+                self._inside_composite(is_aten),
+                _excluding(_AUTOCAST, not self.autocasts.cpu),
+                _excluding(_GPU_AUTOCAST, not self.autocasts.cuda),
+            ):
                 return operator._op_dk(key, *args, **kwargs)
         except RuntimeError as error:
             # A plain one may only mean that PyTorch's definition needs fixed sizes. If not, the fallback raises it.
@@ -285,16 +295,16 @@ class Bindings(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        self._operators.autocasts = torch.is_autocast_enabled("cpu")
+        self._operators.autocasts = Autocasts.current()
         if name == "__getitem__" and isinstance(args[0], ComplexProxy):
-            return self._operators.run(item_of_pairs, args, {}, takes_pairs=True)
+            return self._operators.run(name, item_of_pairs, args, {}, takes_pairs=True)
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
-            return self._operators.run(_DIRECT[name], args, {}, writes=name == "__setitem__")
+            return self._operators.run(name, _DIRECT[name], args, {}, writes=name == "__setitem__")
         if translation := symbolic_translation(function, args, kwargs):
-            result = self._operators.run(translation, args, kwargs)
+            result = self._operators.run(name, translation, args, kwargs)
             return tuple(result) if isinstance(result, list) else result
         values = (*args, *kwargs.values())
-        if (holds_float(values) or may_fix_count(function, values)) and not self._operators.autocasts:
+        if (holds_float(values) or may_fix_count(function, values)) and not any(self._operators.autocasts):
             if isinstance(function, FunctionType) and (inner := without_mode_test(function)):
                 with self:
                     return inner(*args, **kwargs)
@@ -310,7 +320,7 @@ class Bindings(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             return self._access(function, args)
         if name in ("__repr__", "__format__"):
-            return self._operators.run(repr, args[:1], {})
+            return self._operators.run(name, repr, args[:1], {})
         if args and isinstance(args[0], Proxy):
             if name in _NEED_STRIDES:
                 raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no strides")
@@ -329,7 +339,7 @@ class Bindings(TorchFunctionMode):
             tensor.needs_grad = args[1]
             return None
         if attribute == "data":
-            return self._operators.run(TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
+            return self._operators.run(attribute, TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
         if attribute == "grad":
             raise UnsupportedError("reading a tensor's `grad` is not supported inside compiled code")
         return tensor.needs_grad if attribute == "requires_grad" and isinstance(tensor, Proxy) else accessor(*args)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.devices import CPU, TORCH_DTYPES
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.ops.rules import axis_of
@@ -15,7 +16,6 @@ from anyshape.shapes import product, to_user
 from anyshape.tensor import DType, Sizes, Tensor, TensorType
 from anyshape.tensor.dtype import unsupported_dtype
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
 _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
@@ -28,11 +28,12 @@ class Proxy(torch.Tensor):
     _took_grad: list[bool]
 
     @staticmethod
-    def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool) -> Proxy:
+    def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool, device: torch.device) -> Proxy:
+        traced._traced.tracer.run_on(str(device))
         sizes, dtype = cls._appearance(traced)
         strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # Nominal.
         self = torch.Tensor._make_wrapper_subclass(
-            cls, [to_user(size) for size in sizes], strides, 0, dtype=dtype, device=_CPU, storage_size=0
+            cls, [to_user(size) for size in sizes], strides, 0, dtype=dtype, device=device, storage_size=0
         )
         self.traced, self._needs_grad, self._took_grad = traced, needs_grad, [False]
         return self
@@ -43,7 +44,7 @@ class Proxy(torch.Tensor):
 
     def rebind(self, traced: Tensor) -> None:
         """Stands for another tensor from now on, as after `unsqueeze_`."""
-        other = type(self)(traced, False)
+        other = type(self)(traced, False, self.device)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self.data = other
         self.traced = traced
@@ -99,9 +100,6 @@ class ComplexProxy(Proxy):
         return traced.sizes[:-1], TORCH_DTYPES[traced.dtype].to_complex()
 
 
-_CPU = torch.device("cpu")
-
-
 def our_dtype(dtype: torch.dtype) -> DType:
     if dtype not in _OUR_DTYPES:
         raise unsupported_dtype(dtype)
@@ -117,7 +115,7 @@ def readable_dtype(tensor: torch.Tensor) -> DType:
         and type(tensor).__torch_function__ is not torch.nn.Parameter.__torch_function__
     ):
         raise UnsupportedError(f"tensors of the subclass {type(tensor).__name__} are not supported")
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise UnsupportedError(f"tensors on the device {tensor.device} are not supported", fix="move them to the cpu")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not supported", fix="convert them with to_dense()")
@@ -152,24 +150,29 @@ class Translator:
         if isinstance(value, torch.dtype):
             self.dtypes.add(our_dtype(value))
             return our_dtype(value)
-        return str(value).removeprefix("torch.") if isinstance(value, torch.device | torch.layout) else value
+        if isinstance(value, torch.device):  # Only the proxies know where their tensors live.
+            return str(CPU if value.type == "cuda" else value)
+        return str(value).removeprefix("torch.") if isinstance(value, torch.layout) else value
 
     def traced(self, tensor: torch.Tensor) -> Tensor:
         """For a complex one, its pairs."""
         ours = self.to_ours(tensor)
         return ours.parts if isinstance(ours, Pairs) else ours
 
-    def to_torch(self, value: Any, needs_grad: bool) -> Any:
+    def to_torch(self, value: Any, needs_grad: bool, device: torch.device) -> Any:
         if isinstance(value, list | tuple):
-            return [self.to_torch(item, needs_grad) for item in value]
+            return [self.to_torch(item, needs_grad, device) for item in value]
         if isinstance(value, Pairs):
-            return ComplexProxy(value.parts, needs_grad)
+            return ComplexProxy(value.parts, needs_grad, device)
         if not isinstance(value, Tensor):
             return value
         original = self._originals.get(id(value))  # It was written in place, or handed back unchanged.
-        return Proxy(value, needs_grad) if original is None else original
+        if original is not None and original.device == device:
+            return original
+        return Proxy(value if original is None else value.clone(), needs_grad, device)
 
     def _lift(self, tensor: torch.Tensor) -> Tensor:
         kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
+        self._tracer.run_on(str(tensor.device))
         # A tensor made under inference mode has no version counter.
         return self._tracer.add_weight(tensor, kind, id(tensor), tensor.is_inference(), tensor.is_contiguous())

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from anyshape.frontends.torch.aten.table import Translation, ours
+from anyshape.frontends.torch.autocast import Autocasts
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
 from anyshape.tensor import Tensor
 
@@ -54,6 +55,6 @@ def _is_symbolic(value: object) -> bool:
 def symbolic_translation(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Translation | None:
     """Only where it saves a program: every other call keeps PyTorch's own checks and casts."""
     translation = _TRANSLATIONS.get(function)
-    if translation is None or not args or kwargs.get("antialias") or torch.is_autocast_enabled("cpu"):
+    if translation is None or not args or kwargs.get("antialias") or any(Autocasts.current()):
         return None
     return translation if _is_symbolic((*args, *kwargs.values())) else None

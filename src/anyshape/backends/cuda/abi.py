@@ -1,0 +1,25 @@
+"""How Python and a GPU program's host code talk. The frame is the CPU's, but its arena word points at a workspace.
+
+In the table of samples, the count for the host is zero. After it come the GPU's address of the pairs, and their count.
+"""
+
+from __future__ import annotations
+
+# The words of a workspace. A callback returns an address, or -1 if it raised.
+STREAM = 0
+REPORT = 1  # Host memory that checks write to.
+EVENT = 2  # Recorded behind the last check.
+RESERVE = 3  # `reserve(bytes, part)`: new memory for a part of the arena.
+NEW_OUTPUT = 4  # `new_output(address of its sizes, position)`
+LOAD = 5  # `load(unused, entry)`: fills an entry of the table of functions.
+DRIVER_STATUS = 6  # Out.
+PARTS = 7  # Then two words for each part of the arena: its address and its bytes.
+
+SAMPLE_PAIRS, SAMPLE_PAIR_COUNT = 1, 2
+
+# The table of functions has two entries for each source: with indices of 32 bits, and of 64.
+FUNCTION_HANDLE, FUNCTION_THREADS, FUNCTION_SHARED_BYTES, FUNCTION_WORDS = range(4)
+
+DRIVER_FUNCTIONS = (
+    "cuEventRecord", "cuEventSynchronize", "cuLaunchKernelEx", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize",
+)  # fmt: skip

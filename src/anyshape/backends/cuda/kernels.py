@@ -1,0 +1,101 @@
+"""A host function for each distinct kernel: it picks a variant for the sizes, and launches that one's routines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from anyshape.backends.cpu.abi import LATE_SCRATCH, Status
+from anyshape.backends.cpu.context import ContextLayout
+from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.cpu.sizes import SizeEmitter
+from anyshape.backends.cuda import abi
+from anyshape.backends.cuda.attention import attention_variants
+from anyshape.backends.cuda.checks import check_variants
+from anyshape.backends.cuda.host import Host
+from anyshape.backends.cuda.magnitudes import Magnitudes
+from anyshape.backends.cuda.matmul import matmul_variants
+from anyshape.backends.cuda.plans import Planner
+from anyshape.backends.cuda.routines import LAUNCH, PASSES, Routine, Source, Target, Variant
+from anyshape.backends.cuda.rows import row_variants
+from anyshape.backends.cuda.scatters import scatter_variants
+from anyshape.backends.cuda.sequential import prefix_variants, sort_variants
+from anyshape.kernel import loops
+from anyshape.kernel.loops import Kernel, RowKernel, buffers_of, symbols_read
+from anyshape.kernel.rewrite import with_numbered_buffers
+from anyshape.shapes import Symbol, maximum
+
+_VARIANTS: dict[type, Callable[[Planner, Any], Iterator[Variant]]] = {
+    loops.RowKernel: row_variants,
+    loops.MatmulKernel: matmul_variants,
+    loops.AttentionKernel: attention_variants,
+    loops.PrefixKernel: prefix_variants,
+    loops.SortKernel: sort_variants,
+    loops.CheckKernel: check_variants,
+}
+
+
+class Kernels:
+    def __init__(self, module: Module, layout: ContextLayout, target: Target, hints: Mapping[Symbol, int]) -> None:
+        self._module, self._layout, self._target, self._hints = module, layout, target, hints
+        self._names: dict[Kernel, str] = {}
+        self.sources: dict[Source, int] = {}
+
+    def function_for(self, kernel: Kernel) -> str:
+        """It takes the frame, the context, the places of the buffers in the order of `buffers_of`, and its number."""
+        kernel = with_numbered_buffers(kernel)
+        if kernel not in self._names:
+            self._names[kernel] = f"{type(kernel).__name__}{len(self._names)}"
+            self._define(self._names[kernel], kernel)
+        return self._names[kernel]
+
+    def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Iterable[Value], wide: Value) -> None:
+        """`pointers` are the buffers and the scratch memory."""
+        entry = wide.cast("zext", "i64") + 2 * self.sources.setdefault(routine.source, len(self.sources))
+        parameters = [*pointers, host.word(abi.REPORT), *map(sizes.size, routine.numbers)]
+        host.launch(entry, sizes.size(routine.tasks), parameters)
+
+    def _define(self, name: str, kernel: Kernel) -> None:
+        buffers = [buffer for buffer in buffers_of(kernel) if not buffer.is_local]
+        is_scatter = isinstance(kernel, RowKernel) and kernel.scattered_over is not None
+        plan: Callable[[Planner, Any], Iterator[Variant]] = scatter_variants if is_scatter else _VARIANTS[type(kernel)]
+        variants = list(plan(Planner(self._target, buffers, self._hints), kernel))
+        function = Function(self._module, name, ["ptr", "ptr", "ptr", "i64"], "i64")
+        frame, context, operands = (Pointer(parameter, "i64") for parameter in function.parameters[:3])
+        host = Host(function, frame.address)
+        sizes = SizeEmitter(function, self._layout.read_symbols(context, symbols_read(kernel)))
+        sizes.bind(LAUNCH, function.parameters[3])
+        addresses = [(context + (operands + position).load()).load() for position in range(len(buffers))]
+        with sizes.scope({PASSES: function.integer(1)}):  # It counts for at most one copy of what is sorted.
+            evaluated = (size for variant in variants for routine in variant.routines for size in routine.evaluated)
+            wide = Magnitudes(sizes).exceed_32_bits(dict.fromkeys(evaluated))
+        for condition, routines in variants:
+            with function.when(sizes.condition(condition)), sizes.scope():
+                self._launch_variant(host, sizes, routines, addresses, wide)
+                function.leave(Status.DONE)
+
+    def _launch_variant(
+        self, host: Host, sizes: SizeEmitter, routines: Sequence[Routine], addresses: list[Value], wide: Value
+    ) -> None:
+        function, scratch_bytes = host.function, reduce(maximum, (routine.scratch_bytes for routine in routines))
+        scratch, passes = function.integer(0), Variable(function.integer(0))
+        if scratch_bytes != 0:
+            with function.when(sizes.overflows(scratch_bytes)):
+                function.leave(Status.OUT_OF_MEMORY)
+            scratch = host.reserve(LATE_SCRATCH, sizes.size(scratch_bytes))
+
+        def launch(routine: Routine) -> None:
+            with sizes.scope({PASSES: passes.get()}):
+                self.launch(host, sizes, routine, [*addresses, scratch], wide)
+
+        def repeat(routine: Routine, runs: Value) -> None:
+            with function.repeat_while(lambda: (function.integer(1) << passes.get()) < runs):
+                launch(routine)
+                passes.set(passes.get() + 1)
+
+        for routine in routines:
+            if routine.runs_to_merge is None:
+                launch(routine)
+            else:
+                repeat(routine, sizes.size(routine.runs_to_merge))

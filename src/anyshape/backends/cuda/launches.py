@@ -1,0 +1,64 @@
+"""Launches on a GPU. The host runs ahead of it, and waits only for numbers that it needs and for the last check."""
+
+from __future__ import annotations
+
+from anyshape.backends.cpu.abi import CLOCK, LATE_SLOTS
+from anyshape.backends.cpu.context import ContextLayout
+from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
+from anyshape.backends.cpu.sequencer import Sequencer
+from anyshape.backends.cuda import abi
+from anyshape.backends.cuda.host import Host
+from anyshape.backends.cuda.kernels import Kernels
+from anyshape.kernel import Buffer
+from anyshape.kernel.loops import CheckKernel, Kernel, PythonKernel
+from anyshape.schedule import Schedule
+from anyshape.shapes import product
+
+
+class Launcher(Sequencer):
+    def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, kernels: Kernels) -> None:
+        # An output is asked for just before it is written, when the GPU already has work.
+        super().__init__(module, schedule, layout, [*schedule.memory.late, *schedule.outputs])
+        self._kernels, self._host = kernels, Host(self._function, self._frame.address)
+        checks = (number for number, launch in enumerate(schedule.launches) if isinstance(launch.kernel, CheckKernel))
+        self.last_check = max(checks, default=None)
+
+    def _launch(self, number: int, kernel: Kernel) -> int:
+        host = self._host
+        host.call(self._kernels.function_for(kernel), self._context, self._operands(number, kernel), number)
+        if number == self.last_check:
+            host.call_driver("cuEventRecord", host.word(abi.EVENT), host.word(abi.STREAM))
+        return 1
+
+    def _memory_for(self, buffer: Buffer) -> Value:
+        if late := self._schedule.memory.late.get(buffer):
+            return self._host.reserve(LATE_SLOTS + late.slot, self._checked(late.bytes))
+        shape = self._schedule.outputs[buffer]
+        self._checked(product(shape) * buffer.dtype.itemsize)
+        words = self._function.stack("i64", len(shape) + 1)
+        for position, size in enumerate(shape):
+            (words + position).store(self._sizes.size(size))
+        return self._host.call_back(abi.NEW_OUTPUT, words, list(self._schedule.outputs).index(buffer))
+
+    def _readable(self, source: Pointer, words: int) -> Pointer:
+        copy = self._function.stack("i64", words)
+        self._host.call_driver("cuMemcpyDtoHAsync_v2", copy, source, 8 * words, self._host.word(abi.STREAM))
+        self._host.wait_for_all()
+        return copy
+
+    def _call_python(self, number: int, kernel: PythonKernel) -> None:
+        if not kernel.stores_results:  # It must not see what follows a failed check.
+            self._host.wait_for_all()
+        super()._call_python(number, kernel)
+
+    def _tick(self, word: int, tasks: Value | int) -> None:
+        self._function.call("wait_and_tick", [self._frame, word])
+
+
+def define_wait_and_tick(module: Module) -> None:
+    """A call that is timed waits for each kernel in turn."""
+    function = Function(module, "wait_and_tick", ["ptr", "i64"])
+    host = Host(function, function.parameters[0])
+    with function.when((host.frame + CLOCK).load().differs(0)):
+        function.call("cuStreamSynchronize", [host.word(abi.STREAM)], "i32")
+        function.call("tick", [host.frame, function.parameters[1], 1])

@@ -1,0 +1,84 @@
+"""Triton source to machine code. Triton is imported only when the disk cache lacks a kernel."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import json
+import linecache
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple
+
+from anyshape import cache as disk_cache
+from anyshape import settings
+from anyshape.backends.cuda.routines import Source, Target
+from anyshape.backends.cuda.writer import INDEX
+from anyshape.errors import UnsupportedError
+
+_MOST_THREADS = 16
+
+
+class Binary(NamedTuple):
+    code: bytes
+    threads: int
+    shared_bytes: int
+
+    def encode(self) -> bytes:
+        return json.dumps(self[1:]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def decode(data: bytes) -> Binary:
+        line, _, code = data.partition(b"\n")
+        return Binary(code, *json.loads(line))
+
+
+@cache
+def triton_version() -> str:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        raise UnsupportedError("code for a GPU needs Triton", fix="pip install 'anyshape[cuda]'") from None
+
+
+def with_indices(source: Source, bits: int) -> Source:
+    return source._replace(text=source.text.replace(INDEX, f"tl.int{bits}"))
+
+
+def binaries_of(sources: Sequence[Source], target: Target) -> list[Binary]:
+    """Through the disk cache. Most of a compilation runs without the GIL, so threads share the rest."""
+    keys = [disk_cache.key_of("triton", triton_version(), repr(target), repr(source)) for source in sources]
+    found = {at: Binary.decode(data) for at, key in enumerate(keys) if (data := disk_cache.get(key))}
+    if missing := [at for at in range(len(sources)) if at not in found]:
+        functions = {at: function_of(sources[at]) for at in missing}
+        with ThreadPoolExecutor(min(settings.thread_count(), _MOST_THREADS)) as pool:
+            compiled = pool.map(lambda at: compile_function(functions[at], sources[at], target), missing)
+            for at, binary in zip(missing, compiled, strict=True):
+                disk_cache.put(keys[at], found.setdefault(at, binary).encode())
+    return [found[at] for at in range(len(sources))]
+
+
+def function_of(source: Source) -> Any:
+    """The text is made of our own words and numbers alone. Triton reads it back through `linecache`."""
+    name = f"{os.sep}anyshape-{hashlib.blake2b(source.text.encode(), digest_size=8).hexdigest()}.py"
+    linecache.cache[name] = (len(source.text), None, source.text.splitlines(keepends=True), name)
+    namespace: dict[str, Any] = {"__name__": "anyshape_kernels"}
+    exec(compile(source.text, name, "exec"), namespace)
+    return namespace[source.name]
+
+
+def compile_function(function: Any, source: Source, target: Target) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(source.types) if kind.startswith("*")}
+    parsed = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types, strict=True)), {}, aligned)
+    # Nothing is contracted or flushed to zero, so that results round as they do on a CPU.
+    options = {"num_warps": source.warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    for stages in range(source.stages, 0, -1):  # Only Triton knows how much shared memory a pipeline takes.
+        kernel = triton.compile(parsed, GPUTarget("cuda", target.architecture, 32), options | {"num_stages": stages})
+        if kernel.metadata.shared <= target.shared_bytes:
+            return Binary(kernel.asm["cubin"], 32 * kernel.metadata.num_warps, kernel.metadata.shared)
+    raise UnsupportedError(f"a {source.name} kernel needs more shared memory than this GPU has")

@@ -1,0 +1,36 @@
+"""The state of autocast, which PyTorch keeps for each kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+
+
+class Autocasts(NamedTuple):
+    """The dtype that each casts to, if it is on."""
+
+    cpu: torch.dtype | None
+    cuda: torch.dtype | None
+
+    @staticmethod
+    def current() -> Autocasts:
+        if not torch._C._is_any_autocast_enabled():
+            return NO_AUTOCAST
+        kinds = Autocasts._fields
+        return Autocasts(
+            *(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds)
+        )
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind, dtype in self._asdict().items():
+                if dtype or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
+            yield
+
+
+NO_AUTOCAST = Autocasts(None, None)

@@ -1,0 +1,79 @@
+"""Where the results of an operator live, once a tensor is on a GPU.
+
+Such a tensor has the Placement key. The operator that the user called checks the devices, and all that it is made of
+then runs on the one that it chose, factories too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from anyshape.dispatch import Alias, Key, Operator, register_fallback
+from anyshape.dispatch.keys import local_keys
+from anyshape.errors import DeviceError
+from anyshape.tensor import Tensor
+from anyshape.tensor.options import CPU, META
+
+_chosen: ContextVar[str | None] = ContextVar("anyshape_chosen_device", default=None)
+chosen_device = _chosen.get
+
+# These take tensors from any devices. The result is on that of the first, unless they name another.
+_MOVES = ("anyshape::to", "anyshape::type_as", "anyshape::copy_", "anyshape::backward", "prim::overwrite_")
+# These take indices from the host, as their second argument.
+_INDEXING = ("anyshape::index", "anyshape::index_put", "anyshape::index_put_")
+
+
+@contextmanager
+def placed_on(device: str) -> Iterator[None]:
+    included, allowed = local_keys.get()
+    included = included & ~Key.CUDA.bit if device in (CPU, META) else included | Key.CUDA.bit
+    keys, chosen = local_keys.set((included, allowed & ~Key.Placement.bit)), _chosen.set(device)
+    try:
+        yield
+    finally:
+        _chosen.reset(chosen)
+        local_keys.reset(keys)
+
+
+def placed_if_on_gpu(device: str) -> AbstractContextManager[None]:
+    return nullcontext() if device in (CPU, META) else placed_on(device)
+
+
+def _place(operator: Operator, keys: int, arguments: list[Any]) -> Any:
+    name = operator.schema.name
+    is_composite = any(map(operator.has_kernel, (Alias.CompositeImplicitAutograd, Alias.CompositeExplicitAutograd)))
+    is_users = not name.startswith(("anyshape::", "prim::"))
+    is_traced_whole = keys & Key.Tracer.bit and not is_composite
+    if name == "anyshape::backward" or (is_users and not is_traced_whole):  # It runs code that places its own results.
+        return operator.redispatch(keys, Key.Placement, arguments)
+    with placed_on(arguments[0].device if name in _MOVES else _common_device(name, arguments)):
+        return operator.redispatch(keys, Key.Placement, arguments)
+
+
+def _common_device(name: str, arguments: list[Any]) -> str:
+    tensors = _tensors_in(arguments)
+    if name in _INDEXING:
+        indices = (index for index in _tensors_in(arguments[1]) if index.device != CPU)
+        tensors = [*_tensors_in([arguments[0], *arguments[2:]]), *indices]
+    # A single number on the host goes with any device.
+    devices = list(dict.fromkeys(x.device for x in tensors if x.sizes or x.device != CPU))
+    if META in devices:
+        return META
+    if devices[1:]:
+        raise DeviceError(
+            f"{name.partition('::')[2]} got tensors on different devices: {devices[0]} and {devices[1]}",
+            fix=f'move them to one, as in `.to("{next(device for device in devices if device != CPU)}")`',
+        )
+    return devices[0]
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+register_fallback(Key.Placement, _place)

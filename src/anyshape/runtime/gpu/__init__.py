@@ -1,0 +1,1 @@
+"""Programs on a GPU. Nothing here is imported until one is needed."""

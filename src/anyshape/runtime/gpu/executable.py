@@ -1,0 +1,99 @@
+"""One graph as kernels on a GPU and the host code that launches them."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from anyshape.backends import cpu
+from anyshape.backends.cpu import abi
+from anyshape.backends.cpu.abi import Status
+from anyshape.backends.cpu.toolchain import compile_module
+from anyshape.backends.cuda.abi import DRIVER_FUNCTIONS
+from anyshape.backends.cuda.checks import WEIGHTS_LAUNCH
+from anyshape.backends.cuda.functions import FunctionTable, target_of
+from anyshape.backends.cuda.program import ProgramBuilder
+from anyshape.backends.cuda.routines import Source
+from anyshape.errors import OutOfMemoryError
+from anyshape.gpu import Device, DeviceArray, device_named, driver
+from anyshape.graph import Graph
+from anyshape.runtime.callbacks import Memory
+from anyshape.runtime.executable import Built, Executable, Frame
+from anyshape.runtime.gpu.workspaces import Workspace
+from anyshape.tensor import Array, DType
+from anyshape.timing import stage
+
+_code_logger = logging.getLogger("anyshape.backends.cuda")
+
+
+class GpuExecutable(Executable):
+    """In its frames, each output's word is replaced by a `DeviceArray`."""
+
+    def __init__(self, graph: Graph, target: cpu.Target, is_prepared: bool) -> None:
+        self._device, self._is_prepared = device_named(graph.device), is_prepared
+        self._output_kinds = [(len(value.sizes), value.dtype) for value in graph.outputs]
+        super().__init__(graph, target)
+
+    def _variant(self) -> str:
+        return repr((target_of(self._device), self._is_prepared))
+
+    def _compile(self, target: cpu.Target, caches_by_text: bool) -> tuple[bytes, Sequence[Any]]:
+        schedule = self.schedule
+        with stage("code generation"):
+            built = ProgramBuilder(schedule, target_of(self._device), self.graph.hints, self._is_prepared)
+        cpu.log_kernels(schedule, built.module)
+        _code_logger.debug("Triton\n%s", "\n".join(source.text for source in built.sources))
+        with stage("machine code"):
+            return compile_module(built.module, target), built.sources
+
+    def _link(self, built: Built, target: cpu.Target, imports: dict[str, int]) -> cpu.NativeFunction:
+        sources = [Source(name, text, tuple(types), *options) for name, text, types, *options in built.sources]
+        with stage("GPU code"):
+            self._functions = FunctionTable(self._device, sources)
+        self._weak_functions = weakref.ref(self._functions)
+        imports |= {name: driver.address_of(name) for name in DRIVER_FUNCTIONS} | {"functions": self._functions.address}
+        return cpu.NativeFunction(built.code, "run", target, imports)
+
+    def call(
+        self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
+    ) -> tuple[int, Frame]:
+        workspace = Workspace.take(self._device)
+        address = workspace.begin(self._arena_parts, self._output_kinds, self._weak_functions)
+        words = array("q", [address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
+        with self._device:
+            status = function.call(words.buffer_info()[0])
+            # A check that failed on the GPU is the cause of whatever the host met afterwards.
+            failed = status > Status.REQUIREMENT_FAILED and workspace.failed_check()
+        frame: list[Any] = words.tolist()
+        failure = workspace.failure() if status == Status.DEVICE_FAILED and not failed else None
+        if failed:
+            status = Status.WEIGHTS_CHANGED if failed[0] == WEIGHTS_LAUNCH else Status.CHECK_FAILED
+            frame[abi.FAILED], frame[abi.WITNESS] = failed
+        elif not status:
+            frame[self.outputs] = workspace.outputs
+        workspace.release()
+        if isinstance(failure, OutOfMemoryError):
+            return Status.OUT_OF_MEMORY, frame
+        if failure:
+            raise failure
+        return status, frame
+
+    def adopt(self, block: Any, dtype: DType) -> DeviceArray:
+        return block
+
+    def _memory(self) -> Memory:
+        return _DeviceMemory(self._device)
+
+
+class _DeviceMemory(Memory):
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def read(self, address: int, shape: Sequence[int], dtype: DType) -> Array:
+        return DeviceArray(self._device, address, shape, dtype, None).read()
+
+    def write(self, address: int, array: Array, dtype: DType) -> None:
+        DeviceArray(self._device, address, array.shape, dtype, None).write(array)
