@@ -14,10 +14,10 @@ TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e
 
 def as_numpy(x):
     if isinstance(x, torch.Tensor):
-        x = x.detach()
+        x = x.detach().cpu()
         if x.dtype is torch.bfloat16:
             return x.view(torch.int16).numpy().view(anyshape.bfloat16.numpy)
-    return np.asarray(x)
+    return np.asarray(x.cpu() if isinstance(x, anyshape.Tensor) and x.is_cuda else x)
 
 
 def relative_error(actual, expected):

@@ -211,6 +211,7 @@ class Simulator:
         patches.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         patches.set_attr(interpreter.ScanOps, "generic_scan", _scan_by_doubling)
         patches.set_attr(builder, "create_dot", _dot)
+        patches.set_attr(builder, "get_all_ones_value", _all_ones)
         patches.set_attr(builder, "binary_op", _binary)
         for name, mask_at in ("masked_load", 1), ("masked_store", 2), ("atomic_rmw", 3), ("atomic_cas", None):
             patches.set_attr(builder, f"create_{name}", self._checking(getattr(builder, f"create_{name}"), mask_at))
@@ -251,6 +252,10 @@ def _binary(left, right, operation):
     if data.dtype == bool:
         return interpreter.TensorHandle(data, tl.int1)
     return interpreter.TensorHandle(data.astype(left.data.dtype, copy=False), left.dtype.scalar)
+
+
+def _all_ones(dtype):
+    return interpreter.TensorHandle(~np.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
 
 
 def _dot(left, right, total, *options):

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import linecache
 import os
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -53,7 +54,8 @@ def binaries_of(sources: Sequence[Source], target: Target) -> list[Binary]:
     found = {at: Binary.decode(data) for at, key in enumerate(keys) if (data := disk_cache.get(key))}
     if missing := [at for at in range(len(sources)) if at not in found]:
         functions = {at: function_of(sources[at]) for at in missing}
-        with ThreadPoolExecutor(min(settings.thread_count(), _MOST_THREADS)) as pool:
+        # Triton swaps the filters of warnings as it parses, and threads would put back each other's.
+        with warnings.catch_warnings(), ThreadPoolExecutor(min(settings.thread_count(), _MOST_THREADS)) as pool:
             compiled = pool.map(lambda at: compile_function(functions[at], sources[at], target), missing)
             for at, binary in zip(missing, compiled, strict=True):
                 disk_cache.put(keys[at], found.setdefault(at, binary).encode())

@@ -1,0 +1,193 @@
+"""Each kind of kernel, at sizes that reach each of its variants, against PyTorch on the CPU."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu.placing import HAS_GPU, assert_matches_the_cpu, needs_hardware, needs_simulator, placed
+from support import assert_close, relative_error
+
+import anyshape
+from anyshape.backends.cuda import magnitudes, toolchain
+from anyshape.backends.cuda.routines import Target
+
+pytestmark = pytest.mark.usefixtures("on_gpu")
+compile_function = toolchain.compile_function  # The simulator replaces it.
+FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
+INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
+EDGES = [0.0, -0.0, 0.5, 1.5, -2.5, 1e-40, 3.0, math.inf, -math.inf, math.nan]
+
+
+def real_functions(x, y):
+    unary = "exp expm1 log log1p sqrt sin cos asin acos atan tanh erf sigmoid floor ceil trunc round neg abs"
+    binary = x + y, x * y, x / y, x**y, x.atan2(y), x.maximum(y), x.minimum(y), x < y, x != y
+    # PyTorch's own fmod fails for a denormal divisor.
+    return [*(getattr(x, name)() for name in unary.split(" ")), *binary, x.fmod(y.round()), 1 / -x]
+
+
+def integer_functions(x, y):
+    quotients = x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc")
+    return *quotients, x + y, x * y, -x, x.abs(), ~x, x ^ y, x.maximum(y), x <= y, x.half(), x.bool(), x.to(torch.int8)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_functions_of_reals(dtype):
+    x, y = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=dtype)] * 2).T
+    assert_matches_the_cpu(real_functions, (x.contiguous(), y.contiguous()))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_functions_of_integers(dtype):
+    limits = torch.iinfo(dtype)
+    x = torch.tensor([limits.min, limits.max, 0, 1, 7, 100, limits.min // 3, limits.max // 3], dtype=dtype)
+    y = torch.tensor([3, 1, 100, limits.max, -7 if limits.min else 7], dtype=dtype)
+    assert_matches_the_cpu(integer_functions, (x[:, None], y))
+
+
+def test_consecutive_negative_numbers_are_divided_one_by_one():
+    def quotients(x):
+        steps = torch.arange(x.shape[0], device=x.device) - 512
+        written = x.clone()
+        written[512::4] = -x[512::4]
+        return steps // 8, steps.div(8, rounding_mode="trunc"), steps.fmod(8), written
+
+    assert_matches_the_cpu(quotients, (torch.randn(2048),))
+
+
+def rows(x):
+    return x.softmax(-1), F.layer_norm(x, x.shape[-1:]), x.amax(-1), x.argmin(-1), (x > 2).any(-1), x.T.contiguous()
+
+
+def columns(x):
+    return x.mean(0), x.amin(0), x.mean(), x.softmax(0)
+
+
+@pytest.mark.parametrize("function", [rows, columns])
+def test_reductions(function):
+    shapes = (1, 1), (9, 128), (3, 129), (2, 1024), (3, 2100), (1030, 2), (1, 33000)
+    fast = assert_matches_the_cpu(function, *((torch.randn(shape),) for shape in shapes))
+    assert len(fast.programs) == 1
+
+
+def test_windows_and_padding():
+    def layers(x, weight):
+        pooled = F.max_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, (3, 2)), F.interpolate(x, scale_factor=1.5)
+        return *pooled, F.conv2d(x, weight, padding=1, stride=2), torch.cat([x, x.flip(1)], 1), F.pad(x, (2, -1))
+
+    assert_matches_the_cpu(layers, *((torch.randn(2, 3, n, n + 2), torch.randn(4, 3, 3, 3)) for n in (5, 12)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_matmuls(dtype):
+    layer = torch.nn.Linear(72, 40, dtype=dtype)
+    on_device = placed(layer)
+    fast = anyshape.compile(lambda x, y: (on_device(x).relu(), x @ y))
+    # The simulated GPU has few processors, so that fewer rows reach each tile.
+    for count in (0, 1, 70, 1500, 3000, 6000, 20000, 40000) if HAS_GPU else (0, 1, 70, 200, 400, 600):
+        x, y = torch.randn(count, 72, dtype=dtype), torch.randn(2, 72, 5, dtype=dtype) / 8
+        with torch.no_grad():
+            wide = x.double()
+            expected = F.linear(wide, layer.weight.double(), layer.bias.double()).relu(), wide @ y.double()
+            assert_close(fast(*placed((x, y))), [one.to(dtype) for one in expected])
+    assert len(fast.programs) == 1
+
+
+def attention(q, k, v, mask):
+    attend = F.scaled_dot_product_attention
+    fixed = (x[..., :16].reshape(*x.shape[:-1], 16) for x in (q, k, v))
+    return attend(q, k, v, mask, enable_gqa=True), attend(*fixed, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_attention_with_masks_and_grouped_heads(dtype):
+    fast = anyshape.compile(attention)
+    for queries, keys, width in (1, 1, 16), (3, 70, 24), (70, 33, 80):
+        q, k, v = (torch.randn(1, heads, n, width).to(dtype) for heads, n in ((4, queries), (2, keys), (2, keys)))
+        mask = torch.rand(queries, keys) < 0.7
+        mask[-1] = queries == 1
+        expected = attention(q.double(), k.double(), v.double(), mask)
+        assert_close(fast(*placed((q, k, v, mask))), [one.to(dtype) for one in expected])
+
+
+def sequences(x):
+    return x.cumsum(-1), x.cumsum(0), x.cummax(-1).values, (x > 0).nonzero(), *x.sort(stable=True), x.topk(1).values
+
+
+def test_running_totals_and_sorts():
+    shapes = (1, 1), (3, 64), (2, 65), (70, 3), (1, 2500)
+    assert_matches_the_cpu(sequences, *((torch.randint(-20, 20, shape).float(),) for shape in shapes))
+
+
+def scatters(x, index, values):
+    combined = [x.scatter_reduce(0, index, values, how) for how in ("sum", "prod", "amax", "amin")]
+    return x.scatter(0, index, values), *combined
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_stores_that_meet(dtype):
+    index, values = torch.randint(0, 19, (150,)), (torch.randint(0, 2, (150,)) * 2 - 1).to(dtype)
+    assert_matches_the_cpu(scatters, (torch.arange(20).to(dtype), index, values))
+
+
+def test_indices_of_64_bits_give_the_same(monkeypatch):
+    monkeypatch.setattr(magnitudes, "_LIMIT", 0.0)
+    fast = assert_matches_the_cpu(lambda x: (*rows(x), *sequences(x), x @ x.T), (torch.randn(5, 70).round(),))
+    assert any("tl.program_id(0).to(tl.int64)" in source.text for source in _loaded_sources()), fast
+
+
+def _loaded_sources():
+    from anyshape.backends.cuda.functions import _loaded
+
+    return [source for _, source in _loaded]
+
+
+def test_a_position_beyond_32_bits_takes_wide_indices():
+    def sample(x, step):
+        spread = x[:, None].expand(x.shape[0], step).flatten()
+        return spread[::step] * 1
+
+    assert_close(anyshape.compile(sample)(placed(torch.arange(9.0)), 2**30), torch.arange(9.0))
+
+
+@needs_hardware
+def test_more_than_2_to_the_31_elements():
+    x = torch.ones(2**31 + 5, dtype=torch.int8, device="cuda")
+    x[-1] = 3
+    doubled, total = anyshape.compile(lambda x: (x + x, x.sum()))(x)
+    assert (doubled[-2:].tolist(), total.item()) == ([2, 6], 2**31 + 7)
+
+
+@needs_simulator
+def test_a_hint_leaves_one_tile_that_serves_every_size(gpu):
+    weight = torch.randn(64, 256).half() / 8
+    fast, x = anyshape.compile(lambda x: x @ weight), torch.randn(3, 64).half()
+    anyshape.mark_dynamic(x, 0, hint_override=4096)
+    for x in x, torch.randn(200, 64).half():  # noqa: B020
+        assert relative_error(fast(x), x.float() @ weight.float()) < 1e-3
+    assert len({source for source in gpu.launched if source.name == "matmul"}) == 1
+
+
+@needs_simulator
+@pytest.mark.parametrize("architecture", [90, 86])
+def test_every_kind_of_kernel_compiles(gpu, architecture, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    x, index = torch.randn(3, 70), torch.randint(0, 3, (3, 70))
+    heads, weight = torch.randn(1, 2, 40, 16).half(), torch.randn(64, 64).bfloat16()
+
+    def everything(x, index, heads):
+        products = F.scaled_dot_product_attention(heads, heads, heads), x[:, :64].bfloat16() @ weight, x @ x.T
+        return *products, x.softmax(-1), x.cumsum(1), x.argsort(), *scatters(x, index, x)[:3], sum(real_functions(x, x))
+
+    anyshape.compile(everything)(x, index, heads)
+    sources = dict.fromkeys(gpu.launched)
+    assert {"matmul", "attention", "rows", "check", "prefix", "merge_runs", "scatter_combine"} <= {
+        source.name for source in sources
+    }
+    target = Target(architecture, 100, 232448 if architecture == 90 else 101376)
+    for source in sources:
+        if not target.overlaps_launches:
+            if source.name not in ("matmul", "attention"):
+                continue
+            source = source._replace(text="".join(x for x in source.text.splitlines(True) if "gdc_" not in x))
+        assert compile_function(toolchain.function_of(source), source, target).code.startswith(b"\x7fELF")
