@@ -1,11 +1,14 @@
 """Reductions, gathers and joins, at lengths on both sides of every vector width."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_close, assert_matches_eager
 
 import anyshape
+from anyshape.kernel.scalar import Indirect
 
 LENGTHS = (7, 1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 31, 32, 33, 131)
 SHAPES = [*zip(LENGTHS, reversed(LENGTHS), strict=True), (1, 1), (257, 300)]
@@ -73,3 +76,13 @@ def test_joins_may_change_source_in_any_lane(target, dtype):
     lengths = (0, *LENGTHS)
     calls = [[torch.randint(50, (3, n)).to(dtype) for n in (a, b)] for a in LENGTHS + lengths[:1] for b in lengths]
     assert_matches_eager(joins, calls)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_kernel_gets_its_buffers_in_order_however_its_indices_are_named(device, request, monkeypatch):
+    """Indices that are read from tensors sort by their names, and "indirect100" comes before "indirect99"."""
+    if device == "gpu":
+        request.getfixturevalue("on_gpu")
+    table, rows, columns = torch.randn(4, 4), torch.tensor([[0], [2], [1]]), torch.tensor([2, 0, 3])
+    monkeypatch.setattr(Indirect, "_serial", itertools.count(10**9 - 1, -1))
+    assert_close(anyshape.compile(lambda x, i, j: x[i, j])(table, rows, columns), table[rows, columns])

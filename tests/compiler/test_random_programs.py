@@ -148,6 +148,8 @@ def test_many_more_random_programs_equal_eager(seed):
 )
 def test_a_random_program_equals_eager_whatever_the_hints(seed, monkeypatch):
     if seed % 3:  # So that these small shapes are split into many parts.
-        for name, value in {"_PART": 5, "_LEAST_PART_OF_COLUMNS": 2, "_LONG_COLUMN": 2, "_SHALLOW_PRODUCT": 2}.items():
+        for name, value in {"_LEAST_PART_OF_COLUMNS": 2, "_LONG_COLUMN": 2, "_SHALLOW_PRODUCT": 2}.items():
             monkeypatch.setattr(choices, name, value)
+        for kind in choices.Choices, choices.GpuChoices:
+            monkeypatch.setattr(kind, "part", 5)
     check(seed, with_hints=True)

@@ -197,6 +197,6 @@ def loads_of(item: object) -> list[Load]:
 
 
 def buffers_of(item: object) -> list[Buffer]:
-    """In an order that depends only on the kernel's structure."""
+    """Always in the same order, for one kernel."""
     named = [part for part in parts_of(item) if isinstance(part, Buffer)]
     return list(dict.fromkeys(named + [load.buffer for load in loads_of(item)]))

@@ -72,7 +72,11 @@ class Rewriter:
         return build.select(*operands) if scalar.function == "select" else build.apply(scalar.function, *operands)
 
 
-def with_numbered_buffers(kernel: Kernel) -> Kernel:
-    """Kernels that differ only in their buffers come out equal."""
+def with_numbered_buffers(kernel: Kernel) -> tuple[Kernel, list[Buffer]]:
+    """Kernels that differ only in their buffers come out equal.
+
+    With it come the new buffers that are not local, in the order of the old. `buffers_of` may give them in another.
+    """
     renamed = {old: Buffer(number, old.dtype, old.is_local) for number, old in enumerate(buffers_of(kernel))}
-    return Rewriter(relocate=lambda buffer, offset: (renamed[buffer], offset))(kernel)
+    shared = [buffer for buffer in renamed.values() if not buffer.is_local]
+    return Rewriter(relocate=lambda buffer, offset: (renamed[buffer], offset))(kernel), shared

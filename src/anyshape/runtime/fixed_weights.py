@@ -31,7 +31,7 @@ class NamedWeight(NamedTuple):
     name: str
     axes: tuple[int, ...] | None = None  # Set when it is the named array, transposed.
 
-    def read(self, arrays: dict[str, Held], device: str) -> Held:
+    def read(self, arrays: dict[str, Held], device: str = CPU) -> Held:
         whole = arrays[self.name]
         if isinstance(whole, DeviceArray):  # Calls write to it, so it is never transposed.
             return whole

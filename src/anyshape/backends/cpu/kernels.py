@@ -17,7 +17,7 @@ from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.kernel import Buffer, loops
-from anyshape.kernel.loops import CheckKernel, Kernel, buffers_of, symbols_read
+from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
 
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
@@ -41,10 +41,9 @@ class Kernels:
 
     def function_for(self, kernel: Kernel) -> KernelFunction:
         """It finds its buffers in the order of `buffers_of`."""
-        kernel = with_numbered_buffers(kernel)
+        kernel, shared = with_numbered_buffers(kernel)
         if kernel not in self.defined:
             name = f"{type(kernel).__name__}{len(self.defined)}"
-            shared = [buffer for buffer in buffers_of(kernel) if not buffer.is_local]
             self.defined[kernel] = KernelFunction(name, self._define(name, kernel, shared))
         return self.defined[kernel]
 

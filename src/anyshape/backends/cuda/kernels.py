@@ -21,8 +21,8 @@ from anyshape.backends.cuda.routines import LAUNCH, PASSES, Routine, Source, Tar
 from anyshape.backends.cuda.rows import row_variants
 from anyshape.backends.cuda.scatters import scatter_variants
 from anyshape.backends.cuda.sequential import prefix_variants, sort_variants
-from anyshape.kernel import loops
-from anyshape.kernel.loops import Kernel, RowKernel, buffers_of, symbols_read
+from anyshape.kernel import Buffer, loops
+from anyshape.kernel.loops import Kernel, RowKernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
 from anyshape.shapes import Symbol, maximum
 
@@ -44,10 +44,10 @@ class Kernels:
 
     def function_for(self, kernel: Kernel) -> str:
         """It takes the frame, the context, the places of the buffers in the order of `buffers_of`, and its number."""
-        kernel = with_numbered_buffers(kernel)
+        kernel, buffers = with_numbered_buffers(kernel)
         if kernel not in self._names:
             self._names[kernel] = f"{type(kernel).__name__}{len(self._names)}"
-            self._define(self._names[kernel], kernel)
+            self._define(self._names[kernel], kernel, buffers)
         return self._names[kernel]
 
     def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Iterable[Value], wide: Value) -> None:
@@ -56,8 +56,7 @@ class Kernels:
         parameters = [*pointers, host.word(abi.REPORT), *map(sizes.size, routine.numbers)]
         host.launch(entry, sizes.size(routine.tasks), parameters)
 
-    def _define(self, name: str, kernel: Kernel) -> None:
-        buffers = [buffer for buffer in buffers_of(kernel) if not buffer.is_local]
+    def _define(self, name: str, kernel: Kernel, buffers: Sequence[Buffer]) -> None:
         is_scatter = isinstance(kernel, RowKernel) and kernel.scattered_over is not None
         plan: Callable[[Planner, Any], Iterator[Variant]] = scatter_variants if is_scatter else _VARIANTS[type(kernel)]
         variants = list(plan(Planner(self._target, buffers, self._hints), kernel))
