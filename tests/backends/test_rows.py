@@ -85,4 +85,5 @@ def test_a_kernel_gets_its_buffers_in_order_however_its_indices_are_named(device
         request.getfixturevalue("on_gpu")
     table, rows, columns = torch.randn(4, 4), torch.tensor([[0], [2], [1]]), torch.tensor([2, 0, 3])
     monkeypatch.setattr(Indirect, "_serial", itertools.count(10**9 - 1, -1))
-    assert_close(anyshape.compile(lambda x, i, j: x[i, j])(table, rows, columns), table[rows, columns])
+    fast = anyshape.compile(lambda x, i, j: (x + 1, table[i, j], table[j, i] * x.sum()))
+    assert_close(fast(table, rows, columns)[1:], (table[rows, columns], table[columns, rows] * table.sum()))

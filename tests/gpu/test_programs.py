@@ -145,13 +145,27 @@ def test_a_changed_weight_shows_in_the_next_call(on_gpu):
         lambda: None,
         lambda: model.one.weight[1, 2].add_(1),
         lambda: model.other.weight.data.mul_(2),
+        lambda: setattr(model.one, "bias", None),
+        lambda: setattr(model.other, "weight", nn.Parameter(model.other.weight * 3)),
+        lambda: setattr(model.one, "bias", nn.Parameter(model.other.bias[:16] + 1)),
         lambda: model.load_state_dict(Projections().state_dict()),
     ]
     with torch.no_grad():
         for change in changes:
             change()
-            assert_close(fast(x), model(x))
+            for _ in range(3):  # From the third on, a call launches before it compares.
+                assert_close(fast(x), model(x))
     assert sum(type(step.kernel).__name__ == "MatmulKernel" for step in fast.programs[0].schedule.launches) == 1
+
+
+def test_a_launch_with_a_stale_table_raises_nothing(on_gpu):
+    table = placed(nn.Embedding(3, 2))
+    fast, ids = anyshape.compile(table), placed(torch.tensor([2]))
+    with torch.no_grad():
+        for _ in range(3):
+            fast(ids)
+        table.weight = nn.Parameter(placed(torch.randn(9, 2)))
+        assert_close(fast(ids * 4), table(ids * 4))
 
 
 def test_a_write_that_no_counter_saw_is_found_on_the_gpu(gpu):

@@ -29,7 +29,7 @@ from anyshape.jit.report import Report, build_report
 from anyshape.jit.trace import Miss, Trace
 from anyshape.jit.tracing import Recorder
 from anyshape.observation import Observations
-from anyshape.runtime import BailOut, Program, WeightsReplaced
+from anyshape.runtime import BailOut, Program, StaleTrace
 from anyshape.source import user_line, without_machinery
 from anyshape.timing import stage, timed_compilation
 
@@ -180,9 +180,9 @@ class CompiledFunction:
 
     def _attempt(self, trace: Trace, arguments: Arguments, start: float) -> Any:
         try:
-            if trace.is_current():
+            if trace.launches_ahead or trace.is_current():
                 return self._run(trace, arguments, start)
-        except WeightsReplaced:
+        except StaleTrace:
             pass
         # Those of other signatures too, so that none keeps replaced weights alive.
         self._retire(lambda other: other.describe_change() if other is trace or not other.is_current() else None)

@@ -15,8 +15,9 @@ from anyshape.jit.layouts import CannotShare, Stretch, layout_of
 from anyshape.jit.places import Place
 from anyshape.jit.results import Call
 from anyshape.jit.tracing import Recording
+from anyshape.ops import Pattern
 from anyshape.ops.views import strided_key
-from anyshape.runtime import Entry, Program
+from anyshape.runtime import Entry, Program, StaleTrace
 from anyshape.runtime.exchange import Footprint
 from anyshape.runtime.executable import Frame
 from anyshape.shapes import SizeCheck, Symbol, evaluate
@@ -59,6 +60,10 @@ class Trace:
         self._layout, self._write_backs = recording.layout, recording.write_backs
         self._exchanges = [program.exchange_for(*home) for home in recording.homes]
         self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in recording.outputs]
+        has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
+        is_plain = not (has_python or self._carried or self._writes or self._write_backs or self._layout.knows_strides)
+        # Then `run` itself finds out whether the trace is current, while the GPU works.
+        self.launches_ahead = program.graph.is_on_gpu and is_plain
         weights = [weight.tensor for weight in recording.weights]
         self._finishers: list[Callable[[list[Any], Sequence[Any]], None]] = []
         for frontend in dict.fromkeys(output.frontend for output in recording.outputs):
@@ -108,7 +113,13 @@ class Trace:
             addresses.append(address)
             numbers += stretch.numbers
         inputs = sizes + numbers + addresses
-        frame = self.entry.call_profiled(inputs) if is_profiled else self.entry.call(inputs)
+        frame: Frame | SizeCheck | None = None
+        if self.launches_ahead:
+            frame = None if is_profiled else self.entry.call_ahead(inputs)
+            if not self.is_current():
+                raise StaleTrace
+        if frame is None:
+            frame = self.entry.call_profiled(inputs) if is_profiled else self.entry.call(inputs)
         if isinstance(frame, SizeCheck):
             return Miss(frame, zip(self.entry.program.graph.symbols, inputs, strict=False))
         blocks = frame[self.entry.outputs]

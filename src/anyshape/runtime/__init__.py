@@ -2,7 +2,7 @@
 
 from anyshape.runtime.callbacks import BailOut
 from anyshape.runtime.exchange import Exchange
-from anyshape.runtime.program import Entry, Program, WeightsReplaced
+from anyshape.runtime.program import Entry, Program, StaleTrace
 from anyshape.runtime.weights import Weight
 
-__all__ = ["BailOut", "Entry", "Exchange", "Program", "Weight", "WeightsReplaced"]
+__all__ = ["BailOut", "Entry", "Exchange", "Program", "StaleTrace", "Weight"]

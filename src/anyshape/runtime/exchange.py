@@ -89,6 +89,9 @@ class Exchange:
     def address(self, tensor: Any) -> int:
         raise NotImplementedError
 
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return list(map(self.address, tensors))
+
     def dense(self, tensor: Any) -> Any:
         """The tensor itself if its elements lie in row-major order, and otherwise a copy whose do."""
         raise NotImplementedError

@@ -99,8 +99,8 @@ class _Binding:
             return prepared
 
 
-class WeightsReplaced(Exception):
-    """The trace read a weight that has since been given another shape, dtype or device."""
+class StaleTrace(Exception):
+    """What the trace read has since changed, such as the shape, dtype or device of a weight."""
 
 
 class Entry:
@@ -111,6 +111,8 @@ class Entry:
         self.outputs, self.sizes = self._main.outputs, self._main.sizes
         self._function = cpu.compile_entry(self._main.run, program.graph.symbols, checks)
         self._binding: _Binding | Table
+        self._seen: weakref.ref[Table] | None = None  # What the last call was prepared with.
+        self._is_settled = False  # Whether the one before it was, too.
         if isinstance(weights, Table):
             self._binding = weights
         else:
@@ -134,6 +136,17 @@ class Entry:
             raise check.complaint.to_error(self._main.sizes(frame))
         return check
 
+    def call_ahead(self, inputs: Sequence[int]) -> Frame | None:
+        """Launches first, and compares the weights afterwards. None says that nothing came of it: use `call`.
+
+        A program changes nothing of the caller's, so a launch with stale weights only wastes time.
+        """
+        prepared = self._seen() if self._seen and self._is_settled else None
+        if not isinstance(prepared, Prepared) or not prepared.is_in_place():
+            return None
+        status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs)
+        return frame if not status and prepared.is_current() else None
+
     def call_profiled(self, inputs: Sequence[int]) -> Frame | SizeCheck:
         with self.program.profile.measuring() as clock:
             return self.call(inputs, clock)
@@ -144,5 +157,6 @@ class Entry:
     def prepare(self) -> Table:
         prepared = self._binding.current()
         if prepared is None:
-            raise WeightsReplaced
+            raise StaleTrace
+        self._is_settled, self._seen = bool(self._seen and self._seen() is prepared), weakref.ref(prepared)
         return prepared

@@ -68,10 +68,13 @@ class Prepared(Table):
 
     def __init__(self, preparation: Graph, executable: Executable | None, weights: Sequence[Weight]) -> None:
         by_reader: dict[Callable[[Sequence[Any]], object], list[Any]] = defaultdict(list)
+        by_exchange: dict[Exchange, list[Any]] = defaultdict(list)
         for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
+            by_exchange[exchange].append(tensor)
             by_reader[exchange.places if value in preparation.volatile else exchange.stamps].append(tensor)
         self._stamps = [(read, tensors, read(tensors)) for read, tensors in by_reader.items()]
 
+        self._places = [(own.addresses, tensors, own.addresses(tensors)) for own, tensors in by_exchange.items()]
         self._weights = weights
         self._is_reusable = True
         memory, addresses = [], array("q")
@@ -92,6 +95,10 @@ class Prepared(Table):
             if read(tensors) != stamps:
                 return False
         return self._is_reusable
+
+    def is_in_place(self) -> bool:
+        """Whether it is safe to read, if perhaps stale. A storage that is resized gives up its memory."""
+        return all(read(tensors) == addresses for read, tensors, addresses in self._places)
 
     @cached_property
     def footprints(self) -> Footprints:

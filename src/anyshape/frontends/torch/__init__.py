@@ -100,6 +100,9 @@ class TorchFrontend(Frontend):
     def address(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr()
 
+    def addresses(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, tensors))
+
     def dense(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_contiguous() and not tensor.is_neg():
             return tensor

@@ -30,6 +30,9 @@ class _Adapter(Exchange):
     def address(self, tensor: Any) -> int:
         return tensor.address if type(tensor) is DeviceArray else self._library.address(tensor)
 
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return self._library.addresses(tensors)
+
     def pinned(self, tensor: Any) -> object:
         return tensor if type(tensor) is DeviceArray else self._library.pinned(tensor)
 
