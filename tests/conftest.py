@@ -35,8 +35,12 @@ def _simulator(request):
 
 
 @pytest.fixture
-def gpu(_simulator):
+def gpu(_simulator, monkeypatch):
     """Makes "cuda" work. Gives the simulator, or None on a machine that has a GPU."""
+    if _simulator:
+        from gpu import simulated_torch
+
+        simulated_torch.install(monkeypatch)
     yield _simulator
     if _simulator:
         faults, _simulator.faults, _simulator.launched = _simulator.faults, [], []

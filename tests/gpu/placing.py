@@ -1,4 +1,4 @@
-"""PyTorch has no tensors on a simulated GPU. There, its tensors stay on the host and programs copy them."""
+"""Putting a test's tensors on the GPU, real or simulated."""
 
 import copy
 
@@ -10,7 +10,8 @@ import anyshape
 from anyshape.containers import map_leaves
 
 HAS_GPU = torch.cuda.is_available()
-needs_hardware = pytest.mark.skipif(not HAS_GPU, reason="PyTorch needs a real GPU")
+CUDA = "cuda" if HAS_GPU else "cuda:0"  # Without CUDA, PyTorch has no current device.
+needs_hardware = pytest.mark.skipif(not HAS_GPU, reason="the simulator lacks this")
 needs_simulator = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts launches and waits")
 
 
@@ -18,20 +19,17 @@ def placed(value):
     """Tensors keep their strides and what they share."""
 
     def move(leaf):
-        if not HAS_GPU or not isinstance(leaf, torch.Tensor):
+        if not isinstance(leaf, torch.Tensor):
             return leaf
-        whole = leaf.untyped_storage()
-        if whole._cdata not in storages:
-            storages[whole._cdata] = whole.cuda()
         if id(leaf) not in tensors:
-            layout = leaf.storage_offset(), leaf.shape, leaf.stride()
-            tensors[id(leaf)] = torch.empty(0, dtype=leaf.dtype, device="cuda").set_(storages[whole._cdata], *layout)
+            memory = leaf.untyped_storage()
+            if memory._cdata not in wholes:
+                wholes[memory._cdata] = torch.empty(0, dtype=leaf.dtype).set_(memory).cuda()
+            tensors[id(leaf)] = wholes[memory._cdata].as_strided(leaf.shape, leaf.stride(), leaf.storage_offset())
         return tensors[id(leaf)]
 
-    storages, tensors = {}, {}
-    if isinstance(value, torch.nn.Module):
-        return copy.deepcopy(value).cuda() if HAS_GPU else value
-    return map_leaves(value, move)
+    wholes, tensors = {}, {}
+    return copy.deepcopy(value).cuda() if isinstance(value, torch.nn.Module) else map_leaves(value, move)
 
 
 def assert_matches_the_cpu(function, *calls, **options):

@@ -12,7 +12,7 @@ import anyshape
 from anyshape.backends.cuda import magnitudes, toolchain
 from anyshape.backends.cuda.routines import Target
 
-pytestmark = pytest.mark.usefixtures("on_gpu")
+pytestmark = pytest.mark.usefixtures("gpu")
 compile_function = toolchain.compile_function  # The simulator replaces it.
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
 INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
@@ -160,11 +160,11 @@ def test_more_than_2_to_the_31_elements():
 
 @needs_simulator
 def test_a_hint_leaves_one_tile_that_serves_every_size(gpu):
-    weight = torch.randn(64, 256).half() / 8
-    fast, x = anyshape.compile(lambda x: x @ weight), torch.randn(3, 64).half()
+    weight = (torch.randn(64, 256) / 8).half().cuda()
+    fast, x = anyshape.compile(lambda x: x @ weight), torch.randn(3, 64).half().cuda()
     anyshape.mark_dynamic(x, 0, hint_override=4096)
-    for x in x, torch.randn(200, 64).half():  # noqa: B020
-        assert relative_error(fast(x), x.float() @ weight.float()) < 1e-3
+    for given in x, torch.randn(200, 64).half().cuda():
+        assert relative_error(fast(given), given.float() @ weight.float()) < 1e-3
     assert len({source for source in gpu.launched if source.name == "matmul"}) == 1
 
 
@@ -173,13 +173,13 @@ def test_a_hint_leaves_one_tile_that_serves_every_size(gpu):
 def test_every_kind_of_kernel_compiles(gpu, architecture, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x, index = torch.randn(3, 70), torch.randint(0, 3, (3, 70))
-    heads, weight = torch.randn(1, 2, 40, 16).half(), torch.randn(64, 64).bfloat16()
+    heads, weight = torch.randn(1, 2, 40, 16).half(), torch.randn(64, 64).bfloat16().cuda()
 
     def everything(x, index, heads):
         products = F.scaled_dot_product_attention(heads, heads, heads), x[:, :64].bfloat16() @ weight, x @ x.T
         return *products, x.softmax(-1), x.cumsum(1), x.argsort(), *scatters(x, index, x)[:3], sum(real_functions(x, x))
 
-    anyshape.compile(everything)(x, index, heads)
+    anyshape.compile(everything)(*placed((x, index, heads)))
     sources = dict.fromkeys(gpu.launched)
     assert {"matmul", "attention", "rows", "check", "prefix", "merge_runs", "scatter_combine"} <= {
         source.name for source in sources

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gpu.placing import HAS_GPU, needs_simulator, placed
+from gpu.placing import CUDA, HAS_GPU, needs_simulator, placed
 from sizes.shape_cases import CASES
 from support import assert_close, relative_error
 from torch import nn
@@ -23,7 +23,7 @@ from anyshape.backends.cuda import toolchain
 
 @pytest.mark.filterwarnings("ignore:var_mean")
 @pytest.mark.parametrize("name", CASES)
-def test_a_program_whose_shapes_change(name, on_gpu):
+def test_a_program_whose_shapes_change(name, gpu):
     """Eager runs on the CPU, where a bad index is an ordinary error."""
     build, programs = CASES[name]
     function, calls = build()
@@ -39,10 +39,10 @@ def test_a_program_whose_shapes_change(name, on_gpu):
             with torch.no_grad():
                 expected = function(*theirs)
         except (RuntimeError, IndexError, ValueError) as error:
-            with pytest.raises(type(error)), torch.no_grad(), torch.device("cuda" if HAS_GPU else "cpu"):
+            with pytest.raises(type(error)), torch.no_grad(), torch.device(CUDA):
                 fast(*ours)
             continue
-        with torch.no_grad(), torch.device("cuda" if HAS_GPU else "cpu"):
+        with torch.no_grad(), torch.device(CUDA):
             assert_close(fast(*ours), expected)
         assert_close(ours, theirs)
     assert len(fast.programs) <= programs and (fast.fallbacks, fast.eager_calls) == ([], 0)
@@ -78,24 +78,22 @@ def resnet():
 
 @pytest.mark.parametrize("build", [bert, llama, resnet])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
-def test_a_model_matches_eager(build, dtype, tolerance, on_gpu):
+def test_a_model_matches_eager(build, dtype, tolerance, gpu):
     """Eager runs in float64, on the same rounded weights."""
     if dtype is torch.bfloat16 and not HAS_GPU:
         pytest.skip("the simulator's kernels for it are those of float16")
     model, calls = build()
-    model = placed(model.to(dtype).eval())
-    fast, exact = anyshape.compile(model), copy.deepcopy(model).double()
-    for call in placed(calls):
-        call = {name: x.to(dtype) if x.is_floating_point() else x for name, x in call.items()}
+    fast, exact = anyshape.compile(placed(model.to(dtype).eval())), model.double().to("cuda" if HAS_GPU else "cpu")
+    for call in calls:
+        ours = {name: x.to(dtype) if x.is_floating_point() else x for name, x in call.items()}
+        theirs = {name: (x.double() if x.is_floating_point() else x).to(exact.device) for name, x in ours.items()}
         with torch.no_grad():
-            actual = fast(**call).last_hidden_state
-            expected = exact(**{name: x.double() if x.is_floating_point() else x for name, x in call.items()})
-        assert (actual.dtype, actual.device) == (dtype, model.device)
-        assert relative_error(actual, expected.last_hidden_state) < tolerance
+            actual, expected = fast(**placed(ours)).last_hidden_state, exact(**theirs).last_hidden_state
+        assert actual.dtype is dtype and actual.is_cuda and relative_error(actual, expected) < tolerance
     assert (len(fast.programs), fast.fallbacks, fast.eager_calls) == (1, [], 0)
 
 
-def test_a_bad_index_raises_the_first_error_and_the_next_call_works(on_gpu):
+def test_a_bad_index_raises_the_first_error_and_the_next_call_works(gpu):
     fast = anyshape.compile(lambda table, ids, divisor: (table[ids], ids // divisor, table[table > 1]))
     table, ids = torch.arange(5.0), torch.tensor([4, 0] * 2000)
     for bad_table, bad_ids, witness in (table, ids.index_fill(0, ids[:1] * 900, 10**12), 10**12), (table[:0], ids, 4):
@@ -106,7 +104,7 @@ def test_a_bad_index_raises_the_first_error_and_the_next_call_works(on_gpu):
     assert_close(fast(*placed((table, ids, ids + 1)))[0], table[ids])
 
 
-def test_too_little_memory_is_an_error_and_the_next_call_works(on_gpu):
+def test_too_little_memory_is_an_error_and_the_next_call_works(gpu):
     fast, x = anyshape.compile(lambda x, n: x.expand(n, n) * 2), placed(torch.ones(1))
     for size in 2**20, 2**40:
         with pytest.raises(MemoryError, match="more memory than can be allocated on cuda:0"):
@@ -138,7 +136,7 @@ class Projections(nn.Module):
         return self.one(x).sum(-1) * self.other(x).amax(-1)
 
 
-def test_a_changed_weight_shows_in_the_next_call(on_gpu):
+def test_a_changed_weight_shows_in_the_next_call(gpu):
     model, x = placed(Projections()), placed(torch.randn(3, 8))
     fast = anyshape.compile(model)
     changes = [
@@ -158,7 +156,7 @@ def test_a_changed_weight_shows_in_the_next_call(on_gpu):
     assert sum(type(step.kernel).__name__ == "MatmulKernel" for step in fast.programs[0].schedule.launches) == 1
 
 
-def test_a_launch_with_a_stale_table_raises_nothing(on_gpu):
+def test_a_launch_with_a_stale_table_raises_nothing(gpu):
     table = placed(nn.Embedding(3, 2))
     fast, ids = anyshape.compile(table), placed(torch.tensor([2]))
     with torch.no_grad():
@@ -176,7 +174,7 @@ def test_a_write_that_no_counter_saw_is_found_on_the_gpu(gpu):
     assert_close(fast(weight + 2), np.full(40, 2, np.float32))
 
 
-def test_calls_on_many_threads_keep_their_own_results_and_errors(on_gpu):
+def test_calls_on_many_threads_keep_their_own_results_and_errors(gpu):
     table = placed(torch.arange(50.0))
     fast = anyshape.compile(lambda ids: table[ids].cumsum(0)[-1])
 
@@ -190,14 +188,14 @@ def test_calls_on_many_threads_keep_their_own_results_and_errors(on_gpu):
         assert list(pool.map(call, range(40, 60))) == [n * (n - 1) / 2 if n <= 50 else None for n in range(40, 60)]
 
 
-def test_a_report_times_each_kernel(on_gpu):
+def test_a_report_times_each_kernel(gpu):
     fast = anyshape.compile(lambda x: (x @ x.T).softmax(-1))
     with fast.profiling():
         fast(placed(torch.randn(4, 5)))
     assert all(fast.programs[0].profile.nanoseconds) and fast.programs[0].profile.calls == 1
 
 
-def test_cached_code_needs_no_compiler(on_gpu, monkeypatch, tmp_path):
+def test_cached_code_needs_no_compiler(gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("ANYSHAPE_CACHE_MB", "64")
     monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path))
     x = torch.randn(3, 5)

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# On a machine with an NVIDIA GPU: the GPU's tests, its kernels under compute-sanitizer, and the benchmark.
+# It needs PyTorch for CUDA, Triton, transformers, pytest-xdist and hypothesis, and no network.
+set -uo pipefail
+cd "$(dirname "$0")/../.."
+export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+python=${PYTHON:-python3}
+"$python" -c 'import torch; print(torch.cuda.get_device_name())' || exit
+failed=0
+
+step() {
+    echo "== $1"
+    local start=$SECONDS
+    "${@:2}" || failed=1
+    echo "== took $((SECONDS - start)) s"
+}
+
+pytest=(env OMP_NUM_THREADS=1 ANYSHAPE_NUM_THREADS=2 "$python" -m pytest -p no:cacheprovider --tb=short)
+step "tests" "${pytest[@]}" -n "$(nproc)" tests/gpu
+# Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
+step "compute-sanitizer" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+    compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1 \
+    "${pytest[@]}" -n 8 tests/gpu/test_kernels.py tests/gpu/test_programs.py \
+    -k "(test_kernels or shapes_change or bad_index or dtype1) and not 2_to_the_31"
+step "benchmark" "$python" benchmarks/gpu_encoder.py
+exit $failed
