@@ -15,7 +15,7 @@ step() {
     echo "== took $((SECONDS - start)) s"
 }
 
-pytest=(env OMP_NUM_THREADS=1 ANYSHAPE_NUM_THREADS=2 "$python" -m pytest -p no:cacheprovider --tb=short)
+pytest=(env OMP_NUM_THREADS=1 ANYSHAPE_NUM_THREADS=2 "$python" -m pytest -p no:cacheprovider -p no:benchmark --tb=short)
 step "tests" "${pytest[@]}" -n "$(nproc)" tests/gpu
 # Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
 step "compute-sanitizer" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \

@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import threading
+from collections import defaultdict
 
 import ml_dtypes
 import numpy as np
@@ -41,9 +42,9 @@ class Simulator:
         self.faults = []
         self.launched = []  # The source of each launch.
         self.waits = 0
-        self.blocks, self._starts = {}, []
+        self.blocks, self._starts, self._freed = {}, [], defaultdict(list)
         self._modules, self._handles = {}, itertools.count(1)
-        self._callbacks = {}
+        self._callbacks, self._captures, self.graphs = {}, {}, {}
         self._contexts = threading.local()
         self._lock = threading.RLock()  # The interpreter patches Triton's modules while it runs.
 
@@ -53,7 +54,7 @@ class Simulator:
 
             def guarded(*words):
                 try:
-                    needs_context = not name.startswith(("cuInit", "cuDevice", "cuCtxPush", "cuGetError"))
+                    needs_context = not name.startswith(("cuInit", "cuDevice", "cuCtxPush", "cuGetError", "cuDriver"))
                     assert not needs_context or getattr(self._contexts, "depth", 0), f"{name} without a context"
                     with self._lock:
                         return function(*words) or 0
@@ -135,7 +136,8 @@ class Simulator:
     def cuMemAllocFromPoolAsync(self, answer, size, pool, stream):
         if size > MEMORY_BYTES:
             return _OUT_OF_MEMORY
-        memory = np.full(size + 512, 0xFF, np.uint8)
+        memory = self._freed[size].pop() if self._freed[size] else np.empty(size + 512, np.uint8)
+        memory.fill(0xFF)
         _word(answer).value = start = (memory.ctypes.data + 511) // 256 * 256
         self.blocks[start] = size, memory
         bisect.insort(self._starts, start)
@@ -145,7 +147,8 @@ class Simulator:
 
     def cuMemFreeAsync(self, address, stream):
         self._starts.remove(address)
-        del self.blocks[address]
+        size, memory = self.blocks.pop(address)
+        self._freed[size].append(memory)
 
     def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
         self.require_allocated(target, size)
@@ -158,6 +161,35 @@ class Simulator:
     def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
         self.require_allocated(source, size)
         self.cuMemcpyHtoDAsync_v2(target, source, size, stream)
+
+    def cuDriverGetVersion(self, answer):
+        _word(answer).value = 13000
+
+    def cuStreamCreate(self, answer, flags):
+        _word(answer).value = next(self._handles)
+
+    def cuStreamIsCapturing(self, stream, answer):
+        pass
+
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        self._captures[stream] = []
+
+    def cuStreamEndCapture(self, stream, answer):
+        _word(answer).value = handle = next(self._handles)
+        self.graphs[handle] = self._captures.pop(stream)
+
+    def cuGraphInstantiateWithFlags(self, answer, graph, flags):
+        _word(answer).value = handle = next(self._handles)
+        self.graphs[handle] = self.graphs[graph]
+
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    def cuGraphLaunch(self, graph, stream):
+        for launch in self.graphs[graph]:
+            self._run(*launch)
 
     def cuModuleLoadData(self, answer, code):
         name, text, types, *options = json.loads(ctypes.string_at(code))
@@ -187,6 +219,12 @@ class Simulator:
             assert not dtype.is_ptr() or value % 16 == 0, f"parameter {position} of {source.name} is misaligned"
             data = np.array([value], np.uint64).view(np.uint64 if dtype.is_ptr() else np.int64)
             arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
+        if (stream := _word(config + 32).value) in self._captures:
+            self._captures[stream].append((function, tasks, arguments))
+        else:
+            self._run(function, tasks, arguments)
+
+    def _run(self, function, tasks, arguments):
         builder, patches = interpreter.interpreter_builder, interpreter._patch_lang(function)
         try:
             self._complete_the_interpreter(patches)

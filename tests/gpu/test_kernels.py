@@ -45,6 +45,12 @@ def test_functions_of_integers(dtype):
     assert_matches_the_cpu(integer_functions, (x[:, None], y))
 
 
+def test_one_plus_erf_is_close_everywhere():
+    x = torch.cat([torch.linspace(-9, 9, 4001), torch.tensor([-1e30, 1e30, 1e-30, math.inf, math.nan])])
+    actual = anyshape.compile(lambda x: 1 + x.erf())(placed(x)).cpu()
+    torch.testing.assert_close(actual.double(), 1 + x.double().erf(), rtol=0, atol=2**-21, equal_nan=True)
+
+
 def test_consecutive_negative_numbers_are_divided_one_by_one():
     def quotients(x):
         steps = torch.arange(x.shape[0], device=x.device) - 512

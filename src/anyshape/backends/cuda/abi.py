@@ -12,8 +12,12 @@ EVENT = 2  # Recorded behind the last check.
 RESERVE = 3  # `reserve(bytes, part)`: new memory for a part of the arena.
 NEW_OUTPUT = 4  # `new_output(address of its sizes, position)`
 LOAD = 5  # `load(unused, entry)`: fills an entry of the table of functions.
-DRIVER_STATUS = 6  # Out.
-PARTS = 7  # Then two words for each part of the arena: its address and its bytes.
+BEGIN_STRETCH = 6  # `begin_stretch(unused, its first launch)` answers with one of the three below.
+END_CAPTURE = 7  # `end_capture(unused, unused)`: launches what was captured.
+DRIVER_STATUS = 8  # Out.
+PARTS = 9  # Then two words for each part of the arena: its address and its bytes.
+
+LAUNCH_EACH, CAPTURING, REPLAYED = range(3)
 
 SAMPLE_PAIRS, SAMPLE_PAIR_COUNT = 1, 2
 

@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 # By the size of an element, each with the most queries that it is taken for.
@@ -70,8 +71,12 @@ class _Attention:
             features = extent_of(kernel.feature)
             fits = isinstance(features, int) and 0 < features <= self._depth
             held = self._query_tile(Term("0")) if fits else None
+            # Fetched a step ahead by hand: Triton's pipeline would have every thread copy the whole of so small a tile.
+            next_bias = writer.variable(self._bias_of_keys(Term("0"), lowest))
             with writer.loop(0, stop, tile.keys) as start:
-                scores, before = self._scores(start, held, lowest), writer.read(peaks)
+                bias = writer.read(next_bias)
+                writer.assign(next_bias, self._bias_of_keys(writer.let(f"{{}} + {tile.keys}", start), lowest))
+                scores, before = self._scores(start, held, bias, lowest), writer.read(peaks)
                 # A NaN is skipped here, and poisons the total.
                 peak = writer.let("tl.maximum({}, tl.max({}, 1))", before, scores, span=0)
                 shift = writer.let("tl.where({0} == {1}, {2}, {0})", peak, lowest, zero)
@@ -93,13 +98,22 @@ class _Attention:
         itemsize = self._dtype.itemsize
         each = tile.keys * ((self._depth + self._columns.width) * itemsize + tile.queries * wide.itemsize)
         stages = self._planner.stages(tile.stages, each, tile.queries * (self._depth + tile.keys) * wide.itemsize)
-        return emitter.routine("attention", self._tasks, tile.warps, stages)
+        return emitter.routine("attention", self._tasks, tile.warps, stages, tile.registers)
 
     def _query_tile(self, start: Term) -> Term:
         with self._emitter.tile(self._queries, Lanes(self._kernel.feature, COLUMNS, self._depth, start)):
             return self._emitter.operand(self._kernel.queries)
 
-    def _scores(self, start: Term, held: Term | None, lowest: Term) -> Term:
+    def _bias_of_keys(self, start: Term, lowest: Term) -> Term:
+        """The part of it that is the same for all queries. It hides the keys beyond the last."""
+        emitter, key, bias = self._emitter, self._kernel.key, self._kernel.bias
+        exists = Mask(emitter.writer.let("{} < {}", start, emitter.size(extent_of(key))))
+        with emitter.scope(exists), emitter.tile(Lanes(key, COLUMNS, self._tile.keys, start)):
+            is_shared = bias is not None and self._kernel.query not in bias.symbols
+            value = emitter.value(bias) if bias and is_shared else emitter.constant(0, self._dtype.arithmetic)
+            return emitter.spread(emitter.or_else(emitter.masks, value, lowest), COLUMNS)
+
+    def _scores(self, start: Term, held: Term | None, bias: Term, lowest: Term) -> Term:
         emitter, kernel, writer, wide = self._emitter, self._kernel, self._emitter.writer, self._dtype.arithmetic
         keys = Lanes(kernel.key, COLUMNS, self._tile.keys, start)
         products = writer.variable(zeros(emitter, self._tile.queries, keys.width, wide))
@@ -115,13 +129,15 @@ class _Attention:
             with writer.loop(0, emitter.size(extent_of(kernel.feature)), self._depth) as first:
                 add(self._query_tile(first), first)
         with emitter.tile(self._queries, keys):
-            scores = writer.let("{} * {}", writer.read(products), emitter.value(kernel.scale))
-            if kernel.bias is not None:
-                scores = writer.let("{} + {}", scores, emitter.value(kernel.bias))
-            visible = emitter.masks_for(COLUMNS)
-            if kernel.is_causal:
-                visible.append(Mask(writer.let("{} <= {}", emitter.size(kernel.key), emitter.size(kernel.query))))
-            return emitter.or_else(visible, scores, lowest)
+            if kernel.bias is not None and kernel.query in kernel.bias.symbols:
+                own = emitter.or_else(emitter.masks_for(COLUMNS), emitter.value(kernel.bias), emitter.constant(0, wide))
+                bias = writer.let("{} + {}", bias, own)
+            scale, bias = (emitter.spread(term, ROWS | COLUMNS) for term in (emitter.value(kernel.scale), bias))
+            scores = writer.let("tl.fma({}, {}, {})", writer.read(products), scale, bias)
+            if not kernel.is_causal:
+                return scores
+            positions = map(emitter.size, (kernel.key, kernel.query))
+            return writer.let("tl.where({} <= {}, {}, {})", *positions, scores, lowest)
 
     def _exp(self, nonpositive: Term) -> Term:
         is_double = self._dtype is DType.float64

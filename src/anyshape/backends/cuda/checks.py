@@ -26,6 +26,9 @@ _MOST_TASKS = 512
 
 
 def check_variants(planner: Planner, kernel: CheckKernel) -> Iterator[Variant]:
+    if kernel.failed is build.constant(False, DType.bool):
+        yield Variant(True, [])
+        return
     emitter, (flat, offends) = planner.emitter(), _over_one_index(kernel.failed)
     writer, tasks = emitter.writer, minimum(ceil_div(extent_of(flat), _WIDTH), _MOST_TASKS)
     emitter.reduction_widths[COLUMNS] = _WIDTH

@@ -13,6 +13,11 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": 
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _IN_SIGNATURES = {DType.bool: "u8", DType.float16: "fp16", DType.float32: "fp32", DType.float64: "fp64"}
+# erfc(x) = 2**(x * p(x)) within 4e-8, for every x from 0 on. The constant term comes first.
+_LOG2_ERFC = (
+    -1.62791014, -0.918388665, -0.148638114, 0.0286531318, -0.00129675877, -0.0011292164, 0.000321479194,
+    -2.86646791e-05,
+)  # fmt: skip
 
 
 def register_type(dtype: DType) -> str:
@@ -77,6 +82,16 @@ def template_of(name: str, dtype: DType) -> str:
         case "pow" | "atan2" | "fmod":
             return f"libdevice.{name}({{0}}, {{1}})"
     return f"libdevice.{'rint' if name == 'round' else name}({{0}})"
+
+
+def one_plus_erf(writer: Writer, x: Term) -> Term:
+    """Of a float32, as in GELU. A sum with one needs no care near zero, so this takes a third of erf's instructions."""
+    magnitude, *rest = writer.let("tl.abs({})", x), *(constant(writer, c, DType.float32) for c in reversed(_LOG2_ERFC))
+    total = rest[0]
+    for coefficient in rest[1:]:
+        total = writer.let("tl.fma({}, {}, {})", total, magnitude, coefficient)
+    tail = writer.let("tl.exp2({} * {})", total, magnitude)
+    return writer.let("tl.where({0} < 0, {1}, 2.0 - {1})", x, tail)
 
 
 def _divide_integers(writer: Writer, name: str, dtype: DType, x: Term, divisor: Term) -> Term:

@@ -10,7 +10,7 @@ from anyshape.backends.cuda import elements
 from anyshape.backends.cuda.indices import IndexEmitter, Mask, is_uniform
 from anyshape.backends.cuda.routines import Routine, Source, Target
 from anyshape.backends.cuda.writer import COLUMNS, INDEX, ROWS, Term
-from anyshape.kernel.build import identity_of
+from anyshape.kernel.build import constant, identity_of
 from anyshape.kernel.loops import Store
 from anyshape.kernel.scalar import Apply, Branch, Buffer, Constant, IndexValue, Indirect, Load, Reduce, Scalar
 from anyshape.shapes import Size, extent_of, is_nonnegative, round_up
@@ -49,7 +49,7 @@ class Emitter(IndexEmitter):
         )
         self._scratch_bytes += round_up(count * buffer.dtype.itemsize, ALIGNMENT)
 
-    def routine(self, name: str, tasks: Size, warps: int = 4, stages: int = 1) -> Routine:
+    def routine(self, name: str, tasks: Size, warps: int = 4, stages: int = 1, registers: int | None = None) -> Routine:
         parameters = {f"b{position}": elements.pointer_type(b.dtype) for position, b in enumerate(self._buffers)}
         parameters |= {"scratch": "*u8", "report": "*i64"} | dict.fromkeys(map(str, self.numbers.values()), "i64")
         functions = [
@@ -57,7 +57,7 @@ class Emitter(IndexEmitter):
             (f"{name}({', '.join(parameters)})", self.writer.lines or ["pass"]),
         ]
         text = "".join("\n    ".join([f"\n\n@triton.jit\ndef {head}:", *body]) + "\n" for head, body in functions)
-        source = Source(name, _HEADER + text, tuple(parameters.values()), warps, stages)
+        source = Source(name, _HEADER + text, tuple(parameters.values()), warps, stages, registers)
         return Routine(source, tasks, tuple(self.numbers), tuple(self.evaluated), self._scratch_bytes)
 
     def value(self, scalar: Scalar) -> Term:
@@ -146,6 +146,10 @@ class Emitter(IndexEmitter):
         known = [size for size in sizes if size is not None]
         if scalar.dtype is DType.bool and len(known) == len(sizes) == 2 and not all(map(is_uniform, known)):
             return elements.apply(self.writer, scalar.function, source, *map(self.size, known))  # In fewer bits.
+        if scalar.function == "add" and source is DType.float32 and (one := constant(1, source)) in scalar.operands:
+            other = scalar.operands[scalar.operands[0] is one]
+            if isinstance(other, Apply) and other.function == "erf":
+                return elements.one_plus_erf(self.writer, self.value(other.operands[0]))
         operands = list(map(self.value, scalar.operands))
         if scalar.function == "cast":
             return elements.cast(self.writer, operands[0], source, scalar.dtype)

@@ -40,15 +40,22 @@ class Kernels:
     def __init__(self, module: Module, layout: ContextLayout, target: Target, hints: Mapping[Symbol, int]) -> None:
         self._module, self._layout, self._target, self._hints = module, layout, target, hints
         self._names: dict[Kernel, str] = {}
+        self._known: dict[Kernel, str] = {}  # Before their buffers are numbered.
+        self._with_scratch: set[str] = set()
         self.sources: dict[Source, int] = {}
 
     def function_for(self, kernel: Kernel) -> str:
         """It takes the frame, the context, the places of the buffers in the order of `buffers_of`, and its number."""
-        kernel, buffers = with_numbered_buffers(kernel)
-        if kernel not in self._names:
-            self._names[kernel] = f"{type(kernel).__name__}{len(self._names)}"
-            self._define(self._names[kernel], kernel, buffers)
-        return self._names[kernel]
+        if kernel not in self._known:
+            numbered, buffers = with_numbered_buffers(kernel)
+            if numbered not in self._names:
+                self._names[numbered] = f"{type(kernel).__name__}{len(self._names)}"
+                self._define(self._names[numbered], numbered, buffers)
+            self._known[kernel] = self._names[numbered]
+        return self._known[kernel]
+
+    def needs_scratch(self, kernel: Kernel) -> bool:
+        return self.function_for(kernel) in self._with_scratch
 
     def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Iterable[Value], wide: Value) -> None:
         """`pointers` are the buffers and the scratch memory."""
@@ -77,9 +84,10 @@ class Kernels:
     def _launch_variant(
         self, host: Host, sizes: SizeEmitter, routines: Sequence[Routine], addresses: list[Value], wide: Value
     ) -> None:
-        function, scratch_bytes = host.function, reduce(maximum, (routine.scratch_bytes for routine in routines))
+        function, scratch_bytes = host.function, reduce(maximum, [routine.scratch_bytes for routine in routines] or [0])
         scratch, passes = function.integer(0), Variable(function.integer(0))
         if scratch_bytes != 0:
+            self._with_scratch.add(function.name)
             with function.when(sizes.overflows(scratch_bytes)):
                 function.leave(Status.OUT_OF_MEMORY)
             scratch = host.reserve(LATE_SCRATCH, sizes.size(scratch_bytes))

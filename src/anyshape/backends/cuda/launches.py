@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from anyshape.backends.cpu.abi import CLOCK, LATE_SLOTS
 from anyshape.backends.cpu.context import ContextLayout
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
@@ -9,6 +12,7 @@ from anyshape.backends.cpu.sequencer import Sequencer
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.host import Host
 from anyshape.backends.cuda.kernels import Kernels
+from anyshape.backends.cuda.stretches import replayable_stretches
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import CheckKernel, Kernel, PythonKernel
 from anyshape.schedule import Schedule
@@ -22,13 +26,28 @@ class Launcher(Sequencer):
         self._kernels, self._host = kernels, Host(self._function, self._frame.address)
         checks = (number for number, launch in enumerate(schedule.launches) if isinstance(launch.kernel, CheckKernel))
         self.last_check = max(checks, default=None)
+        self._stretches = {run[0]: run[-1] for run in replayable_stretches(schedule, kernels.needs_scratch)}
+        self._open_stretch, self._end_of_stretch = ExitStack(), -1
 
     def _launch(self, number: int, kernel: Kernel) -> int:
         host = self._host
+        if number in self._stretches:
+            self._end_of_stretch = self._stretches[number]
+            self._open_stretch.enter_context(self._unless_replayed(number))
         host.call(self._kernels.function_for(kernel), self._context, self._operands(number, kernel), number)
+        if number == self._end_of_stretch:
+            self._open_stretch.close()
         if number == self.last_check:
             host.call_driver("cuEventRecord", host.word(abi.EVENT), host.word(abi.STREAM))
         return 1
+
+    @contextmanager
+    def _unless_replayed(self, first: int) -> Iterator[None]:
+        way = self._host.call_back(abi.BEGIN_STRETCH, 0, first)
+        with self._function.when(way.differs(abi.REPLAYED)):
+            yield
+            with self._function.when(way.equals(abi.CAPTURING)):
+                self._host.call_back(abi.END_CAPTURE, 0, 0)
 
     def _memory_for(self, buffer: Buffer) -> Value:
         if late := self._schedule.memory.late.get(buffer):

@@ -22,16 +22,18 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 # By the size of an element, smallest tile first, each with the most tasks for one processor that it is taken for.
 TILES: dict[int, list[tuple[Tile, float]]] = {
     2: [
-        (Tile(16, 32, 256, 4, 4), 1.5),
-        (Tile(64, 32, 128, 4, 4), 1),
-        (Tile(64, 64, 128, 4, 4), 1),
+        (Tile(16, 32, 256, 4, 4), 1),
+        (Tile(64, 32, 128, 4, 6), 1),
+        (Tile(64, 64, 64, 4, 6), 1),
         (Tile(64, 128, 64, 4, 4), 2),
-        (Tile(128, 128, 64, 8, 3), 0),
+        (Tile(128, 128, 64, 8, 3, 128), 2.5),
+        (Tile(128, 256, 64, 8, 3), 0),
     ],
     4: [(Tile(16, 32, 64, 4, 3), 4), (Tile(64, 64, 32, 4, 3), 0)],
     8: [(Tile(32, 32, 16, 4, 2), 0)],
@@ -48,7 +50,7 @@ def matmul_variants(planner: Planner, kernel: MatmulKernel) -> Iterator[Variant]
             for index, most in zip((kernel.row, kernel.column, kernel.inner), tile, strict=False)
         )
         warps = tile.warps if rows * columns == tile.rows * tile.columns else 4
-        limits[Tile(rows, columns, depth, warps, tile.stages)] = waves
+        limits[Tile(rows, columns, depth, warps, *tile[4:])] = waves
     options = [
         Option(tile, [(_tasks(kernel, tile), int(waves * planner.target.processors))] if waves else [])
         for tile, waves in limits.items()
@@ -91,7 +93,7 @@ def _routine(planner: Planner, kernel: MatmulKernel, tile: Tile) -> Routine:
         with emitter.tile(rows, columns):
             emitter.store(kernel.store)
     stages = planner.stages(tile.stages, (tile.rows + tile.columns) * tile.depth * dtype.itemsize)
-    return emitter.routine("matmul", _tasks(kernel, tile), tile.warps, stages)
+    return emitter.routine("matmul", _tasks(kernel, tile), tile.warps, stages, tile.registers)
 
 
 def _locate(emitter: Emitter, kernel: MatmulKernel, tile: Tile) -> tuple[Lanes, Lanes, Lanes]:

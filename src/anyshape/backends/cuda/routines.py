@@ -33,6 +33,7 @@ class Source(NamedTuple):
     types: tuple[str, ...]
     warps: int
     stages: int  # Of the pipeline that fetches tiles ahead.
+    registers: int | None = None  # The most for each thread, so that more tasks fit on a processor.
 
 
 class Routine(NamedTuple):

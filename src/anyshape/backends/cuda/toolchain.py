@@ -78,7 +78,8 @@ def compile_function(function: Any, source: Source, target: Target) -> Binary:
     aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(source.types) if kind.startswith("*")}
     parsed = triton.compiler.ASTSource(function, dict(zip(function.arg_names, source.types, strict=True)), {}, aligned)
     # Nothing is contracted or flushed to zero, so that results round as they do on a CPU.
-    options = {"num_warps": source.warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options: dict[str, Any] = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options |= {"num_warps": source.warps, "maxnreg": source.registers}
     for stages in range(source.stages, 0, -1):  # Only Triton knows how much shared memory a pipeline takes.
         kernel = triton.compile(parsed, GPUTarget("cuda", target.architecture, 32), options | {"num_stages": stages})
         if kernel.metadata.shared <= target.shared_bytes:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
-import weakref
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,8 @@ from anyshape.gpu import Device, DeviceArray, device_named, driver
 from anyshape.graph import Graph
 from anyshape.runtime.callbacks import Memory
 from anyshape.runtime.executable import Built, Executable, Frame
-from anyshape.runtime.gpu.workspaces import Workspace
+from anyshape.runtime.gpu.replays import Replays
+from anyshape.runtime.gpu.workspaces import Call, Workspace
 from anyshape.tensor import Array, DType
 from anyshape.timing import stage
 
@@ -53,7 +54,7 @@ class GpuExecutable(Executable):
         sources = [Source(name, text, tuple(types), *options) for name, text, types, *options in built.sources]
         with stage("GPU code"):
             self._functions = FunctionTable(self._device, sources)
-        self._weak_functions = weakref.ref(self._functions)
+        self._replays = Replays(self._device)
         imports |= {name: driver.address_of(name) for name in DRIVER_FUNCTIONS} | {"functions": self._functions.address}
         return cpu.NativeFunction(built.code, "run", target, imports)
 
@@ -61,7 +62,9 @@ class GpuExecutable(Executable):
         self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
     ) -> tuple[int, Frame]:
         workspace = Workspace.take(self._device)
-        address = workspace.begin(self._arena_parts, self._output_kinds, self._weak_functions)
+        identity = ctypes.string_at(weights, 8 * len(self.graph.weights)), *inputs[: len(self.graph.symbols)]
+        call = Call(self._output_kinds, self._functions, None if clock else self._replays, identity)
+        address = workspace.begin(self._arena_parts, call)
         words = array("q", [address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
         with self._device:
             status = function.call(words.buffer_info()[0])

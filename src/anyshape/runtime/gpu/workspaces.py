@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.checks import REPORT_BASE, REPORT_NUMBER, REPORT_WITNESS
 from anyshape.backends.cuda.functions import FunctionTable
+from anyshape.errors import Error
 from anyshape.gpu import Device, DeviceArray, allocator, driver
+from anyshape.runtime.gpu.replays import Replays, is_capturing
 from anyshape.tensor import DType
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _MAPPED_EVERYWHERE, _UNTIMED = 3, 2  # The driver's flags for the report's memory, and for the event.
+
+_NON_BLOCKING, _RELAXED = 1, 2  # Its flags for a stream, and for a capture that leaves other threads free.
+_LARGEST_ROUNDED = 64 << 20
+
+
+class Call(NamedTuple):
+    """What the callbacks need of a running program."""
+
+    outputs: Sequence[tuple[int, DType]]  # Their ranks and dtypes.
+    functions: FunctionTable
+    replays: Replays | None
+    identity: Hashable  # Of its sizes and the addresses of its weights.
+
 
 _idle: dict[Device, list[Workspace]] = defaultdict(list)
 
@@ -29,14 +44,17 @@ class Workspace:
         with device:
             self._report = (ctypes.c_int64 * 2).from_address(driver.query("cuMemHostAlloc", 16, _MAPPED_EVERYWHERE))
             event = driver.query("cuEventCreate", _UNTIMED)
+            self._capture_stream = driver.query("cuStreamCreate", _NON_BLOCKING)
         self._report[REPORT_NUMBER] = 0
-        self._callbacks = [self._guarded(one) for one in (self._reserve, self._new_output, self._load)]
+        served = self._reserve, self._new_output, self._load, self._begin_stretch, self._end_capture
+        self._callbacks = list(map(self._guarded, served))
         addresses = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
         self._header = [ctypes.addressof(self._report), event, *addresses, 0]
         self._words = array("q")
         self._parts: dict[int, object] = {}
-        self._kinds: Sequence[tuple[int, DType]] = ()
-        self._functions: Callable[[], FunctionTable | None] = lambda: None
+        self._call: Any = None
+        self._stream = 0
+        self._captured: Hashable = None  # The key of the graph that is being captured.
         self.outputs: list[Any] = []
         self.error: BaseException | None = None
 
@@ -47,15 +65,18 @@ class Workspace:
         except IndexError:
             return Workspace(device)
 
-    def begin(self, parts: int, outputs: Sequence[tuple[int, DType]], functions: weakref.ref[FunctionTable]) -> int:
-        """`outputs` are their ranks and dtypes. Returns the address of its words."""
-        self._words = array("q", [allocator().stream(self._device), *self._header, *[0, 0] * parts])
-        self._kinds, self._functions, self.outputs = outputs, functions, [None] * len(outputs)
+    def begin(self, parts: int, call: Call) -> int:
+        """Returns the address of its words."""
+        self._call, self._stream, self.outputs = call, allocator().stream(self._device), [None] * len(call.outputs)
+        self._words = array("q", [self._stream, *self._header, *[0, 0] * parts])
         return self._words.buffer_info()[0]
 
     def failed_check(self) -> tuple[int, int] | None:
         """Waits for what was launched. Gives the number of the launch, and its witness."""
-        driver.call("cuStreamSynchronize", self._words[abi.STREAM])
+        if self._captured is not None:
+            with suppress(Error), self._finished_capture():
+                pass
+        driver.call("cuStreamSynchronize", self._stream)
         number, self._report[REPORT_NUMBER] = self._report[REPORT_NUMBER], 0
         return (number - REPORT_BASE, self._report[REPORT_WITNESS]) if number else None
 
@@ -64,7 +85,7 @@ class Workspace:
 
     def release(self) -> None:
         self._parts.clear()
-        self.outputs, self.error = [], None
+        self.outputs, self.error, self._call = [], None, None
         _idle[self._device].append(self)
 
     def _guarded(self, serve: Callable[[int, int], int]) -> Any:
@@ -79,17 +100,44 @@ class Workspace:
 
     def _reserve(self, size: int, part: int) -> int:
         self._parts.pop(part, None)
+        if size < _LARGEST_ROUNDED:  # Then many shapes get the same block.
+            size = 1 << (size - 1).bit_length()
         address, self._parts[part] = allocator().allocate(self._device, (size,), DType.uint8)
         return address
 
     def _new_output(self, sizes: int, position: int) -> int:
-        rank, dtype = self._kinds[position]
+        rank, dtype = self._call.outputs[position]
         output = DeviceArray.empty(self._device, (ctypes.c_int64 * rank).from_address(sizes)[:], dtype)
         self.outputs[position] = output
         return output.address
 
     def _load(self, _: int, entry: int) -> int:
-        functions = self._functions()
-        assert functions is not None
-        functions.load(entry)
+        self._call.functions.load(entry)
         return 0
+
+    def _begin_stretch(self, _: int, first: int) -> int:
+        replays, key = self._call.replays, (first, self._words[abi.PARTS], self._call.identity)
+        if replays is None or is_capturing(self._stream):
+            return abi.LAUNCH_EACH
+        if replays.launch(key, self._stream):
+            return abi.REPLAYED
+        if not replays.is_worth_capturing(key):
+            return abi.LAUNCH_EACH
+        driver.call("cuStreamBeginCapture_v2", self._capture_stream, _RELAXED)
+        self._captured, self._words[abi.STREAM] = key, self._capture_stream
+        return abi.CAPTURING
+
+    def _end_capture(self, *_: int) -> int:
+        key = self._captured
+        with self._finished_capture() as graph:
+            self._call.replays.add(key, graph, self._stream)
+        return 0
+
+    @contextmanager
+    def _finished_capture(self) -> Iterator[int]:
+        self._captured, self._words[abi.STREAM], graph = None, self._stream, ctypes.c_uint64()
+        driver.call("cuStreamEndCapture", self._capture_stream, ctypes.addressof(graph))
+        try:
+            yield graph.value
+        finally:
+            driver.call("cuGraphDestroy", graph.value)
