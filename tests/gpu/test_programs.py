@@ -16,9 +16,11 @@ from gpu.placing import CUDA, HAS_GPU, needs_simulator, placed
 from sizes.shape_cases import CASES
 from support import assert_close, relative_error
 from torch import nn
+from typer.testing import CliRunner
 
 import anyshape
 from anyshape.backends.cuda import toolchain
+from anyshape.cli.main import app
 from anyshape.runtime.gpu import replays
 
 
@@ -248,6 +250,16 @@ def test_a_saved_file_runs_on_either_device_and_answers_where_it_was_asked(gpu, 
         assert_close(pickle.loads(pickle.dumps(loaded))(x), model(x))
     with pytest.raises(anyshape.DeviceError, match=r'loaded for cpu, and got a tensor on cuda:0(?s:.*)device="cuda:0"'):
         anyshape.load(path)(anyshape.tensor(x, device="cuda"))
+
+
+def test_the_command_runs_a_file_on_the_gpu(gpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (fast := anyshape.compile(lambda x: x * 2))(x := np.arange(3.0))
+    anyshape.save(fast, "file")
+    np.savez("in.npz", x=x)
+    for device, code in ("cuda", 0), ("cuda:99", 1):
+        assert CliRunner().invoke(app, ["run", "file", "in.npz", "-o", "out.npz", "--device", device]).exit_code == code
+    assert_close(list(np.load("out.npz").values()), [x * 2])
 
 
 def run_python(code, **environment):

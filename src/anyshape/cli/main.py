@@ -98,11 +98,12 @@ def run(
     file: _SavedFile,
     inputs: Annotated[Path, typer.Argument(help="An .npz or .safetensors file, with each argument under its name.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz or .safetensors file to write.")],
+    device: Annotated[str, typer.Option(help="Where to run it, such as cuda or cuda:1.")] = "cpu",
 ) -> None:
     """Call a saved file on arrays, and write its results."""
     _require_writable(output)
     with _reporting_mistakes():
-        saved.run_file(file, inputs, output)
+        saved.run_file(file, inputs, output, device)
 
 
 @app.command()

@@ -33,7 +33,7 @@ def inspect_file(path: Path, shows_graphs: bool) -> None:
         typer.echo(f"\n{program.graph}")
 
 
-def run_file(path: Path, inputs: Path, output: Path) -> None:
+def run_file(path: Path, inputs: Path, output: Path, device: str) -> None:
     require_known_suffix(output)
     if output.exists() and any(output.samefile(other) for other in (path, inputs)):
         raise ArgumentError(f"writing to {output} would destroy what this command reads", fix="choose another name")
@@ -41,7 +41,7 @@ def run_file(path: Path, inputs: Path, output: Path) -> None:
     positional: list[Array] = []
     while (name := f"arr_{len(positional)}") in named:  # As numpy.savez names its positional arguments.
         positional.append(named.pop(name))
-    arrays = flattened(load(path)(*positional, **named))
+    arrays = flattened(load(path, device=device)(*positional, **named))
     write_arrays(output, arrays)
     for name, x in arrays.items():
         typer.echo(f"{name}: {x.dtype}{list(x.shape)}")
