@@ -47,7 +47,7 @@ def matmul_variants(planner: Planner, kernel: MatmulKernel) -> Iterator[Variant]
     for tile, waves in TILES[kernel.right.dtype.itemsize]:
         rows, columns, depth = (
             width_for(extent_of(index), LEAST_SIDE, most)
-            for index, most in zip((kernel.row, kernel.column, kernel.inner), tile, strict=False)
+            for index, most in zip((kernel.row, kernel.column, kernel.inner), tile[:3], strict=True)
         )
         warps = tile.warps if rows * columns == tile.rows * tile.columns else 4
         limits[Tile(rows, columns, depth, warps, *tile[4:])] = waves
