@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from anyshape.forking import process_lock
+
 T = TypeVar("T")
 
 _objects: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-_lock = threading.RLock()
+_lock = process_lock()
 
 
 def intern(make: Callable[..., T], *parts: Hashable) -> T:

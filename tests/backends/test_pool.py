@@ -141,3 +141,29 @@ def test_the_interpreter_exits_cleanly_while_daemon_threads_call_and_compile(run
         print("leaving")
     """
     assert run(script, threads=3) == "leaving"
+
+
+@pytest.mark.parametrize("where", ["runtime.executable:schedule", "runtime.program:executable_of", "interning:_lock"])
+def test_a_child_does_not_wait_for_a_thread_that_was_stopped_in_a_compilation(run, where):
+    script = """
+        module, name = sys.argv[1].split(":")
+        module = sys.modules[f"anyshape.{module}"]
+        original, stopped, parent = getattr(module, name), threading.Event(), os.getpid()
+
+        def stop(*args, **options):
+            if os.getpid() != parent or options:
+                return original(*args, **options)
+            stopped.set()
+            time.sleep(300)
+
+        def hold():
+            with original:
+                stop()
+
+        if name != "_lock":
+            setattr(module, name, stop)
+        in_daemon_threads(hold if name == "_lock" else lambda: is_right(anyshape.compile(model), 5))
+        stopped.wait()
+        print(status_of_child(lambda: is_right(anyshape.compile(model), 500)))
+    """
+    assert run(script.replace("sys.argv[1]", repr(where)), threads=2) == "0"

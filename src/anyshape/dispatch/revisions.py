@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
+from anyshape.forking import process_lock
 
 # Held by whatever changes the registry or a table. Calls take no lock.
-registration_lock = threading.RLock()
+registration_lock = process_lock()
 _revision = 0
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from anyshape.forking import process_lock
 from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
 from anyshape.tensor import Tensor
@@ -120,7 +120,7 @@ class Frontend(Exchange):
 
 _frontends: list[Frontend] = []
 _waiting: dict[str, Callable[[], Frontend]] = {}
-_lock = threading.RLock()
+_lock = process_lock()
 
 
 def register_frontend(library: str, load: Callable[[], Frontend]) -> None:

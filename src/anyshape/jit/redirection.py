@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import builtins
 import dis
-import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from anyshape.forking import process_lock
 from anyshape.jit.builtins import REPLACEMENTS
 
 # No program can spell these names, so they are in nobody's way among the builtins.
@@ -70,7 +70,7 @@ def _size_aware_code(function: FunctionType) -> CodeType:
 
 
 _users: Counter[FunctionType] = Counter()
-_lock = threading.Lock()
+_lock = process_lock()
 
 
 @contextmanager

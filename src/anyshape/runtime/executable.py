@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from array import array
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from anyshape import cache
 from anyshape.backends import cpu
 from anyshape.backends.cpu import abi
 from anyshape.errors import OutOfMemoryError
+from anyshape.forking import cached_property
 from anyshape.graph import Graph
 from anyshape.ops import Pattern
 from anyshape.runtime.arenas import ArenaPool

@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
 from typing import cast
 
 from anyshape.backends import cpu
 from anyshape.backends.cpu.abi import FAILED, Status
+from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.runtime.exchange import Exchange

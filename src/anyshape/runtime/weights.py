@@ -8,12 +8,12 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshape.backends.cpu import abi
+from anyshape.forking import cached_property
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Graph
 from anyshape.runtime.exchange import Exchange, Footprint, copy_of_memory

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from anyshape.forking import cached_property
 from anyshape.graph import Graph, Node, Value
 from anyshape.kernel import Buffer
 from anyshape.ops import PRIMITIVES

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from enum import Enum
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from anyshape.errors import UnsupportedError
+from anyshape.forking import cached_property
 
 BOOLEAN, INTEGER, FLOATING = range(3)  # A higher category wins a promotion.
 

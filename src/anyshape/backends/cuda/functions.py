@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 import weakref
 from array import array
 from collections.abc import Sequence
 
 from anyshape.backends.cuda import abi, toolchain
 from anyshape.backends.cuda.routines import Source, Target
+from anyshape.forking import process_lock
 from anyshape.gpu import Device, driver
 
 _MOST_SHARED_BYTES = 8  # The driver's number for that attribute of a function.
@@ -35,7 +35,7 @@ class Function:
 _loaded: weakref.WeakValueDictionary[tuple[Device, Source], Function] = weakref.WeakValueDictionary()
 # Unloading has to wait for the GPU, so it is done when more is loaded, and not whenever the collector runs.
 _unloadable: list[tuple[Device, int]] = []
-_lock = threading.RLock()
+_lock = process_lock()
 
 
 def load_functions(device: Device, sources: Sequence[Source]) -> list[Function]:

@@ -7,7 +7,6 @@ by functions that pass on every call without a traced array or a symbolic size a
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.forking import process_lock
 from anyshape.frontends.numpy.indexing import take
 from anyshape.frontends.numpy.operands import (
     as_dtype,
@@ -117,7 +117,7 @@ def _stand_in(name: str, original: Function) -> Function:
 _ORIGINALS = {name: getattr(np, name) for name in _FACTORIES}
 _STAND_INS = {name: _stand_in(name, original) for name, original in _ORIGINALS.items()}
 _traces: list[None] = []  # One entry for each that is running, on any thread.
-_lock = threading.Lock()
+_lock = process_lock()
 
 
 @contextmanager

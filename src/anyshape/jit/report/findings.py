@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
+from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
 from anyshape.jit.history import CallRecord, History, TraceRecord
 from anyshape.jit.report.arena import describe_arena
