@@ -21,6 +21,6 @@ step "tests" "${pytest[@]}" -n "$(nproc)" tests/gpu
 step "compute-sanitizer" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
     compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1 \
     "${pytest[@]}" -n 8 tests/gpu/test_kernels.py tests/gpu/test_programs.py \
-    -k "(test_kernels or shapes_change or bad_index or dtype1) and not 2_to_the_31"
+    -k "(test_kernels or shapes_change or bad_index or (model and half) or replays) and not 2_to_the_31"
 step "benchmark" "$python" benchmarks/gpu_encoder.py
 exit $failed

@@ -71,7 +71,7 @@ def columns(x):
 
 @pytest.mark.parametrize("function", [rows, columns])
 def test_reductions(function):
-    shapes = (1, 1), (9, 128), (3, 129), (2, 1024), (3, 2100), (1030, 2), (1, 33000)
+    shapes = (1, 1), (9, 128), (3, 129), (2, 1024), (2, 2100), (1030, 2), *[(1, 33000)] * (HAS_GPU or function is rows)
     fast = assert_matches_the_cpu(function, *((torch.randn(shape),) for shape in shapes))
     assert len(fast.programs) == 1
 

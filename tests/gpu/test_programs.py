@@ -79,12 +79,18 @@ def resnet():
     return model, [{"pixel_values": torch.randn(shape)} for shape in shapes]
 
 
+SLOW_TO_SIMULATE = [] if HAS_GPU else [pytest.mark.slow]
+PRECISIONS = [
+    pytest.param(torch.float16, 3e-3, id="half"),
+    pytest.param(torch.bfloat16, 2e-2, id="bfloat16", marks=SLOW_TO_SIMULATE),
+    pytest.param(torch.float32, 1e-5, id="float32", marks=SLOW_TO_SIMULATE),
+]
+
+
 @pytest.mark.parametrize("build", [bert, llama, resnet])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
 def test_a_model_matches_eager(build, dtype, tolerance, gpu):
     """Eager runs in float64, on the same rounded weights."""
-    if dtype is torch.bfloat16 and not HAS_GPU:
-        pytest.skip("the simulator's kernels for it are those of float16")
     model, calls = build()
     fast, exact = anyshape.compile(placed(model.to(dtype).eval())), model.double().to("cuda" if HAS_GPU else "cpu")
     for call in calls:

@@ -17,7 +17,7 @@ from anyshape.dispatch import Key
 pytestmark = pytest.mark.usefixtures("gpu")
 # The interpreter is slow, so that the quick run takes only some.
 OPERATORS = [
-    pytest.param(operator, id=operator.name, marks=[] if HAS_GPU or number % 10 == 0 else [pytest.mark.slow])
+    pytest.param(operator, id=operator.name, marks=[] if HAS_GPU or number % 13 == 0 else [pytest.mark.slow])
     for number, operator in enumerate(public_operators())
 ]
 
