@@ -16,9 +16,10 @@ from anyshape.dispatch import Key
 
 pytestmark = pytest.mark.usefixtures("gpu")
 # The interpreter is slow, so that the quick run takes only some.
+QUICK = [operator for operator in public_operators() if "3d" not in operator.name][::13]
 OPERATORS = [
-    pytest.param(operator, id=operator.name, marks=[] if HAS_GPU or number % 13 == 0 else [pytest.mark.slow])
-    for number, operator in enumerate(public_operators())
+    pytest.param(operator, id=operator.name, marks=[] if HAS_GPU or operator in QUICK else [pytest.mark.slow])
+    for operator in public_operators()
 ]
 
 
