@@ -73,7 +73,7 @@ def set_up(name: str, model: Any, example: tuple[Any, Any]) -> Callable[..., Any
     if name in OURS:
         return anyshape.compile(model)
     if name == "AOTInductor":
-        sizes = {0: torch.export.Dim("batch", min=1, max=64), 1: torch.export.Dim("length", min=2, max=512)}
+        sizes = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
         exported = torch.export.export(model, example, dynamic_shapes=(sizes, sizes))
         return torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(exported))
     if name == "eager":
@@ -149,6 +149,8 @@ def main() -> None:
             if not found.error < TOLERANCE:
                 raise SystemExit(f"{name} differs from eager")
     print(f"On {card}. New shape and warm are medians over {len(shapes())} shapes.")
+    if set_ups.keys() != connections.keys():
+        raise SystemExit("not every contender was measured")
 
 
 if __name__ == "__main__":

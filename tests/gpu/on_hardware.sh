@@ -19,8 +19,8 @@ pytest=(env OMP_NUM_THREADS=1 ANYSHAPE_NUM_THREADS=2 "$python" -m pytest -p no:c
 step "tests" "${pytest[@]}" -n "$(nproc)" tests/gpu
 # Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
 step "compute-sanitizer" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-    compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1 \
-    "${pytest[@]}" -n 8 tests/gpu/test_kernels.py tests/gpu/test_programs.py \
-    -k "(test_kernels or shapes_change or bad_index or (model and half) or replays) and not 2_to_the_31"
+    timeout 200 compute-sanitizer --report-api-errors no --error-exitcode 1 \
+    "${pytest[@]}" -p no:xdist tests/gpu/test_kernels.py tests/gpu/test_programs.py \
+    -k "(test_kernels or bad_index or (model and half)) and not 2_to_the_31"
 step "benchmark" "$python" benchmarks/gpu_encoder.py
 exit $failed

@@ -193,10 +193,12 @@ def test_a_call_that_comes_again_replays_a_graph_with_its_own_data_and_weights(g
     for count, swaps in (1, False), (2, False), (3, False), (3, True), (1, False):
         if swaps:
             model[7].weight.data = placed(torch.randn(4, 4))
-        for _ in range(5):
-            x = placed(torch.randn(count, 4))
+        x = placed(torch.zeros(count, 4))
+        replayed.clear()
+        for _ in range(8):  # PyTorch's allocator may take turns between blocks for the arena.
+            x.copy_(torch.randn(count, 4))
             assert_close(fast(x), model(x))
-        assert not replayed[-5] and replayed[-1]
+        assert not replayed[0] and any(replayed)
     assert len(fast.programs[0]._main._replays._graphs) == 2
 
 
