@@ -31,7 +31,7 @@ CHILD = """
 import sys
 del sys.argv[0]
 exec(compile(open(sys.argv[0]).read(), sys.argv[0], "exec"))
-print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")), flush=True)
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")), end="", flush=True)
 """
 SHAPES = (1, 1), (1, 16), (4, 64), (16, 512)
 
