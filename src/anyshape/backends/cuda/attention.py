@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None
 
 
 # By the size of an element, each with the most queries that it is taken for.
@@ -98,7 +97,7 @@ class _Attention:
         itemsize = self._dtype.itemsize
         each = tile.keys * ((self._depth + self._columns.width) * itemsize + tile.queries * wide.itemsize)
         stages = self._planner.stages(tile.stages, each, tile.queries * (self._depth + tile.keys) * wide.itemsize)
-        return emitter.routine("attention", self._tasks, tile.warps, stages, tile.registers)
+        return emitter.routine("attention", self._tasks, tile.warps, stages)
 
     def _query_tile(self, start: Term) -> Term:
         with self._emitter.tile(self._queries, Lanes(self._kernel.feature, COLUMNS, self._depth, start)):

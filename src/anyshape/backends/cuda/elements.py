@@ -86,9 +86,9 @@ def template_of(name: str, dtype: DType) -> str:
 
 def one_plus_erf(writer: Writer, x: Term) -> Term:
     """Of a float32, as in GELU. A sum with one needs no care near zero, so this takes a third of erf's instructions."""
-    magnitude, *rest = writer.let("tl.abs({})", x), *(constant(writer, c, DType.float32) for c in reversed(_LOG2_ERFC))
-    total = rest[0]
-    for coefficient in rest[1:]:
+    magnitude = writer.let("tl.abs({})", x)
+    total, *lower = (constant(writer, coefficient, DType.float32) for coefficient in reversed(_LOG2_ERFC))
+    for coefficient in lower:
         total = writer.let("tl.fma({}, {}, {})", total, magnitude, coefficient)
     tail = writer.let("tl.exp2({} * {})", total, magnitude)
     return writer.let("tl.where({0} < 0, {1}, 2.0 - {1})", x, tail)

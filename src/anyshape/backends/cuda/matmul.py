@@ -50,7 +50,7 @@ def matmul_variants(planner: Planner, kernel: MatmulKernel) -> Iterator[Variant]
             for index, most in zip((kernel.row, kernel.column, kernel.inner), tile[:3], strict=True)
         )
         warps = tile.warps if rows * columns == tile.rows * tile.columns else 4
-        limits[Tile(rows, columns, depth, warps, *tile[4:])] = waves
+        limits[tile._replace(rows=rows, columns=columns, depth=depth, warps=warps)] = waves
     options = [
         Option(tile, [(_tasks(kernel, tile), int(waves * planner.target.processors))] if waves else [])
         for tile, waves in limits.items()

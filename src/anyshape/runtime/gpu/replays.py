@@ -38,6 +38,8 @@ class Replays:
             return True
 
     def is_worth_capturing(self, key: Hashable) -> bool:
+        if not self._is_supported:
+            return False
         with self._lock:
             if len(self._calls) >= _MOST_COUNTED:
                 self._calls.clear()
@@ -45,7 +47,7 @@ class Replays:
             if self._calls[digest] < (_CALLS_TO_CAPTURE if len(self._graphs) < MOST_GRAPHS else _CALLS_TO_REPLACE):
                 return False
             del self._calls[digest]
-            return self._is_supported
+            return True
 
     def add(self, key: Hashable, graph: int, stream: int) -> None:
         """And launches it."""
