@@ -61,5 +61,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    names = (operator.schema.name.partition("::") for operator in _all_operators())
+    names = (operator.full_name.partition(".")[0].partition("::") for operator in _all_operators())
     return sorted({*__all__, "bool", *_OTHER_NAMES, *(name for namespace, _, name in names if namespace == "anyshape")})

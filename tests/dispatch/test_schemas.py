@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from anyshape import DType
 from anyshape.dispatch import Schema, all_operators
 from anyshape.errors import SchemaError
+from anyshape.ops import PRIMITIVES
 
 LACKING = {"AnyEnumType", "Future", "QScheme", "RRef", "Storage", "Stream", "SymBool", "__torch__"}
 
@@ -36,6 +37,16 @@ def test_pytorchs_schemas_print_back_or_are_refused_for_a_named_type():
 def test_our_own_schemas_print_back():
     for operator in all_operators():
         assert Schema.parse(str(operator.schema)) == operator.schema
+
+
+def test_what_is_read_from_an_unparsed_schema_agrees_with_the_parser():
+    for operator in all_operators():
+        types = [argument.type for argument in operator.schema.arguments]
+        assert operator.full_name == operator.schema.full_name
+        assert operator.takes_tensor_first == ([kind.name for kind in types[:1]] == ["Tensor"]), operator
+        assert callable(operator.call)
+        if operator in PRIMITIVES and not any(kind.base == "Tensor" for kind in types):
+            assert operator.table()["Undefined"] != "missing" or not operator.has_kernel("CPU"), operator
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ SELF_CHECKING = frozenset({
 # Panels belong to one processor, and strides to one call's memory.
 _NEVER_STORED = ("prim::pack_panels", "prim::matmul_panels", "prim::strided")
 # Any other operator could run Python.
-STORED = frozenset(one for one in BUILT_IN_PRIMITIVES if one.operator.schema.full_name not in _NEVER_STORED)
+STORED = frozenset(one for one in BUILT_IN_PRIMITIVES if one.operator.full_name not in _NEVER_STORED)
 RULES: dict[str, Rule] = {}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from anyshape.dispatch.schema import Schema
 from anyshape.dispatch.signatures import checked_kernel, is_built_in
 from anyshape.dispatch.table import Handle, Kernel, Table
 from anyshape.errors import ArgumentError, SchemaError
+from anyshape.forking import cached_property
 
 _operators: dict[str, Operator] = {}
 # Each calls a user's operator on another library's tensors, or gives NotImplemented if the arguments hold none.
@@ -21,6 +23,7 @@ foreign_callers: list[Callable[[Operator, list[Any]], Any]] = []
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
 _BELOW = [key.below for key in Key]
 _TRACER = Key.Tracer.bit
+_TENSOR_FIRST = re.compile(r"[^(]*\(\s*Tensor(\([^)]*\))?\s+\w")
 
 
 class Operator:
@@ -31,23 +34,55 @@ class Operator:
         # Python finds `__call__` on the class. As a slot it is each operator's own function, with no frame between.
         __slots__ = ("__call__", "__dict__", "__weakref__")
 
-    def __init__(self, schema: Schema, numbers_as_tensors: bool = False) -> None:
-        self.schema = schema
-        self.name = schema.full_name.partition("::")[2]
-        self._binder = Binder(schema, numbers_as_tensors)
-        self._table = Table(schema.full_name)
+    def __init__(self, full_name: str, text: str, numbers_as_tensors: bool) -> None:
+        """A process uses few of the operators, so all that is made from the text waits until it is needed."""
+        self.full_name, self.name = full_name, full_name.partition("::")[2]
+        self._text, self._numbers_as_tensors = text, numbers_as_tensors
+        self._provided: list[tuple[Key | Alias, Kernel]] | None = []  # None once there is a table.
         self._may_be_traced = False  # Until it is, a new kernel makes nothing stale.
         self._derivative: Kernel | None = None
-        # The same as calling the operator, for a caller that counts nanoseconds.
-        self.call: Callable[..., Any] = fast_call(self._binder, self._table, self._run, self._mismatched)
+        self.__call__ = self._first_call  # type: ignore[method-assign]
+
+    @cached_property
+    def schema(self) -> Schema:
+        schema = Schema.parse(self._text)
+        _check_tensor_options(schema)
+        return schema
+
+    @cached_property
+    def call(self) -> Callable[..., Any]:
+        """The same as calling the operator, for a caller that counts nanoseconds."""
+        return fast_call(self._binder, self._table, self._run, self._mismatched)
+
+    @cached_property
+    def _binder(self) -> Binder:
+        return Binder(self.schema, self._numbers_as_tensors)
+
+    @cached_property
+    def _table(self) -> Table:
+        with registration_lock:
+            if self._provided is not None:
+                table = Table(self.full_name)
+                for key, kernel in self._provided:
+                    table.add(key, kernel)
+                vars(self).update(_table=table, _provided=None)
+            return vars(self)["_table"]
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         self.__call__ = self.call  # type: ignore[method-assign]
+        return self.call(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<operator {self.schema}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Like a function, an operator is copied and pickled by name."""
-        return _defined_operator, (self.schema.full_name,)
+        return _defined_operator, (self.full_name,)
+
+    @property
+    def takes_tensor_first(self) -> bool:
+        """Read from the text, which need not have been parsed."""
+        return _TENSOR_FIRST.match(self._text) is not None
 
     @property
     def __signature__(self) -> Signature:
@@ -116,6 +151,15 @@ class Operator:
         with registration_lock:
             return self._table.add(key, watched, self._note_change)
 
+    def provide(self, key: Key | Alias, kernel: Kernel) -> None:
+        """Registers one of our own kernels for good, at no cost to a process that never uses the operator."""
+        with registration_lock:
+            self._may_be_traced |= isinstance(key, Alias)
+            if self._provided is None:
+                self._table.add(key, kernel)
+            else:
+                self._provided.append((key, kernel))
+
     def has_kernel(self, key: Key | Alias | str) -> bool:
         """Whether a kernel is registered for this very key."""
         return as_key(key) in self._table.registered
@@ -131,8 +175,8 @@ class Operator:
 
     def undefine(self) -> None:
         """Free the name for another definition. Code that holds this operator can still call it."""
-        if _operators.get(self.schema.full_name) is self:
-            del _operators[self.schema.full_name]
+        if _operators.get(self.full_name) is self:
+            del _operators[self.full_name]
 
     def _mismatched(self, arguments: list[Any]) -> Any:
         for call in foreign_callers if not self.schema.name.startswith(("anyshape::", "prim::")) else ():
@@ -159,15 +203,23 @@ class Operator:
 
 def define(text: str, numbers_as_tensors: bool = False) -> Operator:
     """A new operator with no kernels. With `numbers_as_tensors`, its Tensor arguments may be Python numbers too."""
-    schema = Schema.parse(text)
+    operator = Operator(Schema.parse(text).full_name, text, numbers_as_tensors)
+    operator.__call__ = operator.call  # type: ignore[method-assign]  # Any fault in the schema shows here.
+    return _enter(operator)
+
+
+def define_built_in(text: str, numbers_as_tensors: bool = False) -> Operator:
+    """Its schema is parsed when it is first used. The tests parse them all."""
+    return _enter(Operator(text.partition("(")[0], text, numbers_as_tensors))
+
+
+def _enter(operator: Operator) -> Operator:
     with registration_lock:
-        if schema.full_name in _operators:
+        if (earlier := _operators.setdefault(operator.full_name, operator)) is not operator:
             raise SchemaError(
-                f"{schema.full_name} is already defined, as {_operators[schema.full_name].schema}",
+                f"{operator.full_name} is already defined, as {earlier.schema}",
                 fix="choose another name or overload, or call undefine() on the old operator",
             )
-        _check_tensor_options(schema)
-        operator = _operators[schema.full_name] = Operator(schema, numbers_as_tensors)
     return operator
 
 

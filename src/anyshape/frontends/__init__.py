@@ -38,8 +38,8 @@ def _on_gpu(name: str, *args: Any) -> Any:
 def _register_gpu_kernels() -> None:
     for operator, primitive in PRIMITIVES.items():
         if primitive.pattern not in (Pattern.READ, Pattern.LOOP):
-            operator.register(Key.CUDA, lambda *args, own=primitive: _on_gpu("run_primitive", own, *args))
-    overwrite.register(Key.CUDA, lambda *args: _on_gpu("overwrite", *args))
+            operator.provide(Key.CUDA, lambda *args, own=primitive: _on_gpu("run_primitive", own, *args))
+    overwrite.provide(Key.CUDA, lambda *args: _on_gpu("overwrite", *args))
 
 
 _register_gpu_kernels()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from anyshape.dispatch import Alias, Key, Operator, adjust_keys, define
+from anyshape.dispatch import Alias, Key, Operator, adjust_keys, define_built_in
 from anyshape.gpu import device_named
 from anyshape.kernel import Scalar
 from anyshape.ops.placement import chosen_device, placed_on
@@ -124,15 +124,15 @@ PRIMITIVES: dict[Operator, Primitive] = {}
 
 
 def register_primitive(schema: str, definition: Primitive, numbers_as_tensors: bool = False) -> Operator:
-    operator = definition.operator = define(schema, numbers_as_tensors)
+    operator = definition.operator = define_built_in(schema, numbers_as_tensors)
     PRIMITIVES[operator] = definition
     add_method(operator)
 
     run = definition.cpu_kernel()
-    operator.register(Key.CPU, run)
-    operator.register(Key.Meta, lambda *args: definition.run_without_data(*args))
-    if numbers_as_tensors or not any(argument.type.base == "Tensor" for argument in operator.schema.arguments):
-        operator.register(Key.Undefined, run)
+    operator.provide(Key.CPU, run)
+    operator.provide(Key.Meta, lambda *args: definition.run_without_data(*args))
+    if numbers_as_tensors or "Tensor" not in schema.partition("(")[2].partition(") ->")[0]:
+        operator.provide(Key.Undefined, run)
     return operator
 
 
@@ -146,8 +146,8 @@ def primitive(schema: str, numbers_as_tensors: bool = False) -> Callable[[type[P
 
 def composite(schema: str, numbers_as_tensors: bool = False) -> Callable[[Callable[..., Any]], Operator]:
     def decorate(kernel: Callable[..., Any]) -> Operator:
-        operator = define(schema, numbers_as_tensors)
-        operator.register(Alias.CompositeImplicitAutograd, kernel)
+        operator = define_built_in(schema, numbers_as_tensors)
+        operator.provide(Alias.CompositeImplicitAutograd, kernel)
         add_method(operator)
         return operator
 

@@ -44,7 +44,7 @@ def spelling_of(graph: Graph) -> str | None:
             return "float", bits_of(item)  # Every NaN prints alike.
         return ("dtype", item.name) if isinstance(item, DType) else item
 
-    nodes = [(node.primitive.operator.schema.full_name, node.args, len(node.results)) for node in graph.nodes]
+    nodes = [(node.primitive.operator.full_name, node.args, len(node.results)) for node in graph.nodes]
     checkpoints = [
         (number, node.checkpoint.symbols, [(one.condition, bool(one.complaint)) for one in node.checkpoint.checks])
         for number, node in enumerate(graph.nodes)

@@ -40,5 +40,5 @@ def public_operator(name: str) -> Callable[..., Any] | None:
 
 @cache
 def _overloads(name: str) -> Overloads | None:
-    found = [operator for operator in all_operators() if operator.schema.name == f"anyshape::{name}"]
+    found = [operator for operator in all_operators() if operator.full_name.startswith(f"anyshape::{name}.")]
     return Overloads(found) if found else None

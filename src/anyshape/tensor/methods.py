@@ -154,18 +154,26 @@ _WRITTEN_OUT = frozenset(vars(Methods))
 
 def add_method(operator: Operator) -> None:
     """`anyshape::name` becomes `tensor.name`, if it starts with a tensor, and `tensor.name_` if it can be in place."""
-    namespace, _, name = operator.schema.name.partition("::")
-    takes_tensor = [argument.type.name for argument in operator.schema.arguments[:1]] == ["Tensor"]
-    if namespace != "anyshape" or not takes_tensor or name in _WRITTEN_OUT:
+    namespace, _, name = operator.full_name.partition(".")[0].partition("::")
+    if namespace != "anyshape" or not operator.takes_tensor_first or name in _WRITTEN_OUT:
         return
 
     def overloaded(*args: Any, **kwargs: Any) -> Any:
         return public_operator(name)(*args, **kwargs)  # type: ignore[misc]
 
-    method = operator.call if operator.name == name and not hasattr(Methods, name) else overloaded
-    setattr(Methods, name, method)
+    def first_call(*args: Any, **kwargs: Any) -> Any:
+        if vars(Methods)[name] is first_call:
+            setattr(Methods, name, operator.call)
+        return operator.call(*args, **kwargs)
+
+    is_alone = operator.name == name and not hasattr(Methods, name)
+    setattr(Methods, name, first_call if is_alone else overloaded)
     if name in _IN_PLACE:
-        setattr(Methods, f"{name}_", lambda *args, **kwargs: _in_place(method, *args, **kwargs))
+        setattr(
+            Methods,
+            f"{name}_",
+            lambda *args, **kwargs: _in_place(operator if is_alone else overloaded, *args, **kwargs),
+        )
 
 
 def _add_conversions(**dtypes: DType) -> None:
