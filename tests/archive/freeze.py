@@ -58,6 +58,11 @@ def binary(x, y, i, j):
     return [*floats, *integers, i == j, i != j, i < j, i <= j, i >= j, i.half(), y.to(torch.int8)]
 
 
+@case(lambda n: {"i": torch.randint(-999, 999, (n, 3)), "j": torch.randint(-2, 70, (n, 3))})
+def shifts(i, j):
+    return [i << j, i >> j, i.byte() >> j.byte() % 9, i.int() << 3]
+
+
 @case(lambda n: {**_floats(n), "i": torch.randint(n, (4,))})
 def movement(x, y, i):
     patched, placed = x.clone(), x.clone()

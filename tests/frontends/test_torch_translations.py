@@ -12,6 +12,7 @@ from frontends.cases import (
     function_of,
     lines,
 )
+from frontends.test_random import DRAWS
 from frontends.torch_cases import NAMESPACE, inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -78,6 +79,8 @@ def test_every_overload_that_is_translated_has_a_case():
         with recorder:
             for family in *cases.AT_ANY_SIZE.values(), *cases.WHEN_NOT_EMPTY.values():
                 function_of(lines(family), arguments, NAMESPACE)(**arguments)
+            for draw in DRAWS.values():
+                draw(arguments["x"].flatten().sigmoid())
             for case in cases.REFUSED:
                 with pytest.raises((anyshape.UnsupportedError, anyshape.DataDependentError)):
                     function_of([case], arguments, NAMESPACE)(**arguments)

@@ -110,6 +110,10 @@ AT_ANY_SIZE = {
         s.isnan(), s.isinf(), s.isfinite(), i.isfinite(), x.isclose(y, atol=0.5)
         i & j, i | j, i ^ j, i & 3, i | 3, i ^ 3, ~i, ~m, m & (x > 0), m | True
         i.bitwise_and(j), i.bitwise_or(j), i.bitwise_xor(j), i.bitwise_and(3), i.bitwise_or(3), i.bitwise_xor(3)
+        i << j, i >> j, i << 2, i >> 70, torch.bitwise_left_shift(i, j), torch.bitwise_right_shift(i, j)
+        i.bitwise_left_shift(2), i.bitwise_right_shift(2)
+        torch.bitwise_left_shift(2, j), torch.bitwise_right_shift(9, j)
+        aten._safe_softmax(x.masked_fill(m, -inf), 1)
         torch.bitwise_and(3, i), torch.bitwise_or(3, i), torch.bitwise_xor(3, i)
         i.logical_and(x), i.logical_or(m), m.logical_xor(s), s.logical_not()
         torch.where(m, x, i), torch.where(m, x, 0), torch.where(m, 1.5, i), torch.where(m, 1, 0.5), x.where(m, y)
@@ -404,7 +408,6 @@ REFUSED = {
     "x.to_sparse()": "sparse",
     "x.unsqueeze_(0)": "unsqueeze_",
     "torch.add(x, y, out=a.clone())": "resized",
-    "F.dropout(x)": "dropout",
     "F.batch_norm(x.mT, V * 1, P * 1, training=True)": "batch_norm",
     "nn.utils.rnn.pack_padded_sequence(x, [1] * 5)": "PackedSequence",
     "torch._pad_packed_sequence(W, I[:1] * 2, False, 0, 1)": "PackedSequence",

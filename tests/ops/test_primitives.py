@@ -1,4 +1,4 @@
-"""The primitives that no public operator calls: a pass makes the panels, and overlapping arguments make `strided`."""
+"""The primitives that no public operator calls. Passes, overlapping arguments and PyTorch's operators make them."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 from support import assert_close
 
 import anyshape
+from anyshape.ops.bits import random_bits, shift_left, shift_right
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.strided import Strided
 
@@ -50,3 +51,21 @@ def test_a_strided_view_is_pytorchs(layout):
     assert_close([Strided.operator(flat, *layout), anyshape.compile(Strided.operator)(flat, *layout)], [expected] * 2)
     gradient = anyshape.grad(lambda flat: Strided.operator(flat, *layout).sin().sum())(flat)
     assert_close([gradient], torch.autograd.grad(expected.sin().sum(), theirs))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
+def test_shifts_by_any_count_are_pytorchs(dtype):
+    x, count = torch.tensor([[0], [1], [-1], [77], [-100]]).to(dtype), torch.arange(-2, 67).to(dtype)
+
+    def shifts(x, count):
+        return shift_left(x, count), shift_right(x, count)
+
+    for function in shifts, anyshape.compile(shifts):
+        assert_close(function(anyshape.from_dlpack(x), anyshape.from_dlpack(count)), (x << count, x >> count))
+
+
+def test_random_bits_are_splitmix64():
+    """Its first three outputs from the seed 1234567."""
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423 - 2**64]
+    for function in random_bits, anyshape.compile(random_bits):
+        assert function(anyshape.tensor(1234567), anyshape.arange(1, 4)).tolist() == published

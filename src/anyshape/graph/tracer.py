@@ -53,6 +53,9 @@ class Tracer:
         self.ended_symbols: set[Symbol] = set()  # Those that have a value only in a step of a loop that is closed.
         self.numbering = Numbering(self.graph)
         self.numbers_read: dict[Hashable, tuple[Node | None, list[Symbol]]] = {}
+        self.seed: Tensor | None = None  # The last input, once the code has drawn random numbers.
+        self.seed_kind: type | None = None  # The class of tensor whose library gives the seed.
+        self.draws = 0
         self._numbers: list[Symbol] = []
         self._lifted: dict[Hashable, Tensor] = {}
         self._owned: list[Storage] = []

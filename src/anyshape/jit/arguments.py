@@ -67,8 +67,8 @@ def _is_symbolic_number(value: object) -> bool:
 
 class Arguments:
     __slots__ = (
-        "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects", "signature",
-        "tensors",
+        "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects", "seed",
+        "signature", "tensors",
     )  # fmt: skip
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], carried: Sequence[Any] = ()) -> None:
@@ -79,6 +79,7 @@ class Arguments:
         self.numbers: list[int] = []  # A float is its bits.
         self.is_float: list[bool] = []
         self.objects: list[object] = []
+        self.seed: Any = None  # Drawn at most once, however many traces the call tries.
         self._positions: dict[int, int] = {}
         try:
             self.signature = (*map(self._describe, (*args, *kwargs.values(), *carried)), tuple(kwargs))

@@ -54,6 +54,10 @@ class Frontend(Exchange):
     def has_grad_enabled(self) -> bool:
         return False
 
+    def draw_seed(self) -> Any:
+        """One int64 from the library's generator, as a tensor without axes on the host."""
+        raise NotImplementedError
+
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         return nullcontext()
 

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from contextvars import Context
 from typing import Any, TypeVar
 
+import numpy as np
+
 from anyshape.graph import Tracer, Value
 from anyshape.graph.interpreter import Interpreter
 from anyshape.jit.arguments import LARGEST_NUMBER, Arguments, Names
@@ -141,6 +143,8 @@ class Inputs:
     def _given(self, value: Value) -> Tensor:
         if value in self._examples:
             return self._examples[value]()
+        if self._tracer.seed is not None and value is self._tracer.value_of(self._tracer.seed):
+            return Tensor(np.zeros((), np.int64))  # Only shapes are learned here, so the generator is left alone.
         source = self._tracer.weight_sources[self._tracer.graph.weights.index(value)]
         frontend = frontend_of(type(source))
         assert frontend is not None

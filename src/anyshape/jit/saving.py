@@ -120,6 +120,11 @@ def _refuse_python(recording: Recording) -> None:
 
 def _saveable(recording: Recording) -> Recording:
     _refuse_python(recording)
+    if recording.seeder:
+        raise UnsupportedError(
+            "this program cannot be saved, because it draws random numbers",
+            fix="call `.eval()` on the model, or draw the numbers outside and pass them as an argument",
+        )
     if not is_independent_of_earlier_calls(recording):
         raise UnsupportedError(
             "this program cannot be saved, because it keeps state in a Python attribute or variable between calls",

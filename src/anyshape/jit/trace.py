@@ -21,6 +21,7 @@ from anyshape.runtime import Entry, Program, StaleTrace
 from anyshape.runtime.exchange import Footprint
 from anyshape.runtime.executable import Frame
 from anyshape.shapes import SizeCheck, Symbol, evaluate
+from anyshape.tensor.options import CPU
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ class Trace:
         self._carried, self._signature = recording.carried, recording.signature
         self.entry = Entry(program, recording.checks, recording.weights)
         self._input_order, self._number_order = recording.input_order, recording.number_order
+        self._seeder = recording.seeder
         self._result, self._writes = recording.result, recording.writes
         self._layout, self._write_backs = recording.layout, recording.write_backs
         self._exchanges = [program.exchange_for(*home) for home in recording.homes]
@@ -90,6 +92,9 @@ class Trace:
 
     def run(self, arguments: Arguments, start: float, is_profiled: bool) -> Any:
         """The result of the call, or the `Miss` that turned it away."""
+        if self._seeder and arguments.seed is None:
+            arguments.seed = self._seeder.draw_seed()
+        seed = arguments.seed
         if self._carried:
             arguments = Arguments(arguments.args, arguments.kwargs, [slot.read()[0] for slot in self._carried])
             if arguments.signature != self._signature:
@@ -112,6 +117,10 @@ class Trace:
             sizes.append(stretch.length)
             addresses.append(address)
             numbers += stretch.numbers
+        if self._seeder:
+            exchange = self.entry.program.exchange_for(self._seeder, CPU)
+            in_use.append(exchange.dense(seed))
+            addresses.append(exchange.address(in_use[-1]))
         inputs = sizes + numbers + addresses
         frame: Frame | SizeCheck | None = None
         if self.launches_ahead:

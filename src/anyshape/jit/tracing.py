@@ -62,6 +62,7 @@ class Recording:
     run: Run  # The shapes that it saw.
     own_checks: int  # The first checks come from the marks and the policy.
     example: Example
+    seeder: Frontend | None  # If the code draws random numbers, what gives the seed: the graph's last input.
 
 
 class _OtherLayout(Exception):
@@ -171,7 +172,7 @@ class Recorder:
         return Recording(
             graph, checks, weights, order, homes, inputs.number_order, layout, outputs, recipe, write_backs, writes,
             effects, Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
-            inputs.own_checks, Example.of(passed),
+            inputs.own_checks, Example.of(passed), frontend_of(tracer.seed_kind) if tracer.seed_kind else None,
         )  # fmt: skip
 
 

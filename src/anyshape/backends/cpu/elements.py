@@ -91,8 +91,10 @@ def apply(name: str, dtype: DType, *operands: Value) -> Value:
     name = _ON_BOOLS.get(name, name) if dtype is DType.bool else name
     order = "o" if dtype.is_floating_point else "s" if dtype.is_signed else "u"
     match name:
-        case "add" | "sub" | "mul" | "and" | "or" | "xor":
+        case "add" | "sub" | "mul" | "and" | "or" | "xor" | "shl":
             return x.binary(f"f{name}" if x.is_float else name, other)
+        case "shr":
+            return x.binary("ashr" if dtype.is_signed else "lshr", other)
         case "not":
             return ~x
         case "eq":

@@ -10,7 +10,7 @@ from anyshape.backends.cuda.writer import Term, Writer
 from anyshape.tensor import DType
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
-_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+_OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "shl": "<<", "shr": ">>"}
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _IN_SIGNATURES = {DType.bool: "u8", DType.float16: "fp16", DType.float32: "fp32", DType.float64: "fp64"}
 # erfc(x) = 2**(x * p(x)) within 4e-8, for every x from 0 on. The constant term comes first.

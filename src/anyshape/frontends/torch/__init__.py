@@ -91,6 +91,9 @@ class TorchFrontend(Frontend):
     def has_grad_enabled(self) -> bool:
         return torch.is_grad_enabled()
 
+    def draw_seed(self) -> torch.Tensor:
+        return torch.empty((), dtype=torch.int64, device="cpu").random_()
+
     def from_array(self, array: Array) -> torch.Tensor:
         return tensor_of(array)
 

@@ -261,7 +261,9 @@ def _complex_translation_of(operator: Any) -> Translation | None:
     return COMPLEX_TRANSLATIONS.get(operator.__name__) or COMPLEX_TRANSLATIONS.get(operator.__name__.partition(".")[0])
 
 
-_WITHOUT_GRAD = ("aten::detach", "aten::new_", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full")))
+_WITHOUT_GRAD = (
+    "aten::detach", "aten::new_", "aten::rand", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full"))
+)  # fmt: skip
 
 
 def _is_default_float(result: object, translator: Translator) -> bool:

@@ -1,16 +1,18 @@
-"""Embeddings, norms, dropout and attention."""
+"""Embeddings, norms and attention."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from anyshape.errors import ArgumentError, UnsupportedError
+from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.normalisation import Standardise
+from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import require_equal, require_floating
 from anyshape.shapes import eq, floor_div, mod, product, require
-from anyshape.tensor import Tensor
+from anyshape.tensor import DType, Tensor
 
 same_as_ours("rms_norm")
 
@@ -22,19 +24,35 @@ def _in_training(name: str) -> UnsupportedError:
     return UnsupportedError(f"the operator {name} is not supported in training mode", fix="call `.eval()` on the model")
 
 
-@translates("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    require(0 <= p <= 1, "the probability of dropout must lie between 0 and 1, not {}", p, error=ArgumentError)
-    if train and p:
-        raise _in_training("dropout")
-    return x
-
-
 @translates("scaled_dot_product_attention")
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Any = None, p: float = 0, causal: bool = False, **options: Any
 ) -> Tensor:
-    return ours("scaled_dot_product_attention")(_dropout(query, p, True), key, value, mask, is_causal=causal, **options)
+    plain = ours("scaled_dot_product_attention")(query, key, value, mask, is_causal=causal, **options)
+    if not p:
+        return plain
+    # Only its checks remain: dropout needs the weights, which the fused kernel never holds.
+    query, key, value = (convert(x, plain.dtype.arithmetic) for x in (query, key, value))
+    if options.get("enable_gqa"):
+        key, value = (x.repeat_interleave(floor_div(query.sizes[-3], x.sizes[-3]), -3) for x in (key, value))
+    weights = _attention_weights(query, key, mask, causal, options.get("scale"))
+    weights = weights.expand([*plain.sizes[:-1], weights.sizes[-1]])
+    return convert(TRANSLATIONS["dropout"](weights, p, True) @ value, plain.dtype)
+
+
+def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    scores = query @ key.mT * (query.new_full((), query.sizes[-1]).clamp(1).rsqrt() if scale is None else scale)
+    mask = scores.new_ones(scores.sizes[-2:], dtype=DType.bool).tril() if causal else mask
+    if mask is not None:
+        scores = where(mask, scores, -math.inf) if mask.dtype is DType.bool else scores + mask
+    return safe_softmax(scores, -1)
+
+
+@translates("_safe_softmax")
+def safe_softmax(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """A line that is all minus infinity gives zeros."""
+    is_masked_out = (x == -math.inf).all(dim, True)
+    return where(is_masked_out, 0, where(is_masked_out, 0, x).softmax(dim, dtype))
 
 
 def _per_channel(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from anyshape.errors import ArgumentError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation, ours, same_as_ours, translates
 from anyshape.ops.arithmetic import clamp, in_floats
+from anyshape.ops.bits import shift_left, shift_right
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, require_floating, require_same_dtype
 from anyshape.shapes import any_of, eq, floor_div, mod, product, require
@@ -53,6 +54,8 @@ _OTHERS: dict[str, Any] = {
     "__and__": ours("bitwise_and"),
     "__or__": ours("bitwise_or"),
     "__xor__": ours("bitwise_xor"),
+    **dict.fromkeys(["bitwise_left_shift", "__lshift__"], shift_left),
+    **dict.fromkeys(["bitwise_right_shift", "__rshift__"], shift_right),
     "max.other": ours("maximum"),
     "min.other": ours("minimum"),
     # Their overloads for numbers take alpha by position.
