@@ -5,12 +5,13 @@ Every operator of the `anyshape` namespace, such as `anyshape.zeros` or `anyshap
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anyshape.garbage import collector_paused as _collector_paused
 
 with _collector_paused():  # It would take a fifth of the time.
     from anyshape import frontends as _frontends  # noqa: F401  (registers them)
+    from anyshape.jit.loading import load
 
 from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.dispatch import Schema, define
@@ -25,9 +26,7 @@ from anyshape.errors import (
     UnsupportedError,
 )
 from anyshape.jit import compile, explain
-from anyshape.jit.loading import load
 from anyshape.jit.marks import mark_dynamic, mark_static, mark_unbacked
-from anyshape.jit.saving import save
 from anyshape.jit.scan import scan
 from anyshape.logs import set_logs
 from anyshape.ops.random import manual_seed
@@ -36,6 +35,9 @@ from anyshape.shapes.queries import check, guard_or_false, guard_or_true, static
 from anyshape.tensor import DType, Tensor, from_dlpack, tensor
 from anyshape.tensor.lookup import public_operator as _public_operator
 from anyshape.tensor.modes import enable_grad, is_grad_enabled, no_grad
+
+if TYPE_CHECKING:
+    from anyshape.jit.saving import save
 
 bool = DType.bool
 uint8, int8, int16, int32, int64 = DType.uint8, DType.int8, DType.int16, DType.int32, DType.int64
@@ -54,6 +56,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "save":  # It needs all of tracing, which a process that only loads should not import.
+        from anyshape.jit.saving import save
+
+        return save
     found = _OTHER_NAMES.get(name) or _public_operator(name)
     if found is None:
         raise AttributeError(f"module 'anyshape' has no attribute {name!r}")

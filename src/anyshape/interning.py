@@ -24,3 +24,10 @@ def intern(make: Callable[..., T], *parts: Hashable) -> T:
             if found is None:
                 found = _objects[key] = make(*parts)
     return found
+
+
+def recipes() -> dict[int, tuple[Any, ...]]:
+    """By the identity of each live object, the arguments of `intern` that give it."""
+    with _lock:
+        entries: list[tuple[Any, Any]] = list(_objects.items())
+    return {id(found): (make, *parts) for (make, parts), found in entries}

@@ -30,3 +30,19 @@ def saved(tmp_path):
 @pytest.fixture
 def reloaded(saved):
     return lambda *args, **options: anyshape.load(saved(*args, **options))
+
+
+@pytest.fixture
+def cold_and_warm(tmp_path, monkeypatch):
+    """Loads a file twice. The second time, all must come from the disk cache."""
+    monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("ANYSHAPE_CACHE_MB", raising=False)
+
+    def load(path):
+        cold = anyshape.load(path)
+        with monkeypatch.context() as patch:
+            patch.setattr("anyshape.jit.loaded_plan.read_document", None)
+            patch.setattr("anyshape.backends.cpu.toolchain._optimised", None)
+            return cold, anyshape.load(path)
+
+    return load

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from archive.documents import edited, join, split
 from archive.models import Encoder, tokens
 from support import assert_close
 
@@ -178,10 +179,47 @@ def test_its_settings(folder, monkeypatch, tmp_path):
     assert settings.cache_folder() in (tmp_path / ".cache/anyshape", tmp_path / "Library/Caches/anyshape")
 
 
+def test_a_file_that_is_known_keeps_its_errors_and_takes_other_weights(saved, cold_and_warm):
+    cold, warm = cold_and_warm(saved(Encoder(), inputs := tokens(2, 5)))
+    assert str(warm) == str(cold) and str(warm.programs[0].graph) == str(cold.programs[0].graph)
+    with pytest.raises(IndexError, match="index 77 is out of range for an embedding table of size 50"):
+        warm(torch.full((2, 5), 77), inputs[1])
+    assert_close(anyshape.load(saved(other := Encoder(), inputs))(*inputs), other(*inputs))
+
+
+def test_a_file_that_is_known_is_still_checked(saved, cold_and_warm):
+    cold_and_warm(path := saved(Encoder(), tokens(2, 5)))
+    with pytest.raises(anyshape.ArchiveError, match="malformed"):
+        anyshape.load(edited(path, lambda _, program: program["outputs"].append(10**6)))
+    header, _, data = split(path)
+    text = header["__metadata__"]["anyshape.document"]
+    next(entry for entry in header.values() if len(set(entry.get("shape", ()))) == 2)["shape"].reverse()
+    with pytest.raises(anyshape.ArchiveError, match="malformed"):
+        anyshape.load(join(path.with_suffix(".reshaped"), header, text, data))
+    path.write_bytes(path.read_bytes()[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(anyshape.ArchiveError, match="do not match its checksum"):
+        anyshape.load(path)
+
+
+def test_a_file_is_compiled_again_when_only_its_code_has_been_dropped(saved, folder):
+    anyshape.load(path := saved(model := Encoder(), inputs := tokens(2, 5)))
+    (kept,) = (entry for entry in folder.glob("code/*/*") if b"loaded_plan" in entry.read_bytes())
+    for entry in set(folder.glob("code/*/*")) - {kept}:
+        entry.unlink()
+    assert_close(anyshape.load(path)(*inputs), model(*inputs))
+
+
+def test_what_a_users_kernel_may_have_shaped_is_not_kept(saved, folder):
+    path = saved(lambda x: x + 1, [torch.ones(3)])
+    with anyshape.relu.register("CompositeImplicitAutograd", lambda x: x):
+        anyshape.load(path)
+    assert not any(b"loaded_plan" in entry.read_bytes() for entry in folder.glob("code/*/*"))
+
+
 WORKER = """
 import sys, numpy as np, anyshape
 loaded = anyshape.load(sys.argv[1])
-print(float(loaded([[1, 2, 3]], [[1, 1, 0]])["pooled"].sum()))
+print(float(loaded([[1, 2, 3]], [[1, 1, 0]])["pooled"].sum()), *sys.modules)
 """
 
 
@@ -196,6 +234,7 @@ def test_processes_fill_it_together_and_the_next_compiles_nothing(saved):
 
     outputs = [process.communicate() for process in list(map(start, range(3)))] + [start(9).communicate()]
     expected = model(torch.tensor([[1, 2, 3]]), torch.tensor([[1, 1, 0]]))["pooled"].sum().item()
-    assert [float(out) for out, _ in outputs] == pytest.approx([expected] * 4, abs=2e-5)
+    assert [float(out.split()[0]) for out, _ in outputs] == pytest.approx([expected] * 4, abs=2e-5)
     assert {line.split()[1] for line in outputs[-1][1].splitlines()} == {"hit"}
     assert not any("damaged" in log for _, log in outputs)
+    assert not {"anyshape.schedule", "anyshape.jit.function"} & set(outputs[-1][0].split()), "a warm start is slower"

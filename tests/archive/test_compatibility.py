@@ -1,7 +1,7 @@
 """Old files load on new releases, and unchanged models from new releases load on old ones."""
 
 from contextlib import contextmanager
-from itertools import count, takewhile
+from itertools import count, product, takewhile
 
 import numpy as np
 import pytest
@@ -65,17 +65,18 @@ def test_the_comparison_catches_each_kind_of_change(arguments, fault):
 
 
 @pytest.mark.parametrize("name", sorted({*CASES, *(path.stem for path in FROZEN.glob("*.calls"))}))
-def test_a_frozen_file_gives_what_pytorch_gave(name):
-    loaded, tensors = anyshape.load(FROZEN / f"{name}.anyshape"), safetensors.numpy.load_file(FROZEN / f"{name}.calls")
-    for call in "01":
+def test_a_frozen_file_gives_what_pytorch_gave(name, cold_and_warm):
+    tensors = safetensors.numpy.load_file(FROZEN / f"{name}.calls")
+    for loaded, call in product(cold_and_warm(FROZEN / f"{name}.anyshape"), "01"):
         own = {key[2:]: x for key, x in tensors.items() if key[0] == call}
         expected = list(map(own.pop, takewhile(own.__contains__, map(str, count()))))
         assert expected
         assert_close(loaded(**own), expected)
 
 
-def test_the_frozen_file_of_structures_state_and_writes():
-    loaded, x = anyshape.load(FROZEN / "structures.anyshape"), np.ones((4, 2), np.float32)
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_the_frozen_file_of_structures_state_and_writes(cold_and_warm, is_warm):
+    loaded, x = cold_and_warm(FROZEN / "structures.anyshape")[is_warm], np.ones((4, 2), np.float32)
     for calls in 1, 2:
         result = loaded({"x": x}, target := np.zeros((2, 2), np.float32), step=3, mode="sum")
         fields, *constants = result[1]

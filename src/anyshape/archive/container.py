@@ -23,6 +23,7 @@ import xxhash
 
 from anyshape.archive import limits
 from anyshape.archive.fields import malformed, parse_json, record, too_new, typed
+from anyshape.archive.memory import WeightMemory
 from anyshape.errors import ArchiveError
 from anyshape.files import replacing
 from anyshape.runtime.exchange import dense_array
@@ -35,7 +36,7 @@ _START = b'{"__metadata__":{"anyshape.checksum":"'
 _DIGITS = slice(8 + len(_START), 8 + len(_START) + len(_BLANK))
 _ALIGNMENT = 64
 _CHUNK = 1 << 18
-_CHUNKS_IN_A_READ = 1024  # The most that the system takes. A thread has to wait for the GIL after each read.
+_LONGEST_READ = 1 << 30
 _SPELLINGS = {dtype: dtype.short.upper() for dtype in DType}
 _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 _FOREIGN = {
@@ -109,12 +110,12 @@ class ContainerFile:
         if size != expected:
             state = "truncated" if size < expected else "damaged"
             raise ArchiveError(f"it is {state}: it has {size:,} bytes, and should have {expected:,}")
-        try:  # Each has memory of its own, so that each can be freed.
-            data = {name: _aligned_bytes(place.stop - place.start) for name, place in places.items()}
-        except MemoryError:
+        try:
+            memory = WeightMemory([place.stop - place.start for place in places.values()])
+        except (OSError, OverflowError):
             raise ArchiveError(f"its {size:,} bytes do not fit in memory") from None
-        chunks = [x[at : at + _CHUNK] for x in data.values() for at in range(0, len(x), _CHUNK)]
-        with self._filling(chunks, front):
+        data = dict(zip(places, memory.parts, strict=True))
+        with self._filling(memory.stretches, front):
             meanwhile(document, {name: TensorType(tuple(place.shape), place.dtype) for name, place in places.items()})
         if any(place.dtype is DType.bool and data[name].max(initial=0) > 1 for name, place in places.items()):
             raise malformed("a bool tensor holds something other than 0 and 1")
@@ -139,16 +140,21 @@ class ContainerFile:
         return os.pread(self._descriptor, 8 + length, 0)
 
     @contextmanager
-    def _filling(self, chunks: list[Any], front: bytes) -> Iterator[None]:
+    def _filling(self, stretches: list[memoryview], front: bytes) -> Iterator[None]:
         """Damage is reported in place of whatever the block raises."""
-        failures: list[OSError] = []
+        failures: list[Exception] = []
+
+        def filled() -> Iterator[memoryview]:
+            offset = len(front)
+            for stretch in stretches:  # They are long, since this thread has to wait for the GIL after each.
+                for start in range(0, len(stretch), _LONGEST_READ):
+                    offset += os.preadv(self._descriptor, [piece := stretch[start : start + _LONGEST_READ]], offset)
+                    yield piece
 
         def fill() -> None:
-            offset = len(front)
             try:
-                for first in range(0, len(chunks), _CHUNKS_IN_A_READ):
-                    offset += os.preadv(self._descriptor, chunks[first : first + _CHUNKS_IN_A_READ], offset)
-            except OSError as failure:
+                _verify(front, filled())
+            except Exception as failure:
                 failures.append(failure)
 
         reader = threading.Thread(target=fill)
@@ -158,8 +164,7 @@ class ContainerFile:
         finally:
             reader.join()
             if failures:
-                raise failures[0]
-            _verify(front, chunks)
+                raise failures[0] from None
 
 
 def _verify(front: bytes, chunks: Iterable[Any]) -> None:
@@ -175,11 +180,6 @@ class _Place(NamedTuple):
     stop: int
     dtype: DType
     shape: list[int]
-
-
-def _aligned_bytes(count: int) -> Array:
-    memory = np.empty(count + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:count]
 
 
 def _what_else(start: bytes, length: int) -> ArchiveError:

@@ -11,4 +11,4 @@ __all__ = ["grad", "register_derivative", "value_and_grad"]
 
 for _key in BACKEND_OF:
     register_fallback(_key, record)
-overwrite.register(Alias.Autograd, record_write)
+overwrite.provide(Alias.Autograd, record_write)

@@ -21,6 +21,7 @@ _operators: dict[str, Operator] = {}
 # Each calls a user's operator on another library's tensors, or gives NotImplemented if the arguments hold none.
 foreign_callers: list[Callable[[Operator, list[Any]], Any]] = []
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
+_OURS = "anyshape::", "prim::"
 _BELOW = [key.below for key in Key]
 _TRACER = Key.Tracer.bit
 _TENSOR_FIRST = re.compile(r"[^(]*\(\s*Tensor(\([^)]*\))?\s+\w")
@@ -179,7 +180,7 @@ class Operator:
             del _operators[self.full_name]
 
     def _mismatched(self, arguments: list[Any]) -> Any:
-        for call in foreign_callers if not self.schema.name.startswith(("anyshape::", "prim::")) else ():
+        for call in foreign_callers if not self.full_name.startswith(_OURS) else ():
             if (returned := call(self, arguments)) is not NotImplemented:
                 return returned
         raise self._binder.mismatch(arguments) from None
@@ -229,6 +230,13 @@ def find_operator(full_name: str) -> Operator | None:
 
 def all_operators() -> list[Operator]:
     return list(_operators.values())
+
+
+def is_overridden() -> bool:
+    """Whether a user's kernel is registered for one of our own operators."""
+    tables = (one._table for one in all_operators() if one._provided is None and one.full_name.startswith(_OURS))
+    handles = (handle for table in tables for handles in list(table.registered.values()) for handle in handles)
+    return any(hasattr(handle.function, "users_own") for handle in handles)
 
 
 def _check_tensor_options(schema: Schema) -> None:

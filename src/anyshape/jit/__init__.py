@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from anyshape.errors import ArgumentError
-from anyshape.jit.frame_state import Policy
 from anyshape.jit.frontend import frontends
-from anyshape.jit.function import CompiledFunction, Options, compiled_function_of
-from anyshape.jit.report import Report
+
+if TYPE_CHECKING:  # `load` is in this package too, and needs none of these.
+    from anyshape.jit.frame_state import Policy
+    from anyshape.jit.function import CompiledFunction
+    from anyshape.jit.report import Report
 
 __all__ = ["CompiledFunction", "Report", "compile", "explain"]
+
+_CLASSES = {"CompiledFunction": ".function", "Report": ".report"}
 
 
 def compile(
@@ -24,6 +29,8 @@ def compile(
     `max_programs` programs exist, a call that none of them serves runs uncompiled, with one warning.
     Also a decorator, with or without options.
     """
+    from anyshape.jit.function import CompiledFunction, Options
+
     options = Options(shapes, profile_runs, max_programs)
     if model_or_function is None:
         return partial(compile, **vars(options))
@@ -38,4 +45,12 @@ def compile(
 
 def explain(compiled: Any, /) -> Report:
     """`compiled.explain()`, also for a module that has an `explain` of its own."""
+    from anyshape.jit.function import compiled_function_of
+
     return compiled_function_of(compiled, "explain").explain()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _CLASSES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_CLASSES[name], __name__), name)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from anyshape.archive import Container, ContainerFile, Contents, read_document
+from anyshape.archive import Container, ContainerFile
 from anyshape.archive.description import describe_calls
 from anyshape.archive.structures import leaves_of
 from anyshape.errors import (
@@ -23,10 +23,9 @@ from anyshape.errors import (
 )
 from anyshape.gpu import device_named
 from anyshape.graph import current_tracer
+from anyshape.jit.loaded_plan import Plan, PlanBuilder, uses_of
 from anyshape.jit.loaded_trace import LoadedTrace
 from anyshape.jit.matching import Mismatch
-from anyshape.runtime import Program
-from anyshape.runtime.fixed_weights import fixed_tables
 from anyshape.source import user_line, without_machinery
 from anyshape.tensor import Array, Tensor, TensorType
 from anyshape.tensor.options import CPU
@@ -67,16 +66,13 @@ class LoadedFunction:
         """The weights of a file are let go once they are prepared. It is read again if they are asked for."""
         self._source, self._lock = source, threading.Lock()
         self.device = CPU if device.partition(":")[0] == CPU else device_named(device).name
-        self.programs: list[Program] = []
         self.fallbacks: list[str] = []
-        self._traces: list[LoadedTrace] = []
         with timed_compilation("loading"):
+            builder = PlanBuilder(self.device)
             with stage("reading and verifying"):
-                container = self._read(self._verify)
-            self.__name__ = self._contents.name
-            self._state = {name: Tensor(container.tensors[name]).to(self.device) for name in self._contents.state}
+                container = self._read(builder.verify)
             try:
-                self._compile(self._contents, container.tensors)
+                self._start(builder.finish(), container.tensors)
             except Exception as error:
                 if isinstance(error, OSError | MemoryError | UnsupportedError | SettingError | DeviceError):
                     raise
@@ -91,30 +87,23 @@ class LoadedFunction:
             container.tensors.update((name, x.to(CPU, copy=True).numpy()) for name, x in self._state.items())
         return container
 
-    def _verify(self, document: str, types: dict[str, TensorType]) -> None:
-        self._contents: Contents = read_document(document, types)
-
     def _read(self, meanwhile: Callable[[str, dict[str, TensorType]], None] = lambda *_: None) -> Container:
         if isinstance(source := self._source, ContainerFile):
             return source.read(meanwhile)
         meanwhile(source.document, source.types)
         return Container(source.document, dict(source.tensors))
 
-    def _compile(self, contents: Contents, tensors: dict[str, Any]) -> None:
-        for stored in contents.programs:
-            for trace in stored.traces:
-                pairs = zip(stored.graph.weights, trace.weights, strict=True)
-                stored.graph.volatile.update(value for value, weight in pairs if weight.name in self._state)
-            stored.graph.device = self.device
-            self.programs.append(Program(stored.graph))
-        programs = zip(contents.programs, self.programs, strict=True)
-        uses = [(trace, stored, program) for stored, program in programs for trace in stored.traces]
+    def _start(self, plan: Plan, tensors: dict[str, Any]) -> None:
+        contents = self._contents = plan.contents
+        self.programs = plan.programs
+        self.__name__ = contents.name
+        self._state = {name: Tensor(tensors[name]).to(self.device) for name in contents.state}
+        uses = uses_of(contents, plan.programs)
         returned = (leaf.which for trace, *_ in uses for leaf in leaves_of(trace.result) if leaf.kind == "tensor")
         kept = {name: Tensor(tensors[name]) for name in returned} | self._state
         tensors |= {name: x._resident for name, x in self._state.items() if x._resident}
-        tables = fixed_tables([(program, trace.weights) for trace, _, program in uses], tensors)
-        for use, table in zip(uses, tables, strict=True):
-            self._traces.append(LoadedTrace(*use, contents.parameters, table, kept))
+        pairs = zip(uses, plan.weights.tables(tensors), strict=True)
+        self._traces = [LoadedTrace(*use, contents.parameters, table, kept) for use, table in pairs]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if current_tracer() is not None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anyshape.errors import DivisionByZeroError, OutOfRangeError
 from anyshape.kernel import Scalar, Source, apply, cast, constant, index_value, loop_nest, reduce, select
 from anyshape.kernel.build import identity_of
-from anyshape.kernel.loops import CheckKernel
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.shapes import Complaint, Size
 from anyshape.tensor import Array, DType
+
+if TYPE_CHECKING:  # Only a compilation needs them, and they are slow to define.
+    from anyshape.kernel.loops import CheckKernel
 
 
 class Check(Primitive):
@@ -28,6 +30,8 @@ class Check(Primitive):
         raise NotImplementedError
 
     def kernel(self, x: Source, *args: Any) -> CheckKernel:
+        from anyshape.kernel.loops import CheckKernel
+
         loops, index = loop_nest("k", x.sizes)
         value = cast(x.at(index), DType.int64)
         offends = self.offends(value, *args)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from anyshape.dispatch import define
+from anyshape.dispatch import define_built_in
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops.definition import PRIMITIVES, Pattern, Primitive
 from anyshape.ops.joining import stack
@@ -26,14 +26,14 @@ class LoopStart(Primitive):
     """Gives the step's number, and what is carried into each step."""
 
     pattern = Pattern.LOOP
-    operator = define("prim::loop_start(SymInt length, Tensor[] initial) -> (SymInt, Tensor[])")
+    operator = define_built_in("prim::loop_start(SymInt length, Tensor[] initial) -> (SymInt, Tensor[])")
 
 
 class LoopEnd(Primitive):
     """Gives what the last step carried out, and then each of `collected` from every step, stacked."""
 
     pattern = Pattern.LOOP
-    operator = define("prim::loop_end(Tensor[] carried, Tensor[] collected, bool reverse) -> Tensor[]")
+    operator = define_built_in("prim::loop_end(Tensor[] carried, Tensor[] collected, bool reverse) -> Tensor[]")
 
 
 PRIMITIVES.update({kind.operator: kind() for kind in (LoopStart, LoopEnd)})

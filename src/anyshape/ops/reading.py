@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.dispatch import Key, define
+from anyshape.dispatch import Key, define_built_in
 from anyshape.errors import DataDependentError
 from anyshape.observation import observe_numbers
 from anyshape.ops.definition import PRIMITIVES, Pattern, Primitive, composite
@@ -17,7 +17,7 @@ class ReadNumbers(Primitive):
     """Of a vector of int64 or float64 whose length is fixed. With `most`, they are certain to lie in `[0, most]`."""
 
     pattern = Pattern.READ
-    operator = define("prim::read_numbers(Tensor x, str name, SymInt? most=None) -> Scalar[]")
+    operator = define_built_in("prim::read_numbers(Tensor x, str name, SymInt? most=None) -> Scalar[]")
 
 
 def _read_memory(x: Tensor, name: str, most: int | None) -> list[Any]:
@@ -30,9 +30,9 @@ def _refuse(x: Tensor, name: str, most: Size | None) -> list[Any]:
 
 
 PRIMITIVES[ReadNumbers.operator] = ReadNumbers()
-ReadNumbers.operator.register(Key.CPU, _read_memory)
-ReadNumbers.operator.register(Key.CUDA, _read_memory)
-ReadNumbers.operator.register(Key.Meta, _refuse)
+ReadNumbers.operator.provide(Key.CPU, _read_memory)
+ReadNumbers.operator.provide(Key.CUDA, _read_memory)
+ReadNumbers.operator.provide(Key.Meta, _refuse)
 
 
 def read_size(x: Tensor, name: str, most: Size | None = None) -> Size:

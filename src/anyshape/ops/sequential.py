@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from anyshape.kernel import Index, Scalar, Source, apply, as_index, cast, constant, index_value, select, unflatten
 from anyshape.kernel.build import accumulated, bitcast
-from anyshape.kernel.loops import Kernel, PrefixKernel, SortKernel, Store
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import replaced
@@ -18,7 +17,10 @@ from anyshape.shapes import Size, Symbol, loop_index, product
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed, convert_array
 from anyshape.tensor.lookup import named_operator
 
-Destination: TypeAlias = Callable[[Index, Scalar], Store]
+if TYPE_CHECKING:  # Only a compilation needs them, and they are slow to define.
+    from anyshape.kernel.loops import Kernel, Store
+
+Destination: TypeAlias = "Callable[[Index, Scalar], Store]"
 
 
 class Sequential(Primitive):
@@ -65,6 +67,8 @@ class Running(Sequential):
         return UFUNCS[function].accumulate(convert_array(x, wide), axis, wide.numpy)
 
     def kernel(self, destination: Destination, x: Source, axis: int, function: str) -> Kernel:
+        from anyshape.kernel.loops import PrefixKernel
+
         lines, position, wide = _Lines.along(x.sizes, axis), loop_index("step", x.sizes[axis]), _running_dtype(x.dtype)
         total = cast(accumulated(wide, lines.row, lines.column, position), x.dtype)
         element = cast(x.at(lines.at(position)), wide)
@@ -109,6 +113,8 @@ class Order(Sequential):
         return order.take(np.arange(count), axis)
 
     def kernel(self, destination: Destination, x: Source, axis: int, descending: bool, count: Size) -> Kernel:
+        from anyshape.kernel.loops import SortKernel
+
         lines, position, rank = (
             _Lines.along(x.sizes, axis),
             loop_index("step", x.sizes[axis]),
@@ -141,6 +147,8 @@ class TruePositions(Sequential):
         return np.flatnonzero(mask)
 
     def kernel(self, destination: Destination, mask: Source, count: Size) -> Kernel:
+        from anyshape.kernel.loops import PrefixKernel
+
         lines, position = _Lines.along(mask.sizes, 0), loop_index("step", mask.sizes[0])
         is_true, seen = mask.at((position,)), accumulated(DType.int64, position)
         store = destination((as_index(apply("sub", seen, index_value(1)), count),), index_value(position))

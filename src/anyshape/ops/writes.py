@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.dispatch import Key, define
+from anyshape.dispatch import Key, define_built_in
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops.creation import filled
 from anyshape.ops.definition import composite
@@ -16,7 +16,7 @@ from anyshape.tensor import Tensor
 from anyshape.tensor.options import META
 
 # The source has the target's own shape and dtype.
-overwrite = define("prim::overwrite_(Tensor(a!) target, Tensor source) -> Tensor(a!)")
+overwrite = define_built_in("prim::overwrite_(Tensor(a!) target, Tensor source) -> Tensor(a!)")
 
 
 def overwrite_memory(target: Tensor, source: Tensor) -> Tensor:
@@ -33,8 +33,8 @@ def _overwrite_nothing(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-overwrite.register(Key.CPU, overwrite_memory)
-overwrite.register(Key.Meta, _overwrite_nothing)
+overwrite.provide(Key.CPU, overwrite_memory)
+overwrite.provide(Key.Meta, _overwrite_nothing)
 
 
 @composite("anyshape::copy_(Tensor(a!) x, Tensor src) -> Tensor(a!)")

@@ -1,7 +1,8 @@
-"""All of a graph that its machine code depends on, as text that is the same in every process."""
+"""A digest of all of a graph that its machine code depends on, which is the same in every process."""
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 from anyshape.graph import Graph, Value
@@ -53,4 +54,4 @@ def spelling_of(graph: Graph) -> str | None:
     types = [(value.sizes, value.dtype, value in graph.volatile) for value in values]
     hints = [graph.hints.get(symbol) for symbol in (*graph.symbols, *graph.inner_symbols)]
     whole = spell([graph.symbols, graph.facts, len(graph.inputs), types, nodes, checkpoints, hints, graph.outputs])
-    return repr((whole, formulas))
+    return hashlib.blake2b(ascii((whole, formulas)).encode()).hexdigest()

@@ -5,16 +5,17 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anyshape.graph import Node, Value
 from anyshape.graph.interpreter import concrete_arguments, opaque_results
-from anyshape.kernel.loops import PythonKernel
 from anyshape.ops.opaque import Opaque
 from anyshape.runtime.exchange import array_at
-from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, evaluate
 from anyshape.tensor import Array, DType, Tensor, TensorType
+
+if TYPE_CHECKING:
+    from anyshape.schedule import Schedule
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
@@ -46,6 +47,8 @@ class Callbacks:
     """
 
     def __init__(self, schedule: Schedule, memory: Memory) -> None:
+        from anyshape.kernel.loops import PythonKernel
+
         self._pending = pending = threading.local()
         symbols = (*schedule.symbols, *schedule.inner_symbols)
 

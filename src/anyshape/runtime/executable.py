@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from anyshape import cache
 from anyshape.backends import cpu
@@ -18,11 +18,13 @@ from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.cache_key import spelling_of
 from anyshape.runtime.callbacks import BailOut, Callbacks, Memory
 from anyshape.runtime.exchange import adopt_array
-from anyshape.schedule import Launch, Schedule, schedule
 from anyshape.shapes import Symbol
 from anyshape.shapes.checks import describe_values
 from anyshape.tensor import DType
 from anyshape.timing import stage
+
+if TYPE_CHECKING:
+    from anyshape.schedule import Launch, Schedule
 
 Frame: TypeAlias = "array[int] | list[Any]"
 
@@ -49,8 +51,9 @@ class Built(NamedTuple):
 
 
 class Executable:
-    def __init__(self, graph: Graph, target: cpu.Target) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, target: cpu.Target, spelling: str | None = None) -> None:
+        """`spelling` is that of an earlier executable of the same graph."""
+        self.graph, self.target, self.spelling = graph, target, spelling
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in graph.nodes)
         self._callbacks = Callbacks(self.schedule, self._memory()) if has_python else None
         built = self._built(target)
@@ -64,17 +67,23 @@ class Executable:
 
     @cached_property
     def schedule(self) -> Schedule:
+        from anyshape.schedule import schedule  # Code from the cache needs none of it.
+
         with stage("scheduling"):
             return schedule(self.graph)
 
     def _built(self, target: cpu.Target) -> Built:
-        key = cpu.key_of_graph(lambda: spelling_of(self.graph), target, self._variant())
+        key = cpu.key_of_graph(self._spell, target, self._variant())
         if stored := cache.get(key):
             return Built.decode(stored)
         code, sources = self._compile(target, caches_by_text=key is None)
         built = Built(code, self.schedule.memory.late_slots, list(_fallible_launches(self.schedule)), sources)
         cache.put(key, built.encode())
         return built
+
+    def _spell(self) -> str | None:
+        self.spelling = self.spelling or spelling_of(self.graph)
+        return self.spelling
 
     def _variant(self) -> str:
         """What else its code depends on."""

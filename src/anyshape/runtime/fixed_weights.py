@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from anyshape.backends import cpu
 from anyshape.gpu import DeviceArray, device_named
-from anyshape.graph import Graph, Value
+from anyshape.graph import Value
 from anyshape.passes.prepare import independent_parts
 from anyshape.runtime.exchange import dense_array
 from anyshape.runtime.executable import Executable
@@ -42,36 +42,44 @@ class NamedWeight(NamedTuple):
 
 
 class _Job(NamedTuple):
-    graph: Hashable
+    executable: int
     weights: tuple[NamedWeight, ...]
 
 
-def fixed_tables(uses: Sequence[tuple[Program, Sequence[NamedWeight]]], arrays: dict[str, Held]) -> list[Table]:
-    """A table for each program and its weights. It takes arrays out of the dict as it has done with them."""
-    graphs: dict[Hashable, Graph] = {}
-    origins: list[dict[Value, tuple[_Job, int]]] = []
-    read_directly: dict[NamedWeight, Held] = {}
-    for program, weights in uses:
-        named = dict(zip(program.preparation.weights, weights, strict=True))
-        origins.append({})
-        for part in independent_parts(program.preparation):
-            job = _Job(part.fingerprint(), tuple(named[value] for value in part.weights))
-            graphs.setdefault(job.graph, part)
-            origins[-1].update((value, (job, position)) for position, value in enumerate(part.outputs))
-        for weight in {named[value] for value in program.weights_read & named.keys()} - read_directly.keys():
-            read_directly[weight] = weight.read(arrays, program.graph.device)
+class FixedWeights:
+    """How to make a table for each use of a program with some weights. It holds none of their data."""
 
-    executables = {key: executable_of(graph, cpu.current_target()) for key, graph in graphs.items()}
-    with stage("preparing weights"):
-        results = _run({job: executables[job.graph] for own in origins for job, _ in own.values()}, arrays)
-    tables = []
-    for (program, weights), own in zip(uses, origins, strict=True):
-        prepared = [results[job][position] for job, position in map(own.__getitem__, program.preparation.outputs)]
-        memory = [*map(read_directly.get, weights), *prepared]
-        addresses = array("q", [0 if x is None else address_of_array(x) for x in memory])
-        tables.append(Table(addresses, NO_SAMPLES, memory))
-        finish_preparing(program.preparation)
-    return tables
+    def __init__(self, uses: Sequence[tuple[Program, Sequence[NamedWeight]]]) -> None:
+        self._uses = uses
+        self._executables: list[Executable] = []
+        self._origins: list[list[tuple[_Job, int]]] = []  # Of each use's prepared weights: a job, and its output.
+        self._read_directly: dict[NamedWeight, str] = {}  # With the device that reads it.
+        numbers: dict[Hashable, int] = {}
+        for program, weights in uses:
+            named = dict(zip(program.preparation.weights, weights, strict=True))
+            origins: dict[Value, tuple[_Job, int]] = {}
+            for part in independent_parts(program.preparation):
+                number = numbers.setdefault(part.fingerprint(), len(numbers))
+                if number == len(self._executables):
+                    self._executables.append(executable_of(part, cpu.current_target()))
+                job = _Job(number, tuple(named[value] for value in part.weights))
+                origins.update((value, (job, position)) for position, value in enumerate(part.outputs))
+            self._origins.append([origins[value] for value in program.preparation.outputs])
+            direct = (weight for value, weight in named.items() if value in program.weights_read)
+            self._read_directly.update(dict.fromkeys(direct, program.graph.device))
+
+    def tables(self, arrays: dict[str, Held]) -> list[Table]:
+        """It takes arrays out of the dict as it has done with them."""
+        read_directly = {weight: weight.read(arrays, device) for weight, device in self._read_directly.items()}
+        with stage("preparing weights"):
+            results = _run({job: self._executables[job.executable] for own in self._origins for job, _ in own}, arrays)
+        tables = []
+        for (program, weights), origins in zip(self._uses, self._origins, strict=True):
+            memory = [*map(read_directly.get, weights), *(results[job][position] for job, position in origins)]
+            addresses = array("q", [0 if x is None else address_of_array(x) for x in memory])
+            tables.append(Table(addresses, NO_SAMPLES, memory))
+            finish_preparing(program.preparation)
+        return tables
 
 
 def _run(jobs: dict[_Job, Executable], arrays: dict[str, Held]) -> dict[_Job, list[Held]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 from anyshape.backends import cpu
 from anyshape.backends.cpu.abi import FAILED, Status
@@ -16,9 +16,11 @@ from anyshape.runtime.exchange import Exchange
 from anyshape.runtime.executable import Executable, Frame
 from anyshape.runtime.profile import Profile
 from anyshape.runtime.weights import Footprints, Prepared, Table, Weight, finish_preparing
-from anyshape.schedule import Schedule
 from anyshape.shapes import SizeCheck
 from anyshape.timing import stage
+
+if TYPE_CHECKING:
+    from anyshape.schedule import Schedule
 
 
 def executable_of(graph: Graph, target: cpu.Target, is_prepared: bool = False) -> Executable:
@@ -40,6 +42,13 @@ class Program:
             self.preparation, main = split_off_preparation(packed)
         self._main = executable_of(main, target, is_prepared=bool(self.preparation.nodes))
         self._bindings: weakref.WeakValueDictionary[tuple[int, ...], _Binding] = weakref.WeakValueDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For the disk cache, which holds no weights."""
+        return {name: value for name, value in vars(self).items() if name != "_bindings"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _bindings=weakref.WeakValueDictionary())
 
     @property
     def schedule(self) -> Schedule:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import ctypes
 import logging
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from anyshape import settings
 from anyshape.backends.cpu.entry import entry_module
 from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.pool import shared_pool
-from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.cpu.target import Target, current_target
 from anyshape.backends.cpu.toolchain import Library, cache_key, compile_module, compile_or_fetch
-from anyshape.kernel.printer import format_kernel
-from anyshape.schedule import Schedule
 from anyshape.shapes import SizeCheck, Symbol
 from anyshape.timing import stage
+
+if TYPE_CHECKING:
+    from anyshape.schedule import Schedule
 
 __all__ = [
     "NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target", "key_of_graph", "link_schedule",
@@ -51,11 +52,15 @@ def key_of_graph(spell: Callable[[], str | None], target: Target, variant: str) 
 
 def log_kernels(schedule: Schedule, module: Module) -> None:
     if logger.isEnabledFor(logging.INFO):
+        from anyshape.kernel.printer import format_kernel
+
         logger.info("kernels\n%s", "\n".join(dict.fromkeys(format_kernel(step.kernel) for step in schedule.launches)))
         logger.debug("LLVM IR\n%s", module)
 
 
 def compile_schedule(schedule: Schedule, target: Target, caches_by_text: bool) -> bytes:
+    from anyshape.backends.cpu.program import ProgramBuilder  # Code from the cache needs none of it.
+
     threads = shared_pool().threads
     with stage("code generation"):
         module = ProgramBuilder(schedule, target, threads).module
