@@ -241,6 +241,7 @@ class Simulator:
         builder = interpreter.interpreter_builder
         for name, function in _LIBDEVICE.items():
             patches.set_attr(libdevice, name, _elementwise(function))
+        patches.set_attr(tl, "inline_asm_elementwise", lambda text, _, operands, *rest: _ASSEMBLY[text](*operands))
         for name in "gdc_wait", "gdc_launch_dependents":
             patches.set_attr(cuda, name, lambda: None)
         patches.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
@@ -276,6 +277,9 @@ def _elementwise(function):
         return tl.tensor(interpreter.TensorHandle(data, operands[0].dtype), operands[0].dtype)
 
     return apply
+
+
+_ASSEMBLY = {"ex2.approx.ftz.f32 $0, $1;": _elementwise(lambda x: np.where(x < -126, 0, np.exp2(x)))}
 
 
 def _convert_bfloat16(data, source, target, rounding):

@@ -84,13 +84,18 @@ def template_of(name: str, dtype: DType) -> str:
     return f"libdevice.{'rint' if name == 'round' else name}({{0}})"
 
 
+def normal_exp2(writer: Writer, x: Term) -> Term:
+    """Of a float32, with zero for a denormal result. That is one instruction, where Triton's own is five."""
+    return writer.let("tl.inline_asm_elementwise('ex2.approx.ftz.f32 $0, $1;', '=f,f', [{}], tl.float32, True, 1)", x)
+
+
 def one_plus_erf(writer: Writer, x: Term) -> Term:
     """Of a float32, as in GELU. A sum with one needs no care near zero, so this takes a third of erf's instructions."""
     magnitude = writer.let("tl.abs({})", x)
     total, *lower = (constant(writer, coefficient, DType.float32) for coefficient in reversed(_LOG2_ERFC))
     for coefficient in lower:
         total = writer.let("tl.fma({}, {}, {})", total, magnitude, coefficient)
-    tail = writer.let("tl.exp2({} * {})", total, magnitude)
+    tail = normal_exp2(writer, writer.let("{} * {}", total, magnitude))
     return writer.let("tl.where({0} < 0, {1}, 2.0 - {1})", x, tail)
 
 
