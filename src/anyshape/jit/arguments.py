@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from anyshape.containers import is_container, map_leaves, parts_of, path_to
 from anyshape.errors import ArgumentError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
+from anyshape.jit.records import Records
 from anyshape.runtime.exchange import Footprint
 from anyshape.shapes.floats import bits_of
 
@@ -54,6 +55,7 @@ class Names(NamedTuple):
 
     tensors: dict[int, str]
     numbers: dict[int, str]
+    roles: dict[str, Hashable]  # By name, for what is in records. Siblings, such as the keys of each layer, share one.
 
 
 class _Number:
@@ -67,13 +69,20 @@ def _is_symbolic_number(value: object) -> bool:
 
 class Arguments:
     __slots__ = (
-        "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects", "seed",
-        "signature", "tensors",
+        "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects", "record_kinds",
+        "records", "seed", "signature", "tensors",
     )  # fmt: skip
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], carried: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        carried: Sequence[Any] = (),
+        record_kinds: Container[type] = (),
+    ) -> None:
         """`carried` are values that the function finds in its own state, and that are handled like arguments."""
         self.args, self.kwargs, self.carried = args, kwargs, carried
+        self.record_kinds, self.records = record_kinds, Records()
         self.tensors: list[Any] = []
         self.frontends: list[Frontend] = []  # One for each tensor.
         self.numbers: list[int] = []  # A float is its bits.
@@ -82,7 +91,8 @@ class Arguments:
         self.seed: Any = None  # Drawn at most once, however many traces the call tries.
         self._positions: dict[int, int] = {}
         try:
-            self.signature = (*map(self._describe, (*args, *kwargs.values(), *carried)), tuple(kwargs))
+            given = [*map(self._describe, (*args, *kwargs.values())), *map(self._describe, self.records.leaves)]
+            self.signature = (*given, *map(self._describe, carried), tuple(kwargs))
         except RecursionError:
             raise ArgumentError("an argument contains itself, or is nested too deeply") from None
 
@@ -107,20 +117,35 @@ class Arguments:
         if role == _CONTAINER:
             parts = parts_of(value)
             return type(value), tuple(parts), *map(self._describe, parts.values())
+        if type(value) in self.record_kinds:
+            return self.records.outline(value)
         self.objects.append(value)
         return _Identity(value)
 
     def names(self, function: Callable[..., Any]) -> Names:
-        names = Names({}, {})
+        names = Names({}, {}, {})
         numbers = {position: _Number(position) for position in range(len(self.numbers))}
-        args, kwargs, carried = self.replaced({}, numbers)
-        for name, value in (*by_parameter(function, args, kwargs), ("state", carried)):
+        args, kwargs, leaves, carried = self.replaced({}, numbers)
+        in_records, seen = dict(zip(self.records.spots(), leaves, strict=True)), set[int]()
+
+        def visit(name: str, value: Any, role: Hashable) -> None:
             for path, leaf in _leaves_in(name, value):
+                if role:
+                    names.roles[path] = role, path.removeprefix(name)
                 if isinstance(leaf, _Number):
                     names.numbers[leaf.position] = path
                 elif id(leaf) in self._positions:
                     names.tensors.setdefault(self._positions[id(leaf)], path)
+                elif id(leaf) in self.records.positions:
+                    for inner, own_role, spot in self.records.walk(path, leaf, seen):
+                        visit(inner, in_records[spot], own_role)
+
+        for name, value in (*by_parameter(function, args, kwargs), ("state", carried)):
+            visit(name, value, None)
         return names
+
+    def with_carried(self, carried: Sequence[Any]) -> Arguments:
+        return Arguments(self.args, self.kwargs, carried, self.record_kinds)
 
     def shapes(self, names: Names) -> dict[Hashable, list[tuple[int, ...]]]:
         """The call as a run for a partition. A number is like the size of a vector."""
@@ -134,15 +159,15 @@ class Arguments:
 
     def replaced(
         self, tensors: Mapping[int, Any], numbers: Mapping[int, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any]]:
-        """Copies of the arguments, with the tensors at these positions and all the numbers replaced."""
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Sequence[Any], Sequence[Any]]:
+        """The arguments, the records' leaves and what is carried, with these tensors and all numbers replaced."""
         by_identity = {identity: tensors[at] for identity, at in self._positions.items() if at in tensors}
         positions = itertools.count()
 
         def replace(value: Any) -> Any:
             return numbers[next(positions)] if _is_symbolic_number(value) else by_identity.get(id(value), value)
 
-        return map_leaves((self.args, self.kwargs, self.carried), replace)
+        return map_leaves((self.args, self.kwargs, self.records.leaves, self.carried), replace)
 
 
 def _leaves_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:

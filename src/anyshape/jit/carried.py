@@ -22,7 +22,7 @@ _CARRIED = object()
 class _Rest(Whole):
     """A dict, apart from the values of its carried keys."""
 
-    is_swept = False
+    add_probes = Place.add_probes
 
     def __init__(self, whole: Whole, keys: set[Hashable]) -> None:
         self._keys = keys

@@ -23,6 +23,7 @@ Description: TypeAlias = dict[str, dict[str, Trait]]
 def describe(arguments: Arguments, function: Callable[..., Any]) -> Description:
     description: Description = {}
     first_names: dict[int, str] = {}
+    records = arguments.records.positions
 
     def visit(path: str, value: Any) -> None:
         traits = description[f"`{path}`"] = {"type": _shown(_name_of(type(value)))}
@@ -30,7 +31,9 @@ def describe(arguments: Arguments, function: Callable[..., Any]) -> Description:
             first = first_names.setdefault(id(value), path)
             traits["identity"] = _shown("its own" if first == path else f"that of `{first}`")
             traits |= {name: _shown(trait) for name, trait in frontend.traits(value).items()}
-        elif is_container(type(value)):
+        elif id(value) in records and first_names.setdefault(id(value), path) != path:
+            traits["identity"] = _shown(f"that of `{first_names[id(value)]}`")
+        elif is_container(type(value)) or id(value) in records:
             parts = parts_of(value)
             traits["length"] = _shown(len(parts))
             for part, item in parts.items():

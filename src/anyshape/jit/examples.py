@@ -29,18 +29,22 @@ class Example(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
     numbers: Sequence[int | float]
     modes: dict[Frontend, Any]
+    record_kinds: Sequence[type]  # With any, the call cannot be repeated.
 
     @staticmethod
     def of(arguments: Arguments) -> Example:
-        args, kwargs, _ = arguments.replaced(
+        args, kwargs, _, _ = arguments.replaced(
             {position: Placeholder(True, position) for position in range(len(arguments.tensors))},
             {position: Placeholder(False, position) for position in range(len(arguments.numbers))},
         )
+        if records := arguments.records.positions:  # Keeping one would keep its tensors.
+            args, kwargs = map_leaves((args, kwargs), lambda x: None if id(x) in records else x)
         pairs = zip(arguments.frontends, arguments.tensors, strict=True)
         kinds = [(frontend, frontend.dtype_of(x), frontend.device_of(x)) for frontend, x in pairs]
         shapes = [tuple(x.shape) for x in arguments.tensors]
         numbers = [float_of(n) if real else n for n, real in zip(arguments.numbers, arguments.is_float, strict=True)]
-        return Example(args, kwargs, kinds, shapes, numbers, {frontend: frontend.mode() for frontend in frontends()})
+        modes = {frontend: frontend.mode() for frontend in frontends()}
+        return Example(args, kwargs, kinds, shapes, numbers, modes, list(map(type, arguments.records.nodes[:1])))
 
     @contextmanager
     def repeated(self) -> Iterator[Arguments]:

@@ -117,6 +117,10 @@ class Frontend(Exchange):
         """The attributes of a weight that the running trace depends on, besides its shape and dtype."""
         return ()
 
+    def is_record(self, value: object) -> bool:
+        """Whether code is known to keep state in such an argument. That saves the trace which would find it out."""
+        return False
+
     def shared_state(self, value: object) -> Sequence[object]:
         """Library globals that the behaviour of `value` depends on."""
         return ()

@@ -27,7 +27,7 @@ from anyshape.jit.layouts import CannotShare
 from anyshape.jit.marks import Mark, marks_by_tensor
 from anyshape.jit.report import Report, build_report
 from anyshape.jit.trace import Miss, Trace
-from anyshape.jit.tracing import Recorder
+from anyshape.jit.tracing import NewRecordKind, Recorder
 from anyshape.observation import Observations
 from anyshape.runtime import BailOut, Program, StaleTrace
 from anyshape.source import user_line, without_machinery
@@ -123,19 +123,22 @@ class CompiledFunction:
         if current_tracer() is not None:  # Inside another compiled function, this one is part of its graph.
             return self._function(*args, **kwargs)
         try:
-            start, arguments = perf_counter(), Arguments(args, kwargs)
+            start, arguments = perf_counter(), Arguments(args, kwargs, (), self._recorder.record_kinds)
             key = (arguments.signature, *[frontend.mode() for frontend in frontends()])
             if marks_by_tensor:
                 self._note_marks(key, arguments)
             traces = self._traces.get(key, ())
             result = self._serve(key, traces, arguments, start)
             return self._answer_miss(key, traces, arguments, result) if type(result) is Miss else result
+        except NewRecordKind:
+            pass
         except Exception as error:
             if isinstance(error, Error) and (error.at is None or error.at.is_in_library):
                 error.at = user_line() or error.at
             if not logger.isEnabledFor(logging.INFO):
                 error.__traceback__ = without_machinery(error.__traceback__, not isinstance(error, Error))
             raise
+        return self(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -56,6 +56,7 @@ class Inputs:
             self._label_tensor(position)
         for position, name in names.numbers.items():
             self.labeller.label(name, [self._numbers[position]], {})
+        self._tie_siblings()
         self.own_checks = len(tracer.environment.checks)
         tracer.call = self
 
@@ -139,6 +140,17 @@ class Inputs:
         self._tracer.graph.hints.update({sizes[i]: mark.hint for i, mark in marks.items() if mark.hint is not None})
         own = marks_by_tensor.get(id(self._arguments.tensors[position]), {})
         self._marked |= {sizes[axis]: marks[axis] for axis in own if axis in marks}
+
+    def _tie_siblings(self) -> None:
+        """The layers of a cache are equally long. With one symbol for all, they also share their kernels."""
+        found: list[tuple[str, Any]] = [(name, self._traced[at].sizes) for at, name in self._names.tensors.items()]
+        found += [(name, [self._numbers[at]]) for at, name in self._names.numbers.items()]
+        examples, first = self._tracer.environment.examples, {}
+        for name, symbols in found:
+            if (role := self._names.roles.get(name)) and all(s in examples and not s.is_float for s in symbols):
+                eldest = first.setdefault((role, *map(examples.get, symbols)), symbols)
+                for own, other in zip(symbols, eldest, strict=True):
+                    assume(eq(own, other))
 
     def _given(self, value: Value) -> Tensor:
         if value in self._examples:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import types
-from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from anyshape.jit.redirection import original_code
+from anyshape.runtime.watch import Watch
 
 ABSENT = object()
 
@@ -30,6 +31,10 @@ class Place:
     def has_changed(self) -> bool:
         return not _same_contents(self.read(), self.contents)
 
+    def add_probes(self, watch: Watch) -> None:
+        """One of them fails if it has changed. They may also fail if it has not."""
+        watch.same(False, self.has_changed)
+
     def describe_change(self) -> str:
         return _change_of(self.path, self.contents[0], self.read()[0])
 
@@ -40,27 +45,32 @@ class Place:
 
 
 class Whole(Place):
-    """A container. Its `views` stay current, so that all containers can be read in one sweep."""
+    """A container."""
 
-    is_swept = True
-
-    def __init__(self, container: Any, is_attribute: bool, has_fixed_keys: bool = False) -> None:
+    def __init__(self, container: Any, is_attribute: bool) -> None:
         self.container = container
-        self.is_mapping = isinstance(container, dict | types.MappingProxyType)
-        self.views: list[Collection[Any]] = [container]
-        if self.is_mapping:
-            self.views = [container.values()] if has_fixed_keys else [container.keys(), container.values()]
+        self.is_mapping = isinstance(container, dict)
         super().__init__(id(container), is_attribute)
 
     def read(self) -> list[Any]:
         return [item for pair in self.container.items() for item in pair] if self.is_mapping else list(self.container)
+
+    def add_probes(self, watch: Watch) -> None:
+        container, contents = self.container, self.contents
+        if not self.is_mapping:
+            watch.same_items(container, contents) if contents else watch.same(0, len, container)
+        elif type(container).items is dict.items or (type(container) is OrderedDict and len(contents) <= 2):
+            watch.same_dict(container, contents)
+        else:
+            watch.same_items(container.keys(), contents[::2])
+            watch.same_items(container.values(), contents[1::2])
 
     def describe_change(self) -> str:
         if self.is_mapping:
             old, new = (dict(zip(items[::2], items[1::2], strict=True)) for items in (self.contents, self.read()))
             for key in {**old, **new}:
                 before, after = old.get(key, ABSENT), new.get(key, ABSENT)
-                if isinstance(key, str) and not _are_interchangeable(before, after):
+                if isinstance(key, str) and not are_interchangeable(before, after):
                     return _change_of(f"{self.path}.{key}".lstrip("."), before, after)
         return f"the items of `{self.path}` have changed" if self.path else "a hook or a container has changed"
 
@@ -91,6 +101,9 @@ class Census(Place):
     def read(self) -> list[Any]:
         return [len(self.namespace)]
 
+    def add_probes(self, watch: Watch) -> None:
+        watch.same(self.contents[0], len, self.namespace)
+
     def describe_change(self) -> str:
         return f"the class `{self.path}` has gained or lost an attribute"
 
@@ -117,6 +130,9 @@ class Name(Slot):
     def read(self) -> list[Any]:
         return [self.namespace.get(self.name, ABSENT)]
 
+    def add_probes(self, watch: Watch) -> None:
+        watch.same(self.contents[0], self.namespace.get, self.name, ABSENT)
+
     def write(self, contents: Sequence[Any]) -> None:
         if not isinstance(self.owner, dict):
             _set_attribute(self.owner, self.name, contents[0])
@@ -134,6 +150,12 @@ class Attribute(Slot):
             return [getattr(self.owner, self.name)]
         except (AttributeError, ValueError):
             return [ABSENT]
+
+    def add_probes(self, watch: Watch) -> None:
+        if self.contents[0] is ABSENT:
+            super().add_probes(watch)
+        else:
+            watch.same(self.contents[0], getattr, self.owner, self.name)
 
     def write(self, contents: Sequence[Any]) -> None:
         _set_attribute(self.owner, self.name, contents[0])
@@ -153,10 +175,10 @@ def _set_attribute(owner: object, name: str, value: object) -> None:
 
 
 def _same_contents(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return len(new) == len(old) and all(map(_are_interchangeable, new, old))
+    return len(new) == len(old) and all(map(are_interchangeable, new, old))
 
 
-def _are_interchangeable(new: Any, old: Any) -> bool:
+def are_interchangeable(new: Any, old: Any) -> bool:
     if new is old or type(new) is not type(old):
         return new is old
     if type(new) is types.CodeType:

@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,9 @@ def _is_library(module_name: object) -> bool:
 
 
 class Reachable:
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, roots: Iterable[object], apart: Container[int] = ()) -> None:
+        """It does not look into the objects whose ids are in `apart`."""
+        self._apart = apart
         self.places: list[Place] = []
         self.arrays: list[Array] = []
         self.frontends: dict[Frontend, None] = {}  # Those of the tensors found.
@@ -76,10 +78,8 @@ class Reachable:
                 self._names.add((id(owner), name))
                 self._add(Name(owner, name), name)
 
-    def _add_mapping(
-        self, mapping: dict[Any, Any], path: str, is_attribute: bool, has_fixed_keys: bool = False
-    ) -> None:
-        self._keep(Whole(mapping, is_attribute, has_fixed_keys), path)
+    def _add_mapping(self, mapping: dict[Any, Any], path: str, is_attribute: bool) -> None:
+        self._keep(Whole(mapping, is_attribute), path)
         for key, value in mapping.items():
             # `_parameters` and `_modules` are not how people spell a path.
             skipped = isinstance(value, dict) and str(key).startswith("_")
@@ -90,6 +90,8 @@ class Reachable:
             return
         self.paths[id(value)] = path
         self._found.append(value)
+        if id(value) in self._apart:
+            return
         kind = type(value)
         if issubclass(kind, np.ndarray):
             self.arrays.append(value)
@@ -159,7 +161,7 @@ class Reachable:
             namespace = getattr(value, "__dict__", None)
             if isinstance(namespace, dict) and id(namespace) not in self.paths:
                 self.paths[id(namespace)] = path
-                self._add_mapping(namespace, path, True, has_fixed_keys=True)
+                self._add_mapping(namespace, path, True)
             for name in slot_names(kind):
                 self._add(Attribute(value, name, is_attribute=True), f"{path}.{name}")
             for frontend in frontends():

@@ -11,6 +11,7 @@ from anyshape.containers import Assemble, assembler, is_container, parts_of
 from anyshape.errors import UnsupportedError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute
+from anyshape.jit.records import is_plain_object
 from anyshape.shapes import Size, Symbol, Symbolic
 from anyshape.shapes.arguments import sizes_in
 from anyshape.tensor import DType, Tensor
@@ -20,6 +21,7 @@ class Call(NamedTuple):
     outputs: Sequence[Any]
     arguments: Sequence[Any]
     sizes: Callable[[], Mapping[Symbol, int]]
+    records: Sequence[Any]  # Their nodes.
 
 
 class Fixed(NamedTuple):
@@ -37,6 +39,13 @@ class FromArguments(NamedTuple):
 
     def __call__(self, call: Call) -> Any:
         return call.arguments[self.position]
+
+
+class FromRecords(NamedTuple):
+    position: int
+
+    def __call__(self, call: Call) -> Any:
+        return call.records[self.position]
 
 
 class FromOutputs(NamedTuple):
@@ -63,7 +72,7 @@ class Assembled(NamedTuple):
         return self.assemble([recipe(call) for recipe in self.parts.values()])
 
 
-Recipe: TypeAlias = Fixed | FromArguments | FromOutputs | FromSizes | Assembled
+Recipe: TypeAlias = Fixed | FromArguments | FromRecords | FromOutputs | FromSizes | Assembled
 
 
 class Output(NamedTuple):
@@ -74,15 +83,18 @@ class Output(NamedTuple):
 
 
 class RecipeWriter:
-    def __init__(self, inputs: Mapping[int, Any], existing: Container[int]) -> None:
-        """`inputs` are the proxies of the arguments, by position; `existing` the ids of what was there before."""
+    def __init__(self, inputs: Mapping[int, Any], records: Mapping[int, int], existing: Container[int]) -> None:
+        """`inputs` are the arguments' proxies by position, and `records` the positions of nodes by their ids.
+
+        `existing` are the ids of what else was there before.
+        """
         self.outputs: list[Output] = []
         self.tensors: list[Tensor] = []
         self._proxies: list[object] = []  # Keeps their ids taken.
         self.sizes: list[Size] = []
         self.traced_parts = 0  # How many tensors and sizes the recipes so far take from a call.
         self._inputs = {id(proxy): position for position, proxy in inputs.items()}
-        self._existing = existing
+        self._records, self._existing = records, existing
         self._positions: dict[int, int] = {}
         self._open: set[int] = set()
 
@@ -113,13 +125,15 @@ class RecipeWriter:
         self._open.remove(id(value))
         if isinstance(value, Iterator) or (isinstance(value, FunctionType) and self.traced_parts > before):
             raise UnsupportedError(f"a compiled function cannot return a {type(value).__name__}", fix="return a list")
-        if not is_container(type(value)) and self.traced_parts == before:
+        if not (is_container(type(value)) or (parts and is_plain_object(value))) and self.traced_parts == before:
             return Fixed(value)
         return Assembled(type(value), recipes, assembler(value, list(parts)))
 
     def _traced(self, value: Any) -> Recipe | None:
         if id(value) in self._inputs:
             return FromArguments(self._inputs[id(value)])
+        if id(value) in self._records:
+            return FromRecords(self._records[id(value)])
         for frontend in frontends():
             if (tensor := frontend.traced_tensor(value)) is not None:
                 output = self._positions.setdefault(id(value), len(self.outputs))

@@ -52,6 +52,7 @@ def _container_of(function: CompiledFunction) -> Container:
         _require_one_precision([trace.recording for trace in traces])
         for trace in traces:
             _refuse_python(trace.recording)
+            _refuse_records(trace.recording)
 
         def record(example: Example) -> Recording:
             with example.repeated() as arguments:
@@ -115,6 +116,15 @@ def _refuse_python(recording: Recording) -> None:
             f"this program cannot be saved, because Python or PyTorch runs {', '.join(opaque)} for it",
             because=[f"{name} is called at {at}" for name, at in opaque.items() if at],
             fix="write them with operators that anyshape compiles, or move them out of the compiled function",
+        )
+
+
+def _refuse_records(recording: Recording) -> None:
+    if kinds := recording.example.record_kinds:
+        raise UnsupportedError(
+            f"this program cannot be saved, because it keeps state in the {kinds[0].__name__} that it is passed",
+            because=["a file's arguments are tensors, numbers, and tuples, lists and dicts of those"],
+            fix="compile a function that takes the state's tensors and returns the new ones, or turn the cache off",
         )
 
 

@@ -90,13 +90,20 @@ class Trace:
         """Traces that all write to one log or counter must not keep making each other stale."""
         self.snapshot.accept([place for place in effects if place.identity in self._effects])
 
+    def fits_records(self, positions: dict[int, int]) -> bool:
+        shared = {node: positions[node] for node in self.recording.state.intersection(positions)}
+        return shared == self.recording.shared_records
+
     def run(self, arguments: Arguments, start: float, is_profiled: bool) -> Any:
         """The result of the call, or the `Miss` that turned it away."""
         if self._seeder and arguments.seed is None:
             arguments.seed = self._seeder.draw_seed()
         seed = arguments.seed
+        records = arguments.records
+        if records.nodes and not self.fits_records(records.positions):
+            return Miss("an object that it was passed is also in its own state, or no longer is")
         if self._carried:
-            arguments = Arguments(arguments.args, arguments.kwargs, [slot.read()[0] for slot in self._carried])
+            arguments = arguments.with_carried([slot.read()[0] for slot in self._carried])
             if arguments.signature != self._signature:
                 return Miss("an attribute that the code rebinds has changed its dtype, rank or structure")
         stretches = self._stretches(arguments) if self._write_backs or self._layout.knows_strides else ()
@@ -137,9 +144,11 @@ class Trace:
             finish(outputs, arguments.tensors)
         if self._write_backs:
             self._write_back(arguments, outputs[-len(self._write_backs) :], frame)
-        call = Call(outputs, arguments.tensors, lambda: self.entry.sizes(frame))
+        call = Call(outputs, arguments.tensors, lambda: self.entry.sizes(frame), records.nodes)
         for place, recipe in self._writes:
             place.write(recipe(call))
+        for spot, recipe in self.recording.stores:
+            records.write(spot, recipe(call))
         self.record.calls += 1
         self._note_call((start, perf_counter(), self.record, sizes))
         return self._result(call)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from anyshape.jit.inputs import Inputs
 from anyshape.jit.layouts import CannotShare, Layout, layout_of
 from anyshape.jit.places import Attribute, Place, Slot, Whole
 from anyshape.jit.reachable import Reachable
+from anyshape.jit.records import Records, Spot, is_plain_object
 from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.results import Output, Recipe, RecipeWriter
 from anyshape.jit.snapshot import Snapshot
@@ -63,6 +64,13 @@ class Recording:
     own_checks: int  # The first checks come from the marks and the policy.
     example: Example
     seeder: Frontend | None  # If the code draws random numbers, what gives the seed: the graph's last input.
+    stores: list[tuple[Spot, Recipe]]  # What the code put into the records that it was passed.
+    state: frozenset[int]  # The ids of all that it could reach without them.
+    shared_records: dict[int, int]  # The nodes that it could reach so, too: their positions by their ids.
+
+
+class NewRecordKind(Exception):
+    """An argument has turned out to be a record, so the call is to start again."""
 
 
 class _OtherLayout(Exception):
@@ -75,9 +83,11 @@ class Recorder:
     owner: Frontend | None  # A front end that the function needs whatever its arguments are.
     frame_state: FrameState
     to_carry: set[Hashable] = field(default_factory=set)
+    record_kinds: set[type] = field(default_factory=set)
 
     def record(self, arguments: Arguments) -> Recording:
         """Tries again where a trace shows that the code needs more than it was given."""
+        self._learn_record_kinds(x for x in arguments.objects if any(own.is_record(x) for own in frontends()))
         written: set[int] = set()
         knows_strides = fixes_numbers = has_carried = False
         while True:
@@ -93,24 +103,30 @@ class Recorder:
                 if knows_strides:
                     raise CannotShare(str(doubt)) from None
                 knows_strides = True
-            except (ShapeError, DataDependentError, ConstraintViolationError, CannotShare):
+            except (ShapeError, DataDependentError, ConstraintViolationError, CannotShare, NewRecordKind):
                 raise
             except Exception:
                 if fixes_numbers or not (arguments.numbers or self.to_carry):
                     raise
                 fixes_numbers = True  # Some library may accept only a real int or float.
 
+    def _learn_record_kinds(self, objects: Iterable[object]) -> None:
+        if kinds := {type(x) for x in objects if is_plain_object(x)}:
+            self.record_kinds |= kinds
+            raise NewRecordKind
+
     @starts_traces
     def _record_once(
         self, arguments: Arguments, written: set[int], knows_strides: bool, fixes_numbers: bool
     ) -> Recording:
-        roots = [self.function, *arguments.objects]
-        state = Reachable(roots)
+        records = arguments.records
+        roots = [self.function, *arguments.objects, *map(type, records.nodes)]
+        state = Reachable(roots, records.positions)
         carried, places = split_off_slots(state.places, self.to_carry)
         passed, given, first_carried = arguments, arguments.frontends, len(arguments.tensors)
-        arguments = Arguments(arguments.args, arguments.kwargs, [slot.contents[0] for slot in carried])
+        arguments = arguments.with_carried([slot.contents[0] for slot in carried])
         names, layout = arguments.names(self.function), _layout(arguments, written, knows_strides)
-        tracer = Tracer(knows_strides=knows_strides)
+        tracer, untouched = Tracer(knows_strides=knows_strides), records.contents()
         try:
             with ExitStack() as stack:
                 stack.enter_context(tracer.active())
@@ -120,17 +136,22 @@ class Recorder:
                 for frontend in dict.fromkeys([*needed, *state.frontends]):
                     stack.enter_context(frontend.tracing(tracer))
                 proxies = inputs.proxies()
-                args, kwargs, carried_proxies = arguments.replaced(proxies, inputs.number_proxies(fixes_numbers))
+                args, kwargs, leaves, carried_proxies = arguments.replaced(
+                    proxies, inputs.number_proxies(fixes_numbers)
+                )
                 for slot, proxy in zip(carried, carried_proxies, strict=True):
                     slot.write([proxy])
-                copies = Reachable([*args, *kwargs.values()])
+                for spot, leaf in zip(records.spots(), leaves, strict=True):
+                    records.write(spot, leaf)
+                lent, copies = records.contents(), Reachable([*args, *kwargs.values(), *leaves], records.positions)
                 with size_aware_builtins(state.user_functions):
                     result = self.function(*args, **kwargs)
                 _refuse_changed_arguments(copies, state)
                 changed = [place for place in places if place.has_changed()]
-                writer = RecipeWriter(proxies, state.paths)
+                writer = RecipeWriter(proxies, records.positions, state.paths)
                 recipe = writer.recipe(result)
                 writes, effects = _writes(changed, carried, writer)
+                stores = [(spot, writer.recipe(value)) for spot, value in records.changes_since(lent)]
                 tracer.refuse_ended(symbols_of(*writer.sizes))
                 graph = tracer.finish(writer.tensors)
             write_backs = [_write_back(commit, tracer, inputs, arguments) for commit in tracer.commits]
@@ -144,11 +165,15 @@ class Recorder:
             shapes = (f"{name} of shape {list(arguments.tensors[at].shape)}" for at, name in names.tensors.items())
             error.add_note(f"anyshape was tracing a call with {', '.join(shapes) or 'no tensors'}")
             raise
+        finally:
+            records.restore(untouched)
 
         rebound = rebound_slots([place for place, _ in writes])
+        changed_objects = [x for x in passed.objects if writes and _holds_only_state(x, writes, tracer)]
         _restore([place for place, _ in writes])
+        self._learn_record_kinds(changed_objects)
         if effects:
-            after = Reachable(roots)
+            after = Reachable(roots, records.positions)
             places, state.arrays = split_off_slots(after.places, {slot.identity for slot in carried})[1], after.arrays
         weights = [Weight(_frontend_of_weight(source), source) for source in tracer.weight_sources]
         for value, source in zip(graph.weights, tracer.weight_sources, strict=True):
@@ -172,8 +197,20 @@ class Recorder:
         return Recording(
             graph, checks, weights, order, homes, inputs.number_order, layout, outputs, recipe, write_backs, writes,
             effects, Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
-            inputs.own_checks, Example.of(passed), frontend_of(tracer.seed_kind) if tracer.seed_kind else None,
+            inputs.own_checks, Example.of(passed), frontend_of(tracer.seed_kind) if tracer.seed_kind else None, stores,
+            frozenset(state.paths), {node: at for node, at in records.positions.items() if node in state.paths},
         )  # fmt: skip
+
+
+def _holds_only_state(argument: object, writes: list[tuple[Place, Recipe]], tracer: Tracer) -> bool:
+    """Whether the code has changed this object, and it has none of the weights, which are worth preparing."""
+    if not is_plain_object(argument):
+        return False
+    (parts := Records()).outline(argument)
+    holders, read = set(map(id, parts.holders)), zip(tracer.graph.weights, tracer.weight_sources, strict=True)
+    written = {commit.target for commit in tracer.commits}
+    weights = {id(source) for value, source in read if value not in written}
+    return any(place.identity in holders for place, _ in writes) and weights.isdisjoint(map(id, parts.leaves))
 
 
 def _layout(arguments: Arguments, written: set[int], knows_strides: bool) -> Layout:

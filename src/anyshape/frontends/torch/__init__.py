@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
@@ -196,6 +197,9 @@ class TorchFrontend(Frontend):
 
     def watched_attributes(self) -> Sequence[str]:
         return ("requires_grad",) if torch.is_grad_enabled() else ()
+
+    def is_record(self, value: object) -> bool:
+        return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
     def shared_state(self, value: object) -> Sequence[object]:
         if not isinstance(value, torch.nn.Module):

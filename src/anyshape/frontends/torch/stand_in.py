@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from anyshape.frontends.torch.foreign import call_with_foreign_tensors
+from anyshape.graph import current_tracer
 from anyshape.jit.frontend import COMPILED_ATTRIBUTE
 from anyshape.tensor import Tensor
 
@@ -51,12 +52,27 @@ def stand_in_for(module: torch.nn.Module, compile_function: Callable[[Callable[.
                 return call_with_foreign_tensors(compiled, args, kwargs)
         return compiled(*args, **kwargs)
 
+    encoder: Any = None
+
+    def get_encoder(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """An encoder-decoder's `generate` calls what this gives, and not `forward`."""
+        nonlocal encoder
+        found = base.get_encoder(self, *args, **kwargs)
+        if args or kwargs or found is self or not isinstance(found, torch.nn.Module) or current_tracer():
+            return found
+        if encoder is None or vars(encoder) is not vars(found):
+            encoder = stand_in_for(found, compile_function)
+        return encoder
+
     def attribute(self: torch.nn.Module, name: str) -> Any:
         try:
             return base.__getattr__(self, name)
         except AttributeError:
             if name in _OUR_ATTRIBUTES:
-                return getattr(compiled, name)
+                own = getattr(compiled, name)
+                return (
+                    own if encoder is None else _joined(name, own, getattr(getattr(encoder, COMPILED_ATTRIBUTE), name))
+                )
             raise
 
     namespace = {
@@ -72,9 +88,19 @@ def stand_in_for(module: torch.nn.Module, compile_function: Callable[[Callable[.
         _ORIGINAL: original,
         COMPILED_ATTRIBUTE: staticmethod(compiled),
     }
+    if hasattr(base, "get_encoder"):
+        namespace["get_encoder"] = get_encoder
     stand_in = object.__new__(type(base)(base.__name__, (base,), namespace))
     object.__setattr__(stand_in, "__dict__", original.__dict__)
     return stand_in
+
+
+def _joined(name: str, own: Any, of_encoder: Any) -> Any:
+    if name == "reset":
+        return lambda: own() or of_encoder()
+    if name == "fallbacks":
+        return list(dict.fromkeys(own + of_encoder))
+    return own + of_encoder if name in ("programs", "eager_calls") else own
 
 
 class _OwnForward:

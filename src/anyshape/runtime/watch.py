@@ -1,0 +1,196 @@
+"""A list of things in Python's memory that must stay as they are, which native code compares in one sweep."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.cpu.toolchain import Library
+from anyshape.runtime import cpython
+from anyshape.runtime.cpython import TUPLE_ITEMS, TUPLE_LENGTH, TensorFunctions, call_at, words_at
+
+UNCHANGED, RAISED = -1, -2  # What a sweep gives, other than the number of the first probe that failed.
+
+_KIND, _SUBJECT, _EXPECTED, _FIRST, _SECOND, _PROBE_WORDS = range(6)
+_PY_EQ = 2
+_SWEEP = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_VIEW = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+
+
+class _Kind(IntEnum):
+    END = 0
+    DICT = 1
+    TENSOR = 2
+    SAME = 3
+    EQUAL = 4
+    SAME_ITEMS = 5
+
+
+class Watch:
+    """Add all the probes before the first sweep. It keeps alive whatever they name."""
+
+    def __init__(self) -> None:
+        self._words = array("q", [_Kind.END])
+        self._kept: list[object] = []
+        self._sweep = _SWEEP(sweep_address())
+
+    def __len__(self) -> int:
+        return len(self._words) // _PROBE_WORDS
+
+    @property
+    def address(self) -> int:
+        return self._words.buffer_info()[0]
+
+    def first_change(self) -> int:
+        """The number of a probe, or `UNCHANGED`. It raises what a probe raises."""
+        return self._sweep(self.address)
+
+    def same(self, expected: object, read: Callable[..., object], *arguments: object) -> None:
+        """`read(*arguments) is expected`, for up to two arguments."""
+        self._add(*self._call(_Kind.SAME, expected, read, arguments))
+
+    def equal(self, read: Callable[..., object], *arguments: object) -> None:
+        """`read(*arguments)` stays equal to what it is now."""
+        self._add(*self._call(_Kind.EQUAL, read(*arguments), read, arguments))
+
+    def same_items(self, iterable: object, items: Sequence[object]) -> None:
+        self._add(*self._call(_Kind.SAME_ITEMS, tuple(items), tuple, [iterable]))
+
+    def same_dict(self, mapping: dict[Any, Any], keys_and_values: Sequence[object]) -> None:
+        self._kept += mapping, (expected := tuple(keys_and_values))
+        self._add(_Kind.DICT, id(mapping), id(expected), -1, 0)
+
+    def same_layout(self, tensor: object, functions: TensorFunctions) -> None:
+        """Its address, device, dtype, shape and strides stay as they are now."""
+        view = (ctypes.c_int64 * cpython.TENSOR_WORDS)()
+        _VIEW(functions.view)(tensor, view)
+        axes = ctypes.c_int64 * (view[cpython.RANK_AND_DTYPE] & 0xFFFFFFFF)
+        expected = array("q", view)
+        for pair in zip(axes.from_address(view[cpython.SHAPE]), axes.from_address(view[cpython.STRIDES]), strict=True):
+            expected.extend(pair)
+        self._kept += tensor, expected
+        self._add(_Kind.TENSOR, id(tensor), expected.buffer_info()[0], functions.view, 0)
+
+    def replace(self, number: int, expected: object, read: Callable[[], object]) -> None:
+        """Puts `same(expected, read)` in place of a probe. Other threads may be sweeping."""
+        probe = array("q", self._call(_Kind.SAME, expected, read, ()))
+        self._words[number * _PROBE_WORDS : (number + 1) * _PROBE_WORDS] = probe
+
+    def _call(self, kind: _Kind, expected: object, read: object, arguments: Sequence[object]) -> list[int]:
+        self._kept += expected, read, arguments
+        return [kind, id(read), id(expected), *map(id, arguments), 0, 0][:_PROBE_WORDS]
+
+    def _add(self, *probe: int) -> None:
+        self._words[-1:] = array("q", [*probe, _Kind.END])
+
+
+def sweep_address() -> int:
+    """Of `sweep(probes)`, which needs the GIL."""
+    return _library()["sweep"]
+
+
+def _version_word() -> int | None:
+    """Where a dict keeps a number that changes whenever the dict does (PEP 509), if it has one."""
+    if sys.version_info >= (3, 14):
+        return None
+    mapping: dict[str, int] = {"key": 0}
+    position = cpython.OBJECT_TYPE + 2
+    word = ctypes.c_int64.from_address(id(mapping) + 8 * position)
+    before = word.value
+    mapping["key"] = 1
+    return position if word.value != before else None
+
+
+@cache
+def _library() -> Library:
+    module = Module()
+    _define_dict_probe(module)
+    _define_tensor_probe(module)
+    _define_call_probe(module)
+    function = Function(module, "sweep", ["ptr"], "i64")
+    number = Variable(function.integer(0))
+
+    def probe() -> Pointer:
+        return words_at(function.parameters[0]) + number.get() * _PROBE_WORDS
+
+    with function.repeat_while(lambda: probe().load().differs(_Kind.END)):
+        kind, holds = probe().load(), Variable(function.integer(0))
+        tests = {"dict_holds": kind.equals(_Kind.DICT), "tensor_holds": kind.equals(_Kind.TENSOR)}
+        for name, applies in (tests | {"call_holds": kind > _Kind.TENSOR}).items():
+            with function.when(applies):
+                holds.set(function.call(name, [probe()], "i64"))
+        with function.when(holds.get() < 1):
+            function.leave(holds.get().equals(0).select(number.get(), RAISED))
+        number.set(number.get() + 1)
+    function.leave(UNCHANGED)
+    return cpython.linked(module, ["sweep"], {})
+
+
+def _probe_function(module: Module, name: str) -> tuple[Function, Pointer, Value, Pointer]:
+    """It gives 1 if the probe holds, 0 if not, and -1 with an exception. With it come the probe's first parts."""
+    function = Function(module, name, ["ptr"], "i64")
+    probe = words_at(function.parameters[0])
+    return function, probe, (probe + _SUBJECT).of("ptr").load(), words_at((probe + _EXPECTED).load())
+
+
+def _fail_if(condition: Value, result: int = 0) -> None:
+    with condition.function.when(condition):
+        condition.function.leave(result)
+
+
+def _define_dict_probe(module: Module) -> None:
+    """It remembers the version at which it last found the items unchanged."""
+    function, probe, mapping, expected = _probe_function(module, "dict_holds")
+    version = None if (word := _version_word()) is None else (words_at(mapping) + word).load()
+    if version:
+        _fail_if(version.equals((probe + _FIRST).load()), 1)
+    length = (expected + TUPLE_LENGTH).load()
+    _fail_if((function.call("PyDict_Size", [mapping], "i64") * 2).differs(length))
+    found = function.stack("i64", 3)
+    found.store(0)
+    with function.loop(0, length, 2) as position:
+        function.call("PyDict_Next", [mapping, found, found + 1, found + 2], "i32")
+        pair = expected + (position + TUPLE_ITEMS)
+        _fail_if((found + 1).load().differs(pair.load()) | (found + 2).load().differs((pair + 1).load()))
+    if version:
+        (probe + _FIRST).store(version)
+    function.leave(1)
+
+
+def _define_tensor_probe(module: Module) -> None:
+    function, probe, tensor, expected = _probe_function(module, "tensor_holds")
+    view = function.stack("i64", cpython.TENSOR_WORDS)
+    _fail_if(call_at(function, (probe + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
+    for word in cpython.DATA, cpython.DEVICE, cpython.RANK_AND_DTYPE, cpython.BYTE_OFFSET:
+        _fail_if((view + word).load().differs((expected + word).load()))
+    with function.loop(0, (view + cpython.RANK_AND_DTYPE).load() & 0xFFFFFFFF) as axis:
+        for offset, word in enumerate([cpython.SHAPE, cpython.STRIDES], cpython.TENSOR_WORDS):
+            _fail_if((words_at((view + word).load()) + axis).load().differs((expected + (axis * 2 + offset)).load()))
+    function.leave(1)
+
+
+def _define_call_probe(module: Module) -> None:
+    function, probe, read, expected = _probe_function(module, "call_holds")
+    kind, arguments, count = probe.load(), function.stack("i64", 2), function.integer(0)
+    for position, word in enumerate([_FIRST, _SECOND]):  # Copied, since the probe may be replaced during the call.
+        (arguments + position).store(argument := (probe + word).load())
+        count = count + argument.differs(0).cast("zext", "i64")
+    found = function.call("PyObject_Vectorcall", [read, arguments, count, function.constant(0, "ptr")], "ptr")
+    _fail_if(found.equals(0), -1)
+    holds = Variable(found.equals(expected.address).cast("zext", "i64"))
+    with function.when(kind.equals(_Kind.EQUAL)):
+        answer = function.call("PyObject_RichCompareBool", [found, expected, function.constant(_PY_EQ, "i32")], "i32")
+        holds.set(answer.cast("sext", "i64"))
+    with function.when(kind.equals(_Kind.SAME_ITEMS)):
+        length = (expected + TUPLE_LENGTH).load()
+        with function.when((words_at(found) + TUPLE_LENGTH).load().equals(length)):
+            order = function.call("memcmp", [words_at(found) + TUPLE_ITEMS, expected + TUPLE_ITEMS, length * 8], "i32")
+            holds.set(order.equals(0).cast("zext", "i64"))
+    function.call("Py_DecRef", [found])
+    function.leave(holds.get())
