@@ -126,6 +126,12 @@ def numbers(x, k, f):
     return [x * 0 + sum(value * (1 + i / 8) for i, value in enumerate(group)) for group in (reals, whole, flags)]
 
 
+@case(_floats)
+def branches(x, y):
+    is_long = x.new_full((), x.shape[0]) > 5
+    return [torch.cond(is_long, lambda: x * y, lambda: x - y)]
+
+
 class Result(NamedTuple):
     product: torch.Tensor
     rows: int

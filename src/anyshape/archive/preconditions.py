@@ -224,6 +224,13 @@ def _loop_start(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> Need
     yield gt(length, 0)
 
 
+@_rule("branch_start")
+def _branch_start(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> Needs:
+    limits.NESTING.check(len(tracer.loops))
+    yield not initial
+    yield all_of(ge(length, 0), le(length, 1))
+
+
 @_rule("loop_end")
 def _loop_end(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Tensor], reverse: bool) -> Needs:
     yield tracer.loop is not None and len(tracer.loop.results) == len(carried)

@@ -22,6 +22,7 @@ from anyshape.errors import ArchiveError, ShapeError
 from anyshape.graph import Node, Tracer, Value, verify
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.assertions import CheckAll
+from anyshape.ops.branches import BranchStart
 from anyshape.ops.checks import CheckIndex
 from anyshape.ops.reading import ReadNumbers
 from anyshape.ops.sequential import TruePositions
@@ -65,11 +66,15 @@ class _Environment(ShapeEnvironment):
     def _add_check(self, condition: Condition, complaint: Complaint | None) -> int:
         """A shape rule's requirement. The running line is the one that loads the file, which is not to blame."""
         self.test(SizeCheck(condition, None, complaint and replace(complaint, at=None)))
-        return self._knowledge.stage_of(symbols_in(condition))
+        return self._stage_of(condition)
 
     def test(self, check: SizeCheck) -> None:
-        """Where the last of its symbols gets its value."""
-        self._checkpoints[self._knowledge.stage_of(symbols_in(check.condition))].checks.append(check)
+        """Where the last of its symbols gets its value, or the open branch starts."""
+        self._checkpoints[self._stage_of(check.condition)].checks.append(check)
+
+    def take_as_given(self, condition: Condition) -> None:
+        if not self._is_from_outside_branch(condition):
+            super().take_as_given(condition)
 
 
 class Replay:
@@ -126,7 +131,8 @@ class Replay:
         return new
 
     def _learn(self, tested: Condition) -> None:
-        if self._environment.reduce(tested) is False:
+        may_not_run = any(isinstance(start.primitive, BranchStart) for start in self._tracer.loops)
+        if self._environment.reduce(tested) is False and not may_not_run:
             raise malformed("its conditions contradict each other")
         self._environment.take_as_given(tested)
 
@@ -147,7 +153,10 @@ class Replay:
                 f"it needs a newer anyshape, or is malformed: {error.cause}", because=error.because
             ) from None
         self._environment.names = iter([self.formulas.name_of_unbound(at) for at in items(fields, "binds")])
+        innermost = tracer.loop
         results = list(_flattened(self._record(operator, arguments)))
+        if innermost and innermost not in tracer.loops and isinstance(innermost.primitive, BranchStart):
+            self._safe, self._checked_shapes = set(), set()  # Some were tested only where the branch runs.
 
         for node in self.graph.nodes[first:]:
             node.at = None if node.at is _NOWHERE else node.at

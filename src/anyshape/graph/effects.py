@@ -14,6 +14,7 @@ from anyshape.graph.interpreter import Interpreter, opaque_results
 from anyshape.graph.tracer import Tracer, current_tracer, escaped_tensor
 from anyshape.observation import OpaqueResult
 from anyshape.ops import PRIMITIVES
+from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.opaque import Opaque
 from anyshape.ops.reading import ReadNumbers
@@ -88,12 +89,27 @@ def _start_loop(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tupl
     return step, carried
 
 
+def _start_branch(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:
+    checkpoint = tracer.environment.new_checkpoint()
+    step = tracer.environment.new_symbol(symbol("branch", 0, 0), "the number of a branch's one step", checkpoint)
+    tracer.loops.append(tracer.append(PRIMITIVES[BranchStart.operator], (length, ()), checkpoint=checkpoint))
+    tracer.environment.open_branch()
+    return step, []
+
+
 def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Tensor], reverse: bool) -> list[Tensor]:
     start, args = tracer.loops[-1], tracer.values((carried, collected, reverse))
     stacked = [TensorType((start.args[0], *map(tracer.environment.simplify, x.sizes)), x.dtype) for x in collected]
     end = tracer.append(PRIMITIVES[LoopEnd.operator], args, *(result.type for result in start.results), *stacked)
     body = tracer.graph.nodes[tracer.graph.nodes.index(start) :]
     tracer.ended_symbols.update(*(node.checkpoint.symbols for node in body if node.checkpoint))
+    if isinstance(start.primitive, BranchStart):
+        tracer.environment.close_branch()
+        if not tracer.ended_symbols.isdisjoint(end.symbols):
+            raise UnsupportedError(
+                "a branch of cond cannot return a tensor whose size it finds in the data",
+                fix="return the mask, and select with it after cond",
+            )
     if not tracer.ended_symbols.isdisjoint(end.symbols):
         raise UnsupportedError("what scan collects must have one shape in every step, but this depends on the data")
     tracer.loops.pop()
@@ -137,6 +153,7 @@ _RECORDERS: dict[Operator, Callable[..., Any]] = {
     overwrite: Tracer.record_write,
     ReadNumbers.operator: _read_numbers,
     LoopStart.operator: _start_loop,
+    BranchStart.operator: _start_branch,
     LoopEnd.operator: _end_loop,
 }
 

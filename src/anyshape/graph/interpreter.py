@@ -11,6 +11,7 @@ import numpy as np
 from anyshape.errors import ShapeError
 from anyshape.graph.ir import Graph, Node, Value, map_values
 from anyshape.ops import Pattern
+from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.opaque import Opaque, tensors_returned
 from anyshape.shapes import SizeCheck, Symbol, evaluate
@@ -42,6 +43,7 @@ class Interpreter:
         self._tensors: dict[Value, Tensor] = {}
         self._position = 0
         self._open_loops: list[int] = []
+        self._skipped: set[Node] = set()
         self._collected: dict[Node, list[list[Tensor]]] = defaultdict(list)
 
     def tensor_of(self, value: Value) -> Tensor:
@@ -51,11 +53,32 @@ class Interpreter:
         return concrete_arguments(args, self.sizes, self.tensor_of)
 
     def catch_up(self) -> None:
+        """It runs a branch that is not yet closed, taken or not, since the trace needs its results."""
         for node in self._graph.nodes[: self._position]:  # A check may have been added to one that has run.
-            self._test(node.checkpoint.checks if node.checkpoint else ())
+            self._test(node.checkpoint.checks if node.checkpoint and node not in self._skipped else ())
         while self._position < len(self._graph.nodes):
             node = self._graph.nodes[self._position]
-            self.accept(node, self._run(node, self.arguments(node.args)))
+            if not (isinstance(node.primitive, BranchStart) and self._skip(node)):
+                self.accept(node, self._run(node, self.arguments(node.args)))
+
+    def _skip(self, start: Node) -> bool:
+        """Moves past a branch, if it is closed and not taken."""
+        depth, first = 0, self._position
+        for position, node in enumerate(self._graph.nodes[first:] if self._steps(start) == 0 else (), first):
+            depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+            if not depth:
+                self._skipped.update(self._graph.nodes[first:position])
+                self._position = position
+                self.accept(node, self._nothing_collected(node))
+                return True
+        return False
+
+    def _steps(self, start: Node) -> int:
+        return evaluate(start.args[0], self.sizes)
+
+    def _nothing_collected(self, end: Node) -> list[Tensor]:
+        shapes = ([max(evaluate(size, self.sizes), 0) for size in x.sizes] for x in end.results)
+        return [Tensor(np.empty(shape, x.dtype.numpy)) for shape, x in zip(shapes, end.results, strict=True)]
 
     def accept(self, node: Node, results: Sequence[Tensor] | None) -> None:
         """Moves past the next node, whose results these are. None is for the end of a loop that goes round again."""
@@ -88,12 +111,14 @@ class Interpreter:
         (step,) = start.checkpoint.symbols
         self._collected[node].append(collected)
         self.sizes[step] += 1
-        if self.sizes[step] < evaluate(start.args[0], self.sizes):
+        if self.sizes[step] < self._steps(start):
             self._tensors.update(zip(start.results, carried, strict=True))
             self._position = self._open_loops[-1]
             return None
         self._open_loops.pop()
         columns = zip(*self._collected.pop(node)[:: -1 if reverse else 1], strict=True)
+        if self._steps(start) == 0:
+            return self._nothing_collected(node)
         return [*carried, *(Tensor(np.stack([x.numpy() for x in column])) for column in columns)]
 
     def _test(self, checks: Sequence[SizeCheck]) -> None:

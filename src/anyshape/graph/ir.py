@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape.ops import Pattern, Primitive
+from anyshape.ops.branches import BranchStart
+from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.shapes import Checkpoint, Condition, Symbol, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.source import SourceLine
@@ -96,6 +98,18 @@ class Graph:
     def inner_symbols(self) -> tuple[Symbol, ...]:
         """Those that are bound in mid-program."""
         return tuple(symbol for node in self.nodes if node.checkpoint for symbol in node.checkpoint.symbols)
+
+    def branches(self) -> dict[Node, Node | None]:
+        """For each node, the start of the innermost branch of `cond` around it. No work may leave its branch."""
+        found: dict[Node, Node | None] = {}
+        around: list[Node | None] = [None]  # One for each open loop.
+        for node in self.nodes:
+            found[node] = around[-1]
+            if isinstance(node.primitive, LoopStart):
+                around.append(node if isinstance(node.primitive, BranchStart) else around[-1])
+            elif isinstance(node.primitive, LoopEnd):
+                around.pop()
+        return found
 
     def fingerprint(self) -> Hashable:
         """Equal for graphs that compute the same thing in the same way, whatever lines they came from."""

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from anyshape.graph.effects import TracedCall
 
 _TRACED_KEYS = Key.CPU.bit | Key.Tracer.bit
+_BODY, _LET_OUT = "a step of scan or a branch of cond", "return it from there"
 _current: ContextVar[Tracer | None] = ContextVar("anyshape_tracer", default=None)
 
 
@@ -131,14 +132,12 @@ class Tracer:
 
     def refuse_ended(self, symbols: frozenset[Symbol]) -> None:
         if not self.ended_symbols.isdisjoint(symbols):
-            raise UnsupportedError("this number was found in a step of scan", fix="carry it out, or collect it")
+            raise UnsupportedError(f"this number was found in {_BODY}", fix=_LET_OUT)
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """Respells every size by what the whole trace learned."""
         if self.loop:
-            raise UnsupportedError(
-                "an error that a step of scan raises cannot be caught in compiled code", at=self.loop.at
-            )
+            raise UnsupportedError(f"an error that {_BODY} raises cannot be caught in compiled code", at=self.loop.at)
         respell = partial(map_sizes, replace=self.environment.simplify)
         graph, written = self.graph, [storage for storage in self._owned if storage.written]
         graph.outputs = [self.value_of(output) for output in outputs]
@@ -172,8 +171,8 @@ class Tracer:
         alias = self.alias_of(target)
         if alias.storage.loop is not self.loop:
             raise UnsupportedError(
-                "a step of scan cannot write to what it is given, or to a tensor from outside it",
-                fix="carry the tensor, and write to a clone() of it",
+                f"{_BODY} cannot write to what it is given, or to a tensor from outside it",
+                fix="write to a clone() of it, and carry or return that",
             )
         alias.write(self.value_of(source), self.emit)
         alias.storage.records_grad |= is_grad_enabled() and source.requires_grad
@@ -197,7 +196,7 @@ class Tracer:
         if tracer is not self:
             raise escaped_tensor()
         if loop is not None and loop not in self.loops:
-            raise UnsupportedError("this tensor was made in a step of scan", fix="carry it out, or collect it")
+            raise UnsupportedError(f"this tensor was made in {_BODY}", fix=_LET_OUT)
         return alias
 
     def _gives_row_major(self, primitive: Primitive, arguments: list[Any]) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from anyshape.graph.ir import Graph
+from anyshape.graph.ir import Graph, Value
+from anyshape.ops.branches import BranchStart
+from anyshape.ops.loops import LoopEnd, LoopStart
 
 
 def verify(graph: Graph) -> None:
     defined = {*graph.inputs, *graph.weights}
     symbols = set(graph.symbols)
+    before_branch: list[set[Value] | None] = []  # One for each open loop.
 
     def expect(condition: bool, fault: str, subject: object) -> None:
         if not condition:
@@ -18,6 +21,10 @@ def verify(graph: Graph) -> None:
         expect(defined.issuperset(node.operands), "reads a value that is not yet defined", node.primitive)
         symbols.update(node.checkpoint.symbols if node.checkpoint else ())
         expect(node.symbols <= symbols, "has a size that is not yet bound", node.primitive)
+        if isinstance(node.primitive, LoopStart):
+            before_branch.append(set(defined) if isinstance(node.primitive, BranchStart) else None)
+        elif isinstance(node.primitive, LoopEnd) and (before := before_branch.pop()) is not None:
+            defined = before
         for result in node.results:
             expect(result not in defined, "defines a value again", node.primitive)
             defined.add(result)

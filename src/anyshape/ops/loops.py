@@ -50,12 +50,12 @@ def scan(step: Step, initial: Tensors, sequences: Tensors, reverse: bool = False
         _require_unchanged_types(carried, onward)
         return onward, collected
 
-    if is_tracing() and not _needs_gradients([*initial, *sequences]):
+    if is_tracing() and not needs_gradients([*initial, *sequences]):
         step_number, carried = LoopStart.operator(length, initial)
         onward, collected = advance(carried, step_number)
         with no_grad():
             results = LoopEnd.operator(onward, collected, reverse)
-        if not _needs_gradients([*onward, *collected]):
+        if not needs_gradients([*onward, *collected]):
             return results[: len(initial)], results[len(initial) :]
     # The tape has no loops, so a gradient needs every step recorded.
     carried, steps = initial, []
@@ -73,7 +73,7 @@ def length_of(shapes: Sequence[Sizes]) -> Size:
     return shapes[0][0]
 
 
-def _needs_gradients(tensors: Tensors) -> bool:
+def needs_gradients(tensors: Tensors) -> bool:
     return is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 

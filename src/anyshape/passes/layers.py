@@ -27,12 +27,13 @@ def merge_sibling_layers(graph: Graph) -> Graph:
     for output in graph.outputs:
         readers[output] = []
     alike: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    branches = graph.branches()
     for node in weight_matmuls(graph):
         size = product(node.args[1].sizes) * node.args[1].dtype.itemsize
         if isinstance(size, int) and size <= _LARGEST_WEIGHT:
             layer = _layer_from(node, readers, fixed)
             steps = ((step.primitive, step.result.dtype, step.operands[-1].dtype) for step in layer)
-            alike[node.args[0], *steps].append(layer)
+            alike[node.args[0], branches[node], *steps].append(layer)
     families = {layer[-1]: family for family in alike.values() if len(family) > 1 for layer in family}
     rebuilder = Rebuilder(graph)
     merged: dict[Node, Value] = {}

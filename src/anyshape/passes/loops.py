@@ -1,4 +1,4 @@
-"""Moves the work that is the same in every step of a loop to before it. A loop runs at least once, so that is safe."""
+"""Moves the work that is the same in every step of a loop to before it, unless that is out of a branch."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from anyshape.ops.loops import LoopEnd, LoopStart
 
 def hoist_invariants(graph: Graph) -> Graph:
     bodies: list[list[Node]] = [[]]  # Of the graph, and of each open loop.
-    depth_of: dict[object, int] = {}  # Of values and of symbols.
+    depth_of: dict[object, int] = {}  # Of values, of symbols, and of the starts of branches.
+    branches = graph.branches()
     for node in graph.nodes:
         if isinstance(node.primitive, LoopStart):
             bodies.append([])
-        needs = (depth_of.get(need, 0) for need in (*node.operands, *node.symbols))
+        needs = (depth_of.get(need, 0) for need in (*node.operands, *node.symbols, branches[node]))
         depth = len(bodies) - 1 if node.has_effect else max(needs, default=0)
         bodies[depth].append(node)
         if isinstance(node.primitive, LoopEnd):
             body, depth = bodies.pop(), depth - 1
             bodies[-1] += body
-        depth_of |= dict.fromkeys((*node.results, *(node.checkpoint.symbols if node.checkpoint else ())), depth)
+        depth_of |= dict.fromkeys((node, *node.results, *(node.checkpoint.symbols if node.checkpoint else ())), depth)
     return replace(graph, nodes=bodies[0])

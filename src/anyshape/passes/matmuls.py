@@ -18,9 +18,10 @@ from anyshape.tensor import DType, TensorType
 def merge_sibling_matmuls(graph: Graph) -> Graph:
     """`x @ a` and `x @ b` become slices of `x @ cat(a, b)`, which reads `x` and wakes the threads once."""
     graph = with_weights_first(graph)
-    siblings: dict[Value, list[Node]] = defaultdict(list)
+    siblings: dict[tuple[Value, Node | None], list[Node]] = defaultdict(list)
+    branches = graph.branches()
     for node in weight_matmuls(graph):
-        siblings[node.args[0]].append(node)
+        siblings[node.args[0], branches[node]].append(node)
     families = {node: family for family in siblings.values() if len(family) > 1 for node in family}
 
     rebuilder = Rebuilder(graph)

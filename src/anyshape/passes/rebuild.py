@@ -53,8 +53,8 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
     """Those whose results are the same at every call, until a weight changes."""
     fixed = set(graph.weights) - graph.volatile
     nodes = []
-    for node in graph.nodes:
-        is_pure = not node.has_effect or node.primitive.pattern is Pattern.CHECK
+    for node, branch in graph.branches().items():
+        is_pure = not node.has_effect or (node.primitive.pattern is Pattern.CHECK and branch is None)
         if is_pure and fixed.issuperset(node.operands) and not node.symbols:
             nodes.append(node)
             fixed.update(node.results)

@@ -14,8 +14,9 @@ from anyshape.passes.rebuild import Rebuilder
 def share_common_subexpressions(graph: Graph) -> Graph:
     rebuilder = Rebuilder(graph)
     seen: dict[Hashable, Node] = {}
-    for node in rebuilder:
-        first = seen.setdefault((node.primitive, argument_key(node.args, lambda value: value)), node)
+    for node, branch in zip(rebuilder, graph.branches().values(), strict=True):
+        key = node.primitive, argument_key(node.args, lambda value: value)
+        first = seen.get((None, key)) or seen.setdefault((branch, key), node)
         if first is not node and (not node.has_effect or node.primitive.pattern is Pattern.CHECK):
             rebuilder.replace(*first.results)
     return rebuilder.graph

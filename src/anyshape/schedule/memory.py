@@ -1,6 +1,7 @@
 """The memory plan: temporaries share the slots of an arena, whose sizes are expressions.
 
 A buffer whose size is found in mid-program is late. It gets a slot with memory of its own, which grows when it must.
+So is one in a branch, whose size may be absurd when the branch is not taken.
 """
 
 from __future__ import annotations
@@ -35,12 +36,17 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
     plan = MemoryPlan([], {}, {})
     free: list[int] = []
     late_free: list[int] = []
-    for step, buffers in enumerate(uses):
+    in_branch = [False]
+    for step, (kernel, buffers) in enumerate(zip(kernels, uses, strict=True)):
+        if isinstance(kernel, LoopStartKernel):
+            in_branch.append(in_branch[-1] or kernel.step.high == 0)
+        elif isinstance(kernel, LoopEndKernel):
+            in_branch.pop()
         temporaries = [buffer for buffer in buffers if buffer in bytes_of]
         for buffer in temporaries:
             if buffer in plan.slot_of or buffer in plan.late:
                 continue
-            if symbols_of(bytes_of[buffer]).issubset(at_entry):
+            if symbols_of(bytes_of[buffer]).issubset(at_entry) and not in_branch[-1]:
                 plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
             else:
                 plan.late[buffer] = LateBuffer(late_free.pop() if late_free else plan.late_slots, bytes_of[buffer])

@@ -8,6 +8,7 @@
 | `require` | follows it      | true, and tested      | an error                  | yes                      |
 
 A guard teaches the environment nothing, so two traces that differ only in their guards can share a program.
+In a branch of `cond`, which may not run, a requirement on sizes from outside it is no fact: see `_require_in_branch`.
 Nothing here can see a hint.
 """
 
@@ -46,6 +47,7 @@ class ShapeEnvironment:
         self._guarded: set[Condition] = set()
         self._guesses: list[tuple[Size, Size]] = []
         self._knowledge = Knowledge(self._stages)
+        self._branches: list[int] = []  # The stages at which the open ones start.
 
     @staticmethod
     def without_examples(symbols: Iterable[Symbol]) -> ShapeEnvironment:
@@ -75,6 +77,13 @@ class ShapeEnvironment:
         self._checkpoints.append(Checkpoint())
         return self._checkpoints[-1]
 
+    def open_branch(self) -> None:
+        """What follows the newest checkpoint may not run."""
+        self._branches.append(len(self._checkpoints) - 1)
+
+    def close_branch(self) -> None:
+        self._branches.pop()
+
     def simplify(self, size: Size) -> Size:
         return self._knowledge.simplify(size)
 
@@ -95,6 +104,9 @@ class ShapeEnvironment:
         if isinstance(condition, bool):
             return condition
         if not self.is_backed(symbols_in(condition)):
+            tested = {check.condition for stage in self._branches for check in self._checkpoints[stage].checks}
+            if condition in tested or negate(condition) in tested:
+                return condition in tested
             test = tested_expression() or plain(condition)
             fix = f"if it always holds, put `anyshape.check({test})` before this line; if not, choose with where()"
             raise self._data_dependent(f"cannot decide whether `{test}`", symbols_in(condition), fix)
@@ -109,6 +121,8 @@ class ShapeEnvironment:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
+        if complaint and self._is_from_outside_branch(condition):
+            return self._require_in_branch(condition, complaint)
         if not self._may_hold(condition, complaint):
             return False
         if not self._add_check(condition, complaint):
@@ -150,12 +164,25 @@ class ShapeEnvironment:
         self.guard(eq(size, value))
         return value
 
+    def _is_from_outside_branch(self, condition: Condition) -> bool:
+        return self._stage_of(condition) > self._knowledge.stage_of(symbols_in(condition))
+
+    def _require_in_branch(self, condition: Condition, complaint: Complaint) -> bool:
+        """A guard if the example meets it. If not, it is tested on entering the branch, and teaches nothing."""
+        if not self.assume(condition):
+            self._add_check(condition, complaint)
+        return True
+
+    def _stage_of(self, condition: Condition) -> int:
+        """The earliest at which failing it is an error."""
+        return max([self._knowledge.stage_of(symbols_in(condition)), *self._branches])
+
     def _may_hold(self, condition: Condition, complaint: Complaint | None) -> bool:
         return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else complaint is not None
 
     def _add_check(self, condition: Condition, complaint: Complaint | None) -> int:
         """Where the last of its symbols gets its value. Returns that stage."""
-        stage = self._knowledge.stage_of(symbols_in(condition))
+        stage = self._stage_of(condition) if complaint else self._knowledge.stage_of(symbols_in(condition))
         if stage < self._last_guarded_stage:
             complaint = None  # A guard that is tested later may yet say that the code which requires this never runs.
         elif complaint is None:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anyshape.dispatch.binding import BindingError
 from anyshape.errors import DataDependentError, GradientError, UnsupportedError
+from anyshape.frontends.torch import control_flow, transformer  # noqa: F401  They register what they replace.
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
@@ -25,6 +26,7 @@ from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, res
 from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.plain_numbers import as_operator_call, holds_float, may_fix_count, without_mode_test
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, our_dtype
+from anyshape.frontends.torch.replacing import replaced_functions
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
 from anyshape.frontends.torch.windowed import symbolic_translation
 from anyshape.graph import Tracer
@@ -358,7 +360,13 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     torch.set_autocast_cache_enabled(False)  # It would keep our proxies, or hand us casts of older weights.
     classes, token = number_classes.set(NUMBER_CLASSES), _current.set(operators)
     try:
-        with torch._C._AutoDispatchBelowADInplaceOrView(), operators, Bindings(operators), refusing_packed_sequences():
+        with (
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            operators,
+            Bindings(operators),
+            refusing_packed_sequences(),
+            replaced_functions(),
+        ):
             yield
         if operators.failed_fallback:  # Only the data can tell whether the next call raises too.
             raise CannotShare(f"the code catches an error that {operators.failed_fallback} raised")

@@ -1,0 +1,59 @@
+"""For the length of a trace, a few of PyTorch's Python functions run our versions, under whatever name they are called.
+
+A call on another thread meanwhile runs the original.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+from anyshape.forking import process_lock
+from anyshape.graph import current_tracer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_codes: dict[FunctionType, tuple[CodeType, CodeType]] = {}  # The original, and what stands in for it.
+_traces: list[None] = []
+_lock = process_lock()
+
+
+def _forwarding(*args: Any, **kwargs: Any) -> Any:
+    target: Any = "the target"
+    return target(*args, **kwargs)
+
+
+def replaces(theirs: Any) -> Callable[[F], F]:
+    """Ours is given the original first, and then the call's arguments."""
+
+    def register(ours: F) -> F:
+        original = FunctionType(theirs.__code__, theirs.__globals__, None, theirs.__defaults__, theirs.__closure__)
+        original.__kwdefaults__ = theirs.__kwdefaults__
+
+        def target(*args: Any, **kwargs: Any) -> Any:
+            return ours(original, *args, **kwargs) if current_tracer() else original(*args, **kwargs)
+
+        code = _forwarding.__code__
+        constants = tuple(target if constant == "the target" else constant for constant in code.co_consts)
+        _codes[theirs] = theirs.__code__, code.replace(co_consts=constants)
+        return ours
+
+    return register
+
+
+@contextmanager
+def replaced_functions() -> Iterator[None]:
+    """They are put back afterwards, since Dynamo and TorchScript read their code."""
+    with _lock:
+        _traces.append(None)
+        for function, (_, code) in _codes.items():
+            function.__code__ = code
+    try:
+        yield
+    finally:
+        with _lock:
+            _traces.pop()
+            for function, (code, _) in _codes.items() if not _traces else ():
+                function.__code__ = code
