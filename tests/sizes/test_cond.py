@@ -135,8 +135,10 @@ def test_a_fallback_runs_only_in_a_branch_that_is_taken():
     library = torch.library.Library("cond_tests", "DEF")
     library.define("noted(Tensor x) -> Tensor")
     library.impl("noted", lambda x: (next(calls), x + 1)[1], "CPU")
-    noted = torch.ops.cond_tests.noted.default
-    noted(torch.ones(1))
+
+    def noted(x):
+        return torch.ops.cond_tests.noted(x)
+
     fast = anyshape.compile(lambda x: cond(x.sum() > 0, lambda: noted(x).sum(), lambda: x.sum()) + noted(x).sum())
     assert fast(-torch.ones(3)) == -3
     for x, expected, runs in (-torch.ones(2), -2, 1), (torch.ones(2), 8, 2):
