@@ -25,7 +25,7 @@ WEIGHT, BIAS = sample(32, 32), sample(32)
 @pytest.fixture
 def plan(trace):
     def plan(function, *examples):
-        graph = pack_weights(optimise(trace(function, *examples)[0]), lambda dtype: 16)
+        graph = pack_weights(optimise(trace(function, *examples)[0]), lambda dtype, columns: 16)
         return schedule(split_off_preparation(graph)[1])
 
     return plan

@@ -7,6 +7,7 @@ from support import assert_close
 
 import anyshape
 from anyshape.ops.bits import random_bits, shift_left, shift_right
+from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.strided import Strided
 
@@ -27,6 +28,13 @@ def test_a_product_with_packed_panels_is_the_plain_product(dtype, rows, depth, c
         anyshape.compile(lambda weight: PackPanels.operator(weight, 16))(weight), PackPanels.operator(weight, 16)
     )
     assert_close(anyshape.compile(lambda x: x @ weight)(x), left @ right)
+
+
+def test_a_convolution_with_packed_panels_is_the_plain_one():
+    image, weight = torch.randn(2, 6, 7, 8), torch.randn(10, 3, 2, 3)
+    panels = PackPanels.operator(anyshape.tensor(weight.view(2, 5, 3, 6).permute(0, 3, 2, 1).reshape(2, 18, 5)), 16)
+    result = ConvolvePanels.operator(anyshape.tensor(image), panels, 10, (2, 3), (2, 1), (1, 2), (1, 0), (4, 4))
+    assert_close(result, torch.conv2d(image, weight, None, (2, 1), (1, 0), (1, 2), 2))
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (1, 1), (0, 3)])

@@ -55,7 +55,13 @@ SELF_CHECKING = frozenset({
     "prim::check_index", "prim::diagonal", "prim::expand", "prim::permute", "prim::reshape", "prim::view",
 })  # fmt: skip
 # Panels belong to one processor, and strides to one call's memory. A file has no seed.
-_NEVER_STORED = ("prim::pack_panels", "prim::matmul_panels", "prim::strided", "prim::random_bits")
+_NEVER_STORED = (
+    "prim::pack_panels",
+    "prim::matmul_panels",
+    "prim::convolve_panels",
+    "prim::strided",
+    "prim::random_bits",
+)
 # Any other operator could run Python.
 STORED = frozenset(one for one in BUILT_IN_PRIMITIVES if one.operator.full_name not in _NEVER_STORED)
 RULES: dict[str, Rule] = {}

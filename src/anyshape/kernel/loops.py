@@ -110,18 +110,27 @@ class SortKernel:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Rows of adjacent elements, `stride` apart."""
+    """Rows `stride` apart, of elements `step` apart. A GPU takes a step of one, and none of what follows.
+
+    `offset` may depend on the row. With `taps`, as in a convolution, a row is made of one run of elements for each of
+    their values, and `offset` depends on them too. A run is all zeros unless each of its `(position, limit)` has
+    `0 <= position < limit`. Limits need a step of one.
+    """
 
     buffer: Buffer
     offset: Size
     stride: Size
+    step: Size = 1
+    taps: tuple[Symbol, ...] = ()
+    limits: tuple[tuple[Size, Size], ...] = ()
 
 
 @dataclass(frozen=True)
 class MatmulKernel:
     """Stores a function of `sum(left[row, inner] * right[inner, column])`.
 
-    `right` is an expression in `batch`, `inner` and `column`, or a buffer that is already packed into panels.
+    `right` is an expression in `batch`, `inner` and `column`, or a buffer that is already packed into panels, which
+    may hold halves.
     """
 
     batch: Symbol

@@ -64,7 +64,9 @@ class _Speller:
         if isinstance(item, Store):
             return f"{item.buffer}[{item.offset}] {item.function or ''}= {self.spell(item.value)}"
         if isinstance(item, Matrix):
-            return f"{item.buffer}[{item.offset}:], in rows {item.stride} apart"
+            text = f"{item.buffer}[{item.offset}::{item.step}], in rows {item.stride} apart"
+            text += f", for {', '.join(map(_loop, item.taps))}" if item.taps else ""
+            return text + "".join(f" if 0 <= {position} < {limit}" for position, limit in item.limits)
         if isinstance(item, tuple):
             return ", ".join(map(self.spell, item))
         if isinstance(item, Buffer) or not isinstance(item, Scalar) or not item.operands:

@@ -11,8 +11,8 @@ import numpy as np
 
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
-from anyshape.ops.matmul import Matmul
-from anyshape.ops.pointwise import convert
+from anyshape.ops.matmul import Matmul, unpacked
+from anyshape.ops.pointwise import Convert, convert
 from anyshape.ops.reductions import sum_over
 from anyshape.ops.rules import require_equal, require_same_dtype
 from anyshape.ops.views import Stride
@@ -62,7 +62,7 @@ class Convolution(Primitive):
 
     def decompose(self, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
         slides = _slides(weight, *geometry)
-        if weight.sizes[1] == 1 and groups != 1:
+        if is_depthwise(weight, groups):
             products = _depthwise(x, weight, slides)
         elif all(slide.size == 1 and slide.step == 1 for slide in slides):
             products = _grouped_product(_by_group(weight, groups), _columns(x, weight, groups, slides))
@@ -78,6 +78,30 @@ class Convolution(Primitive):
             return _transposed(gradient, weight, groups, slides, x.sizes[2:])
         products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
         return regroup(sum_over(products, [0]), weight.sizes)
+
+
+@primitive(
+    "prim::convolve_panels(Tensor x, Tensor panels, int channels, int[] kernel, int[] stride, int[] dilation,"
+    " SymInt[] before, SymInt[] sizes) -> Tensor"
+)
+class ConvolvePanels(Primitive):
+    """A convolution whose weight was packed from `[group, tap and input channel, output channel]`."""
+
+    pattern = Pattern.MATMUL
+
+    def shape(self, x: Typed, panels: Typed, channels: int, *geometry: Sizes) -> TensorType:
+        return TensorType((x.sizes[0], channels, *geometry[-1]), x.dtype)
+
+    def reference(
+        self, result: TensorType, x: Array, panels: Array, channels: int, kernel: Steps, *geometry: Steps
+    ) -> Array:
+        groups = len(panels)
+        by_tap = unpacked(panels, channels // groups).mT.reshape(channels, *kernel, x.shape[1] // groups)
+        return Convolution().reference(result, x, np.moveaxis(by_tap, -1, 1).astype(x.dtype), groups, *geometry)
+
+
+def is_depthwise(weight: Typed, groups: Size) -> bool:
+    return weight.sizes[1] == 1 and groups != 1
 
 
 def _slides(weight: Tensor, *geometry: Any) -> list[Slide]:
@@ -145,13 +169,20 @@ def _depthwise(x: Tensor, weight: Tensor, slides: Sequence[Slide]) -> Tensor:
     (batch, channels), rank = x.sizes[:2], len(slides)
     patches = taps_first(windows_of(x, slides), rank)
     filters = regroup(weight, (channels, floor_div(weight.sizes[0], channels), *weight.sizes[2:], *[1] * rank))
+    # A copy with the channels last, as an image that came from another convolution has them.
+    filters = Convert.operator(filters.movedim(0, -1), filters.dtype).movedim(-1, 0)
     return sum_over(regroup(patches, (batch, channels, 1, *patches.sizes[2:])) * filters, [*range(3, 3 + rank)])
 
 
 def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
-    patches = _grouped_product(_by_group(weight, groups).mT, _rows(x, weight, groups))
-    spread = regroup(patches, (x.sizes[0], groups * weight.sizes[1], *weight.sizes[2:], *x.sizes[2:]))
-    return overlapped(spread, slides, sizes)
+    """Each position gives a patch, by a convolution of size one, and the patches are added where they overlap."""
+    (inputs, outputs, *kernel), rank = weight.sizes, len(slides)
+    own_inputs, taps, ones = floor_div(inputs, groups), product(kernel), [1] * rank
+    by_tap = regroup(weight, (groups, own_inputs, outputs, taps)).permute([0, 3, 2, 1])
+    filters = regroup(by_tap, (groups * taps * outputs, own_inputs, *ones))
+    patches = Convolution.operator(x, filters, groups, ones, ones, [0] * rank, x.sizes[2:])
+    by_channel = regroup(patches, (x.sizes[0], groups, taps, outputs, *x.sizes[2:])).transpose(2, 3)
+    return overlapped(regroup(by_channel, (x.sizes[0], groups * outputs, *kernel, *x.sizes[2:])), slides, sizes)
 
 
 def _layer(

@@ -47,35 +47,44 @@ class Matmul(Primitive):
 
 @primitive("prim::pack_panels(Tensor matrix, int width) -> Tensor")
 class PackPanels(Primitive):
-    """Cuts a matrix into panels of `width` columns, the last padded with zeros: the order a matmul reads it in."""
+    """Cuts a matrix into panels of `width` columns, the last padded with zeros: the order a matmul reads it in.
+
+    Any axes before the last two stay in front.
+    """
 
     pattern = Pattern.CONCATENATE
 
     def shape(self, matrix: Typed, width: int) -> TensorType:
-        rows, columns = matrix.sizes
-        return TensorType((ceil_div(columns, width), rows, width), matrix.dtype)
+        *batches, rows, columns = matrix.sizes
+        return TensorType((*batches, ceil_div(columns, width), rows, width), matrix.dtype)
 
     def reference(self, result: TensorType, matrix: Array, width: int) -> Array:
-        padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
-        return padded.reshape(len(matrix), padded.shape[1] // width, width).transpose(1, 0, 2).copy()
+        padded = np.pad(matrix, [*[(0, 0)] * (matrix.ndim - 1), (0, -matrix.shape[-1] % width)])
+        return padded.reshape(*matrix.shape[:-1], padded.shape[-1] // width, width).swapaxes(-3, -2).copy()
 
     def lower(self, result: TensorType, index: Index, matrix: Source, width: int) -> Scalar:
-        panel, row, lane = index
+        *batch, panel, row, lane = index
         column = panel * width + lane
-        exists = apply("lt", index_value(column), index_value(matrix.sizes[1]))
-        return branch(exists, matrix.at((row, column)), constant(0, matrix.dtype))
+        exists = apply("lt", index_value(column), index_value(matrix.sizes[-1]))
+        return branch(exists, matrix.at((*batch, row, column)), constant(0, matrix.dtype))
 
 
 @primitive("prim::matmul_panels(Tensor left, Tensor panels, int columns) -> Tensor")
 class MatmulPanels(Primitive):
+    """The panels may hold the halves that the right side was converted from."""
+
     pattern = Pattern.MATMUL
 
     def shape(self, left: Typed, panels: Typed, columns: int) -> TensorType:
         return TensorType((*left.sizes[:-1], columns), left.dtype)
 
     def reference(self, result: TensorType, left: Array, panels: Array, columns: int) -> Array:
-        count, rows, width = panels.shape
-        return np.matmul(left, panels.transpose(1, 0, 2).reshape(rows, count * width)[:, :columns])
+        return np.matmul(left, unpacked(panels, columns).astype(left.dtype))
+
+
+def unpacked(panels: Array, columns: int) -> Array:
+    *batches, count, rows, width = panels.shape
+    return panels.swapaxes(-3, -2).reshape(*batches, rows, count * width)[..., :columns]
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:

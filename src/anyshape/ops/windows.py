@@ -15,7 +15,21 @@ from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.indexing import Take
 from anyshape.ops.rules import axis_of, replaced
 from anyshape.ops.views import Reshape, Stride, View, strided_key
-from anyshape.shapes import Size, all_of, ceil_div, eq, floor_div, ge, gt, known, le, mod, product, require
+from anyshape.shapes import (
+    Size,
+    all_of,
+    ceil_div,
+    eq,
+    floor_div,
+    ge,
+    gt,
+    is_nonnegative,
+    known,
+    le,
+    mod,
+    product,
+    require,
+)
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed, convert_array
 
 T = TypeVar("T")
@@ -139,6 +153,9 @@ class Slide(NamedTuple):
     @property
     def span(self) -> Size:
         return (self.windows - 1) * self.step + reach(self.size, self.dilation)
+
+    def is_inside(self, length: Size) -> bool:
+        return self.before == 0 and is_nonnegative(length - self.span)
 
 
 def reach(size: Size, dilation: int) -> Size:

@@ -11,7 +11,8 @@ from anyshape.passes.decompose import decompose
 from anyshape.passes.halves import multiply_halves
 from anyshape.passes.layers import merge_sibling_layers
 from anyshape.passes.loops import hoist_invariants
-from anyshape.passes.matmuls import merge_sibling_matmuls, pack_weights
+from anyshape.passes.matmuls import merge_sibling_matmuls
+from anyshape.passes.packing import pack_weights
 from anyshape.passes.prepare import split_off_preparation
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
 from anyshape.passes.simplify import simplify

@@ -1,4 +1,4 @@
-"""A GPU multiplies float16 and bfloat16 as they are, and sums in float32. Converting them first would cost tenfold."""
+"""Products read float16 and bfloat16 as they are, and sum in float32. On a GPU, converting first would cost tenfold."""
 
 from __future__ import annotations
 
@@ -34,6 +34,21 @@ def multiply_halves(graph: Graph) -> Graph:
             kind = TensorType(node.result.sizes, *dtypes)
             halves[node.result] = rebuilder.emit(node.primitive, *map_values(node.args, halves.__getitem__), kind=kind)
     return rebuilder.graph
+
+
+def as_half(value: Value, rebuilder: Rebuilder) -> Value:
+    """The same elements as the halves that they were widened from, if they were."""
+    node = value.node
+    if node is None or not (widens_half(node) or _only_moves(node)):
+        return value
+    if widens_half(node):
+        return node.args[0]
+    halves = {operand: as_half(operand, rebuilder) for operand in node.operands}
+    dtypes = {half.dtype for half in halves.values()}
+    if len(dtypes) != 1 or value.dtype in dtypes:
+        return value
+    kind = TensorType(value.sizes, *dtypes)
+    return rebuilder.emit(node.primitive, *map_values(node.args, halves.__getitem__), kind=kind)
 
 
 def _only_moves(node: Node) -> bool:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.joining import Concatenate
-from anyshape.ops.matmul import Matmul, MatmulPanels, PackPanels
+from anyshape.ops.matmul import Matmul
 from anyshape.ops.views import Stride
 from anyshape.passes.rebuild import Rebuilder, nodes_fixed_by_weights, values_fixed_by_weights
 from anyshape.shapes import total
-from anyshape.tensor import DType, TensorType
+from anyshape.tensor import TensorType
 
 
 def merge_sibling_matmuls(graph: Graph) -> Graph:
@@ -36,20 +35,6 @@ def merge_sibling_matmuls(graph: Graph) -> Graph:
                 merged[family[0]] = rebuilder.emit(Matmul, node.args[0], joined, kind=kind)
             start = total(right.sizes[1] for right in rights[: family.index(old)])
             rebuilder.replace(rebuilder.emit(Stride, merged[family[0]], len(rows), start, columns, 1))
-    return rebuilder.graph
-
-
-def pack_weights(graph: Graph, panel_width: Callable[[DType], int]) -> Graph:
-    """Lays each weight out in the order that the back end's matmul reads it."""
-    eligible = set(weight_matmuls(graph))
-    rebuilder = Rebuilder(graph)
-    packed: dict[Value, Value] = {}
-    for old, node in zip(graph.nodes, rebuilder, strict=True):
-        if old in eligible:
-            left, right = node.args
-            if right not in packed:
-                packed[right] = rebuilder.emit(PackPanels, right, panel_width(right.dtype))
-            rebuilder.replace(rebuilder.emit(MatmulPanels, left, packed[right], right.sizes[1]))
     return rebuilder.graph
 
 

@@ -19,7 +19,7 @@ from anyshape.ops.pointwise import Elementwise
 from anyshape.ops.views import Expand, Rearrangement, Stride
 from anyshape.ops.windows import Windows
 from anyshape.passes.halves import widens_half
-from anyshape.schedule.matrices import stored_source_of_left
+from anyshape.schedule.matrices import MatmulSpace, stored_source_of_left
 from anyshape.shapes import product
 
 _MAX_DEPTH = 40  # Lowering recurses along a chain.
@@ -53,11 +53,14 @@ def fuse(graph: Graph) -> Fusion:
     parts_of_written = _slices_of_overlays(graph)
     depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
+    read_in_place: set[Value] = set()
     depths: dict[Value, int] = defaultdict(int)
     hosts_reduction: set[Node] = set()
 
     def can_join(node: Node) -> bool:
         if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
+            return False
+        if node.result in read_in_place:
             return False
         pattern = node.primitive.pattern
         is_view = pattern is Pattern.VIEW and node.result not in parts_of_written
@@ -83,8 +86,11 @@ def fuse(graph: Graph) -> Fusion:
             (access,) = own
             fusion.anchors[access.root] = Anchor(node, tuple(view for view, _ in reversed(access.path)))
         if node.primitive.pattern is Pattern.MATMUL:
-            fusion.left_sources[node] = stored_source_of_left(node, parts_of_written)
-            fusion.dense.add(fusion.left_sources[node])
+            source, must_be_dense = stored_source_of_left(node, parts_of_written, graph.is_on_gpu)
+            fusion.left_sources[node] = source
+            (fusion.dense if must_be_dense else read_in_place).add(source)
+            if MatmulSpace.of(node).right_index is None:
+                fusion.dense.add(node.operands[1])
         elif node.primitive.pattern is Pattern.SCATTER:
             fusion.dense.add(node.result)
         elif node.primitive.pattern in (Pattern.OPAQUE, Pattern.READ):

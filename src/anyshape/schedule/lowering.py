@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value, map_values
-from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, build, flatten, loop_nest, unflatten
+from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, build, loop_nest, unflatten
 from anyshape.kernel.loops import (
     AttentionKernel,
     BindKernel,
@@ -26,12 +26,12 @@ from anyshape.kernel.loops import (
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
 from anyshape.ops.loops import LoopEnd, LoopStart
-from anyshape.ops.matmul import MatmulPanels
 from anyshape.ops.pointwise import Convert
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
 from anyshape.schedule.fusion import Anchor, Fusion
+from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
 from anyshape.shapes import Checkpoint, Complaint, Size, Symbol, extent_of, loop_index, minimum, product, stride_of
 from anyshape.tensor import Sizes
@@ -42,22 +42,6 @@ class Launch(NamedTuple):
     complaint: Complaint | None = None  # What a check raises.
     opaque: Node | None = None  # What a Python kernel runs.
     checkpoint: Checkpoint | None = None  # What to test once the kernel has bound its symbols.
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A value in row-major order. An axis along which it does not vary is stored at size one."""
-
-    buffer: Buffer
-    stored_sizes: Sizes
-
-    def offset(self, index: Index) -> Size:
-        return flatten(
-            [0 if size == 1 else i for i, size in zip(index, self.stored_sizes, strict=True)], self.stored_sizes
-        )
-
-    def store(self, index: Index, element: Scalar) -> Store:
-        return Store(self.buffer, self.offset(index), element)
 
 
 def _pair_loops(graph: Graph) -> dict[Node, Node]:
@@ -81,7 +65,7 @@ def _name_behind(value: Value) -> str | None:
 class Lowering:
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
         self.placements: dict[Value, Placement] = {}
-        self._fusion = fusion
+        self._fusion, self._is_on_gpu = fusion, graph.is_on_gpu
         self._numbers = itertools.count()
         self._elements: dict[tuple[Value, Index], Scalar] = {}
         self._accumulated: dict[Value, Scalar] = {}
@@ -113,14 +97,15 @@ class Lowering:
                 yield Launch(node.primitive.kernel(target.store, *map_values(node.args, self._source)))
             elif anchor := self._fusion.anchors.get(node):
                 lower = self._matmul if anchor.node.primitive.pattern is Pattern.MATMUL else self._attention
-                yield Launch(lower(anchor, node.result))
+                yield from lower(anchor, node.result)
             else:
                 yield self._nest(node.result)
                 if isinstance(node.primitive, Scatter) and 0 not in node.args[2].sizes:
                     yield Launch(self._scatter(node.primitive, node))
 
-    def _place(self, value: Value, stored_sizes: Sizes) -> Placement:
-        self.placements[value] = Placement(Buffer(next(self._numbers), value.dtype), stored_sizes)
+    def _place(self, value: Value, stored_sizes: Sizes, prefers_channels_last: bool = False) -> Placement:
+        is_channels_last = prefers_channels_last and value not in self._fusion.dense and not self._is_on_gpu
+        self.placements[value] = Placement(Buffer(next(self._numbers), value.dtype), stored_sizes, is_channels_last)
         return self.placements[value]
 
     def _source(self, value: Value) -> Source:
@@ -143,7 +128,9 @@ class Lowering:
         loops, index = loop_nest("i", value.sizes)
         element = self._element(value, index)
         idle = [] if value in self._fusion.dense else [loop for loop in loops if loop not in element.symbols]
-        placement = self._place(value, tuple(1 if i in idle else n for i, n in zip(index, value.sizes, strict=True)))
+        stored_sizes = tuple(1 if i in idle else n for i, n in zip(index, value.sizes, strict=True))
+        placement = self._place(value, stored_sizes, reads_channels_last(element, index))
+        loops = placement.loops_over(index)
         # An idle axis runs once, or not at all if it is empty: then the elements to be read may not exist.
         once = [loop_index(loop.text, minimum(extent_of(loop), 1)) for loop in idle]
         needed = [loop for loop in once if loop.extent != 1] + [loop for loop in loops if loop not in idle]
@@ -189,8 +176,8 @@ class Lowering:
         yield Launch(LoopEndKernel())
 
     def _copy(self, value: Value, target: Placement, *leading: Size) -> Nest:
-        loops, index = loop_nest("i", value.sizes)
-        return Nest(loops, target.store((*leading, *index), self._element(value, index)))
+        index = loop_nest("i", value.sizes)[1]
+        return Nest(target.loops_over(index), target.store((*leading, *index), self._element(value, index)))
 
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
         """Two stores may meet, so they are in one row."""
@@ -209,25 +196,27 @@ class Lowering:
             assert isinstance(view.primitive, Rearrangement)
             index = view.primitive.result_index(index, view.result.sizes, view.args[0].sizes, *view.args[1:])
         element = self._element(stored, index)
-        placement = self._place(stored, stored.sizes)
-        return placement.store(index, element)
+        columns_are_channels = len(index) > 2 and stride_of(index[1], position[-1]) == 1
+        return self._place(stored, stored.sizes, columns_are_channels).store(index, element)
 
-    def _matmul(self, anchor: Anchor, stored: Value) -> MatmulKernel:
+    def _matmul(self, anchor: Anchor, stored: Value) -> Iterator[Nest | Launch]:
         space = MatmulSpace.of(anchor.node)
         left, right = anchor.node.operands
-        packed = isinstance(anchor.node.primitive, MatmulPanels)
-        right_side = self.placements[right].buffer if packed else self._element(right, space.right_index)
+        at = space.right_index
+        right_side = self.placements[right].buffer if at is None else self._element(right, at)
         store = self._epilogue(anchor, stored, space.result_index, space.batch, space.row, space.column)
         if 0 in left.sizes:  # An empty sum reads nothing.
             matrix = Matrix(store.buffer, 0, 0)
         else:
             source, index = beneath_views(left, space.left_index, {self._fusion.left_sources[anchor.node]})
-            layout = space.start_and_stride(self.placements[source].offset(index))
-            assert layout is not None
-            matrix = Matrix(self.placements[source].buffer, *layout)
-        return MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store)
+            matrix = space.matrix(self.placements[source].buffer, self.placements[source].offset(index))
+        if matrix.step != 1 and (matrix.taps or matrix.limits):  # Each element is read many times.
+            copy = self._place(Value(left.type), left.sizes, prefers_channels_last=True)
+            yield self._copy(left, copy)
+            matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
+        yield Launch(MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store))
 
-    def _attention(self, anchor: Anchor, stored: Value) -> AttentionKernel:
+    def _attention(self, anchor: Anchor, stored: Value) -> Iterator[Launch]:
         queries, keys, values, bias, scale, is_causal = anchor.node.args
         heads = anchor.node.result.sizes[:-2]
         head, query = loop_index("head", product(heads)), loop_index("query", queries.sizes[-2])
@@ -247,10 +236,10 @@ class Lowering:
             )
         else:
             factor = build.constant(scale, dtype)
-        return AttentionKernel(
+        yield Launch(AttentionKernel(
             head, query, key, feature, column,
             read(queries, query, feature), read(keys, key, feature), read(values, key, column),
             None if bias is None else read(bias, query, key),
             factor, is_causal,
             self._epilogue(anchor, stored, (*head_index, query, column), head, query, column),
-        )  # fmt: skip
+        ))  # fmt: skip

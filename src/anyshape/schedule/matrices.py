@@ -1,4 +1,4 @@
-"""The iteration space of a matmul, and whether its left side can be read where it lies."""
+"""The iteration space of a matmul or a convolution, and whether its left side can be read where it lies."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from anyshape.graph import Node, Value
-from anyshape.kernel import Index, broadcast_index, flatten, unflatten
+from anyshape.kernel import Buffer, Index, broadcast_index, flatten, loop_nest, unflatten
+from anyshape.kernel.loops import Matrix
+from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels
 from anyshape.ops.views import View
-from anyshape.shapes import Size, Symbol, loop_index, product, stride_of, symbols_of
+from anyshape.ops.windows import Slide
+from anyshape.shapes import Size, Symbol, loop_index, product, stride_of, substitute, symbols_of
 
 
 class MatmulSpace(NamedTuple):
@@ -19,39 +22,90 @@ class MatmulSpace(NamedTuple):
     inner: Symbol
     result_index: Index
     left_index: Index
-    right_index: Index
+    right_index: Index | None  # None if it is packed.
+    along_run: Symbol  # What moves along one run of the left side. With no taps, a row is one run.
+    taps: tuple[Symbol, ...] = ()
+    limits: tuple[tuple[Size, Size], ...] = ()
 
     @staticmethod
     def of(node: Node) -> MatmulSpace:
-        left, right = node.operands
-        *leading, columns = node.result.sizes
-        # With one right side for all, every leading axis is just more rows.
-        split = 0 if isinstance(node.primitive, MatmulPanels) or len(right.sizes) == 2 else len(leading) - 1
-        batches, rows = tuple(leading[:split]), leading[split:]
-        batch, row = loop_index("batch", product(batches)), loop_index("row", product(rows))
-        column, inner = loop_index("column", columns), loop_index("inner", left.sizes[-1])
-        batch_index, row_index = unflatten(batch, batches), unflatten(row, rows)
-        return MatmulSpace(
-            batch, row, column, inner,
-            (*batch_index, *row_index, column),
-            (*broadcast_index(batch_index, batches, left.sizes[: -len(rows) - 1]), *row_index, inner),
-            (*broadcast_index(batch_index, batches, right.sizes[:-2] if split else ()), inner, column),
-        )  # fmt: skip
+        return _of_convolution(node) if isinstance(node.primitive, ConvolvePanels) else _of_matmul(node)
 
-    def start_and_stride(self, offset: Size) -> tuple[Size, Size] | None:
-        """Of a left side at `offset`, if its rows are evenly spaced and their elements adjacent."""
-        stride, step = stride_of(offset, self.row), stride_of(offset, self.inner)
-        if stride is None or step is None or (step != 1 and self.inner.extent not in (0, 1)):
-            return None
-        start = offset - stride * self.row - step * self.inner
-        return None if symbols_of(start, stride) & {self.row, self.inner} else (start, stride)
+    def matrix(self, buffer: Buffer, offset: Size) -> Matrix:
+        """The left side, whose elements lie at `offset`."""
+        stride, step = stride_of(offset, self.row), self._step(offset)
+        assert step is not None
+        stride = 0 if stride is None else stride
+        start = substitute(offset, {self.along_run: 0}) - stride * self.row
+        return Matrix(buffer, start, stride, step, self.taps, self.limits)
+
+    def can_read(self, offset: Size, is_on_gpu: bool) -> bool:
+        step = self._step(offset)
+        if step is None or not symbols_of(step).isdisjoint((self.row, *self.taps)):
+            return False
+        return not is_on_gpu or (step == 1 and stride_of(offset, self.row) is not None)
+
+    def _step(self, offset: Size) -> Size | None:
+        return 1 if self.along_run.extent in (0, 1) else stride_of(offset, self.along_run)
 
 
-def stored_source_of_left(node: Node, stops: Container[Value]) -> Value:
-    """The value to store so that the matmul can read its left side: the source of its views, or else itself."""
+def _of_matmul(node: Node) -> MatmulSpace:
+    left, right = node.operands
+    *leading, columns = node.result.sizes
+    is_packed = isinstance(node.primitive, MatmulPanels)
+    # With one right side for all, every leading axis is just more rows.
+    split = 0 if is_packed or len(right.sizes) == 2 else len(leading) - 1
+    batches, rows = tuple(leading[:split]), leading[split:]
+    batch, row = loop_index("batch", product(batches)), loop_index("row", product(rows))
+    column, inner = loop_index("column", columns), loop_index("inner", left.sizes[-1])
+    batch_index, row_index = unflatten(batch, batches), unflatten(row, rows)
+    right_index = (*broadcast_index(batch_index, batches, right.sizes[:-2] if split else ()), inner, column)
+    return MatmulSpace(
+        batch, row, column, inner,
+        (*batch_index, *row_index, column),
+        (*broadcast_index(batch_index, batches, left.sizes[: -len(rows) - 1]), *row_index, inner),
+        None if is_packed else right_index,
+        inner,
+    )  # fmt: skip
+
+
+def _of_convolution(node: Node) -> MatmulSpace:
+    """A batch for each group, and a row for each position in each image."""
+    x, panels, channels, kernel, *slides, sizes = node.args
+    groups, _, depth, _ = panels.sizes
+    outputs, inputs, rows = channels // groups, depth // product(kernel), (x.sizes[0], *sizes)
+    batch, row = loop_index("batch", groups), loop_index("row", product(rows))
+    column, inner, channel = loop_index("column", outputs), loop_index("inner", depth), loop_index("channel", inputs)
+    (group,), (image, *position), (taps, tap) = (
+        unflatten(batch, [groups]),
+        unflatten(row, rows),
+        loop_nest("tap", kernel),
+    )
+    read = [at * step + k * gap - before for at, k, step, gap, before in zip(position, tap, *slides, strict=True)]
+    overhung = [
+        (at, length)
+        for at, length, *slide in zip(read, x.sizes[2:], kernel, *slides, sizes, strict=True)
+        if not Slide(*slide).is_inside(length)
+    ]
+    return MatmulSpace(
+        batch, row, column, inner,
+        (image, group * outputs + column, *position),
+        (image, group * inputs + channel, *read),
+        None,
+        channel, taps, tuple(overhung),
+    )  # fmt: skip
+
+
+def stored_source_of_left(node: Node, stops: Container[Value], is_on_gpu: bool) -> tuple[Value, bool]:
+    """The value to store so that the matmul can read its left side: the source of its views, or else itself.
+
+    With it comes whether it has to be in row-major order.
+    """
     space, left = MatmulSpace.of(node), node.operands[0]
     source, index = beneath_views(left, space.left_index, stops)
-    return source if space.start_and_stride(flatten(index, source.sizes)) else left
+    if not is_on_gpu and all(space.can_read(coordinate, is_on_gpu) for coordinate in index):
+        return source, False
+    return (source, True) if space.can_read(flatten(index, source.sizes), is_on_gpu) else (left, is_on_gpu)
 
 
 def beneath_views(value: Value, index: Index, stops: Container[Value]) -> tuple[Value, Index]:

@@ -62,9 +62,8 @@ def as_dot_products(kernel: MatmulKernel, right: Scalar, temporaries: Temporarie
     left, inner = kernel.left, kernel.inner
     loops = (kernel.batch, kernel.column, inner)
     columns, place = temporaries.add(right.dtype, count_of(loops)), flatten(loops, [extent_of(i) for i in loops])
-    term = build.apply(
-        "mul", build.load(left.buffer, left.offset + kernel.row * left.stride + inner), build.load(columns, place)
-    )
+    factor = build.load(left.buffer, left.offset + kernel.row * left.stride + inner * left.step)
+    term = build.apply("mul", factor, build.load(columns, place))
     total = build.reduce("add", (inner,), term)
     sums: dict[Scalar, Scalar] = {x: total for x in scalars_of(kernel.store) if isinstance(x, Accumulated)}
     for nest in (

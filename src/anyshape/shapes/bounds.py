@@ -6,7 +6,7 @@ import math
 from functools import lru_cache
 from typing import TypeAlias
 
-from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear, terms_of
 from anyshape.shapes.polynomial_division import divide
 
 Range: TypeAlias = tuple[float, float]
@@ -17,6 +17,7 @@ Extents: TypeAlias = tuple[Expr, ...]
 
 _NONE: Narrowed = frozenset()
 _ELIMINATIONS = 8  # Each min or max may double the work.
+_EXAMPLES = 1, 1001
 
 
 def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
@@ -24,7 +25,45 @@ def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
 
 
 def is_nonnegative(size: Size) -> bool:
-    return lower_bound(size) >= 0
+    return size >= 0 if isinstance(size, int) else _is_nonnegative(size)
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_nonnegative(size: Expr) -> bool:
+    """A proof that fails takes longest, and one example saves trying."""
+    for example in _EXAMPLES:
+        value = _value_in(size, example)
+        if value is not None and value < 0:
+            return False
+    return _interval(size, _NONE)[0] >= 0 or lower_bound(size) >= 0
+
+
+def _value_in(size: Size, example: int) -> int | None:
+    """With each symbol as near to the example as its range allows. None if the size has no value there."""
+    result = 0
+    for monomial, c in terms_of(size):
+        for atom in monomial:
+            factor = _value_of_atom(atom, example)
+            if factor is None:
+                return None
+            c *= factor
+        result += c
+    return result
+
+
+@lru_cache(maxsize=1 << 12)
+def _value_of_atom(atom: Atom, example: int) -> int | None:
+    if isinstance(atom, Symbol):
+        if atom.extent is None:
+            return int(min(max(example, atom.low), atom.high))
+        extent = _value_in(atom.extent, example)
+        return None if extent is None or extent < 1 else extent - 1 if example > 1 else 0
+    left, right = (None, None) if isinstance(atom, Call) else (_value_in(side, example) for side in atom.operands)
+    return (
+        None
+        if left is None or right is None or (isinstance(atom, FloorDiv) and not right)
+        else atom.compute(left, right)
+    )
 
 
 def lies_below(size: Size, limit: Size) -> bool:

@@ -12,6 +12,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
 from anyshape.interning import intern
@@ -35,12 +36,10 @@ class Expr:
         self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for monomial, _ in terms for a in monomial))
 
     def __add__(self, other: Size) -> Size:
-        return from_terms((*self.terms, *terms_of(other))) if other != 0 else self
+        return _sum_of(self, other) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int):
-            return self if other == 1 else from_terms((monomial, c * other) for monomial, c in self.terms)
-        return from_terms((tuple(sorted(m + n, key=_order)), c * d) for m, c in self.terms for n, d in other.terms)
+        return _product_of(self, other) if other != 1 else self
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -71,6 +70,19 @@ class Expr:
                 factors.insert(0, str(abs(c)))
             text += (" - " if c < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+# A model's layers ask the same questions over and over.
+@lru_cache(maxsize=1 << 13)
+def _sum_of(left: Expr, right: Size) -> Size:
+    return from_terms((*left.terms, *terms_of(right)))
+
+
+@lru_cache(maxsize=1 << 13)
+def _product_of(left: Expr, right: Size) -> Size:
+    if isinstance(right, int):
+        return from_terms((monomial, c * right) for monomial, c in left.terms)
+    return from_terms((tuple(sorted(m + n, key=_order)), c * d) for m, c in left.terms for n, d in right.terms)
 
 
 class Atom(Expr):
@@ -246,6 +258,7 @@ def innermost_first(size: Size) -> list[Atom]:
     return sorted(atoms_of(size), key=lambda atom: atom.depth)
 
 
+@lru_cache(maxsize=1 << 13)
 def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:
     """`(a, b)` such that `size == a*atom + b` and neither has `atom` as a factor; None if it is squared."""
     scaled, rest = [], []

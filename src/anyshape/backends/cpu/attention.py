@@ -8,9 +8,10 @@ from typing import NamedTuple
 from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Pointer, Value, Variable
+from anyshape.backends.cpu.panels import pack, spare_elements
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
-from anyshape.backends.cpu.tiles import Tile, share
+from anyshape.backends.cpu.tiles import Left, Tile, share
 from anyshape.backends.cpu.transcendental import LOG2_E, exp2_of_nonpositive
 from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import ceil_div, extent_of, maximum, minimum, round_up
@@ -23,18 +24,20 @@ class _Workspace(NamedTuple):
     keys: Pointer
     values: Pointer
     scores: Pointer
+    query_rows: Pointer
+    score_rows: Pointer
 
 
 class AttentionTasks(Tasks):
     def __init__(self, kernel: AttentionKernel, target: Target) -> None:
         super().__init__()
         self._kernel = kernel
-        self._tile = tile = Tile(target, kernel.queries.dtype)
+        self._tile = tile = Tile(target, kernel.queries.dtype, extent_of(kernel.column))
         heads, queries, keys = extent_of(kernel.head), extent_of(kernel.query), extent_of(kernel.key)
         features, columns = extent_of(kernel.feature), round_up(extent_of(kernel.column), tile.width)
         self._padded_keys = round_up(keys, tile.width)
         counts = tile.height * features, self._padded_keys * features, columns * keys, tile.height * self._padded_keys
-        self._scratch = [self.reserve(count, tile.dtype) for count in counts]
+        self._scratch = [self.reserve(count + spare_elements(tile), tile.dtype) for count in counts]
         for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(heads, 1))
         self._blocks = minimum(for_threads, ceil_div(queries, _LEAST_BLOCK_QUERIES))
         self.count = heads * self._blocks
@@ -42,16 +45,23 @@ class AttentionTasks(Tasks):
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
-        space = _Workspace(*(place.within(scratch, emitter) for place in self._scratch))
+        tables = function.stack("ptr", tile.height), function.stack("ptr", tile.height)
+        space, zero = _Workspace(*(place.within(scratch, emitter) for place in self._scratch), *tables), first.like(0)
+        widths = emitter.size(extent_of(kernel.feature)), emitter.size(self._padded_keys)
+        with function.loop(0, tile.height) as row:
+            for table, rows, width in zip(tables, (space.queries, space.scores), widths, strict=True):
+                (table + row).store((rows + row * width).address)
         blocks = emitter.size(self._blocks)
         queries, keys, features, columns = (
             emitter.size(extent_of(index)) for index in (kernel.query, kernel.key, kernel.feature, kernel.column)
         )
         with function.loop(first, end) as task, emitter.scope({kernel.head: task // blocks}):
             with function.loop(0, keys, tile.width) as start, emitter.scope():
-                tile.pack(emitter, kernel.keys, kernel.feature, kernel.key, start, space.keys + start * features)
+                panel = space.keys + start * features
+                pack(emitter, tile, kernel.keys, (kernel.feature, zero, features), (kernel.key, start), panel)
             with function.loop(0, columns, tile.width) as start, emitter.scope():
-                tile.pack(emitter, kernel.values, kernel.key, kernel.column, start, space.values + start * keys)
+                panel = space.values + start * keys
+                pack(emitter, tile, kernel.values, (kernel.key, zero, keys), (kernel.column, start), panel)
             top, bottom = share(queries, task - task // blocks * blocks, blocks)
             tiles = (bottom - top + (tile.height - 1)) // tile.height
             with function.loop(0, tiles) as number, emitter.scope():
@@ -73,12 +83,12 @@ class AttentionTasks(Tasks):
             emitter.nest([kernel.feature], lambda: emitter.put(row, emitter.value(kernel.queries)), [kernel.queries])
         with function.loop(0, visible, tile.width) as start:
             panel = space.keys + start * features
-            tile.multiply(rows, features, (space.queries, features), panel, (space.scores + start, stride))
+            tile.multiply(rows, Left(space.query_rows, features), panel, (space.scores + start, stride))
         with emitter.loop(kernel.query, top, bottom, [kernel.scale]) as query:
             normaliser = self._emit_softmax(emitter, space.scores + (query - top) * stride, query, visible)
             (normalisers + (query - top)).store(normaliser)
         with function.loop(0, columns, tile.width) as start:
-            tile.multiply(rows, visible, (space.scores, stride), space.values + start * keys, (sums, tile.width))
+            tile.multiply(rows, Left(space.score_rows, visible), space.values + start * keys, (sums, tile.width))
             with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
                 normaliser = (normalisers + (query - top)).load()
                 tile.finish_row(

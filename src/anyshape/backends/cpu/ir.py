@@ -130,9 +130,11 @@ class Value:
         first = self.function.emit(f"insertelement {vector} poison, {self}, i32 0", self.element, lanes)
         return first.shuffle([0] * lanes)
 
-    def shuffle(self, order: Sequence[int]) -> Value:
+    def shuffle(self, order: Sequence[int], other: Value | None = None) -> Value:
+        """The lanes of `other` are numbered after those of `self`."""
         indices = f"<{len(order)} x i32> <{', '.join(f'i32 {lane}' for lane in order)}>"
-        return self.function.emit(f"shufflevector {self}, {self.type} poison, {indices}", self.element, len(order))
+        second = other or f"{self.type} poison"
+        return self.function.emit(f"shufflevector {self}, {second}, {indices}", self.element, len(order))
 
     def across(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combines the lanes into a scalar."""
@@ -187,6 +189,16 @@ class Pointer:
         else:
             name, arguments = self._masked("store", "scatter", value, mask)
             function.call(name, [value, *arguments])
+
+    def clear(self, size_in_bytes: Value | int) -> None:
+        function = self.address.function
+        zero, is_volatile = function.constant(0, "i8"), function.constant(False, "i1")
+        function.call("llvm.memset.p0.i64", [self, zero, size_in_bytes, is_volatile])
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. The address need not exist."""
+        function = self.address.function
+        function.call("llvm.prefetch.p0", [self, *(function.constant(option, "i32") for option in (0, 2, 1))])
 
     def _masked(self, adjacent: str, scattered: str, data: Value, mask: Value | None) -> tuple[str, list[Value]]:
         function, lanes = self.address.function, self.address.lanes

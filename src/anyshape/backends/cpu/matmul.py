@@ -1,67 +1,127 @@
-"""Matmul: one task for each block of rows and panel of columns. The epilogue runs on each tile while it is hot."""
+"""Matmul and convolution: one task for each block of rows and panel of columns.
+
+A task takes its panel a slice at a time. Every tile of the block uses the slice while it is in the first-level cache,
+and they share the work of fetching the next. The epilogue runs on each tile as soon as its last slice is done.
+"""
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Pointer, Value
+from anyshape.backends.cpu.ir import Pointer, Value, Variable
+from anyshape.backends.cpu.panels import pack, spare_elements
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
-from anyshape.backends.cpu.tiles import Tile, share
-from anyshape.kernel import Buffer
+from anyshape.backends.cpu.tiles import Ahead, Left, Tile, share
+from anyshape.kernel import Buffer, index_value
 from anyshape.kernel.loops import MatmulKernel
+from anyshape.schedule.nests import count_of
 from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum
+from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # Of the left side. It stays in the second-level cache while the panels stream past.
-_LEAST_BLOCK_ROWS = 96  # Fewer would not pay for bringing a panel in.
+_BLOCK_ROWS = 96, 192  # Fewer would not pay for bringing a panel in, and more would crowd the cache with their sums.
+_UNPACKED_BLOCK_ROWS = 384  # Each block packs the right side again.
+_SLICE_BYTES = 32 << 10
 
 
 class MatmulTasks(Tasks):
     def __init__(self, kernel: MatmulKernel, target: Target) -> None:
         super().__init__()
         self._kernel = kernel
-        self._tile = tile = Tile(target, kernel.right.dtype)
+        self._tile = tile = Tile(target, kernel.right.dtype, extent_of(kernel.column))
         batches, rows, depth = extent_of(kernel.batch), extent_of(kernel.row), extent_of(kernel.inner)
         self._panels = ceil_div(extent_of(kernel.column), tile.width)
-        block_rows = maximum(floor_div(_BLOCK_BYTES // tile.dtype.itemsize, maximum(depth, 1)), _LEAST_BLOCK_ROWS)
+
+        # A slice is some whole runs of the left side, or a part of one.
+        steps = _SLICE_BYTES // tile.step_bytes
+        self._runs = count_of(kernel.left.taps)
+        self._run_length = length = floor_div(depth, self._runs)
+        self._runs_in_slice = minimum(maximum(floor_div(steps, maximum(length, 1)), 1), self._runs)
+        self._slices_in_run = maximum(ceil_div(length, steps), 1)
+        self._slices = ceil_div(self._runs, self._runs_in_slice) * self._slices_in_run
+
+        if isinstance(kernel.right, Buffer):
+            fitting = floor_div(_BLOCK_BYTES // tile.dtype.itemsize, maximum(length, 1))
+            block_rows, self._slice = minimum(maximum(fitting, _BLOCK_ROWS[0]), _BLOCK_ROWS[1]), None
+        else:
+            block_rows = _UNPACKED_BLOCK_ROWS
+            self._slice = self.reserve(steps * tile.width + spare_elements(tile), tile.dtype)
         # With few panels, the rows must give the threads their tasks.
         for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(batches * self._panels, 1))
         self._blocks = maximum(ceil_div(rows, block_rows), minimum(for_threads, ceil_div(rows, 4 * tile.height)))
-        self._panel = None if isinstance(kernel.right, Buffer) else self.reserve(depth * tile.width, tile.dtype)
+        self._sums = self.reserve(block_rows * tile.width, tile.dtype)
+        self._table = self.reserve(block_rows * self._runs, DType.int64)
+        self._zeros = self.reserve(length if kernel.left.limits else 0, tile.dtype)
         self.count = batches * self._blocks * self._panels
-        self.work = batches * (rows + tile.height) * self._panels * (depth + 16) * target.tile_vectors
+        self.work = batches * (rows + tile.height) * self._panels * (depth + 16) * tile.vectors
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, function = self._kernel, emitter.function
-        panels, blocks = emitter.size(self._panels), emitter.size(self._blocks)
-        rows, depth = emitter.size(extent_of(kernel.row)), emitter.size(extent_of(kernel.inner))
-        with function.loop(first, end) as task:
-            all_blocks = task // panels
-            batch, column = all_blocks // blocks, (task - all_blocks * panels) * self._tile.width
+        panels, blocks, rows = map(emitter.size, (self._panels, self._blocks, extent_of(kernel.row)))
+        with function.loop(first // panels, (end - 1) // panels + 1) as all_blocks:
+            batch = all_blocks // blocks
+            top, bottom = share(rows, all_blocks - batch * blocks, blocks)
             with emitter.scope({kernel.batch: batch}):
-                if isinstance(kernel.right, Buffer):
-                    panel = emitter.buffers[kernel.right] + column * depth
-                else:
-                    assert self._panel is not None
-                    panel = self._panel.within(scratch, emitter)
-                    self._tile.pack(emitter, kernel.right, kernel.inner, kernel.column, column, panel)
-                self._emit_block(emitter, *share(rows, all_blocks - batch * blocks, blocks), column, depth, panel)
+                self._find_runs(emitter, top, bottom, scratch)
+                start, stop = (task - all_blocks * panels for task in (first, end))
+                with function.loop(start.at_least(0), stop.at_most(panels)) as panel, emitter.scope():
+                    self._emit_task(emitter, top, bottom, panel, batch * panels + panel, scratch)
 
-    def _emit_block(
-        self, emitter: Emitter, top: Value, bottom: Value, column: Value, depth: Value, panel: Pointer
+    def _find_runs(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
+        """Fills the table of their addresses."""
+        kernel, left = self._kernel, self._kernel.left
+        entry = Variable(self._table.within(scratch, emitter).address)
+        zeros, offset = self._zeros.within(scratch, emitter), left.offset + kernel.row * left.stride
+        if left.limits:
+            zeros.clear(emitter.size(self._run_length * self._tile.dtype.itemsize))
+        uses = [index_value(size) for size in (offset, *(position for position, _ in left.limits))]
+        with ExitStack() as loops:
+            loops.enter_context(emitter.loop(kernel.row, top, bottom, uses))
+            for tap in left.taps:
+                loops.enter_context(emitter.loop(tap, 0, emitter.size(extent_of(tap)), uses))
+            address = (emitter.buffers[left.buffer] + emitter.size(offset)).address
+            for position, limit in left.limits:
+                address = emitter.size(position).compare("ult", emitter.size(limit)).select(address, zeros.address)
+            Pointer(entry.get(), "ptr").store(address)
+            entry.set((Pointer(entry.get(), "ptr") + 1).address)
+
+    def _emit_task(
+        self, emitter: Emitter, top: Value, bottom: Value, number: Value, among_all: Value, scratch: Pointer
     ) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
-        left, stride = (
-            emitter.buffers[kernel.left.buffer] + emitter.size(kernel.left.offset),
-            emitter.size(kernel.left.stride),
-        )
-        sums = function.stack(tile.element, tile.height * tile.width)
-        tiles = (bottom - top + (tile.height - 1)) // tile.height
-        # The tiles share the work of fetching the next panel, which follows this one in memory.
-        pace = (tiles + (tile.width * tile.dtype.itemsize - 1)) // tiles
-        next_panel = (panel + depth * tile.width).of("i8")
-        with function.loop(0, tiles) as number:
-            start, stop = (top + row for row in share(bottom - top, number, tiles))
-            prefetch = (next_panel + number * pace * depth, pace) if self._panel is None else None
-            tile.multiply(stop - start, depth, (left + start * stride, stride), panel, (sums, tile.width), prefetch)
-            with emitter.loop(kernel.row, start, stop, [kernel.store]) as row:
-                tile.finish_row(emitter, kernel.store, kernel.column, column, sums + (row - start) * tile.width)
+        sizes = self._runs, self._run_length, self._runs_in_slice, self._slices_in_run, self._slices, kernel.left.step
+        runs, length, runs_in_slice, slices_in_run, slices, step = map(emitter.size, sizes)
+        table, all_sums = self._table.within(scratch, emitter), self._sums.within(scratch, emitter)
+        column, tiles = number * tile.width, (bottom - top + (tile.height - 1)) // tile.height
+        with function.loop(0, slices) as position, emitter.scope():
+            group = position // slices_in_run
+            first_run, (skipped, end) = (
+                group * runs_in_slice,
+                share(length, position - group * slices_in_run, slices_in_run),
+            )
+            own_runs = (runs - first_run).at_most(runs_in_slice)
+            if isinstance(kernel.right, Buffer):
+                panel = emitter.buffers[kernel.right] + ((among_all * runs + first_run) * length + skipped) * tile.width
+                size = own_runs * (end - skipped) * tile.step_bytes
+            else:
+                assert self._slice is not None
+                panel, size = self._slice.within(scratch, emitter), None
+                pack(emitter, tile, kernel.right, (kernel.inner, skipped, end), (kernel.column, column), panel)
+            cursor, spare = Variable(function.integer(0)), bottom - top - (bottom - top) // tiles * tiles
+            least = (bottom - top) // tiles
+            with function.loop(0, tiles) as part:
+                start, height = cursor.get(), least + (part < spare).cast("zext", "i64")
+                cursor.set(start + height)
+                left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
+                sums = all_sums + (slices > 1).select(start * tile.width, 0)
+                ahead = size and Ahead(panel.of("i8") + size, size, part, tiles)
+                tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
+                with (
+                    function.when(position.equals(slices - 1)),
+                    emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
+                ):
+                    tile.finish_row(
+                        emitter, kernel.store, kernel.column, column, sums + (row - top - start) * tile.width
+                    )

@@ -1,8 +1,9 @@
 """The thread pool.
 
-A region is cut into chunks that any thread may claim, the caller included. The caller waits for chunks and never
-for threads, so a worker that is asleep, or was lost in a fork, cannot cause a deadlock. While one caller has the
-pool, any other runs its regions alone.
+A region is cut into chunks. Each thread, the caller included, starts on its own run of them, so that it meets the rows
+that it wrote and the weights that it prefetched; then it helps others. The caller waits for chunks and never for
+threads, so a worker that is asleep, or was lost in a fork, cannot cause a deadlock. While one caller has the pool, any
+other runs its regions alone.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ from anyshape.backends.cpu.toolchain import LLVM_LOCK, Library, compile_or_fetch
 KERNEL_PARAMETERS = ("ptr", "ptr", "i64", "i64", "i64")
 
 # Positions in the pool's state, in words. What is written often has a cache line to itself.
-_UNCLAIMED, _KERNEL, _CONTEXT, _OPERANDS, _TASKS, _CHUNKS = range(6)
-_FINISHED, _SLEEPERS, _BUSY, _MUTEX, _WAKE_UP, _WORDS = 16, 32, 48, 64, 80, 96
+_KERNEL, _CONTEXT, _OPERANDS, _TASKS, _CHUNKS, _THREADS = range(6)
+_FINISHED, _SLEEPERS, _BUSY, _MUTEX, _WAKE_UP, _UNCLAIMED = 16, 32, 48, 64, 80, 96
+_WORDS_FOR_THREAD = 16  # From _UNCLAIMED on, each thread has a count of its chunks.
+_RUNS_TRIED_BY_WORKER = 4
 _SPINS = 20_000  # Some hundreds of microseconds: longer than the gap between the regions of a program.
 
 
@@ -32,10 +35,10 @@ class _State:
         self.function = function
         self.words = Pointer(function.address_of("pool_state"), "i64")
 
-    def read(self, word: int) -> Value:
+    def read(self, word: Value | int) -> Value:
         return self.function.emit(f"load atomic i64, {(self.words + word).address} seq_cst, align 8", "i64")
 
-    def change(self, how: str, word: int, amount: Value | int) -> Value:
+    def change(self, how: str, word: Value | int, amount: Value | int) -> Value:
         text = f"atomicrmw {how} {(self.words + word).address}, {self.function.integer(amount)} seq_cst"
         return self.function.emit(text, "i64")
 
@@ -50,35 +53,46 @@ def _pause(function: Function, target: Target) -> None:
         function.call("llvm.aarch64.isb", [function.constant(15, "i32")])
 
 
+def _unclaimed_of(thread: Value) -> Value:
+    return thread * _WORDS_FOR_THREAD + _UNCLAIMED
+
+
 def _define_drain(module: Module) -> None:
-    function = Function(module, "drain", ["i64"])
-    state = _State(function)
-    with function.repeat_while(lambda: state.read(_UNCLAIMED) > 0):
-        ticket = state.change("sub", _UNCLAIMED, 1)
-        with function.when(ticket > 0):  # The region cannot end while this ticket is held.
-            kernel, context, operands = (
-                (state.words + word).of("ptr").load() for word in (_KERNEL, _CONTEXT, _OPERANDS)
-            )
-            tasks, chunks = (state.words + _TASKS).load(), (state.words + _CHUNKS).load()
-            first, end = tasks * (chunks - ticket) // chunks, tasks * (chunks - ticket + 1) // chunks
-            function.call(kernel, [context, operands, first, end, *function.parameters])
-            state.change("add", _FINISHED, 1)
+    function = Function(module, "drain", ["i64", "i64"])
+    state, (thread, runs) = _State(function), function.parameters
+    threads = (state.words + _THREADS).load()
+    with function.loop(thread, thread + runs.at_most(threads)) as position:
+        owner, finished = (position < threads).select(position, position - threads), Variable(function.integer(0))
+        with function.repeat_while(lambda: state.read(_unclaimed_of(owner)) > 0):
+            ticket = state.change("sub", _unclaimed_of(owner), 1)
+            with function.when(ticket > 0):  # The region cannot end until this chunk is counted as finished.
+                kernel, context, operands = (
+                    (state.words + word).of("ptr").load() for word in (_KERNEL, _CONTEXT, _OPERANDS)
+                )
+                tasks, chunks = (state.words + _TASKS).load(), (state.words + _CHUNKS).load()
+                chunk = chunks * (owner + 1) // threads - ticket
+                function.call(
+                    kernel, [context, operands, tasks * chunk // chunks, tasks * (chunk + 1) // chunks, thread]
+                )
+                finished.set(finished.get() + 1)
+        with function.when(finished.get() > 0):
+            state.change("add", _FINISHED, finished.get())
 
 
 def _define_worker(module: Module, target: Target) -> None:
     function = Function(module, "worker", ["i64"], "ptr")
     state = _State(function)
-    idle = Variable(function.integer(0))
+    idle, unclaimed = Variable(function.integer(0)), _unclaimed_of(*function.parameters)
     with function.repeat_while(lambda: function.constant(True, "i1")):
-        with function.when(state.read(_UNCLAIMED) > 0):
-            function.call("drain", function.parameters)
+        with function.when(state.read(unclaimed) > 0):
+            function.call("drain", [*function.parameters, _RUNS_TRIED_BY_WORKER])
             idle.set(0)
         _pause(function, target)
         idle.set(idle.get() + 1)
         with function.when(idle.get() > _SPINS):
             state.pthread("mutex_lock", _MUTEX)
             state.change("add", _SLEEPERS, 1)
-            with function.when(state.read(_UNCLAIMED) < 1):  # Read after announcing, so no wake-up is lost.
+            with function.when(state.read(unclaimed) < 1):  # Read after announcing, so no wake-up is lost.
                 state.pthread("cond_wait", _WAKE_UP, _MUTEX)
             state.change("sub", _SLEEPERS, 1)
             state.pthread("mutex_unlock", _MUTEX)
@@ -93,12 +107,17 @@ def _define_parallel(module: Module, target: Target) -> None:
         for word, value in zip((_KERNEL, _CONTEXT, _OPERANDS, _TASKS, _CHUNKS), function.parameters, strict=True):
             (state.words + word).store(value)
         (state.words + _FINISHED).store(0)
-        state.change("xchg", _UNCLAIMED, chunks)
+        threads = (state.words + _THREADS).load()
+        function.do("fence release")
+        with function.loop(0, threads) as thread:
+            count = chunks * (thread + 1) // threads - chunks * thread // threads
+            function.do(f"store atomic {count}, {(state.words + _unclaimed_of(thread)).address} monotonic, align 8")
+        function.do("fence seq_cst")
         with function.when(state.read(_SLEEPERS) > 0):
             state.pthread("mutex_lock", _MUTEX)
             state.pthread("mutex_unlock", _MUTEX)
             state.pthread("cond_broadcast", _WAKE_UP)
-        function.call("drain", [0])
+        function.call("drain", [0, threads])
         waited = Variable(function.integer(0))
         with function.repeat_while(lambda: state.read(_FINISHED) < chunks):
             _pause(function, target)
@@ -122,7 +141,7 @@ def pool_module(target: Target) -> Module:
 class Pool:
     def __init__(self) -> None:
         self.threads = settings.thread_count()
-        self._memory = (ctypes.c_int64 * (_WORDS + 8))()
+        self._memory = (ctypes.c_int64 * (_UNCLAIMED + _WORDS_FOR_THREAD * self.threads + 8))()
         self._state = -(-ctypes.addressof(self._memory) // 64) * 64
         self._library = Library(
             compile_or_fetch(pool_module(current_target()), current_target()),
@@ -137,7 +156,8 @@ class Pool:
 
     def _start(self) -> None:
         libc = ctypes.CDLL(None)
-        ctypes.memset(self._state, 0, 8 * _WORDS)
+        ctypes.memset(self._memory, 0, ctypes.sizeof(self._memory))
+        ctypes.c_int64.from_address(self._state + 8 * _THREADS).value = self.threads
         libc.pthread_mutex_init(ctypes.c_void_p(self._state + 8 * _MUTEX), None)
         libc.pthread_cond_init(ctypes.c_void_p(self._state + 8 * _WAKE_UP), None)
         for number in range(1, self.threads):  # One that fails to start only leaves its share to the others.

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from anyshape import settings
 from anyshape.errors import SettingError, UnsupportedError
+from anyshape.shapes import Size, round_up
 from anyshape.tensor import DType
+
+
+class TileShape(NamedTuple):
+    """Its sums, a row of the right side and one broadcast must fit in the registers."""
+
+    rows: int
+    vectors: int
+    cost: float = 1  # Of each product, beside the best shape's.
 
 
 @dataclass(frozen=True)
@@ -19,9 +29,7 @@ class Target:
     cpu: str
     features: str
     lanes: int  # Of float32 in one register.
-    # A matmul tile's accumulators, a row of the right side and one broadcast must fit in the registers.
-    tile_rows: int
-    tile_vectors: int
+    tiles: tuple[TileShape, ...]  # The first serves when the number of columns is not known.
 
     @property
     def is_x86(self) -> bool:
@@ -34,19 +42,26 @@ class Target:
     def lanes_of(self, dtype: DType) -> int:
         return self.lanes * 4 // dtype.itemsize
 
-    def panel_width(self, dtype: DType) -> int:
-        return self.tile_vectors * self.lanes_of(dtype)
+    def tile_for(self, dtype: DType, columns: Size) -> TileShape:
+        if not isinstance(columns, int):
+            return self.tiles[0]
+        lanes = self.lanes_of(dtype.arithmetic)
+        # Of equals, the narrowest gives the threads most panels to share.
+        return min(self.tiles, key=lambda tile: (round_up(columns, tile.vectors * lanes) * tile.cost, tile.vectors))
+
+    def panel_width(self, dtype: DType, columns: Size) -> int:
+        return self.tile_for(dtype, columns).vectors * self.lanes_of(dtype.arithmetic)
 
 
 # Best first. Each is the least processor of its kind, with the features that it needs.
 _AVX2 = "+avx2,+fma,+f16c"
+_AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
+_AVX512_TILES = TileShape(6, 4), TileShape(8, 3), TileShape(8, 2, 1.25), TileShape(8, 1, 2)
 BASELINES = {
-    "avx512": Target(
-        "avx512", "x86_64-linux-gnu", "x86-64", f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl", 16, 8, 2
-    ),
-    "avx2": Target("avx2", "x86_64-linux-gnu", "x86-64", _AVX2, 8, 6, 2),
-    "sse2": Target("sse2", "x86_64-linux-gnu", "x86-64", "+sse2", 4, 4, 2),
-    "neon": Target("neon", "aarch64-linux-gnu", "generic", "", 4, 5, 4),
+    "avx512": Target("avx512", "x86_64-linux-gnu", "x86-64", _AVX512, 16, _AVX512_TILES),
+    "avx2": Target("avx2", "x86_64-linux-gnu", "x86-64", _AVX2, 8, (TileShape(6, 2), TileShape(8, 1, 1.7))),
+    "sse2": Target("sse2", "x86_64-linux-gnu", "x86-64", "+sse2", 4, (TileShape(4, 2),)),
+    "neon": Target("neon", "aarch64-linux-gnu", "generic", "", 4, (TileShape(5, 4), TileShape(8, 2, 1.25))),
 }
 
 

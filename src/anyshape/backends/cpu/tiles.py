@@ -1,59 +1,65 @@
-"""The register tile that every matmul and attention kernel is built on, and the panels that it reads."""
+"""The register tile that every matmul, convolution and attention kernel is built on."""
 
 from __future__ import annotations
 
-from anyshape.backends.cpu.elements import register_type
+from typing import NamedTuple
+
+from anyshape.backends.cpu.elements import from_memory, memory_type, register_type
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.cpu.target import Target
-from anyshape.kernel import Scalar
 from anyshape.kernel.loops import Store
-from anyshape.shapes import Symbol, extent_of, mod
+from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
 CACHE_LINE = 64
 
 
-class Tile:
-    """Up to `height` rows of one panel's `width` columns. Strides are arguments, so a program holds one copy."""
+class Left(NamedTuple):
+    """Rows that are made of runs. Row `r` finds the address of its run `n` at `table[r * pitch + n]`."""
 
-    def __init__(self, target: Target, dtype: DType) -> None:
-        self.target, self.dtype = target, dtype
-        self.element = register_type(dtype)
-        self.height, self.width = target.tile_rows, target.panel_width(dtype)
-        self.lines_per_step = max(self.width * dtype.itemsize // CACHE_LINE, 1)
+    table: Pointer
+    length: Value | int  # Elements to take from each run,
+    skipped: Value | int = 0  # after this many,
+    step: Value | int = 1  # which lie this far apart.
+    runs: Value | int = 1
+    pitch: Value | int = 1
+
+
+class Ahead(NamedTuple):
+    """Memory to fetch meanwhile: `pace` more bytes at each step. Several such parts may share `size` bytes."""
+
+    start: Pointer
+    size: Value | int = 0
+    part: Value | int = 0
+    parts: Value | int = 1 << 20
+
+
+class Tile:
+    """Up to `height` rows of one panel's `width` columns. Sizes are arguments, so a program holds one copy."""
+
+    def __init__(self, target: Target, panel_dtype: DType, columns: Size) -> None:
+        self.target, self.panel_dtype, self.dtype = target, panel_dtype, panel_dtype.arithmetic
+        self.element = register_type(self.dtype)
+        self.height, self.vectors, _ = target.tile_for(self.dtype, columns)
+        self.width = target.panel_width(self.dtype, columns)
+        self.step_bytes = self.width * panel_dtype.itemsize
 
     def multiply(
         self,
         rows: Value,
-        depth: Value,
-        left: tuple[Pointer, Value | int],
+        left: Left,
         panel: Pointer,
         result: tuple[Pointer, Value | int],
-        prefetch: tuple[Pointer, Value | int] | None = None,
+        adds: Value | int = 0,
+        ahead: Ahead | None = None,
     ) -> None:
-        """`result = left @ panel`, each with its row stride. `prefetch` is an address and its step in bytes."""
-        function, name = rows.function, f"tile_{self.dtype.short}"
+        """`result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
+        function = rows.function
+        name = f"tile_{self.panel_dtype.short}_{self.width}{'_fetching' * bool(ahead)}"
         if name not in function.module.functions:
-            self._define(function.module, name)
-        function.call(name, [rows, depth, *left, panel, *result, *(prefetch or (panel, 0))])
-
-    def pack(
-        self, emitter: Emitter, element: Scalar, inner: Symbol, column: Symbol, start: Value, panel: Pointer
-    ) -> None:
-        """Fills a panel with the columns from `start` on. Those beyond the end are zero."""
-        function = emitter.function
-        depth, stop = emitter.size(extent_of(inner)), self._end_of_panel(emitter, column, start)
-        if mod(extent_of(column), self.width) != 0:
-            with function.when(stop - start < self.width):
-                zero, volatile = function.constant(0, "i8"), function.constant(False, "i1")
-                function.call("llvm.memset.p0.i64", [panel, zero, depth * (self.width * self.dtype.itemsize), volatile])
-        with emitter.loop(inner, 0, depth, ()) as step:
-            row = panel + (step * self.width - start)
-            emitter.vector_loop(
-                column, start, stop, lambda: emitter.put(row, emitter.value(element)), [element],
-                emitter.is_whole(extent_of(column)),
-            )  # fmt: skip
+            self._define(function.module, name, bool(ahead))
+        function.call(name, [rows, *left, panel, *result, adds, *(ahead or Ahead(panel))])
 
     def finish_row(
         self, emitter: Emitter, store: Store, column: Symbol, start: Value, sums: Pointer, scale: Value | None = None
@@ -65,37 +71,75 @@ class Tile:
             emitter.accumulated = summed if scale is None else summed * scale
             emitter.store(store)
 
-        stop = self._end_of_panel(emitter, column, start)
-        emitter.vector_loop(column, start, stop, step, [store], emitter.is_whole(extent_of(column)))
+        stop = self.end_of_panel(emitter, column, start)
+        emitter.vector_loop(column, start, stop, step, [store], self.holds_whole_vectors(emitter, column))
 
-    def _end_of_panel(self, emitter: Emitter, column: Symbol, start: Value) -> Value:
+    def end_of_panel(self, emitter: Emitter, column: Symbol, start: Value) -> Value:
         end = start + self.width
         return end if mod(extent_of(column), self.width) == 0 else end.at_most(emitter.size(extent_of(column)))
 
-    def _define(self, module: Module, name: str) -> None:
-        function = Function(module, name, ["i64", "i64", "ptr", "i64", "ptr", "ptr", "i64", "ptr", "i64"])
-        rows, depth, left, left_stride, panel, result, result_stride, ahead, pace = function.parameters
-        lanes = self.target.lanes_of(self.dtype)
-        columns = range(0, self.width, lanes)
-        into_second_level = [function.constant(option, "i32") for option in (0, 2, 1)]
+    def holds_whole_vectors(self, emitter: Emitter, column: Symbol) -> bool:
+        return emitter.is_whole(extent_of(column)) and emitter.is_whole(self.width)
+
+    def _define(self, module: Module, name: str, fetches: bool) -> None:
+        kinds = ["i64", "ptr", *["i64"] * 5, "ptr", "ptr", "i64", "i64", "ptr", *["i64"] * 3]
+        function = Function(module, name, kinds)
+        rows, parts = function.parameters[0], function.parameters[-1]
+        lines = -(-self.step_bytes // CACHE_LINE)
         for height in range(self.height, 0, -1):
             with function.when(rows.equals(height)):
-                zero = function.constant(0, self.element, lanes)
-                sums = {(row, column): Variable(zero) for row in range(height) for column in columns}
-                starts = [Pointer(left, self.element) + left_stride * row for row in range(height)]
-                with function.loop(0, depth) as step:
-                    for line in range(self.lines_per_step):
-                        address = Pointer(ahead, "i8") + (step * pace + line * CACHE_LINE)
-                        function.call("llvm.prefetch.p0", [address, *into_second_level])
-                    right = Pointer(panel, self.element) + step * self.width
-                    vectors = {column: (right + column).load(lanes) for column in columns}
-                    for row, start in enumerate(starts):
-                        factor = (start + step).load().splat(lanes)
-                        for column, vector in vectors.items():
-                            sums[row, column].set(factor.multiply_add(vector, sums[row, column].get()))
-                for (row, column), variable in sums.items():
-                    (Pointer(result, self.element) + (result_stride * row + column)).store(variable.get())
-                function.leave()
+                # Memory gives more to several streams than to one, but a prefetch takes the place of a load.
+                streams = 0 if not fetches else 8 if height <= 2 else 4 if height <= 4 else lines
+                if streams > 1 and height >= self.height - 1:
+                    with function.when(parts > lines - 1):
+                        self._emit_variant(function, height, 1)
+                self._emit_variant(function, height, streams)
+
+    def _emit_variant(self, function: Function, height: int, streams: int) -> None:
+        _, table, length, skipped, step, runs, pitch, panel, result, stride, adds, *ahead = function.parameters
+        lanes = self.target.lanes_of(self.dtype)
+        columns = range(0, self.width, lanes)
+        sums = {(r, c): Variable(function.constant(0, self.element, lanes)) for r in range(height) for c in columns}
+        right = Variable(panel)
+        if streams:
+            start, size, part, parts = ahead
+            apart, pace = size // streams, _quotient_up(-(-self.step_bytes // streams), parts)
+            fetched = Variable((Pointer(start, "i8") + part * pace * length * runs).address)
+        with function.when(length > 0), function.loop(0, runs) as run:
+            starts = [(Pointer(table, "ptr") + (pitch * row + run)).load() for row in range(height)]
+            place = Variable(skipped * step * self.dtype.itemsize)
+            end = (Pointer(right.get(), "i8") + length * self.step_bytes).address
+            with function.repeat_while(lambda: right.get().differs(end)):
+                if streams:
+                    for stream in range(streams):
+                        (Pointer(fetched.get(), "i8") + apart * stream).prefetch()
+                    fetched.set((Pointer(fetched.get(), "i8") + pace).address)
+                row_of_panel = Pointer(right.get(), memory_type(self.panel_dtype))
+                vectors = {
+                    c: from_memory((row_of_panel + c).load(lanes), self.panel_dtype, self.target) for c in columns
+                }
+                for row, address in enumerate(starts):
+                    factor = (Pointer(address, "i8") + place.get()).of(self.element).load().splat(lanes)
+                    for column, vector in vectors.items():
+                        sums[row, column].set(factor.multiply_add(vector, sums[row, column].get()))
+                # Hidden from LLVM, which would otherwise advance one address for each row.
+                place.set(_opaque(place.get() + step * self.dtype.itemsize))
+                right.set((row_of_panel + self.width).address)
+        places = {(row, column): Pointer(result, self.element) + (stride * row + column) for row, column in sums}
+        with function.when(adds.differs(0)):
+            for key, variable in sums.items():
+                variable.set(variable.get() + places[key].load(lanes))
+        for key, variable in sums.items():
+            places[key].store(variable.get())
+        function.leave()
+
+
+def _quotient_up(total: int, parts: Value) -> Value:
+    return (parts + (total - 1)) // parts
+
+
+def _opaque(value: Value) -> Value:
+    return value.function.emit(f"freeze {value}", value.element)
 
 
 def share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:

@@ -1,0 +1,68 @@
+"""Lays weights out in the order that the CPU's matmul reads them. Halves stay halves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from anyshape.graph import Graph, Node, Value
+from anyshape.ops.convolution import Convolution, ConvolvePanels, is_depthwise
+from anyshape.ops.matmul import MatmulPanels, PackPanels
+from anyshape.ops.pointwise import Convert
+from anyshape.ops.views import Permute
+from anyshape.ops.windows import Frame, Regroup, Slide, Windows
+from anyshape.passes.halves import as_half
+from anyshape.passes.matmuls import weight_matmuls
+from anyshape.passes.rebuild import Rebuilder
+from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
+from anyshape.shapes import Size, product, symbols_of
+from anyshape.tensor import DType
+
+_SHORT_RUN = 16  # Fewer channels cost more to find than to multiply.
+
+
+def is_packed_convolution(node: Node) -> bool:
+    """Whether it is left whole until now. Its weight is packed even if that has to be done at every call."""
+    if not isinstance(node.primitive, Convolution):
+        return False
+    x, weight, groups = node.args[:3]
+    is_plain = not symbols_of(groups, *weight.sizes) and 0 not in x.sizes
+    return is_plain and weight.dtype.is_floating_point and not is_depthwise(weight, groups)
+
+
+def pack_weights(graph: Graph, panel_width: Callable[[DType, Size], int]) -> Graph:
+    eligible = set(weight_matmuls(graph))
+    rebuilder = Rebuilder(graph)
+
+    def packed(matrix: Value) -> Value:
+        return rebuilder.emit(PackPanels, as_half(matrix, rebuilder), panel_width(matrix.dtype, matrix.sizes[-1]))
+
+    for old, node in zip(graph.nodes, rebuilder, strict=True):
+        if old in eligible:
+            left, right = node.args
+            rebuilder.replace(rebuilder.emit(MatmulPanels, left, packed(right), right.sizes[1]))
+        elif is_packed_convolution(node):
+            x, weight, groups, *geometry = node.args
+            channels, inputs, *kernel = weight.sizes
+            by_group = rebuilder.emit(Regroup, weight, (groups, channels // groups, inputs, product(kernel)))
+            by_tap = rebuilder.emit(Permute, by_group, (0, 3, 2, 1))
+            panels = packed(rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups)))
+            if groups == 1 and inputs < _SHORT_RUN and kernel[-1] != 1 and geometry[1][-1] == 1:
+                x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)
+            rebuilder.replace(rebuilder.emit(ConvolvePanels, x, panels, channels, tuple(kernel), *geometry))
+    return share_common_subexpressions(remove_dead_code(rebuilder.graph))
+
+
+def _with_last_taps_as_channels(
+    x: Value, kernel: list[Any], geometry: list[Any], rebuilder: Rebuilder
+) -> tuple[Value, list[Any], list[Any]]:
+    """In a padded copy with its channels last, the taps along the last axis are adjacent: they make one run."""
+    emit, rank, channels = rebuilder.emit, len(x.sizes), x.sizes[1]
+    slide = Slide(kernel[-1], *(each[-1] for each in geometry))
+    padded = emit(Frame, x, (slide.before,), (slide.span,), 0)
+    copy = emit(Convert, emit(Permute, padded, (0, *range(2, rank), 1)), x.dtype)
+    rows = emit(Regroup, copy, (*copy.sizes[:-2], slide.span * channels))
+    runs = emit(Windows, rows, rank - 2, slide.windows, slide.size * channels, slide.step * channels, 1)
+    stride, dilation, before, sizes = geometry
+    geometry = [(*stride[:-1], 1), dilation, (*before[:-1], 0), sizes]
+    return emit(Permute, runs, (0, rank - 1, *range(1, rank - 1))), [*kernel[:-1], 1], geometry
