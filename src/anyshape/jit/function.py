@@ -30,6 +30,7 @@ from anyshape.jit.trace import Miss, Trace
 from anyshape.jit.tracing import NewRecordKind, Recorder
 from anyshape.observation import Observations
 from anyshape.runtime import BailOut, Program, StaleTrace
+from anyshape.runtime.bindings import Bindings
 from anyshape.source import user_line, without_machinery
 from anyshape.timing import stage, timed_compilation
 
@@ -110,6 +111,7 @@ class CompiledFunction:
         with self._lock:
             self.eager_calls = 0
             self._programs: dict[Hashable, Program] = {}
+            self._bindings = Bindings()
             self._traces: dict[Hashable, tuple[Trace, ...]] = {}
             self._spent_traces = 0  # Those that were made and could not be kept.
             self._cause_of_spending: str | None = None
@@ -288,7 +290,7 @@ class CompiledFunction:
         reasons = self._history.reasons_to_compile(description, miss.refusals())
         record = TraceRecord(number, description, recording.checks, recording.own_checks, reasons, start, seconds)
         self._history.note_trace(record, is_new_program)
-        return Trace(recording, self._programs[fingerprint], record, self._history)
+        return Trace(recording, self._programs[fingerprint], self._bindings, record, self._history)
 
     def _run_uncompiled(self, arguments: Arguments, miss: Miss) -> Any:
         self.eager_calls += 1

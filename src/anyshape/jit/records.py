@@ -10,6 +10,7 @@ import enum
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from anyshape.containers import is_container
@@ -93,6 +94,11 @@ class Records:
         """Of each leaf."""
         seen: set[int] = set()
         return [spot for node in self.nodes for _, _, spot in self.walk("", node, seen)]
+
+    def methods(self) -> Iterator[FunctionType]:
+        """Even a library's compute with the numbers in a record."""
+        bases = {base for node in self.nodes for base in type(node).__mro__}
+        return (member for base in bases for member in vars(base).values() if type(member) is FunctionType)
 
     def contents(self) -> list[Any]:
         return [holder.copy() for holder in self.holders]

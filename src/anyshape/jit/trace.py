@@ -18,6 +18,7 @@ from anyshape.jit.tracing import Recording
 from anyshape.ops import Pattern
 from anyshape.ops.views import strided_key
 from anyshape.runtime import Entry, Program, StaleTrace
+from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.exchange import Footprint
 from anyshape.runtime.executable import Frame
 from anyshape.shapes import SizeCheck, Symbol, evaluate
@@ -48,14 +49,16 @@ class Miss:
 
 
 class Trace:
-    def __init__(self, recording: Recording, program: Program, record: TraceRecord, history: History) -> None:
+    def __init__(
+        self, recording: Recording, program: Program, bindings: Bindings, record: TraceRecord, history: History
+    ) -> None:
         self.record, self._note_call = record, history.calls.append
         self.recording, self.snapshot = recording, recording.snapshot
         self.writes_state = bool(recording.writes)
         self._revision = dispatch.revision()
         self._effects = {place.identity for place in recording.effects}
         self._carried, self._signature = recording.carried, recording.signature
-        self.entry = Entry(program, recording.checks, recording.weights)
+        self.entry = Entry(program, recording.checks, bindings.bind(program, recording.weights))
         self._input_order, self._number_order = recording.input_order, recording.number_order
         self._seeder = recording.seeder
         self._result, self._writes = recording.result, recording.writes

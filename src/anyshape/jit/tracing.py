@@ -144,7 +144,7 @@ class Recorder:
                 for spot, leaf in zip(records.spots(), leaves, strict=True):
                     records.write(spot, leaf)
                 lent, copies = records.contents(), Reachable([*args, *kwargs.values(), *leaves], records.positions)
-                with size_aware_builtins(state.user_functions):
+                with size_aware_builtins({*state.user_functions, *records.methods()}):
                     result = self.function(*args, **kwargs)
                 _refuse_changed_arguments(copies, state)
                 changed = [place for place in places if place.has_changed()]

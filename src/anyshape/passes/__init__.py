@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from anyshape.graph import Graph, verify
+from anyshape.passes.causal import recognise_causal_masks
 from anyshape.passes.decompose import decompose
 from anyshape.passes.halves import multiply_halves
 from anyshape.passes.layers import merge_sibling_layers
@@ -26,6 +27,7 @@ PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
     hoist_invariants,  # Before sharing, which would let code after a loop read a value of its body.
     simplify,  # Gives equal values equal spellings, for the next pass to find.
     share_common_subexpressions,  # Siblings are found by the identity of their input.
+    recognise_causal_masks,  # After sharing, so that the mask of all layers is looked at once.
     remove_dead_code,  # A dead matmul must not be merged into a live one.
     merge_sibling_matmuls,
 )

@@ -11,6 +11,7 @@ import numpy as np
 
 from anyshape.backends.cpu import abi
 from anyshape.gpu import DeviceArray, device_named
+from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType
 from anyshape.tensor.dtype import from_numpy_dtype
 from anyshape.tensor.options import CPU
@@ -103,6 +104,10 @@ class Exchange:
     def adopt(self, block: Any, dtype: DType) -> Any:
         """Takes over an output that a program allocated."""
         raise NotImplementedError
+
+    def watch(self, watch: Watch, tensors: Sequence[Any], counts_writes: bool) -> None:
+        """Adds probes that fail once any of the tensors has been moved or reshaped, or perhaps written."""
+        watch.equal(self.stamps if counts_writes else self.places, tensors)
 
     def stamps(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
         """Something that differs once any of the tensors has been written, moved or reshaped."""

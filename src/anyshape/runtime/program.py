@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from anyshape.backends import cpu
 from anyshape.backends.cpu.abi import FAILED, Status
 from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_preparation
+from anyshape.passes.redundancy import remove_dead_code
+from anyshape.runtime.bindings import Binding
 from anyshape.runtime.exchange import Exchange
 from anyshape.runtime.executable import Executable, Frame
 from anyshape.runtime.profile import Profile
-from anyshape.runtime.weights import Footprints, Prepared, Table, Weight, finish_preparing
+from anyshape.runtime.weights import Footprints, Prepared, Table
 from anyshape.shapes import SizeCheck
 from anyshape.timing import stage
 
@@ -41,14 +43,7 @@ class Program:
             packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
             self.preparation, main = split_off_preparation(packed)
         self._main = executable_of(main, target, is_prepared=bool(self.preparation.nodes))
-        self._bindings: weakref.WeakValueDictionary[tuple[int, ...], _Binding] = weakref.WeakValueDictionary()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """For the disk cache, which holds no weights."""
-        return {name: value for name, value in vars(self).items() if name != "_bindings"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _bindings=weakref.WeakValueDictionary())
+        self._preparers: dict[tuple[Value, ...], Executable | None] = {}
 
     @property
     def schedule(self) -> Schedule:
@@ -64,9 +59,12 @@ class Program:
         main = self._main.graph
         return {*main.outputs, *(operand for node in main.nodes for operand in node.operands)} & set(main.weights)
 
-    @cached_property
-    def _prepare(self) -> Executable | None:
-        return executable_of(self.preparation, self._target) if self.preparation.nodes else None
+    def preparer(self, outputs: tuple[Value, ...]) -> Executable | None:
+        """For the part of the preparation that gives these, and its checks."""
+        if outputs not in self._preparers:
+            part = remove_dead_code(replace(self.preparation, outputs=list(outputs)))
+            self._preparers[outputs] = executable_of(part, self._target) if part.nodes else None
+        return self._preparers[outputs]
 
     def exchange_for(self, library: Exchange, home: str) -> Exchange:
         """For the library's tensors that live on that device."""
@@ -81,60 +79,27 @@ class Program:
         return f"<program({inputs}), {len(self.schedule.launches)} kernel launches>"
 
 
-class _Binding:
-    """Entries that read the same weights share what is prepared from them."""
-
-    def __init__(self, program: Program, weights: Sequence[Weight]) -> None:
-        self._program, self._weights = program, weights
-        self._prepared: Prepared | None = None
-        self._lock = threading.Lock()
-
-    def current(self, stale: Table | None = None) -> Prepared | None:
-        """None if a weight no longer has the shape, dtype and device that were traced."""
-        prepared = self._prepared
-        if prepared is not None and prepared is not stale and prepared.is_current():
-            return prepared
-        graph, executable = self._program.preparation, self._program._prepare
-        with self._lock:
-            if self._prepared is not prepared and self._prepared is not None and self._prepared.is_current():
-                return self._prepared
-            finish_preparing(graph)  # A GPU may still be reading the old copy.
-            self._prepared = prepared = None  # Frees the old copy before the new one is made.
-            for (exchange, tensor), value in zip(self._weights, graph.weights, strict=True):
-                if not exchange.can_read(tensor) or (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
-                    return None
-            with stage("preparing weights"):
-                self._prepared = prepared = Prepared(graph, executable, self._weights)
-            return prepared
-
-
 class StaleTrace(Exception):
     """What the trace read has since changed, such as the shape, dtype or device of a weight."""
 
 
 class Entry:
-    def __init__(self, program: Program, checks: Sequence[SizeCheck], weights: Sequence[Weight] | Table) -> None:
+    def __init__(self, program: Program, checks: Sequence[SizeCheck], weights: Binding | Table) -> None:
         self.program = program
         self.checks = checks
         self._main = program._main
         self.outputs, self.sizes = self._main.outputs, self._main.sizes
         self._function = cpu.compile_entry(self._main.run, program.graph.symbols, checks)
-        self._binding: _Binding | Table
+        self.binding = weights
         self._seen: weakref.ref[Table] | None = None  # What the last call was prepared with.
         self._is_settled = False  # Whether the one before it was, too.
-        if isinstance(weights, Table):
-            self._binding = weights
-        else:
-            weights = [Weight(program.exchange_for(own, own.device_of(x)), x) for own, x in weights]
-            identities = tuple(id(part) for weight in weights for part in weight)
-            self._binding = program._bindings.setdefault(identities, _Binding(program, weights))
 
     def call(self, inputs: Sequence[int], clock: int = 0) -> Frame | SizeCheck:
         """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
         prepared = self.prepare()
         status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs, clock)
         if status == Status.WEIGHTS_CHANGED:
-            self._binding.current(stale=prepared)
+            self.binding.current(stale=prepared)
             return self.call(inputs, clock)
         if not status:
             return frame
@@ -164,7 +129,7 @@ class Entry:
         return cast(Prepared, self.prepare()).footprints
 
     def prepare(self) -> Table:
-        prepared = self._binding.current()
+        prepared = self.binding.current()
         if prepared is None:
             raise StaleTrace
         self._is_settled, self._seen = bool(self._seen and self._seen() is prepared), weakref.ref(prepared)

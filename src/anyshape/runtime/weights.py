@@ -7,7 +7,7 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,13 @@ import numpy as np
 from anyshape.backends.cpu import abi
 from anyshape.forking import cached_property
 from anyshape.gpu import DeviceArray, device_named
-from anyshape.graph import Graph
+from anyshape.graph import Graph, Value
+from anyshape.graph.ir import argument_key
 from anyshape.runtime.exchange import Exchange, Footprint, copy_of_memory
 from anyshape.runtime.executable import Executable, address_of
+from anyshape.runtime.watch import UNCHANGED, Watch
 from anyshape.tensor import Array, DType
+from anyshape.tensor.options import CPU
 
 _SAMPLES_PER_WEIGHT = 3
 NO_SAMPLES = array("q", [0, 0, 0])  # For the host, or for a GPU.
@@ -66,35 +69,73 @@ def run_preparation(executable: Executable, addresses: array[int]) -> list[Array
 class Prepared(Table):
     """Immutable, so a call that is running keeps a whole and living set while another thread prepares anew."""
 
-    def __init__(self, preparation: Graph, executable: Executable | None, weights: Sequence[Weight]) -> None:
-        by_reader: dict[Callable[[Sequence[Any]], object], list[Any]] = defaultdict(list)
-        by_exchange: dict[Exchange, list[Any]] = defaultdict(list)
+    def __init__(
+        self,
+        preparation: Graph,
+        preparer: Callable[[tuple[Value, ...]], Executable | None],
+        weights: Sequence[Weight],
+        others: Sequence[Prepared],
+    ) -> None:
+        """It takes from `others` what they have prepared in the same way from the same weights."""
+        groups: dict[tuple[Exchange, bool], list[Any]] = defaultdict(list)
         for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
-            by_exchange[exchange].append(tensor)
-            by_reader[exchange.places if value in preparation.volatile else exchange.stamps].append(tensor)
-        self._stamps = [(read, tensors, read(tensors)) for read, tensors in by_reader.items()]
+            groups[exchange, value not in preparation.volatile].append(tensor)
+        self.watch = Watch()
+        for (exchange, counts_writes), tensors in groups.items():
+            exchange.watch(self.watch, tensors, counts_writes)
 
-        self._places = [(own.addresses, tensors, own.addresses(tensors)) for own, tensors in by_exchange.items()]
-        self._weights = weights
-        self._is_reusable = True
+        self._places = [(own.addresses, tensors, own.addresses(tensors)) for (own, _), tensors in groups.items()]
+        self._graph, self._weights = preparation, weights
         memory, addresses = [], array("q")
         for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
             dense = exchange.dense(tensor)
             memory.append(exchange.pinned(dense))
             addresses.append(exchange.address(dense))
             if dense is not tensor and value in preparation.volatile and not exchange.sees_every_write:
-                self._is_reusable = False  # Nothing would say when the copy has gone stale.
-        samples, pairs = _sample(preparation, addresses)
-        results = run_preparation(executable, addresses) if executable else []
-        addresses.extend(map(address_of_array, results))
+                self.watch.same(True, bool)  # Always fails, since nothing would say when the copy has gone stale.
+        sampled = _sample(preparation, addresses)
+        self._words = {id(weights[position].tensor): [word for _, word in own] for position, own in sampled.items()}
+        samples, pairs = _table_of_samples(preparation, [pair for own in sampled.values() for pair in own])
+
+        self._results = self._borrow(others)
+        missing = tuple(value for value in preparation.outputs if value not in self._results)
+        if executable := preparer(missing):
+            self._results.update(zip(missing, run_preparation(executable, addresses), strict=True))
+        addresses.extend(address_of_array(self._results[value]) for value in preparation.outputs)
         finish_preparing(preparation)
-        super().__init__(addresses, samples, (memory, results, pairs))
+        super().__init__(addresses, samples, (memory, pairs))
 
     def is_current(self) -> bool:
-        for read, tensors, stamps in self._stamps:
-            if read(tensors) != stamps:
-                return False
-        return self._is_reusable
+        try:
+            return self.watch.first_change() == UNCHANGED
+        except (RuntimeError, BufferError):  # A weight has become something that has no address.
+            return False
+
+    def meets(self, other: Prepared) -> bool:
+        """Whether the two were prepared from a common weight."""
+        return not self._words.keys().isdisjoint(other._words)
+
+    def _borrow(self, others: Sequence[Prepared]) -> dict[Value, Array | DeviceArray]:
+        formulas: dict[Hashable, int] = {}
+        available: dict[int, Array | DeviceArray] = {}
+        for other in others:
+            has_same_samples = all(self._words.get(tensor, words) == words for tensor, words in other._words.items())
+            # Asked after our own watch was set, so that no write can fall between the two.
+            if has_same_samples and other._graph.device == self._graph.device and other.is_current():
+                numbers = other._numbered(formulas)
+                available.update((numbers[value], result) for value, result in other._results.items())
+        numbers = self._numbered(formulas) if available else {}
+        return {value: available[numbers[value]] for value in self._graph.outputs if numbers.get(value) in available}
+
+    def _numbered(self, formulas: dict[Hashable, int]) -> dict[Value, int]:
+        """Values that are computed alike from the same tensors get the same number."""
+        pairs = zip(self._graph.weights, self._weights, strict=True)
+        numbers = {value: formulas.setdefault(id(weight.tensor), len(formulas)) for value, weight in pairs}
+        for node in self._graph.nodes:
+            call = node.primitive, argument_key(node.args, numbers.__getitem__)
+            for position, result in enumerate(node.results):
+                numbers[result] = formulas.setdefault((call, position, result.type), len(formulas))
+        return numbers
 
     def is_in_place(self) -> bool:
         """Whether it is safe to read, if perhaps stale. A storage that is resized gives up its memory."""
@@ -111,21 +152,31 @@ def finish_preparing(preparation: Graph) -> None:
         device_named(preparation.device).synchronise()
 
 
-def _sample(preparation: Graph, addresses: Sequence[int]) -> tuple[array[int], DeviceArray | None]:
-    """A few words of each weight that was prepared from, for every call to compare, and their copy on a GPU.
+def _sample(preparation: Graph, addresses: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
+    """A few words of each weight that was prepared from, with their addresses, for every call to compare.
 
     They notice a write that no version counter saw, such as `p.data.add_()`, if it changed the whole weight.
     """
     read = {operand for node in preparation.nodes for operand in node.operands}
-    places: list[int] = []
-    for value, address in zip(preparation.weights, addresses, strict=True):
+    sampled = {}
+    for position, (value, address) in enumerate(zip(preparation.weights, addresses, strict=True)):
         last = math.prod(size for size in value.sizes if isinstance(size, int)) * value.dtype.itemsize - 8
         if value in read and last >= 0:
             offsets = (last * sample // (_SAMPLES_PER_WEIGHT - 1) for sample in range(_SAMPLES_PER_WEIGHT))
-            places += (address + (offset // 8 * 8 if preparation.is_on_gpu else offset) for offset in offsets)
+            places = (address + (offset // 8 * 8 if preparation.is_on_gpu else offset) for offset in offsets)
+            sampled[position] = [(place, _word_at(preparation.device, place)) for place in places]
+    return sampled
+
+
+def _word_at(device: str, address: int) -> int:
+    if device == CPU:
+        return ctypes.c_int64.from_address(address).value
+    return int(copy_of_memory(device, address, (), DType.int64))
+
+
+def _table_of_samples(preparation: Graph, found: Sequence[tuple[int, int]]) -> tuple[array[int], DeviceArray | None]:
+    """With it comes the copy that it names on a GPU."""
     if not preparation.is_on_gpu:
-        words = (word for place in places for word in (place, ctypes.c_int64.from_address(place).value))
-        return array("q", [len(places), *words]), None
-    found = [(place, copy_of_memory(preparation.device, place, (), DType.int64)) for place in places]
+        return array("q", [len(found), *(word for pair in found for word in pair)]), None
     pairs = DeviceArray.upload(device_named(preparation.device), np.array(found, np.int64), DType.int64)
-    return array("q", [0, pairs.address, len(places)]), pairs
+    return array("q", [0, pairs.address, len(found)]), pairs

@@ -27,22 +27,22 @@ from anyshape.frontends.torch.stand_in import stand_in_for
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
+from anyshape.runtime.cpython import TensorFunctions
 from anyshape.runtime.exchange import Footprint, dlpack_capsule
+from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType, Tensor
 
 _version = attrgetter("_version")
-# `p.data = ...` changes these and leaves the version as it was.
-_LAYOUT_READERS: tuple[Callable[[torch.Tensor], Any], ...] = (
-    torch.Tensor.data_ptr,
-    torch.Tensor.stride,
-    attrgetter("shape"),
-    attrgetter("dtype"),
-)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.stride(), tensor.shape, tensor.dtype
 
 
 class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
     value_types = (torch.device, torch.dtype)
+    tensor_functions = TensorFunctions.of(torch.Tensor)
 
     def __init__(self) -> None:
         lend_allocator(TorchAllocator())
@@ -121,20 +121,17 @@ class TorchFrontend(Frontend):
     def adopt(self, block: int, dtype: DType) -> torch.Tensor:
         return torch._C._from_dlpack(dlpack_capsule(block))
 
-    def stamps(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        try:
-            stamps = list(map(_version, tensors))
-        except RuntimeError:  # A tensor made under inference mode has no version counter.
-            stamps = [tensor.is_inference() or tensor._version for tensor in tensors]
-        if optimiser_steps:
-            stamps += map(optimiser_steps.get, map(id, tensors))
-        return stamps + self.places(tensors)
-
-    def places(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
-        places: list[Any] = []
-        for read in _LAYOUT_READERS:
-            places += map(read, tensors)
-        return places
+    def watch(self, watch: Watch, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
+        for tensor in tensors:
+            # `p.data = ...` changes these and leaves the version as it was.
+            if self.tensor_functions:
+                watch.same_layout(tensor, self.tensor_functions)
+            else:
+                watch.equal(_layout, tensor)
+            if counts_writes:
+                watch.equal(optimiser_steps.get, id(tensor))
+                if not tensor.is_inference():  # Such a tensor has no version counter.
+                    watch.equal(_version, tensor)
 
     def footprint(self, tensor: torch.Tensor) -> Footprint:
         dtype = readable_dtype(tensor)

@@ -46,9 +46,19 @@ for _name in ("_check", "_check_index", "_check_is_size", "_check_value"):
         takes_conditions(getattr(torch, _name))
 
 
+# By these, transformers spells one attention in several ways, to suit PyTorch's kernels. Each would be a program.
+_CHOICES_OF_KERNEL = (
+    ("transformers.masking_utils", "_ignore_causal_mask_sdpa", False),
+    ("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa", True),
+)
+
+
 def teach_transformers() -> None:
     if "transformers.utils.import_utils" in sys.modules:
         _patch_tensor_test()
+    for module, name, answer in _CHOICES_OF_KERNEL:
+        if module in sys.modules:
+            _settle_choice(module, name, answer)
 
 
 @cache
@@ -58,3 +68,9 @@ def _patch_tensor_test() -> None:
     original = getattr(utilities, "is_fake_tensor", None)
     if original is not None:
         utilities.is_fake_tensor = lambda tensor: isinstance(tensor, Proxy) or original(tensor)
+
+
+@cache
+def _settle_choice(module: str, name: str, answer: bool) -> None:
+    if original := getattr(sys.modules[module], name, None):
+        setattr(sys.modules[module], name, lambda *args, **kw: answer if current_tracer() else original(*args, **kw))

@@ -11,6 +11,7 @@ import xxhash
 from anyshape.backends.cuda.copies import dense_copy
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.runtime.exchange import Exchange, Footprint, array_at
+from anyshape.runtime.watch import Watch
 from anyshape.tensor import DType
 from anyshape.tensor.options import CPU
 
@@ -55,11 +56,8 @@ class _Resident(_Adapter):
     def adopt(self, block: Any, dtype: DType) -> Any:
         return self._library.from_device(block)
 
-    def stamps(self, tensors: Sequence[Any]) -> Any:
-        return self._library.stamps(tensors)
-
-    def places(self, tensors: Sequence[Any]) -> Any:
-        return self._library.places(tensors)
+    def watch(self, watch: Watch, tensors: Sequence[Any], counts_writes: bool) -> None:
+        self._library.watch(watch, tensors, counts_writes)
 
 
 class _Uploaded(_Adapter):
