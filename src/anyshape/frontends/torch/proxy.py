@@ -147,7 +147,7 @@ class Translator:
             return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
         if isinstance(value, slice):
             return slice(*self.to_ours((value.start, value.stop, value.step)))
-        if isinstance(value, torch.dtype):
+        if isinstance(value, torch.dtype) and not (value.is_complex and self._takes_pairs):
             self.dtypes.add(our_dtype(value))
             return our_dtype(value)
         if isinstance(value, torch.device):  # Only the proxies know where their tensors live.

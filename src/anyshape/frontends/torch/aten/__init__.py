@@ -1,6 +1,7 @@
 """ATen operators in terms of ours, one family a file. One that is not here is decomposed by PyTorch, if it can be."""
 
 from anyshape.frontends.torch.aten import (
+    experts,
     layers,
     losses,
     ordering,
@@ -9,14 +10,17 @@ from anyshape.frontends.torch.aten import (
     random,
     recurrent,
     reductions,
+    sampling,
     spatial,
     structure,
+    triangular,
 )
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation
 
 __all__ = [
     "TRANSLATIONS",
     "Translation",
+    "experts",
     "layers",
     "losses",
     "ordering",
@@ -25,6 +29,8 @@ __all__ = [
     "random",
     "recurrent",
     "reductions",
+    "sampling",
     "spatial",
     "structure",
+    "triangular",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyshape.frontends.torch.aten.table import NotTranslated, Translation, ours
+from anyshape.frontends.torch.devices import TORCH_DTYPES
 from anyshape.frontends.torch.proxy import Pairs
 from anyshape.ops.rules import broadcast, require_floating, require_same_dtype
 from anyshape.shapes import eq, require
@@ -69,6 +70,12 @@ def _transposed(x: Pairs, one: int, other: int) -> Pairs:
     return Pairs(x.parts.transpose(x.axis(one), x.axis(other)))
 
 
+def _moved(x: Pairs, dtype: object = None, non_blocking: bool = False, **options: Any) -> Pairs:
+    if dtype not in (None, TORCH_DTYPES[x.parts.dtype].to_complex()):
+        raise NotTranslated
+    return Pairs(x.parts.to(**options).view(x.parts.sizes))
+
+
 def item_of_pairs(x: Pairs, key: Any) -> Pairs:
     key = key if isinstance(key, tuple) else (key,)
     return Pairs(x.parts[(*key, *([] if any(part is ... for part in key) else [...]), slice(None))])
@@ -80,6 +87,7 @@ _OF_PAIRS: dict[str, Translation] = {
     "imag": lambda x: x.imag,
     "abs": _magnitude,
     "clone": lambda x: Pairs(x.parts.clone()),
+    "to.dtype_layout": _moved,
     "unsqueeze": lambda x, dim: Pairs(x.parts.unsqueeze(x.axis(dim, 1))),
     "transpose.int": _transposed,
     "view.default": lambda x, sizes: Pairs(x.parts.view([*sizes, 2])),

@@ -10,7 +10,7 @@ from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.normalisation import Standardise
 from anyshape.ops.pointwise import convert, where
-from anyshape.ops.rules import require_equal, require_floating
+from anyshape.ops.rules import axis_of, require_equal, require_floating
 from anyshape.shapes import eq, floor_div, mod, product, require
 from anyshape.tensor import DType, Tensor
 
@@ -89,6 +89,14 @@ def _instance_norm(
     if mean is not None or variance is not None:
         raise _in_training("instance_norm")
     return _standardised("instance_norm", x, [*range(2, x.ndim)], weight, bias, eps)
+
+
+@translates("_weight_norm")
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    """As in PyTorch, a `dim` of -1 stands for the whole tensor."""
+    require_floating("weight_norm", direction)
+    others = [axis for axis in range(direction.ndim) if dim == -1 or axis != axis_of(dim, direction.ndim)]
+    return in_floats(direction, lambda x: x * (length / (x.norm(2, others, True) if others else abs(x))))
 
 
 @translates("group_norm")

@@ -51,6 +51,9 @@ def _tensor_split(x: Tensor, places: Any, dim: int = 0) -> Any:
     return x.tensor_split(places, dim)
 
 
+TRANSLATIONS["_is_all_true"], TRANSLATIONS["_is_any_true"] = ours("all"), ours("any")
+
+
 @translates("_assert_async")
 def _assert(x: Tensor, message: str = "") -> None:
     require(eq(product(x.sizes), 1), "an assertion needs a tensor of one element, not shape {}", x.sizes)

@@ -1,0 +1,53 @@
+"""The grouped product of a mixture of experts: each run of rows meets only its own expert's weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyshape.frontends.torch.aten.table import NotTranslated, ours, translates
+from anyshape.graph import current_tracer
+from anyshape.ops.joining import Overlay
+from anyshape.ops.loops import Tensors, scan
+from anyshape.ops.reading import ReadNumbers
+from anyshape.ops.rules import require_floating, require_same_dtype
+from anyshape.ops.views import Permute
+from anyshape.shapes import eq, require
+from anyshape.tensor import DType, Tensor
+
+
+@translates("_grouped_mm")
+def grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *options: Any) -> Tensor:
+    """Rows beyond the last end are zero. PyTorch leaves them unwritten."""
+    is_batched = x.ndim == 3 and ends is None
+    if any(option is not None for option in options) or weights.ndim != 3 or not (is_batched or x.ndim == 2):
+        raise NotTranslated
+    require_floating("grouped_mm", x)
+    require_same_dtype("grouped_mm", x, weights)
+    if is_batched:
+        return x.bmm(weights)
+    if ends is None or ends.ndim != 1 or ends.dtype is not DType.int32:
+        raise NotTranslated
+    message = "grouped_mm cannot multiply shapes {} and {} in {} groups"
+    for fits in eq(x.sizes[1], weights.sizes[1]), eq(ends.sizes[0], weights.sizes[0]):
+        require(fits, message, x.sizes, weights.sizes, ends.sizes[0])
+    rows, wide, is_turned = x.sizes[0], x.to(x.dtype.arithmetic), _lies_transposed(weights)
+
+    def one_expert(carried: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+        first, count = ReadNumbers.operator(items[0], "rows", rows)
+        own = wide.narrow(0, first, count)
+        product = (items[1] @ own.mT).mT if is_turned else own @ items[1]
+        return [Overlay.operator(carried[0], product.to(x.dtype), 0, first, 1)], []
+
+    ends = ends.long().clamp(0, x.shape[0])
+    starts = ours("cat")([ends.new_zeros([1]), ends[:-1]])
+    runs = ours("stack")([starts, (ends - starts).clamp(0)], 1)
+    matrices = (weights.mT if is_turned else weights).to(wide.dtype)
+    return scan(one_expert, [x.new_zeros([rows, weights.sizes[2]])], [runs, matrices])[0][0]
+
+
+def _lies_transposed(weights: Tensor) -> bool:
+    """Then the weights are best on the left of the product, where they are read in place."""
+    tracer = current_tracer()
+    assert tracer is not None
+    made_by = tracer.value_of(weights).node
+    return made_by is not None and isinstance(made_by.primitive, Permute) and made_by.args[1] == (0, 2, 1)
