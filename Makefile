@@ -20,14 +20,21 @@ lint: $(VENV)/.installed
 sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
 
-bench: $(VENV)/.installed
-	$(BIN)/python benchmarks/encoder.py
-	$(BIN)/python benchmarks/encoder.py --stream batched
+# With ARGS, such as "--streams chain --contenders openvino anyshape", only that comparison runs.
+bench: $(VENV)/.peers-installed
+	$(BIN)/python benchmarks/peers/main.py $(ARGS)
+ifndef ARGS
 	$(BIN)/python benchmarks/hints.py
 	$(BIN)/python benchmarks/eager_call.py
 	$(BIN)/python benchmarks/startup.py --rounds 21
+endif
 
 $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+$(VENV)/.peers-installed: $(VENV)/.installed requirements-bench.txt
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --requirement requirements-bench.txt
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@

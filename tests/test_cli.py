@@ -1,9 +1,11 @@
+import copy
 import re
 
 import pytest
 import transformers
 from typer.testing import CliRunner
 
+import anyshape
 from anyshape.cli.main import app
 
 
@@ -41,6 +43,42 @@ def test_explain_reports_on_a_folder(kind, tmp_path):
     assert result.exit_code == 0, result.output
     assert "1 program, 4 native calls, 0 uncompiled calls" in result.stdout
     assert "mean time over 2 calls" in page.read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "calls"),
+    [
+        ("encoder", ["input_ids [2, 9]", "input_ids [2, 32]"]),
+        ("decoder", ["input_ids [2, 9]", "input_ids [2, 200]", "generate 3 after 32"]),
+        ("images", ["pixel_values [2, 3, 32, 32]"]),
+    ],
+)
+def test_bench_times_and_checks_a_folder(kind, calls, tmp_path):
+    loader = transformers.AutoModelForCausalLM if kind == "decoder" else transformers.AutoModel
+    loader.from_config(TINY[kind]()).save_pretrained(tmp_path)
+    options = ["--shape", "2x9", "--shape", "2x200", "--tokens", "3", "--rounds", "1"]
+    result = CliRunner().invoke(app, ["bench", str(tmp_path), *options])
+    assert result.exit_code == 0, result.output
+    rows = [re.split(r" *│ *", line)[1:-1] for line in result.stdout.splitlines() if line.startswith("│")]
+    assert [row[0] for row in rows] == calls and all(float(row[-1]) < 1e-5 for row in rows)
+    assert "0 uncompiled calls" in result.stdout
+
+
+@pytest.mark.parametrize("culprit", ["input_ids [1, 4]", "generate 2 after 32"])
+def test_bench_fails_for_a_wrong_result(culprit, tmp_path, monkeypatch):
+    def compile_wrongly(model):
+        def spoil(module, args, named, result):
+            if bool(named.get("use_cache")) == culprit.startswith("generate"):
+                result.logits.neg_()
+
+        (wrong := copy.deepcopy(model)).register_forward_hook(spoil, with_kwargs=True)
+        return wrong
+
+    monkeypatch.setattr("anyshape.cli.bench.compile", compile_wrongly)
+    monkeypatch.setattr("anyshape.cli.bench.compiled_function_of", lambda *_: anyshape.compile(abs))
+    transformers.AutoModelForCausalLM.from_config(TINY["decoder"]()).save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["bench", str(tmp_path), "--shape", "1x4", "--tokens", "2", "--rounds", "1"])
+    assert result.exit_code == 1 and f"error: at {culprit}, it differs from eager" in result.output
 
 
 @pytest.mark.parametrize(

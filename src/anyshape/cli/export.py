@@ -3,39 +3,34 @@
 from __future__ import annotations
 
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import typer
 
 from anyshape.cli.arrays import flattened
+from anyshape.cli.comparing import Inputs, describe, relative_error, step
 from anyshape.errors import ArgumentError, Error, ShapeError
 from anyshape.jit import compile
 from anyshape.jit.loading import load
 from anyshape.jit.saving import save
 from anyshape.tensor import Array
-from anyshape.timing import describe_duration
 
 # Batches and lengths. The file is also checked at shapes that no trace has seen.
 _TRACED, _UNSEEN = ((2, 9), (1, 1)), ((1, 7), (3, 17), (5, 40), (1, 512))
 
-Inputs = dict[str, Any]
-
 
 def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: bool, tolerance: float) -> None:
     with tempfile.TemporaryDirectory(prefix=".anyshape-", dir=output.resolve().parent) as folder:
-        with _step(f"Loading {name}"):
+        with step(f"Loading {name}"):
             from anyshape.frontends.torch.hub import HubModel
 
             hub = HubModel(name, has_head)
         if hub.untrained:
             typer.echo(f"warning: the checkpoint lacks {', '.join(hub.untrained)}, so they are random", err=True)
         fast, cases = compile(hub.model), []
-        with _step(f"Compiling {type(hub.model).__name__}"):
+        with step(f"Compiling {type(hub.model).__name__}"):
             for names in [text.replace(",", " ").split() for text in input_sets or [""]]:
                 for shape in (*_TRACED, *_UNSEEN):
                     inputs = hub.named_inputs(*shape, names)
@@ -43,11 +38,11 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
                         cases.append((inputs, flattened(hub.run(hub.model, inputs))))
                     except Exception as error:
                         if shape == _TRACED[0]:
-                            raise ArgumentError(f"the model does not run on {_describe(inputs)}: {error}") from None
+                            raise ArgumentError(f"the model does not run on {describe(inputs)}: {error}") from None
                         continue  # The model itself has no answer at this shape.
                     if shape in _TRACED:
                         hub.run(fast, inputs)
-        with _step("Saving"):
+        with step("Saving"):
             try:
                 save(fast, unchecked := Path(folder) / output.name)
             except Error as refusal:
@@ -61,46 +56,19 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
     typer.echo(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB\n{loaded}")
 
 
-@contextmanager
-def _step(title: str) -> Iterator[None]:
-    start = time.perf_counter()
-    typer.echo(f"{title} ... ", nl=False, err=True)
-    try:
-        yield
-        typer.echo(describe_duration(time.perf_counter() - start), nl=False, err=True)
-    finally:
-        typer.echo(err=True)
-
-
-def _describe(inputs: Inputs) -> str:
-    return ", ".join(f"{name} {list(x.shape)}" for name, x in inputs.items())
-
-
 def _is_served(loaded: Any, inputs: Inputs, expected: dict[str, Array], tolerance: float) -> bool:
     """Raises if it is served wrongly."""
     try:
         actual = flattened(loaded(**inputs))
     except ShapeError as refusal:
-        typer.echo(f"  {_describe(inputs)}: warning: not served, because {refusal.cause}", err=True)
+        typer.echo(f"  {describe(inputs)}: warning: not served, because {refusal.cause}", err=True)
         return False
     worst = 0.0
     for name, wanted in expected.items():
-        error = _relative_error(actual.get(name), wanted)
+        error = relative_error(actual.get(name), wanted)
         if not error <= tolerance:
-            cause = f"at {_describe(inputs)}, {name} differs from eager by {error:.1e}, and {tolerance:.1e} is allowed"
+            cause = f"at {describe(inputs)}, {name} differs from eager by {error:.1e}, and {tolerance:.1e} is allowed"
             raise Error(cause, because=["no file was written"])
         worst = max(worst, error)
-    typer.echo(f"  {_describe(inputs)}: error {worst:.1e}", err=True)
+    typer.echo(f"  {describe(inputs)}: error {worst:.1e}", err=True)
     return True
-
-
-def _relative_error(actual: Array | None, expected: Array) -> float:
-    """NaN and infinity must be where eager has them."""
-    if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return np.inf
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    is_finite = np.isfinite(expected)
-    if not np.array_equal(actual[~is_finite], expected[~is_finite], equal_nan=True):
-        return np.inf
-    difference = np.linalg.norm(actual[is_finite] - expected[is_finite])
-    return float(difference / (np.linalg.norm(expected[is_finite]) or 1))

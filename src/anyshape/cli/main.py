@@ -17,6 +17,12 @@ from anyshape.errors import DataDependentError, Error, UnsupportedError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _USUAL_SHAPES = ("2x16", "1x5", "4x48", "1x1", "3x128")
+_HubModel = Annotated[str, typer.Argument(help="A Hugging Face model: its id, or a folder.")]
+_Shapes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="BATCHxLENGTH", help="A call to make. Repeat it.", show_default=" ".join(_USUAL_SHAPES)),
+]
+_Tolerance = Annotated[float, typer.Option(min=0, help="The largest relative L2 error against eager.")]
 _SavedFile = Annotated[Path, typer.Argument(help="A file that `anyshape export` or `anyshape.save` wrote.")]
 
 
@@ -40,13 +46,27 @@ def demo(
 
 
 @app.command()
+def bench(
+    model: _HubModel,
+    shape: _Shapes = None,
+    tokens: Annotated[int, typer.Option(min=0, help="How many a language model is to generate, besides.")] = 16,
+    rounds: Annotated[int, typer.Option(min=1, help="Each time is the median of so many.")] = 5,
+    tolerance: _Tolerance = 1e-4,
+) -> None:
+    """Time a model beside eager PyTorch on made-up inputs of several shapes, and check its results."""
+    shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
+    _require_hugging_face("this command")
+    from anyshape.cli.bench import run_bench
+
+    with _reporting_mistakes():
+        run_bench(model, shapes, tokens, rounds, tolerance)
+
+
+@app.command()
 def explain(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model: its id, or a folder.")],
+    model: _HubModel,
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("anyshape-report.html"),
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="BATCHxLENGTH", help="A call to make. Repeat it.", show_default=" ".join(_USUAL_SHAPES)),
-    ] = None,
+    shape: _Shapes = None,
 ) -> None:
     """Compile a model, call it on made-up inputs of several shapes, and print its report and write it as a page."""
     shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
@@ -62,7 +82,7 @@ def explain(
 
 @app.command()
 def export(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model: its id, or a folder.")],
+    model: _HubModel,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
     inputs: Annotated[
         list[str] | None,
@@ -73,7 +93,7 @@ def export(
         ),
     ] = None,
     head: Annotated[bool, typer.Option(help="Keep the checkpoint's head, such as a classifier.")] = True,
-    tolerance: Annotated[float, typer.Option(min=0, help="The largest relative L2 error against eager.")] = 1e-4,
+    tolerance: _Tolerance = 1e-4,
 ) -> None:
     """Save a model as a file that runs without PyTorch, and check the file against eager at several shapes."""
     _require_writable(output)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -88,6 +89,36 @@ class HubModel:
     def run(model: Any, inputs: Mapping[str, Any]) -> Any:
         with torch.no_grad():
             return model(**inputs)
+
+    @property
+    def generates_text(self) -> bool:
+        return self.model.can_generate() and self.model.main_input_name == "input_ids"
+
+    @staticmethod
+    def generate(model: Any, prompt: torch.Tensor, tokens: int) -> torch.Tensor:
+        """Exactly so many, each the likeliest, whatever settings the checkpoint came with."""
+        own = model.generation_config
+        starts = {"bos_token_id": own.bos_token_id, "decoder_start_token_id": own.decoder_start_token_id}
+        model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
+
+    def error_of_choices(self, prompt: torch.Tensor, tokens: int, sequence: torch.Tensor) -> float:
+        """How far a chosen token's logit is below eager's best, as a share of their range: rounding may break a tie."""
+        is_paired = self.model.config.is_encoder_decoder
+        inputs = {"input_ids": prompt, "decoder_input_ids": sequence} if is_paired else {"input_ids": sequence}
+        logits = self.run(self.model, inputs).logits[0, -tokens - 1 : -1]
+        chosen, best = logits.gather(1, sequence[0, -tokens:, None])[:, 0], logits.amax(1)
+        return float(((best - chosen) / (best - logits.amin(1))).max())
+
+    @staticmethod
+    @contextmanager
+    def on_threads(count: int) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
 
 class TextEncoder:

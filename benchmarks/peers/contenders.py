@@ -1,0 +1,131 @@
+"""How each contender is set up, in float32 and on the same number of threads."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from streams import Inputs, Stream, tensors_of
+
+import anyshape
+
+Binder = Callable[[Inputs], Callable[[], Any]]  # Converts the inputs outside the timing, and gives the call.
+
+
+class Contender:
+    package: str | None = None  # A peer's. What it keeps in its folder holds for one version of this.
+    export: Callable[[Stream, Any, Path], None] | None = None  # It has a process of its own, which takes the model.
+
+    def start(self, stream: Stream, model: Any, folder: Path, threads: int) -> Binder:
+        compiled = self.compile(model, folder)
+        return lambda inputs: stream.bind(compiled, tensors_of(inputs))
+
+    def compile(self, model: Any, folder: Path) -> Any:
+        return model
+
+
+class Anyshape(Contender):
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+
+    def compile(self, model: Any, folder: Path) -> Any:
+        return anyshape.compile(model, **self._options)
+
+
+class TorchCompile(Contender):
+    package = "torch"
+
+    def compile(self, model: Any, folder: Path) -> Any:
+        # Its precompiled headers go to the temporary folder, wherever its cache is.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
+        return torch.compile(model, dynamic=True, options={"freezing": True})
+
+
+class _Exportable(torch.nn.Module):
+    """With inputs by position, and only the result that is checked."""
+
+    def __init__(self, stream: Stream, model: Any) -> None:
+        super().__init__()
+        self.stream, self.model = stream, model
+        self.eval()
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.stream.bind(self.model, dict(zip(self.stream.changing_axes, tensors, strict=True)))()
+
+
+class OnnxRuntime(Contender):
+    package = "onnxruntime"
+
+    def export(self, stream: Stream, model: Any, folder: Path) -> None:
+        """The tracing exporter, with attention written out, gives the fastest graph and one that can be fused."""
+        if hasattr(model, "set_attn_implementation"):
+            model.set_attn_implementation("eager")
+        example, axes = tuple(tensors_of(stream.example()).values()), stream.changing_axes
+        options = {"dynamo": False, "opset_version": 17, "input_names": list(axes), "dynamic_axes": axes}
+        torch.onnx.export(_Exportable(stream, model), example, str(folder / "model.onnx"), **options)
+
+    def start(self, stream: Stream, model: Any, folder: Path, threads: int) -> Binder:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+        return lambda inputs: lambda: session.run(None, inputs)[0]
+
+
+class OptimisedOnnxRuntime(OnnxRuntime):
+    def export(self, stream: Stream, model: Any, folder: Path) -> None:
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        super().export(stream, model, folder)
+        path, config = str(folder / "model.onnx"), model.config
+        optimize_model(path, "bert", config.num_attention_heads, config.hidden_size).save_model_to_file(path)
+
+
+def _openvino() -> Any:
+    if importlib.util.find_spec("openvino_telemetry"):
+        raise RuntimeError("importing openvino would send telemetry: run `pip uninstall openvino-telemetry`")
+    import openvino
+
+    return openvino
+
+
+class OpenVino(Contender):
+    package = "openvino"
+
+    def export(self, stream: Stream, model: Any, folder: Path) -> None:
+        example, openvino = tensors_of(stream.example()), _openvino()
+        shapes = [
+            [-1 if axis in stream.changing_axes[name] else size for axis, size in enumerate(x.shape)]
+            for name, x in example.items()
+        ]
+        converted = openvino.convert_model(_Exportable(stream, model), input=shapes, example_input=(*example.values(),))
+        openvino.save_model(converted, folder / "model.xml", compress_to_fp16=False)
+
+    def start(self, stream: Stream, model: Any, folder: Path, threads: int) -> Binder:
+        core = _openvino().Core()
+        core.set_property({"ENABLE_MMAP": False})  # Mapped weights would not count as its memory.
+        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        request = core.compile_model(folder / "model.xml", "CPU", settings).create_infer_request()
+
+        def bind(inputs: Inputs) -> Callable[[], Any]:
+            arrays = list(inputs.values())
+            return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+        return bind
+
+
+CONTENDERS: dict[str, Contender] = {
+    "eager": Contender(),
+    "torch.compile": TorchCompile(),
+    "onnxruntime": OnnxRuntime(),
+    "onnxruntime-optimised": OptimisedOnnxRuntime(),
+    "openvino": OpenVino(),
+    "anyshape": Anyshape(),
+    "anyshape-padding": Anyshape(padding="attention_mask"),
+}

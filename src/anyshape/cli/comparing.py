@@ -1,0 +1,43 @@
+"""What the commands that compare a model with eager PyTorch share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import typer
+
+from anyshape.tensor import Array
+from anyshape.timing import describe_duration
+
+Inputs = dict[str, Any]
+
+
+@contextmanager
+def step(title: str) -> Iterator[None]:
+    start = time.perf_counter()
+    typer.echo(f"{title} ... ", nl=False, err=True)
+    try:
+        yield
+        typer.echo(describe_duration(time.perf_counter() - start), nl=False, err=True)
+    finally:
+        typer.echo(err=True)
+
+
+def describe(inputs: Inputs) -> str:
+    return ", ".join(f"{name} {list(x.shape)}" for name, x in inputs.items())
+
+
+def relative_error(actual: Array | None, expected: Array) -> float:
+    """NaN and infinity must be where eager has them."""
+    if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return np.inf
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    is_finite = np.isfinite(expected)
+    if not np.array_equal(actual[~is_finite], expected[~is_finite], equal_nan=True):
+        return np.inf
+    difference = np.linalg.norm(actual[is_finite] - expected[is_finite])
+    return float(difference / (np.linalg.norm(expected[is_finite]) or 1))
