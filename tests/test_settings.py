@@ -12,6 +12,7 @@ from anyshape.errors import SettingError
 def machine(tmp_path, monkeypatch):
     """Stands a made-up machine in for this one, and gives its CPU quota."""
     monkeypatch.delenv("ANYSHAPE_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     quota = functools.partial(settings.cpu_quota, tmp_path / "mount", tmp_path / "membership")
     monkeypatch.setattr(settings, "cpu_quota", quota)
 
@@ -30,6 +31,15 @@ def machine(tmp_path, monkeypatch):
 
 def version_1(group, quota):
     return {f"{group}/cpu.cfs_quota_us": quota, f"{group}/cpu.cfs_period_us": 100_000}
+
+
+@pytest.mark.parametrize(("text", "count"), [("3", 3), ("4,2", 4), ("64", 16), ("0", 16), ("many", 16), ("", 16)])
+def test_a_worker_keeps_to_the_share_that_its_launcher_gave_it(machine, monkeypatch, text, count):
+    machine()
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert settings.thread_count() == count
+    monkeypatch.setenv("ANYSHAPE_NUM_THREADS", "5")
+    assert settings.thread_count() == 5
 
 
 @pytest.mark.parametrize(("text", "count"), [("1", 1), (" 24\n", 24), ("007", 7), ("1024", 1024), ("", 2), (" ", 2)])

@@ -14,13 +14,16 @@ DEFAULT_CACHE_MEGABYTES = 512
 
 
 def thread_count() -> int:
-    """`ANYSHAPE_NUM_THREADS` if set, else the CPUs that this process may use."""
+    """`ANYSHAPE_NUM_THREADS` if set, else the CPUs that this process may use, and no more than `OMP_NUM_THREADS`."""
     text = os.environ.get("ANYSHAPE_NUM_THREADS", "").strip()
     if text:
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise SettingError(f"ANYSHAPE_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
         return int(text)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Ray, torchrun and joblib tell each worker its share in this way. One that OpenMP would ignore is ignored.
+    share = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    allowed = min(allowed, int(share) or allowed) if share.isdecimal() else allowed
     # Rounded down: threads that spin past the quota get the whole group throttled.
     return max(1, int(min(allowed, cpu_quota(), MAX_THREADS)))
 

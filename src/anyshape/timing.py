@@ -15,14 +15,16 @@ _seconds: ContextVar[dict[str, float] | None] = ContextVar("anyshape_stage_secon
 
 
 @contextmanager
-def timed_compilation(name: str) -> Iterator[dict[str, float]]:
-    """Gives the seconds of each stage that runs inside it."""
+def timed_compilation(name: str, earlier: dict[str, float] | None = None) -> Iterator[dict[str, float]]:
+    """Gives the seconds of each stage that runs inside it. In the end they are added to the `earlier` ones."""
     seconds: dict[str, float] = {}
     token = _seconds.set(seconds)
     try:
         yield seconds
     finally:
         _seconds.reset(token)
+    if earlier is not None:
+        earlier.update({name: earlier.get(name, 0) + spent for name, spent in seconds.items()})
     logger.info("%s: compiling took %s", name, describe_stages(seconds))
 
 

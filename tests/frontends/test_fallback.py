@@ -178,12 +178,6 @@ def test_a_random_fallback_draws_what_eager_draws_from_the_first_call_on():
     assert_close([fast(rates) for _ in range(2)], expected)
 
 
-def test_a_result_that_needs_gradients_refuses_a_backward():
-    result = anyshape.compile(lambda x: torch.linalg.inv(x))(torch.eye(2, requires_grad=True))
-    with pytest.raises(anyshape.UnsupportedError, match="backward"):
-        result.sum().backward()
-
-
 @pytest.mark.parametrize("key", ["CPU", "CompositeImplicitAutograd"])
 def test_an_operator_of_ours_takes_torch_tensors_compiled_or_not(key):
     shift = anyshape.define("long_tail::shift(Tensor(a!) total, Tensor x, SymInt by) -> (Tensor, Tensor)")

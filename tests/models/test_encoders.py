@@ -225,11 +225,9 @@ def test_a_mask_may_have_any_dtype_or_be_left_out(dtype):
     assert len(fast.programs) == 1
 
 
-def test_a_call_with_gradients_on_works_and_backward_raises():
+def test_a_call_with_gradients_on_works():
     with torch.enable_grad():
-        result = assert_agrees(shared(MINILM), load(MINILM), padded(2, 5))
-        with pytest.raises(anyshape.UnsupportedError, match="backward"):
-            result.pooler_output.sum().backward()
+        assert assert_agrees(shared(MINILM), load(MINILM), padded(2, 5)).pooler_output.requires_grad
 
 
 def test_the_stand_in_saves_as_the_original(tmp_path):

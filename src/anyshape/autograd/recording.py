@@ -93,7 +93,7 @@ class PrimitiveStep(_OperatorStep):
         return [found.get(at) if item is None or at not in found else found[at][item] for at, item in self._places]
 
 
-class _CustomStep(_OperatorStep):
+class CustomStep(_OperatorStep):
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
         operator, schema = self._operator, self._operator.schema
         if operator.derivative is None:
@@ -145,7 +145,7 @@ def _record_custom(operator: Operator, keys: int, arguments: list[Any]) -> Any:
         # The kernel may hand back an argument, whose history would miss a write to the result.
         returned = map_leaves(returned, lambda x: x.clone() if isinstance(x, Tensor) else x)
     results = [tensor for _, _, tensor in _tensors_in(returned if isinstance(returned, tuple) else [returned])]
-    step = _CustomStep(operator, arguments, results, keeps=True)
+    step = CustomStep(operator, arguments, results, keeps=True)
     for number, result in enumerate(results):
         if result.dtype.is_floating_point:
             attach(result, step, number)

@@ -15,7 +15,7 @@ from anyshape.ops.creation import Iota
 from anyshape.ops.joining import Overlay
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.strided import Strided
-from anyshape.ops.views import Expand, Permute, Rearrangement, Reshape, Stride, View
+from anyshape.ops.views import Detach, Expand, Permute, Rearrangement, Reshape, Stride, View
 from anyshape.ops.windows import Windows
 from anyshape.shapes import Size, any_of, assume, eq, gt, le, product
 from anyshape.source import SourceLine, user_line
@@ -89,6 +89,11 @@ class Alias:
     def keeps_order(self) -> bool:
         """Whether its axes are known to lie in memory in order. What eager computes from such is row-major."""
         return self.storage.is_row_major and not any(isinstance(v.primitive, Permute | Strided) for v in self._chain)
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether it shares its storage's memory, but not its history."""
+        return any(isinstance(view.primitive, Detach) for view in self._chain)
 
     def viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:
         chain = (*self._chain, node)

@@ -10,6 +10,7 @@ from anyshape import dispatch
 from anyshape.containers import map_leaves
 from anyshape.dispatch import Key, Operator, register_fallback
 from anyshape.errors import UnsupportedError
+from anyshape.graph.differentiation import with_own_derivative
 from anyshape.graph.interpreter import Interpreter, opaque_results
 from anyshape.graph.tracer import Tracer, current_tracer, escaped_tensor
 from anyshape.observation import OpaqueResult
@@ -166,6 +167,11 @@ def _trace(operator: Operator, keys: int, arguments: list[Any]) -> Any:
         return _RECORDERS[operator](tracer, *arguments)
     if operator in PRIMITIVES:
         return tracer.record(PRIMITIVES[operator], arguments)
+    result = _trace_defined(tracer, operator, keys, arguments)
+    return with_own_derivative(tracer, operator, arguments, result) if operator.derivative else result
+
+
+def _trace_defined(tracer: Tracer, operator: Operator, keys: int, arguments: list[Any]) -> Any:
     if operator.has_kernel(Key.CPU) and not any(map(operator.has_kernel, _COMPOSITES)):
         return call_opaque(tracer, Opaque(operator), arguments)
     # The empty key set selects the composite kernel, which fuses, over a CPU kernel beside it.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from anyshape.dispatch import Key, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.graph.aliases import Alias, Commit, Storage
+from anyshape.graph.flow import Flow
 from anyshape.graph.ir import Graph, Node, Value
 from anyshape.graph.numbering import Numbering
 from anyshape.ops import Pattern, Primitive
@@ -57,6 +58,7 @@ class Tracer:
         self.seed: Tensor | None = None  # The last input, once the code has drawn random numbers.
         self.seed_kind: type | None = None  # The class of tensor whose library gives the seed.
         self.draws = 0
+        self.flow = Flow()
         self._numbers: list[Symbol] = []
         self._lifted: dict[Hashable, Tensor] = {}
         self._owned: list[Storage] = []
@@ -220,6 +222,13 @@ class Tracer:
 
 
 current_tracer = _current.get
+
+
+def running_tracer() -> Tracer:
+    """For code that only a trace can reach."""
+    tracer = _current.get()
+    assert tracer is not None
+    return tracer
 
 
 def escaped_tensor() -> UnsupportedError:

@@ -16,8 +16,31 @@ from anyshape.tensor.options import CPU
 COMPILED_ATTRIBUTE = "_anyshape_compiled"  # Of a stand-in's class: the compiled function behind it.
 
 
+# From the kept tensors, the results' gradients and whether it may be run again, to the sources' gradients.
+Backward = Callable[[Sequence[Any], Sequence[Any], bool], list[Any]]
+
+
+class Autograd:
+    """A library's own, which a compiled backward becomes part of."""
+
+    def link(self, results: list[Any], sources: Sequence[Any], kept: Sequence[Any], backward: Backward) -> Any:
+        """The results with a history that leads to the sources. It holds what is `kept`, and sees writes to that."""
+        raise NotImplementedError
+
+    def copy(self, tensor: Any) -> Any:
+        raise NotImplementedError
+
+    def versions(self, tensors: Sequence[Any]) -> list[Hashable]:
+        """For each, something that differs once it has been written to."""
+        raise NotImplementedError
+
+    def intercepts_saving(self) -> bool:
+        raise NotImplementedError
+
+
 class Frontend(Exchange):
     tensor_type: type
+    autograd: Autograd | None = None
     value_types: tuple[type, ...] = ()  # Immutable, so that equal ones may share a trace.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,15 +129,15 @@ class Frontend(Exchange):
     def finisher(
         self, needing_grad: Sequence[int], weights: Sequence[Any]
     ) -> Callable[[list[Any], Sequence[Any]], None] | None:
-        """A last step for every call, if the trace's outputs need one. It gets the results and the arguments."""
+        """For a call that has no backward, what makes its results say so. It gets those, and the arguments."""
         return None
 
     def stand_in(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
         """The compiled form of one of the library's own objects, such as a module."""
         return None
 
-    def watched_attributes(self) -> Sequence[str]:
-        """The attributes of a weight that the running trace depends on, besides its shape and dtype."""
+    def watched_attributes(self, has_history: bool) -> Sequence[str]:
+        """Those of a weight that the running trace depends on, given whether any of its results needs a gradient."""
         return ()
 
     def is_record(self, value: object) -> bool:

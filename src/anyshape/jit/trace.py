@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from anyshape import dispatch
 from anyshape.jit.arguments import Arguments
@@ -15,6 +15,7 @@ from anyshape.jit.layouts import CannotShare, Stretch, layout_of
 from anyshape.jit.places import Place
 from anyshape.jit.results import Call
 from anyshape.jit.tracing import Recording
+from anyshape.jit.training import Training, training_for
 from anyshape.ops import Pattern
 from anyshape.ops.views import strided_key
 from anyshape.runtime import Entry, Program, StaleTrace
@@ -58,7 +59,10 @@ class Trace:
         self._revision = dispatch.revision()
         self._effects = {place.identity for place in recording.effects}
         self._carried, self._signature = recording.carried, recording.signature
-        self.entry = Entry(program, recording.checks, bindings.bind(program, recording.weights))
+        self._training = training_for(recording, program, bindings, record)
+        self._entry = (
+            None if self._training else Entry(program, recording.checks, bindings.bind(program, recording.weights))
+        )
         self._input_order, self._number_order = recording.input_order, recording.number_order
         self._seeder = recording.seeder
         self._result, self._writes = recording.result, recording.writes
@@ -68,17 +72,19 @@ class Trace:
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
         is_plain = not (has_python or self._carried or self._writes or self._write_backs or self._layout.knows_strides)
         # Then `run` itself finds out whether the trace is current, while the GPU works.
-        self.launches_ahead = program.graph.is_on_gpu and is_plain
+        self.launches_ahead = program.graph.is_on_gpu and is_plain and not self._training
         weights = [weight.tensor for weight in recording.weights]
         self._finishers: list[Callable[[list[Any], Sequence[Any]], None]] = []
-        for frontend in dict.fromkeys(output.frontend for output in recording.outputs):
-            positions = [
-                i for i, output in enumerate(recording.outputs) if output.frontend is frontend and output.needs_grad
-            ]
+        for frontend in dict.fromkeys(x.frontend for x in recording.outputs if not x.frontend.autograd):
+            positions = [i for i, x in enumerate(recording.outputs) if x.frontend is frontend and x.needs_grad]
             self._finishers += filter(None, [frontend.finisher(positions, weights)])
         if logger.isEnabledFor(logging.INFO):
             lines = (f"{'require' if check.complaint else 'guard'} {check}" for check in recording.checks)
             logger.info("%s, program %d:\n  %s", history.name, record.program, "\n  ".join(lines) or "no conditions")
+
+    @property
+    def entry(self) -> Entry:
+        return self._entry or cast(Training, self._training).entry
 
     def is_current(self) -> bool:
         return self._revision == dispatch.revision() and self.snapshot.holds()
@@ -112,6 +118,7 @@ class Trace:
         stretches = self._stretches(arguments) if self._write_backs or self._layout.knows_strides else ()
         if isinstance(stretches, Miss):
             return stretches
+        entry = self.entry
         sizes: list[int] = []
         numbers = [arguments.numbers[position] for position in self._number_order]
         addresses, in_use = [], []
@@ -128,26 +135,28 @@ class Trace:
             addresses.append(address)
             numbers += stretch.numbers
         if self._seeder:
-            exchange = self.entry.program.exchange_for(self._seeder, CPU)
+            exchange = entry.program.exchange_for(self._seeder, CPU)
             in_use.append(exchange.dense(seed))
             addresses.append(exchange.address(in_use[-1]))
         inputs = sizes + numbers + addresses
         frame: Frame | SizeCheck | None = None
         if self.launches_ahead:
-            frame = None if is_profiled else self.entry.call_ahead(inputs)
+            frame = None if is_profiled else entry.call_ahead(inputs)
             if not self.is_current():
                 raise StaleTrace
         if frame is None:
-            frame = self.entry.call_profiled(inputs) if is_profiled else self.entry.call(inputs)
+            frame = entry.call_profiled(inputs) if is_profiled else entry.call(inputs)
         if isinstance(frame, SizeCheck):
-            return Miss(frame, zip(self.entry.program.graph.symbols, inputs, strict=False))
-        blocks = frame[self.entry.outputs]
-        outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=True)]
+            return Miss(frame, zip(entry.program.graph.symbols, inputs, strict=False))
+        blocks = frame[entry.outputs]  # Those that are saved for a backward come last.
+        outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=False)]
+        if self._training:
+            self._training.link(entry, frame, outputs, arguments.tensors)
         for finish in self._finishers:
             finish(outputs, arguments.tensors)
         if self._write_backs:
-            self._write_back(arguments, outputs[-len(self._write_backs) :], frame)
-        call = Call(outputs, arguments.tensors, lambda: self.entry.sizes(frame), records.nodes)
+            self._write_back(arguments, outputs[-len(self._write_backs) :], entry.sizes(frame))
+        call = Call(outputs, arguments.tensors, lambda: entry.sizes(frame), records.nodes)
         for place, recipe in self._writes:
             place.write(recipe(call))
         for spot, recipe in self.recording.stores:
@@ -177,8 +186,7 @@ class Trace:
         ):
             raise CannotShare("it writes to memory that a buffer shares with another tensor")
 
-    def _write_back(self, arguments: Arguments, values: list[Any], frame: Frame) -> None:
-        sizes = self.entry.sizes(frame)
+    def _write_back(self, arguments: Arguments, values: list[Any], sizes: Mapping[Symbol, int]) -> None:
         for write, value in zip(self._write_backs, values, strict=True):
             target = arguments.tensors[write.position] if write.weight is None else write.weight
             region = [strided_key(axis, *(evaluate(size, sizes) for size in rest)) for axis, *rest in write.region]

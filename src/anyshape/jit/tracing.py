@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anyshape.errors import ConstraintViolationError, DataDependentError, ShapeError, UnsupportedError
-from anyshape.graph import Graph, Tracer
+from anyshape.graph import Graph, Tracer, Value
 from anyshape.graph.aliases import Commit, NeedsStrides
+from anyshape.graph.flow import Flow
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.carried import drop_unread_inputs, rebound_slots, split_off_slots
 from anyshape.jit.examples import Example
@@ -67,6 +68,8 @@ class Recording:
     stores: list[tuple[Spot, Recipe]]  # What the code put into the records that it was passed.
     state: frozenset[int]  # The ids of all that it could reach without them.
     shared_records: dict[int, int]  # The nodes that it could reach so, too: their positions by their ids.
+    leaves: dict[Value, int]  # The arguments that need gradients, and where they are among the call's tensors.
+    flow: Flow
 
 
 class NewRecordKind(Exception):
@@ -136,6 +139,11 @@ class Recorder:
                 for frontend in dict.fromkeys([*needed, *state.frontends]):
                     stack.enter_context(frontend.tracing(tracer))
                 proxies = inputs.proxies()
+                needing_grad = {
+                    value: at
+                    for value, at in inputs.position_of.items()
+                    if arguments.frontends[at].needs_grad(proxies[at])
+                }
                 args, kwargs, leaves, carried_proxies = arguments.replaced(
                     proxies, inputs.number_proxies(fixes_numbers)
                 )
@@ -176,9 +184,11 @@ class Recorder:
             after = Reachable(roots, records.positions)
             places, state.arrays = split_off_slots(after.places, {slot.identity for slot in carried})[1], after.arrays
         weights = [Weight(_frontend_of_weight(source), source) for source in tracer.weight_sources]
+        has_history = any(output.needs_grad for output in writer.outputs)
         for value, source in zip(graph.weights, tracer.weight_sources, strict=True):
             value.name = state.paths.get(id(source)) or None
-            places += [Attribute(source, name, True) for name in _frontend_of_weight(source).watched_attributes()]
+            watched = _frontend_of_weight(source).watched_attributes(has_history)
+            places += [Attribute(source, name, True) for name in watched]
         checks, order = tracer.environment.checks, inputs.order
         if carried:
             sizes = [*writer.sizes, *sizes_in(tuple(write.region for write in write_backs))]
@@ -199,6 +209,7 @@ class Recorder:
             effects, Snapshot(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
             inputs.own_checks, Example.of(passed), frontend_of(tracer.seed_kind) if tracer.seed_kind else None, stores,
             frozenset(state.paths), {node: at for node, at in records.positions.items() if node in state.paths},
+            needing_grad, tracer.flow,
         )  # fmt: skip
 
 

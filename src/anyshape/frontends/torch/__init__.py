@@ -17,8 +17,9 @@ from torch.utils import _device
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.autocast import Autocasts
 from anyshape.frontends.torch.devices import TorchAllocator
+from anyshape.frontends.torch.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.foreign import tensor_of
-from anyshape.frontends.torch.gradients import refuse_backward
+from anyshape.frontends.torch.gradients import TorchAutograd, refuse_backward
 from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
 from anyshape.frontends.torch.modes import intercepting
 from anyshape.frontends.torch.observing import Observer
@@ -41,6 +42,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
+    autograd = TorchAutograd()
     value_types = (torch.device, torch.dtype)
     tensor_functions = TensorFunctions.of(torch.Tensor)
 
@@ -180,6 +182,7 @@ class TorchFrontend(Frontend):
         return Translator(tracer).to_ours(value)
 
     def needs_grad(self, proxy: Any) -> bool:
+        refuse_if_history_is_lost(proxy)
         return proxy.needs_grad if isinstance(proxy, Proxy) else False
 
     def finisher(
@@ -187,13 +190,14 @@ class TorchFrontend(Frontend):
     ) -> Callable[[list[Any], Sequence[Any]], None] | None:
         if not needing_grad:
             return None
-        return lambda results, arguments: refuse_backward(results, needing_grad, [*arguments, *weights])
+        why = "backward through the result of a saved program is not supported", "compile the original model to train"
+        return lambda results, arguments: refuse_backward(results, needing_grad, [*arguments, *weights], why)
 
     def stand_in(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
         return stand_in_for(target, compile_function) if isinstance(target, torch.nn.Module) else None
 
-    def watched_attributes(self) -> Sequence[str]:
-        return ("requires_grad",) if torch.is_grad_enabled() else ()
+    def watched_attributes(self, has_history: bool) -> Sequence[str]:
+        return ("requires_grad",) if has_history or torch.is_grad_enabled() else ()
 
     def is_record(self, value: object) -> bool:
         return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))

@@ -42,7 +42,8 @@ def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
             return originals[id(value)] if isinstance(value, Tensor) else value
         result = [tensor_of(value.numpy()) if value.device == CPU else torch.utils.dlpack.from_dlpack(value.detach())]
         if value.dtype.is_floating_point and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            refuse_backward(result, [0], tensors)
+            cause = f"backward through {operator.full_name} on torch tensors is not supported outside compiled code"
+            refuse_backward(result, [0], tensors, (cause, "compile the function that calls it"))
         return result[0]
 
     arguments = map_leaves(list(values), to_ours)

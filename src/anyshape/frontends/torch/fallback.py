@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -96,25 +96,16 @@ class Fallback(Opaque):
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         is_first, written_positions = self.outline is None, _written_positions(self.theirs)
         # ATen's kernels neither keep nor change what they read, so a large weight need not be copied for them.
-        copies_all, kinds = is_first or self.theirs.namespace != "aten", iter(self._kinds)
-
-        def to_torch(value: Any, copies: bool) -> Any:
-            if isinstance(value, tuple):
-                return [to_torch(item, copies) for item in value]
-            if not isinstance(value, Tensor):
-                return value
-            tensor, (is_complex, device) = tensor_of(value.numpy()), next(kinds)
-            return (torch.view_as_complex(tensor) if is_complex else tensor).to(device, copy=copies)
-
+        copies_all = is_first or self.theirs.namespace != "aten"
         with self._eager_state():
-            given = [to_torch(value, copies_all or at in written_positions) for at, value in enumerate(arguments)]
-            written = _tensors_in([given[position] for position in written_positions])
+            given = self._given(arguments, range(len(arguments)) if copies_all else written_positions)
+            written = tensors_in([given[position] for position in written_positions])
             returned = self._call(given)
             outline = map_leaves(returned, lambda leaf: _outline_of(leaf, written))
             fresh = [x for x, kind in zip(leaves_of(returned), leaves_of(outline), strict=True) if _is_new(kind)]
             results = [x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=_wide(x)) for x in fresh] + written
-            arrays = list(map(_as_array, results))
-            shared = list(_sharing(results[: len(fresh)], _tensors_in(given)))
+            arrays = list(map(as_array, results))
+            shared = list(_sharing(results[: len(fresh)], tensors_in(given)))
             if is_first:
                 self._refuse_unannounced_writes(arguments, given, written)
                 self.outline, self.shared, self.devices = outline, shared, [x.device for x in results]
@@ -122,6 +113,26 @@ class Fallback(Opaque):
             raise BailOut(f"{self} returned other things than it did when traced")
         # The program may reuse an argument's memory before it stores the results.
         return [Tensor(array.copy() if shared else array) for array in arrays], []
+
+    def run_with_history(self, arguments: Sequence[Any], track: Callable[[int, torch.Tensor], Any]) -> list[Any]:
+        """Its node's results, from what `track` makes of each operand and its position."""
+        positions = itertools.count()
+        with self._eager_state(), torch.enable_grad():
+            copies = self._given(arguments, range(len(arguments)))
+            given = map_leaves(copies, lambda x: track(next(positions), x) if isinstance(x, torch.Tensor) else x)
+            pairs = zip(leaves_of(self._call(given)), leaves_of(self.outline), strict=True)
+        written = tensors_in([given[position] for position in _written_positions(self.theirs)])
+        return [x for x, kind in pairs if _is_new(kind)] + written
+
+    def _given(self, arguments: Sequence[Any], copied: Container[int]) -> list[Any]:
+        kinds = iter(self._kinds)
+
+        def convert(value: Any, copies: bool) -> Any:
+            if isinstance(value, tuple):
+                return [convert(item, copies) for item in value]
+            return from_parts(value, *next(kinds), copies) if isinstance(value, Tensor) else value
+
+        return [convert(value, at in copied) for at, value in enumerate(arguments)]
 
     def _call(self, given: list[Any]) -> Any:
         named = {p.name: value for p, value in zip(_parameters(self.theirs), given, strict=True) if p.kwarg_only}
@@ -138,15 +149,20 @@ class Fallback(Opaque):
 
     def _refuse_unannounced_writes(self, arguments: Sequence[Any], given: list[Any], written: list[Any]) -> None:
         before = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
-        for old, new in zip(before, _tensors_in(given), strict=True):
-            if not any(new is x for x in written) and old.numpy().tobytes() != _as_array(new).tobytes():
+        for old, new in zip(before, tensors_in(given), strict=True):
+            if not any(new is x for x in written) and old.numpy().tobytes() != as_array(new).tobytes():
                 raise UnsupportedError(
                     f"the operator {self} writes to an argument, and its schema does not say so",
                     fix="name the argument in `mutates_args`",
                 )
 
 
-def _tensors_in(value: Any) -> list[Any]:
+def from_parts(value: Tensor, is_complex: bool, device: torch.device, copies: bool) -> torch.Tensor:
+    tensor = tensor_of(value.numpy())
+    return (torch.view_as_complex(tensor) if is_complex else tensor).to(device, copy=copies)
+
+
+def tensors_in(value: Any) -> list[Any]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -167,7 +183,7 @@ def _wide(number: Any) -> torch.dtype | None:
     return torch.float64 if isinstance(number, float) else None
 
 
-def _as_array(tensor: torch.Tensor) -> Any:
+def as_array(tensor: torch.Tensor) -> Any:
     if tensor.is_complex() and tensor.layout is torch.strided:
         tensor = torch.view_as_real(tensor.resolve_conj())
     readable_dtype(tensor)
@@ -189,18 +205,18 @@ class FallbackCall:
         self._tracer, self._operator = tracer, operator
         self.translator = Translator(tracer, takes_pairs=True)
         parameters = _parameters(operator)
-        self._given = [*args, *(kwargs.get(p.name, _default_of(p)) for p in parameters[len(args) :])]
-        self.targets = _tensors_in([self._given[position] for position in _written_positions(operator)])
-        self._arguments = list(map(self._to_ours, self._given))
-        self._operands = [leaf for leaf in leaves_of(self._arguments) if isinstance(leaf, Tensor)]
+        self.given = [*args, *(kwargs.get(p.name, _default_of(p)) for p in parameters[len(args) :])]
+        self.targets = tensors_in([self.given[position] for position in _written_positions(operator)])
+        self.arguments = list(map(self._to_ours, self.given))
+        self._operands = [leaf for leaf in leaves_of(self.arguments) if isinstance(leaf, Tensor)]
         self._refuse_overlap()
 
     def record(self, autocast: Autocasts, needs_grad: bool) -> tuple[Any, list[Tensor]]:
         """What the operator returns, and the new value of each target."""
-        kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in _tensors_in(self._given))
+        kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in tensors_in(self.given))
         primitive = Fallback(self._operator, kinds, autocast)
         with self._keeping_the_generator():
-            results = call_opaque(self._tracer, primitive, self._arguments)
+            results = call_opaque(self._tracer, primitive, self.arguments)
         for number, position in primitive.shared:
             self._may_share(results[number], self._operands[position])
         remaining, devices = iter(results), iter(primitive.devices)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anyshape.dispatch.binding import BindingError
 from anyshape.errors import DataDependentError, GradientError, UnsupportedError
-from anyshape.frontends.torch import control_flow, transformer  # noqa: F401  They register what they replace.
+from anyshape.frontends.torch import control_flow, functions, transformer  # noqa: F401  They register what they replace.
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
@@ -22,6 +22,7 @@ from anyshape.frontends.torch.aten.table import DECOMPOSE_SAFELY, NotTranslated
 from anyshape.frontends.torch.autocast import NO_AUTOCAST, Autocasts
 from anyshape.frontends.torch.devices import result_device
 from anyshape.frontends.torch.fallback import FallbackCall, leaves_of, why_not
+from anyshape.frontends.torch.flow import OperatorCall, note_grad_fn, set_needs_grad
 from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.plain_numbers import as_operator_call, holds_float, may_fix_count, without_mode_test
@@ -93,7 +94,7 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
-            args[0].needs_grad = False
+            set_needs_grad(args[0], False)
             return args[0]
         try:
             return self._natively(operator, args, kwargs)
@@ -154,11 +155,15 @@ class Operators(TorchDispatchMode):
             raise _MissingOperator(operator, obstacle)
         call = FallbackCall(self._tracer, operator, args, kwargs)
         needs_grad = (call.translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
+        notes = OperatorCall(self._tracer, call.arguments)
         try:
             returned, written = call.record(self.autocasts, needs_grad)
         except Exception:
             self.failed_fallback = operator.name()
             raise
+        if needs_grad:
+            notes.note_fallback(call.given)
+        notes.note_results(returned, call.given, torch.is_grad_enabled(), self._in_custom_function())
         for target, value in zip(call.targets, written, strict=True):
             kind = ComplexProxy if target.is_complex() else Proxy
             self._write(target, kind(value, needs_grad, target.device), is_out=bool(out_names(operator)))
@@ -177,6 +182,7 @@ class Operators(TorchDispatchMode):
         translator = Translator(self._tracer, takes_pairs)
         options = {option: translator.to_ours(value) for option, value in kwargs.items()}
         ours, device = translator.to_ours(args), result_device(name, args, kwargs)
+        notes = OperatorCall(self._tracer, (*ours, *options.values()))
         result = translation(*ours, **options)
         default = our_dtype(torch.get_default_dtype())
         if default is not DType.float32 and _is_default_float(result, translator):
@@ -185,11 +191,17 @@ class Operators(TorchDispatchMode):
                     f"promoting integers to the default dtype {default} is not supported", fix="convert them first"
                 )
             result = translation(*ours, **{**options, "dtype": default})
-        needs_grad = (keeps_grad and translator.reads_grad and torch.is_grad_enabled()) or self._in_custom_function()
+        records, is_hidden = keeps_grad and torch.is_grad_enabled(), self._in_custom_function()
+        needs_grad = (records and translator.reads_grad) or is_hidden
+        notes.note_writes(name, ours[:1] if writes else (), records)
+        if needs_grad:
+            notes.note_derivative(name, result, ours, options)
         result = translator.to_torch(result, needs_grad, device)
+        notes.note_results(result, (*args, *kwargs.values()), records, is_hidden)
         if writes and isinstance(args[0], torch.Tensor):
-            self._written.append(self._tracer.alias_of(translator.traced(args[0])).storage)
-            if needs_grad:
+            alias = self._tracer.alias_of(translator.traced(args[0]))
+            self._written.append(alias.storage)
+            if needs_grad and not alias.is_detached:
                 self._note_gradient_write(args[0], self._written[-1])
         if args and isinstance(source := args[0], Proxy):
             if writes and needs_grad:
@@ -209,7 +221,7 @@ class Operators(TorchDispatchMode):
             storage.records_grad = True
 
     def _in_custom_function(self) -> bool:
-        """An autograd.Function runs with both grad modes off. Its backward gives gradients to whatever it computes."""
+        """One in C++ runs with both grad modes off. Its backward gives gradients to whatever it computes."""
         return self._call_records_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -331,7 +343,7 @@ class Bindings(TorchFunctionMode):
             if name == "is_contiguous":
                 return True
             if name == "requires_grad_":
-                args[0].needs_grad = bool((*args[1:], *kwargs.values(), True)[0])
+                set_needs_grad(args[0], bool((*args[1:], *kwargs.values(), True)[0]))
                 return args[0]
         return function(*args, **kwargs)
 
@@ -340,10 +352,12 @@ class Bindings(TorchFunctionMode):
         if accessor.__name__ == "__set__":
             if attribute != "requires_grad" or not isinstance(tensor, Proxy):
                 raise UnsupportedError(f"setting a tensor's `{attribute}` is not supported inside compiled code")
-            tensor.needs_grad = args[1]
+            set_needs_grad(tensor, args[1])
             return None
         if attribute == "data":
             return self._operators.run(attribute, TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
+        if attribute == "grad_fn" and isinstance(tensor, Proxy):
+            note_grad_fn(tensor)
         if attribute == "grad":
             raise UnsupportedError("reading a tensor's `grad` is not supported inside compiled code")
         return tensor.needs_grad if attribute == "requires_grad" and isinstance(tensor, Proxy) else accessor(*args)

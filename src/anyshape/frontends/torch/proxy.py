@@ -51,11 +51,15 @@ class Proxy(torch.Tensor):
 
     @property
     def needs_grad(self) -> bool:
-        return (self._needs_grad or self._took_grad[0]) and self.traced.dtype.is_floating_point
+        return (self._needs_grad or self.took_grad) and self.traced.dtype.is_floating_point
 
     @needs_grad.setter
     def needs_grad(self, value: bool) -> None:
         self._needs_grad, self._took_grad = value, self._took_grad if value else [False]
+
+    @property
+    def took_grad(self) -> bool:
+        return self._took_grad[0]
 
     def take_grad(self) -> None:
         self._took_grad[0] = True

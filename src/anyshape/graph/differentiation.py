@@ -1,0 +1,166 @@
+"""The backward of a finished graph. Its nodes become steps of a tape, and autograd walks that under a tracer.
+
+The graph is pure, so no write can spoil what a step has saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from anyshape.autograd.engine import propagate
+from anyshape.autograd.recording import CustomStep, PrimitiveStep
+from anyshape.autograd.tape import Step, attach, edge_of
+from anyshape.containers import map_leaves
+from anyshape.dispatch import Operator
+from anyshape.errors import Error, UnsupportedError
+from anyshape.graph.flow import Derivative, Flow, Gradients
+from anyshape.graph.ir import Node, Value, map_values
+from anyshape.graph.loop_gradients import Loop, grouped_by_loop
+from anyshape.graph.tracer import Tracer, running_tracer
+from anyshape.ops.opaque import tensors_returned
+from anyshape.ops.views import Detach
+from anyshape.shapes import Real, to_user_float
+from anyshape.source import SourceLine
+from anyshape.tensor import Tensor
+from anyshape.tensor.modes import no_grad
+
+
+class Differentiation:
+    """It adds nodes to the tracer's graph, which read the values of the one that is differentiated.
+
+    A rehearsal only finds out which of those a backward may read. It runs no user's code, and refuses nothing.
+    """
+
+    def __init__(self, tracer: Tracer, flow: Flow, is_rehearsal: bool = False) -> None:
+        self.tracer, self._flow, self._is_rehearsal = tracer, flow, is_rehearsal
+        self.also_read: list[Value] = []  # By the steps that a rehearsal left out.
+
+    def gradients(
+        self, nodes: Sequence[Node], leaves: Sequence[Value], seeds: Sequence[tuple[Value, Tensor]]
+    ) -> list[Tensor | None]:
+        """Of the leaves, from those of some values. It is None for a leaf that leads to none of them."""
+        tracked = {leaf: self.tracer.tensor_of(leaf).requires_grad_() for leaf in leaves}
+        for part in grouped_by_loop(nodes):
+            for results, step in self._steps(part, tracked):
+                for number, result in enumerate(results):
+                    if result is not None and result.dtype.is_floating_point:
+                        tracked[result] = attach(self.tracer.tensor_of(result), step, number)
+        seeds = [(value, gradient) for value, gradient in seeds if value in tracked]
+        if not seeds:
+            return [None] * len(leaves)
+        root = _Step([tracked[value] for value, _ in seeds], 1, lambda *_: [gradient for _, gradient in seeds])
+        any_tensor, ends = seeds[0][1], [edge_of(tracked[leaf]).step for leaf in leaves]
+        with no_grad():
+            reached = propagate(edge_of(attach(any_tensor._twin(), root)), any_tensor, set(ends))
+        return list(map(reached.get, ends))
+
+    def _steps(
+        self, part: Node | Loop, tracked: Mapping[Value, Tensor]
+    ) -> Iterator[tuple[Sequence[Value | None], Step]]:
+        """Each with the results whose history it is."""
+        own = [self._flow.derivatives.get(result) for result in part.results]
+        if None in own and not any(result in tracked for result in part.results):
+            step = self._step_of_loop(part, tracked) if isinstance(part, Loop) else self._step_of_node(part, tracked)
+            if step:
+                yield [None if given else x for x, given in zip(part.results, own, strict=True)], step
+        for derivative in filter(None, own):
+            if not any(x in tracked for x in derivative.outputs) and any(x in tracked for x in derivative.inputs):
+                yield derivative.outputs, self._step_of_derivative(derivative, tracked, part.at)
+
+    def _step_of_node(self, node: Node, tracked: Mapping[Value, Tensor]) -> Step | None:
+        inputs = [tracked[operand] for operand in node.operands if operand in tracked]
+        if not inputs or isinstance(node.primitive, Detach):
+            return None
+
+        def backward(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+            args = tensors_for(node.args, lambda x: tracked[x] if x in tracked else self.tracer.tensor_of(x))
+            try:
+                if len(node.results) == 1:
+                    result = self.tracer.tensor_of(node.result)
+                    return PrimitiveStep(node.primitive, args, result).backward(gradients, wanted)
+            except NotImplementedError as error:
+                if isinstance(error, Error):
+                    raise
+            raise UnsupportedError(
+                f"backward through {node.primitive} is not supported in compiled code",
+                at=node.at,
+                fix="move this step out of the compiled function",
+            )
+
+        return self._step(inputs, node.results, backward, [*node.operands, *node.results], node.at)
+
+    def _step_of_loop(self, loop: Loop, tracked: Mapping[Value, Tensor]) -> Step | None:
+        inputs = [value for value in loop.operands if value in tracked]
+        if not inputs:
+            return None
+        backward = partial(loop.backward, self.tracer, self.gradients, inputs)
+        return self._step([tracked[x] for x in inputs], loop.results, lambda given, _: backward(given), (), loop.at)
+
+    def _step_of_derivative(self, own: Derivative, tracked: Mapping[Value, Tensor], at: SourceLine | None) -> Step:
+        def backward(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+            return [x for value, x in zip(own.inputs, own.backward(gradients), strict=True) if value in tracked]
+
+        inputs = [tracked[value] for value in own.inputs if value in tracked]
+        return self._step(inputs, own.outputs, None if self._is_rehearsal else backward, own.reads, at)
+
+    def _step(
+        self,
+        inputs: Sequence[Tensor],
+        results: Sequence[Value],
+        backward: Callable[[Gradients, Sequence[bool]], Gradients] | None,
+        reads: Sequence[Value],
+        at: SourceLine | None,
+    ) -> Step:
+        def run(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+            self.tracer.line = at
+            try:
+                if backward:
+                    return backward(gradients, wanted)
+            except Error:
+                if not self._is_rehearsal:
+                    raise
+            self.also_read += [*reads, *(self.tracer.value_of(x) for x in gradients if x is not None)]
+            return [x.new_zeros(x.sizes) for x in inputs]
+
+        return _Step(inputs, len(results), run)
+
+
+class _Step(Step):
+    def __init__(self, inputs: Sequence[Tensor], result_count: int, backward: Callable[..., Gradients]) -> None:
+        super().__init__(list(map(edge_of, inputs)), result_count)
+        self._backward = backward
+
+    def backward(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+        return self._backward(gradients, wanted)
+
+
+def with_own_derivative(tracer: Tracer, operator: Operator, arguments: Sequence[Any], returned: Any) -> Any:
+    """Notes the one that was registered for a user's operator, and gives what that operator is to return."""
+    if any(argument.type.is_written for argument in operator.schema.arguments):
+        return returned
+    args = tracer.values(arguments)
+    operands: list[Value] = []
+    map_values(args, operands.append)
+    # The kernel may hand back an argument, whose own gradient must stay as it is.
+    returned = map_leaves(
+        returned, lambda x: x.clone() if isinstance(x, Tensor) and tracer.value_of(x) in operands else x
+    )
+    outputs = [tracer.value_of(x) for x in tensors_returned(returned) if isinstance(x, Tensor)]
+    inputs = [x for x in operands if x.dtype.is_floating_point]
+
+    def backward(gradients: Gradients) -> Gradients:
+        tensor_of = running_tracer().tensor_of
+        given = tensors_for(args, lambda x: tensor_of(x).requires_grad_(x.dtype.is_floating_point))
+        return CustomStep(operator, given, list(map(tensor_of, outputs)), True).backward(
+            gradients, [True] * len(inputs)
+        )
+
+    tracer.flow.add(Derivative(inputs, outputs, backward, [*operands, *outputs], [operator.derivative]))
+    return returned
+
+
+def tensors_for(args: tuple[Any, ...], tensor_of: Callable[[Value], Tensor]) -> tuple[Any, ...]:
+    """A node's arguments as its operator takes them."""
+    return map_values(tuple(to_user_float(x.bits) if isinstance(x, Real) else x for x in args), tensor_of)

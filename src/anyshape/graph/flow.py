@@ -1,0 +1,60 @@
+"""Where a traced function's gradients do not follow its nodes. The graph itself is the same as without gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn, TypeAlias
+
+from anyshape.errors import UnsupportedError
+from anyshape.graph.ir import Node, Value
+from anyshape.source import user_line
+from anyshape.tensor import Tensor
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+
+
+@dataclass(eq=False)
+class Derivative:
+    """Takes the place of the derivatives of the nodes that lead from `inputs` to `outputs`."""
+
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    # From the gradients of the outputs to those of the inputs. It runs in a later trace, so it holds only values.
+    backward: Callable[[Gradients], Gradients]
+    reads: Sequence[Value] = ()  # All that `backward` may read.
+    code: Sequence[object] = ()  # The user's objects whose state it depends on.
+
+
+@dataclass
+class Flow:
+    derivatives: dict[Value, Derivative] = field(default_factory=dict)
+    regions: dict[Node, Hashable] = field(default_factory=dict)  # The user asked that each be run again, not saved.
+    refusal: Callable[[], NoReturn] | None = None  # Raises, if no gradient of this function can be trusted.
+
+    def add(self, derivative: Derivative) -> None:
+        self.derivatives.update(dict.fromkeys(derivative.outputs, derivative))
+
+    def stop(self, value: Value) -> None:
+        self.pass_on(value)
+
+    def pass_on(self, value: Value, *to: Value) -> None:
+        self.add(Derivative(to, [value], _unchanged))
+
+    def refuse(self, inputs: Sequence[Value], outputs: Sequence[Value], cause: str, fix: str) -> None:
+        """Only a backward that comes this way raises."""
+        self.add(Derivative(inputs, outputs, refusal(cause, fix)))
+
+
+def refusal(cause: str, fix: str) -> Callable[..., NoReturn]:
+    """Its error names the line that is running now."""
+    at = user_line()
+
+    def refuse(*_: object) -> NoReturn:
+        raise UnsupportedError(cause, at=at, fix=fix)
+
+    return refuse
+
+
+def _unchanged(gradients: Gradients) -> Gradients:
+    return gradients

@@ -1,0 +1,133 @@
+"""Splits training between a forward and a backward graph: each value that the backward reads is saved, or recomputed.
+
+The choice is a cheapest cut through the forward graph. Saving costs a value's bytes, and recomputing costs the bytes
+that could be stored and fetched in the same time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from anyshape.errors import UnsupportedError
+from anyshape.graph import Graph, Node, Value, map_values
+from anyshape.ops import Pattern
+from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
+from anyshape.ops.pointwise import Domain
+from anyshape.ops.views import Clone, Contiguous, Detach, Permute
+from anyshape.passes.cuts import SINK, SOURCE, Network
+from anyshape.shapes import Size, symbols_of
+from anyshape.shapes.arguments import map_sizes
+from anyshape.shapes.hints import hinted
+from anyshape.tensor import TensorType
+
+_USUAL_SIZE = 128  # Of an axis that has no hint.
+# For each element. They are whole numbers, so that the cut is exact.
+_BYTE, _VIEW, _ARITHMETIC, _FUNCTION, _ROW, _MULTIPLY_ADD = 100, 1, 5, 30, 60, 3
+
+
+def choose_saved(
+    graph: Graph, read: Iterable[Value], kept: Collection[Value], regions: Mapping[Node, Hashable]
+) -> list[Value]:
+    """Values from which all that is `read` can be had. Those that are `kept` cost nothing.
+
+    Of a region, only the values that leave it are saved.
+    """
+    leaving = {x for node in graph.nodes for x in node.operands if x.node and regions.get(x.node) != regions.get(node)}
+    network, pending = Network(), list(read)
+    for value in pending:
+        network.connect((value, "read"), SINK, math.inf)
+    seen: set[Value] = set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        count, node = math.prod(_likely(size, graph) for size in value.sizes), value.node
+        to_save: float = 0 if value in kept else count * (value.dtype.itemsize * _BYTE + _transposes(node) * _ROW)
+        to_recompute = math.inf if node is None or node.has_effect else count * _cost_of_element(node, graph)
+        if node and node in regions and not node.has_effect:
+            to_save, to_recompute = (to_save, math.inf) if value in leaving else (math.inf, 0)
+        network.connect(SOURCE, (value, "made"), to_recompute)
+        network.connect((value, "made"), (value, "read"), to_save)
+        for operand in node.operands if node and to_recompute < math.inf else ():
+            network.connect((operand, "read"), (value, "made"), math.inf)
+            pending.append(operand)
+    in_backward = network.sink_side()
+    values = (*graph.inputs, *graph.weights, *(result for node in graph.nodes for result in node.results))
+    return [value for value in values if (value, "read") in in_backward and (value, "made") not in in_backward]
+
+
+def beneath_views(value: Value) -> Value:
+    while value.node and _computes_nothing(value.node):
+        value = value.node.args[0]
+    return value
+
+
+def _computes_nothing(node: Node) -> bool:
+    return node.primitive.pattern is Pattern.VIEW or isinstance(node.primitive, Contiguous | Detach)
+
+
+def _likely(size: Size, graph: Graph) -> int:
+    return max(hinted(size, dict.fromkeys(symbols_of(size), _USUAL_SIZE) | graph.hints) or 0, 1)
+
+
+def _transposes(node: Node | None) -> bool:
+    return node is not None and isinstance(node.primitive, Permute) and node.args[1][-1:] != (len(node.args[1]) - 1,)
+
+
+def _cost_of_element(node: Node, graph: Graph) -> float:
+    primitive = node.primitive
+    if _computes_nothing(node):
+        return _VIEW
+    if primitive.pattern is Pattern.POINTWISE or isinstance(primitive, Clone):
+        return _FUNCTION if getattr(primitive, "domain", None) is Domain.REALS else _ARITHMETIC
+    if primitive.pattern in (Pattern.GATHER, Pattern.CONCATENATE):
+        return _FUNCTION
+    if primitive.pattern is Pattern.MATMUL:  # A shallow one pays, such as that of attention's scores.
+        return _MULTIPLY_ADD * _likely(node.args[0].sizes[-1], graph) + _ARITHMETIC
+    return _ROW if isinstance(primitive, Softmax | LogSoftmax | Standardise) else math.inf
+
+
+def with_recomputation(
+    backward: Graph, given: Collection[Value], respell: Callable[[Size], Size]
+) -> tuple[Graph, list[Value]]:
+    """Puts each of the forward's nodes that the backward needs just before its first reader.
+
+    Also gives those of the `given` values that it reads. Their copies come first among its inputs.
+    """
+    copies = {value: value for value in (*backward.inputs, *backward.weights)}
+    nodes: list[Node] = []
+    taken: list[Value] = []
+
+    def copy(node: Node) -> None:
+        args = map_sizes(map_values(node.args, copies.__getitem__), respell)
+        kinds = (TensorType(map_sizes(result.sizes, respell), result.dtype) for result in node.results)
+        nodes.append(Node(node.primitive, args, *kinds, at=node.at, checkpoint=node.checkpoint))
+        copies.update(zip(node.results, nodes[-1].results, strict=True))
+
+    def provide(values: Sequence[Value]) -> None:
+        pending = list(reversed(values))
+        while pending:
+            value = pending[-1]
+            if value in copies:
+                pending.pop()
+            elif value in given:
+                copies[value] = Value(TensorType(map_sizes(value.sizes, respell), value.dtype), name=value.name)
+                taken.append(value)
+            elif value.node is None or value.node.has_effect:
+                raise UnsupportedError(
+                    "this backward reads a tensor that the compiled forward did not save",
+                    fix="in a custom function, pass it to save_for_backward()",
+                )
+            elif missing := [operand for operand in value.node.operands if operand not in copies]:
+                pending += reversed(missing)
+            else:
+                copy(value.node)
+
+    for node in backward.nodes:
+        provide(node.operands)
+        copy(node)
+    provide(backward.outputs)
+    inputs = [*(copies[value] for value in taken), *backward.inputs]
+    return replace(backward, inputs=inputs, nodes=nodes, outputs=[copies[x] for x in backward.outputs]), taken
