@@ -1,5 +1,7 @@
 """Compiled PyTorch code gives what eager PyTorch gives."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from frontends import torch_cases as cases
@@ -28,6 +30,12 @@ def test_one_program_matches_eager_at_every_size(family):
 @pytest.mark.parametrize("family", cases.WHEN_NOT_EMPTY)
 def test_one_program_matches_eager_at_every_size_above_zero(family):
     assert_cases_match(lines(cases.WHEN_NOT_EMPTY[family]), inputs, NAMESPACE, NOT_EMPTY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", cases.RARER)
+def test_one_program_matches_eager_for_rarer_operators(family):
+    assert_cases_match(lines(cases.RARER[family]), inputs, NAMESPACE, NOT_EMPTY if family == "resampling" else ANY_SIZE)
 
 
 def test_results_whose_number_or_rank_follows_the_sizes_match_eager():
@@ -69,24 +77,25 @@ def overloads_served_by(key):
             yield operator
 
 
+class Traced(Exception):
+    pass
+
+
+def overloads_called_by(function):
+    def traced(**arguments):
+        with Recorder() as recorder, suppress(anyshape.UnsupportedError, anyshape.DataDependentError):
+            function(**arguments)
+        raise Traced(recorder.seen)  # Nothing need be compiled.
+
+    with pytest.raises(Traced) as raised:
+        anyshape.compile(traced)(**inputs(3, 5))
+    return raised.value.args[0]
+
+
 def test_every_overload_that_is_translated_has_a_case():
-    class Traced(Exception):
-        pass
-
-    recorder, arguments = Recorder(), inputs(3, 5)
-
-    def trace_all(**arguments):
-        with recorder:
-            for family in *cases.AT_ANY_SIZE.values(), *cases.WHEN_NOT_EMPTY.values():
-                function_of(lines(family), arguments, NAMESPACE)(**arguments)
-            for draw in DRAWS.values():
-                draw(arguments["x"].flatten().sigmoid())
-            for case in cases.REFUSED:
-                with pytest.raises((anyshape.UnsupportedError, anyshape.DataDependentError)):
-                    function_of([case], arguments, NAMESPACE)(**arguments)
-        raise Traced(set(recorder.seen))  # A trace that fails leaves all state as it found it.
-
-    with pytest.raises(Traced) as traced:
-        anyshape.compile(trace_all)(**arguments)
+    families = [*cases.AT_ANY_SIZE.values(), *cases.WHEN_NOT_EMPTY.values(), *cases.RARER.values(), *cases.REFUSED]
+    functions = [function_of(lines(family), inputs(3, 5), NAMESPACE) for family in families]
+    functions += [lambda x, draw=draw, **_: draw(x.flatten().sigmoid()) for draw in DRAWS.values()]
     served = {str(operator) for key in TRANSLATIONS for operator in overloads_served_by(key)}
-    assert sorted(served - traced.value.args[0]) == []
+    missing = served.difference(*map(overloads_called_by, functions))
+    assert not missing, " ".join(sorted(missing))

@@ -256,6 +256,10 @@ AT_ANY_SIZE = {
 
 # Eager PyTorch refuses these when a size is 0.
 WHEN_NOT_EMPTY = {
+    "running statistics": """
+        u, v = V * 1, P * 1; F.batch_norm(torch.cat([x, y]).mT, u, v, P, V, True, 0.3), u, v
+        u, v = V * 1, P * 1; F.instance_norm(torch.cat([x, y], 1).mT, u, v), u, v
+    """,
     "quantiles": """
         x.quantile(0.3), x.quantile(P - 0.5, 1), s.quantile(0.5, 2, True, interpolation="nearest")
         s.nanquantile(0.5, 1, interpolation="lower"), x.nanquantile(P - 0.5), x.median(1), x.kthvalue(1, 1)
@@ -318,6 +322,61 @@ WHEN_NOT_EMPTY = {
 }
 
 # The number of results, or their rank, follows the sizes.
+# The sweep runs these, and a quick run only traces them. All but the last work at every size.
+RARER = {
+    "functions": """
+        s.asinh(), s.acosh(), s.atanh(), (x * 1e30).asinh(), i.asinh(), s.sinc(), s.logit(), x.logit(0.1), s.angle()
+        s.deg2rad(), i.rad2deg(), s.sgn(), s.isposinf(), s.isneginf()
+        s.fmax(s.flip(2)), i.fmin(s), torch.special.entr(s)
+        s.xlogy(s.flip(2)), torch.xlogy(0, s), i.xlogy(2), s.heaviside(y), s.hypot(s.flip(2)), s.logaddexp2(s.flip(2))
+        f = torch.special.xlog1py; f(s, s.flip(2)), f(2, s), f(s, -1), 2**i
+    """,
+    "arrangements": """
+        torch.alias_copy(x), torch.diagonal_copy(x, 1), torch.expand_copy(a, (2, -1, -1)), torch.permute_copy(a, (1, 0))
+        torch.select_copy(x, 2, 1), torch.slice_copy(x, 1, 1), torch.t_copy(a), torch.transpose_copy(x, 0, 2)
+        torch.split_with_sizes_copy(x, [1, 3], 2), torch.split_copy(x, 3, 2), torch.unbind_copy(x, 2)
+        x.narrow_copy(2, 1, 2)
+        torch.squeeze_copy(W[:1]), torch.squeeze_copy(x[..., :1], 2), torch.squeeze_copy(x[None], [0])
+        x.unsafe_chunk(2, 2)
+        torch.unfold_copy(x, 2, 2, 1), torch.unsqueeze_copy(x, 1), torch.view_copy(x, [-1]), x.unsafe_split(3, 2)
+        x.select_scatter(a, 2, 1), x.slice_scatter(y[:, 1::2], 1, 1, None, 2), a.diagonal_scatter(a.diagonal(1) * 2, 1)
+        x.diag_embed(), a.diag_embed(-2, 2, 0), a.diag(1), a.flatten().diag(), torch.block_diag(a, V, k), a.kron(x)
+        x.rot90(), x.rot90(2, (2, 1)), x.rot90(-1), F.channel_shuffle(x.mT, 2), x.sum_to_size(1, 4)
+        W.put(I - 2, V[:3]), W.put(I // 2, V[:3], True), x.scatter(2, i % 4, y, reduce="add")
+        x.scatter(2, i % 4, 2, reduce="multiply")
+        [f(p, q, 5) for f in (torch.linspace, torch.logspace) for p in (-1, V[0]) for q in (2, V[1])]
+        torch.logspace(V[0], 2, x.shape[1], base=2)
+    """,
+    "products and norms": """
+        V.vdot(P), a.addr(a.sum(1), a.sum(0), beta=2), W.addbmm(x.mT, y, alpha=0.5), x[..., :3].cross(y[..., 1:], -1)
+        torch.linalg.cross(x[..., :3], V[None, None, 1:]), bilinear(x, y), torch.linalg.multi_dot([a.T, a])
+        a.dist(a * 2, 3)
+        [torch.linalg.matrix_power(x.mT @ y / 9, n) for n in (0, 1, 5)], F.pdist(x.flatten(0, 1)), x.renorm(2, 1, 1.5)
+        [torch.linalg.matrix_norm(x, order) for order in ("fro", 1, inf)], F.cosine_similarity(x * m, V, -1)
+        s.nansum(), s.nansum(1), s.nanmean(2), torch.native_layer_norm(x, [4], V, P, 0.1)
+        F.binary_cross_entropy(x.clamp(0, 1), y.sigmoid()), F.soft_margin_loss(x, y.sign())
+        F.gaussian_nll_loss(x, y, y.abs()), torch._weight_norm(W, P[:, None]), m._is_all_true(), m._is_any_true()
+        torch.linalg.solve_triangular(W, x, upper=True, left=False, unitriangular=True)
+        torch._grouped_mm(x, W.repeat(len(x), 1, 1))
+        e = torch.arange(len(k)) * k.shape[1]; F.embedding_bag(k.flatten(), W, e, mode="max", padding_idx=-1)
+        F.embedding_bag(k.flatten(), W, e // 2, mode="sum", per_sample_weights=a.flatten())
+        torch.embedding_bag(W, k.flatten(), e, mode=1)[0]
+    """,
+    "resampling": """
+        g = y.unflatten(2, (2, 2)); F.grid_sample(x[:, None], g, align_corners=True)
+        torch.grid_sampler_2d(x[:, None], g, 2, 1, True)
+        torch.grid_sampler_3d(g[:, None], y[:, None, None, :, 1:], 0, 2, False)
+        F.interpolate(x[None], (3, 2), mode="bilinear", antialias=True)
+        F.interpolate(x[None], scale_factor=(1.7, 0.6), mode="bicubic", antialias=True)
+        aten._upsample_bilinear2d_aa(x[None], [2, 7], True)
+        aten._upsample_bicubic2d_aa(x[None], [x.shape[1], 3], False)
+        F.max_unpool2d(*F.max_pool2d(x, (1, 2), return_indices=True), (1, 2))
+        F.max_unpool3d(*F.max_pool3d(x[None], (1, 1, 2), return_indices=True), (1, 1, 2))
+        aten.affine_grid_generator(y[:, :1].expand(-1, 3, 4), [len(x), 1, 2, x.shape[1], 3], False)
+        aten.affine_grid_generator(W[None, :2, :3], [1, 1, *a.shape], True)
+    """,
+}
+
 WITH_A_PROGRAM_FOR_SOME_SIZES = "x.squeeze(), x.squeeze(1), x.chunk(2, 1), x.split(2), x.unbind(0), list(a)"
 
 INVALID = lines("""
@@ -408,7 +467,6 @@ REFUSED = {
     "x.to_sparse()": "sparse",
     "x.unsqueeze_(0)": "unsqueeze_",
     "torch.add(x, y, out=a.clone())": "resized",
-    "F.batch_norm(x.mT, V * 1, P * 1, training=True)": "batch_norm",
     "nn.utils.rnn.pack_padded_sequence(x, [1] * 5)": "PackedSequence",
     "torch._pad_packed_sequence(W, I[:1] * 2, False, 0, 1)": "PackedSequence",
     "torch.lstm(W, I[:1] * 2, [W[None]] * 2, [W.repeat(4, 1)] * 2, False, 1, 0.0, False, False)": "PackedSequence",
@@ -416,7 +474,7 @@ REFUSED = {
     "torch.rnn_tanh(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
     "torch.rnn_relu(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
     "bool(m.any())": "cannot decide",
-    "m.any().is_nonzero()": "Python value",
+    "m.any().is_nonzero()": "cannot decide",
     "torch.equal(x, y)": "Python value",
     "torch.allclose(x, y)": "Python value",
 }

@@ -58,9 +58,8 @@ class Names(NamedTuple):
     roles: dict[str, Hashable]  # By name, for what is in records. Siblings, such as the keys of each layer, share one.
 
 
-class _Number:
-    def __init__(self, position: int) -> None:
-        self.position = position
+class _Number(int):
+    """Its position. It is an int because some containers, such as `torch.Size`, hold nothing else."""
 
 
 def _is_symbolic_number(value: object) -> bool:
@@ -133,7 +132,7 @@ class Arguments:
                 if role:
                     names.roles[path] = role, path.removeprefix(name)
                 if isinstance(leaf, _Number):
-                    names.numbers[leaf.position] = path
+                    names.numbers[int(leaf)] = path
                 elif id(leaf) in self._positions:
                     names.tensors.setdefault(self._positions[id(leaf)], path)
                 elif id(leaf) in self.records.positions:

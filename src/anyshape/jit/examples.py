@@ -15,8 +15,11 @@ from anyshape.shapes.floats import float_of
 from anyshape.tensor import DType
 
 
-class Placeholder:
-    """For one of the call's tensors, or one of its numbers."""
+class Placeholder(int):
+    """For one of the call's tensors, or one of its numbers. It is an int so that a `torch.Size` can hold it."""
+
+    def __new__(cls, is_tensor: bool, position: int) -> Placeholder:
+        return super().__new__(cls, position)
 
     def __init__(self, is_tensor: bool, position: int) -> None:
         self.is_tensor, self.position = is_tensor, position

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from anyshape.containers import map_leaves
 from anyshape.shapes import SymFloat, SymInt
 
 _MODE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -76,9 +77,20 @@ def as_operator_call(
         if not all(_fits(p, given[p.name]) if p.name in given else p.has_default_value() for p in parameters):
             continue
         if any(_would_fix(p, given.get(p.name)) for p in parameters):
+            given = {p.name: _as_bound(p, given[p.name]) for p in parameters if p.name in given}
             positional = [given.get(p.name, p.default_value) for p in parameters if not p.kwarg_only]
             return operator, positional, {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
     return None
+
+
+def _as_bound(parameter: Any, value: Any) -> Any:
+    """A translation expects any other plain `int`, such as an axis, to be fixed, as the binding would have done."""
+    kind = parameter.real_type
+    while isinstance(kind, torch.OptionalType | torch.ListType):
+        kind = kind.getElementType()
+    if _is_count(parameter) or not isinstance(kind, torch.IntType):
+        return value
+    return map_leaves(value, lambda number: number.value() if isinstance(number, SymInt) else number)
 
 
 def _fits(parameter: Any, value: Any) -> bool:

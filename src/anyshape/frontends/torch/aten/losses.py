@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.frontends.torch.aten.pointwise import log_sigmoid
 from anyshape.frontends.torch.aten.table import translates
+from anyshape.frontends.torch.replacing import replaces
 from anyshape.ops.arithmetic import in_floats
+from anyshape.ops.assertions import CheckAll
 from anyshape.ops.pointwise import convert, where
-from anyshape.ops.rules import replaced, require_equal, require_floating
+from anyshape.ops.rules import replaced, require_equal, require_floating, require_same_dtype
 from anyshape.shapes import require
+from anyshape.shapes.numbers import condition_of
 from anyshape.tensor import DType, Tensor, result_type
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's numbers for `reduction`.
@@ -119,3 +124,38 @@ def _cross_entropy(
     if smoothing:
         target = target * (1 - smoothing) + target.new_full((), smoothing).div(x.sizes[axis])
     return convert(_reduced(-(_weighted(scores, weight) * target).sum(axis), reduction), result_type((x, target)))
+
+
+@translates("binary_cross_entropy")
+def _binary_cross_entropy_of_probabilities(
+    x: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN
+) -> Tensor:
+    def floored_log(p: Tensor, logarithm: Tensor) -> Tensor:
+        """At least -100. Its slope is that of a probability of at least 1e-12, as PyTorch's."""
+        return logarithm.detach().clamp_min(-100) + (p - p.detach()) * slope_of(p.detach())
+
+    def slope_of(p: Tensor) -> Tensor:
+        return (1 - p) / (p * (1 - p)).clamp_min(1e-12)
+
+    require_floating("binary_cross_entropy", x)
+    require_same_dtype("binary_cross_entropy", x, target)
+    require_equal(x.sizes, target.sizes, "probabilities of shape {} have a target of shape {}", x.sizes, target.sizes)
+    for name, values in ("input", x), ("target", target):
+        CheckAll.operator((values >= 0) & (values <= 1), f"the {name} of binary_cross_entropy must lie between 0 and 1")
+    p, wanted = convert(x, x.dtype.arithmetic), convert(target, x.dtype.arithmetic)
+    losses = (wanted - 1) * floored_log(1 - p, (-p).log1p()) - wanted * floored_log(p, p.log())
+    return convert(_reduced(losses if weight is None else losses * weight, reduction), x.dtype)
+
+
+@translates("soft_margin_loss")
+def _soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
+    require_floating("soft_margin_loss", x)
+    return in_floats(x, lambda x: _reduced((-x * target).exp().log1p(), reduction))
+
+
+@replaces(torch.nn.functional.gaussian_nll_loss)
+def _gaussian_loss(original: Any, input: Any, target: Any, var: Any, *args: Any, **kwargs: Any) -> Any:
+    """It branches on this very test, which a check has then decided."""
+    if isinstance(var, torch.Tensor):
+        require(condition_of(torch.any(var < 0).item() == 0), "var has negative entries")
+    return original(input, target, var, *args, **kwargs)

@@ -17,7 +17,7 @@ same_as_ours("""
     acos asin atan atan2.default
     abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min cos cosh div elu eq erf exp expm1
     floor floor_divide fmod ge gelu gt isclose isfinite isinf isnan le leaky_relu lerp log log1p log2 logical_and
-    logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg pow reciprocal relu remainder
+    logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg reciprocal relu remainder
     round.default rsqrt sigmoid sign silu sin sinh softplus sqrt square tan tanh trunc where.self where.Scalar
     where.ScalarSelf where.ScalarOther
     addcdiv addcmul exp2 frac hardsigmoid hardswish log10 logaddexp mish nan_to_num

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, ours, same_as_ours, translates
+from anyshape.ops.arithmetic import widened
 from anyshape.ops.einsum import einsum, tensordot
-from anyshape.ops.rules import require_same_dtype
-from anyshape.shapes import eq, require
-from anyshape.tensor import Tensor
+from anyshape.ops.rules import axis_of, require_equal, require_same_dtype
+from anyshape.shapes import eq, guard, require
+from anyshape.tensor import DType, Tensor
 
 same_as_ours("addmm.default baddbmm.default bmm.default dot linear matmul mm.default mv")
 
+TRANSLATIONS["vdot"] = ours("dot")
 TRANSLATIONS["einsum"] = lambda equation, tensors, path=None: einsum(equation, tensors)
 
 
@@ -33,3 +35,76 @@ def _distances(x: Tensor, other: Tensor, p: float = 2, compute_mode: int | None 
 @translates("addmv.default")
 def _addmv(x: Tensor, matrix: Tensor, vector: Tensor, **factors: Any) -> Tensor:
     return ours("addmm")(x.unsqueeze(-1), matrix, vector.unsqueeze(-1), **factors).squeeze(-1)
+
+
+@translates("pdist")
+def _distances_within(x: Tensor, p: float = 2) -> Tensor:
+    require(x.ndim == 2 and p >= 0, "pdist cannot measure within shape {}, with p={}", x.sizes, p)
+    one, other = ours("triu_indices")(x.sizes[0], x.sizes[0], 1).unbind(0)
+    return (x[one] - x[other]).norm(p, -1)
+
+
+@translates("addr.default")
+def _addr(x: Tensor, column: Tensor, row: Tensor, **factors: Any) -> Tensor:
+    require(column.ndim == row.ndim == 1, "addr needs two vectors, not shapes {} and {}", column.sizes, row.sizes)
+    if not x.dtype is column.dtype is row.dtype is not DType.bool:
+        raise NotTranslated
+    return ours("addmm")(x, column.unsqueeze(1), row.unsqueeze(0), **factors)
+
+
+@translates("addbmm.default")
+def _addbmm(x: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+    message = "addbmm cannot multiply shapes {} and {}"
+    require(left.ndim == right.ndim == 3, message, left.sizes, right.sizes)
+    require_equal(left.sizes[::2], right.sizes[:2], message, left.sizes, right.sizes)
+    return ours("addmm")(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
+
+
+@translates("linalg_cross")
+def _cross(x: Tensor, other: Tensor, dim: int = -1) -> Tensor:
+    message = "cross needs vectors of 3 along dimension {}, not shapes {} and {}"
+    require(x.ndim == other.ndim > 0, message, dim, x.sizes, other.sizes)
+    axis = axis_of(dim, x.ndim)
+    require_equal((x.sizes[axis], other.sizes[axis]), (3, 3), message, dim, x.sizes, other.sizes)
+    require_same_dtype("cross", x, other)
+    return widened(lambda a, b: a.roll(2, axis) * b.roll(1, axis) - a.roll(1, axis) * b.roll(2, axis), x, other)
+
+
+@translates("cross")
+def _cross_along_any(x: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    dim = next((axis for axis, size in enumerate(x.sizes) if guard(eq(size, 3))), -1) if dim is None else dim
+    return _cross(x, other, dim)
+
+
+@translates("bilinear")
+def _bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    message, shapes = (
+        "bilinear cannot take shapes {} and {} with a weight of shape {}",
+        (x.sizes, other.sizes, weight.sizes),
+    )
+    require(x.ndim > 0 and other.ndim > 0 and weight.ndim == 3, message, *shapes)
+    require_equal((*x.sizes, other.sizes[-1]), (*other.sizes[:-1], *weight.sizes[1:]), message, *shapes)
+    result = einsum("...i,oij,...j->...o", [x, weight, other])
+    if bias is None:
+        return result
+    require_equal(bias.sizes, weight.sizes[:1], "bilinear cannot add a bias of shape {}", bias.sizes)
+    return result + bias
+
+
+@translates("linalg_multi_dot")
+def _multi_dot(tensors: list[Tensor]) -> Tensor:
+    """Only a pair: the best order for more depends on their sizes, and PyTorch finds it at each call."""
+    if len(tensors) != 2 or any(x.ndim not in (1, 2) for x in tensors):
+        raise NotTranslated
+    return tensors[0] @ tensors[1]
+
+
+@translates("linalg_matrix_power")
+def _matrix_power(x: Tensor, count: int) -> Tensor:
+    if count < 0:
+        raise NotTranslated
+    require(x.ndim >= 2 and eq(*x.sizes[-2:]), "matrix_power needs square matrices, not shape {}", x.sizes)
+    if count < 2:
+        return (x if count else ours("eye")(x.sizes[-1], dtype=x.dtype).expand(x.sizes)).clone()
+    root = _matrix_power(x, count // 2)
+    return root @ root @ x if count % 2 else root @ root

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from anyshape.errors import ArgumentError
-from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, Translation, ours, translates
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, Translation, ours, size_of, translates
 from anyshape.graph.seeds import drawn_bits
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.assertions import CheckAll
-from anyshape.ops.pointwise import convert, floored_rest, where
+from anyshape.ops.pointwise import add, convert, floored_rest, where
 from anyshape.ops.rules import broadcast, require_broadcasts_to, require_floating
-from anyshape.shapes import SymInt, all_of, ge, gt, le, lt, require
+from anyshape.shapes import all_of, ge, gt, le, lt, require
 from anyshape.tensor import DType, Sizes, Tensor
 
 _bits = partial(drawn_bits, torch.Tensor)
@@ -35,10 +35,6 @@ def _draws(*keys: str) -> Callable[[Translation], Translation]:
         return draw
 
     return register
-
-
-def _size(number: Any) -> Any:
-    return number.size if isinstance(number, SymInt) else number
 
 
 def _whole_below(sizes: Sizes, digits: int, dtype: DType) -> Tensor:
@@ -149,14 +145,14 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
 @_draws("random.from")
 def _integers(x: Tensor, low: Any, high: Any) -> Tensor:
     least, most = _whole_numbers(x.dtype)
-    low, high = _size(low), most + 1 if high is None else _size(high)
+    low, high = size_of(low), most + 1 if high is None else size_of(high)
     require(lt(low, high), "random integers need low below high, but got {} and {}", low, high, error=ArgumentError)
     if isinstance(high - low, int) and (high - low >= 2**63 or low < least or high - 1 > most):
         raise NotTranslated
     if x.dtype is not DType.int64:
         message = "{} cannot hold every integer from {} to {}"
         require(all_of(ge(low, least), le(high - 1, most)), message, x.dtype, low, high - 1, error=ArgumentError)
-    return convert(floored_rest(_bits(x.sizes), high - low) + low, x.dtype)
+    return convert(add(floored_rest(_bits(x.sizes), high - low), low), x.dtype)
 
 
 @_draws("random.default", "random.to")
@@ -182,6 +178,8 @@ def _randint(*args: Any, dtype: DType | None = None, **options: Any) -> Tensor:
 @_draws("randint_like")
 def _randint_like(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
     *_, low, high = 0, *bounds
+    if isinstance(high, Tensor) and high.ndim > 0:
+        raise NotTranslated
     return _integers(ours("empty_like")(x, **options), low, high.item() if isinstance(high, Tensor) else high)
 
 
@@ -212,7 +210,7 @@ _draws("bernoulli.default")(lambda p: _bernoulli(p, p))
 def _multinomial(x: Tensor, count: Any, replacement: bool = False) -> Tensor:
     require_floating("multinomial", x)
     require(1 <= x.ndim <= 2, "multinomial needs a vector or a matrix of weights, not shape {}", x.sizes)
-    count, choices = _size(count), x.sizes[-1]
+    count, choices = size_of(count), x.sizes[-1]
     fits = all_of(gt(count, 0), gt(choices, 0), replacement or le(count, choices))
     require(fits, "multinomial cannot draw {} of {} choices, with replacement={}", count, choices, replacement)
     weights = convert(x.detach(), x.dtype.arithmetic)

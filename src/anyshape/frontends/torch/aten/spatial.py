@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, ours, same_as_ours, size_of, translates
 from anyshape.ops.resizing import resized
-from anyshape.shapes import SymInt, require
-from anyshape.tensor import Tensor
+from anyshape.shapes import require
+from anyshape.tensor import DType, Tensor
 
 same_as_ours("unfold im2col col2im pixel_shuffle pixel_unshuffle")
 
@@ -22,15 +22,22 @@ def _convolution(x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any
     return ours(f"conv{rank}d.amounts")(x, weight, bias, stride, padding, dilation, groups)
 
 
+def _decline_filtering_bytes(mode: str, x: Tensor) -> None:
+    if x.dtype is DType.uint8 and not mode.startswith("nearest"):  # PyTorch does that in fixed point.
+        raise NotTranslated
+
+
 def _by_size_or_factors(mode: str, x: Tensor, size: Any, *options: Any) -> Tensor:
     *align_corners, factors = options
+    _decline_filtering_bytes(mode, x)
     return ours("interpolate")(x, size, factors, mode, *align_corners)
 
 
 def _by_size_and_factors(mode: str, x: Tensor, size: list[Any], *options: Any) -> Tensor:
+    _decline_filtering_bytes(mode, x)
     align_corners, *given = (False, *options) if mode.startswith("nearest") else options
     factors = [factor if factor and factor > 0 else None for factor in (*given, *[None] * len(size))]
-    sizes = tuple(one.size if isinstance(one, SymInt) else one for one in size)
+    sizes = tuple(map(size_of, size))
     return resized(x, sizes, tuple(factors), mode, align_corners)
 
 

@@ -12,7 +12,7 @@ from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
     arange cat chunk clone contiguous detach empty empty_like eye fill_ flatten flip full full_like index.Tensor
-    index_add index_select linspace.default narrow.default new_empty new_full new_ones new_zeros
+    index_add index_select narrow.default new_empty new_full new_ones new_zeros
     nonzero.default one_hot ones ones_like
     pad permute repeat reshape roll scatter.src scatter.value scatter_add select slice split_with_sizes squeeze
     stack t take_along_dim transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from anyshape.shapes import SymInt
 from anyshape.tensor.lookup import named_operator
 
 Translation = Callable[..., Any]
@@ -20,6 +21,11 @@ class NotTranslated(Exception):
 
 def ours(name: str) -> Translation:
     return named_operator(f"anyshape::{name}")
+
+
+def size_of(number: Any) -> Any:
+    """An int argument, which may be symbolic, as a size."""
+    return number.size if isinstance(number, SymInt) else number
 
 
 def translates(*keys: str) -> Callable[[Translation], Translation]:

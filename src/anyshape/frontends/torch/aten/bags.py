@@ -1,0 +1,60 @@
+"""Rows of a table, combined in bags."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from anyshape.errors import ArgumentError, OutOfRangeError
+from anyshape.frontends.torch.aten.table import NotTranslated, ours, translates
+from anyshape.ops.assertions import CheckAll
+from anyshape.ops.indexing import require_indices
+from anyshape.ops.pointwise import convert, equal, less_equal, where
+from anyshape.ops.rules import require_equal, require_floating, require_same_dtype
+from anyshape.shapes import all_of, ge, le, lt, require
+from anyshape.tensor import DType, Tensor
+
+_SUM, _MEAN, _MAX = range(3)  # ATen's numbers for `mode`.
+
+
+def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
+    count = indices.sizes[0]
+    CheckAll.operator(offsets[:1] == 0, "the first offset of embedding_bag must be 0")
+    CheckAll.operator(offsets[:-1] <= offsets[1:], "the offsets of embedding_bag cannot decrease")
+    CheckAll.operator(less_equal(offsets, count), "an offset of embedding_bag lies past the end of the indices")
+    return offsets.new_zeros([count + 1]).index_add(0, offsets, offsets.ones_like()).narrow(0, 0, count).cumsum(0) - 1
+
+
+@translates("embedding_bag")
+def _embedding_bag(
+    weight: Tensor, indices: Tensor, offsets: Tensor, scales_gradient: bool = False, mode: int = _SUM,
+    is_sparse: bool = False, factors: Any = None, has_end: bool = False, padding: int | None = None,
+) -> tuple[Tensor, None, None, None]:  # fmt: skip
+    """The other three results serve only PyTorch's own backward."""
+    if indices.ndim != 1 or ((scales_gradient or is_sparse) and torch.is_grad_enabled()):
+        raise NotTranslated
+    require_floating("embedding_bag", weight)
+    require_indices("embedding_bag", offsets)
+    require(offsets.ndim == 1, "the offsets of embedding_bag must be a vector, not shape {}", offsets.sizes)
+    bags, rows = offsets.sizes[0] - has_end, convert(ours("embedding")(weight, indices), weight.dtype.arithmetic)
+    require(ge(bags, 0), "with include_last_offset, embedding_bag needs at least one offset")
+    if factors is not None:
+        require(mode == _SUM, "only a sum of embeddings takes per_sample_weights", error=ArgumentError)
+        require_same_dtype("embedding_bag", weight, factors)
+        require_equal(factors.sizes, indices.sizes, "{} indices cannot have {} weights", indices.sizes, factors.sizes)
+        rows = rows * factors.unsqueeze(1)
+    # One more bag takes what belongs to none.
+    places = _bag_of_each(indices, convert(offsets, DType.int64))
+    places = where(places < 0, bags, places)
+    if padding is not None:
+        length = weight.sizes[0]
+        fits = all_of(lt(padding, length), le(-padding, length))
+        require(fits, "padding_idx {} is out of range for {} rows", padding, length, error=OutOfRangeError)
+        places = where(equal(indices, padding if padding >= 0 else length + padding), bags, places)
+    blank = rows.new_zeros([bags + 1, rows.sizes[1]])
+    if mode == _SUM:
+        combined = blank.index_add(0, places, rows)
+    else:
+        combined = blank.index_reduce(0, places, rows, "mean" if mode == _MEAN else "amax", include_self=False)
+    return convert(combined.narrow(0, 0, bags), weight.dtype), None, None, None

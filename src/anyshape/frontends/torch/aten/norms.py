@@ -1,0 +1,110 @@
+"""Layers that normalise, with the statistics that they return or keep."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anyshape.errors import ArgumentError
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, ours, same_as_ours, size_of, translates
+from anyshape.ops.arithmetic import in_floats
+from anyshape.ops.normalisation import Standardise
+from anyshape.ops.pointwise import convert, greater, where
+from anyshape.ops.rules import axis_of, require_equal, require_floating
+from anyshape.shapes import eq, floor_div, gt, guard, mod, product, require
+from anyshape.tensor import Tensor
+
+same_as_ours("rms_norm")
+
+TRANSLATIONS["layer_norm"] = lambda *args: ours("layer_norm")(*args[:5])
+
+
+def _require_one_per_channel(name: str, x: Tensor, parameter: Tensor) -> None:
+    message = f"{name} with parameters of shape {{}} cannot take a tensor of shape {{}}"
+    require_equal(parameter.sizes, x.sizes[1:2], message, parameter.sizes, x.sizes)
+
+
+def _per_channel(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    for parameter, apply in (weight, ours("mul")), (bias, ours("add")):
+        if parameter is not None:
+            _require_one_per_channel(name, x, parameter)
+            x = apply(x, parameter.view([*parameter.sizes, *[1] * (x.ndim - 2)]))
+    return x
+
+
+def _update_running(name: str, x: Tensor, axes: list[int], mean: Any, variance: Any, momentum: float) -> None:
+    """An empty batch leaves them as they were."""
+    values = convert(x.detach(), x.dtype.arithmetic)
+    for running, found in (mean, values.mean(axes, True)), (variance, values.var(axes, keepdim=True)):
+        if running is not None:
+            _require_one_per_channel(name, x, running)
+            moved = found.mean(0).flatten() * momentum + running * (1 - momentum)
+            running.copy_(where(greater(product(x.sizes), 0), moved, running))
+
+
+def _define_channel_norm(name: str, batch_axes: list[int]) -> None:
+    @translates(name)
+    def norm(
+        x: Tensor,
+        weight: Any,
+        bias: Any,
+        mean: Any,
+        variance: Any,
+        from_input: bool,
+        momentum: float,
+        eps: float,
+        _: bool,
+    ) -> Tensor:
+        if x.ndim == 1 and guard(eq(x.sizes[0], 0)):
+            return x.clone()
+        if not from_input:
+            has_both = mean is not None and variance is not None
+            require(has_both, f"{name} needs a running mean and variance in evaluation", error=ArgumentError)
+            return x.batch_norm(mean, variance, weight, bias, eps=eps)
+        require_floating(name, x)
+        axes = [*batch_axes, *range(2, x.ndim)]
+        result = in_floats(x, lambda x: _per_channel(name, Standardise.operator(x, axes, eps), weight, bias))
+        _update_running(name, x, axes, mean, variance, momentum)
+        return result
+
+
+_define_channel_norm("batch_norm", [0])
+_define_channel_norm("instance_norm", [])
+
+
+def _in_groups(x: Tensor, groups: Any) -> Tensor:
+    groups = size_of(groups)
+    message = "group_norm cannot make {} groups of the channels of shape {}"
+    require(x.ndim >= 2 and gt(groups, 0), message, groups, x.sizes)
+    require(eq(mod(x.sizes[1], groups), 0), message, groups, x.sizes)
+    return x.reshape(x.sizes[0], groups, floor_div(x.sizes[1], groups) * product(x.sizes[2:]))
+
+
+@translates("group_norm")
+def _group_norm(x: Tensor, groups: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: bool) -> Tensor:
+    def formula(x: Tensor) -> Tensor:
+        standard = Standardise.operator(_in_groups(x, groups), [2], eps).view(x.sizes)
+        return _per_channel("group_norm", standard, weight, bias)
+
+    require_floating("group_norm", x)
+    return in_floats(x, formula)
+
+
+def _statistics(x: Tensor, axes: list[int], eps: float, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The mean, and one over the deviation. For halves, their dtype depends on the device."""
+    if x.dtype is not x.dtype.arithmetic:
+        raise NotTranslated
+    x, is_empty = x.detach(), ~greater(product([x.sizes[axis] for axis in axes]), 0)
+    return where(is_empty, 0, x.mean(axes, keepdim)), (x.var(axes, correction=0, keepdim=keepdim) + eps).rsqrt()
+
+
+@translates("native_layer_norm")
+def _layer_norm_and_statistics(x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    return x.layer_norm(shape, weight, bias, eps), *_statistics(x, [*range(x.ndim - len(shape), x.ndim)], eps, True)
+
+
+@translates("_weight_norm")
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    """As in PyTorch, a `dim` of -1 stands for the whole tensor."""
+    require_floating("weight_norm", direction)
+    others = [axis for axis in range(direction.ndim) if dim == -1 or axis != axis_of(dim, direction.ndim)]
+    return in_floats(direction, lambda x: x * (length / (x.norm(2, others, True) if others else abs(x))))
