@@ -3,7 +3,7 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint sweep bench
+.PHONY: demo test lint sweep conformance bench
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed
 
 sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
+
+conformance: $(VENV)/.installed
+	$(BIN)/python conformance/operators.py --table
 
 # With ARGS, such as "--streams chain --contenders openvino anyshape", only that comparison runs.
 bench: $(VENV)/.peers-installed
