@@ -1,5 +1,7 @@
 """Gradients of compiled code beside eager's."""
 
+import math
+
 import torch
 
 import anyshape
@@ -35,8 +37,9 @@ def variable(*shape, dtype=torch.float64):
 
 
 def relative_error(ours, eager):
-    ours, eager = (torch.cat([x.flatten().double() for x in tensors]) for tensors in (ours, eager))
-    return float((ours - eager).norm() / eager.norm())
+    """Of all the tensors as one vector."""
+    errors = [torch.dist(x, y) for x, y in zip(ours, eager, strict=True)]
+    return math.hypot(*errors) / math.hypot(*(y.norm() for y in eager))
 
 
 def saved_bytes(function, *args, **kwargs):
