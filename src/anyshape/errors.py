@@ -69,6 +69,10 @@ class SchemaError(Error, RuntimeError, ValueError):
     """A malformed operator schema, or a definition that conflicts with another."""
 
 
+# Ends the fix of a DataDependentError.
+OR_BY_DYNAMO = 'or use torch.compile(model, backend="anyshape")'
+
+
 class DataDependentError(Error, RuntimeError):
     """Python asked for a value that only the data of a tensor can give, while it was being traced."""
 

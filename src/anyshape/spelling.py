@@ -23,7 +23,7 @@ def running_expression() -> str | None:
 
 def tested_expression() -> str | None:
     """None where it is an operator that needs a decision, and not the user's code."""
-    _, steps, position = _running()
+    _, steps, position = running_instruction()
     text = _running_source()
     return text and (text if steps[position].opname.startswith(_TESTS_TRUTH) else _tested_argument(text))
 
@@ -42,7 +42,7 @@ def _tested_argument(text: str) -> str | None:
 
 
 def _running_source() -> str | None:
-    code, steps, position = _running()
+    code, steps, position = running_instruction()
     if code is None:
         return None
     while position and steps[position].opname.startswith((*_TESTS_TRUTH, "EXTENDED_ARG")):
@@ -58,7 +58,7 @@ def _running_source() -> str | None:
 
 def assigned_names() -> list[str]:
     """The variables that the running expression is about to be assigned to: one, several or none."""
-    _, steps, position = _running()
+    _, steps, position = running_instruction()
     following = [step for step in steps[position + 1 : position + 40] if step.opname != "COPY"]
     count = 1
     if following and following[0].opname == "UNPACK_SEQUENCE":
@@ -67,7 +67,7 @@ def assigned_names() -> list[str]:
     return stores if len(stores) == count else []
 
 
-def _running() -> tuple[CodeType | None, list[dis.Instruction], int]:
+def running_instruction() -> tuple[CodeType | None, list[dis.Instruction], int]:
     frame = user_frame()
     if frame is None:
         return None, [], 0

@@ -116,7 +116,8 @@ args = ones(3),""",
 runs
     if x.sum() > 0:
   x.sum() > 0 is read from a tensor at model.py:3
-  fix: if it always holds, put `anyshape.check(x.sum() > 0)` before this line; if not, choose with where()""",
+  fix: if it always holds, put `anyshape.check(x.sum() > 0)` before this line; if not, choose with where() or \
+torch.cond, or use torch.compile(model, backend="anyshape")""",
         ("    if ", "    {}\n    if "),
     ),
     "a branch on what a mask kept": Mistake(
@@ -129,7 +130,8 @@ args = ones(3),""",
 runs
     if len(kept) > 0:
   count(kept) is a size that depends on the data at model.py:3
-  fix: if it always holds, put `anyshape.check(len(kept) > 0)` before this line; if not, choose with where()""",
+  fix: if it always holds, put `anyshape.check(len(kept) > 0)` before this line; if not, choose with where() or \
+torch.cond, or use torch.compile(model, backend="anyshape")""",
         ("    if ", "    {}\n    if "),
     ),
     "a Python loop over a value": Mistake(
@@ -140,7 +142,8 @@ args = torch.tensor(3),""",
         """DataDependentError: model.py:4: Python needs the value of `count`, which is not known until the program runs
     return torch.tensor(list(range(count)))
   count is read from a tensor at model.py:3
-  fix: work on whole tensors, such as `torch.arange(count)`, or move this step out of the compiled code""",
+  fix: work on whole tensors, such as `torch.arange(count)`, move this step out of the compiled code, or use \
+torch.compile(model, backend="anyshape")""",
         ("torch.tensor(list(range(count)))", "{}"),
     ),
     "a failed check": Mistake(

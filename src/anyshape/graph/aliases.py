@@ -19,7 +19,7 @@ from anyshape.ops.views import Detach, Expand, Permute, Rearrangement, Reshape, 
 from anyshape.ops.windows import Windows
 from anyshape.shapes import Size, any_of, assume, eq, gt, le, product
 from anyshape.source import SourceLine, user_line
-from anyshape.tensor import DType, TensorType
+from anyshape.tensor import DType, Sizes, TensorType
 
 Emit: TypeAlias = Callable[[Primitive, tuple[Any, ...], TensorType], Value]
 
@@ -58,6 +58,11 @@ class Storage:
     def __post_init__(self) -> None:
         self.perhaps_shared.append(self)
 
+    def may_be_view_of(self, other: Storage) -> None:
+        """It is a copy here and perhaps a view in eager code, so a write to either runs the call uncompiled."""
+        self.perhaps_shared = other.perhaps_shared
+        self.perhaps_shared.append(self)
+
     def commits(self, emit: Emit) -> list[Commit]:
         """Each takes its part of the final value, so their order does not matter."""
         assert self.owner is not None
@@ -94,6 +99,17 @@ class Alias:
     def is_detached(self) -> bool:
         """Whether it shares its storage's memory, but not its history."""
         return any(isinstance(view.primitive, Detach) for view in self._chain)
+
+    def eager_layout(self) -> tuple[Size, Sizes] | None:
+        """The offset and the strides that it has in eager code, if they can be told."""
+        offset: Size = 0
+        strides = row_major(self.storage.value.sizes) if self.storage.is_row_major else None
+        for view in self._chain:
+            if strides is None or isinstance(view.primitive, Strided):
+                return None
+            offset += strides[view.args[1]] * view.args[2] if isinstance(view.primitive, Stride) else 0
+            strides = strides_through([view], strides)
+        return None if strides is None else (offset, strides)
 
     def viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:
         chain = (*self._chain, node)

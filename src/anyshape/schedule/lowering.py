@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,8 +26,10 @@ from anyshape.kernel.loops import (
 )
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
+from anyshape.ops.joining import Overlay
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Convert
+from anyshape.ops.rules import replaced
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
@@ -70,6 +73,7 @@ class Lowering:
         self._elements: dict[tuple[Value, Index], Scalar] = {}
         self._accumulated: dict[Value, Scalar] = {}
         self._other_end = _pair_loops(graph)
+        self._readers = Counter(operand for node in graph.nodes for operand in node.operands)
         for value in (*graph.inputs, *graph.weights):
             self._place(value, value.sizes)
 
@@ -164,16 +168,33 @@ class Lowering:
         for value, result in zip(collected, end.results[len(onward) :], strict=True):
             yield self._copy(value, self.placements[result], length - 1 - step if reverse else step)
         # All that is carried on is computed before any that was carried in is overwritten.
-        staged = []
-        for value in onward:
+        staged = {}
+        for value, carried in zip(onward, start.results, strict=True):
+            if patching := self._patching(value, carried):
+                yield patching
+                continue
             if value not in self.placements or value in start.results:
                 copy = Value(value.type)
                 yield self._copy(value, self._place(copy, copy.sizes))
                 value = copy
-            staged.append(value)
-        for value, carried in zip(staged, start.results, strict=True):
+            staged[carried] = value
+        for carried, value in staged.items():
             yield replace(self._copy(value, self.placements[carried]), overwrites=True)
         yield Launch(LoopEndKernel())
+
+    def _patching(self, value: Value, carried: Value) -> Nest | None:
+        """A step that only writes a slice of what it carries does so in place."""
+        node = None if value in self.placements else value.node
+        if not (node and isinstance(node.primitive, Overlay) and node.args[0] is carried):
+            return None
+        if self._readers[carried] != 1 or self._readers[value] != 1:
+            return None
+        _, patch, axis, first, step = node.args
+        loops, index = loop_nest("i", patch.sizes)
+        store = self.placements[carried].store(
+            replaced(index, axis, first + index[axis] * step), self._element(patch, index)
+        )
+        return Nest(loops, store, overwrites=True)
 
     def _copy(self, value: Value, target: Placement, *leading: Size) -> Nest:
         index = loop_nest("i", value.sizes)[1]

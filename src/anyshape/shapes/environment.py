@@ -15,13 +15,13 @@ Nothing here can see a hint.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from anyshape.errors import DataDependentError, Error, ShapeError, UnsupportedError
+from anyshape.errors import OR_BY_DYNAMO, DataDependentError, Error, ShapeError, UnsupportedError
 from anyshape.shapes.bounds import Range
 from anyshape.shapes.checks import Checkpoint, Complaint, SizeCheck
 from anyshape.shapes.conditions import Condition, eq, holds, negate, symbols_in
@@ -47,6 +47,8 @@ class ShapeEnvironment:
         self._guarded: set[Condition] = set()
         self._guesses: list[tuple[Size, Size]] = []
         self._knowledge = Knowledge(self._stages)
+        # A front end's leave to follow unbacked symbols under a guard: their values in the traced call, or None.
+        self.foresee: Callable[[frozenset[Symbol]], Mapping[Symbol, int] | None] = lambda unbacked: None
         self._branches: list[int] = []  # The stages at which the open ones start.
 
     @staticmethod
@@ -103,14 +105,15 @@ class ShapeEnvironment:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
-        if not self.is_backed(symbols_in(condition)):
-            tested = {check.condition for stage in self._branches for check in self._checkpoints[stage].checks}
-            if condition in tested or negate(condition) in tested:
-                return condition in tested
+        tested = {x.condition for stage in self._branches for x in self._checkpoints[stage].checks if x.complaint}
+        if condition in tested or negate(condition) in tested:
+            return condition in tested
+        if (values := self._values_of(symbols_in(condition))) is None:
             test = tested_expression() or plain(condition)
-            fix = f"if it always holds, put `anyshape.check({test})` before this line; if not, choose with where()"
+            otherwise = f"choose with where() or torch.cond, {OR_BY_DYNAMO}"
+            fix = f"if it always holds, put `anyshape.check({test})` before this line; if not, {otherwise}"
             raise self._data_dependent(f"cannot decide whether `{test}`", symbols_in(condition), fix)
-        outcome = holds(condition, self.examples)
+        outcome = holds(condition, values)
         taken = condition if outcome else negate(condition)
         if taken not in self._guarded:
             self._guarded.add(taken)
@@ -157,12 +160,16 @@ class ShapeEnvironment:
                     checks = self._checkpoints[self._add_check(eq(size, value), None)].checks
                     checks[-1] = replace(checks[-1], is_guess=True)
                     return value
+        if (values := self._values_of(symbols_of(size))) is None:
             example = f", such as `torch.arange({size})`" if str(size).isidentifier() else ""
-            fix = f"work on whole tensors{example}, or move this step out of the compiled code"
+            fix = f"work on whole tensors{example}, move this step out of the compiled code, {OR_BY_DYNAMO}"
             raise self._data_dependent(f"Python needs the value of `{size}`", symbols_of(size), fix)
-        value = evaluate(size, self.examples)
+        value = evaluate(size, values)
         self.guard(eq(size, value))
         return value
+
+    def _values_of(self, symbols: frozenset[Symbol]) -> Mapping[Symbol, int] | None:
+        return self.examples if self.is_backed(symbols) else self.foresee(symbols.difference(self.examples))
 
     def _is_from_outside_branch(self, condition: Condition) -> bool:
         return self._stage_of(condition) > self._knowledge.stage_of(symbols_in(condition))

@@ -20,6 +20,7 @@ from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mo
 from anyshape.shapes.callers import wants_conditions
 from anyshape.shapes.checks import Complaint
 from anyshape.shapes.conditions import Condition, Junction, all_of, any_of, negate
+from anyshape.shapes.demands import truth_of
 from anyshape.shapes.environment import can_guard, current_environment, guard, known, require, simplify, specialise
 from anyshape.shapes.expr import Atom, Call, Size, Symbol, evaluate, product, terms_of
 from anyshape.shapes.floats import LARGEST, Real, bits_of, call, float_of
@@ -102,7 +103,7 @@ class SymInt(Symbolic):
     __index__ = value
 
     def __bool__(self) -> bool:
-        return guard(conditions.ne(self.size, 0))
+        return truth_of(conditions.ne(self.size, 0))
 
     def __neg__(self) -> Any:
         return to_user(self.size * -1)
@@ -176,7 +177,8 @@ class SymBool(Symbolic):
     def value_at(self, values: Mapping[Symbol, int]) -> bool:
         return conditions.holds(self.condition, values)
 
-    __bool__ = value
+    def __bool__(self) -> bool:
+        return truth_of(self.condition)
 
     def __index__(self) -> int:
         return int(self.value())

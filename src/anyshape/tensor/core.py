@@ -11,6 +11,7 @@ import numpy as np
 
 from anyshape.dispatch import Key
 from anyshape.errors import (
+    OR_BY_DYNAMO,
     ArgumentError,
     DataDependentError,
     DeviceError,
@@ -326,7 +327,7 @@ def _along(values: tuple[Any, ...], dim: int) -> Any:
 def needs_data(purpose: str) -> DataDependentError:
     return DataDependentError(
         f"{purpose} needs the values of a tensor, which do not exist while the code is traced",
-        fix="choose between values with where(), or move this step out of the compiled function",
+        fix=f"choose with where() or torch.cond, move this step out of the compiled function, {OR_BY_DYNAMO}",
     )
 
 

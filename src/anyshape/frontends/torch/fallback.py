@@ -218,7 +218,8 @@ class FallbackCall:
         with self._keeping_the_generator():
             results = call_opaque(self._tracer, primitive, self.arguments)
         for number, position in primitive.shared:
-            self._may_share(results[number], self._operands[position])
+            result, argument = (self._tracer.alias_of(x).storage for x in (results[number], self._operands[position]))
+            result.may_be_view_of(argument)
         remaining, devices = iter(results), iter(primitive.devices)
 
         def to_torch(kind: Any) -> Any:
@@ -243,12 +244,6 @@ class FallbackCall:
             own = self._tracer.alias_of(self.translator.traced(target)).storage.perhaps_shared
             if sum(other is own for other in storages) > 1:
                 raise CannotShare(f"{self._operator.name()} writes to memory that another of its arguments may share")
-
-    def _may_share(self, result: Tensor, argument: Tensor) -> None:
-        """The result is a copy here and a view in eager code, so a write to either runs the call uncompiled."""
-        storage = self._tracer.alias_of(result).storage
-        storage.perhaps_shared = self._tracer.alias_of(argument).storage.perhaps_shared
-        storage.perhaps_shared.append(storage)
 
     @contextmanager
     def _keeping_the_generator(self) -> Iterator[None]:

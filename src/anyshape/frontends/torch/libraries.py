@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from anyshape.errors import CheckError, Error
+from anyshape.errors import CheckError, Error, UnsupportedError
 from anyshape.frontends.torch.proxy import Proxy
+from anyshape.frontends.torch.replacing import replaces
 from anyshape.graph import current_tracer
 from anyshape.shapes.callers import takes_conditions
 from anyshape.shapes.queries import check_with
@@ -74,3 +76,13 @@ def _patch_tensor_test() -> None:
 def _settle_choice(module: str, name: str, answer: bool) -> None:
     if original := getattr(sys.modules[module], name, None):
         setattr(sys.modules[module], name, lambda *args, **kw: answer if current_tracer() else original(*args, **kw))
+
+
+@replaces(torch.nn.Module._apply)
+def _leave_as_it_is(_: object, module: torch.nn.Module, fn: Callable[..., Any], recurse: bool = True) -> Any:
+    """Behind `module.to(x.dtype)` and its kin, which in a `forward` seldom have anything to do."""
+    if any(fn(tensor) is not tensor for tensor in (*module.parameters(recurse), *module.buffers(recurse))):
+        raise UnsupportedError(
+            "converting or moving a module is not supported inside compiled code", fix="do so before"
+        )
+    return module

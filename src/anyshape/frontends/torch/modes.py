@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anyshape.dispatch.binding import BindingError
-from anyshape.errors import DataDependentError, GradientError, UnsupportedError
+from anyshape.errors import DataDependentError, DTypeError, GradientError, UnsupportedError
 from anyshape.frontends.torch import control_flow, functions, transformer  # noqa: F401  They register what they replace.
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
@@ -23,12 +24,14 @@ from anyshape.frontends.torch.autocast import NO_AUTOCAST, Autocasts
 from anyshape.frontends.torch.devices import result_device
 from anyshape.frontends.torch.fallback import FallbackCall, leaves_of, why_not
 from anyshape.frontends.torch.flow import OperatorCall, note_grad_fn, set_needs_grad
+from anyshape.frontends.torch.foresight import foreseen_values
 from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.plain_numbers import as_operator_call, holds_float, may_fix_count, without_mode_test
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.replacing import replaced_functions
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
+from anyshape.frontends.torch.strides import as_strided, strides_of
 from anyshape.frontends.torch.windowed import symbolic_translation
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import Storage
@@ -90,6 +93,8 @@ class Operators(TorchDispatchMode):
         self.failed_fallback: str | None = None
         self._in_composite = False
         self._written: list[Storage] = []
+        # Inside one of PyTorch's composites, a fallback is better than a guard on data.
+        tracer.environment.foresee = lambda symbols: None if self._in_composite else foreseen_values(tracer, symbols)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
@@ -284,8 +289,13 @@ def _is_default_float(result: object, translator: Translator) -> bool:
     return isinstance(result, Tensor) and result.dtype is DType.float32 and DType.float32 not in translator.dtypes
 
 
-_NEED_DATA = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__index__"})
-_NEED_STRIDES = frozenset({"stride", "storage_offset"})
+def _index(x: Tensor) -> int:
+    if x.dtype.is_floating_point:
+        raise DTypeError(f"a {x.dtype} tensor cannot be used as an index")
+    return int(x.item())
+
+
+_NEED_DATA = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"})
 _NEED_AUTOGRAD = frozenset({"backward", "grad", "register_hook", "retain_grad"})
 _DIRECT: dict[str, Translation] = {
     # PyTorch's own indexing asks whether each slice is the whole axis, and fixes a size that is used as an index.
@@ -293,6 +303,7 @@ _DIRECT: dict[str, Translation] = {
     "__setitem__": Tensor.__setitem__,
     "item": Tensor.item,
     "__bool__": Tensor.__bool__,
+    "__index__": _index,
     "tolist": Tensor.tolist,
     # Its `contiguous` would believe the nominal strides.
     "contiguous": lambda x, *memory_format, **options: x.contiguous(),
@@ -308,6 +319,7 @@ class Bindings(TorchFunctionMode):
     def __init__(self, operators: Operators) -> None:
         super().__init__()
         self._operators = operators
+        self._asked_for_strides: list[Proxy] = []
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -338,7 +350,12 @@ class Bindings(TorchFunctionMode):
         if name in ("__repr__", "__format__"):
             return self._operators.run(name, repr, args[:1], {})
         if args and isinstance(args[0], Proxy):
-            if name in _NEED_STRIDES:
+            if name == "stride" or (name == "as_strided" and any(args[0] is x for x in self._asked_for_strides)):
+                self._asked_for_strides.append(args[0])
+                translation = partial(strides_of if name == "stride" else as_strided, args[0].traced._traced.tracer)
+                result = self._operators.run(name, translation, args, kwargs)
+                return tuple(result) if isinstance(result, list) else result
+            if name == "storage_offset":
                 raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no strides")
             if name == "is_contiguous":
                 return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours, translates
+from anyshape.graph.tracer import running_tracer
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.indexing import true_coordinates
 from anyshape.ops.rules import broadcast, require_same_dtype
@@ -14,7 +15,7 @@ same_as_ours("""
     arange cat chunk clone contiguous detach empty empty_like eye fill_ flatten flip full full_like index.Tensor
     index_add index_select narrow.default new_empty new_full new_ones new_zeros
     nonzero.default one_hot ones ones_like
-    pad permute repeat reshape roll scatter.src scatter.value scatter_add select slice split_with_sizes squeeze
+    permute repeat reshape roll scatter.src scatter.value scatter_add select slice split_with_sizes squeeze
     stack t take_along_dim transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like
 """)
 
@@ -32,7 +33,6 @@ TRANSLATIONS.update(
         "expand": lambda x, size, implicit=False: x.expand(size),
         "broadcast_tensors": lambda tensors: [x.expand(broadcast(*(x.sizes for x in tensors))) for x in tensors],
         "gather": lambda x, dim, index, sparse_grad=False: x.gather(dim, index),
-        "constant_pad_nd": lambda x, pad, value=0: x.pad(pad, value=value),
         "fill": lambda x, value: x.clone().fill_(value),
         "scalar_tensor": lambda value, dtype=None, **options: ours("full")(
             (), value, dtype=dtype or DType.float32, **options
@@ -44,6 +44,18 @@ TRANSLATIONS.update(
         "_to_copy": lambda x, non_blocking=False, **options: x.to(copy=True, **options),
     }
 )
+
+
+@translates("pad")
+def _pad(x: Tensor, amounts: list[Any], mode: str = "constant", value: Any = None) -> Tensor:
+    padded, tracer = x.pad(amounts, mode, value), running_tracer()
+    # PyTorch's is row-major whatever `x` was, unless it only crops, or its channels might be last.
+    if mode == "constant" and x.ndim < 4 and any(type(amount) is int and amount > 0 for amount in amounts):
+        tracer.alias_of(padded).storage.is_row_major = tracer.knows_strides
+    return padded
+
+
+TRANSLATIONS["constant_pad_nd"] = lambda x, amounts, value=0: _pad(x, amounts, "constant", value)
 
 
 @translates("copy_")

@@ -1,0 +1,76 @@
+"""Tells whether the running test is an `assert`, or an `if` that only raises. On data, such a test is a check."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from itertools import takewhile
+from types import FrameType
+from typing import NamedTuple
+
+from anyshape.errors import ArgumentError, CheckError, Error, OutOfRangeError, UnsupportedError
+from anyshape.shapes.conditions import Comparison, Condition, negate
+from anyshape.shapes.environment import can_guard, guard, require
+from anyshape.shapes.messages import as_template
+from anyshape.source import user_frame
+from anyshape.spelling import running_instruction
+
+# Ours, each of which can be caught as the exception that the code names.
+_ERRORS: dict[str, type[Error]] = {
+    **dict.fromkeys(["AssertionError", "ValueError", "RuntimeError", "Exception"], CheckError),
+    "IndexError": OutOfRangeError,
+    "TypeError": ArgumentError,
+    "NotImplementedError": UnsupportedError,
+}
+
+
+class _Demand(NamedTuple):
+    outcome: bool  # The one that does not raise.
+    error: type[Error]
+    message: str
+
+
+def truth_of(condition: Condition) -> bool:
+    """For a `__bool__` to call."""
+    demand = None if can_guard(condition) else _running_demand(condition, sys._getframe(2))
+    if demand is None:
+        return guard(condition)
+    template, details = as_template(demand.message)
+    require(condition if demand.outcome else negate(condition), template, *details, error=demand.error)
+    return demand.outcome
+
+
+def _running_demand(condition: Condition, asker: FrameType) -> _Demand | None:
+    _, steps, position = running_instruction()
+    if not steps:
+        return None
+    running = steps[position]
+    position += running.opname in ("TO_BOOL", "COMPARE_OP")
+    position += steps[position].opname == "EXTENDED_ARG"
+    jump = steps[position]
+    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("IF_TRUE", "IF_FALSE"))):
+        return None
+    jumps_on = jump.opname.endswith("IF_TRUE")
+    target = next(number for number, step in enumerate(steps) if step.offset == jump.argval)
+    demand = _raise_at(steps[position + 1 :], jumps_on) or _raise_at(steps[target:], not jumps_on)
+    if demand is None or running.opname != "COMPARE_OP":
+        return demand
+    if asker is not user_frame():  # It is the inner workings of `==`, such as a tensor's.
+        return None
+    # It may be comparing two shapes, a pair of sizes at a time. Only their equality says something about each pair.
+    demands_equality = running.argval == ("==" if demand.outcome else "!=")
+    if demands_equality and isinstance(condition, Comparison) and condition.relation != ">=":
+        return demand._replace(outcome=condition.relation == "==")
+    return None
+
+
+def _raise_at(steps: list[dis.Instruction], other_outcome: bool) -> _Demand | None:
+    """If these start with a `raise` statement."""
+    statement = list(takewhile(lambda step: not step.opname.startswith(("RAISE", "RETURN", "STORE", "POP_")), steps))
+    ends_in_raise = steps[len(statement) :] and steps[len(statement)].opname == "RAISE_VARARGS"
+    if not statement or not ends_in_raise or any("JUMP" in step.opname for step in statement):
+        return None
+    first = statement[0]
+    error = CheckError if first.opname == "LOAD_ASSERTION_ERROR" else _ERRORS.get(first.argrepr.rpartition(" ")[2])
+    words = [step.argval for step in statement if step.opname == "LOAD_CONST" and isinstance(step.argval, str)]
+    return error and _Demand(other_outcome, error, "...".join(words) or "an assertion about the data failed")

@@ -1,0 +1,107 @@
+"""Python that looks at a tensor's values, in the ways that still compile."""
+
+import pytest
+import torch
+from support import assert_close, assert_follows_eager
+from torch import nn
+from torch.nn import functional
+
+import anyshape
+
+# pytest rewrites the assertions of a test module.
+DEMANDS = """
+def asserts(x):
+    kept = x[x > 0]
+    assert len(kept) and not x.isnan().any(), "nothing is left"
+    assert kept.shape == x[x > 1].shape
+    return kept.max() if len(kept) > 0 else None
+
+def raises(x):
+    if x.max().item() >= 9:
+        raise IndexError(f"the largest is {x.max()}, which is too large")
+    if not (x < 5).all():
+        raise ValueError("some are large")
+    return x * 2
+
+def does_more(x):
+    if x.sum() > 0:
+        x = x + 1
+        raise ValueError
+    return x
+"""
+exec(DEMANDS, functions := {})
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "error", "mention"),
+    [
+        ("asserts", [-1.0, -2.0], AssertionError, "nothing is left"),
+        ("asserts", [3.0, torch.nan], AssertionError, "nothing is left"),
+        ("asserts", [3.0, 0.5], AssertionError, "assertion"),
+        ("raises", [9.0], IndexError, "too large"),
+        ("raises", [0.0, 6.0], ValueError, "some are large"),
+    ],
+)
+def test_a_test_that_only_raises_is_a_check(name, values, error, mention):
+    fast, good = anyshape.compile(functions[name]), torch.tensor([2.0, -1.0, 3.0])
+    for _ in range(2):
+        with pytest.raises(error, match=mention):
+            fast(torch.tensor(values))
+        assert_close(fast(good), functions[name](good))
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)
+
+
+def test_any_other_branch_points_to_cond_and_to_the_back_end():
+    with pytest.raises(anyshape.DataDependentError, match=r'torch\.cond.*backend="anyshape"'):
+        anyshape.compile(functions["does_more"])(-torch.ones(2))
+
+
+class Settings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+        self.register_buffer("chosen", torch.tensor(1))
+        self.register_buffer("step", torch.tensor(4))
+
+    def forward(self, x):
+        x = self.layers[self.chosen].to(x.dtype)(x)
+        return x if torch.ceil(x.shape[0] / self.step) > 1 else -x
+
+
+@pytest.mark.filterwarnings("ignore:anyshape runs")
+def test_python_may_follow_what_weights_and_sizes_decide():
+    model = Settings()
+    fast = assert_follows_eager(model, [(torch.randn(n, 2),) for n in (9, 5, 30)])
+    with torch.no_grad():
+        for change in lambda: None, lambda: model.chosen.fill_(0):
+            change()
+            for n in 2, 3, 7:
+                assert_close(fast(x := torch.randn(n, 2)), model(x))
+
+
+def test_a_module_cannot_be_converted_inside_compiled_code():
+    layer = nn.Linear(2, 2)
+    with pytest.raises(anyshape.UnsupportedError, match="converting or moving a module"):
+        anyshape.compile(lambda x: layer.double()(x))(torch.ones(2).double())
+    assert layer.weight.dtype is torch.float32
+
+
+def windows(x):
+    turned = functional.pad((x * 2).transpose(0, 1)[1:], (0, 1)) if x.ndim == 2 else (x * 2).transpose(0, 1)[1:, :, 0]
+    outer, inner = turned.stride()
+    return turned.as_strided((len(turned), turned.shape[1] - 1, 2), (outer, inner, turned.stride(-1))), outer
+
+
+@pytest.mark.parametrize("more", [(), (3,)])
+def test_windows_are_cut_by_the_strides_of_eager_code(more):
+    assert_follows_eager(windows, [(torch.randn(*shape, *more),) for shape in [(4, 3), (7, 5), (3, 9)]])
+
+
+def test_a_write_through_strides_runs_uncompiled():
+    def function(x):
+        x = x + 1
+        x.as_strided((2,), (2 * x.stride(0),)).zero_()
+        return x
+
+    with pytest.warns(RuntimeWarning, match="uncompiled"):
+        assert anyshape.compile(function)(torch.ones(3)).tolist() == [0, 2, 0]
