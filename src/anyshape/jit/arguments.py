@@ -62,7 +62,7 @@ class _Number(int):
     """Its position. It is an int because some containers, such as `torch.Size`, hold nothing else."""
 
 
-def _is_symbolic_number(value: object) -> bool:
+def is_symbolic_number(value: object) -> bool:
     return type(value) is float or (type(value) is int and abs(value) <= LARGEST_NUMBER)
 
 
@@ -105,7 +105,7 @@ class Arguments:
             self.tensors.append(value)
             self.frontends.append(role)
             return role, role.describe(value)
-        if role == _NUMBER and _is_symbolic_number(value):
+        if role == _NUMBER and is_symbolic_number(value):
             self.is_float.append(type(value) is float)
             self.numbers.append(bits_of(value) if type(value) is float else value)
             return type(value)
@@ -164,7 +164,7 @@ class Arguments:
         positions = itertools.count()
 
         def replace(value: Any) -> Any:
-            return numbers[next(positions)] if _is_symbolic_number(value) else by_identity.get(id(value), value)
+            return numbers[next(positions)] if is_symbolic_number(value) else by_identity.get(id(value), value)
 
         return map_leaves((self.args, self.kwargs, self.records.leaves, self.carried), replace)
 

@@ -10,6 +10,8 @@ from typing import Any
 from anyshape.forking import process_lock
 from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
+from anyshape.runtime.gate import TensorAccess
+from anyshape.runtime.rooms import Tenants
 from anyshape.tensor import Tensor
 from anyshape.tensor.options import CPU
 
@@ -42,6 +44,8 @@ class Frontend(Exchange):
     tensor_type: type
     autograd: Autograd | None = None
     value_types: tuple[type, ...] = ()  # Immutable, so that equal ones may share a trace.
+    access: TensorAccess | None = None  # With it, native code takes its tensors as arguments.
+    tenants: Tenants | None = None  # With it, its tensors can grow in place.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return frontend_of, (self.tensor_type,)

@@ -22,10 +22,12 @@ from anyshape.jit.differences import describe
 from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
 from anyshape.jit.frame_state import FrameState, Policy
 from anyshape.jit.frontend import COMPILED_ATTRIBUTE, Frontend, frontends
+from anyshape.jit.growing import growable_inputs
 from anyshape.jit.history import History, TraceRecord
 from anyshape.jit.layouts import CannotShare
 from anyshape.jit.marks import Mark, marks_by_tensor
 from anyshape.jit.report import Report, build_report
+from anyshape.jit.shortcut import NOT_TAKEN, Shortcut
 from anyshape.jit.trace import Miss, Trace
 from anyshape.jit.tracing import NewRecordKind, Recorder
 from anyshape.observation import Observations
@@ -37,6 +39,7 @@ from anyshape.timing import stage, timed_compilation
 logger = logging.getLogger(__name__)
 
 _TRACES_PER_PROGRAM = 4
+_SHORTCUTS_TRIED = 4
 _NEW_ARGUMENTS = Miss("its arguments differ from all before in a dtype, a rank, a Python value or their structure")
 
 
@@ -94,6 +97,7 @@ class CompiledFunction:
         """Calls that are made meanwhile, on any thread, time each kernel for the report."""
         with self._lock:
             self._profilers += 1
+            self._shortcuts = ()
         try:
             yield
         finally:
@@ -113,6 +117,7 @@ class CompiledFunction:
             self._programs: dict[Hashable, Program] = {}
             self._bindings = Bindings()
             self._traces: dict[Hashable, tuple[Trace, ...]] = {}
+            self._shortcuts: tuple[Shortcut, ...] = ()  # Of the traces that last served a call the usual way.
             self._spent_traces = 0  # Those that were made and could not be kept.
             self._cause_of_spending: str | None = None
             self._state = FrameState(self._options.shapes, self._options.profile_runs)
@@ -122,6 +127,9 @@ class CompiledFunction:
             self._history = History(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for shortcut in self._shortcuts:
+            if (result := shortcut.take(args, kwargs)) is not NOT_TAKEN:
+                return result
         if current_tracer() is not None:  # Inside another compiled function, this one is part of its graph.
             return self._function(*args, **kwargs)
         try:
@@ -155,7 +163,9 @@ class CompiledFunction:
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
 
-    def _answer_miss(self, key: Hashable, tried: tuple[Trace, ...], arguments: Arguments, result: Any) -> Any:
+    def _answer_miss(
+        self, key: tuple[Hashable, ...], tried: tuple[Trace, ...], arguments: Arguments, result: Any
+    ) -> Any:
         with self._lock:
             # Another thread may have compiled while this one waited.
             newer = tuple(trace for trace in self._traces.get(key, ()) if trace not in tried)
@@ -175,7 +185,7 @@ class CompiledFunction:
             else:
                 result = self._attempt(trace, arguments, start)
             if type(result) is not Miss:
-                if trace is not traces[0]:
+                if trace is not traces[0] or (trace.shortcut and trace.shortcut not in self._shortcuts):
                     self._put_first(key, trace)
                 return result
             result.by, result.earlier, miss = trace.record, miss, result
@@ -196,7 +206,9 @@ class CompiledFunction:
     def _put_first(self, key: Hashable, trace: Trace) -> None:
         if self._lock.acquire(blocking=False):  # Not worth waiting for a compilation.
             try:
-                self._traces[key] = tuple(sorted(self._traces.get(key, ()), key=lambda other: other is not trace))
+                self._traces[key] = traces = tuple(sorted(self._traces.get(key, ()), key=lambda one: one is not trace))
+                if trace in traces and trace.shortcut and trace.shortcut not in self._shortcuts and not self._profilers:
+                    self._shortcuts = (trace.shortcut, *self._shortcuts)[:_SHORTCUTS_TRIED]
             finally:
                 self._lock.release()
 
@@ -221,7 +233,7 @@ class CompiledFunction:
                 key: tuple(trace for trace in traces if not trace.record.retired_because)
                 for key, traces in self._traces.items()
             }
-            self._traces = {key: traces for key, traces in kept.items() if traces}
+            self._traces, self._shortcuts = {key: traces for key, traces in kept.items() if traces}, ()
 
     def _note_marks(self, key: Hashable, arguments: Arguments) -> None:
         """A mark stays in force for later calls, until another is made on the same axis."""
@@ -246,7 +258,7 @@ class CompiledFunction:
     def _has_room_for_program(self) -> bool:
         return len(self._programs) < self._options.max_programs
 
-    def _compile_and_run(self, key: Hashable, arguments: Arguments, miss: Miss) -> Any:
+    def _compile_and_run(self, key: tuple[Hashable, ...], arguments: Arguments, miss: Miss) -> Any:
         most = self._options.max_programs
         if not self._has_room_for_trace():
             return Miss(f"it has been traced {_TRACES_PER_PROGRAM * most} times, and {self._cause_of_spending or miss}")
@@ -258,6 +270,7 @@ class CompiledFunction:
                 return trace
             self._traces[key] = (trace, *self._traces.get(key, ()))
             trace.entry.prepare()
+            trace.shortcut = Shortcut.of(trace, arguments, modes=key[1:])
         result = self._run(trace, arguments, perf_counter())
         if trace.writes_state and not trace.snapshot.holds():  # Kept all the same: the caller may reset the state.
             self._spent_traces += 1
@@ -278,12 +291,13 @@ class CompiledFunction:
         self._recorder.to_carry |= recording.rebound
         for earlier in itertools.chain(*self._traces.values()):
             earlier.allow_effects(recording.effects)
-        fingerprint = recording.graph.fingerprint()
+        growable = growable_inputs(recording, arguments)
+        fingerprint = recording.graph.fingerprint(), growable
         if is_new_program := fingerprint not in self._programs:
             if not self._has_room_for_program():
                 self._spent_traces += 1
                 return Miss(f"it has {most} program{'s' * (most > 1)}, which is max_programs, and {miss}")
-            program = Program(recording.graph)
+            program = Program(recording.graph, growable)
             warn_of_fallbacks(program.graph, self._name, known=self.fallbacks)
             self._programs[fingerprint] = program
         number = list(self._programs).index(fingerprint) + 1

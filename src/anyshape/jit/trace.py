@@ -10,10 +10,12 @@ from typing import Any, cast
 
 from anyshape import dispatch
 from anyshape.jit.arguments import Arguments
+from anyshape.jit.growing import Growing
 from anyshape.jit.history import History, TraceRecord
 from anyshape.jit.layouts import CannotShare, Stretch, layout_of
 from anyshape.jit.places import Place
 from anyshape.jit.results import Call
+from anyshape.jit.shortcut import Shortcut
 from anyshape.jit.tracing import Recording
 from anyshape.jit.training import Training, training_for
 from anyshape.ops import Pattern
@@ -53,10 +55,10 @@ class Trace:
     def __init__(
         self, recording: Recording, program: Program, bindings: Bindings, record: TraceRecord, history: History
     ) -> None:
-        self.record, self._note_call = record, history.calls.append
+        self.record, self.note_call = record, history.calls.append
         self.recording, self.snapshot = recording, recording.snapshot
         self.writes_state = bool(recording.writes)
-        self._revision = dispatch.revision()
+        self.revision = dispatch.revision()
         self._effects = {place.identity for place in recording.effects}
         self._carried, self._signature = recording.carried, recording.signature
         self._training = training_for(recording, program, bindings, record)
@@ -68,7 +70,10 @@ class Trace:
         self._result, self._writes = recording.result, recording.writes
         self._layout, self._write_backs = recording.layout, recording.write_backs
         self._exchanges = [program.exchange_for(*home) for home in recording.homes]
-        self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in recording.outputs]
+        self._growing = Growing(recording, program) if program.growths else None
+        self._grown, in_rooms = (set(self._growing.tensors), set(self._growing.outputs)) if self._growing else ((), ())
+        allocated = (x for position, x in enumerate(recording.outputs) if position not in in_rooms)
+        self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in allocated]
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
         is_plain = not (has_python or self._carried or self._writes or self._write_backs or self._layout.knows_strides)
         # Then `run` itself finds out whether the trace is current, while the GPU works.
@@ -78,6 +83,9 @@ class Trace:
         for frontend in dict.fromkeys(x.frontend for x in recording.outputs if not x.frontend.autograd):
             positions = [i for i, x in enumerate(recording.outputs) if x.frontend is frontend and x.needs_grad]
             self._finishers += filter(None, [frontend.finisher(positions, weights)])
+        # Whether a call is no more than the program between its arguments and its result.
+        self.only_computes = is_plain and not (self._training or self._seeder or self._finishers or recording.stores)
+        self.shortcut: Shortcut | None = None
         if logger.isEnabledFor(logging.INFO):
             lines = (f"{'require' if check.complaint else 'guard'} {check}" for check in recording.checks)
             logger.info("%s, program %d:\n  %s", history.name, record.program, "\n  ".join(lines) or "no conditions")
@@ -87,11 +95,11 @@ class Trace:
         return self._entry or cast(Training, self._training).entry
 
     def is_current(self) -> bool:
-        return self._revision == dispatch.revision() and self.snapshot.holds()
+        return self.revision == dispatch.revision() and self.snapshot.holds()
 
     def describe_change(self) -> str:
         """Why it is no longer current."""
-        if self._revision != dispatch.revision():
+        if self.revision != dispatch.revision():
             return "a kernel has been registered or removed"
         return self.snapshot.describe_change() or "a weight has been given another shape or dtype"
 
@@ -107,8 +115,7 @@ class Trace:
         """The result of the call, or the `Miss` that turned it away."""
         if self._seeder and arguments.seed is None:
             arguments.seed = self._seeder.draw_seed()
-        seed = arguments.seed
-        records = arguments.records
+        seed, passed, records = arguments.seed, arguments, arguments.records
         if records.nodes and not self.fits_records(records.positions):
             return Miss("an object that it was passed is also in its own state, or no longer is")
         if self._carried:
@@ -123,6 +130,10 @@ class Trace:
         numbers = [arguments.numbers[position] for position in self._number_order]
         addresses, in_use = [], []
         for position in self._input_order:
+            if position in self._grown:  # It is read in its room.
+                sizes += arguments.tensors[position].shape
+                addresses.append(0)
+                continue
             exchange = self._exchanges[position]
             dense = exchange.dense(arguments.tensors[position])
             in_use.append(dense)
@@ -140,7 +151,9 @@ class Trace:
             addresses.append(exchange.address(in_use[-1]))
         inputs = sizes + numbers + addresses
         frame: Frame | SizeCheck | None = None
-        if self.launches_ahead:
+        if self._growing and not (frame := entry.refusal(inputs)):
+            leases = self._growing.take_rooms(arguments.tensors, inputs)
+        elif self.launches_ahead:
             frame = None if is_profiled else entry.call_ahead(inputs)
             if not self.is_current():
                 raise StaleTrace
@@ -150,6 +163,8 @@ class Trace:
             return Miss(frame, zip(entry.program.graph.symbols, inputs, strict=False))
         blocks = frame[entry.outputs]  # Those that are saved for a backward come last.
         outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=False)]
+        if self._growing:
+            tenants = self._growing.add_outputs(outputs, leases)
         if self._training:
             self._training.link(entry, frame, outputs, arguments.tensors)
         for finish in self._finishers:
@@ -161,9 +176,12 @@ class Trace:
             place.write(recipe(call))
         for spot, recipe in self.recording.stores:
             records.write(spot, recipe(call))
+        result = self._result(call)
+        if self._growing:
+            self._growing.settle(leases, tenants, arguments, passed)
         self.record.calls += 1
-        self._note_call((start, perf_counter(), self.record, sizes))
-        return self._result(call)
+        self.note_call((start, perf_counter(), self.record, sizes))
+        return result
 
     def _stretches(self, arguments: Arguments) -> list[Stretch] | Miss:
         footprints = arguments.footprints()

@@ -37,6 +37,10 @@ class Rebuilder:
     def new_value(self, old: Value) -> Value:
         return self._new_values.get(old, old)
 
+    def substitute(self, old: Value, new: Value) -> None:
+        """For a value that no node gives."""
+        self._new_values[old] = new
+
     def replace(self, *results: Value) -> None:
         self._replacement = results
 

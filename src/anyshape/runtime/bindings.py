@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from anyshape.runtime.weights import Prepared, Table, Weight, finish_preparing
@@ -27,12 +27,12 @@ class Bindings:
         with self.lock:
             return self._each.setdefault(key, Binding(program, weights, self))
 
-    def drop_stale(self, suspect: Prepared | None) -> list[Prepared]:
-        """Frees old copies before new ones are made, and gives what is left. `suspect` is known to be stale."""
+    def drop_stale(self, is_suspect: Callable[[Prepared], bool]) -> list[Prepared]:
+        """Frees old copies before new ones are made, and gives what is left. A suspect counts as stale."""
         kept = []
         for binding in self._each.values():
             prepared = binding.prepared
-            if prepared and prepared.is_current() and not (suspect and prepared.meets(suspect)):
+            if prepared and prepared.is_current() and not is_suspect(prepared):
                 kept.append(prepared)
             else:
                 binding.prepared = None
@@ -52,12 +52,20 @@ class Binding:
         graph = self._program.preparation
         with self._family.lock:
             finish_preparing(graph)  # A GPU may still be reading the old copy.
-            others = self._family.drop_stale(self.prepared if self.prepared is stale else None)
+            others = self._family.drop_stale(
+                stale.meets if isinstance(stale, Prepared) and stale is self.prepared else _none
+            )
             if self.prepared is not None:  # Another thread has prepared it meanwhile.
                 return self.prepared
             for (exchange, tensor), value in zip(self._weights, graph.weights, strict=True):
                 if not exchange.can_read(tensor) or (tuple(tensor.shape), exchange.dtype_of(tensor)) != value.type:
                     return None
             with stage("preparing weights"):
-                self.prepared = Prepared(graph, self._program.preparer, self._weights, others)
-            return self.prepared
+                self.prepared = fresh = Prepared(graph, self._program.preparer, self._weights, others)
+            if others:
+                self._family.drop_stale(fresh.disagrees_with)
+            return fresh
+
+
+def _none(prepared: Prepared) -> bool:
+    return False

@@ -54,4 +54,4 @@ def spelling_of(graph: Graph) -> str | None:
     types = [(value.sizes, value.dtype, value in graph.volatile) for value in values]
     hints = [graph.hints.get(symbol) for symbol in (*graph.symbols, *graph.inner_symbols)]
     whole = spell([graph.symbols, graph.facts, len(graph.inputs), types, nodes, checkpoints, hints, graph.outputs])
-    return hashlib.blake2b(ascii((whole, formulas)).encode()).hexdigest()
+    return hashlib.blake2b(ascii((whole, graph.outputs_in_place, formulas)).encode()).hexdigest()

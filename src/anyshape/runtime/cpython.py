@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ class TensorFunctions(NamedTuple):
 
 def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> Library:
     """Its code may call Python's C API by name."""
-    names = {word.partition("(")[0] for word in str(module).split("@") if word.startswith("Py")}
+    names = set(re.findall(r"@(_?Py\w+)", str(module)))
     api = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names}
     with stage("machine code"):
         return Library(compile_or_fetch(module, cpu.current_target()), exports, api | imports)
@@ -56,3 +57,8 @@ def words_at(address: Value) -> Pointer:
 
 def call_at(function: Function, address: Value, arguments: Sequence[Value | Pointer | int], returns: str) -> Value:
     return function.call(words_at(address).address, arguments, returns)
+
+
+def leave_if(condition: Value, result: int = 0) -> None:
+    with condition.function.when(condition):
+        condition.function.leave(result)

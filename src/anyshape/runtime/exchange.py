@@ -107,7 +107,7 @@ class Exchange:
 
     def watch(self, watch: Watch, tensors: Sequence[Any], counts_writes: bool) -> None:
         """Adds probes that fail once any of the tensors has been moved or reshaped, or perhaps written."""
-        watch.equal(self.stamps if counts_writes else self.places, tensors)
+        watch.steady(self.stamps if counts_writes else self.places, tensors)
 
     def stamps(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
         """Something that differs once any of the tensors has been written, moved or reshaped."""

@@ -59,11 +59,12 @@ class Executable:
         built = self._built(target)
         self.run = self._link(built, target, {"call_python": self._callbacks.address} if self._callbacks else {})
         self._fallible = built.fallible
-        self._arenas, self._arena_parts = ArenaPool.shared(), abi.LATE_SLOTS + built.late_slots
-        self._inner_symbols = graph.inner_symbols
-        self._after_inputs = [0] * (len(graph.outputs) + len(self._inner_symbols))
+        self._arenas, self.arena_parts = ArenaPool.shared(), abi.LATE_SLOTS + built.late_slots
+        self.inner_symbols = graph.inner_symbols
+        allocated = len(graph.outputs) - graph.outputs_in_place
+        self._after_inputs = [0] * (allocated + len(self.inner_symbols))
         first_output = abi.HEADER_WORDS + len(graph.symbols) + len(graph.inputs)
-        self.outputs = slice(first_output, first_output + len(graph.outputs))  # Of a frame.
+        self.outputs = slice(first_output, first_output + allocated)  # Of a frame.
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -106,14 +107,14 @@ class Executable:
         self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
     ) -> tuple[int, Frame]:
         """`function` is `run` or an entry to it; `inputs` are symbols, then addresses. Gives status and frame."""
-        arena = self._arenas.take(self._arena_parts)
+        arena = self._arenas.take(self.arena_parts)
         frame = array("q", [arena.address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
         status = function.call(frame.buffer_info()[0])
         self._arenas.idle.append(arena)
         return status, frame
 
     def sizes(self, frame: Frame) -> dict[Symbol, int]:
-        inner = zip(self._inner_symbols, frame[self.outputs.stop :], strict=True)
+        inner = zip(self.inner_symbols, frame[self.outputs.stop :], strict=True)
         return {**dict(zip(self.graph.symbols, frame[abi.HEADER_WORDS :], strict=False)), **dict(inner)}
 
     def error(self, status: int, frame: Frame) -> BaseException:

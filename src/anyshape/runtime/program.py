@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -12,12 +12,13 @@ from anyshape.backends.cpu.abi import FAILED, Status
 from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_preparation
+from anyshape.passes.growth import grow_in_place
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.runtime.bindings import Binding
 from anyshape.runtime.exchange import Exchange
-from anyshape.runtime.executable import Executable, Frame
+from anyshape.runtime.executable import Executable, Frame, address_of
 from anyshape.runtime.profile import Profile
-from anyshape.runtime.weights import Footprints, Prepared, Table
+from anyshape.runtime.weights import CHANGED_SAMPLES, Footprints, Prepared, Table
 from anyshape.shapes import SizeCheck
 from anyshape.timing import stage
 
@@ -36,12 +37,14 @@ def executable_of(graph: Graph, target: cpu.Target, is_prepared: bool = False) -
 class Program:
     """Serves every shape that meets its graph's facts."""
 
-    def __init__(self, traced: Graph) -> None:
+    def __init__(self, traced: Graph, growable: Collection[int] = ()) -> None:
+        """The inputs at the `growable` positions come in rooms, if an output extends them."""
         self._target = target = cpu.current_target()
         with stage("passes"):
             self.graph = optimise(traced)
             packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
             self.preparation, main = split_off_preparation(packed)
+            main, self.growths = grow_in_place(main, growable)
         self._main = executable_of(main, target, is_prepared=bool(self.preparation.nodes))
         self._preparers: dict[tuple[Value, ...], Executable | None] = {}
 
@@ -87,27 +90,35 @@ class Entry:
     def __init__(self, program: Program, checks: Sequence[SizeCheck], weights: Binding | Table) -> None:
         self.program = program
         self.checks = checks
-        self._main = program._main
-        self.outputs, self.sizes = self._main.outputs, self._main.sizes
-        self._function = cpu.compile_entry(self._main.run, program.graph.symbols, checks)
-        self.binding = weights
+        self.main = program._main
+        self.outputs, self.sizes = self.main.outputs, self.main.sizes
+        self._function = cpu.compile_entry(self.main.run, program.graph.symbols, checks)
+        self.address, self.binding = self._function.address, weights
         self._seen: weakref.ref[Table] | None = None  # What the last call was prepared with.
         self._is_settled = False  # Whether the one before it was, too.
 
     def call(self, inputs: Sequence[int], clock: int = 0) -> Frame | SizeCheck:
         """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
         prepared = self.prepare()
-        status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs, clock)
+        status, frame = self.main.call(self._function, prepared.table, prepared.samples, inputs, clock)
         if status == Status.WEIGHTS_CHANGED:
             self.binding.current(stale=prepared)
             return self.call(inputs, clock)
         if not status:
             return frame
         if status not in (Status.GUARD_FAILED, Status.REQUIREMENT_FAILED):
-            raise self._main.error(status, frame)
+            raise self.main.error(status, frame)
+        return self._failed_guard(frame)
+
+    def refusal(self, inputs: Sequence[int]) -> SizeCheck | None:
+        """Only tests the checks: the samples that it is given stop it right after them."""
+        status, frame = self.main.call(self._function, 0, address_of(CHANGED_SAMPLES), inputs)
+        return None if status == Status.WEIGHTS_CHANGED else self._failed_guard(frame)
+
+    def _failed_guard(self, frame: Frame) -> SizeCheck:
         check = self.checks[frame[FAILED]]
         if check.complaint:
-            raise check.complaint.to_error(self._main.sizes(frame))
+            raise check.complaint.to_error(self.main.sizes(frame))
         return check
 
     def call_ahead(self, inputs: Sequence[int]) -> Frame | None:
@@ -118,7 +129,7 @@ class Entry:
         prepared = self._seen() if self._seen and self._is_settled else None
         if not isinstance(prepared, Prepared) or not prepared.is_in_place():
             return None
-        status, frame = self._main.call(self._function, prepared.table, prepared.samples, inputs)
+        status, frame = self.main.call(self._function, prepared.table, prepared.samples, inputs)
         return frame if not status and prepared.is_current() else None
 
     def call_profiled(self, inputs: Sequence[int]) -> Frame | SizeCheck:

@@ -13,7 +13,7 @@ from typing import Any
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.cpu.toolchain import Library
 from anyshape.runtime import cpython
-from anyshape.runtime.cpython import TUPLE_ITEMS, TUPLE_LENGTH, TensorFunctions, call_at, words_at
+from anyshape.runtime.cpython import TUPLE_ITEMS, TUPLE_LENGTH, TensorFunctions, call_at, leave_if, words_at
 
 UNCHANGED, RAISED = -1, -2  # What a sweep gives, other than the number of the first probe that failed.
 
@@ -55,9 +55,12 @@ class Watch:
         """`read(*arguments) is expected`, for up to two arguments."""
         self._add(*self._call(_Kind.SAME, expected, read, arguments))
 
-    def equal(self, read: Callable[..., object], *arguments: object) -> None:
+    def equal(self, expected: object, read: Callable[..., object], *arguments: object) -> None:
+        self._add(*self._call(_Kind.EQUAL, expected, read, arguments))
+
+    def steady(self, read: Callable[..., object], *arguments: object) -> None:
         """`read(*arguments)` stays equal to what it is now."""
-        self._add(*self._call(_Kind.EQUAL, read(*arguments), read, arguments))
+        self.equal(read(*arguments), read, *arguments)
 
     def same_items(self, iterable: object, items: Sequence[object]) -> None:
         self._add(*self._call(_Kind.SAME_ITEMS, tuple(items), tuple, [iterable]))
@@ -139,25 +142,20 @@ def _probe_function(module: Module, name: str) -> tuple[Function, Pointer, Value
     return function, probe, (probe + _SUBJECT).of("ptr").load(), words_at((probe + _EXPECTED).load())
 
 
-def _fail_if(condition: Value, result: int = 0) -> None:
-    with condition.function.when(condition):
-        condition.function.leave(result)
-
-
 def _define_dict_probe(module: Module) -> None:
     """It remembers the version at which it last found the items unchanged."""
     function, probe, mapping, expected = _probe_function(module, "dict_holds")
     version = None if (word := _version_word()) is None else (words_at(mapping) + word).load()
     if version:
-        _fail_if(version.equals((probe + _FIRST).load()), 1)
+        leave_if(version.equals((probe + _FIRST).load()), 1)
     length = (expected + TUPLE_LENGTH).load()
-    _fail_if((function.call("PyDict_Size", [mapping], "i64") * 2).differs(length))
+    leave_if((function.call("PyDict_Size", [mapping], "i64") * 2).differs(length))
     found = function.stack("i64", 3)
     found.store(0)
     with function.loop(0, length, 2) as position:
         function.call("PyDict_Next", [mapping, found, found + 1, found + 2], "i32")
         pair = expected + (position + TUPLE_ITEMS)
-        _fail_if((found + 1).load().differs(pair.load()) | (found + 2).load().differs((pair + 1).load()))
+        leave_if((found + 1).load().differs(pair.load()) | (found + 2).load().differs((pair + 1).load()))
     if version:
         (probe + _FIRST).store(version)
     function.leave(1)
@@ -166,12 +164,12 @@ def _define_dict_probe(module: Module) -> None:
 def _define_tensor_probe(module: Module) -> None:
     function, probe, tensor, expected = _probe_function(module, "tensor_holds")
     view = function.stack("i64", cpython.TENSOR_WORDS)
-    _fail_if(call_at(function, (probe + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
+    leave_if(call_at(function, (probe + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
     for word in cpython.DATA, cpython.DEVICE, cpython.RANK_AND_DTYPE, cpython.BYTE_OFFSET:
-        _fail_if((view + word).load().differs((expected + word).load()))
+        leave_if((view + word).load().differs((expected + word).load()))
     with function.loop(0, (view + cpython.RANK_AND_DTYPE).load() & 0xFFFFFFFF) as axis:
         for offset, word in enumerate([cpython.SHAPE, cpython.STRIDES], cpython.TENSOR_WORDS):
-            _fail_if((words_at((view + word).load()) + axis).load().differs((expected + (axis * 2 + offset)).load()))
+            leave_if((words_at((view + word).load()) + axis).load().differs((expected + (axis * 2 + offset)).load()))
     function.leave(1)
 
 
@@ -182,7 +180,7 @@ def _define_call_probe(module: Module) -> None:
         (arguments + position).store(argument := (probe + word).load())
         count = count + argument.differs(0).cast("zext", "i64")
     found = function.call("PyObject_Vectorcall", [read, arguments, count, function.constant(0, "ptr")], "ptr")
-    _fail_if(found.equals(0), -1)
+    leave_if(found.equals(0), -1)
     holds = Variable(found.equals(expected.address).cast("zext", "i64"))
     with function.when(kind.equals(_Kind.EQUAL)):
         answer = function.call("PyObject_RichCompareBool", [found, expected, function.constant(_PY_EQ, "i32")], "i32")

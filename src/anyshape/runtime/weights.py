@@ -25,6 +25,7 @@ from anyshape.tensor.options import CPU
 
 _SAMPLES_PER_WEIGHT = 3
 NO_SAMPLES = array("q", [0, 0, 0])  # For the host, or for a GPU.
+CHANGED_SAMPLES = array("q", [1, address_of(NO_SAMPLES), 1])  # For the host.
 
 
 class Weight(NamedTuple):
@@ -103,7 +104,9 @@ class Prepared(Table):
             self._results.update(zip(missing, run_preparation(executable, addresses), strict=True))
         addresses.extend(address_of_array(self._results[value]) for value in preparation.outputs)
         finish_preparing(preparation)
-        super().__init__(addresses, samples, (memory, pairs))
+        summary = array("q", [self.watch.address, address_of(addresses), address_of(samples)])
+        super().__init__(addresses, samples, (memory, pairs, summary))
+        self.summary = address_of(summary)  # All that a gate needs.
 
     def is_current(self) -> bool:
         try:
@@ -113,15 +116,18 @@ class Prepared(Table):
 
     def meets(self, other: Prepared) -> bool:
         """Whether the two were prepared from a common weight."""
-        return not self._words.keys().isdisjoint(other._words)
+        return other is self or not self._words.keys().isdisjoint(other._words)
+
+    def disagrees_with(self, other: Prepared) -> bool:
+        """Whether the samples of a common weight differ."""
+        return any(self._words.get(tensor, words) != words for tensor, words in other._words.items())
 
     def _borrow(self, others: Sequence[Prepared]) -> dict[Value, Array | DeviceArray]:
         formulas: dict[Hashable, int] = {}
         available: dict[int, Array | DeviceArray] = {}
         for other in others:
-            has_same_samples = all(self._words.get(tensor, words) == words for tensor, words in other._words.items())
             # Asked after our own watch was set, so that no write can fall between the two.
-            if has_same_samples and other._graph.device == self._graph.device and other.is_current():
+            if other._graph.device == self._graph.device and other.is_current() and not self.disagrees_with(other):
                 numbers = other._numbered(formulas)
                 available.update((numbers[value], result) for value, result in other._results.items())
         numbers = self._numbered(formulas) if available else {}

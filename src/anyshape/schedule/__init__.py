@@ -11,7 +11,8 @@ from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import Convert
 from anyshape.schedule.choices import Choices, GpuChoices
 from anyshape.schedule.fusion import fuse
-from anyshape.schedule.lowering import Launch, Lowering
+from anyshape.schedule.in_place import InPlaceLowering
+from anyshape.schedule.lowering import Launch
 from anyshape.schedule.memory import MemoryPlan, plan_memory
 from anyshape.schedule.rows import form_kernels
 from anyshape.schedule.stages import Temporaries
@@ -41,10 +42,10 @@ class Schedule:
 
 def schedule(graph: Graph) -> Schedule:
     graph = _with_fresh_outputs(graph)
-    lowering = Lowering(graph, fuse(graph))
+    lowering = InPlaceLowering(graph, fuse(graph))
     steps = list(lowering.steps())
     placements = lowering.placements
-    outputs = {placements[value].buffer: value.sizes for value in graph.outputs}
+    outputs = {placements[value].buffer: value.sizes for value in graph.outputs if value not in lowering.in_place}
     external = {placements[value].buffer for value in (*graph.inputs, *graph.weights, *graph.outputs)}
     bytes_of = {
         placement.buffer: product(placement.stored_sizes) * placement.buffer.dtype.itemsize
@@ -53,7 +54,7 @@ def schedule(graph: Graph) -> Schedule:
     }
     temporaries = Temporaries(bytes_of, 1 + max((place.buffer.number for place in placements.values()), default=0))
     choices = (GpuChoices if graph.is_on_gpu else Choices)(graph.hints)
-    launches = form_kernels(steps, set(outputs), choices, temporaries)
+    launches = form_kernels(steps, {placements[value].buffer for value in graph.outputs}, choices, temporaries)
     return Schedule(
         graph.symbols,
         graph.inner_symbols,

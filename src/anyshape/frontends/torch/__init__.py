@@ -25,29 +25,29 @@ from anyshape.frontends.torch.modes import intercepting
 from anyshape.frontends.torch.observing import Observer
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.frontends.torch.stand_in import stand_in_for
+from anyshape.frontends.torch.tenants import TorchTenants
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.cpython import TensorFunctions
 from anyshape.runtime.exchange import Footprint, dlpack_capsule
+from anyshape.runtime.gate import TensorAccess
 from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType, Tensor
 
 _version = attrgetter("_version")
 
 
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.stride(), tensor.shape, tensor.dtype
-
-
 class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
     autograd = TorchAutograd()
     value_types = (torch.device, torch.dtype)
-    tensor_functions = TensorFunctions.of(torch.Tensor)
+    tenants: TorchTenants = TorchTenants()
 
     def __init__(self) -> None:
         lend_allocator(TorchAllocator())
+        if functions := TensorFunctions.of(torch.Tensor):
+            self.access = TensorAccess(functions, attrgetter("requires_grad"), torch.Tensor.is_neg, self.dense)
 
     def describe(self, tensor: torch.Tensor) -> Hashable:
         # Whatever `readable_dtype` refuses must differ here from all that it accepts.
@@ -126,14 +126,14 @@ class TorchFrontend(Frontend):
     def watch(self, watch: Watch, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
         for tensor in tensors:
             # `p.data = ...` changes these and leaves the version as it was.
-            if self.tensor_functions:
-                watch.same_layout(tensor, self.tensor_functions)
+            if self.access:
+                watch.same_layout(tensor, self.access.functions)
             else:
-                watch.equal(_layout, tensor)
+                watch.steady(self.tenants.layout, tensor)
             if counts_writes:
-                watch.equal(optimiser_steps.get, id(tensor))
+                watch.steady(optimiser_steps.get, id(tensor))
                 if not tensor.is_inference():  # Such a tensor has no version counter.
-                    watch.equal(_version, tensor)
+                    watch.steady(_version, tensor)
 
     def footprint(self, tensor: torch.Tensor) -> Footprint:
         dtype = readable_dtype(tensor)

@@ -1,0 +1,92 @@
+"""A warm call is taken by native code, which must turn away all that the usual way would."""
+
+import sys
+
+import pytest
+import torch
+from support import assert_close
+from torch import nn
+
+import anyshape
+from anyshape.jit import function as function_module
+
+
+def scaled(x, y, shift=0, *, scale=1.0, negate=False):
+    total = (x * y + shift) * scale
+    return (-total if negate else total), x.shape[0] + shift, y, x is y
+
+
+@pytest.fixture
+def usual_calls(monkeypatch):
+    calls, original = [], function_module.Arguments
+    monkeypatch.setattr(function_module, "Arguments", lambda *args: calls.append(1) or original(*args))
+    return calls
+
+
+@pytest.fixture(scope="module")
+def fast():
+    return anyshape.compile(scaled, max_programs=20)
+
+
+def warmed(fast):
+    for _ in range(2):
+        fast(torch.ones(2, 3), torch.ones(2, 3), 1, scale=2.0, negate=True)
+    return fast
+
+
+def test_sizes_strides_and_numbers_may_vary(fast, usual_calls):
+    warmed(fast), usual_calls.clear()
+    wide = torch.randn(6, 8)
+    for x in wide, wide.T, wide[1:, 2:5], wide[:0], wide[:1].expand(4, 8), wide._neg_view(), wide[3:4, ::8]:
+        y, shift, scale = torch.randn(x.shape), -x.shape[1], x.shape[0] / 3
+        before = sys.getrefcount(x)
+        assert_close(fast(x, y, shift, scale=scale, negate=True), scaled(x, y, shift, scale=scale, negate=True))
+        assert sys.getrefcount(x) == before
+    assert not usual_calls
+
+
+X, Y = torch.randn(2, 3), torch.randn(2, 3)
+OTHERS = {
+    "dtype": lambda f: f(X.int(), Y, 1, scale=2.0, negate=True),
+    "rank": lambda f: f(X[0], Y, 1, scale=2.0, negate=True),
+    "broadcast": lambda f: f(X[:1], Y, 1, scale=2.0, negate=True),
+    "one tensor twice": lambda f: f(X, X, 1, scale=2.0, negate=True),
+    "constant": lambda f: f(X, Y, 1, scale=2.0, negate=False),
+    "float for int": lambda f: f(X, Y, 1.5, scale=2.0, negate=True),
+    "huge int": lambda f: f(X * 0, Y, 2**63, scale=2.0, negate=True)[1],
+    "keywords": lambda f: f(X, Y, 1, negate=2.0, scale=True),
+    "fewer": lambda f: f(X, Y, 1, scale=2.0),
+    "gradient": lambda f: f(X.clone().requires_grad_(), Y, 1, scale=2.0, negate=True)[0].requires_grad,
+}
+
+
+@pytest.mark.parametrize("call", OTHERS.values(), ids=OTHERS)
+def test_other_arguments_are_not_mistaken_for_these(fast, call):
+    assert_close(call(warmed(fast)), call(scaled))
+
+
+@pytest.mark.parametrize("x", [X.to_sparse(), X.to("meta")], ids=["sparse", "meta"])
+def test_what_is_refused_stays_refused(fast, x):
+    with pytest.raises(anyshape.UnsupportedError):
+        warmed(fast)(x, Y, 1, scale=2.0, negate=True)
+
+
+def test_programs_share_what_they_prepare_until_it_changes():
+    def prepared(fast):
+        with anyshape.jit.function.compiled_function_of(fast, "").paused() as (traces, _):
+            held = filter(None, (trace.entry.binding.prepared for trace in traces))
+            return {id(array) for one in held for array in one._results.values()}
+
+    model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
+    fast, inputs = anyshape.compile(model), [torch.randn(2, 40), torch.randn(2, 3, 40), torch.randn(1, 2, 3, 40)]
+    changes = [lambda: None, lambda: model[0].weight[3, 5].add_(5), lambda: model[2].weight.data.mul_(2)]
+    with torch.no_grad():
+        for count, change in enumerate(changes, 1):  # Each change is first met by a new program.
+            change()
+            for x in reversed(inputs[:count]):
+                assert_close(fast(x), model(x))
+                assert len(prepared(fast)) == 2
+        changes[2]()
+        for x in inputs:
+            assert_close(fast(x), model(x))
+            assert len(prepared(fast)) == 2
