@@ -44,16 +44,19 @@ def entries(dtype: torch.dtype) -> dict[str, Any]:
     return {entry.full_name: entry for entry in chosen if not entry.name.startswith("jiterator")}
 
 
-def judge_entry(entry: Any, dtype: torch.dtype, most: int | None = None, fixes_numbers: bool = False) -> Outcome:
+def judge_entry(
+    entry: Any, dtype: torch.dtype, most: int | None = None, fixes_numbers: bool = False, has_gradients: bool = False
+) -> Outcome:
     """Runs at most so many samples, spread evenly. One compiled function gets them all, so programs meet new sizes."""
     torch.manual_seed(0)
     outcome, shared = Outcome(), anyshape.compile(entry.op, max_programs=10**4)
     with warnings.catch_warnings(action="ignore"):
-        samples = list(enumerate(entry.sample_inputs("cpu", dtype)))
+        needs_grad = has_gradients and entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+        samples = list(enumerate(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad)))
         if most is not None and len(samples) > most:
             samples = [samples[(2 * step + 1) * len(samples) // (2 * most)] for step in range(most)]
         for number, sample in samples:
-            call = (sample.input, *sample.args), sample.kwargs
+            call = _with_tensors(((sample.input, *sample.args), sample.kwargs), lambda x: x)
             function, call = _closed_over(entry.op, call) if fixes_numbers else (entry.op, call)
             fast = anyshape.compile(function) if fixes_numbers else shared
             verdict, detail = judge_sample(function, fast, call, entry.name in UNINITIALISED)
@@ -64,9 +67,22 @@ def judge_entry(entry: Any, dtype: torch.dtype, most: int | None = None, fixes_n
     return outcome if samples else Outcome("refused", "PyTorch has no samples")
 
 
+def _with_tensors(call: Call, convert: Callable[[torch.Tensor], torch.Tensor]) -> Call:
+    """Each becomes a leaf of autograd, so that it can be copied."""
+
+    def converted(x: Any) -> Any:
+        return convert(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
+
+    return pytree.tree_map(converted, call, is_leaf=_is_size)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, torch.Size)
+
+
 def _closed_over(operator: Callable[..., Any], call: Call) -> tuple[Callable[..., Any], Call]:
     """A function of the call's tensors alone."""
-    leaves, outline = pytree.tree_flatten(call, is_leaf=lambda x: isinstance(x, torch.Size))
+    leaves, outline = pytree.tree_flatten(call, is_leaf=_is_size)
     tensors = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     places, constants = list(tensors), [None if at in tensors else leaf for at, leaf in enumerate(leaves)]
 
@@ -106,13 +122,23 @@ def _brief(error: Exception) -> str:
 
 
 def _run(function: Callable[..., Any], call: Call, seed: int = 0) -> list[Any]:
-    """The results, and then the arguments as the call left them. The copies keep their strides."""
+    """The results, the arguments as the call left them, and any gradients. The copies keep their strides."""
     args, kwargs = copy.deepcopy(call) if all(x.layout is torch.strided for x in _tensors_in(call)) else call
     torch.default_generator.manual_seed(seed)
-    return [*pytree.tree_leaves(function(*args, **kwargs)), *_tensors_in((args, kwargs))]
+    results, given = pytree.tree_leaves(function(*args, **kwargs)), _tensors_in((args, kwargs))
+    found = [*results, *given, *_gradients(_tensors_in(results), [x for x in given if x.requires_grad])]
+    return [x.detach() if isinstance(x, torch.Tensor) else x for x in found]
 
 
-def _tensors_in(call: Call) -> list[torch.Tensor]:
+def _gradients(results: list[torch.Tensor], variables: list[torch.Tensor]) -> list[torch.Tensor]:
+    results, numbers = [x for x in results if x.requires_grad], torch.Generator().manual_seed(0)
+    if not (results and variables):
+        return list(map(torch.zeros_like, variables))
+    weights = [torch.randn(x.shape, generator=numbers).to(x.dtype) for x in results]
+    return [x.to_dense() for x in torch.autograd.grad(results, variables, weights, materialize_grads=True)]
+
+
+def _tensors_in(call: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
 
 
@@ -148,7 +174,7 @@ def _difference(actual: list[Any], expected: list[Any]) -> str:
 
 def _float64_disagrees(eager: Callable[..., Any], call: Call, actual: list[Any]) -> bool:
     """Where eager's own rounding is past the tolerance, its answer in float64 decides."""
-    wide = pytree.tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, call)
+    wide = _with_tensors(call, lambda x: x.double() if x.is_floating_point() else x)
     try:
         exact = _run(eager, wide)
     except RuntimeError:

@@ -31,13 +31,15 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--last", nargs="+", choices=VERDICTS, help="only entries whose last verdict was one of these")
     parser.add_argument("--resume", action="store_true", help="only entries that have no outcome yet")
     parser.add_argument("--constants", action="store_true", help="pass only tensors, and close over other arguments")
+    parser.add_argument("--gradients", action="store_true", help="also compare what a backward gives")
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
-    parser.add_argument("--outcomes", type=Path, help="where they are kept (default: build/conformance-DTYPE.json)")
+    parser.add_argument("--outcomes", type=Path, help="where they are kept (default: a file in build/)")
     parser.add_argument("--table", action="store_true", help="then rewrite the table in docs/operators.md")
     options = parser.parse_args()
-    if options.table and options.dtype != "float32":
-        parser.error("the table is for float32")
-    options.outcomes = options.outcomes or ROOT / "build" / f"conformance-{options.dtype}.json"
+    if options.table and (options.dtype != "float32" or options.gradients):
+        parser.error("the table is for float32, without gradients")
+    kind = options.dtype + "-backward" * options.gradients
+    options.outcomes = options.outcomes or ROOT / "build" / f"conformance-{kind}.json"
     options.dtype = getattr(torch, options.dtype)
     if options.samples is not None and options.samples < 1:
         parser.error("--samples must be at least 1")
@@ -51,7 +53,7 @@ def work(names: list[str], options: argparse.Namespace, results: Connection) -> 
     torch.set_num_threads(1)
     table = entries(options.dtype)
     for name in names:
-        results.send(judge_entry(table[name], options.dtype, options.samples, options.constants))
+        results.send(judge_entry(table[name], options.dtype, options.samples, options.constants, options.gradients))
 
 
 def judged(names: list[str], options: argparse.Namespace) -> Iterator[tuple[str, Outcome]]:

@@ -53,7 +53,7 @@ def test_the_run_goes_on_after_an_entry_ends_its_process(conformance, monkeypatc
         return os._exit(7) if entry.name == "cos" else conformance.judging.Outcome()
 
     monkeypatch.setattr(conformance.operators, "judge_entry", judge)
-    options = Namespace(dtype=torch.float32, samples=1, constants=False)
+    options = Namespace(dtype=torch.float32, samples=1, constants=False, gradients=False)
     outcomes = dict(conformance.operators.judged(["abs", "cos", "sin"], options))
     assert [outcome.verdict for outcome in outcomes.values()] == ["native", "crashed", "native"]
     assert "status 7" in outcomes["cos"].detail

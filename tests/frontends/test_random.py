@@ -92,6 +92,35 @@ def test_draws_are_independent_and_follow_the_seed():
     assert (torch.corrcoef(series) - torch.eye(len(series))).abs().max() < 5.5 / math.sqrt(COUNT)
 
 
+def test_code_may_seed_and_restore_the_generator():
+    def draw(x):
+        with torch.random.fork_rng():
+            peeked = torch.rand_like(x)
+            torch.manual_seed(5)
+            fixed = torch.rand_like(x)
+        return peeked, torch.rand_like(x), fixed
+
+    fast = anyshape.compile(draw)
+    first, second = fast(torch.ones(9)), fast(torch.ones(9))
+    assert torch.equal(first[0], first[1]) and torch.equal(first[2], second[2]) and not torch.equal(first[1], second[1])
+    assert fast.eager_calls == 0
+
+
+def test_code_that_leaves_the_generator_seeded_runs_uncompiled():
+    def draw(x):
+        torch.manual_seed(5)
+        return torch.rand_like(x)
+
+    with pytest.warns(RuntimeWarning, match="leaves PyTorch's generator seeded"):
+        assert torch.equal(anyshape.compile(draw)(torch.ones(9)), draw(torch.ones(9)))
+
+
+def test_a_branch_draws_afresh():
+    fast = anyshape.compile(lambda x: torch.cond(x.sum() > 0, torch.rand_like, torch.randn_like, (x,)))
+    assert fast(torch.ones(99)).min() >= 0 > fast(-torch.ones(99)).min()
+    assert not torch.equal(fast(torch.ones(9)), fast(torch.ones(9)))
+
+
 def test_a_permutation_and_a_sample_repeat_nothing():
     fast = anyshape.compile(lambda x: (torch.randperm(len(x)), torch.multinomial(x, len(x))))
     for length in 1, 50:

@@ -18,10 +18,10 @@ def drawn_bits(seed_kind: type, sizes: Sizes) -> Tensor:
     tracer = current_tracer()
     assert tracer is not None
     require_valid_sizes(sizes)
-    if tracer.seed is None:
+    if tracer.seed is None and tracer.own_seed is None:
         tracer.seed, tracer.seed_kind = tracer.add_input("seed", DType.int64, []), seed_kind
     tracer.draws += 1
-    key = random_bits(tracer.seed, tracer.draws)
+    key = random_bits(tracer.seed if tracer.own_seed is None else tracer.own_seed, tracer.draws)
     for loop in tracer.loops:
         assert loop.checkpoint is not None
         key = random_bits(key, loop.checkpoint.symbols[0])

@@ -75,6 +75,7 @@ class Fallback(Opaque):
         """`kinds` say, of each tensor that it takes, whether it is complex and where it lives."""
         self.theirs, self._kinds, self._autocast = theirs, kinds, autocast
         self.operator: Any = SimpleNamespace(schema=Schema.parse(str(theirs._schema)), name=theirs.__name__)
+        self.may_draw = theirs.namespace != "aten" or torch.Tag.nondeterministic_seeded in theirs.tags
         # These are learned from the first run, which the trace makes.
         self.outline: Any = None  # What it returns: the class of each result, or the position of a written tensor.
         self.shared: list[tuple[int, int]] = []  # The positions of a result and of an argument that share memory.
@@ -215,7 +216,7 @@ class FallbackCall:
         """What the operator returns, and the new value of each target."""
         kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in tensors_in(self.given))
         primitive = Fallback(self._operator, kinds, autocast)
-        with self._keeping_the_generator():
+        with self._keeping_the_generator(primitive.may_draw):
             results = call_opaque(self._tracer, primitive, self.arguments)
         for number, position in primitive.shared:
             result, argument = (self._tracer.alias_of(x).storage for x in (results[number], self._operands[position]))
@@ -246,9 +247,8 @@ class FallbackCall:
                 raise CannotShare(f"{self._operator.name()} writes to memory that another of its arguments may share")
 
     @contextmanager
-    def _keeping_the_generator(self) -> Iterator[None]:
+    def _keeping_the_generator(self, may_draw: bool) -> Iterator[None]:
         """The trace's own run must not use up random numbers, or a first call would differ from the next."""
-        may_draw = self._operator.namespace != "aten" or torch.Tag.nondeterministic_seeded in self._operator.tags
         generators = [torch.default_generator, *torch.cuda.default_generators] if may_draw else []
         states = [generator.clone_state() for generator in generators]
         try:

@@ -30,6 +30,7 @@ from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.plain_numbers import as_operator_call, holds_float, may_fix_count, without_mode_test
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.replacing import replaced_functions
+from anyshape.frontends.torch.seeding import following_seeds
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
 from anyshape.frontends.torch.strides import as_strided, strides_of
 from anyshape.frontends.torch.windowed import symbolic_translation
@@ -397,6 +398,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             Bindings(operators),
             refusing_packed_sequences(),
             replaced_functions(),
+            following_seeds(tracer),
         ):
             yield
         if operators.failed_fallback:  # Only the data can tell whether the next call raises too.
