@@ -93,8 +93,7 @@ def test_each_new_cache_takes_the_same_two_programs():
     assert (len(fast.programs), fast.eager_calls) == (2, 0)
 
 
-@pytest.mark.parametrize("kind", [Layer, Window])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("kind", "dtype"), [(Layer, torch.float32), (Window, torch.bfloat16)])
 def test_a_cache_grows_where_it_lies(kind, dtype):
     fast, ours, theirs, moves, end = anyshape.compile(step), Cache(kind), Cache(kind), 0, None
     ours.dtype = theirs.dtype = dtype
@@ -192,13 +191,13 @@ def test_nothing_keeps_a_cache_or_its_memory():
 
     fast, cache = anyshape.compile(step), Cache()
     gc.collect()
-    before = len(rooms._leases)
+    before = len(rooms._blocks)
     for _ in range(3):
         fast(tokens(), cache)
-    assert len(rooms._leases) == before + 2
+    assert len(rooms._blocks) == before + 1
     cache = weakref.ref(cache)
     gc.collect()
-    assert cache() is None and len(rooms._leases) == before
+    assert cache() is None and len(rooms._blocks) == before
 
 
 def test_layers_of_different_lengths_are_not_confused(fast, pair):

@@ -143,6 +143,12 @@ class Arguments:
             visit(name, value, None)
         return names
 
+    def let_go(self) -> None:
+        """Of the tensors that the call has replaced in records and in the function's state."""
+        self.tensors.clear()
+        self.records.leaves.clear()
+        self.carried = ()
+
     def with_carried(self, carried: Sequence[Any]) -> Arguments:
         return Arguments(self.args, self.kwargs, carried, self.record_kinds)
 

@@ -8,8 +8,9 @@ from typing import Any
 from anyshape.containers import map_leaves
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.tracing import Recording
+from anyshape.passes.growth import Room
 from anyshape.runtime import Program
-from anyshape.runtime.rooms import Lease, Rooms
+from anyshape.runtime.rooms import Lease
 
 
 def growable_inputs(recording: Recording, arguments: Arguments) -> tuple[int, ...]:
@@ -27,32 +28,30 @@ def growable_inputs(recording: Recording, arguments: Arguments) -> tuple[int, ..
 
 class Growing:
     def __init__(self, recording: Recording, program: Program) -> None:
-        frontend = recording.homes[0][0]
-        assert frontend.tenants is not None
-        self.tensors = [recording.input_order[growth.input] for growth in program.growths]  # Among the call's.
-        self.outputs = [growth.output for growth in program.growths]  # In ascending order.
-        self._symbols, self._rooms = program.graph.symbols, Rooms(program.growths, frontend, frontend.tenants)
-        self._words = [len(self._symbols) + growth.input for growth in program.growths]
+        tenants = recording.homes[0][0].tenants
+        assert tenants is not None
+        self._tenants, self._symbols, self._order = tenants, program.graph.symbols, recording.input_order
+        self.tensors = {self._order[growth.input] for growth in program.growths}  # Among the call's.
+        self.outputs = {growth.output for growth in program.growths}
+        self._inputs: dict[Room, list[int]] = {}
+        for growth in program.growths:
+            self._inputs.setdefault(growth.room, []).append(growth.input)
+        output_of = {growth.input: growth.output for growth in program.growths}
+        found = [position for position in range(len(recording.outputs)) if position not in self.outputs]
+        found += [output_of[position] for inputs in self._inputs.values() for position in inputs]
+        self._sources = sorted(range(len(found)), key=found.__getitem__)
 
-    def take_rooms(self, tensors: Sequence[Any], inputs: list[int]) -> list[Lease]:
-        """Puts their addresses into `inputs`, whose sizes must meet the trace's checks."""
-        sizes = dict(zip(self._symbols, inputs, strict=False))
-        leases = self._rooms.take([tensors[position] for position in self.tensors], sizes)
-        for word, lease in zip(self._words, leases, strict=True):
-            inputs[word] = lease.address
+    def take_rooms(self, tensors: Sequence[Any], words: list[int]) -> list[Lease]:
+        """Puts their addresses among the call's words, whose sizes must meet the trace's checks."""
+        sizes, leases = dict(zip(self._symbols, words, strict=False)), []
+        for room, inputs in self._inputs.items():
+            leases.append(Lease(room, self._tenants, [tensors[self._order[position]] for position in inputs], sizes))
+            for position, address in zip(inputs, leases[-1].addresses, strict=True):
+                words[len(self._symbols) + position] = address
         return leases
 
-    def add_outputs(self, outputs: list[Any], leases: Sequence[Lease]) -> list[Any]:
-        """Gives what `settle` needs."""
-        results = self._rooms.results(leases)
-        for position, (tensor, _) in zip(self.outputs, results, strict=True):
-            outputs.insert(position, tensor)
-        return results
-
-    def settle(self, leases: Sequence[Lease], results: Sequence[Any], *calls: Arguments) -> None:
-        """The last step of a call. Its arguments are of no more use."""
-        for arguments in calls:
-            arguments.tensors.clear()
-            arguments.records.leaves.clear()
-            arguments.carried = ()
-        self._rooms.settle(leases, results)
+    def all_outputs(self, allocated: Sequence[Any], leases: Sequence[Lease]) -> list[Any]:
+        found = list(allocated)
+        for lease in leases:
+            found += lease.results()
+        return list(map(found.__getitem__, self._sources))

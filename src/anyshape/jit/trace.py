@@ -71,7 +71,7 @@ class Trace:
         self._layout, self._write_backs = recording.layout, recording.write_backs
         self._exchanges = [program.exchange_for(*home) for home in recording.homes]
         self._growing = Growing(recording, program) if program.growths else None
-        self._grown, in_rooms = (set(self._growing.tensors), set(self._growing.outputs)) if self._growing else ((), ())
+        self._grown, in_rooms = (self._growing.tensors, self._growing.outputs) if self._growing else ((), ())
         allocated = (x for position, x in enumerate(recording.outputs) if position not in in_rooms)
         self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in allocated]
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
@@ -164,7 +164,7 @@ class Trace:
         blocks = frame[entry.outputs]  # Those that are saved for a backward come last.
         outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=False)]
         if self._growing:
-            tenants = self._growing.add_outputs(outputs, leases)
+            outputs = self._growing.all_outputs(outputs, leases)
         if self._training:
             self._training.link(entry, frame, outputs, arguments.tensors)
         for finish in self._finishers:
@@ -178,7 +178,10 @@ class Trace:
             records.write(spot, recipe(call))
         result = self._result(call)
         if self._growing:
-            self._growing.settle(leases, tenants, arguments, passed)
+            arguments.let_go()
+            passed.let_go()
+            for lease in leases:
+                lease.end()
         self.record.calls += 1
         self.note_call((start, perf_counter(), self.record, sizes))
         return result

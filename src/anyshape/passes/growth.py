@@ -26,7 +26,8 @@ class Room(NamedTuple):
     sizes: Sizes
     dtype: DType
     axis: int
-    filled: Size  # After the call.
+    before: Size  # The input's length.
+    filled: Size
     start: Size  # Of the output, which may be only a window.
     length: Size
 
@@ -82,4 +83,8 @@ def _join_behind(output: Value) -> tuple[Node, Room] | None:
     axis, sizes = node.args[1], node.result.sizes
     window_axis, start, length = window or (axis, 0, sizes[axis])
     room = replaced(sizes, axis, round_up(sizes[axis], _SPARE) + _SPARE)
-    return (node, Room(room, output.dtype, axis, sizes[axis], start, length)) if window_axis == axis else None
+    return (
+        (node, Room(room, output.dtype, axis, node.args[0][0].sizes[axis], sizes[axis], start, length))
+        if window_axis == axis
+        else None
+    )

@@ -42,7 +42,7 @@ class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
     autograd = TorchAutograd()
     value_types = (torch.device, torch.dtype)
-    tenants: TorchTenants = TorchTenants()
+    tenants = TorchTenants()
 
     def __init__(self) -> None:
         lend_allocator(TorchAllocator())
@@ -129,7 +129,7 @@ class TorchFrontend(Frontend):
             if self.access:
                 watch.same_layout(tensor, self.access.functions)
             else:
-                watch.steady(self.tenants.layout, tensor)
+                watch.steady(lambda x: (x.data_ptr(), x.stride(), x.shape, x.dtype), tensor)
             if counts_writes:
                 watch.steady(optimiser_steps.get, id(tensor))
                 if not tensor.is_inference():  # Such a tensor has no version counter.
