@@ -16,11 +16,20 @@ step() {
 }
 
 pytest=(env OMP_NUM_THREADS=1 ANYSHAPE_NUM_THREADS=2 "$python" -m pytest -p no:cacheprovider -p no:benchmark --tb=short)
-step "tests" "${pytest[@]}" -n "$(nproc)" tests/gpu
-# Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
-step "compute-sanitizer" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-    timeout 200 compute-sanitizer --report-api-errors no --error-exitcode 1 \
-    "${pytest[@]}" -p no:xdist tests/gpu/test_kernels.py tests/gpu/test_programs.py \
-    -k "(test_kernels or bad_index or (model and half)) and not 2_to_the_31"
+
+# The sanitizer crashes on pytest-xdist's workers, so each share of the tests has a sanitizer of its own.
+# Without PyTorch's cache, each tensor is an allocation of its own, whose bounds it knows.
+sanitize() {
+    local tests jobs=$(($(nproc) / 2 + 1))
+    tests=$("${pytest[@]}" --collect-only tests/gpu/test_kernels.py tests/gpu/test_programs.py \
+        -k "(test_kernels or bad_index or (model and half)) and not 2_to_the_31" | grep ::) || return
+    for share in $(seq "$jobs"); do
+        split --number="r/$share/$jobs" <<<"$tests" | paste --serial --delimiters=' '
+    done | PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs --no-run-if-empty --max-lines=1 --max-procs="$jobs" \
+        timeout 150 compute-sanitizer --report-api-errors no --error-exitcode 1 "${pytest[@]}" -p no:xdist
+}
+
+step "tests" "${pytest[@]}" -n "$(nproc)" --dist worksteal tests/gpu
+step "compute-sanitizer" sanitize
 step "benchmark" "$python" benchmarks/gpu_encoder.py
 exit $failed

@@ -84,6 +84,22 @@ def test_windows_and_padding():
     assert_matches_the_cpu(layers, *((torch.randn(2, 3, n, n + 2), torch.randn(4, 3, 3, 3)) for n in (5, 12)))
 
 
+def test_a_chain_of_convolutions_of_halves():
+    shapes = (72, 3, 3, 3), (16, 72, 3, 2), (16, 8, 1, 3), (5, 16, 1, 1), (8, 3, 1, 1)
+    weights = [torch.randint(-1, 2, shape).half() for shape in shapes]
+
+    def chain(x, stem, wide, grouped, single, direct):
+        y = F.conv2d(F.conv2d(x, stem, stride=2, padding=1).clamp(-2, 2), wide, padding=2, dilation=(2, 1)).clamp(-2, 2)
+        return F.conv2d(F.conv2d(y, grouped, groups=2, padding="same") + y, single), F.conv2d(x, direct)
+
+    on_device = placed(weights)
+    fast = anyshape.compile(lambda x: chain(x, *on_device))
+    for shape in (2, 3, 5, 8), (1, 3, 1, 1), (0, 3, 4, 4), *[(9, 3, 200, 190)] * HAS_GPU:
+        x = torch.randint(-2, 3, shape).half()
+        assert_close(fast(placed(x)), [y.half() for y in chain(x.float(), *(weight.float() for weight in weights))])
+    assert len(fast.programs) == 1
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_matmuls(dtype):
     layer = torch.nn.Linear(72, 40, dtype=dtype)
@@ -97,6 +113,40 @@ def test_matmuls(dtype):
             expected = F.linear(wide, layer.weight.double(), layer.bias.double()).relu(), wide @ y.double()
             assert_close(fast(*placed((x, y))), [one.to(dtype) for one in expected])
     assert len(fast.programs) == 1
+
+
+def test_products_of_halves_whose_sizes_are_or_are_not_multiples_of_eight():
+    fast = anyshape.compile(lambda x, y: (x @ y.flatten(1), x @ x.T))
+    for rows, depth, *columns in (3, 16, 2, 4), (5, 12, 8, 1), (9, 8, 3, 3), (40, 72, 4, 10), (2, 0, 8, 1):
+        x, y = (torch.randint(-3, 4, shape).half() for shape in ((rows, depth), (depth, *columns)))
+        assert_close(fast(*placed((x, y))), (x @ y.flatten(1), x @ x.T))
+    assert len(fast.programs) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_largest_tiles(dtype, gpu):
+    """The copy engine moves them, where the sizes allow."""
+
+    def products(x, y):
+        return x @ y, x @ y.T.contiguous().T + 1
+
+    fast, scale = anyshape.compile(products), 8 if HAS_GPU else 1
+    for rows, depth, columns in (700, 72, 264), (650, 0, 264), (650, 8, 257):
+        x, y = torch.randint(-2, 3, (rows * scale, depth)), torch.randint(-2, 3, (depth, columns + 2048 * HAS_GPU))
+        assert_close(fast(*placed((x.to(dtype), y.to(dtype)))), [one.to(dtype) for one in products(x, y)])
+    assert HAS_GPU or any(source.types[0].startswith("tensordesc") for source in gpu.launched)
+
+
+def test_a_product_of_float32_keeps_every_bit_and_every_extreme():
+    fast, largest = anyshape.compile(torch.matmul), torch.finfo().max
+    x = torch.randn(20, 20) * 10.0 ** torch.randint(-25, 35, (20, 20))
+    x[0, :2] = torch.tensor([largest, -largest])
+    for left, right in (x, torch.eye(20)), (torch.eye(20), x):
+        assert torch.equal(fast(*placed((left, right))).cpu(), x)
+    edges = torch.tensor([0.0, 1.0, -1.2345678, largest, math.inf, -math.inf, math.nan])[:, None]
+    assert_close(fast(*placed((edges, edges.T))), edges * edges.T)
+    x, y = torch.rand(8, 4096), torch.rand(4096, 8)
+    assert relative_error(fast(*placed((x, y))), x.double() @ y.double()) < 1e-6
 
 
 def attention(q, k, v, mask):
@@ -114,6 +164,24 @@ def test_attention_with_masks_and_grouped_heads(dtype):
         mask[-1] = queries == 1
         expected = attention(q.double(), k.double(), v.double(), mask)
         assert_close(fast(*placed((q, k, v, mask))), [one.to(dtype) for one in expected])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_few_queries_over_many_keys(dtype, gpu):
+    """Heads that share keys share a task, and the keys are taken in parts."""
+
+    def step(q, k, v, mask):
+        q, k, v = (x.view(len(x), heads, x.shape[2], 24) for x, heads in ((q, 6), (k, 2), (v, 2)))
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True) + 1
+
+    fast = anyshape.compile(step)
+    for batch, queries, keys in (1, 1, 600), (2, 2, 513), (3, 1, 70), (1, 7, 520), *[(2, 1, 20000)] * HAS_GPU:
+        q, k, v = (torch.randn(batch, heads, n, 24).to(dtype) for heads, n in ((6, queries), (2, keys), (2, keys)))
+        mask = torch.rand(batch, 6, queries, keys) < 0.7
+        mask[0, 1], mask[0, 2, :, : keys // 2 + 40], q[0, 3, 0, 0] = False, False, math.nan
+        expected = step(q.double(), k.double(), v.double(), mask).to(dtype)
+        assert_close(fast(*placed((q, k, v, mask))), expected)
+    assert len(fast.programs) == 1 and (HAS_GPU or "join_parts" in {source.name for source in gpu.launched})
 
 
 def sequences(x):

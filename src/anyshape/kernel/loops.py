@@ -110,7 +110,7 @@ class SortKernel:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Rows `stride` apart, of elements `step` apart. A GPU takes a step of one, and none of what follows.
+    """Rows `stride` apart, of elements `step` apart.
 
     `offset` may depend on the row. With `taps`, as in a convolution, a row is made of one run of elements for each of
     their values, and `offset` depends on them too. A run is all zeros unless each of its `(position, limit)` has

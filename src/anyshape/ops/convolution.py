@@ -90,7 +90,7 @@ class ConvolvePanels(Primitive):
     pattern = Pattern.MATMUL
 
     def shape(self, x: Typed, panels: Typed, channels: int, *geometry: Sizes) -> TensorType:
-        return TensorType((x.sizes[0], channels, *geometry[-1]), x.dtype)
+        return TensorType((x.sizes[0], channels, *geometry[-1]), x.dtype.arithmetic)
 
     def reference(
         self, result: TensorType, x: Array, panels: Array, channels: int, kernel: Steps, *geometry: Steps

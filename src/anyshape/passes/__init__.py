@@ -13,7 +13,7 @@ from anyshape.passes.halves import multiply_halves
 from anyshape.passes.layers import merge_sibling_layers
 from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.matmuls import merge_sibling_matmuls
-from anyshape.passes.packing import pack_weights
+from anyshape.passes.packing import pack_convolutions, pack_weights
 from anyshape.passes.prepare import split_off_preparation
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
 from anyshape.passes.simplify import simplify
@@ -31,7 +31,9 @@ PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
     remove_dead_code,  # A dead matmul must not be merged into a live one.
     merge_sibling_matmuls,
 )
-GPU_PIPELINE = (*PIPELINE[:-1], multiply_halves, remove_dead_code, merge_sibling_layers, remove_dead_code)
+GPU_PIPELINE = (
+    *PIPELINE[:-1], pack_convolutions, multiply_halves, remove_dead_code, merge_sibling_layers, remove_dead_code
+)  # fmt: skip
 
 
 def optimise(graph: Graph) -> Graph:

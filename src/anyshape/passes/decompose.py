@@ -15,7 +15,7 @@ def decompose(graph: Graph) -> Graph:
     tracer = Tracer(ShapeEnvironment.without_examples((*graph.symbols, *graph.inner_symbols)), rebuilder.graph)
     with tracer.active():
         for node in rebuilder:
-            if node.primitive.pattern is Pattern.DECOMPOSED and (graph.is_on_gpu or not is_packed_convolution(node)):
+            if node.primitive.pattern is Pattern.DECOMPOSED and not is_packed_convolution(node):
                 tracer.line = node.at
                 args = (to_user_float(x.bits) if isinstance(x, Real) else x for x in node.args)
                 rebuilder.replace(tracer.value_of(node.primitive.decompose(*map_values(tuple(args), tracer.tensor_of))))

@@ -1,4 +1,4 @@
-"""Lays weights out in the order that the CPU's matmul reads them. Halves stay halves."""
+"""Lays weights out in the order that a matmul reads them. Halves stay halves."""
 
 from __future__ import annotations
 
@@ -42,15 +42,36 @@ def pack_weights(graph: Graph, panel_width: Callable[[DType, Size], int]) -> Gra
             left, right = node.args
             rebuilder.replace(rebuilder.emit(MatmulPanels, left, packed(right), right.sizes[1]))
         elif is_packed_convolution(node):
-            x, weight, groups, *geometry = node.args
-            channels, inputs, *kernel = weight.sizes
-            by_group = rebuilder.emit(Regroup, weight, (groups, channels // groups, inputs, product(kernel)))
-            by_tap = rebuilder.emit(Permute, by_group, (0, 3, 2, 1))
-            panels = packed(rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups)))
-            if groups == 1 and inputs < _SHORT_RUN and kernel[-1] != 1 and geometry[1][-1] == 1:
-                x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)
-            rebuilder.replace(rebuilder.emit(ConvolvePanels, x, panels, channels, tuple(kernel), *geometry))
+            rebuilder.replace(_convolve_panels(rebuilder, packed, *node.args))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
+
+
+def pack_convolutions(graph: Graph) -> Graph:
+    """For a GPU, which takes one panel of all the channels, and the image as halves too."""
+    if not any(map(is_packed_convolution, graph.nodes)):
+        return graph
+    rebuilder = Rebuilder(graph)
+
+    def packed(matrix: Value) -> Value:
+        return rebuilder.emit(PackPanels, matrix, matrix.sizes[-1])
+
+    for node in filter(is_packed_convolution, rebuilder):
+        x, weight = (as_half(operand, rebuilder) for operand in node.operands)
+        factors = (x, weight) if x.dtype is weight.dtype else node.operands
+        rebuilder.replace(_convolve_panels(rebuilder, packed, *factors, *node.args[2:]))
+    return share_common_subexpressions(remove_dead_code(rebuilder.graph))
+
+
+def _convolve_panels(
+    rebuilder: Rebuilder, packed: Callable[[Value], Value], x: Value, weight: Value, *options: Any
+) -> Value:
+    (channels, inputs, *kernel), (groups, *geometry) = weight.sizes, options
+    by_group = rebuilder.emit(Regroup, weight, (groups, channels // groups, inputs, product(kernel)))
+    by_tap = rebuilder.emit(Permute, by_group, (0, 3, 2, 1))
+    panels = packed(rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups)))
+    if groups == 1 and isinstance(inputs, int) and inputs < _SHORT_RUN and kernel[-1] != 1 and geometry[1][-1] == 1:
+        x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)
+    return rebuilder.emit(ConvolvePanels, x, panels, channels, tuple(kernel), *geometry)
 
 
 def _with_last_taps_as_channels(

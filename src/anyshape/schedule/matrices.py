@@ -43,7 +43,8 @@ class MatmulSpace(NamedTuple):
         step = self._step(offset)
         if step is None or not symbols_of(step).isdisjoint((self.row, *self.taps)):
             return False
-        return not is_on_gpu or (step == 1 and stride_of(offset, self.row) is not None)
+        stride = stride_of(offset, self.row)  # A GPU needs adjacent elements along one side.
+        return not is_on_gpu or (step == 1 and stride is not None) or (stride == 1 and isinstance(step, int))
 
     def _step(self, offset: Size) -> Size | None:
         return 1 if self.along_run.extent in (0, 1) else stride_of(offset, self.along_run)
@@ -102,6 +103,7 @@ def stored_source_of_left(node: Node, stops: Container[Value], is_on_gpu: bool) 
     With it comes whether it has to be in row-major order.
     """
     space, left = MatmulSpace.of(node), node.operands[0]
+    is_on_gpu &= not isinstance(node.primitive, ConvolvePanels)  # Its image is copied if the channels are not last.
     source, index = beneath_views(left, space.left_index, stops)
     if not is_on_gpu and all(space.can_read(coordinate, is_on_gpu) for coordinate in index):
         return source, False

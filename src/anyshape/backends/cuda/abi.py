@@ -15,7 +15,8 @@ LOAD = 5  # `load(unused, entry)`: fills an entry of the table of functions.
 BEGIN_STRETCH = 6  # `begin_stretch(unused, its first launch)` answers with one of the three below.
 END_CAPTURE = 7  # `end_capture(unused, unused)`: launches what was captured.
 DRIVER_STATUS = 8  # Out.
-PARTS = 9  # Then two words for each part of the arena: its address and its bytes.
+FIXED_SCRATCH = 9  # For kernels whose need does not depend on the sizes. It lies in the arena, after the slots.
+PARTS = 10  # Then two words for each part of the arena: its address and its bytes.
 
 LAUNCH_EACH, CAPTURING, REPLAYED = range(3)
 
@@ -26,4 +27,5 @@ FUNCTION_HANDLE, FUNCTION_THREADS, FUNCTION_SHARED_BYTES, FUNCTION_WORDS = range
 
 DRIVER_FUNCTIONS = (
     "cuEventRecord", "cuEventSynchronize", "cuLaunchKernelEx", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize",
+    "cuTensorMapEncodeTiled",
 )  # fmt: skip

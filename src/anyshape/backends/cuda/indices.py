@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
@@ -12,10 +12,11 @@ from operator import or_
 from typing import NamedTuple
 
 from anyshape.backends.cuda.writer import COLUMNS, INDEX, ROWS, Term, Writer
-from anyshape.shapes import Size, Symbol, extent_of, is_nonnegative, mod
+from anyshape.shapes import Size, Symbol, extent_of, floor_div, is_nonnegative, mod, product
 from anyshape.shapes.bounds import bounds
-from anyshape.shapes.expr import Atom, Extremum, atoms_of, terms_of
+from anyshape.shapes.expr import Atom, Extremum, Monomial, atoms_of, terms_of
 
+WIDE_READ = 8  # The halves in 16 bytes.
 _ZERO = Term("0")
 
 
@@ -40,8 +41,8 @@ def is_uniform(size: Size) -> bool:
 
 
 class IndexEmitter:
-    def __init__(self, fitting: Collection[Size] = ()) -> None:
-        """The host has found that each of the `fitting` extents needs only one tile."""
+    def __init__(self, fitting: Collection[Size] = (), multiples: Sequence[Monomial] = ()) -> None:
+        """The host has found that the `fitting` extents need only one tile, and that `WIDE_READ` divides the others."""
         self.writer = Writer()
         self.numbers: dict[Size, Term] = {}  # The parameters that the host computes.
         self.evaluated: dict[Size, None] = {}  # All that must fit in the type of indices.
@@ -49,7 +50,7 @@ class IndexEmitter:
         self.masks: tuple[Mask, ...] = ()
         self.known: ChainMap[Hashable, Term] = ChainMap()
         self._summands: dict[Symbol, tuple[Term, ...]] = {}  # Of each index that is bound.
-        self._fitting = fitting
+        self._fitting, self._multiples = fitting, multiples
 
     def task(self) -> Term:
         return self.writer.let(f"tl.program_id(0).to({INDEX})")
@@ -64,7 +65,10 @@ class IndexEmitter:
         if isinstance(size, int):
             return self._literal(size)
         if size not in self.known:
-            self.known[size] = self._atom(size) if isinstance(size, Atom) else self._sum(self._products(size))
+            if isinstance(size, Atom) and (size,) not in self._multiples:
+                self.known[size] = self._atom(size)
+            else:
+                self.known[size] = self._sum(self._products(size))
         return self.known[size]
 
     def typed(self, size: Size) -> Term:
@@ -77,6 +81,9 @@ class IndexEmitter:
         for _, parts in groupby(self._products(offset), key=lambda term: term.depth):
             base = self.writer.let("{} + {}", base, self._sum(list(parts)))
         return base
+
+    def is_aligned(self, size: Size) -> bool:
+        return all(self._showing_multiples(term)[1] % WIDE_READ == 0 for term in terms_of(size))
 
     def divided(self, number: Term, divisor: Term) -> tuple[Term, Term]:
         """The quotient and the remainder, of a number that is not negative by one that is positive."""
@@ -179,7 +186,7 @@ class IndexEmitter:
             return term.depth, term.span, term.text
 
         products = []
-        for monomial, c in terms_of(size):
+        for monomial, c in map(self._showing_multiples, terms_of(size)):
             tiled = next((atom for atom in monomial if isinstance(atom, Symbol) and atom in self._summands), None)
             factors = [
                 self.size(atom) for at, atom in enumerate(monomial) if atom is not tiled or tiled in monomial[:at]
@@ -189,6 +196,15 @@ class IndexEmitter:
                 ordered = sorted([*factors, *summand], key=order)
                 products.append(reduce(lambda left, right: self.writer.let("{} * {}", left, right), ordered))
         return sorted(products, key=order)
+
+    def _showing_multiples(self, term: tuple[Monomial, int]) -> tuple[Monomial, int]:
+        """Triton sees that a number is a multiple only if it was multiplied."""
+        monomial, c = term
+        for multiple in self._multiples:
+            if Counter(multiple) <= Counter(monomial):
+                ((quotient, factor),) = terms_of(floor_div(product(multiple), WIDE_READ))
+                return (*(Counter(monomial) - Counter(multiple)).elements(), *quotient), c * factor * WIDE_READ
+        return term
 
     def _atom(self, atom: Atom) -> Term:
         writer = self.writer

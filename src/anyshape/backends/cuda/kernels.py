@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -42,6 +42,7 @@ class Kernels:
         self._names: dict[Kernel, str] = {}
         self._known: dict[Kernel, str] = {}  # Before their buffers are numbered.
         self._with_scratch: set[str] = set()
+        self.fixed_scratch_bytes = 0
         self.sources: dict[Source, int] = {}
 
     def function_for(self, kernel: Kernel) -> str:
@@ -55,13 +56,15 @@ class Kernels:
         return self._known[kernel]
 
     def needs_scratch(self, kernel: Kernel) -> bool:
+        """Beyond what is fixed."""
         return self.function_for(kernel) in self._with_scratch
 
-    def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Iterable[Value], wide: Value) -> None:
+    def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Sequence[Value], wide: Value) -> None:
         """`pointers` are the buffers and the scratch memory."""
         entry = wide.cast("zext", "i64") + 2 * self.sources.setdefault(routine.source, len(self.sources))
-        parameters = [*pointers, host.word(abi.REPORT), *map(sizes.size, routine.numbers)]
-        host.launch(entry, sizes.size(routine.tasks), parameters)
+        maps = (word for at, matrix in routine.maps for word in host.encode(matrix, pointers[at], sizes))
+        parameters = [*maps, *pointers, host.word(abi.REPORT), *map(sizes.size, routine.numbers)]
+        host.launch(entry, sizes.size(routine.tasks), parameters, len(routine.maps))
 
     def _define(self, name: str, kernel: Kernel, buffers: Sequence[Buffer]) -> None:
         is_scatter = isinstance(kernel, RowKernel) and kernel.scattered_over is not None
@@ -85,8 +88,11 @@ class Kernels:
         self, host: Host, sizes: SizeEmitter, routines: Sequence[Routine], addresses: list[Value], wide: Value
     ) -> None:
         function, scratch_bytes = host.function, reduce(maximum, [routine.scratch_bytes for routine in routines] or [0])
-        scratch, passes = function.integer(0), Variable(function.integer(0))
-        if scratch_bytes != 0:
+        passes = Variable(function.integer(0))
+        if isinstance(scratch_bytes, int):
+            self.fixed_scratch_bytes = max(self.fixed_scratch_bytes, scratch_bytes)
+            scratch = host.word(abi.FIXED_SCRATCH)
+        else:
             self._with_scratch.add(function.name)
             with function.when(sizes.overflows(scratch_bytes)):
                 function.leave(Status.OUT_OF_MEMORY)

@@ -61,10 +61,13 @@ class ProgramBuilder:
 
     def _place_slots(self, host: Host, context: Pointer) -> None:
         sizes = CheckedSizeEmitter(host.function, self._layout.read_symbols(context, self._schedule.symbols))
-        slots = [round_up(size, ALIGNMENT) for size in self._schedule.memory.slot_bytes]
-        *starts, needed = (sizes.size(total(slots[:count])) for count in range(len(slots) + 1))
+        slots = [
+            round_up(size, ALIGNMENT) for size in (*self._schedule.memory.slot_bytes, self._kernels.fixed_scratch_bytes)
+        ]
+        *starts, scratch, needed = (sizes.size(total(slots[:count])) for count in range(len(slots) + 1))
         with host.function.when(sizes.overflowed):
             host.function.leave(Status.OUT_OF_MEMORY)
         arena = host.reserve(EARLY_SLOTS, needed)
+        (host.workspace + abi.FIXED_SCRATCH).store(arena + scratch)
         for slot, start in enumerate(starts):
             (context + (self._layout.slots + slot)).store(arena + start)

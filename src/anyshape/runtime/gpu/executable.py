@@ -64,7 +64,7 @@ class GpuExecutable(Executable):
         workspace = Workspace.take(self._device)
         identity = ctypes.string_at(weights, 8 * len(self.graph.weights)), *inputs[: len(self.graph.symbols)]
         call = Call(self._output_kinds, self._functions, None if clock else self._replays, identity)
-        address = workspace.begin(self._arena_parts, call)
+        address = workspace.begin(self.arena_parts, call)
         words = array("q", [address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
         with self._device:
             status = function.call(words.buffer_info()[0])

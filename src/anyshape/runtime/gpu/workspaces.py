@@ -49,7 +49,7 @@ class Workspace:
         served = self._reserve, self._new_output, self._load, self._begin_stretch, self._end_capture
         self._callbacks = list(map(self._guarded, served))
         addresses = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
-        self._header = [ctypes.addressof(self._report), event, *addresses, 0]
+        self._header = [ctypes.addressof(self._report), event, *addresses, 0, 0]
         self._words = array("q")
         self._parts: dict[int, object] = {}
         self._call: Any = None

@@ -1,0 +1,36 @@
+"""Products of tiles, on the tensor cores."""
+
+from __future__ import annotations
+
+from anyshape.backends.cuda.emitter import Emitter
+from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term, Writer
+from anyshape.tensor import DType
+
+LEAST_SIDE = 16  # Of an operand.
+# Pairs of the thirds of two factors, smallest product first. The three that are left out lie below float32's last bit.
+_CORRECTIONS = (2, 0), (0, 2), (1, 1), (1, 0), (0, 1)
+
+
+def zeros(emitter: Emitter, rows: int, columns: int, dtype: DType) -> Term:
+    return emitter.writer.let(f"tl.full([{rows}, {columns}], 0, tl.{dtype.arithmetic})", span=ROWS | COLUMNS)
+
+
+def multiply_add(writer: Writer, left: Term, right: Term, total: Term, dtype: DType) -> Term:
+    """float32 keeps all its bits, as PyTorch's matmul does."""
+    if dtype is not DType.float32:
+        return writer.let_here(f"tl.dot({{}}, {{}}, {{}}, out_dtype=tl.{dtype.arithmetic})", left, right, total)
+    lefts, rights, small = _thirds(writer, left), _thirds(writer, right), Term("None")
+    for one, other in _CORRECTIONS:
+        small = writer.let_here("tl.dot({}, {}, {})", lefts[one], rights[other], small)
+    small = writer.let("tl.where(tl.abs({0}) < float('inf'), {0}, 0.0)", small)  # An infinity has no lower thirds.
+    # The tensor cores round a sum towards zero, which would drift along a long axis.
+    return writer.let("{} + {}", total, writer.let_here("tl.dot({}, {}, {})", lefts[0], rights[0], small))
+
+
+def _thirds(writer: Writer, x: Term) -> list[Term]:
+    """Three bfloat16 whose sum is a float32. The first must not round up to infinity."""
+    thirds = [writer.let("tl.where(tl.abs({0}) < 3e38, {0}, {0} * 0.996).to(tl.bfloat16)", x)]
+    for _ in range(2):
+        x = writer.let("{} - {}.to(tl.float32)", x, thirds[-1])
+        thirds.append(writer.let("{}.to(tl.bfloat16)", x))
+    return thirds
