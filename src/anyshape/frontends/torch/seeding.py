@@ -45,7 +45,7 @@ def following_seeds(tracer: Tracer) -> Iterator[None]:
             raise CannotShare(f"the code sets PyTorch's generator, from which {node.primitive} may draw")
 
 
-@replaces(torch.manual_seed)
+@replaces(torch.random.manual_seed)  # Importing Dynamo puts a wrapper around it in place of `torch.manual_seed`.
 def _manual_seed(original: Any, seed: Any) -> torch.Generator:
     bits = torch.Generator().manual_seed(int(seed)).initial_seed()
     _current.get().move(bits - (bits >> 63 << 64), 0)
