@@ -112,7 +112,9 @@ _FILTERS: dict[str, tuple[int, Callable[[_Axis, Tensor], Taps]]] = {
 
 def resized(x: Tensor, sizes: Sizes, factors: tuple[Any, ...], mode: str, align_corners: bool) -> Tensor:
     def formula(x: Tensor) -> Tensor:
-        for position, axis in reversed(list(enumerate(axes, 2))):
+        # The last axis takes gathers, so it is resized while the image is smallest.
+        grows = all(isinstance(factor, int | float) and factor > 1 for factor in factors)
+        for position, axis in list(enumerate(axes, 2))[:: -1 if grows else 1]:
             taps, shape = taps_of(axis, axis.centres(x.dtype, align_corners)), [axis.size, *[1] * (rank + 1 - position)]
             x = reduce(add, [picked(x, position, sources) * weights.view(shape) for sources, weights in taps])
         return x

@@ -69,6 +69,10 @@ class Emitter(SizeEmitter):
             )
         pointer.store(elements.to_memory(value, dtype, self.target), mask)
 
+    def prefetch(self, buffer: Buffer, offset: Size) -> None:
+        """Of elements that are adjacent along the running vector loop."""
+        self._locate(buffer, offset)[0].prefetch()
+
     def get(self, row: Pointer) -> Value:
         """The elements of a row at the index of the running vector loop."""
         assert self.lanes is not None
@@ -191,18 +195,29 @@ class Emitter(SizeEmitter):
             return first + self.function.lane_numbers(width, stride, "i32"), width
         return first + self.function.lane_numbers(width) * self.size(stride), width
 
+    def _load(self, buffer: Buffer, offset: Size) -> Value:
+        if self.lanes and buffer.dtype.itemsize >= 4 and stride_of(offset, self.lanes.symbol) == 2:
+            # Two masked loads and a shuffle are much quicker than a gather.
+            width, function = self.target.lanes, self.function
+            first = self.buffers[buffer] + (self.size(offset - 2 * self.lanes.symbol) + self.lanes.first * 2)
+            mask = self.mask or function.constant(True, "i1", width)
+            spaced = [width if lane % 2 else lane // 2 for lane in range(2 * width)]
+            both = first.load(2 * width, mask.shuffle(spaced, function.constant(False, "i1", width)))
+            return both.shuffle(range(0, 2 * width, 2))
+        pointer, lanes = self._locate(buffer, offset)
+        return pointer.load(lanes, self.mask if lanes else None)
+
     def _scalar(self, scalar: Scalar) -> Value:
         if isinstance(scalar, Constant):
             return self.function.constant(scalar.value, elements.register_type(scalar.dtype))
         if isinstance(scalar, IndexValue):
             return self.size(scalar.size)
         if isinstance(scalar, Load):
-            pointer, lanes = self._locate(scalar.buffer, scalar.offset)
-            return elements.from_memory(pointer.load(lanes, self.mask if lanes else None), scalar.dtype, self.target)
+            return elements.from_memory(self._load(scalar.buffer, scalar.offset), scalar.dtype, self.target)
         if isinstance(scalar, Branch):
             return self._branch(scalar)
         if isinstance(scalar, Reduce):
-            return self._reduce(scalar)
+            return self.reduce(scalar)
         if isinstance(scalar, Apply):
             first, *rest = map(self.value, scalar.operands)
             if scalar.function == "cast":
@@ -230,8 +245,11 @@ class Emitter(SizeEmitter):
                 result.set(taken.select(self.value(arm), result.get()))
         return result.get()
 
-    def _reduce(self, scalar: Reduce) -> Value:
-        """Side by side if it differs between the lanes of a vector loop; otherwise its own last loop is one."""
+    def reduce(self, scalar: Reduce, before: Callable[[], None] | None = None, uses: Sequence[Store] = ()) -> Value:
+        """Side by side if it differs between the lanes of a vector loop; otherwise its own last loop is one.
+
+        `before` runs at the start of each step.
+        """
         (body,), is_side_by_side = scalar.operands, bool(self._width_of(scalar))
         count = product(map(extent_of, scalar.indices))
         is_short = isinstance(count, int) and count <= _LONGEST_FLOAT32_SUM
@@ -244,12 +262,14 @@ class Emitter(SizeEmitter):
             return elements.apply(scalar.function, dtype, left, right)
 
         def step() -> None:
+            if before:
+                before()
             self.accumulate(
                 total, combine(total.get(), elements.cast(self.value(body), body.dtype, dtype, self.target))
             )
 
         with self._using(self.lanes if is_side_by_side else None):
-            self.nest(scalar.indices, step, [body])
+            self.nest(scalar.indices, step, [*uses, body])
         return elements.cast(
             total.get() if is_side_by_side else total.get().across(combine), dtype, body.dtype, self.target
         )

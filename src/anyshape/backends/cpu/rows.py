@@ -6,17 +6,14 @@ from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Pointer, Value
+from anyshape.backends.cpu.row_passes import emit_row, operations_in
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.kernel import Buffer
-from anyshape.kernel.loops import Nest, RowKernel, scalars_of
+from anyshape.kernel.loops import RowKernel
 from anyshape.kernel.rewrite import Rewriter
-from anyshape.kernel.scalar import Apply, Reduce, walk
-from anyshape.shapes import Size, ceil_div, extent_of, floor_div, product, substitute, total
+from anyshape.shapes import ceil_div, extent_of, floor_div, substitute, total
 
-_COSTLY = dict.fromkeys(("exp", "log", "tanh", "erf", "div", "sqrt"), 16) | dict.fromkeys(
-    ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 200
-)
 _PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
 
 
@@ -31,7 +28,7 @@ class RowTasks(Tasks):
         rows = extent_of(kernel.row)
         self._pieces = ceil_div(extent_of(kernel.nests[0].loops[0]), _PIECE) if kernel.shares_rows else 1
         self.count = kernel.runs * ceil_div(rows, together) * self._pieces
-        first_row = substitute(total(map(_operations, kernel.nests)), {kernel.row: 0})
+        first_row = substitute(total(map(operations_in, kernel.nests)), {kernel.row: 0})
         self.work = rows * (floor_div(first_row, target.lanes) + 8)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
@@ -44,7 +41,7 @@ class RowTasks(Tasks):
             emitter.buffers |= places
             # Nothing is hoisted out of the row loop: one nest may read what another wrote for the same row.
             with emitter.loop(self._kernel.row, first, end, ()):
-                _emit_nests(emitter, self._kernel.nests)
+                emit_row(emitter, self._kernel)
 
     def _emit_pieces(self, emitter: Emitter, first: Value, end: Value) -> None:
         """A run of tasks may start and end in mid-row."""
@@ -65,22 +62,9 @@ class RowTasks(Tasks):
             assert emitter.lanes is not None
             back = first.like(0) - emitter.lanes.first
             emitter.buffers |= {buffer: place + back for buffer, place in places.items()}
-            _emit_nests(emitter, nests)
+            for nest in nests:
+                with emitter.scope():
+                    emitter.nest(nest.loops, partial(emitter.store, nest.store), [nest.store])
 
         stop = (end * lanes).at_most(emitter.size(extent_of(row)))
         emitter.vector_loop(row, first * lanes, stop, step, (), emitter.is_whole(extent_of(row)))
-
-
-def _emit_nests(emitter: Emitter, nests: tuple[Nest, ...]) -> None:
-    for nest in nests:
-        with emitter.scope():
-            emitter.nest(nest.loops, partial(emitter.store, nest.store), [nest.store])
-
-
-def _operations(nest: Nest) -> Size:
-    def cost(scalar: object) -> Size:
-        if isinstance(scalar, Reduce):
-            return product(map(extent_of, scalar.indices)) * total(map(cost, walk(*scalar.operands)))
-        return _COSTLY.get(scalar.function, 1) if isinstance(scalar, Apply) else 1
-
-    return product(map(extent_of, nest.loops)) * total(map(cost, scalars_of(nest)))

@@ -42,6 +42,10 @@ def exp(x: Value) -> Value:
     whole = shifted - _ROUNDER
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
     near_one = _polynomial(rest, _EXP).multiply_add(rest * rest, rest) + 1.0
+    if x.lanes == 16:  # AVX-512 scales in one instruction.
+        every_lane, usual_rounding = x.function.constant(-1, "i16"), x.function.constant(4, "i32")
+        arguments = [near_one, whole, near_one, every_lane, usual_rounding]
+        return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, "float", 16)
     # In two steps, so that results near overflow and underflow come out right.
     exponent = shifted.cast("bitcast", "i32") - 0x4B400000
     half = exponent.binary("ashr", 1)
