@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from anyshape.graph import Graph, Node
-from anyshape.ops import Pattern
+from anyshape.graph import Graph, Node, Value
+from anyshape.ops import PRIMITIVES, Pattern
+from anyshape.ops.joining import Overlay
+from anyshape.ops.views import Expand
 from anyshape.passes.halves import widens_half
 from anyshape.passes.rebuild import nodes_fixed_by_weights
 from anyshape.passes.redundancy import remove_dead_code
+from anyshape.tensor import TensorType
 
 
 def split_off_preparation(graph: Graph) -> tuple[Graph, Graph]:
@@ -26,6 +29,21 @@ def split_off_preparation(graph: Graph) -> tuple[Graph, Graph]:
 def _is_worth_storing(node: Node) -> bool:
     """Views and factories cost nothing where they are read."""
     return bool(node.operands) and node.primitive.pattern is not Pattern.VIEW
+
+
+def into_given_memory(preparation: Graph) -> Graph:
+    """On a CPU, each result is written into an input of its own, so that all can lie in one block."""
+    if preparation.is_on_gpu:
+        return preparation
+    graph = replace(preparation, inputs=[], nodes=preparation.nodes.copy(), outputs=[])
+    for value in preparation.outputs:
+        kind = TensorType(value.sizes or (1,), value.dtype)
+        graph.inputs.append(Value(kind))
+        graph.nodes.append(Node(PRIMITIVES[Expand.operator], (value, kind.sizes), kind, at=None))
+        arguments = graph.inputs[-1], graph.nodes[-1].result, 0, 0, 1
+        graph.nodes.append(Node(PRIMITIVES[Overlay.operator], arguments, kind, at=None))
+        graph.outputs.append(graph.nodes[-1].result)
+    return replace(graph, outputs_in_place=len(graph.outputs))
 
 
 def independent_parts(preparation: Graph) -> list[Graph]:

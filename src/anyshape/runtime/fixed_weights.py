@@ -14,11 +14,11 @@ from typing import NamedTuple, TypeAlias
 from anyshape.backends import cpu
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Value
-from anyshape.passes.prepare import independent_parts
+from anyshape.passes.prepare import independent_parts, into_given_memory
 from anyshape.runtime.exchange import dense_array
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.program import Program, executable_of
-from anyshape.runtime.weights import NO_SAMPLES, Table, address_of_array, finish_preparing, run_preparation
+from anyshape.runtime.weights import NO_SAMPLES, Block, Table, address_of_array, finish_preparing, run_preparation
 from anyshape.tensor import Array
 from anyshape.tensor.dtype import from_numpy_dtype
 from anyshape.tensor.options import CPU
@@ -61,7 +61,7 @@ class FixedWeights:
             for part in independent_parts(program.preparation):
                 number = numbers.setdefault(part.fingerprint(), len(numbers))
                 if number == len(self._executables):
-                    self._executables.append(executable_of(part, cpu.current_target()))
+                    self._executables.append(executable_of(into_given_memory(part), cpu.current_target()))
                 job = _Job(number, tuple(named[value] for value in part.weights))
                 origins.update((value, (job, position)) for position, value in enumerate(part.outputs))
             self._origins.append([origins[value] for value in program.preparation.outputs])
@@ -82,11 +82,12 @@ class FixedWeights:
         return tables
 
 
-def _run(jobs: dict[_Job, Executable], arrays: dict[str, Held]) -> dict[_Job, list[Held]]:
+def _run(jobs: dict[_Job, Executable], arrays: dict[str, Held]) -> dict[_Job, Sequence[Held]]:
     readers, results = Counter(weight.name for job in jobs for weight in job.weights), {}
+    block = Block(jobs.values())
     for job, executable in jobs.items():
         operands = [weight.read(arrays, executable.graph.device) for weight in job.weights]
-        results[job] = run_preparation(executable, array("q", [address_of_array(x) for x in operands]))
+        results[job] = run_preparation(executable, array("q", [address_of_array(x) for x in operands]), block)
         del operands
         for weight in job.weights:
             readers[weight.name] -= 1

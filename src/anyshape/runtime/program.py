@@ -13,6 +13,7 @@ from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.passes.growth import grow_in_place
+from anyshape.passes.prepare import into_given_memory
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.runtime.bindings import Binding
 from anyshape.runtime.exchange import Exchange
@@ -66,7 +67,7 @@ class Program:
         """For the part of the preparation that gives these, and its checks."""
         if outputs not in self._preparers:
             part = remove_dead_code(replace(self.preparation, outputs=list(outputs)))
-            self._preparers[outputs] = executable_of(part, self._target) if part.nodes else None
+            self._preparers[outputs] = executable_of(into_given_memory(part), self._target) if part.nodes else None
         return self._preparers[outputs]
 
     def exchange_for(self, library: Exchange, home: str) -> Exchange:

@@ -7,7 +7,7 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from anyshape.tensor import Array, DType
 from anyshape.tensor.options import CPU
 
 _SAMPLES_PER_WEIGHT = 3
+_CACHE_LINE = 64
 NO_SAMPLES = array("q", [0, 0, 0])  # For the host, or for a GPU.
 CHANGED_SAMPLES = array("q", [1, address_of(NO_SAMPLES), 1])  # For the host.
 
@@ -59,12 +60,30 @@ def address_of_array(x: Array | DeviceArray) -> int:
     return x.address if isinstance(x, DeviceArray) else x.ctypes.data
 
 
-def run_preparation(executable: Executable, addresses: array[int]) -> list[Array | DeviceArray]:
-    status, frame = executable.call(executable.run, address_of(addresses), 0, ())
+class Block:
+    """Memory for all that some preparations give. NumPy asks for huge pages, and the weights then stream faster."""
+
+    def __init__(self, executables: Iterable[Executable]) -> None:
+        room = sum(_bytes_of(value) + _CACHE_LINE for one in executables for value in one.graph.inputs)
+        self._rest = np.empty(room, np.uint8)
+
+    def take(self, value: Value) -> Array:
+        start = -self._rest.ctypes.data % _CACHE_LINE
+        taken, self._rest = self._rest[start : start + _bytes_of(value)], self._rest[start + _bytes_of(value) :]
+        return taken
+
+
+def _bytes_of(weight: Value) -> int:
+    return math.prod(size for size in weight.sizes if isinstance(size, int)) * weight.dtype.itemsize
+
+
+def run_preparation(executable: Executable, addresses: array[int], block: Block) -> Sequence[Array | DeviceArray]:
+    given = list(map(block.take, executable.graph.inputs))
+    status, frame = executable.call(executable.run, address_of(addresses), 0, list(map(address_of_array, given)))
     if status != abi.Status.DONE:
         raise executable.error(status, frame)
-    blocks = zip(frame[executable.outputs], executable.graph.outputs, strict=True)
-    return [executable.adopt(block, value.dtype) for block, value in blocks]
+    made = zip(frame[executable.outputs], executable.graph.outputs, strict=False)
+    return given or [executable.adopt(output, value.dtype) for output, value in made]
 
 
 class Prepared(Table):
@@ -101,7 +120,7 @@ class Prepared(Table):
         self._results = self._borrow(others)
         missing = tuple(value for value in preparation.outputs if value not in self._results)
         if executable := preparer(missing):
-            self._results.update(zip(missing, run_preparation(executable, addresses), strict=True))
+            self._results.update(zip(missing, run_preparation(executable, addresses, Block([executable])), strict=True))
         addresses.extend(address_of_array(self._results[value]) for value in preparation.outputs)
         finish_preparing(preparation)
         summary = array("q", [self.watch.address, address_of(addresses), address_of(samples)])
@@ -166,7 +185,7 @@ def _sample(preparation: Graph, addresses: Sequence[int]) -> dict[int, list[tupl
     read = {operand for node in preparation.nodes for operand in node.operands}
     sampled = {}
     for position, (value, address) in enumerate(zip(preparation.weights, addresses, strict=True)):
-        last = math.prod(size for size in value.sizes if isinstance(size, int)) * value.dtype.itemsize - 8
+        last = _bytes_of(value) - 8
         if value in read and last >= 0:
             offsets = (last * sample // (_SAMPLES_PER_WEIGHT - 1) for sample in range(_SAMPLES_PER_WEIGHT))
             places = (address + (offset // 8 * 8 if preparation.is_on_gpu else offset) for offset in offsets)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Mapping
 
 from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.ir import Pointer, Value
+from anyshape.backends.cpu.ir import Function, Pointer, Value
 from anyshape.backends.cpu.sizes import SizeEmitter
 from anyshape.backends.cpu.tasks import ALIGNMENT
 from anyshape.kernel import Buffer
@@ -13,9 +14,27 @@ from anyshape.schedule import Schedule
 from anyshape.shapes import Size, maximum, product
 from anyshape.tensor import DType, Sizes
 
+_LARGE_BLOCK = 4 << 20
+
 
 def output_bytes(sizes: Sizes, dtype: DType) -> Size:
     return product(sizes) * dtype.itemsize + 8 * (abi.OUTPUT_WORDS + 2 * len(sizes)) + ALIGNMENT
+
+
+def _allocate(size: Value) -> Value:
+    """`malloc`. A large block asks for huge pages, which are several times as quick to touch for the first time."""
+    module = size.function.module
+    if "allocate_block" not in module.functions:
+        function = Function(module, "allocate_block", ["i64"], "ptr")
+        (count,), advice = function.parameters, getattr(mmap, "MADV_HUGEPAGE", None)
+        block = function.call("malloc", [count], "ptr")
+        if advice is not None:
+            with function.when((count > _LARGE_BLOCK) & block.differs(0)):
+                spare = (count.like(0) - block.cast("ptrtoint", "i64")) & (mmap.PAGESIZE - 1)
+                start, length = Pointer(block, "i8") + spare, (count - spare) & -mmap.PAGESIZE
+                function.call("madvise", [start, length, function.constant(advice, "i32")], "i32")
+        function.leave(block)
+    return size.function.call("allocate_block", [size], "ptr")
 
 
 def reserve_arena(frame: Pointer, part: int, needed: Value) -> Value:
@@ -24,7 +43,7 @@ def reserve_arena(frame: Pointer, part: int, needed: Value) -> Value:
     address, capacity = arena.of("ptr"), arena + 1
     with function.when(capacity.load() < needed):
         function.call("free", [address.load()])
-        grown = function.call("malloc", [needed], "ptr")
+        grown = _allocate(needed)
         address.store(grown)
         capacity.store(grown.equals(0).select(0, needed))
     return _aligned(address.load())
@@ -39,7 +58,7 @@ def allocate_output(
 ) -> Value:
     """Leaves the block in the frame, and returns the address of the data. Its size is known not to overflow."""
     shape = schedule.outputs[buffer]
-    block = sizes.function.call("malloc", [sizes.size(output_bytes(shape, buffer.dtype))], "ptr")
+    block = _allocate(sizes.size(output_bytes(shape, buffer.dtype)))
     leave_if(block.equals(0))
     (frame + (first_output_word(schedule) + list(schedule.outputs).index(buffer))).store(block)
     return _describe_output(sizes, Pointer(block, "i64"), shape, buffer.dtype)

@@ -238,6 +238,13 @@ class Function:
         end = "ret void" if self.returns == "void" else "unreachable"
         return "\n".join([header, *self._slots, *self._lines, end, "}"])
 
+    def __len__(self) -> int:
+        return len(self._lines) + 1
+
+    @property
+    def declaration(self) -> str:
+        return f"declare {self.returns} @{self.name}({', '.join(parameter.type for parameter in self.parameters)})"
+
     def emit(self, text: str, element: str, lanes: int = 0) -> Value:
         value = Value(self, f"%v{next(self._numbers)}", element, lanes)
         self.do(f"{value.name} = {text}")
@@ -321,5 +328,18 @@ class Module:
         self._globals[name] = f"@{name} = private constant [{len(numbers)} x i64] [{items}]"
 
     def __str__(self) -> str:
-        declarations = [text for name, text in self._globals.items() if name not in self.functions]
-        return "\n".join([*declarations, *map(str, self.functions.values())])
+        return self._text_of(list(self.functions.values()))
+
+    def parts(self, most: int, least_lines: int) -> list[str]:
+        """Texts of about equal length that can be compiled apart, and linked."""
+        count = max(min(most, sum(map(len, self.functions.values())) // least_lines), 1)
+        groups: list[list[Function]] = [[] for _ in range(count)]
+        for function in sorted(self.functions.values(), key=len, reverse=True):
+            min(groups, key=lambda group: sum(map(len, group))).append(function)
+        return [self._text_of(group) for group in groups if group]
+
+    def _text_of(self, functions: Sequence[Function]) -> str:
+        others = self._globals | {name: function.declaration for name, function in self.functions.items()}
+        for function in functions:
+            del others[function.name]
+        return "\n".join([*others.values(), *map(str, functions)])

@@ -116,7 +116,7 @@ class MatmulTasks(Tasks):
                 cursor.set(start + height)
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
                 sums = all_sums + (slices > 1).select(start * tile.width, 0)
-                ahead = size and Ahead(panel.of("i8") + size, size, part, tiles)
+                ahead = None if size is None else Ahead(panel.of("i8") + size, size, part, tiles)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
                 with (
                     function.when(position.equals(slices - 1)),

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from anyshape import settings
 from anyshape.errors import SettingError, UnsupportedError
-from anyshape.shapes import Size, round_up
+from anyshape.shapes import Size
 from anyshape.tensor import DType
 
 
@@ -47,7 +47,9 @@ class Target:
             return self.tiles[0]
         lanes = self.lanes_of(dtype.arithmetic)
         # Of equals, the narrowest gives the threads most panels to share.
-        return min(self.tiles, key=lambda tile: (round_up(columns, tile.vectors * lanes) * tile.cost, tile.vectors))
+        return min(
+            self.tiles, key=lambda tile: ((columns + -columns % (tile.vectors * lanes)) * tile.cost, tile.vectors)
+        )
 
     def panel_width(self, dtype: DType, columns: Size) -> int:
         return self.tile_for(dtype, columns).vectors * self.lanes_of(dtype.arithmetic)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -12,10 +15,13 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from anyshape import cache as disk_cache
+from anyshape import settings
 from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
+_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1500
+_EMIT = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
 # llvmlite takes this lock for each call. We hold it for longer: a target machine serves one compilation at a time,
 # and a forked child must not inherit half of one.
@@ -27,7 +33,11 @@ class Library:
     """Machine code that stays mapped for as long as this object lives."""
 
     def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        while code:
+            start = len(code) - 8 - int.from_bytes(code[-8:], "little")
+            builder.add_object_img(code[start:-8])
+            code = code[:start]
         for name in exports:
             builder.export_symbol(name)
         for name, address in imports.items():
@@ -40,8 +50,44 @@ class Library:
 
 
 def compile_module(module: Module, target: Target) -> bytes:
+    """Object files, each followed by its length. A large module is compiled in parts, side by side."""
+    *others, last = module.parts(min(settings.thread_count(), _MOST_PARTS), _LEAST_LINES_IN_PART)
     with LLVM_LOCK:
-        return _machine(target).emit_object(_optimised(module, _machine(target)))
+        jobs = []
+        for text in others:  # After a Ctrl-C these run on by themselves, so no later compilation gets their machines.
+            jobs.append(_Emission(text, _new_machine(target)))
+            jobs[-1].start()
+        objects = [job.result() for job in (_Emission(last, _machine(target)), *jobs)]
+    return b"".join(code + len(code).to_bytes(8, "little") for code in objects)
+
+
+class _Emission:
+    """Calls LLVM's code generator without llvmlite's lock, which is safe with a context and a machine of its own."""
+
+    def __init__(self, text: str, machine: Any) -> None:
+        self._machine, self._module = machine, _optimised(text, machine)
+        self._error, self._buffer = ctypes.c_char_p(), None
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with suppress(RuntimeError):  # With no thread to be had, `result` does the work.
+            (thread := threading.Thread(target=self._run, name="anyshape compiler")).start()
+            self._thread = thread
+
+    def _run(self) -> None:
+        self._buffer = _EMIT(self._machine, self._module, 1, ctypes.byref(self._error))
+
+    def result(self) -> bytes:
+        if self._thread:
+            self._thread.join()
+        else:
+            self._run()
+        if not self._buffer:
+            raise RuntimeError(self._error.value)
+        api = llvm.ffi.lib
+        code = ctypes.string_at(api.LLVMPY_GetBufferStart(self._buffer), api.LLVMPY_GetBufferSize(self._buffer))
+        api.LLVMPY_DisposeMemoryBuffer(self._buffer)
+        return code
 
 
 def cache_key(target: Target, *parts: str) -> str | None:
@@ -59,12 +105,12 @@ def compile_or_fetch(module: Module, target: Target) -> bytes:
 def assembly_of(module: Module, target: Target) -> str:
     """The same code as text. The target need not be one that this processor runs."""
     with LLVM_LOCK:
-        return _machine(target).emit_assembly(_optimised(module, _machine(target)))
+        return _machine(target).emit_assembly(_optimised(str(module), _machine(target)))
 
 
-def _optimised(module: Module, machine: Any) -> Any:
+def _optimised(text: str, machine: Any) -> Any:
     """The IR is already vectorised and hoisted: a full pipeline would triple the time and gain nothing."""
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
     passes = llvm.create_new_module_pass_manager()
