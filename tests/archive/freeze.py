@@ -132,6 +132,11 @@ def branches(x, y):
     return [torch.cond(is_long, lambda: x * y, lambda: x - y)]
 
 
+@case(lambda n: {"x": torch.randn(2, n, 4), "mask": torch.arange(n) < torch.tensor([[n], [2]])})
+def padded(x, mask):
+    return [x @ _WEIGHTS[0].view(4, 9) * mask[..., None]]
+
+
 class Result(NamedTuple):
     product: torch.Tensor
     rows: int
@@ -158,7 +163,7 @@ def freeze_structures(path):
 
 
 def freeze(name, function, draw):
-    fast, tensors = anyshape.compile(function), {}
+    fast, tensors = anyshape.compile(function, padding="mask" if "mask" in draw(1) else None), {}
     fast(**draw(6))
     for number, size in enumerate([4, 9]):
         arguments = draw(size)

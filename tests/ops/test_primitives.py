@@ -10,6 +10,7 @@ from anyshape.ops.bits import random_bits, shift_left, shift_right
 from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.strided import Strided
+from anyshape.ops.unpadding import RaggedAttention
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -35,6 +36,16 @@ def test_a_convolution_with_packed_panels_is_the_plain_one():
     panels = PackPanels.operator(anyshape.tensor(weight.view(2, 5, 3, 6).permute(0, 3, 2, 1).reshape(2, 18, 5)), 16)
     result = ConvolvePanels.operator(anyshape.tensor(image), panels, 10, (2, 3), (2, 1), (1, 2), (1, 0), (4, 4))
     assert_close(result, torch.conv2d(image, weight, None, (2, 1), (1, 0), (1, 2), 2))
+
+
+def test_ragged_attention_is_attention_within_each_sequence():
+    operands, bias, starts, lengths = torch.randn(3, 1, 2, 9, 4), torch.randn(3, 1, 6, 6), [0, 6, 6], [6, 0, 3]
+    expected = [
+        torch.nn.functional.scaled_dot_product_attention(*operands[..., at : at + n, :], own[:, :n, :n], scale=0.3)
+        for at, n, own in zip(starts, lengths, bias, strict=True)
+    ]
+    arguments = *map(anyshape.tensor, (*operands, bias, starts, lengths)), 0.3
+    assert_close(RaggedAttention.operator(*arguments), torch.cat(expected, -2))
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (1, 1), (0, 3)])

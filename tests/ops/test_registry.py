@@ -59,7 +59,8 @@ def test_every_primitive_is_reached():
     finally:
         for handle in handles:
             handle.remove()
-    others = {"pack_panels", "matmul_panels", "convolve_panels", "strided", "shift_left", "shift_right", "random_bits"}
+    others = {"pack_panels", "matmul_panels", "convolve_panels", "declare_padding", "ragged_attention", "strided"}
+    others |= {"shift_left", "shift_right", "random_bits"}
     assert {operator.name for operator in eager - reached} == others
 
 

@@ -52,13 +52,15 @@ _TEXT = {
 # Their shape rules check all that their code relies on. So do those of the operators that work element by element.
 SELF_CHECKING = frozenset({
     "anyshape::clone", "anyshape::contiguous", "anyshape::detach", "prim::check_all", "prim::check_divisor",
-    "prim::check_index", "prim::diagonal", "prim::expand", "prim::permute", "prim::reshape", "prim::view",
+    "prim::check_index", "prim::declare_padding", "prim::diagonal", "prim::expand", "prim::permute",
+    "prim::reshape", "prim::view",
 })  # fmt: skip
 # Panels belong to one processor, and strides to one call's memory. A file has no seed.
 _NEVER_STORED = (
     "prim::pack_panels",
     "prim::matmul_panels",
     "prim::convolve_panels",
+    "prim::ragged_attention",
     "prim::strided",
     "prim::random_bits",
 )

@@ -83,6 +83,7 @@ class Graph:
     # Likely values, which may steer the choice of code. The code is right for any value.
     hints: dict[Symbol, int] = field(default_factory=dict)
     outputs_in_place: int = 0  # The last outputs are overlays on inputs, and are written into those inputs' memory.
+    remarks: tuple[str, ...] = ()  # What the passes have to say in a report.
     made_by: str = "tracing"
     device: str = CPU  # Where all of it runs. Tensors that live on the host are copied to a GPU and back.
 

@@ -20,20 +20,31 @@ _CLASSES = {"CompiledFunction": ".function", "Report": ".report"}
 
 
 def compile(
-    model_or_function: Any = None, /, *, shapes: Policy = "dynamic", profile_runs: int = 3, max_programs: int = 8
+    model_or_function: Any = None,
+    /,
+    *,
+    shapes: Policy = "dynamic",
+    profile_runs: int = 3,
+    max_programs: int = 8,
+    padding: str | int | None = None,
 ) -> Any:
     """Compile a PyTorch module, or a function of torch tensors, NumPy arrays or anyshape tensors.
 
     `shapes` says which sizes and numbers are symbols: all from the first call (`dynamic`), those that have changed
     (`auto`), those that changed in `profile_runs` uncompiled calls (`profile`), or none (`static`). Once
     `max_programs` programs exist, a call that none of them serves runs uncompiled, with one warning.
-    Also a decorator, with or without options.
+    `padding` is the name or the position of a `[batch, length]` mask that is zero where results do not matter. They
+    come back as zeros, and the work for them is skipped. Also a decorator, with or without options.
     """
     from anyshape.jit.function import CompiledFunction, Options
 
-    options = Options(shapes, profile_runs, max_programs)
+    options = Options(shapes, profile_runs, max_programs, padding)
     if model_or_function is None:
         return partial(compile, **vars(options))
+    if padding is not None:
+        from anyshape.jit.padding import require_parameter
+
+        require_parameter(getattr(model_or_function, "forward", model_or_function), padding)
     for frontend in frontends():
         compile_function = partial(CompiledFunction, options=options, owner=frontend)
         if (stand_in := frontend.stand_in(model_or_function, compile_function)) is not None:

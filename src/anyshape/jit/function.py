@@ -48,6 +48,7 @@ class Options:
     shapes: Policy = "dynamic"
     profile_runs: int = 3
     max_programs: int = 8
+    padding: str | int | None = None
 
     def __post_init__(self) -> None:
         if self.shapes not in get_args(Policy):
@@ -55,6 +56,8 @@ class Options:
         for name, count in ("profile_runs", self.profile_runs), ("max_programs", self.max_programs):
             if isinstance(count, bool) or not isinstance(count, int) or count < 1:
                 raise ArgumentError(f"{name} must be a whole number of at least 1, not {count!r}")
+        if not (self.padding is None or type(self.padding) is str or (type(self.padding) is int and self.padding >= 0)):
+            raise ArgumentError(f"padding must be the name or the position of a mask argument, not {self.padding!r}")
 
 
 def compiled_function_of(compiled: object, caller: str) -> CompiledFunction:
@@ -121,7 +124,7 @@ class CompiledFunction:
             self._spent_traces = 0  # Those that were made and could not be kept.
             self._cause_of_spending: str | None = None
             self._state = FrameState(self._options.shapes, self._options.profile_runs)
-            self._recorder = Recorder(self._function, self._owner, self._state)
+            self._recorder = Recorder(self._function, self._owner, self._state, self._options.padding)
             self._marks_seen: dict[Hashable, dict[int, dict[int, Mark]]] = {}
             self._has_warned = False
             self._history = History(self._name)

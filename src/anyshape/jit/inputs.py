@@ -39,7 +39,7 @@ class Inputs:
         self.order = [position for position in names.tensors if not any(position in g for g in layout.groups)]
         self.number_order = list(names.numbers)
         self.position_of: dict[Value, int] = {}
-        self._traced: dict[int, Tensor] = {}
+        self.traced: dict[int, Tensor] = {}
         self._numbers: dict[int, Symbol] = {}
         self._values: dict[Symbol, int] = {}  # Of every symbol. The environment must not see the unbacked ones.
         self._examples: dict[Value, Callable[[], Tensor]] = {}
@@ -62,7 +62,7 @@ class Inputs:
 
     def proxies(self) -> dict[int, Any]:
         frontends, examples = self._arguments.frontends, self._arguments.tensors
-        return {position: frontends[position].proxy(x, examples[position]) for position, x in self._traced.items()}
+        return {position: frontends[position].proxy(x, examples[position]) for position, x in self.traced.items()}
 
     def number_proxies(self, are_fixed: bool) -> dict[int, Any]:
         for number in self._numbers.values() if are_fixed else ():
@@ -129,12 +129,12 @@ class Inputs:
         return new
 
     def _keep(self, position: int, traced: Tensor) -> None:
-        self._traced[position], self.position_of[self._tracer.value_of(traced)] = traced, position
+        self.traced[position], self.position_of[self._tracer.value_of(traced)] = traced, position
         sizes: Any = traced.sizes
         self._values.update(zip(sizes, self._arguments.tensors[position].shape, strict=True))
 
     def _label_tensor(self, position: int) -> None:
-        sizes: Any = self._traced[position].sizes
+        sizes: Any = self.traced[position].sizes
         marks = self._marks_of(position)
         self.labeller.label(self._names.tensors[position], sizes, marks)
         self._tracer.graph.hints.update({sizes[i]: mark.hint for i, mark in marks.items() if mark.hint is not None})
@@ -143,7 +143,7 @@ class Inputs:
 
     def _tie_siblings(self) -> None:
         """The layers of a cache are equally long. With one symbol for all, they also share their kernels."""
-        found: list[tuple[str, Any]] = [(name, self._traced[at].sizes) for at, name in self._names.tensors.items()]
+        found: list[tuple[str, Any]] = [(name, self.traced[at].sizes) for at, name in self._names.tensors.items()]
         found += [(name, [self._numbers[at]]) for at, name in self._names.numbers.items()]
         examples, first = self._tracer.environment.examples, {}
         for name, symbols in found:

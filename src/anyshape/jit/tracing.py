@@ -18,6 +18,7 @@ from anyshape.jit.frame_state import FrameState
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.inputs import Inputs
 from anyshape.jit.layouts import CannotShare, Layout, layout_of
+from anyshape.jit.padding import Padding
 from anyshape.jit.places import Attribute, Place, Slot, Whole
 from anyshape.jit.reachable import Reachable
 from anyshape.jit.records import Records, Spot, is_plain_object
@@ -85,6 +86,7 @@ class Recorder:
     function: Callable[..., Any]
     owner: Frontend | None  # A front end that the function needs whatever its arguments are.
     frame_state: FrameState
+    padding: str | int | None = None
     to_carry: set[Hashable] = field(default_factory=set)
     record_kinds: set[type] = field(default_factory=set)
 
@@ -139,6 +141,8 @@ class Recorder:
                 for frontend in dict.fromkeys([*needed, *state.frontends]):
                     stack.enter_context(frontend.tracing(tracer))
                 proxies = inputs.proxies()
+                ties_by_chance = self.frame_state.policy != "dynamic"
+                padding = Padding.of(self.padding, self.function, arguments, inputs.traced, tracer, ties_by_chance)
                 needing_grad = {
                     value: at
                     for value, at in inputs.position_of.items()
@@ -157,11 +161,13 @@ class Recorder:
                 _refuse_changed_arguments(copies, state)
                 changed = [place for place in places if place.has_changed()]
                 writer = RecipeWriter(proxies, records.positions, state.paths)
-                recipe = writer.recipe(result)
+                recipe, results = writer.recipe(result), writer.tensors.copy()
                 writes, effects = _writes(changed, carried, writer)
                 stores = [(spot, writer.recipe(value)) for spot, value in records.changes_since(lent)]
                 tracer.refuse_ended(symbols_of(*writer.sizes))
-                graph = tracer.finish(writer.tensors)
+                graph = tracer.finish(
+                    [*padding.zeroed(results), *writer.tensors[len(results) :]] if padding else writer.tensors
+                )
             write_backs = [_write_back(commit, tracer, inputs, arguments) for commit in tracer.commits]
             written.update(write.position for write in write_backs if write.weight is None)
             if _layout(arguments, written, knows_strides) != layout:

@@ -158,6 +158,7 @@ class AttentionKernel:
     scale: Scalar
     is_causal: bool
     store: Store
+    length: Scalar | None = None  # How many queries and keys this head has, if fewer than all. Not for a GPU.
 
 
 Kernel: TypeAlias = (

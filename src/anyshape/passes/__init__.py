@@ -14,6 +14,7 @@ from anyshape.passes.layers import merge_sibling_layers
 from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.matmuls import merge_sibling_matmuls
 from anyshape.passes.packing import pack_convolutions, pack_weights
+from anyshape.passes.padding import skip_padding
 from anyshape.passes.prepare import split_off_preparation
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
 from anyshape.passes.simplify import simplify
@@ -23,6 +24,7 @@ __all__ = ["PIPELINE", "optimise", "pack_weights", "split_off_preparation"]
 logger = logging.getLogger(__name__)
 
 PIPELINE: tuple[Callable[[Graph], Graph], ...] = (
+    skip_padding,  # While softmax and the norms are whole.
     decompose,
     hoist_invariants,  # Before sharing, which would let code after a loop read a value of its body.
     simplify,  # Gives equal values equal spellings, for the next pass to find.

@@ -146,7 +146,7 @@ def _through(access: Access, node: Node, position: int, operand: Value) -> Acces
 def _repeats(node: Node, position: int, operand: Value) -> bool:
     pattern = node.primitive.pattern
     if pattern is Pattern.ATTENTION:
-        return product(operand.sizes[:-2]) != product(node.result.sizes[:-2]) or position == 3
+        return product(operand.sizes[:-2]) != product(node.result.sizes[:-2]) or position >= 3
     if pattern is Pattern.POINTWISE or isinstance(node.primitive, Expand | Windows):
         return product(operand.sizes) != product(node.result.sizes)
     if pattern is Pattern.SCATTER:

@@ -10,9 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value, map_values
-from anyshape.kernel import Buffer, Index, Scalar, Source, broadcast_index, build, loop_nest, unflatten
+from anyshape.kernel import Buffer, Index, Scalar, Source, build, loop_nest
 from anyshape.kernel.loops import (
-    AttentionKernel,
     BindKernel,
     Kernel,
     LoopEndKernel,
@@ -33,6 +32,7 @@ from anyshape.ops.rules import replaced
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
+from anyshape.schedule.attention import attention_kernel
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
@@ -238,29 +238,4 @@ class Lowering:
         yield Launch(MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store))
 
     def _attention(self, anchor: Anchor, stored: Value) -> Iterator[Launch]:
-        queries, keys, values, bias, scale, is_causal = anchor.node.args
-        heads = anchor.node.result.sizes[:-2]
-        head, query = loop_index("head", product(heads)), loop_index("query", queries.sizes[-2])
-        key, feature = loop_index("key", keys.sizes[-2]), loop_index("feature", queries.sizes[-1])
-        column = loop_index("column", values.sizes[-1])
-        head_index = unflatten(head, heads)
-
-        def read(value: Value, row: Symbol, within: Symbol) -> Scalar:
-            sizes = (*heads, extent_of(row), extent_of(within))
-            return self._element(value, broadcast_index((*head_index, row, within), sizes, value.sizes))
-
-        dtype = queries.dtype.arithmetic
-        if scale is None:
-            root = build.apply("sqrt", build.constant(queries.sizes[-1], dtype))
-            factor = build.apply(
-                "div", build.constant(1, dtype), build.apply("maximum", root, build.constant(1, dtype))
-            )
-        else:
-            factor = build.constant(scale, dtype)
-        yield Launch(AttentionKernel(
-            head, query, key, feature, column,
-            read(queries, query, feature), read(keys, key, feature), read(values, key, column),
-            None if bias is None else read(bias, query, key),
-            factor, is_causal,
-            self._epilogue(anchor, stored, (*head_index, query, column), head, query, column),
-        ))  # fmt: skip
+        yield Launch(attention_kernel(anchor.node, self._source, partial(self._epilogue, anchor, stored)))

@@ -14,7 +14,7 @@ from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
 from anyshape.backends.cpu.tiles import Left, Tile, share
 from anyshape.backends.cpu.transcendental import LOG2_E, exp2_of_nonpositive
 from anyshape.kernel.loops import AttentionKernel
-from anyshape.shapes import ceil_div, extent_of, maximum, minimum, round_up
+from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
 
 _LEAST_BLOCK_QUERIES = 32  # Each block packs the keys and values again.
 
@@ -46,16 +46,18 @@ class AttentionTasks(Tasks):
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
         tables = function.stack("ptr", tile.height), function.stack("ptr", tile.height)
-        space, zero = _Workspace(*(place.within(scratch, emitter) for place in self._scratch), *tables), first.like(0)
+        space, zero = (
+            _Workspace._make([*(place.within(scratch, emitter) for place in self._scratch), *tables]),
+            first.like(0),
+        )
         widths = emitter.size(extent_of(kernel.feature)), emitter.size(self._padded_keys)
         with function.loop(0, tile.height) as row:
             for table, rows, width in zip(tables, (space.queries, space.scores), widths, strict=True):
                 (table + row).store((rows + row * width).address)
         blocks = emitter.size(self._blocks)
-        queries, keys, features, columns = (
-            emitter.size(extent_of(index)) for index in (kernel.query, kernel.key, kernel.feature, kernel.column)
-        )
+        features, columns = (emitter.size(extent_of(index)) for index in (kernel.feature, kernel.column))
         with function.loop(first, end) as task, emitter.scope({kernel.head: task // blocks}):
+            queries, keys = self._count(emitter, kernel.query), self._count(emitter, kernel.key)
             with function.loop(0, keys, tile.width) as start, emitter.scope():
                 panel = space.keys + start * features
                 pack(emitter, tile, kernel.keys, (kernel.feature, zero, features), (kernel.key, start), panel)
@@ -68,10 +70,15 @@ class AttentionTasks(Tasks):
                 start, stop = (top + row for row in share(bottom - top, number, tiles))
                 self._emit_tile(emitter, space, start, stop)
 
+    def _count(self, emitter: Emitter, index: Symbol) -> Value:
+        """Of the running head's queries or keys."""
+        extent, length = emitter.size(extent_of(index)), self._kernel.length
+        return extent if length is None else emitter.value(length).at_most(extent)
+
     def _emit_tile(self, emitter: Emitter, space: _Workspace, top: Value, bottom: Value) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
-        keys, features, columns = (emitter.size(extent_of(i)) for i in (kernel.key, kernel.feature, kernel.column))
-        rows, stride = bottom - top, emitter.size(self._padded_keys)
+        features, columns = (emitter.size(extent_of(index)) for index in (kernel.feature, kernel.column))
+        keys, rows, stride = self._count(emitter, kernel.key), bottom - top, emitter.size(self._padded_keys)
         visible = keys.at_most(bottom) if kernel.is_causal else keys
         normalisers, sums = (
             function.stack(tile.element, tile.height),

@@ -82,6 +82,7 @@ def _program(program: ProgramFindings) -> Markup:
     facts = [
         _row("Serves", [tag("div", tag("code", text)) for text in program.serves]),
         _row("Arena", tag("code", program.arena)),
+        [_row("Remark", remark) for remark in program.graph.remarks],
         map(_rule, program.shared_rules),
     ]
     for number, trace in enumerate(program.traces, 1):

@@ -35,6 +35,7 @@ def _program_lines(program: ProgramFindings) -> Iterator[str]:
     yield f"program {program.number}: {counted(program.calls, 'call')} served"
     yield from _labelled("serves", program.serves or ["a call with no tensors"])
     yield from _labelled("arena", [program.arena])
+    yield from _labelled("remarks", program.graph.remarks)
     yield from _rule_lines(program.shared_rules, 2)
     for number, trace in enumerate(program.traces, 1):
         if len(program.traces) > 1:

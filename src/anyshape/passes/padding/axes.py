@@ -1,0 +1,145 @@
+"""Follows a padding mask's two axes through a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from anyshape.graph import Node, Value
+from anyshape.ops import Pattern
+from anyshape.ops.attention import Attention
+from anyshape.ops.indexing import Take
+from anyshape.ops.joining import Concatenate
+from anyshape.ops.matmul import Matmul
+from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
+from anyshape.ops.reductions import Reduction
+from anyshape.ops.views import Clone, Contiguous, Detach, Expand, Permute, Reshape, StrictReshape, Stride, View
+from anyshape.shapes import Size, product, simplify
+from anyshape.shapes.polynomial_division import divide
+from anyshape.tensor import Sizes
+
+IDENTITIES = (Clone, Contiguous, Detach)
+
+
+class Place(NamedTuple):
+    """An axis of the mask may have been merged with others: one step along it is `inner` steps along `axis`."""
+
+    axis: int
+    inner: Size = 1
+
+
+class Tokens(NamedTuple):
+    """Where in a tensor the mask's axes are."""
+
+    batch: Place
+    position: Place
+
+    @property
+    def axes(self) -> set[int]:
+        return {self.batch.axis, self.position.axis}
+
+    def shifted(self, by: int) -> Tokens:
+        return Tokens(*(place._replace(axis=place.axis + by) for place in self))
+
+
+LEADING = Tokens(Place(0), Place(1))
+
+
+def _quotient(size: Size, divisor: Size) -> Size | None:
+    """If it is exact."""
+    if divisor == 0:
+        return None
+    whole, rest = divide(size, divisor)
+    return whole if rest == 0 else None
+
+
+def sizes_of(value: Value) -> Sizes:
+    """In the middle of a trace, equal sizes may not be spelled alike yet."""
+    return tuple(map(simplify, value.sizes))
+
+
+def _stride_at(place: Place, sizes: Sizes) -> Size:
+    return product(sizes[place.axis + 1 :]) * place.inner
+
+
+def in_five(sizes: Sizes, tokens: Tokens, extents: Sizes) -> tuple[Sizes, list[int]]:
+    """The same elements with an axis for each of the mask's, and one before, between and after.
+
+    With them comes the order that puts the mask's axes first.
+    """
+    (batch, length), (of_batch, of_position) = extents, (_stride_at(place, sizes) for place in tokens)
+    if _quotient(of_batch, of_position * length) is not None:
+        outer, inner, far, near, order = batch, length, of_batch, of_position, [1, 3, 0, 2, 4]
+    else:
+        outer, inner, far, near, order = length, batch, of_position, of_batch, [3, 1, 0, 2, 4]
+    return (divide(product(sizes), far * outer)[0], outer, divide(far, near * inner)[0], inner, near), order
+
+
+def follow_tokens(nodes: Iterable[Node], source: Value) -> dict[Value, Tokens]:
+    """From a tensor whose first two axes are the mask's."""
+    found, extents = {source: LEADING}, sizes_of(source)[:2]
+    for node in nodes:
+        if len(node.results) == 1 and 0 not in node.result.sizes and any(operand in found for operand in node.operands):
+            tokens = _tokens_of_result(node, found, extents)
+            if tokens is not None:
+                found[node.result] = tokens
+    return found
+
+
+def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) -> Tokens | None:
+    primitive, sizes = node.primitive, sizes_of(node.result)
+    if primitive.pattern is Pattern.POINTWISE or isinstance(primitive, Concatenate | Expand):
+        return _common(node.operands, found, sizes, 0)
+    if isinstance(primitive, Take) and node.args[0] not in found:
+        table, indices = node.args
+        return _common(indices, found, sizes, len(table.sizes) - len(indices))
+    first = node.operands[0]
+    if first not in found or isinstance(primitive, Take):
+        return None
+    tokens = found[first]
+    if isinstance(primitive, Permute):
+        return Tokens(*(place._replace(axis=node.args[1].index(place.axis)) for place in tokens))
+    if isinstance(primitive, Reshape | StrictReshape):
+        batch, position = (
+            _place_of(_stride_at(place, sizes_of(first)), extent, sizes)
+            for place, extent in zip(tokens, extents, strict=True)
+        )
+        return batch and position and Tokens(batch, position)
+    if isinstance(primitive, Stride):
+        keeps_order = node.args[1] not in tokens.axes or node.args[-1] == 1
+        return _common([first], found, sizes, 0) if keeps_order else None
+    if isinstance(primitive, Matmul | Attention) and len(first.sizes) - 1 in tokens.axes:
+        return None
+    return None if isinstance(primitive, View) else _common([first], found, sizes, 0)
+
+
+def _common(operands: Sequence[Value], found: dict[Value, Tokens], sizes: Sizes, trailing: int) -> Tokens | None:
+    """Of operands that are broadcast to the result's sizes, apart from some `trailing` ones."""
+    candidates = set()
+    for operand in filter(found.__contains__, operands):
+        shift = len(sizes) - trailing - len(operand.sizes)
+        if shift < 0 or any(sizes[axis + shift] != sizes_of(operand)[axis] for axis in found[operand].axes):
+            return None
+        candidates.add(found[operand].shifted(shift))
+    return candidates.pop() if len(candidates) == 1 else None
+
+
+def _place_of(stride: Size, extent: Size, sizes: Sizes) -> Place | None:
+    for axis, size in enumerate(sizes):
+        inner = _quotient(stride, product(sizes[axis + 1 :]))
+        if inner is not None and _quotient(size, inner * extent) is not None:
+            return Place(axis, inner)
+    return None
+
+
+def is_row_wise(node: Node, tokens: Tokens) -> bool:
+    """Whether each token of the result, which has its tokens there, needs only the same token of the operands."""
+    primitive = node.primitive
+    if isinstance(primitive, Reduction | Softmax | LogSoftmax | Standardise):
+        return tokens.axes.isdisjoint(node.args[1])
+    if isinstance(primitive, Stride | Concatenate):
+        return node.args[1] not in tokens.axes
+    if isinstance(primitive, Matmul):
+        return len(node.args[1].sizes) == 2
+    moves = Permute, Reshape, StrictReshape, Expand, *IDENTITIES
+    return primitive.pattern is Pattern.POINTWISE or isinstance(primitive, moves)

@@ -1,0 +1,185 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import anyshape
+from anyshape.errors import ArgumentError
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 50}
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def masks():
+    """Right and left padding, holes, an empty row, no padding, nothing but padding, and one token."""
+    right = (torch.arange(19) < torch.tensor([[19], [4], [11]])).long()
+    holed = torch.randint(0, 2, (4, 37))
+    holed[2] = 0
+    return [right, right.flip(1), holed, torch.ones(2, 5).long(), torch.zeros(2, 3).long(), torch.ones(1, 1).long()]
+
+
+def assert_same_at_real_positions(result, expected, mask):
+    is_real = mask != 0
+    torch.testing.assert_close(result[is_real], expected[is_real], rtol=1e-4, atol=1e-5)
+    assert not result[~is_real].any()
+
+
+def skipped_share(fast):
+    words = fast.programs[0].graph.remarks[0].split()
+    return int(words[4]) / int(words[7])
+
+
+def tokens_computed(fast, *arguments):
+    """By the program itself, with a late size, as its graph says."""
+    (count,) = fast.programs[0].graph.inner_symbols
+    entry = anyshape.runtime.program.Entry
+    frames, call = [], entry.call
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(entry, "call", lambda self, *args: frames.append((self, call(self, *args))) or frames[-1][1])
+        with fast.profiling():
+            fast(*arguments)
+    return frames[-1][0].sizes(frames[-1][1])[count]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=pytest.mark.slow)])
+def test_an_encoder_skips_its_padding_and_its_pooler_is_exact(attention):
+    model = transformers.BertModel(transformers.BertConfig(**SMALL, attn_implementation=attention)).eval()
+    fast = anyshape.compile(model, padding="attention_mask")
+    for mask in masks():
+        ids = torch.randint(0, 50, mask.shape)
+        result, expected = fast(ids, mask), model(ids, mask)
+        assert_same_at_real_positions(result.last_hidden_state, expected.last_hidden_state, mask)
+        torch.testing.assert_close(result.pooler_output, expected.pooler_output, rtol=1e-4, atol=1e-5)
+    assert len(fast.programs) == 1 and "padding is skipped in 12 of the 12 matmuls" in str(fast.explain())
+    right = masks()[0]
+    assert tokens_computed(fast, right + 1, right) == right.sum()
+    assert tokens_computed(fast, right + 1, right.flip(1)) == right.sum() + 2  # The pooler reads each first position.
+
+
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
+def test_a_decoder_skips_its_padding(kind):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, num_key_value_heads=1, bos_token_id=1, eos_token_id=2)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    fast = anyshape.compile(model, padding="attention_mask")
+    for mask in masks():
+        call = {"input_ids": torch.randint(3, 50, mask.shape), "attention_mask": mask, "use_cache": False}
+        assert_same_at_real_positions(fast(**call).logits, model(**call).logits, mask)
+    assert skipped_share(fast) == 1
+
+
+@pytest.mark.slow
+def test_a_decoder_generates_the_same_tokens_from_left_padding():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).eval()
+    fast, left = anyshape.compile(model, padding="attention_mask"), masks()[1]
+    call = {"input_ids": torch.randint(3, 50, left.shape), "attention_mask": left, "max_new_tokens": 3}
+    assert torch.equal(fast.generate(**call, pad_token_id=0), model.generate(**call, pad_token_id=0))
+
+
+@pytest.mark.slow
+def test_a_decoder_as_long_as_its_encoder_keeps_all_of_its_results():
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    model = transformers.T5Model(config).eval()
+    fast = anyshape.compile(model, padding="attention_mask")
+    for mask in masks()[:3]:
+        ids, targets = torch.randint(0, 50, (2, *mask.shape))
+        call = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": targets, "use_cache": False}
+        result, expected = fast(**call), model(**call)
+        torch.testing.assert_close(result.last_hidden_state, expected.last_hidden_state, rtol=1e-4, atol=1e-5)
+        assert_same_at_real_positions(result.encoder_last_hidden_state, expected.encoder_last_hidden_state, mask)
+    assert skipped_share(fast) == 1
+
+
+class Handwritten(nn.Module):
+    def __init__(self, fill=-math.inf):
+        super().__init__()
+        self.inner, self.outer, self.fill = nn.Linear(8, 24), nn.Linear(8, 8), fill
+
+    def forward(self, x, mask):
+        query, key, value = (
+            self.inner(x.transpose(0, 1).flatten(0, 1)).view(x.shape[1], x.shape[0], 24).transpose(0, 1).chunk(3, -1)
+        )
+        scores = (query @ key.mT / 3).masked_fill(mask[:, None] == 0, self.fill)
+        return self.outer(scores.softmax(-1) @ value)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -5.0, pytest.param(-math.inf, marks=pytest.mark.slow)])
+def test_attention_that_is_spelled_out_is_right_however_weak_its_mask(fill):
+    model = Handwritten(fill)
+    fast = anyshape.compile(model, padding=1)
+    for mask in masks():
+        x = torch.randn(*mask.shape, 8)
+        assert_same_at_real_positions(fast(x, mask), model(x, mask), mask)
+    right = masks()[0]
+    assert tokens_computed(fast, torch.randn(3, 19, 8), right) == (right.numel() if fill == -5 else right.sum())
+
+
+@pytest.mark.parametrize("shapes", ["dynamic", "static"])
+def test_pooling_reads_what_it_would_in_eager(shapes):
+    layer = nn.Linear(8, 19)
+
+    def pooled(x, mask, picks):
+        hidden, weights = layer(x).tanh(), mask[..., None].float()
+        last = hidden[torch.arange(x.shape[0]), picks]
+        return (hidden * weights).sum(1), hidden.masked_fill(weights == 0, -9).amax(1), hidden[:, -1], last
+
+    fast = anyshape.compile(pooled, padding="mask", shapes=shapes)
+    for mask in masks()[:3]:
+        call = torch.randn(*mask.shape, 8), mask.bool(), torch.randint(0, mask.shape[1], mask.shape[:1])
+        torch.testing.assert_close(fast(*call), pooled(*call))
+    assert skipped_share(fast) == 1
+
+
+def test_what_mixes_in_masked_positions_is_left_padded_and_reported():
+    first, second, filters = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(8, 8, 3)
+
+    def model(x, mask):
+        mixed = F.conv1d(first(x).mT, filters, padding=1).mT
+        return second(mixed + mixed.mean(1, keepdim=True))
+
+    fast = anyshape.compile(model, padding="mask")
+    for mask in masks():
+        x = torch.randn(*mask.shape, 8)
+        assert_same_at_real_positions(fast(x, mask), model(x, mask), mask)
+    assert skipped_share(fast) == 0.5
+    assert "`convolution` at test_padding.py" in str(fast.explain())
+
+
+def test_a_saved_program_skips_padding_too(tmp_path):
+    model, mask = Handwritten(), masks()[0]
+    fast, x = anyshape.compile(model, padding="mask"), torch.randn(*mask.shape, 8)
+    fast(x, mask)
+    anyshape.save(fast, tmp_path / "model.anyshape")
+    loaded = anyshape.load(tmp_path / "model.anyshape")
+    assert_same_at_real_positions(torch.as_tensor(loaded(x.numpy(), mask.numpy())), model(x, mask), mask)
+    assert skipped_share(loaded) == 1
+    assert loaded(x.numpy()[:0], mask.numpy()[:0]).shape == (0, 19, 8)
+
+
+def test_gradients_flow_from_the_real_positions():
+    model, mask = Handwritten(), masks()[0]
+    x = torch.randn(*mask.shape, 8)
+    with torch.enable_grad():
+        (ours,) = torch.autograd.grad(anyshape.compile(model, padding=1)(x, mask).sum(), model.inner.weight)
+        (theirs,) = torch.autograd.grad(model(x, mask)[mask != 0].sum(), model.inner.weight)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_mistaken_declaration_names_its_cause():
+    model, mask = Handwritten(), masks()[0]
+    x = torch.randn(*mask.shape, 8)
+    with pytest.raises(ArgumentError, match="none of the parameters, which are x, mask"):
+        anyshape.compile(model, padding="attention_mask")
+    with pytest.raises(ArgumentError, match="name or the position"):
+        anyshape.compile(model, padding=True)
+    with pytest.raises(ArgumentError, match=r"\[batch, length\], but is of shape \[3, 19, 8\]"):
+        anyshape.compile(model, padding="x")(x, mask)
+    with pytest.raises(anyshape.ShapeError, match="must be zero at the padding"):
+        anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1)(x, mask == 0)
