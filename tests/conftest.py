@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from anyshape.graph import Tracer
 
 # Tests replace parts of the compiler, and must neither read nor fill the user's cache. Its own tests turn it on.
 os.environ["ANYSHAPE_CACHE_MB"] = "0"
+gc.disable()  # Until the tests are collected.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,7 +17,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)  # The first records a stack.
+
+
+def pytest_collection_finish():
+    """What is imported by now lasts. Each full collection would otherwise walk all of PyTorch and transformers."""
+    gc.collect()
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_addoption(parser):

@@ -37,8 +37,12 @@ def assert_close(actual, expected):
     elif isinstance(expected, torch.Tensor | anyshape.Tensor | np.ndarray | np.generic):
         got, wanted = as_numpy(actual), as_numpy(expected)
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if got.tobytes() == wanted.tobytes():  # NumPy's assertions take longer than most operators.
+            return
         if tolerance := TOLERANCES.get(wanted.dtype.name):
-            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol=tolerance, atol=tolerance)
+            got, wanted = got.astype(float), wanted.astype(float)
+            if not (np.isfinite(wanted).all() and (abs(got - wanted) <= tolerance * (1 + abs(wanted))).all()):
+                np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
         else:
             np.testing.assert_array_equal(got, wanted)
     else:

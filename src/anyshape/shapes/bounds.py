@@ -17,7 +17,7 @@ Extents: TypeAlias = tuple[Expr, ...]
 
 _NONE: Narrowed = frozenset()
 _ELIMINATIONS = 8  # Each min or max may double the work.
-_EXAMPLES = 1, 1001
+_EXAMPLES = 1, 1001, 0
 
 
 def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
@@ -25,25 +25,25 @@ def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
 
 
 def is_nonnegative(size: Size) -> bool:
-    return size >= 0 if isinstance(size, int) else _is_nonnegative(size)
+    return size >= 0 if isinstance(size, int) else is_at_least(size, 0, _NONE)
 
 
 @lru_cache(maxsize=1 << 14)
-def _is_nonnegative(size: Expr) -> bool:
-    """A proof that fails takes longest, and one example saves trying."""
+def is_at_least(size: Size, floor: int, narrowed: Narrowed) -> bool:
+    """Whether that is certain. A proof that fails takes longest, and one example saves trying."""
     for example in _EXAMPLES:
-        value = _value_in(size, example)
-        if value is not None and value < 0:
+        value = _value_in(size, example, narrowed)
+        if value is not None and value < floor:
             return False
-    return _interval(size, _NONE)[0] >= 0 or lower_bound(size) >= 0
+    return _interval(size, narrowed)[0] >= floor or lower_bound(size, narrowed) >= floor
 
 
-def _value_in(size: Size, example: int) -> int | None:
+def _value_in(size: Size, example: int, narrowed: Narrowed) -> int | None:
     """With each symbol as near to the example as its range allows. None if the size has no value there."""
     result = 0
     for monomial, c in terms_of(size):
         for atom in monomial:
-            factor = _value_of_atom(atom, example)
+            factor = _value_of_atom(atom, example, narrowed)
             if factor is None:
                 return None
             c *= factor
@@ -52,18 +52,19 @@ def _value_in(size: Size, example: int) -> int | None:
 
 
 @lru_cache(maxsize=1 << 12)
-def _value_of_atom(atom: Atom, example: int) -> int | None:
+def _value_of_atom(atom: Atom, example: int, narrowed: Narrowed) -> int | None:
     if isinstance(atom, Symbol):
+        low, high = _atom_range(atom, narrowed)
         if atom.extent is None:
-            return int(min(max(example, atom.low), atom.high))
-        extent = _value_in(atom.extent, example)
-        return None if extent is None or extent < 1 else extent - 1 if example > 1 else 0
-    left, right = (None, None) if isinstance(atom, Call) else (_value_in(side, example) for side in atom.operands)
-    return (
-        None
-        if left is None or right is None or (isinstance(atom, FloorDiv) and not right)
-        else atom.compute(left, right)
-    )
+            return int(min(max(example, low), high))
+        extent = _value_in(atom.extent, example, narrowed)
+        value = None if extent is None or extent < 1 else extent - 1 if example > 1 else 0
+        return value if value is not None and low <= value <= high else None
+    if isinstance(atom, Call):
+        return None
+    left, right = (_value_in(side, example, narrowed) for side in atom.operands)
+    is_undefined = isinstance(atom, FloorDiv) and not right
+    return None if left is None or right is None or is_undefined else atom.compute(left, right)
 
 
 def lies_below(size: Size, limit: Size) -> bool:
@@ -85,9 +86,15 @@ def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATION
                 extents = (*extents, extent)
         # Indices before sizes, and outermost first: its operands or its extent may cancel against the other terms.
         atom = max(related, key=lambda atom: (any(s.extent is not None for s in atom.symbols), atom.depth))
-        if parts := split_linear(size, atom):
+        if not _is_reached(size, best, narrowed, extents) and (parts := split_linear(size, atom)):
             best = max(best, _eliminate(atom, *parts, narrowed, fuel - 1, extents))
     return best
+
+
+def _is_reached(size: Size, bound: float, narrowed: Narrowed, extents: Extents) -> bool:
+    """Then there is no better bound to look for."""
+    examples = (x for x in _EXAMPLES if all((_value_in(extent, x, narrowed) or 0) > 0 for extent in extents))
+    return bound > -math.inf and any(_value_in(size, example, narrowed) == bound for example in examples)
 
 
 def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: int, extents: Extents) -> float:
@@ -138,7 +145,11 @@ def _interval(size: Size, narrowed: Narrowed) -> Range:
     for monomial, c in size.terms:
         ends: Range = (c, c)
         for atom in monomial:
-            corners = [_multiply(a, b) for a in ends for b in _atom_range(atom, narrowed)]
+            least, most = _atom_range(atom, narrowed)
+            if ends[0] == ends[1]:
+                corners = [_multiply(ends[0], least), _multiply(ends[0], most)]
+            else:
+                corners = [_multiply(a, b) for a in ends for b in (least, most)]
             ends = min(corners), max(corners)
         low, high = _add(low, ends[0]), _add(high, ends[1])
     return low, high

@@ -6,9 +6,10 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from anyshape.shapes.bounds import Narrowed, bounds
+from anyshape.shapes.bounds import Narrowed, is_at_least
 from anyshape.shapes.expr import Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of, terms_of, with_remainders
 
 Relation: TypeAlias = Literal["==", "!=", ">="]
@@ -75,6 +76,7 @@ def lt(left: Size, right: Size) -> Condition:
     return gt(right, left)
 
 
+@lru_cache(maxsize=1 << 12)
 def compare(difference: Size, relation: Relation, narrowed: Narrowed = frozenset()) -> Condition:
     if isinstance(difference, int):
         return _TESTS[relation](difference, 0)
@@ -85,12 +87,15 @@ def compare(difference: Size, relation: Relation, narrowed: Narrowed = frozenset
         scale = scale if difference.terms[0][1] > 0 else -scale
     reduced = from_terms((monomial, c // scale) for monomial, c in difference.terms)
     assert isinstance(reduced, Expr)
-    low, high = bounds(reduced, narrowed)
-    if relation == ">=":
-        if low >= 0 or high < 0:
-            return low >= 0
-    elif low > 0 or high < 0 or low == high:
-        return (low == high == 0) == (relation == "==")
+    if relation == ">=" and is_at_least(reduced, 0, narrowed):
+        return True
+    if is_at_least(-reduced, 1, narrowed):
+        return relation == "!="
+    if relation != ">=" and is_at_least(reduced, 0, narrowed):
+        if is_at_least(reduced, 1, narrowed):
+            return relation == "!="
+        if is_at_least(-reduced, 0, narrowed):
+            return relation == "=="
     return Comparison(reduced, relation)
 
 
