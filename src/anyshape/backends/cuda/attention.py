@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from anyshape.backends.cuda import elements
-from anyshape.backends.cuda.emitter import Emitter
+from anyshape.backends.cuda.attention_parts import Parts
+from anyshape.backends.cuda.attention_tiles import (
+    Tile,
+    exp,
+    finite_peak,
+    locate,
+    piece_width,
+    share_of,
+    tasks_of,
+)
 from anyshape.backends.cuda.groups import with_groups_as_queries
-from anyshape.backends.cuda.indices import Lanes, Mask, width_for
+from anyshape.backends.cuda.indices import Lanes, Mask
 from anyshape.backends.cuda.plans import Planner
-from anyshape.backends.cuda.products import LEAST_SIDE, multiply_add, zeros
+from anyshape.backends.cuda.products import multiply_add, zeros
 from anyshape.backends.cuda.routines import Option, Routine, Variant
 from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term
-from anyshape.kernel import Buffer
 from anyshape.kernel.loops import AttentionKernel
-from anyshape.shapes import Size, Symbol, all_of, ceil_div, extent_of, floor_div, loop_index, maximum, minimum, round_up
-from anyshape.tensor import DType
-
-
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
+from anyshape.shapes import all_of, extent_of
 
 # By the size of an element, each with the most queries that it is taken for. The first is also the one for parts.
 TILES: dict[int, list[tuple[Tile, int]]] = {
@@ -33,10 +31,7 @@ TILES: dict[int, list[tuple[Tile, int]]] = {
     4: [(Tile(16, 32, 4, 2), 0)],
     8: [(Tile(16, 16, 4, 1), 0)],
 }
-_WIDEST_BYTES = 256  # Of the piece of a head that a tile holds.
 _FEWEST_KEYS_FOR_PARTS = 512  # Fewer are done before a second kernel could start.
-_MOST_PARTS = 32
-_PARTS_FOR_A_PROCESSOR = 2
 
 
 def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Variant]:
@@ -51,109 +46,26 @@ def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Va
         if not kernel.is_causal and kernel.key.extent != kernel.query.extent:
             tile = tiles[0][0]
             limits = [
-                (_tasks(grouped, tile), planner.target.processors),
+                (tasks_of(grouped, tile), planner.target.processors),
                 (-extent_of(kernel.key), -_FEWEST_KEYS_FOR_PARTS),
             ]
             options.insert(0, Option((grouped, tile, True), limits, needs_limits=True))
         for suits, (chosen, tile, is_in_parts) in own.choose(options):
-            parts = _Parts(own, chosen, tile) if is_in_parts else None
+            parts = Parts(own, chosen, tile) if is_in_parts else None
             routines = [_Attention(own, chosen, tile, parts).routine(), *([parts.joining()] if parts else [])]
             yield Variant(all_of(is_aligned, suits), routines)
 
 
-def _piece_width(kernel: AttentionKernel, index: Symbol) -> int:
-    extent, widest = extent_of(index), _WIDEST_BYTES // kernel.queries.dtype.itemsize
-    return width_for(extent, LEAST_SIDE, widest if isinstance(extent, int) else min(widest, 64))
-
-
-def _pieces(kernel: AttentionKernel) -> Size:
-    return ceil_div(extent_of(kernel.column), _piece_width(kernel, kernel.column))
-
-
-def _tasks(kernel: AttentionKernel, tile: Tile) -> Size:
-    return extent_of(kernel.head) * ceil_div(extent_of(kernel.query), tile.queries) * _pieces(kernel)
-
-
-def _locate(emitter: Emitter, kernel: AttentionKernel, task: Term, queries: int) -> tuple[Lanes, Lanes, Lanes]:
-    """The head, the block of so many queries, and the piece of the columns."""
-    writer, width = emitter.writer, _piece_width(kernel, kernel.column)
-    task, piece = emitter.divided(task, emitter.size(maximum(_pieces(kernel), 1)))
-    head, block = emitter.divided(task, emitter.size(maximum(ceil_div(extent_of(kernel.query), queries), 1)))
-    return (
-        Lanes(kernel.head, 0, 1, head),
-        Lanes(kernel.query, ROWS if queries > 1 else 0, queries, writer.let(f"{{}} * {queries}", block)),
-        Lanes(kernel.column, COLUMNS, width, writer.let(f"{{}} * {width}", piece)),
-    )
-
-
-def _exp(emitter: Emitter, nonpositive: Term, dtype: DType) -> Term:
-    if dtype is DType.float64:
-        return emitter.writer.let("libdevice.exp({})", nonpositive)
-    return elements.normal_exp2(emitter.writer, emitter.writer.let(f"{{}} * {math.log2(math.e)}", nonpositive))
-
-
-def _finite_peak(emitter: Emitter, peak: Term) -> Term:
-    """What is taken from the scores. If all are hidden they stay so."""
-    return emitter.writer.let("tl.where({0} == float('-inf'), 0, {0})", peak)
-
-
-def _share(emitter: Emitter, total: Term, dtype: DType) -> Term:
-    share = elements.apply(emitter.writer, "div", dtype, emitter.constant(1, dtype), total)
-    return emitter.writer.let("tl.where({} == 0, 0, {})", total, share)
-
-
-class _Parts:
-    """Too few tasks to fill the GPU each take a part of the keys, and a second routine joins what they found."""
-
-    def __init__(self, planner: Planner, kernel: AttentionKernel, tile: Tile) -> None:
-        self._planner, self._kernel, keys = planner, kernel, extent_of(kernel.key)
-        most_tasks = _PARTS_FOR_A_PROCESSOR * planner.target.processors
-        wanted = minimum(floor_div(most_tasks, maximum(_tasks(kernel, tile), 1)), _MOST_PARTS)
-        self.length = round_up(ceil_div(keys, maximum(wanted, 1)), tile.keys)
-        self.index = loop_index("part", ceil_div(keys, maximum(self.length, 1)))
-        self._peaks, self._totals, self._sums = (Buffer(-n, kernel.queries.dtype.arithmetic) for n in (1, 2, 3))
-        self._most_rows = most_tasks * tile.queries
-        self._row = (kernel.head * extent_of(kernel.query) + kernel.query) * extent_of(self.index) + self.index
-        self._element = self._row * extent_of(kernel.column) + kernel.column
-
-    def put(self, emitter: Emitter, peak: Term, total: Term, sums: Term) -> None:
-        self._reserve(emitter)
-        emitter.put(self._peaks, self._row, peak)
-        emitter.put(self._totals, self._row, total)
-        emitter.put(self._sums, self._element, sums)
-
-    def joining(self) -> Routine:
-        emitter, kernel, wide = self._planner.emitter(), self._kernel, self._sums.dtype
-        writer = emitter.writer
-        self._reserve(emitter)
-        with emitter.tile(*_locate(emitter, kernel, emitter.task(), 1)):
-            with emitter.tile(Lanes(self.index, ROWS, _MOST_PARTS)):
-                peaks, totals = emitter.load(self._peaks, self._row), emitter.load(self._totals, self._row)
-                peaks = emitter.or_else(emitter.masks_for(ROWS), peaks, emitter.constant(-math.inf, wide))
-                sums = emitter.load(self._sums, self._element)
-            shift = _finite_peak(emitter, writer.let("tl.max({})", peaks, span=0))
-            weights = _exp(emitter, writer.let("{} - {}", peaks, shift), wide)
-            share = _share(emitter, writer.let("tl.sum({} * {})", totals, weights, span=0), wide)
-            emitter.accumulated = writer.let("tl.sum({} * {}, 0)[None, :] * {}", sums, weights, share, span=COLUMNS)
-            emitter.store(kernel.store)
-        return emitter.routine("join_parts", extent_of(kernel.head) * extent_of(kernel.query) * _pieces(kernel))
-
-    def _reserve(self, emitter: Emitter) -> None:
-        emitter.reserve(self._peaks, self._most_rows)
-        emitter.reserve(self._totals, self._most_rows)
-        emitter.reserve(self._sums, self._most_rows * _piece_width(self._kernel, self._kernel.column))
-
-
 class _Attention:
-    def __init__(self, planner: Planner, kernel: AttentionKernel, tile: Tile, parts: _Parts | None) -> None:
+    def __init__(self, planner: Planner, kernel: AttentionKernel, tile: Tile, parts: Parts | None) -> None:
         self._planner, self._kernel, self._tile, self._dtype = planner, kernel, tile, kernel.queries.dtype
         self._emitter = emitter = planner.emitter()
-        self._parts, self._depth = parts, _piece_width(kernel, kernel.feature)
-        self._tasks, task = _tasks(kernel, tile), emitter.task()
+        self._parts, self._depth = parts, piece_width(kernel, kernel.feature)
+        self._tasks, task = tasks_of(kernel, tile), emitter.task()
         if parts:
             self._tasks *= extent_of(parts.index)
             task, self._part = emitter.divided(task, emitter.size(extent_of(parts.index)))
-        self._head, self._queries, self._columns = _locate(emitter, kernel, task, tile.queries)
+        self._head, self._queries, self._columns = locate(emitter, kernel, task, tile.queries)
 
     def routine(self) -> Routine:
         emitter, kernel, tile, wide = self._emitter, self._kernel, self._tile, self._dtype.arithmetic
@@ -182,9 +94,9 @@ class _Attention:
                 scores, before = self._scores(start, held, bias, lowest), writer.read(peaks)
                 # A NaN is skipped here, and poisons the total.
                 peak = writer.let("tl.maximum({}, tl.max({}, 1))", before, scores, span=0)
-                shift = _finite_peak(emitter, peak)
-                weights = _exp(emitter, writer.let("{} - {}[:, None]", scores, shift), wide)
-                decay = _exp(emitter, writer.let("{} - {}", before, shift), wide)
+                shift = finite_peak(emitter, peak)
+                weights = exp(emitter, writer.let("{} - {}[:, None]", scores, shift), wide)
+                decay = exp(emitter, writer.let("{} - {}", before, shift), wide)
                 writer.assign(peaks, peak)
                 writer.assign(totals, writer.let("{} * {} + tl.sum({}, 1)", writer.read(totals), decay, weights))
                 with emitter.tile(Lanes(kernel.key, ROWS, tile.keys, start), self._columns):
@@ -198,7 +110,7 @@ class _Attention:
                     with emitter.bound({self._parts.index: self._part}):
                         self._parts.put(emitter, peak, total, writer.read(sums))
                 else:
-                    emitter.accumulated = writer.let("{} * {}", writer.read(sums), _share(emitter, total, wide))
+                    emitter.accumulated = writer.let("{} * {}", writer.read(sums), share_of(emitter, total, wide))
                     emitter.store(kernel.store)
         itemsize = self._dtype.itemsize
         each = tile.keys * ((self._depth + self._columns.width) * itemsize + tile.queries * wide.itemsize)
