@@ -25,6 +25,7 @@ from anyshape.kernel.loops import (
 )
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
+from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.joining import Overlay
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Convert
@@ -108,7 +109,7 @@ class Lowering:
                     yield Launch(self._scatter(node.primitive, node))
 
     def _place(self, value: Value, stored_sizes: Sizes, prefers_channels_last: bool = False) -> Placement:
-        is_channels_last = prefers_channels_last and value not in self._fusion.dense and not self._is_on_gpu
+        is_channels_last = prefers_channels_last and value not in self._fusion.dense
         self.placements[value] = Placement(Buffer(next(self._numbers), value.dtype), stored_sizes, is_channels_last)
         return self.placements[value]
 
@@ -231,7 +232,9 @@ class Lowering:
         else:
             source, index = beneath_views(left, space.left_index, {self._fusion.left_sources[anchor.node]})
             matrix = space.matrix(self.placements[source].buffer, self.placements[source].offset(index))
-        if matrix.step != 1 and (matrix.taps or matrix.limits):  # Each element is read many times.
+        # With taps, each element is read many times. A GPU reads wide only along the channels.
+        is_gpu_image = self._is_on_gpu and isinstance(anchor.node.primitive, ConvolvePanels)
+        if matrix.step != 1 and (matrix.taps or matrix.limits or is_gpu_image):
             copy = self._place(Value(left.type), left.sizes, prefers_channels_last=True)
             yield self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
