@@ -27,6 +27,7 @@ conformance: $(VENV)/.installed
 bench: $(VENV)/.peers-installed
 	$(BIN)/python benchmarks/peers/main.py $(ARGS)
 ifndef ARGS
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/hints.py
 	$(BIN)/python benchmarks/eager_call.py
 	$(BIN)/python benchmarks/startup.py --rounds 21

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from training.comparing import assert_same_gradients, relative_error, saved_bytes, variable
 
 import anyshape
-from anyshape.jit.training import halves_of
+from anyshape.jit.halves import halves_of
 
 
 def network():
@@ -140,6 +140,24 @@ def test_attention_saves_no_scores(p):
     assert torch.autograd.gradcheck(seeded, [variable(1, 2, 3, 4) for _ in "qkv"])
     long = [variable(1, 2, 200, 4) for _ in "qkv"]
     assert saved_bytes(fast, *long) < 1.5 * sum(x.nbytes for x in long)
+
+
+def test_the_report_shows_and_times_both_halves_and_nothing_else_is_compiled(tmp_path):
+    fast = anyshape.compile(nn.Sequential(nn.Linear(3, 4), nn.Dropout()))
+    with fast.profiling():
+        fast(torch.randn(2, 3)).sum().backward()
+    report = fast.explain()
+    for text in str(report), report.to_html(tmp_path / "report.html").read_text():
+        assert "which gives 2 tensors" in text
+        assert "backward: " in text
+    assert not fast.programs[0].is_compiled
+
+
+def test_padding_that_is_skipped_gets_no_gradient():
+    model, x, mask = network(), variable(2, 5, 3), torch.arange(5) < torch.tensor([[5], [2]])
+    fast = anyshape.compile(lambda x, mask: model(x), padding="mask")
+    calls = [(x, mask)] * 2
+    assert_same_gradients(lambda x, mask: model(x) * mask[..., None], *calls, parameters=model.parameters(), fast=fast)
 
 
 def test_autocast():

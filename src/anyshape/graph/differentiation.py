@@ -118,7 +118,7 @@ class Differentiation:
             try:
                 if backward:
                     return backward(gradients, wanted)
-            except Error:
+            except Exception:  # The backward itself will raise it, if one comes this way.
                 if not self._is_rehearsal:
                     raise
             self.also_read += [*reads, *(self.tracer.value_of(x) for x in gradients if x is not None)]

@@ -300,7 +300,7 @@ class CompiledFunction:
             if not self._has_room_for_program():
                 self._spent_traces += 1
                 return Miss(f"it has {most} program{'s' * (most > 1)}, which is max_programs, and {miss}")
-            program = Program(recording.graph, growable)
+            program = Program(recording.graph, growable, waits=any(x.needs_grad for x in recording.outputs))
             warn_of_fallbacks(program.graph, self._name, known=self.fallbacks)
             self._programs[fingerprint] = program
         number = list(self._programs).index(fingerprint) + 1

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from anyshape.errors import UnsupportedError
+from anyshape.forking import process_lock
 from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.graph.differentiation import Differentiation
 from anyshape.graph.flow import Flow
@@ -18,8 +20,33 @@ from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.snapshot import Snapshot
 from anyshape.passes.partition import beneath_views, choose_saved, with_recomputation
 from anyshape.passes.redundancy import remove_dead_code
-from anyshape.runtime import Weight
+from anyshape.runtime import Program, Weight
 from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
+
+MOST_HALVES = 16  # Of one program. A backward is compiled for each set of outputs that it starts from.
+
+
+class Half(NamedTuple):
+    kind: Literal["forward", "backward"]
+    program: Program
+
+
+_halves: weakref.WeakKeyDictionary[Program, dict[Hashable, Half]] = weakref.WeakKeyDictionary()
+_lock = process_lock()
+
+
+def halves_of(program: Program) -> list[Half]:
+    return list(_halves.get(program, {}).values())
+
+
+def compiled_half(program: Program, kind: Literal["forward", "backward"], graph: Graph) -> Program:
+    """Traces that share a program share its halves, too."""
+    fingerprint = graph.fingerprint()
+    half = _halves.get(program, {}).get(fingerprint) or Half(kind, Program(graph))
+    with _lock:
+        others = [pair for pair in _halves.get(program, {}).items() if pair[1] is not half]
+        _halves[program] = dict([*others, (fingerprint, half)][-MOST_HALVES:])
+    return half.program
 
 
 class BackwardHalf(NamedTuple):

@@ -166,7 +166,7 @@ class Trace:
         if self._growing:
             outputs = self._growing.all_outputs(outputs, leases)
         if self._training:
-            self._training.link(entry, frame, outputs, arguments.tensors)
+            self._training.link(entry, frame, outputs, arguments.tensors, is_profiled)
         for finish in self._finishers:
             finish(outputs, arguments.tensors)
         if self._write_backs:

@@ -7,17 +7,15 @@ and saves nothing; the first backward repeats it, and from then on the forward s
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import Context
 from typing import Any
 
 from anyshape.errors import GradientError, UnsupportedError
-from anyshape.forking import process_lock
-from anyshape.graph import Graph, Value
+from anyshape.graph import Value
 from anyshape.graph.flow import refusal
 from anyshape.jit.frontend import Frontend
-from anyshape.jit.halves import BackwardHalf, Halves
+from anyshape.jit.halves import MOST_HALVES, BackwardHalf, Halves, compiled_half, halves_of
 from anyshape.jit.history import TraceRecord
 from anyshape.jit.tracing import Recording
 from anyshape.ops import Pattern
@@ -28,25 +26,6 @@ from anyshape.runtime.executable import Frame
 from anyshape.shapes import SizeCheck, Symbol
 from anyshape.tensor.options import CPU
 from anyshape.timing import stage, timed_compilation
-
-_MOST_HALVES = 16  # Of one program. A backward is compiled for each set of outputs that it starts from.
-_halves: weakref.WeakKeyDictionary[Program, dict[Hashable, Program]] = weakref.WeakKeyDictionary()
-_lock = process_lock()
-
-
-def halves_of(program: Program) -> list[Program]:
-    """The forwards and the backwards that train it."""
-    return list(_halves.get(program, {}).values())
-
-
-def _compiled_half(program: Program, graph: Graph) -> Program:
-    """Traces that share a program share its halves, too."""
-    fingerprint = graph.fingerprint()
-    half = _halves.get(program, {}).get(fingerprint) or Program(graph)
-    with _lock:
-        others = [pair for pair in _halves.get(program, {}).items() if pair[1] is not half]
-        _halves[program] = dict([*others, (fingerprint, half)][-_MOST_HALVES:])
-    return half
 
 
 def training_for(recording: Recording, program: Program, bindings: Bindings, record: TraceRecord) -> Training | None:
@@ -95,7 +74,7 @@ class Training:
         self._backwards: dict[tuple[int, ...], list[_Backward]] = {}
         is_opaque = any(node.primitive.pattern is Pattern.OPAQUE for node in graph.nodes)
         is_repeatable = not (is_opaque or written) and len(self._arguments) == len(graph.inputs)
-        if is_repeatable and program not in _halves:
+        if is_repeatable and not halves_of(program):
             self._entry = self._entry_to(program, recording.checks, recording.weights)
         else:
             self._start_saving()
@@ -110,11 +89,11 @@ class Training:
             if not self._saving:
                 with stage("autograd"):
                     self._made, self._kept = Context().run(self._halves.saved, self._arguments, self._weights)
-                forward = _compiled_half(self._program, self._halves.forward(self._made))
+                forward = compiled_half(self._program, "forward", self._halves.forward(self._made))
                 self._saving = self._entry = self._entry_to(forward, self._recording.checks, self._recording.weights)
             return self._saving
 
-    def link(self, entry: Entry, frame: Frame, outputs: list[Any], arguments: Sequence[Any]) -> None:
+    def link(self, entry: Entry, frame: Frame, outputs: list[Any], arguments: Sequence[Any], is_profiled: bool) -> None:
         """Gives a history to the outputs of a call that has just run."""
         has_saved = entry is self._saving
         if has_saved:
@@ -122,7 +101,7 @@ class Training:
         else:  # The caller is free to overwrite any argument that the backward itself does not read.
             kept = [self._autograd.copy(arguments[at]) for at in self._arguments.values()]
         sources = [*(arguments[at] for at in self._leaves.values()), *self._trained.values()]
-        call = _Call(self, entry.sizes(frame), has_saved)
+        call = _Call(self, entry.sizes(frame), has_saved, is_profiled)
         results = self._autograd.link([outputs[at] for at in self._positions], sources, kept, call.backward)
         for at, result in zip(self._positions, results, strict=True):
             outputs[at] = result
@@ -134,7 +113,7 @@ class Training:
     def repeat(self, sizes: Mapping[Symbol, int], arguments: Sequence[Any]) -> list[Any]:
         """What a call would have saved."""
         entry, given = self._start_saving(), dict(zip(self._arguments, arguments, strict=True))
-        frame = _call(entry, sizes, [(self._exchange_of(x), x) for x in arguments])
+        frame = _run(entry, sizes, [(self._exchange_of(x), x) for x in arguments])
         assert not isinstance(frame, SizeCheck)
         for block, output in zip(frame[entry.outputs], self._recording.outputs, strict=False):
             self._exchange_of(None).adopt(block, output.dtype)  # That frees it.
@@ -143,26 +122,20 @@ class Training:
     def versions(self) -> dict[Value, Hashable]:
         return dict(zip(self._weights, self._autograd.versions(list(self._weights.values())), strict=True))
 
-    def backward(
-        self,
-        sizes: Mapping[Symbol, int],
-        versions: Mapping[Value, Hashable],
-        saved: Sequence[Any],
-        gradients: Sequence[Any],
-    ) -> list[Any]:
+    def backward(self, call: _Call, saved: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
         starts = tuple(at for at, gradient in enumerate(gradients) if gradient is not None)
         given = dict(zip([*self._made, *self._kept], saved, strict=True)) | self._weights
         found: list[Any] = [None] * len(self._devices)
         if not starts:
             return found
-        for half, entry in self._backwards_for(starts, given, sizes):
-            require_unchanged(versions, self.versions(), half.taken)
+        for half, entry in self._backwards_for(starts, given, call.sizes):
+            _require_unchanged(call.versions, self.versions(), half.taken)
             tensors = [*map(given.__getitem__, half.taken), *(gradients[at] for at in starts)]
             inputs = [(self._exchange_of(tensor), tensor) for tensor in tensors]
             if half.seeder:
                 inputs.append((self._program.exchange_for(half.seeder, CPU), half.seeder.draw_seed()))
             try:
-                frame = _call(entry, sizes, inputs)
+                frame = _run(entry, call.sizes, inputs, call.is_profiled)
             except StaleTrace:
                 continue
             except BailOut as failure:
@@ -173,15 +146,17 @@ class Training:
                 return found
         raise AssertionError("a backward refused the call that it was made for")
 
-    def _backwards_for(self, starts: tuple[int, ...], given: Mapping[Value, Any], sizes: Mapping[Symbol, int]) -> Any:
+    def _backwards_for(
+        self, starts: tuple[int, ...], given: Mapping[Value, Any], sizes: Mapping[Symbol, int]
+    ) -> Iterator[_Backward]:
         """Those that may serve, and then a new one."""
         current = [one for one in self._backwards.get(starts, ()) if one[0].snapshot.holds()]
         yield from current
         with self._lock, timed_compilation("a backward", self._record.seconds):
             with stage("autograd"):
                 half = Context().run(self._halves.backward, self._frontend, starts, given, sizes)
-            new = half, self._entry_to(_compiled_half(self._program, half.graph), half.checks, half.weights)
-            self._backwards[starts] = [new, *current][:_MOST_HALVES]
+            new = half, self._entry_to(compiled_half(self._program, "backward", half.graph), half.checks, half.weights)
+            self._backwards[starts] = [new, *current][:MOST_HALVES]
         yield new
 
     def _entry_to(self, program: Program, checks: Sequence[SizeCheck], weights: Sequence[Weight]) -> Entry:
@@ -199,21 +174,21 @@ _Backward = tuple[BackwardHalf, Entry]
 class _Call:
     """One forward, until its backward."""
 
-    def __init__(self, training: Training, sizes: Mapping[Symbol, int], has_saved: bool) -> None:
-        self._training, self._sizes, self._has_saved = training, sizes, has_saved
-        self._versions = training.versions()
+    def __init__(self, training: Training, sizes: Mapping[Symbol, int], has_saved: bool, is_profiled: bool) -> None:
+        self._training, self.sizes, self._has_saved, self.is_profiled = training, sizes, has_saved, is_profiled
+        self.versions = training.versions()
         self._repeated: list[Any] | None = None
 
     def backward(self, kept: Sequence[Any], gradients: Sequence[Any], may_run_again: bool) -> list[Any]:
         saved = kept if self._has_saved else self._repeated
         if saved is None:
-            require_unchanged(self._versions, self._training.versions(), list(self._versions))
-            saved = self._training.repeat(self._sizes, kept)
+            _require_unchanged(self.versions, self._training.versions(), list(self.versions))
+            saved = self._training.repeat(self.sizes, kept)
         self._repeated = list(saved) if may_run_again and not self._has_saved else None
-        return self._training.backward(self._sizes, self._versions, saved, gradients)
+        return self._training.backward(self, saved, gradients)
 
 
-def require_unchanged(before: Mapping[Value, Hashable], now: Mapping[Value, Hashable], read: Sequence[Value]) -> None:
+def _require_unchanged(before: Mapping[Value, Hashable], now: Mapping[Value, Hashable], read: Sequence[Value]) -> None:
     for value in read if before != now else ():
         if before.get(value) != now.get(value):
             raise GradientError(
@@ -223,7 +198,11 @@ def require_unchanged(before: Mapping[Value, Hashable], now: Mapping[Value, Hash
             )
 
 
-def _call(entry: Entry, sizes: Mapping[Symbol, int], inputs: Sequence[tuple[Exchange, Any]]) -> Frame | SizeCheck:
+def _run(
+    entry: Entry, sizes: Mapping[Symbol, int], inputs: Sequence[tuple[Exchange, Any]], is_profiled: bool = False
+) -> Frame | SizeCheck:
     dense = [(exchange, exchange.dense(tensor)) for exchange, tensor in inputs]
     numbers = map(sizes.__getitem__, entry.program.graph.symbols)
-    return entry.call([*numbers, *(exchange.address(tensor) for exchange, tensor in dense)])
+    return (entry.call_profiled if is_profiled else entry.call)(
+        [*numbers, *(exchange.address(tensor) for exchange, tensor in dense)]
+    )

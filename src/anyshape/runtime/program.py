@@ -38,16 +38,28 @@ def executable_of(graph: Graph, target: cpu.Target, is_prepared: bool = False) -
 class Program:
     """Serves every shape that meets its graph's facts."""
 
-    def __init__(self, traced: Graph, growable: Collection[int] = ()) -> None:
-        """The inputs at the `growable` positions come in rooms, if an output extends them."""
+    def __init__(self, traced: Graph, growable: Collection[int] = (), waits: bool = False) -> None:
+        """The inputs at the `growable` positions come in rooms, if an output extends them.
+
+        One that `waits` gets its machine code when that is first needed: training may run only its halves.
+        """
         self._target = target = cpu.current_target()
         with stage("passes"):
             self.graph = optimise(traced)
             packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
             self.preparation, main = split_off_preparation(packed)
-            main, self.growths = grow_in_place(main, growable)
-        self._main = executable_of(main, target, is_prepared=bool(self.preparation.nodes))
+            self._main_graph, self.growths = grow_in_place(main, growable)
         self._preparers: dict[tuple[Value, ...], Executable | None] = {}
+        if not waits:
+            self._main  # noqa: B018  Compiles it.
+
+    @cached_property
+    def _main(self) -> Executable:
+        return executable_of(self._main_graph, self._target, is_prepared=bool(self.preparation.nodes))
+
+    @property
+    def is_compiled(self) -> bool:
+        return "_main" in vars(self)
 
     @property
     def schedule(self) -> Schedule:
@@ -60,7 +72,7 @@ class Program:
     @cached_property
     def weights_read(self) -> set[Value]:
         """By each call, rather than by the preparation."""
-        main = self._main.graph
+        main = self._main_graph
         return {*main.outputs, *(operand for node in main.nodes for operand in node.operands)} & set(main.weights)
 
     def preparer(self, outputs: tuple[Value, ...]) -> Executable | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
+from anyshape.jit.halves import Half, halves_of
 from anyshape.jit.history import CallRecord, History, TraceRecord
 from anyshape.jit.report.arena import describe_arena
 from anyshape.jit.report.kernels import KernelGroup, kernel_groups
@@ -38,6 +39,16 @@ class ProgramFindings:
     profiled_calls: int
     nanoseconds: list[int]
     policy: str
+    halves: list[Half]
+
+    @property
+    def training(self) -> list[str]:
+        def describe(half: Half) -> str:
+            outputs = len(half.program.graph.outputs)
+            gives = f"saves {outputs - len(self.graph.outputs)}" if half.kind == "forward" else f"gives {outputs}"
+            return f"a {half.kind} of {len(half.program.schedule.launches)} kernel launches, which {gives} tensors"
+
+        return list(map(describe, self.halves))
 
     @property
     def serves(self) -> list[str]:
@@ -53,7 +64,15 @@ class ProgramFindings:
 
     @cached_property
     def kernels(self) -> list[KernelGroup]:
-        return kernel_groups(self.schedule, self.nanoseconds)
+        groups = kernel_groups(self.schedule, self.nanoseconds)
+        for program in (half.program for half in self.halves if half.kind == "backward"):
+            own = kernel_groups(program.schedule, program.profile.nanoseconds)
+            groups += [replace(group, operators=f"backward: {group.operators or group.kind}") for group in own]
+        return sorted(groups, key=lambda group: -group.nanoseconds)
+
+    @cached_property
+    def total_nanoseconds(self) -> int:
+        return max(sum(group.nanoseconds for group in self.kernels), 1)
 
     @cached_property
     def shared_rules(self) -> list[Rule]:
@@ -107,8 +126,11 @@ def gather(history: History, programs: Sequence[Program], policy: str, fallbacks
     for number, program in enumerate(programs, 1):
         traces = [replace(trace) for trace in history.traces if trace.program == number]
         calls = history.calls_of_forgotten_traces[number] + sum(trace.calls for trace in traces)
-        profile = program.profile.calls, program.profile.nanoseconds
-        found.append(ProgramFindings(number, program.graph, program.schedule, traces, calls, *profile, policy))
+        halves = halves_of(program)
+        forwards = [x.program for x in halves if x.kind == "forward"]
+        shown = forwards[-1] if forwards and (forwards[-1].profile.calls or not program.is_compiled) else program
+        profile = shown.profile.calls, shown.profile.nanoseconds
+        found.append(ProgramFindings(number, program.graph, shown.schedule, traces, calls, *profile, policy, halves))
     recent = list(map(CallRecord._make, history.calls.copy()))
     eager = history.bail_outs.copy(), history.other_eager_calls.copy()
     return Findings(history.name, found, list(fallbacks), *eager, recent)

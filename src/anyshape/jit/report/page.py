@@ -82,6 +82,7 @@ def _program(program: ProgramFindings) -> Markup:
     facts = [
         _row("Serves", [tag("div", tag("code", text)) for text in program.serves]),
         _row("Arena", tag("code", program.arena)),
+        [_row("Training", half) for half in program.training],
         [_row("Remark", remark) for remark in program.graph.remarks],
         map(_rule, program.shared_rules),
     ]
@@ -141,7 +142,7 @@ def _kernel(group: KernelGroup, program: ProgramFindings) -> Markup:
         length = group.nanoseconds / max(program.kernels[0].nanoseconds, 1)
         chart = [
             tag("span.track", tag(f"span.bar.{colour_of(program.number)}", style=f"width:{length:.1%}")),
-            tag("span.number", f"{group.nanoseconds / max(sum(program.nanoseconds), 1):.0%}"),
+            tag("span.number", f"{group.nanoseconds / program.total_nanoseconds:.0%}"),
             tag("span.number", describe_duration(group.nanoseconds / 1e9 / program.profiled_calls)),
         ]
     summary = tag(

@@ -35,6 +35,7 @@ def _program_lines(program: ProgramFindings) -> Iterator[str]:
     yield f"program {program.number}: {counted(program.calls, 'call')} served"
     yield from _labelled("serves", program.serves or ["a call with no tensors"])
     yield from _labelled("arena", [program.arena])
+    yield from _labelled("training", program.training)
     yield from _labelled("remarks", program.graph.remarks)
     yield from _rule_lines(program.shared_rules, 2)
     for number, trace in enumerate(program.traces, 1):
@@ -42,7 +43,7 @@ def _program_lines(program: ProgramFindings) -> Iterator[str]:
             yield f"  trace {number}: {counted(trace.calls, 'call')} served"
         yield from _trace_lines(trace, program.own_rules(trace), 4 if len(program.traces) > 1 else 2)
     if program.profiled_calls:
-        whole = max(sum(program.nanoseconds), 1)
+        whole = program.total_nanoseconds
         slowest = [
             f"{group.nanoseconds / whole:4.0%} {describe_duration(group.nanoseconds / 1e9 / program.profiled_calls):>8}"
             f"  {group.operators or group.kind}{f'  # {group.lines[0].short}' if group.lines else ''}"
