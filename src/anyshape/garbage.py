@@ -8,13 +8,14 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused(makes_all_old: bool = True) -> Iterator[None]:
+    """Once a program is running, making objects old would keep its garbage until the next full collection."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # These two make every object old, so that there is nothing to catch up on.
+        if makes_all_old and not gc.get_freeze_count():  # Then there is nothing to catch up on.
             gc.freeze()
             gc.unfreeze()
         if was_enabled:

@@ -30,10 +30,12 @@ def timed_compilation(name: str, earlier: dict[str, float] | None = None) -> Ite
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    start = time.perf_counter()
+    """What stages inside it take is counted only for them."""
+    seconds = _seconds.get()
+    start = time.perf_counter() - sum((seconds or {}).values())
     yield
-    if (seconds := _seconds.get()) is not None:
-        seconds[name] = seconds.get(name, 0) + time.perf_counter() - start
+    if seconds is not None:
+        seconds[name] = seconds.get(name, 0) + time.perf_counter() - sum(seconds.values()) - start
 
 
 def describe_stages(seconds: dict[str, float]) -> str:

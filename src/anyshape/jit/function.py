@@ -16,6 +16,7 @@ from time import perf_counter
 from typing import Any, get_args
 
 from anyshape.errors import ArgumentError, Error
+from anyshape.garbage import collector_paused
 from anyshape.graph import current_tracer
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.differences import describe
@@ -267,7 +268,8 @@ class CompiledFunction:
             return Miss(f"it has been traced {_TRACES_PER_PROGRAM * most} times, and {self._cause_of_spending or miss}")
         if not self._state.may_compile(arguments.shapes(arguments.names(self._function))):
             return Miss("it is being profiled", teaches=True)
-        with timed_compilation(self._name) as seconds:
+        # Beside PyTorch, one full collection takes a quarter of a second.
+        with timed_compilation(self._name) as seconds, collector_paused(makes_all_old=False):
             trace = self._compile(arguments, miss, seconds)
             if isinstance(trace, Miss):
                 return trace

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
 from typing import TypeAlias
 
 from anyshape.kernel.scalar import Buffer, Load, Reduce, Scalar, indirect_values, size_of, walk
@@ -167,20 +168,27 @@ Kernel: TypeAlias = (
 )  # fmt: skip
 
 
-def parts_of(item: object) -> Iterator[object]:
+@cache
+def field_names(kind: type) -> tuple[str, ...]:
+    """Of a kernel or a piece of one. None for what they are made of."""
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) and kind is not Buffer else ()
+
+
+def parts_of(item: object) -> list[object]:
     """The buffers, scalars, sizes and flags that a kernel or a piece of one is made of."""
-    if isinstance(item, tuple):
-        for element in item:
-            yield from parts_of(element)
-    elif is_dataclass(item) and not isinstance(item, Buffer):
-        for field in fields(item):
-            yield from parts_of(getattr(item, field.name))
-    else:
-        yield item
+    parts, pending = [], [item]
+    while pending:
+        if isinstance(item := pending.pop(), tuple):
+            pending += item[::-1]
+        elif names := field_names(item.__class__):
+            pending += [getattr(item, name) for name in names[::-1]]
+        else:
+            parts.append(item)
+    return parts
 
 
 def scalars_of(item: object) -> Iterator[Scalar]:
-    parts = list(parts_of(item))
+    parts = parts_of(item)
     in_offsets = (value for part in parts if isinstance(part, Expr) for value in indirect_values(part))
     return walk(*(part for part in parts if isinstance(part, Scalar)), *in_offsets)
 

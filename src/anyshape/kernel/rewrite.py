@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from anyshape.kernel import build
-from anyshape.kernel.loops import Kernel, Store, buffers_of
+from anyshape.kernel.loops import Kernel, Store, buffers_of, field_names
 from anyshape.kernel.scalar import Apply, Branch, Buffer, IndexValue, Indirect, Load, Reduce, Scalar
 from anyshape.shapes import Expr, Size, Symbol, extent_of
 from anyshape.shapes.algebra import rewrite
@@ -45,8 +44,8 @@ class Rewriter:
             return self._relocate(item, 0)[0]
         if isinstance(item, Store):
             return Store(*self._relocate(item.buffer, self._visit(item.offset)), self._visit(item.value), item.function)
-        if is_dataclass(item) and not isinstance(item, type):
-            return replace(item, **{field.name: self._visit(getattr(item, field.name)) for field in fields(item)})
+        if names := field_names(type(item)):
+            return type(item)(*(self._visit(getattr(item, name)) for name in names))
         return item
 
     def _atom(self, atom: Atom) -> Size:

@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from anyshape.shapes import Size, Symbol, extent_of, symbols_of
+from anyshape.shapes import Expr, Size, Symbol, extent_of, symbols_of
 from anyshape.shapes.expr import atoms_of
 from anyshape.tensor import DType
 
@@ -139,8 +140,13 @@ def size_of(scalar: Scalar) -> Size | None:
     return scalar.offset if isinstance(scalar, Load) else scalar.size if isinstance(scalar, IndexValue) else None
 
 
-def indirect_values(size: Size | None) -> list[Scalar]:
-    return [] if size is None else [atom.value for atom in atoms_of(size) if isinstance(atom, Indirect)]
+def indirect_values(size: Size | None) -> tuple[Scalar, ...]:
+    return _indirect_values(size) if isinstance(size, Expr) else ()
+
+
+@lru_cache(maxsize=1 << 12)
+def _indirect_values(size: Expr) -> tuple[Scalar, ...]:
+    return tuple(atom.value for atom in atoms_of(size) if isinstance(atom, Indirect))
 
 
 def walk(*roots: Scalar) -> Iterator[Scalar]:

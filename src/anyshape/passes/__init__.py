@@ -1,4 +1,4 @@
-"""Graph to graph. A pass only transforms; the driver verifies what it returns."""
+"""Graph to graph. A pass only transforms; the driver verifies the last graph, or each one when they are logged."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ def optimise(graph: Graph) -> Graph:
     pipeline = GPU_PIPELINE if graph.is_on_gpu else PIPELINE
     for number, transform in enumerate(pipeline, 1):
         graph = replace(transform(graph), made_by=transform.__name__)
-        verify(graph)
+        if number == len(pipeline) or logger.isEnabledFor(logging.DEBUG):
+            verify(graph)
         logger.log(logging.INFO if number == len(pipeline) else logging.DEBUG, "\n%s", graph)
     return graph

@@ -13,7 +13,7 @@ from anyshape.backends.cpu.ir import Pointer, Value, Variable
 from anyshape.backends.cpu.panels import pack, spare_elements
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
-from anyshape.backends.cpu.tiles import Ahead, Left, Tile, share
+from anyshape.backends.cpu.tiles import FEW_ROWS, Ahead, Left, Tile, share
 from anyshape.kernel import Buffer, index_value
 from anyshape.kernel.loops import MatmulKernel
 from anyshape.schedule.nests import count_of
@@ -24,6 +24,7 @@ _BLOCK_BYTES = 256 << 10  # Of the left side. It stays in the second-level cache
 _BLOCK_ROWS = 96, 192  # Fewer would not pay for bringing a panel in, and more would crowd the cache with their sums.
 _UNPACKED_BLOCK_ROWS = 384  # Each block packs the right side again.
 _SLICE_BYTES = 32 << 10
+_SLICES_FETCHED_TOGETHER = 4  # For few rows. Streams that lie pages apart get a tenth more out of memory.
 
 
 class MatmulTasks(Tasks):
@@ -95,6 +96,7 @@ class MatmulTasks(Tasks):
         runs, length, runs_in_slice, slices_in_run, slices, step = map(emitter.size, sizes)
         table, all_sums = self._table.within(scratch, emitter), self._sums.within(scratch, emitter)
         column, tiles = number * tile.width, (bottom - top + (tile.height - 1)) // tile.height
+        together = (bottom - top > FEW_ROWS).select(1, top.like(_SLICES_FETCHED_TOGETHER))
         with function.loop(0, slices) as position, emitter.scope():
             group = position // slices_in_run
             first_run, (skipped, end) = (
@@ -116,7 +118,12 @@ class MatmulTasks(Tasks):
                 cursor.set(start + height)
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
                 sums = all_sums + (slices > 1).select(start * tile.width, 0)
-                ahead = None if size is None else Ahead(panel.of("i8") + size, size, part, tiles)
+                ahead = None
+                if size is not None:
+                    turn = (among_all * slices + position) & (together - 1)
+                    ahead = Ahead(
+                        panel.of("i8") + size * (together - turn), size * together, part + turn, tiles * together
+                    )
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
                 with (
                     function.when(position.equals(slices - 1)),

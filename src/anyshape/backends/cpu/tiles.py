@@ -13,6 +13,7 @@ from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
 CACHE_LINE = 64
+FEW_ROWS = 2  # A tile of no more only waits for memory.
 
 
 class Left(NamedTuple):
@@ -89,7 +90,7 @@ class Tile:
         for height in range(self.height, 0, -1):
             with function.when(rows.equals(height)):
                 # Memory gives more to several streams than to one, but a prefetch takes the place of a load.
-                streams = 0 if not fetches else 8 if height <= 2 else 4 if height <= 4 else lines
+                streams = fetches * max(min(self.step_bytes // (24 if height <= FEW_ROWS else 32), 8), 1)
                 if streams > 1 and height >= self.height - 1:
                     with function.when(parts > lines - 1):
                         self._emit_variant(function, height, 1)
