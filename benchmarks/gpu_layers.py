@@ -33,8 +33,9 @@ def halves(*shape: int) -> torch.Tensor:
 
 
 def decode_step(query: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
-    keys, values = cache.view(2, len(query), 8, cache.shape[3], 128)
-    return F.scaled_dot_product_attention(query.view(len(query), 32, 1, 128), keys, values, enable_gqa=True)
+    """As in a model, the heads and their width are fixed."""
+    heads, shared = query.unflatten(-1, (32, 128)).transpose(1, 2), cache.unflatten(1, (2, 8))
+    return F.scaled_dot_product_attention(heads, shared[:, 0], shared[:, 1], enable_gqa=True)
 
 
 class ResNet(transformers.ResNetModel):
@@ -48,7 +49,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"linear 3072 to 768, {dtype}", torch.nn.Linear(3072, 768).to("cuda", dtype), calls)
     yield Case("x @ y", torch.matmul, {f"{n}x{n}": (halves(n, n), halves(n, n)) for n in (2047, 2048, 4096)})
     steps = (1, 512), (1, 4096), (1, 32768), (32, 2048)
-    calls = {f"{n} x {keys} keys": (halves(n, 32, 1, 128), halves(2, n, 8, keys, 128)) for n, keys in steps}
+    calls = {f"{n} x {keys} keys": (halves(n, 1, 4096), halves(n, 16, keys, 128)) for n, keys in steps}
     yield Case("one query, 32 heads over 8", decode_step, calls)
     calls = {f"{n} x 224x224": (halves(n, 3, 224, 224),) for n in (1, 32)}
     yield Case("ResNet-50", ResNet(transformers.ResNetConfig()).cuda().half().eval(), calls, is_model=True)

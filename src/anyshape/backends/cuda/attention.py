@@ -31,6 +31,7 @@ TILES: dict[int, list[tuple[Tile, int]]] = {
     4: [(Tile(16, 32, 4, 2), 0)],
     8: [(Tile(16, 16, 4, 1), 0)],
 }
+NARROW_TILES = TILES | {2: [(Tile(16, 32, 4, 2), 32), (Tile(64, 32, 4, 2), 0)]}  # Each load holds a register.
 _FEWEST_KEYS_FOR_PARTS = 512  # Fewer are done before a second kernel could start.
 
 
@@ -38,7 +39,7 @@ def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Va
     grouped = with_groups_as_queries(kernel)
     operands = [(kernel.queries, [kernel.feature]), (kernel.keys, [kernel.feature, kernel.key])]
     for is_aligned, own in planner.by_alignment(*operands, (kernel.values, [kernel.column, kernel.key])):
-        tiles = TILES[kernel.queries.dtype.itemsize]
+        tiles = (TILES if own.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
         options = [
             Option((grouped if most else kernel, tile, False), [(extent_of(kernel.query), most)] if most else [])
             for tile, most in tiles
@@ -115,7 +116,7 @@ class _Attention:
         itemsize = self._dtype.itemsize
         each = tile.keys * ((self._depth + self._columns.width) * itemsize + tile.queries * wide.itemsize)
         stages = self._planner.stages(tile.stages, each, tile.queries * (self._depth + tile.keys) * wide.itemsize)
-        return emitter.routine("attention", self._tasks, tile.warps, stages)
+        return emitter.routine("attention", self._tasks, tile.warps, stages, tile.registers)
 
     def _query_tile(self, start: Term) -> Term:
         with self._emitter.tile(self._queries, Lanes(self._kernel.feature, COLUMNS, self._depth, start)):

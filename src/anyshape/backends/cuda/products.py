@@ -28,9 +28,10 @@ def multiply_add(writer: Writer, left: Term, right: Term, total: Term, dtype: DT
 
 
 def _thirds(writer: Writer, x: Term) -> list[Term]:
-    """Three bfloat16 whose sum is a float32. The first must not round up to infinity."""
-    thirds = [writer.let("tl.where(tl.abs({0}) < 3e38, {0}, {0} * 0.996).to(tl.bfloat16)", x)]
-    for _ in range(2):
-        x = writer.let("{} - {}.to(tl.float32)", x, thirds[-1])
-        thirds.append(writer.let("{}.to(tl.bfloat16)", x))
+    """Three bfloat16 whose sum is a float32, cut from its bits: conversions are slow, and could round to infinity."""
+    rest, thirds = writer.let("{} + 0.0", x), []  # Now even the upper half of a NaN is one.
+    for rounding in "", " + 0x8000", "":
+        bits = writer.let(f"{{}}.to(tl.uint32, bitcast=True){rounding}", rest)
+        thirds.append(writer.let("({} >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)", bits))
+        rest = writer.let("{} - ({} >> 16 << 16).to(tl.float32, bitcast=True)", rest, bits)
     return thirds
