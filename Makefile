@@ -3,7 +3,7 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint sweep conformance bench
+.PHONY: demo test lint sweep conformance architectures bench
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -22,6 +22,9 @@ sweep: $(VENV)/.installed
 
 conformance: $(VENV)/.installed
 	$(BIN)/python conformance/operators.py --table
+
+architectures: $(VENV)/.installed
+	$(BIN)/python conformance/architectures.py $(ARGS)
 
 # With ARGS, such as "--streams chain --contenders openvino anyshape", only that comparison runs.
 bench: $(VENV)/.peers-installed

@@ -1,5 +1,9 @@
 """Python that looks at a tensor's values, in the ways that still compile."""
 
+import functools
+import logging
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import assert_close, assert_follows_eager
@@ -105,3 +109,34 @@ def test_a_write_through_strides_runs_uncompiled():
 
     with pytest.warns(RuntimeWarning, match="uncompiled"):
         assert anyshape.compile(function)(torch.ones(3)).tolist() == [0, 2, 0]
+
+
+def test_arithmetic_on_sizes_stays_symbolic_inside_tensors():
+    def function(x):
+        count = torch.div(len(x), 4, rounding_mode="trunc") + torch.tensor(len(x)) // 8 - 1
+        return x[: count * 2] if count.item() < 99 else None
+
+    fast = assert_follows_eager(function, [(torch.randn(n),) for n in (9, 2, 30)])
+    assert "read_numbers" not in str(fast.programs[0].graph)
+
+
+def test_a_cache_of_the_users_keeps_no_tensor_without_data():
+    table = functools.lru_cache(lambda n: torch.ones(n, n).tril())
+
+    def function(x):
+        return x @ table(3) @ table(len(x))
+
+    assert_close(anyshape.compile(function)(x := torch.randn(3, 3)), function(x))
+
+
+def test_a_size_in_a_log_costs_no_program_but_one_in_a_result_does(capsys, caplog):
+    def function(x):
+        print(x.shape, f"{len(x):03d}", len(x[x > 0]))
+        logging.getLogger(__name__).warning(f"padding from {len(x)}")
+        return x + 1
+
+    fast = anyshape.compile(function)
+    assert [len(fast(torch.ones(n))) for n in (3, 5)] == [3, 5]
+    assert (capsys.readouterr().out, caplog.messages) == ("torch.Size([3]) 003 ?\n", ["padding from 3"])
+    log = SimpleNamespace(info=str.upper)
+    assert_follows_eager(lambda x: (x, log.info(f"{len(x)}x")), [(torch.ones(3),), (torch.ones(5),)], 2)

@@ -12,6 +12,7 @@ from anyshape.dispatch import Key, Operator, register_fallback
 from anyshape.errors import UnsupportedError
 from anyshape.graph.differentiation import with_own_derivative
 from anyshape.graph.interpreter import Interpreter, opaque_results
+from anyshape.graph.size_tensors import size_held_by
 from anyshape.graph.tracer import Tracer, current_tracer, escaped_tensor
 from anyshape.observation import OpaqueResult
 from anyshape.ops import PRIMITIVES
@@ -47,6 +48,9 @@ class TracedCall(Protocol):
 
 def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> list[Any]:
     environment, value = tracer.environment, tracer.value_of(x)
+    # With no call, a file is being read, whose nodes must bind the symbols that it names.
+    if tracer.call and name == "item" and (size := size_held_by(value)) is not None:
+        return [to_user(size)]
     key = tracer.numbering.first_equal(value)
     if key not in tracer.numbers_read or tracer.numbers_read[key][0] not in (None, *tracer.loops):
         checkpoint, line = environment.new_checkpoint(), user_line()

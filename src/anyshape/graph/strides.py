@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from anyshape.graph.ir import Node
 from anyshape.ops.rules import replaced
 from anyshape.ops.strided import Strided
-from anyshape.ops.views import Contiguous, Detach, Permute, Reshape, StrictReshape, Stride
+from anyshape.ops.views import Contiguous, Detach, Expand, Permute, Reshape, StrictReshape, Stride
 from anyshape.shapes import Size, all_of, any_of, eq, guard, lt, product
 from anyshape.tensor import Sizes
 
@@ -28,6 +28,8 @@ def strides_through(views: Sequence[Node], strides: Sizes | None) -> Sizes | Non
             strides = replaced(strides, view.args[1], strides[view.args[1]] * view.args[4])
         elif isinstance(primitive, Permute):
             strides = tuple(strides[axis] for axis in view.args[1])
+        elif isinstance(primitive, Expand):
+            strides = _expanded(source.sizes, strides, view.result.sizes)
         elif isinstance(primitive, Contiguous):
             strides = strides if _is_contiguous(source.sizes, strides) else None
         elif isinstance(primitive, Reshape | StrictReshape):
@@ -35,6 +37,12 @@ def strides_through(views: Sequence[Node], strides: Sizes | None) -> Sizes | Non
         elif not isinstance(primitive, Detach):
             strides = None
     return strides
+
+
+def _expanded(sizes: Sizes, strides: Sizes, wanted: Sizes) -> Sizes:
+    added = len(wanted) - len(sizes)
+    axes = zip(sizes, strides, wanted[added:], strict=True)
+    return (0,) * added + tuple(step if guard(eq(size, new)) else 0 for size, step, new in axes)
 
 
 def _is_contiguous(sizes: Sizes, strides: Sizes) -> bool:

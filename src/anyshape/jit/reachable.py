@@ -16,7 +16,7 @@ import numpy as np
 from anyshape.containers import slot_names
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.places import Attribute, Census, Name, Place, Whole
-from anyshape.jit.redirection import code_objects
+from anyshape.jit.redirection import code_objects, functions_of_layer
 from anyshape.tensor import Array
 
 # Their own globals and classes are taken not to change. Their instances, such as modules, are still looked into.
@@ -47,6 +47,8 @@ class Reachable:
         self.arrays: list[Array] = []
         self.frontends: dict[Frontend, None] = {}  # Those of the tensors found.
         self.user_functions: list[types.FunctionType] = []
+        self.library_functions: set[types.FunctionType] = set()  # Those that a model's layers run.
+        self.memos: list[Any] = []  # Functions behind `functools.lru_cache`.
         self.paths: dict[int, str] = {}  # Of every object found, by id.
         self._found: list[object] = []  # Keeps those ids taken.
         self._names: set[tuple[int, str]] = set()
@@ -144,6 +146,8 @@ class Reachable:
                 self.places.append(Census(base))
             elif isinstance(vars(base).get("forward"), types.FunctionType):  # People patch these.
                 self._add_names(base, ["forward"])
+                if _package(base.__module__) != "torch":  # Its layers are written for symbolic sizes.
+                    self.library_functions |= functions_of_layer(base)
 
     def _visit_object(self, value: Any, path: str) -> None:
         kind: type = type(value)
@@ -152,6 +156,7 @@ class Reachable:
         package = _package(kind.__module__)
         if package == "anyshape" or hasattr(kind, "cache_info"):
             self._reach(getattr(value, "__wrapped__", None), path, True)
+            self.memos += [value] * hasattr(kind, "cache_clear")
         elif not issubclass(kind, enum.Enum) and (
             package in _STANDARD_RECORDS or package not in sys.stdlib_module_names or not _is_library(package)
         ):

@@ -59,14 +59,37 @@ def _redirected(code: CodeType, identity: int, hidden_names: frozenset[tuple[str
     return code.replace(co_code=bytes(instructions), co_names=tuple(names), co_consts=(*inner, _CopyOf(code)))
 
 
-def _size_aware_code(function: FunctionType) -> CodeType:
-    code, scope = original_code(function.__code__), function.__globals__
-    assert isinstance(code, CodeType)
-    names = {name for inner in code_objects(code) for name in inner.co_names}
+def _names_in(code: CodeType) -> set[str]:
+    return {name for inner in code_objects(code) for name in inner.co_names}
+
+
+def _hidden_names(function: FunctionType) -> frozenset[tuple[str, str]]:
+    scope, names = function.__globals__, _names_in(function.__code__)  # A copy keeps the original's names.
     found = ((name, _HIDDEN_NAMES.get(id(scope.get(name, vars(builtins).get(name))))) for name in names)
-    hidden_names = frozenset((name, hidden) for name, hidden in found if hidden)
+    return frozenset((name, hidden) for name, hidden in found if hidden and not name.startswith("<"))
+
+
+def _size_aware_code(function: FunctionType) -> CodeType:
+    code, hidden_names = original_code(function.__code__), _hidden_names(function)
+    assert isinstance(code, CodeType)
     sees_builtins = getattr(function, "__builtins__", None) is vars(builtins)
     return _redirected(code, id(code), hidden_names) if hidden_names and sees_builtins else code
+
+
+@lru_cache(maxsize=1 << 10)
+def functions_of_layer(kind: type) -> frozenset[FunctionType]:
+    """Of a library's class: the methods, and the library's functions that they name, that use a builtin of ours."""
+    library = kind.__module__.partition(".")[0]
+    pending = [getattr(member, "__func__", member) for member in vars(kind).values()]
+    seen: set[FunctionType] = set()
+    while pending:
+        function = pending.pop()
+        if type(function) is FunctionType and function not in seen and str(function.__module__).startswith(library):
+            seen.add(function)
+            pending.append(getattr(function, "__wrapped__", None))
+            if function.__globals__.get("__name__") == kind.__module__ and function.__name__ != "__init__":
+                pending += map(function.__globals__.get, _names_in(function.__code__))
+    return frozenset(function for function in seen if function.__name__ != "__init__" and _hidden_names(function))
 
 
 _users: Counter[FunctionType] = Counter()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -156,7 +156,8 @@ class Recorder:
                 for spot, leaf in zip(records.spots(), leaves, strict=True):
                     records.write(spot, leaf)
                 lent, copies = records.contents(), Reachable([*args, *kwargs.values(), *leaves], records.positions)
-                with size_aware_builtins({*state.user_functions, *records.methods()}):
+                functions = {*state.user_functions, *state.library_functions, *records.methods()}
+                with size_aware_builtins(functions), _forgetting_new_entries(state.memos):
                     result = self.function(*args, **kwargs)
                 _refuse_changed_arguments(copies, state)
                 changed = [place for place in places if place.has_changed()]
@@ -228,6 +229,18 @@ def _holds_only_state(argument: object, writes: list[tuple[Place, Recipe]], trac
     written = {commit.target for commit in tracer.commits}
     weights = {id(source) for value, source in read if value not in written}
     return any(place.identity in holders for place, _ in writes) and weights.isdisjoint(map(id, parts.leaves))
+
+
+@contextmanager
+def _forgetting_new_entries(memos: list[Any]) -> Iterator[None]:
+    """What they store meanwhile may be a tensor without data, which would break every later caller."""
+    misses = [memo.cache_info().misses for memo in memos]
+    try:
+        yield
+    finally:
+        for memo, before in zip(memos, misses, strict=True):
+            if memo.cache_info().misses != before:
+                memo.cache_clear()
 
 
 def _layout(arguments: Arguments, written: set[int], knows_strides: bool) -> Layout:

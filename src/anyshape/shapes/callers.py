@@ -1,14 +1,17 @@
-"""Tells whether the running code may be about to hand a comparison, or a message, to `check` or its kin."""
+"""Tells whether the running code is about to hand a comparison or a message to `check` or its kin, or to a log."""
 
 from __future__ import annotations
 
 import dis
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from itertools import pairwise
 from types import FrameType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
+Span = tuple[tuple[int, int], tuple[int, int]]
 
+_TELLERS = frozenset({"print", "warn", "warning", "warning_once", "warning_advice", "info", "info_once", "debug"})
 _takers: dict[int, object] = {}
 _names: set[str] = set()
 
@@ -28,15 +31,27 @@ def wants_conditions(frame: FrameType) -> bool:
 
 def is_writing_a_message(frame: FrameType) -> bool:
     """Whether the running instruction lies between the brackets of a call of `check`."""
-    if "check" not in frame.f_code.co_names:
-        return False
-    spans = {step: _span(step.positions) for step in dis.get_instructions(frame.f_code)}
-    start, end = [span for step, span in spans.items() if step.offset <= frame.f_lasti][-1]
-    callees = {span[0] for step, span in spans.items() if step.argval == "check" and step.opname != "LOAD_CONST"}
-    calls = (span for step, span in spans.items() if step.opname.startswith("CALL") and span[0] in callees)
-    return any(first < start and end < last for first, last in calls)
+    return any(first < start and end < last for (first, last), (start, end), _ in _calls_of({"check"}, frame))
 
 
-def _span(positions: dis.Positions | None) -> tuple[tuple[int, int], tuple[int, int]]:
+def is_only_telling(frame: FrameType) -> bool:
+    """Whether it lies in a statement that prints, logs or warns."""
+    calls = _calls_of(_TELLERS, frame)
+    return any(first <= start and end <= last and is_unused for (first, last), (start, end), is_unused in calls)
+
+
+def _calls_of(names: Collection[str], frame: FrameType) -> Iterator[tuple[Span, Span, bool]]:
+    """The span of each call of these, that of the running instruction, and whether the call's result is dropped."""
+    if not any(name in names for name in frame.f_code.co_names):
+        return
+    steps = [(step, _span(step.positions)) for step in dis.get_instructions(frame.f_code)]
+    running = [span for step, span in steps if step.offset <= frame.f_lasti][-1]
+    callees = {span[0] for step, span in steps if step.opcode in dis.hasname and step.argval in names}
+    for (step, span), (following, _) in pairwise(steps):
+        if step.opname.startswith("CALL") and span[0] in callees:
+            yield span, running, following.opname == "POP_TOP"
+
+
+def _span(positions: dis.Positions | None) -> Span:
     line, last_line, column, last_column = (number or 0 for number in positions or (0, 0, 0, 0))
     return (line, column), (last_line, last_column)

@@ -17,7 +17,7 @@ from typing import Any
 from anyshape.errors import DivisionByZeroError, NumberError
 from anyshape.shapes import conditions
 from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mod
-from anyshape.shapes.callers import wants_conditions
+from anyshape.shapes.callers import is_only_telling, wants_conditions
 from anyshape.shapes.checks import Complaint
 from anyshape.shapes.conditions import Condition, Junction, all_of, any_of, negate
 from anyshape.shapes.demands import truth_of
@@ -82,7 +82,14 @@ class Symbolic:
         return self._text("")
 
     def _text(self, specification: str) -> str:
-        return placeholder(self.expression, specification, sys._getframe(2)) or format(self.value(), specification)
+        if text := placeholder(self.expression, specification, sys._getframe(2)):
+            return text
+        if is_only_telling(sys._getframe(2)):  # That happens only while tracing, so it needs no guard.
+            try:
+                return format(self.value_at(current_environment().examples), specification)
+            except KeyError:
+                return "?"
+        return format(self.value(), specification)
 
     __str__ = __repr__
 

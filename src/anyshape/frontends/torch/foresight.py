@@ -17,11 +17,14 @@ def foreseen_values(tracer: Tracer, unbacked: frozenset[Symbol]) -> dict[Symbol,
     read = frozenset(tracer.graph.inner_symbols)  # Not those that the user marked.
     if tracer.call is None or tracer.loops or not unbacked <= read:
         return None
-    frame = user_frame()
-    is_in_library = frame is not None and str(frame.f_globals.get("__name__")).startswith("transformers.")
-    if not is_in_library and not unbacked.isdisjoint(_from_arguments(tracer.graph)):
+    if not is_in_transformers() and not unbacked.isdisjoint(_from_arguments(tracer.graph)):
         return None
     return tracer.call.with_data(lambda interpreter: dict(interpreter.sizes))
+
+
+def is_in_transformers() -> bool:
+    frame = user_frame()
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("transformers.")
 
 
 def _from_arguments(graph: Graph) -> set[object]:

@@ -53,12 +53,14 @@ _CHOICES_OF_KERNEL = (
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa", False),
     ("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa", True),
 )
+# By this, it keeps a model's tables of positions out of a cache, whose key would fix each size.
+_BYPASS_OF_CACHES = "transformers.pytorch_utils", "is_torchdynamo_compiling", True
 
 
 def teach_transformers() -> None:
     if "transformers.utils.import_utils" in sys.modules:
         _patch_tensor_test()
-    for module, name, answer in _CHOICES_OF_KERNEL:
+    for module, name, answer in *_CHOICES_OF_KERNEL, _BYPASS_OF_CACHES:
         if module in sys.modules:
             _settle_choice(module, name, answer)
 
@@ -74,8 +76,15 @@ def _patch_tensor_test() -> None:
 
 @cache
 def _settle_choice(module: str, name: str, answer: bool) -> None:
-    if original := getattr(sys.modules[module], name, None):
-        setattr(sys.modules[module], name, lambda *args, **kw: answer if current_tracer() else original(*args, **kw))
+    original = getattr(sys.modules[module], name, None)
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo reads this code too, and would cut its graph at a context variable.
+        assert original is not None
+        return answer if not torch.compiler.is_dynamo_compiling() and current_tracer() else original(*args, **kwargs)
+
+    if original is not None:
+        setattr(sys.modules[module], name, choose)
 
 
 @replaces(torch.nn.Module._apply)

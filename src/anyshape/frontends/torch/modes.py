@@ -24,7 +24,7 @@ from anyshape.frontends.torch.autocast import NO_AUTOCAST, Autocasts
 from anyshape.frontends.torch.devices import result_device
 from anyshape.frontends.torch.fallback import FallbackCall, leaves_of, why_not
 from anyshape.frontends.torch.flow import OperatorCall, note_grad_fn, set_needs_grad
-from anyshape.frontends.torch.foresight import foreseen_values
+from anyshape.frontends.torch.foresight import foreseen_values, is_in_transformers
 from anyshape.frontends.torch.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.literals import literal_tensor
 from anyshape.frontends.torch.plain_numbers import as_operator_call, holds_float, may_fix_count, without_mode_test
@@ -348,6 +348,8 @@ class Bindings(TorchFunctionMode):
             raise UnsupportedError(f"{name}() is not supported inside compiled code")
         if name in ("__get__", "__set__"):
             return self._access(function, args)
+        if name == "__format__" and args[0].ndim == 0 and is_in_transformers():  # It may be the name of a layer.
+            return format(self._operators.run(name, Tensor.item, args[:1], {}), args[1])
         if name in ("__repr__", "__format__"):
             return self._operators.run(name, repr, args[:1], {})
         if args and isinstance(args[0], Proxy):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import NeedsStrides
 from anyshape.jit.layouts import CannotShare
@@ -59,4 +59,7 @@ def _layout_of(tracer: Tracer, x: Tensor) -> tuple[Size, Sizes]:
 
 
 def _sizes(numbers: Any) -> Sizes:
-    return tuple(size for size in map(size_of_number, numbers) if size is not None)
+    sizes = [size_of_number(number.item() if isinstance(number, Tensor) else number) for number in numbers]
+    if None in sizes:
+        raise ArgumentError("as_strided takes whole numbers")
+    return tuple(size for size in sizes if size is not None)
