@@ -47,9 +47,12 @@ def _fixing_checks(environment: ShapeEnvironment, symbols: Sequence[Symbol]) -> 
     """The check after which each is left with one value. Here guards count too."""
     knowledge = Knowledge(dict.fromkeys(environment.entry_symbols, 0))
     found: dict[Symbol, SizeCheck] = {}
+    order = {size: position for position, size in enumerate(symbols)}
     for check in environment.checks:
+        knowledge.respelled.clear()
         knowledge.learn(check.condition)
-        found |= {size: check for size in symbols if size not in found and isinstance(knowledge.simplify(size), int)}
+        changed = sorted((size for size in order.keys() & knowledge.respelled if size not in found), key=order.__getitem__)
+        found |= {size: check for size in changed if isinstance(knowledge.simplify(size), int)}
     return found
 
 

@@ -19,6 +19,8 @@ UNCHANGED, RAISED = -1, -2  # What a sweep gives, other than the number of the f
 
 _KIND, _SUBJECT, _EXPECTED, _FIRST, _SECOND, _PROBE_WORDS = range(6)
 _PY_EQ = 2
+_AHEAD = 16  # Probes.
+_TAIL = array("q", [0] * (_AHEAD + 1) * _PROBE_WORDS)  # The end, and room to look ahead.
 _SWEEP = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _VIEW = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 
@@ -36,12 +38,12 @@ class Watch:
     """Add all the probes before the first sweep. It keeps alive whatever they name."""
 
     def __init__(self) -> None:
-        self._words = array("q", [_Kind.END])
+        self._words = array("q", _TAIL)
         self._kept: list[object] = []
         self._sweep = _SWEEP(sweep_address())
 
     def __len__(self) -> int:
-        return len(self._words) // _PROBE_WORDS
+        return (len(self._words) - len(_TAIL)) // _PROBE_WORDS
 
     @property
     def address(self) -> int:
@@ -90,7 +92,7 @@ class Watch:
         return [kind, id(read), id(expected), *map(id, arguments), 0, 0][:_PROBE_WORDS]
 
     def _add(self, *probe: int) -> None:
-        self._words[-1:] = array("q", [*probe, _Kind.END])
+        self._words[-len(_TAIL) : -len(_TAIL)] = array("q", probe)
 
 
 def sweep_address() -> int:
@@ -124,6 +126,9 @@ def _library() -> Library:
 
     with function.repeat_while(lambda: probe().load().differs(_Kind.END)):
         kind, holds = probe().load(), Variable(function.integer(0))
+        # After a large model has run, none of these objects is in the cache.
+        ahead = (probe() + (_AHEAD * _PROBE_WORDS + _SUBJECT)).of("ptr").load()
+        function.call("llvm.prefetch.p0", [ahead, *(function.constant(flag, "i32") for flag in (0, 3, 1))])
         tests = {"dict_holds": kind.equals(_Kind.DICT), "tensor_holds": kind.equals(_Kind.TENSOR)}
         for name, applies in (tests | {"call_holds": kind > _Kind.TENSOR}).items():
             with function.when(applies):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from anyshape.shapes.algebra import substitute
@@ -21,7 +22,7 @@ from anyshape.shapes.conditions import (
     negate,
     symbols_in,
 )
-from anyshape.shapes.expr import Atom, Expr, Extremum, Size, Symbol, atoms_of, factors_of, split_linear
+from anyshape.shapes.expr import Atom, Expr, Extremum, Size, Symbol, atoms_of, factors_of, split_linear, symbols_of
 
 
 class Knowledge:
@@ -34,6 +35,9 @@ class Knowledge:
     def __init__(self, stages: Mapping[Symbol, int]) -> None:
         self._stages = stages
         self._replacements: dict[Atom, Size] = {}
+        self._mentions: defaultdict[Symbol, dict[Atom, None]] = defaultdict(dict)  # The replacements that have each.
+        self._ages: dict[Atom, int] = {}
+        self.respelled: list[Atom] = []  # Each atom, whenever it gets a replacement or a new one.
         self._ranges: Narrowed = frozenset()
         # Spelled without the replaced atoms, as every question is.
         self._proved: list[Comparison | Junction] = []
@@ -111,9 +115,10 @@ class Knowledge:
 
     def _solve(self, zero: Expr) -> tuple[Atom, Size] | None:
         """An atom and its value: the outermost compound one if possible, else the youngest symbol."""
-        ages: dict[Atom, int] = {size: age for age, size in enumerate(self._stages)}
+        if len(self._ages) != len(self._stages):
+            self._ages = {size: age for age, size in enumerate(self._stages)}
         stage = self.stage_of(zero.symbols)
-        for atom in sorted(factors_of(zero), key=lambda atom: (-atom.depth, -ages.get(atom, 0))):
+        for atom in sorted(factors_of(zero), key=lambda atom: (-atom.depth, -self._ages.get(atom, 0))):
             parts = split_linear(zero, atom)
             if parts is None or parts[0] not in (1, -1) or atom in atoms_of(parts[1]):
                 continue
@@ -128,10 +133,16 @@ class Knowledge:
     def _replace(self, atom: Atom, value: Size) -> list[Condition]:
         """Returns the facts that were spelled with the atom, to be learned again without it."""
         again = self._take_back(lambda old: isinstance(old, Comparison) and atom in atoms_of(old.difference))
-        for old in [old for old in self._replacements if atom in atoms_of(old)]:
+        rarest = min((self._mentions[symbol] for symbol in atom.symbols), key=len, default=self._replacements)
+        affected = [old for old in rarest if old in self._replacements]
+        for old in [old for old in affected if atom in atoms_of(old)]:
             again.append(eq(old, self._replacements.pop(old)))
         self._replacements[atom] = value
-        self._replacements = {old: self.simplify(new) for old, new in self._replacements.items()}
+        for old in [old for old in dict.fromkeys([*affected, atom]) if old in self._replacements]:
+            self._replacements[old] = new = self.simplify(self._replacements[old])
+            self.respelled.append(old)
+            for symbol in symbols_of(old, new):
+                self._mentions[symbol][old] = None
         if isinstance(atom, Extremum):
             limits = ((le if atom.is_max else ge)(operand, value) for operand in atom.operands)
             again += [limit for limit in limits if self.stage_of(symbols_in(limit)) == self.stage_of(atom.symbols)]
