@@ -3,12 +3,14 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint sweep conformance architectures bench
+.PHONY: demo test quick-tests lint sweep conformance architectures bench
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
 
-test: lint
+test: lint quick-tests
+
+quick-tests: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS)
 
 lint: $(VENV)/.installed

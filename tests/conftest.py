@@ -1,6 +1,10 @@
 import gc
 import os
 
+# Before these libraries are imported. Their spinning threads would take the cores from tests that run side by side.
+os.environ.setdefault("MKL_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import settings

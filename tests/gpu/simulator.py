@@ -5,6 +5,7 @@ Its memory starts as garbage, and a kernel that touches any byte outside an allo
 
 import bisect
 import ctypes
+import dataclasses
 import itertools
 import json
 import math
@@ -25,6 +26,7 @@ from anyshape.gpu import driver
 ATTRIBUTES = {16: 4, 75: 9, 76: 0, 97: 232448}  # Few processors, so that small tests reach the large tiles.
 MEMORY_BYTES = 1 << 30
 _OUT_OF_MEMORY, _LAUNCH_FAILED = 2, 719
+_BLOCKS, _NUMPY_DTYPES = {}, {}
 _LIBDEVICE = {
     "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2, "pow": np.power, "exp": np.exp,
     "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin, "cos": np.cos, "tanh": np.tanh,
@@ -256,6 +258,7 @@ class Simulator:
         builder, patches = interpreter.interpreter_builder, interpreter._patch_lang(function)
         try:
             self._complete_the_interpreter(patches)
+            _hasten_the_interpreter(patches)
             with np.errstate(all="ignore"):
                 builder.set_grid_dim(tasks, 1, 1)
                 for task in reversed(range(tasks)):  # No kernel may count on their order.
@@ -291,6 +294,28 @@ class Simulator:
             return access(*args, **options)
 
         return checked
+
+
+def _hasten_the_interpreter(patches):
+    """It tests each sum for overflow and drops the answer, and it builds the same few types again and again."""
+    builder = interpreter.interpreter_builder
+    patches.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    patches.set_attr(tl.block_type, "__init__", _describe_block)
+    patches.set_attr(interpreter, "_get_np_dtype", _numpy_dtype)
+
+
+def _describe_block(block, element, shape, describe=tl.block_type.__init__):
+    key = element.name, *(getattr(size, "value", size) for size in shape)
+    if key not in _BLOCKS:
+        describe(block, element, shape)
+        _BLOCKS[key] = vars(block)
+    vars(block).update(_BLOCKS[key])
+
+
+def _numpy_dtype(kind, find=interpreter._get_np_dtype):
+    if kind.scalar.name not in _NUMPY_DTYPES:
+        _NUMPY_DTYPES[kind.scalar.name] = find(kind)
+    return _NUMPY_DTYPES[kind.scalar.name]
 
 
 def _tensor(data, dtype):
