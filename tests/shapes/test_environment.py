@@ -132,6 +132,13 @@ def test_an_equality_replaces_the_younger_size():
         assert simplify(b + c) is 3 * a + 1
 
 
+def test_a_replaced_size_does_not_come_back_through_a_compound_one():
+    with tracing(a=6, b=6):
+        assume(eq(floor_div(a, 3), floor_div(b, 3)))
+        assume(eq(a, b))
+        assert simplify(floor_div(a, 3)) == simplify(floor_div(b, 3)) == floor_div(a, 3)
+
+
 def test_a_replacement_never_forgets_that_a_size_is_not_negative():
     with tracing(a=5, b=3):
         assert assume(eq(b, a - 2))

@@ -66,6 +66,28 @@ def test_gradients_are_eagers(function):
     assert len(fast.programs) == 1
 
 
+def test_at_kinks_and_ties_the_gradient_is_the_one_that_eager_chooses():
+    def function(x):
+        activations = (f(x) for f in (F.relu, F.relu6, F.hardtanh, F.logsigmoid, F.leaky_relu, torch.abs))
+        loss = F.binary_cross_entropy_with_logits(x, torch.ones_like(x))
+        return sum(activations), loss, x.max(1).values, x.min(0, True).values, x.amax(1), x.norm(dim=1)
+
+    assert_same_gradients(function, (torch.tensor([[0.0, 0, 0], [6, -1, 6], [0, -1, 1]], requires_grad=True),))
+
+
+@pytest.mark.slow
+def test_weights_may_be_arguments():
+    """Their sizes are symbols then, of which splitting one into three says much."""
+    layer = nn.MultiheadAttention(4, 2).double()
+
+    def function(q, k, *weights):
+        named = dict(zip(dict(layer.named_parameters()), weights, strict=True))
+        return torch.func.functional_call(layer, named, (q, k, k * 2))
+
+    weights = [variable(*parameter.shape) for parameter in layer.parameters()]
+    assert_same_gradients(function, (variable(3, 2, 4), variable(5, 2, 4), *weights))
+
+
 def test_empty_batches_and_python_numbers():
     weight = variable(3)
     calls = [(variable(rows, 3), scale, count) for rows, scale, count in [(2, 0.5, 1), (0, 2.0, 3), (5, -1.0, 2)]]

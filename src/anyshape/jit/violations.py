@@ -51,7 +51,9 @@ def _fixing_checks(environment: ShapeEnvironment, symbols: Sequence[Symbol]) -> 
     for check in environment.checks:
         knowledge.respelled.clear()
         knowledge.learn(check.condition)
-        changed = sorted((size for size in order.keys() & knowledge.respelled if size not in found), key=order.__getitem__)
+        changed = sorted(
+            (size for size in order.keys() & knowledge.respelled if size not in found), key=order.__getitem__
+        )
         found |= {size: check for size in changed if isinstance(knowledge.simplify(size), int)}
     return found
 

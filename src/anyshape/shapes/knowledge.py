@@ -135,8 +135,9 @@ class Knowledge:
         again = self._take_back(lambda old: isinstance(old, Comparison) and atom in atoms_of(old.difference))
         rarest = min((self._mentions[symbol] for symbol in atom.symbols), key=len, default=self._replacements)
         affected = [old for old in rarest if old in self._replacements]
-        for old in [old for old in affected if atom in atoms_of(old)]:
-            again.append(eq(old, self._replacements.pop(old)))
+        for old in affected:  # A compound atom's value, once respelled, may be that very atom.
+            if atom in atoms_of(old) or (old.depth and atom in atoms_of(self._replacements[old])):
+                again.append(eq(old, self._replacements.pop(old)))
         self._replacements[atom] = value
         for old in [old for old in dict.fromkeys([*affected, atom]) if old in self._replacements]:
             self._replacements[old] = new = self.simplify(self._replacements[old])

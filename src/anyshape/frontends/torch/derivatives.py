@@ -14,8 +14,10 @@ from anyshape.frontends.torch.fallback import Fallback, as_array, from_parts, te
 from anyshape.graph import Node, Tracer
 from anyshape.graph.flow import Derivative, Gradients
 from anyshape.graph.tracer import running_tracer
+from anyshape.ops.creation import positions
 from anyshape.ops.opaque import Opaque
 from anyshape.ops.pointwise import where
+from anyshape.ops.rules import axis_of, replaced
 from anyshape.ops.scatters import Scatter
 from anyshape.tensor import Tensor
 
@@ -41,8 +43,28 @@ def _embedding(
         tracer.flow.add(Derivative([table], [found], backward, reads=[rows]))
 
 
+def _extreme_along(tracer: Tracer, results: Sequence[Tensor], x: Tensor, dim: int, keepdim: bool = False) -> None:
+    """Ties do not share the gradient, as they do in `amax`: it all goes to the place that is returned."""
+    source, extreme, place = tracer.values((x, *results))
+
+    def backward(gradients: Gradients) -> Gradients:
+        (gradient,), chosen = gradients, running_tracer().tensor_of(place)
+        assert gradient is not None
+        if not source.sizes:
+            return gradients
+        axis = axis_of(dim, len(source.sizes))
+        kept = replaced(source.sizes, axis, 1)
+        return [where(positions(source.sizes, axis) == chosen.view(kept), gradient.view(kept), 0)]
+
+    tracer.flow.add(Derivative([source], [extreme], backward, reads=[place]))
+
+
 # Each takes the tracer, the result and the operator's arguments.
-DERIVATIVES: dict[str, Callable[..., None]] = {"aten::embedding": _embedding}
+DERIVATIVES: dict[str, Callable[..., None]] = {
+    "aten::embedding": _embedding,
+    "aten::max.dim": _extreme_along,
+    "aten::min.dim": _extreme_along,
+}
 
 
 class FallbackGradient(Opaque):

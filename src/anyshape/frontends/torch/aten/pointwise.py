@@ -35,7 +35,8 @@ def _on_floats(name: str, formula: Translation) -> Translation:
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
-    return clamp(x, None, 0) - (-abs(x)).exp().log1p()
+    """With neither clamp nor abs, whose slopes at zero would not add up to a half."""
+    return where(x < 0, x, 0) - where(x < 0, x, -x).exp().log1p()
 
 
 _ON_FLOATS: dict[str, Translation] = {
@@ -63,9 +64,17 @@ _OTHERS: dict[str, Any] = {
     "sub": lambda x, other, alpha=1: ours("sub")(x, other, alpha=alpha),
     "rsub": lambda x, other, alpha=1: ours("sub")(other, x, alpha=alpha),
     "threshold": lambda x, limit, value: x.masked_fill(x <= _as_element_of(x, limit), value),
-    "hardtanh": lambda x, low=-1, high=1: clamp(x, _as_element_of(x, low), _as_element_of(x, high)),
+    "hardtanh": lambda x, low=-1, high=1: _flat_from(x, _as_element_of(x, low), _as_element_of(x, high)),
 }
 TRANSLATIONS.update(_OTHERS)
+
+
+def _flat_from(x: Tensor, low: Any, high: Any) -> Tensor:
+    """A clamp that has no slope at its bounds."""
+    if not x.dtype.is_floating_point or low != low or high != high:
+        return clamp(x, low, high)
+    raised = where(x <= low, low, x)
+    return where(raised >= high, high, raised)
 
 
 def _as_element_of(x: Tensor, number: Any) -> Any:
