@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import types
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 Assemble = Callable[[Sequence[Any]], Any]
@@ -41,12 +41,12 @@ def parts_of(value: Any) -> dict[tuple[bool, Any], Any]:
     return parts
 
 
-def map_leaves(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """A copy of nested containers, with everything else in them replaced."""
-    if not is_container(type(value)):
+def map_leaves(value: Any, replace: Callable[[Any], Any], leaves: Container[int] = ()) -> Any:
+    """A copy of nested containers, with everything else in them replaced, and those whose ids are in `leaves`."""
+    if id(value) in leaves or not is_container(type(value)):
         return replace(value)
     parts = parts_of(value)
-    return assembler(value, list(parts))([map_leaves(item, replace) for item in parts.values()])
+    return assembler(value, list(parts))([map_leaves(item, replace, leaves) for item in parts.values()])
 
 
 def path_to(path: str, part: tuple[bool, Any]) -> str:

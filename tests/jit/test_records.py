@@ -1,8 +1,10 @@
 """Objects that are passed in, and in which the code keeps state."""
 
 import copy
+import dataclasses
 import gc
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -240,6 +242,57 @@ def test_attributes_may_come_and_go():
     for _ in range(4):
         x = torch.randn(3)
         assert_close([fast(x, ours), vars(ours)], [toggle(x, theirs), vars(theirs)])
+
+
+@dataclasses.dataclass
+class Pair:
+    keys: object
+    totals: list
+
+
+@pytest.mark.parametrize("kind", [Pair, types.SimpleNamespace])
+@pytest.mark.parametrize("overwrites_old", [False, True])
+def test_a_dataclass_may_be_rebound_and_written_in_place(kind, overwrites_old):
+    def function(x, state):
+        old, state.keys = state.keys, torch.cat([state.keys, x])
+        state.totals[0] += x.sum(0)
+        if overwrites_old:
+            old.zero_()
+        return state.keys.sum(0) + state.totals[0]
+
+    fast = anyshape.compile(function)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            ours, theirs = (kind(keys=torch.ones(1, 2), totals=[torch.zeros(2)]) for _ in range(2))
+            for turn in range(5):
+                x, kept = torch.randn(2, 2), (ours.keys, theirs.keys) if turn == 3 else (None, None)
+                assert_close([fast(x, ours), vars(ours), kept[0]], [function(x, theirs), vars(theirs), kept[1]])
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)
+
+
+def test_dataclasses_may_be_nested():
+    def function(x, outer):
+        outer.keys.keys, outer.totals = outer.keys.keys + x, [outer.totals[0] + 1, outer.totals[1]]
+        outer.totals[1].keys = outer.totals[1].keys * x
+
+    fast = anyshape.compile(function)
+    for _ in range(2):
+        states = [Pair(Pair(torch.ones(2), []), [0, types.SimpleNamespace(keys=torch.ones(2))]) for _ in range(2)]
+        for x in torch.randn(3, 2):
+            fast(x, states[0]), function(x, states[1])
+        assert_close(*([one.keys.keys, one.totals[0], one.totals[1].keys] for one in states))
+
+
+def test_a_list_that_is_in_a_record_and_is_passed_too_is_one_list():
+    def function(x, layer, same):
+        layer.keys[0] = layer.keys[0] + x
+        return same[0] * 2
+
+    fast, ours, theirs = anyshape.compile(function), Layer(), Layer()
+    ours.keys, theirs.keys = [torch.ones(2)], [torch.ones(2)]
+    for _ in range(3):
+        x = torch.randn(2)
+        assert_close([fast(x, ours, ours.keys), ours.keys], [function(x, theirs, theirs.keys), theirs.keys])
 
 
 def test_the_weights_of_an_object_with_state_stay_weights():

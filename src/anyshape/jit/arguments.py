@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.containers import is_container, map_leaves, parts_of, path_to
-from anyshape.errors import ArgumentError
+from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.records import Records
 from anyshape.runtime.exchange import Footprint
@@ -68,8 +68,8 @@ def is_symbolic_number(value: object) -> bool:
 
 class Arguments:
     __slots__ = (
-        "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects", "record_kinds",
-        "records", "seed", "signature", "tensors",
+        "_copied", "_positions", "args", "carried", "frontends", "is_float", "kwargs", "numbers", "objects",
+        "record_kinds", "records", "seed", "signature", "tensors",
     )  # fmt: skip
 
     def __init__(
@@ -81,7 +81,7 @@ class Arguments:
     ) -> None:
         """`carried` are values that the function finds in its own state, and that are handled like arguments."""
         self.args, self.kwargs, self.carried = args, kwargs, carried
-        self.record_kinds, self.records = record_kinds, Records()
+        self.record_kinds, self.records = record_kinds, Records(record_kinds)
         self.tensors: list[Any] = []
         self.frontends: list[Frontend] = []  # One for each tensor.
         self.numbers: list[int] = []  # A float is its bits.
@@ -89,11 +89,17 @@ class Arguments:
         self.objects: list[object] = []
         self.seed: Any = None  # Drawn at most once, however many traces the call tries.
         self._positions: dict[int, int] = {}
+        self._copied: set[int] = set()  # The ids of the containers.
         try:
             given = [*map(self._describe, (*args, *kwargs.values())), *map(self._describe, self.records.leaves)]
             self.signature = (*given, *map(self._describe, carried), tuple(kwargs))
         except RecursionError:
             raise ArgumentError("an argument contains itself, or is nested too deeply") from None
+        if not self._copied.isdisjoint(self.records.positions):
+            raise UnsupportedError(
+                "a list or a dict is passed ahead of the object that holds it and that the code changes",
+                fix="pass only the object",
+            )
 
     def _describe(self, value: Any) -> object:
         role = _roles.get(type(value)) or _role_of(type(value))
@@ -113,11 +119,12 @@ class Arguments:
             return type(value), value
         if role == _SPELLING:
             return type(value), value.tobytes() if isinstance(value, np.generic) else repr(value)
+        if type(value) in self.record_kinds or id(value) in self.records.positions:
+            return self.records.outline(value)
         if role == _CONTAINER:
+            self._copied.add(id(value))
             parts = parts_of(value)
             return type(value), tuple(parts), *map(self._describe, parts.values())
-        if type(value) in self.record_kinds:
-            return self.records.outline(value)
         self.objects.append(value)
         return _Identity(value)
 
@@ -128,7 +135,7 @@ class Arguments:
         in_records, seen = dict(zip(self.records.spots(), leaves, strict=True)), set[int]()
 
         def visit(name: str, value: Any, role: Hashable) -> None:
-            for path, leaf in _leaves_in(name, value):
+            for path, leaf in _leaves_in(name, value, self.records.positions):
                 if role:
                     names.roles[path] = role, path.removeprefix(name)
                 if isinstance(leaf, _Number):
@@ -172,13 +179,13 @@ class Arguments:
         def replace(value: Any) -> Any:
             return numbers[next(positions)] if is_symbolic_number(value) else by_identity.get(id(value), value)
 
-        return map_leaves((self.args, self.kwargs, self.records.leaves, self.carried), replace)
+        return map_leaves((self.args, self.kwargs, self.records.leaves, self.carried), replace, self.records.positions)
 
 
-def _leaves_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if _role_of(type(value)) == _CONTAINER:
+def _leaves_in(path: str, value: Any, records: Container[int]) -> Iterator[tuple[str, Any]]:
+    if _role_of(type(value)) == _CONTAINER and id(value) not in records:
         for part, item in parts_of(value).items():
-            yield from _leaves_in(path_to(path, part), item)
+            yield from _leaves_in(path_to(path, part), item, records)
     else:
         yield path, value
 

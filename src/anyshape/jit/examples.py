@@ -41,7 +41,7 @@ class Example(NamedTuple):
             {position: Placeholder(False, position) for position in range(len(arguments.numbers))},
         )
         if records := arguments.records.positions:  # Keeping one would keep its tensors.
-            args, kwargs = map_leaves((args, kwargs), lambda x: None if id(x) in records else x)
+            args, kwargs = map_leaves((args, kwargs), lambda x: None if id(x) in records else x, records)
         pairs = zip(arguments.frontends, arguments.tensors, strict=True)
         kinds = [(frontend, frontend.dtype_of(x), frontend.device_of(x)) for frontend, x in pairs]
         shapes = [tuple(x.shape) for x in arguments.tensors]

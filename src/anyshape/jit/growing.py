@@ -18,11 +18,12 @@ def growable_inputs(recording: Recording, arguments: Arguments) -> tuple[int, ..
     homes = {*recording.homes, *((output.frontend, output.device) for output in recording.outputs)}
     if recording.graph.is_on_gpu or len(homes) != 1 or not homes.pop()[0].tenants:
         return ()
-    if recording.write_backs or recording.layout.knows_strides or any(x.needs_grad for x in recording.outputs):
+    if recording.layout.knows_strides or any(x.needs_grad for x in recording.outputs):
         return ()
     arguments = arguments.with_carried([slot.contents[0] for slot in recording.carried])
     held: set[int] = set()
     map_leaves((arguments.records.leaves, arguments.carried), lambda leaf: held.add(id(leaf)))
+    held -= {id(arguments.tensors[write.position]) for write in recording.write_backs if write.weight is None}
     return tuple(number for number, at in enumerate(recording.input_order) if id(arguments.tensors[at]) in held)
 
 

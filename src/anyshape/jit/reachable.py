@@ -50,7 +50,7 @@ class Reachable:
         self.library_functions: set[types.FunctionType] = set()  # Those that a model's layers run.
         self.memos: list[Any] = []  # Functions behind `functools.lru_cache`.
         self.paths: dict[int, str] = {}  # Of every object found, by id.
-        self._found: list[object] = []  # Keeps those ids taken.
+        self.found: list[object] = []  # Keeps those ids taken.
         self._names: set[tuple[int, str]] = set()
         self._modules: list[types.ModuleType] = []
         self._mentioned: set[str] = set()
@@ -91,7 +91,7 @@ class Reachable:
         if id(value) in self.paths:
             return
         self.paths[id(value)] = path
-        self._found.append(value)
+        self.found.append(value)
         if id(value) in self._apart:
             return
         kind = type(value)

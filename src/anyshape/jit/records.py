@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import enum
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import is_dataclass
 from functools import lru_cache
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from anyshape.containers import is_container
+from anyshape.containers import is_container, slot_names
 from anyshape.jit.places import are_interchangeable
 
 EVERYTHING = slice(None)  # As the key of a change.
@@ -39,6 +40,13 @@ def is_plain_object(value: object) -> bool:
     return not callable(value) and _is_plain(type(value))
 
 
+def is_open_to_stores(value: object) -> bool:
+    """Whether it is a dataclass or a namespace that may become a record, although it is copied until then."""
+    kind = type(value)
+    is_simple = is_dataclass(kind) and kind.__new__ is object.__new__ and not slot_names(kind)
+    return is_simple or kind is SimpleNamespace
+
+
 class Spot(NamedTuple):
     node: int
     key: Any
@@ -47,13 +55,20 @@ class Spot(NamedTuple):
 class Records:
     """The records of one call. Their `nodes` are objects, lists and dicts, and all else in them is a leaf."""
 
-    __slots__ = ("holders", "leaves", "nodes", "positions")
+    __slots__ = ("_kinds", "holders", "leaves", "nodes", "positions")
 
-    def __init__(self) -> None:
+    def __init__(self, kinds: Container[type] = ()) -> None:
+        """Of the dataclasses and namespaces in a record, only those of these kinds are nodes."""
+        self._kinds = kinds
         self.nodes: list[Any] = []
         self.holders: list[Any] = []  # For each node, the list or the dict that has its contents.
         self.leaves: list[Any] = []
         self.positions: dict[int, int] = {}
+
+    @staticmethod
+    def of(node: object) -> Records:
+        (records := Records()).outline(node)
+        return records
 
     def outline(self, node: Any) -> Hashable:
         """Takes in a record."""
@@ -66,7 +81,7 @@ class Records:
         self.holders.append(holder)
         outline: list[Hashable] = [kind, None if kind is list else tuple(holder)]
         for item in holder if kind is list else holder.values():
-            if type(item) is list or type(item) is dict or is_plain_object(item):
+            if (own := type(item)) is list or own is dict or own in self._kinds or is_plain_object(item):
                 outline.append(self.outline(item))
             else:
                 self.leaves.append(item)

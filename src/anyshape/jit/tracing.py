@@ -21,7 +21,7 @@ from anyshape.jit.layouts import CannotShare, Layout, layout_of
 from anyshape.jit.padding import Padding
 from anyshape.jit.places import Attribute, Place, Slot, Whole
 from anyshape.jit.reachable import Reachable
-from anyshape.jit.records import Records, Spot, is_plain_object
+from anyshape.jit.records import Records, Spot, is_open_to_stores, is_plain_object
 from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.results import Output, Recipe, RecipeWriter
 from anyshape.jit.snapshot import Snapshot
@@ -116,9 +116,19 @@ class Recorder:
                 fixes_numbers = True  # Some library may accept only a real int or float.
 
     def _learn_record_kinds(self, objects: Iterable[object]) -> None:
-        if kinds := {type(x) for x in objects if is_plain_object(x)}:
+        if kinds := {type(x) for x in objects if is_plain_object(x) or is_open_to_stores(x)}:
             self.record_kinds |= kinds
             raise NewRecordKind
+
+    def _refuse_changed_copies(self, copies: Reachable, state: Reachable) -> None:
+        """The code was given copies of the caller's lists, dicts and dataclasses. The last can be records instead."""
+        wholes = (place for place in copies.places if isinstance(place, Whole))
+        if changed := {id(x.container) for x in wholes if id(x.container) not in state.paths and x.has_changed()}:
+            others = (x for x in copies.found if is_open_to_stores(x) and type(x) not in self.record_kinds)
+            self._learn_record_kinds(x for x in others if not changed.isdisjoint(map(id, Records.of(x).holders)))
+            raise UnsupportedError(
+                "the function changed a list, dict or record that it was passed", fix="return the new one instead"
+            )
 
     @starts_traces
     def _record_once(
@@ -159,7 +169,7 @@ class Recorder:
                 functions = {*state.user_functions, *state.library_functions, *records.methods()}
                 with size_aware_builtins(functions), _forgetting_new_entries(state.memos):
                     result = self.function(*args, **kwargs)
-                _refuse_changed_arguments(copies, state)
+                self._refuse_changed_copies(copies, state)
                 changed = [place for place in places if place.has_changed()]
                 writer = RecipeWriter(proxies, records.positions, state.paths)
                 recipe, results = writer.recipe(result), writer.tensors.copy()
@@ -224,7 +234,7 @@ def _holds_only_state(argument: object, writes: list[tuple[Place, Recipe]], trac
     """Whether the code has changed this object, and it has none of the weights, which are worth preparing."""
     if not is_plain_object(argument):
         return False
-    (parts := Records()).outline(argument)
+    parts = Records.of(argument)
     holders, read = set(map(id, parts.holders)), zip(tracer.graph.weights, tracer.weight_sources, strict=True)
     written = {commit.target for commit in tracer.commits}
     weights = {id(source) for value, source in read if value not in written}
@@ -281,12 +291,3 @@ def _frontend_of_weight(source: object) -> Frontend:
 def _restore(places: list[Place]) -> None:
     for place in places:
         place.write(place.contents)
-
-
-def _refuse_changed_arguments(copies: Reachable, state: Reachable) -> None:
-    """The code was given copies of the caller's lists, dicts and records."""
-    for place in copies.places:
-        if isinstance(place, Whole) and id(place.container) not in state.paths and place.has_changed():
-            raise UnsupportedError(
-                "the function changed a list, dict or record that it was passed", fix="return the new one instead"
-            )

@@ -102,7 +102,7 @@ def sweep_address() -> int:
 
 def _version_word() -> int | None:
     """Where a dict keeps a number that changes whenever the dict does (PEP 509), if it has one."""
-    if sys.version_info >= (3, 14):
+    if sys.version_info >= (3, 13):  # There, storing an instance's attribute may pass it by.
         return None
     mapping: dict[str, int] = {"key": 0}
     position = cpython.OBJECT_TYPE + 2
