@@ -51,7 +51,7 @@ ARCHITECTURES = {
 BATCHES = (2, 1, 3)
 TOLERANCE = 2e-4  # Of the norm of each result.
 # What a compiled call does to hand its tensors over.
-NOT_ARITHMETIC = re.compile("aten::(alias|as_strided|clone|contiguous|copy_|detach|empty|empty_like|resolve_neg)")
+NOT_ARITHMETIC = re.compile("aten::(alias|as_strided|clone|contiguous|copy_|detach|empty.*|resolve_neg)")
 NATIVE, WITH_PYTORCH, REFUSED, WRONG, CRASHED = "native", "right, with PyTorch", "refused", "WRONG", "CRASHED"
 NOT_BUILT = "not run: eager fails"
 

@@ -6,7 +6,7 @@ import ast
 import dis
 import linecache
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 
 from anyshape.source import user_frame
 
@@ -67,8 +67,8 @@ def assigned_names() -> list[str]:
     return stores if len(stores) == count else []
 
 
-def running_instruction() -> tuple[CodeType | None, list[dis.Instruction], int]:
-    frame = user_frame()
+def running_instruction(frame: FrameType | None = None) -> tuple[CodeType | None, list[dis.Instruction], int]:
+    frame = frame or user_frame()
     if frame is None:
         return None, [], 0
     steps = _instructions(frame.f_code, id(frame.f_code))

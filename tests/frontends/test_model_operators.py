@@ -34,6 +34,15 @@ def test_each_row_meets_only_its_own_expert(turned, dtype, tmp_path):
     assert_close(anyshape.load(tmp_path / "experts.anyshape")(x, ends), fast(x, ends))
 
 
+def test_experts_have_gradients():
+    weights = torch.randn(4, 24, 8, requires_grad=True)
+    fast = anyshape.compile(lambda x, ends: torch._grouped_mm(x, weights.mT, offs=ends).sin())
+    for x, ends in grouped_calls():
+        results = fast(x.requires_grad_(), ends), by_expert(x, weights.mT, ends).sin()
+        assert_close(*(torch.autograd.grad(result.sum(), [x, weights]) for result in results))
+    assert (fast.fallbacks, fast.eager_calls) == ([], 0)
+
+
 def test_experts_run_on_a_gpu(on_gpu):
     weights = torch.randn(4, 24, 8)
     fast = anyshape.compile(lambda x, ends: torch._grouped_mm(x, weights.mT, offs=ends))

@@ -55,6 +55,11 @@ def test_a_test_that_only_raises_is_a_check(name, values, error, mention):
     assert (len(fast.programs), fast.eager_calls) == (1, 0)
 
 
+def test_a_distribution_validates_its_parameters():
+    calls = [(torch.rand(3) + 1,), (torch.tensor([1.0, -1.0]),), (torch.rand(5) + 1,)]
+    assert_follows_eager(lambda x: torch.distributions.Normal(x, x).log_prob(x * 2), calls)
+
+
 def test_any_other_branch_points_to_cond_and_to_the_back_end():
     with pytest.raises(anyshape.DataDependentError, match=r'torch\.cond.*backend="anyshape"'):
         anyshape.compile(functions["does_more"])(-torch.ones(2))

@@ -154,6 +154,7 @@ REFUSED = {
     "alike": lambda x: cond(x.any(), lambda: {"a": x}, lambda: {"b": x}),
     "not in a str": lambda x: cond(x.any(), lambda: (x, "a"), lambda: (x, "b")),
     "finds in the data": lambda x: cond(x.any(), lambda: x[x > 0], x.cos),
+    "while_loop is not": lambda x: torch.while_loop(torch.any, lambda x: (x - 1,), (x,)),
     "cannot write": lambda x: cond(x.any(), x.sin_, x.cos),
 }
 

@@ -33,7 +33,13 @@ def size_held_by(value: object, depth: int = 0) -> Size | None:
     if not isinstance(value, Value):
         return value if isinstance(value, Expr) or (type(value) is int and abs(value) < 2**31) else None
     node = value.node
-    if node is None or value.dtype is not DType.int64 or product(value.sizes) != 1 or depth > _DEEPEST:
+    if (
+        node is None
+        or node.has_effect
+        or value.dtype is not DType.int64
+        or product(value.sizes) != 1
+        or depth > _DEEPEST
+    ):
         return None
     if isinstance(node.primitive, Full) or node.primitive.aliases != "never":
         return size_held_by(node.args[isinstance(node.primitive, Full)], depth + 1)

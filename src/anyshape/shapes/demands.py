@@ -12,7 +12,6 @@ from anyshape.errors import ArgumentError, CheckError, Error, OutOfRangeError, U
 from anyshape.shapes.conditions import Comparison, Condition, negate
 from anyshape.shapes.environment import can_guard, guard, require
 from anyshape.shapes.messages import as_template
-from anyshape.source import user_frame
 from anyshape.spelling import running_instruction
 
 # Ours, each of which can be caught as the exception that the code names.
@@ -41,9 +40,10 @@ def truth_of(condition: Condition) -> bool:
 
 
 def _running_demand(condition: Condition, asker: FrameType) -> _Demand | None:
-    _, steps, position = running_instruction()
-    if not steps:
-        return None
+    tester = asker  # It may be PyTorch's, as where a distribution validates its parameters.
+    while tester.f_back and str(tester.f_globals.get("__name__")).startswith("anyshape."):
+        tester = tester.f_back
+    _, steps, position = running_instruction(tester)
     running = steps[position]
     position += running.opname in ("TO_BOOL", "COMPARE_OP")
     position += steps[position].opname == "EXTENDED_ARG"
@@ -55,7 +55,7 @@ def _running_demand(condition: Condition, asker: FrameType) -> _Demand | None:
     demand = _raise_at(steps[position + 1 :], jumps_on) or _raise_at(steps[target:], not jumps_on)
     if demand is None or running.opname != "COMPARE_OP":
         return demand
-    if asker is not user_frame():  # It is the inner workings of `==`, such as a tensor's.
+    if asker is not tester:  # It is the inner workings of `==`, such as a tensor's.
         return None
     # It may be comparing two shapes, a pair of sizes at a time. Only their equality says something about each pair.
     demands_equality = running.argval == ("==" if demand.outcome else "!=")

@@ -1,14 +1,14 @@
-"""`torch.cond`, whose own code would start Dynamo."""
+"""`torch.cond` and its kin, whose own code would start Dynamo."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from anyshape.containers import map_leaves
-from anyshape.errors import ArgumentError
+from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.frontends.torch.proxy import Proxy, Translator
 from anyshape.frontends.torch.replacing import replaces
 from anyshape.graph import current_tracer
@@ -64,6 +64,11 @@ def traced_cond(
         return one
 
     return map_leaves(returned[0], either)
+
+
+@replaces(torch.while_loop)
+def _refuse_while_loop(*_: object, **options: object) -> NoReturn:
+    raise UnsupportedError("torch.while_loop is not supported", fix="if a size bounds its steps, use anyshape.scan")
 
 
 def _leaves(structure: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import torch
 
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch.aten import experts
 from anyshape.frontends.torch.fallback import Fallback, as_array, from_parts, tensors_in
 from anyshape.graph import Node, Tracer
 from anyshape.graph.flow import Derivative, Gradients
@@ -61,6 +62,7 @@ def _extreme_along(tracer: Tracer, results: Sequence[Tensor], x: Tensor, dim: in
 
 # Each takes the tracer, the result and the operator's arguments.
 DERIVATIVES: dict[str, Callable[..., None]] = {
+    "aten::_grouped_mm": experts.note_derivative,
     "aten::embedding": _embedding,
     "aten::max.dim": _extreme_along,
     "aten::min.dim": _extreme_along,

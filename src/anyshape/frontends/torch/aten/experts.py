@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from anyshape.frontends.torch.aten.table import NotTranslated, ours, translates
-from anyshape.graph import current_tracer
+from anyshape.graph import Tracer
+from anyshape.graph.flow import Derivative, Gradients
+from anyshape.graph.tracer import running_tracer
 from anyshape.ops.joining import Overlay
 from anyshape.ops.loops import Tensors, scan
 from anyshape.ops.reading import ReadNumbers
@@ -30,24 +32,51 @@ def grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *opt
     message = "grouped_mm cannot multiply shapes {} and {} in {} groups"
     for fits in eq(x.sizes[1], weights.sizes[1]), eq(ends.sizes[0], weights.sizes[0]):
         require(fits, message, x.sizes, weights.sizes, ends.sizes[0])
-    rows, wide, is_turned = x.sizes[0], x.to(x.dtype.arithmetic), _lies_transposed(weights)
+    return _by_expert(x, weights, ends, _lies_transposed(weights))
+
+
+def _by_expert(x: Tensor, weights: Tensor, ends: Tensor, is_turned: bool) -> Tensor:
+    wide = x.to(x.dtype.arithmetic)
 
     def one_expert(carried: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
-        first, count = ReadNumbers.operator(items[0], "rows", rows)
+        first, count = ReadNumbers.operator(items[0], "rows", x.sizes[0])
         own = wide.narrow(0, first, count)
         product = (items[1] @ own.mT).mT if is_turned else own @ items[1]
         return [Overlay.operator(carried[0], product.to(x.dtype), 0, first, 1)], []
 
+    matrices = (weights.mT if is_turned else weights).to(wide.dtype)
+    return scan(one_expert, [x.new_zeros([x.sizes[0], weights.sizes[2]])], [_runs(x, ends), matrices])[0][0]
+
+
+def _runs(x: Tensor, ends: Tensor) -> Tensor:
+    """For each expert, its first row and the number of its rows."""
     ends = ends.long().clamp(0, x.shape[0])
     starts = ours("cat")([ends.new_zeros([1]), ends[:-1]])
-    runs = ours("stack")([starts, (ends - starts).clamp(0)], 1)
-    matrices = (weights.mT if is_turned else weights).to(wide.dtype)
-    return scan(one_expert, [x.new_zeros([rows, weights.sizes[2]])], [runs, matrices])[0][0]
+    return ours("stack")([starts, (ends - starts).clamp(0)], 1)
+
+
+def note_derivative(tracer: Tracer, result: Tensor, x: Tensor, weights: Tensor, ends: Any = None, *_: None) -> None:
+    """A loop that reads its sizes from a tensor has none of its own."""
+    if ends is None:
+        return
+    reads, is_turned = tracer.values((x, weights, ends)), _lies_transposed(weights)
+
+    def backward(gradients: Gradients) -> Gradients:
+        (gradient,), (x, weights, ends) = gradients, map(running_tracer().tensor_of, reads)
+        assert gradient is not None
+        sides = [side.to(side.dtype.arithmetic) for side in (x, gradient)]
+
+        def one_expert(carried: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+            first, count = ReadNumbers.operator(items[0], "rows", x.sizes[0])
+            inputs, outputs = (side.narrow(0, first, count) for side in sides)
+            return [], [(inputs.mT @ outputs).to(x.dtype)]
+
+        return [_by_expert(gradient, weights.mT, ends, not is_turned), scan(one_expert, [], [_runs(x, ends)])[1][0]]
+
+    tracer.flow.add(Derivative(reads[:2], [tracer.value_of(result)], backward, reads=reads))
 
 
 def _lies_transposed(weights: Tensor) -> bool:
     """Then the weights are best on the left of the product, where they are read in place."""
-    tracer = current_tracer()
-    assert tracer is not None
-    made_by = tracer.value_of(weights).node
+    made_by = running_tracer().value_of(weights).node
     return made_by is not None and isinstance(made_by.primitive, Permute) and made_by.args[1] == (0, 2, 1)
