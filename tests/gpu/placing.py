@@ -12,6 +12,7 @@ from anyshape.containers import map_leaves
 HAS_GPU = torch.cuda.is_available()
 CUDA = "cuda" if HAS_GPU else "cuda:0"  # Without CUDA, PyTorch has no current device.
 needs_hardware = pytest.mark.skipif(not HAS_GPU, reason="the simulator lacks this")
+SLOW_TO_SIMULATE = [] if HAS_GPU else [pytest.mark.slow]
 needs_simulator = pytest.mark.skipif(HAS_GPU, reason="only the simulator counts launches and waits")
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu.placing import HAS_GPU, assert_matches_the_cpu, needs_hardware, needs_simulator, placed
+from gpu.placing import HAS_GPU, SLOW_TO_SIMULATE, assert_matches_the_cpu, needs_hardware, needs_simulator, placed
 from support import assert_close, relative_error
 
 import anyshape
@@ -123,7 +123,7 @@ def test_products_of_halves_whose_sizes_are_or_are_not_multiples_of_eight():
     assert len(fast.programs) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=SLOW_TO_SIMULATE)], ids=str)
 def test_the_largest_tiles(dtype, gpu):
     """The copy engine moves them, where the sizes allow."""
 
@@ -166,19 +166,20 @@ def test_attention_with_masks_and_grouped_heads(dtype):
         assert_close(fast(*placed((q, k, v, mask))), [one.to(dtype) for one in expected])
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=SLOW_TO_SIMULATE)], ids=str)
+@pytest.mark.filterwarnings("ignore:All-NaN")
 def test_a_few_queries_over_many_keys(dtype, gpu):
     """Heads that share keys share a task, and the keys are taken in parts."""
 
     def step(q, k, v, mask):
-        q, k, v = (x.view(len(x), heads, x.shape[2], 24) for x, heads in ((q, 6), (k, 2), (v, 2)))
+        q, k, v = (x.unflatten(-1, (heads, 24)).transpose(1, 2) for x, heads in ((q, 6), (k, 2), (v, 2)))
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True) + 1
 
     fast = anyshape.compile(step)
     for batch, queries, keys in (1, 1, 600), (2, 2, 513), (3, 1, 70), (1, 7, 520), *[(2, 1, 20000)] * HAS_GPU:
-        q, k, v = (torch.randn(batch, heads, n, 24).to(dtype) for heads, n in ((6, queries), (2, keys), (2, keys)))
+        q, k, v = (torch.randn(batch, n, heads * 24).to(dtype) for heads, n in ((6, queries), (2, keys), (2, keys)))
         mask = torch.rand(batch, 6, queries, keys) < 0.7
-        mask[0, 1], mask[0, 2, :, : keys // 2 + 40], q[0, 3, 0, 0] = False, False, math.nan
+        mask[0, 1], mask[0, 2, :, : keys // 2 + 40], q[0, 0, 80] = False, False, math.nan
         expected = step(q.double(), k.double(), v.double(), mask).to(dtype)
         assert_close(fast(*placed((q, k, v, mask))), expected)
     assert len(fast.programs) == 1 and (HAS_GPU or "join_parts" in {source.name for source in gpu.launched})

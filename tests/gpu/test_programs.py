@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gpu.placing import CUDA, HAS_GPU, needs_simulator, placed
+from gpu.placing import CUDA, HAS_GPU, SLOW_TO_SIMULATE, needs_simulator, placed
 from sizes.shape_cases import CASES
 from support import assert_close, relative_error
 from torch import nn
@@ -79,7 +79,6 @@ def resnet():
     return model, [{"pixel_values": torch.randn(shape)} for shape in shapes]
 
 
-SLOW_TO_SIMULATE = [] if HAS_GPU else [pytest.mark.slow]
 PRECISIONS = [
     pytest.param(torch.float16, 3e-3, id="half"),
     pytest.param(torch.bfloat16, 2e-2, id="bfloat16", marks=SLOW_TO_SIMULATE),
