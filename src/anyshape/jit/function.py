@@ -79,6 +79,7 @@ class CompiledFunction:
         self._lock = threading.RLock()
         self._name: str = getattr(self, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         self._profilers = 0
+        self._shortcuts: tuple[Shortcut, ...]  # Of the traces that last served a call the usual way.
         self.reset()
 
     @property
@@ -121,7 +122,7 @@ class CompiledFunction:
             self._programs: dict[Hashable, Program] = {}
             self._bindings = Bindings()
             self._traces: dict[Hashable, tuple[Trace, ...]] = {}
-            self._shortcuts: tuple[Shortcut, ...] = ()  # Of the traces that last served a call the usual way.
+            self._shortcuts = ()
             self._spent_traces = 0  # Those that were made and could not be kept.
             self._cause_of_spending: str | None = None
             self._state = FrameState(self._options.shapes, self._options.profile_runs)

@@ -145,7 +145,7 @@ class Inputs:
         """The layers of a cache are equally long. With one symbol for all, they also share their kernels."""
         found: list[tuple[str, Any]] = [(name, self.traced[at].sizes) for at, name in self._names.tensors.items()]
         found += [(name, [self._numbers[at]]) for at, name in self._names.numbers.items()]
-        examples, first = self._tracer.environment.examples, {}
+        examples, first = self._tracer.environment.examples, dict[Hashable, Any]()
         for name, symbols in found:
             if (role := self._names.roles.get(name)) and all(s in examples and not s.is_float for s in symbols):
                 eldest = first.setdefault((role, *map(examples.get, symbols)), symbols)

@@ -22,7 +22,7 @@ _IS_WRITTEN_IN_PYTHON = 1 << 9  # Of `type.__flags__`.
 
 
 @lru_cache(maxsize=1 << 8)
-def _is_plain(kind: type) -> bool:
+def _is_plain(kind: Any) -> bool:
     return (
         not issubclass(kind, enum.Enum)
         and not is_container(kind)
@@ -37,7 +37,8 @@ def _is_plain(kind: type) -> bool:
 
 def is_plain_object(value: object) -> bool:
     """Whether it is no more than its `__dict__`. Something that can be called is a model, and its tensors weights."""
-    return not callable(value) and _is_plain(type(value))
+    kind: type = type(value)
+    return not callable(value) and _is_plain(kind)
 
 
 def is_open_to_stores(value: object) -> bool:
@@ -79,7 +80,7 @@ class Records:
         holder = node if kind is list or kind is dict else vars(node)
         self.nodes.append(node)
         self.holders.append(holder)
-        outline: list[Hashable] = [kind, None if kind is list else tuple(holder)]
+        outline: list[Any] = [kind, None if kind is list else tuple(holder)]
         for item in holder if kind is list else holder.values():
             if (own := type(item)) is list or own is dict or own in self._kinds or is_plain_object(item):
                 outline.append(self.outline(item))
@@ -96,7 +97,7 @@ class Records:
             node, holder = self.nodes[position], self.holders[position]
             for key, item in _items(holder):
                 inner = f"{path}[{key!r}]" if node is holder else f"{path}.{key}"
-                own = role if type(key) is int else (role, type(node), key)
+                own: Any = role if type(key) is int else (role, type(node), key)
                 if id(item) not in self.positions:
                     yield inner, own, Spot(position, key)
                 elif self.positions[id(item)] not in seen:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from anyshape import dispatch
 from anyshape.backends.cpu import abi
@@ -15,6 +15,7 @@ from anyshape.jit.frontend import Frontend, frontends
 from anyshape.jit.marks import marks_by_tensor
 from anyshape.jit.results import Call, FromOutputs
 from anyshape.runtime.arenas import ArenaPool
+from anyshape.runtime.bindings import Binding
 from anyshape.runtime.gate import Kind, Parameter, TensorAccess, gate, rank_and_dtype
 from anyshape.runtime.watch import Watch
 from anyshape.tensor.options import CPU
@@ -33,7 +34,8 @@ class Shortcut:
         assert access is not None
         entry, recipe = trace.entry, trace.recording.result
         graph, main = entry.program.graph, entry.main
-        self._entry, self._binding, self._record, self._note_call = entry, entry.binding, trace.record, trace.note_call
+        self._entry, self._binding = entry, cast(Binding, entry.binding)
+        self._record, self._note_call = trace.record, trace.note_call
         self._recipe, self._symbols = recipe, (*graph.symbols, *main.inner_symbols)
         self._gives_one_output = type(recipe) is FromOutputs and not recipe.present and not recipe.position
         self._pool, self._arena_parts = ArenaPool.shared(), main.arena_parts

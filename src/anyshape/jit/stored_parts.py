@@ -14,7 +14,7 @@ from anyshape.containers import is_container, parts_of, path_to
 from anyshape.errors import UnsupportedError
 from anyshape.jit.examples import Placeholder
 from anyshape.jit.frontend import frontend_of
-from anyshape.jit.results import Assembled, Fixed, FromArguments, FromOutputs, Recipe
+from anyshape.jit.results import Assembled, Fixed, FromArguments, FromOutputs, FromRecords, Recipe
 from anyshape.jit.tracing import Recording
 from anyshape.runtime import Exchange
 from anyshape.runtime.exchange import Footprint, array_at
@@ -96,6 +96,7 @@ class StructureMaker:
             if recipe.position not in self._inputs:
                 raise UnsupportedError(f"this program cannot be saved, because {path} is state from an earlier call")
             return Leaf("input", self._inputs.index(recipe.position))
+        assert not isinstance(recipe, FromRecords), "a trace that has records is not saved"
         if isinstance(formula := recipe.number.expression, Real):
             return Leaf("real", formula.bits)
         return Leaf("bool" if recipe.number.builtin is bool else "int", formula)

@@ -71,7 +71,7 @@ class Trace:
         self._layout, self._write_backs = recording.layout, recording.write_backs
         self._exchanges = [program.exchange_for(*home) for home in recording.homes]
         self._growing = Growing(recording, program) if program.growths else None
-        self._grown, in_rooms = (self._growing.tensors, self._growing.outputs) if self._growing else ((), ())
+        self._grown, in_rooms = (self._growing.tensors, self._growing.outputs) if self._growing else (set(), set())
         allocated = (x for position, x in enumerate(recording.outputs) if position not in in_rooms)
         self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in allocated]
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
