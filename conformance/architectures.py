@@ -28,14 +28,15 @@ ARCHITECTURES = {
         nystromformer rembert roberta roformer squeezebert xlm xlm-roberta xlnet
     """,
     "text decoders": """
-        biogpt bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_mamba gemma gemma2 gemma3_text glm4 gpt2
-        gpt_bigcode gpt_neo gpt_neox gptj granite lfm2 llama mamba mamba2 mistral mpt nemotron olmo olmo2 openai-gpt
-        opt persimmon phi phi3 qwen2 qwen3 qwen3_5_text recurrent_gemma rwkv smollm3 stablelm starcoder2 xglm
+        biogpt bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_h1 falcon_mamba gemma gemma2 gemma3_text
+        gemma4_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite lfm2 llama mamba mamba2 mistral mpt nemotron
+        olmo olmo2 openai-gpt opt persimmon phi phi3 qwen2 qwen3 qwen3_5_text recurrent_gemma rwkv smollm3 stablelm
+        starcoder2 xglm
     """,
     "encoder-decoders": "bart blenderbot led longt5 m2m_100 marian mbart mt5 pegasus prophetnet t5 t5gemma umt5",
     "mixtures of experts": """
-        deepseek_v2 deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe hunyuan_v1_moe jamba jetmoe llama4_text
-        minimax mixtral nllb-moe olmoe phimoe qwen2_moe qwen3_moe qwen3_next switch_transformers
+        deepseek_v2 deepseek_v3 ernie4_5_moe glm4_moe gpt_oss granitemoe hunyuan_v1_moe jamba jetmoe llama4_text minimax
+        mixtral nllb-moe olmoe phimoe qwen2_moe qwen3_moe qwen3_next switch_transformers
     """,
     "vision": """
         beit bit blip clip conditional_detr convnext convnextv2 cvt data2vec-vision deit depth_anything detr dinov2

@@ -94,7 +94,8 @@ def _shrunk(config, spared, given):
     by_layer = {name: x for name, x in values.items() if isinstance(x, list | tuple) and len(x) == depth > 7}
     # The first layer of each kind is kept.
     kinds = [repr([x[layer] for x in by_layer.values()]) for layer in range(depth)]
-    kept = range(depth) if spared.search("num_layers") else sorted({0, 1, *map(kinds.index, kinds)})[:4]
+    cycle = max([2, *(len(x) for name, x in values.items() if name.endswith("_types") and x and name not in by_layer)])
+    kept = range(depth) if spared.search("num_layers") else sorted({*range(cycle), *map(kinds.index, kinds)})[:4]
     changes = {name: [x[layer] for layer in kept] for name, x in by_layer.items()}
     for name, value in values.items():
         if isinstance(value, transformers.TimmBackboneConfig):  # It needs another library.
@@ -106,9 +107,9 @@ def _shrunk(config, spared, given):
             changes |= {name: small} if small != value else {}
     if "num_key_value_heads" in changes and values["num_key_value_heads"] != values.get("num_attention_heads"):
         changes["num_key_value_heads"] = HEADS // 2
-    for prefix in "", "mamba_":  # A state-space layer's heads fill its expanded width.
-        for name in {f"{prefix}head_dim", f"{prefix}d_head"} & changes.keys() if f"{prefix}expand" in values else ():
-            changes[name] *= values[f"{prefix}expand"]
+    for name, expansion in ("head_dim", "expand"), ("mamba_d_head", "mamba_expand"):
+        if name in values and expansion in values:  # A state-space layer's heads fill its expanded width.
+            changes[name] = WIDTH * values[expansion] // HEADS
     return type(config)(**given | changes)
 
 

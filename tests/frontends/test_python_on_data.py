@@ -125,6 +125,16 @@ def test_arithmetic_on_sizes_stays_symbolic_inside_tensors():
     assert "read_numbers" not in str(fast.programs[0].graph)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_runs_inside_compiled_code():
+    unit = torch.jit.CompilationUnit(
+        "def gate(x): return x * x.sigmoid()\ndef mean(x): return x / x.size(0) / x.numel()\n"
+    )
+    calls = [(torch.randn(n, 2),) for n in (3, 5)]
+    assert_follows_eager(lambda x: unit.gate(x), calls)
+    assert_follows_eager(lambda x: unit.mean(x), calls, 2)
+
+
 def test_a_cache_of_the_users_keeps_no_tensor_without_data():
     table = functools.lru_cache(lambda n: torch.ones(n, n).tril())
 

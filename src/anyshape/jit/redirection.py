@@ -80,7 +80,8 @@ def _size_aware_code(function: FunctionType) -> CodeType:
 def functions_of_layer(kind: type) -> frozenset[FunctionType]:
     """Of a library's class: the methods, and the library's functions that they name, that use a builtin of ours."""
     library = kind.__module__.partition(".")[0]
-    pending = [getattr(member, "__func__", member) for member in vars(kind).values()]
+    bases = (base for base in kind.__mro__ if base.__module__ == kind.__module__)
+    pending = [getattr(member, "__func__", member) for base in bases for member in vars(base).values()]
     seen: set[FunctionType] = set()
     while pending:
         function = pending.pop()

@@ -400,6 +400,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             Bindings(operators),
             refusing_packed_sequences(),
             replaced_functions(),
+            torch.jit.optimized_execution(False),  # TorchScript's profiler would fix every size.
             following_seeds(tracer),
         ):
             yield

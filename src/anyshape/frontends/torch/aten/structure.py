@@ -8,7 +8,8 @@ from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, same_as_ours
 from anyshape.graph.tracer import running_tracer
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.indexing import true_coordinates
-from anyshape.ops.rules import broadcast, require_same_dtype
+from anyshape.ops.rules import axis_of, broadcast, require_same_dtype
+from anyshape.shapes import product, specialise
 from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
@@ -28,6 +29,10 @@ TRANSLATIONS.update(
         "split.Tensor": ours("split.size"),
         "split.sizes": ours("split_with_sizes"),
         "diagonal": diagonal,
+        # Only TorchScript asks for these, and it takes plain ints.
+        "size.default": lambda x: list(map(specialise, x.sizes)),
+        "numel": lambda x: specialise(product(x.sizes)),
+        "size.int": lambda x, dim: specialise(x.sizes[axis_of(dim, x.ndim)]),
         "detach_": lambda x: x,  # torch.tensor() ends with it.
         "alias": lambda x: x.view(x.sizes),
         "expand": lambda x, size, implicit=False: x.expand(size),
