@@ -1,5 +1,6 @@
 """A warm call is taken by native code, which must turn away all that the usual way would."""
 
+import contextlib
 import sys
 
 import pytest
@@ -69,6 +70,30 @@ def test_other_arguments_are_not_mistaken_for_these(fast, call):
 def test_what_is_refused_stays_refused(fast, x):
     with pytest.raises(anyshape.UnsupportedError):
         warmed(fast)(x, Y, 1, scale=2.0, negate=True)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_each_mode_is_followed_between_warm_calls():
+    def function(x):
+        return x @ x.T, torch.ones(2), torch.is_grad_enabled()
+
+    fast, halves = anyshape.compile(function), [torch.autocast("cpu", x) for x in (torch.bfloat16, torch.float16)]
+    for mode in contextlib.nullcontext(), torch.no_grad(), *halves, default_dtype(torch.float64):
+        with mode:
+            assert_close([fast(X) for _ in range(3)], [function(X)] * 3)
+        assert_close(fast(X), function(X))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(anyshape.UnsupportedError, match="forward-mode"):
+        fast(X)
+    with torch.device("meta"), pytest.raises(anyshape.UnsupportedError, match="meta"):
+        fast(X)
 
 
 def test_programs_share_what_they_prepare_until_it_changes():

@@ -12,6 +12,7 @@ from anyshape.graph import Tracer
 from anyshape.runtime import Exchange
 from anyshape.runtime.gate import TensorAccess
 from anyshape.runtime.rooms import Tenants
+from anyshape.runtime.watch import Watch
 from anyshape.tensor import Tensor
 from anyshape.tensor.options import CPU
 
@@ -57,6 +58,11 @@ class Frontend(Exchange):
     def mode(self) -> Hashable:
         """The library's global settings that a trace depends on."""
         return None
+
+    def watch_mode(self, watch: Watch, mode: Any) -> None:
+        """Adds probes that fail once `mode` would give something else."""
+        if mode is not None:
+            watch.equal(mode, self.mode)
 
     def traits(self, tensor: Any) -> dict[str, object]:
         """What `describe` tells apart, by name, for people."""

@@ -48,8 +48,7 @@ class Shortcut:
         surroundings.same(0, len, marks_by_tensor)
         surroundings.equal(trace.revision, dispatch.revision)
         for own, mode in zip(frontends(), modes, strict=False):
-            if mode is not None:
-                surroundings.equal(mode, own.mode)
+            own.watch_mode(surroundings, mode)
         frame = len(graph.symbols), main.outputs, main.outputs.stop + len(main.inner_symbols)
         parameters = _parameters(trace, arguments, frontend, access)
         self._enter = gate(

@@ -36,6 +36,15 @@ from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType, Tensor
 
 _version = attrgetter("_version")
+_count_function_modes = torch._C._len_torch_function_stack
+
+
+def _default_device() -> torch.device | None:
+    """`with torch.device(...)` leaves no other mark than its mode."""
+    for position in reversed(range(_count_function_modes())):
+        if isinstance(mode := torch._C._get_function_stack_at(position), _device.DeviceContext):
+            return mode.device
+    return None
 
 
 class TorchFrontend(Frontend):
@@ -67,8 +76,20 @@ class TorchFrontend(Frontend):
         # A factory takes its device from the last two.
         return (
             torch.is_grad_enabled(), Autocasts.current(), torch.get_default_dtype(), forward_ad._current_level,
-            _device.CURRENT_DEVICE, torch.cuda._initialized and torch._C._cuda_getDevice(),
+            _default_device(), torch.cuda._initialized and torch._C._cuda_getDevice(),
         )  # fmt: skip
+
+    def watch_mode(self, watch: Watch, mode: Any) -> None:
+        has_grad, autocast, dtype, level, _, _ = mode
+        if any(autocast) or _count_function_modes() or torch.cuda._initialized:
+            return super().watch_mode(watch, mode)
+        # The usual case runs no Python.
+        watch.same(has_grad, torch.is_grad_enabled)
+        watch.same(False, torch._C._is_any_autocast_enabled)
+        watch.same(dtype, torch.get_default_dtype)
+        watch.same(level, vars(forward_ad).get, "_current_level")
+        watch.same(0, _count_function_modes)
+        watch.same(False, vars(torch.cuda).get, "_initialized")
 
     def settings(self) -> dict[str, object]:
         needs_grad, autocast, dtype, level, device, gpu = self.mode()
