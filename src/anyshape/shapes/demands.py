@@ -73,4 +73,5 @@ def _raise_at(steps: list[dis.Instruction], other_outcome: bool) -> _Demand | No
     first = statement[0]
     error = CheckError if first.opname == "LOAD_ASSERTION_ERROR" else _ERRORS.get(first.argrepr.rpartition(" ")[2])
     words = [step.argval for step in statement if step.opname == "LOAD_CONST" and isinstance(step.argval, str)]
-    return error and _Demand(other_outcome, error, "...".join(words) or "an assertion about the data failed")
+    message = "...".join(words) or "an assertion about the data failed"
+    return _Demand(other_outcome, error, message) if error else None

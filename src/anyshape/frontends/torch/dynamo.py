@@ -123,7 +123,7 @@ def _function_of(module: fx.GraphModule, graph: fx.Graph) -> Callable[..., Any]:
 def _cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Inside compiled code, `torch.cond` is ours. Outside it, as after a bail-out, it would start Dynamo again."""
     if current_tracer():
-        return torch.cond(pred, true_fn, false_fn, operands)
+        return torch.cond(pred, true_fn, false_fn, tuple(operands))
     return (true_fn if pred else false_fn)(*operands)
 
 
@@ -135,7 +135,7 @@ def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> fx.Graph:
     output = graph.output_node()
     outputs: Any = output.args[0]
     roots = Counter(_root_of(node) for node in outputs if isinstance(node, fx.Node))
-    after, computed = fx.Graph(), []
+    after, computed = fx.Graph(), list[fx.Node]()
     made = {node: after.placeholder(node.name) for node in inputs}
     results = after.placeholder("results")
 

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -400,7 +401,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             Bindings(operators),
             refusing_packed_sequences(),
             replaced_functions(),
-            torch.jit.optimized_execution(False),  # TorchScript's profiler would fix every size.
+            optimized_execution(False),  # TorchScript's profiler would fix every size.
             following_seeds(tracer),
         ):
             yield
