@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# On a machine with an NVIDIA GPU: the GPU's tests, its kernels under compute-sanitizer, and the benchmark.
+# On a machine with an NVIDIA GPU: the benchmark, the GPU's tests, and its kernels under compute-sanitizer.
 # It needs PyTorch for CUDA, Triton, transformers, pytest-xdist and hypothesis, and no network.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
@@ -29,7 +29,7 @@ sanitize() {
         timeout 150 compute-sanitizer --report-api-errors no --error-exitcode 1 "${pytest[@]}" -p no:xdist
 }
 
+step "benchmark" "$python" benchmarks/gpu_encoder.py
 step "tests" "${pytest[@]}" -n "$(nproc)" --dist worksteal tests/gpu
 step "compute-sanitizer" sanitize
-step "benchmark" "$python" benchmarks/gpu_encoder.py
 exit $failed

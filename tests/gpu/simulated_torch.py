@@ -18,9 +18,17 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.Tensor, "cuda", lambda self, device=None: self.to("cuda:0"))
+    monkeypatch.setattr(torch, "tensor", _tensor_by_way_of_the_host)
     monkeypatch.setattr(TorchAllocator, "is_active", lambda self: True)
     monkeypatch.setattr(TorchAllocator, "stream", lambda self, device: 0)
     monkeypatch.setattr(TorchAllocator, "allocate", _allocate)
+
+
+def _tensor_by_way_of_the_host(*args, make=torch.tensor, **options):
+    """PyTorch's own reaches our fallback below the Python key, which it does not expect while we trace."""
+    if torch.device(device := options.get("device") or "cpu").type != "cuda":
+        return make(*args, **options)
+    return make(*args, **options | {"device": "cpu"}).to(device)
 
 
 def _allocate(self, device, shape, dtype):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpu.placing import CUDA, HAS_GPU, needs_hardware
+from gpu.placing import CUDA, needs_hardware
 from support import assert_close, relative_error
 from torch import nn
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 def test_results_live_where_eager_puts_them():
     def moves(x, host, ids):
-        steps = torch.arange(x.shape[0], device=x.device) + torch.tensor([1.0], device=CUDA if HAS_GPU else None).cuda()
+        steps = torch.arange(x.shape[0], device=x.device) + torch.tensor([1.0], device=CUDA)
         y = x * host.sum() + host.cuda() + steps + torch.tensor([x.shape[0]], device=x.device)
         host.copy_(y)
         return y[ids], y.cpu() + 1, host.type_as(x), x.new_zeros(2), torch.ones(2), x.to("cpu", torch.float64), y[[0]]

@@ -15,6 +15,7 @@ from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term
 from anyshape.kernel import Buffer, Scalar, build, flatten
 from anyshape.kernel.loops import MatmulKernel
 from anyshape.shapes import Size, Symbol, all_of, ceil_div, extent_of, floor_div, loop_index, maximum, minimum, product
+from anyshape.shapes.bounds import bounds
 
 
 class Tile(NamedTuple):
@@ -26,6 +27,7 @@ class Tile(NamedTuple):
     registers: int | None = None
     mapped: int = 0
     resident: int = 0
+    least_depth: int = 0  # A shorter sum would not fill its pipeline.
 
 
 # By the size of an element, smallest tile first, each with the most tasks for one processor that it is taken for.
@@ -34,6 +36,7 @@ TILES: dict[int, list[tuple[Tile, float]]] = {
         (Tile(16, 32, 256, 4, 4), 1),
         (Tile(64, 32, 128, 4, 6), 1),
         (Tile(64, 64, 64, 4, 6), 1),
+        (Tile(64, 128, 64, 4, 6, least_depth=2048), 1),
         (Tile(64, 128, 64, 4, 4), 2),
         (Tile(128, 128, 64, 8, 3, 128, 1), 2.5),
         (Tile(128, 256, 64, 8, 3, None, 2), 0),
@@ -75,6 +78,8 @@ def _factors(kernel: MatmulKernel) -> _Factors:
 def _options(planner: Planner, kernel: MatmulKernel, along: Symbol) -> list[Option[Tile]]:
     limits: dict[Tile, float] = {}
     for tile, waves in (TILES if planner.reads_wide else NARROW_TILES)[kernel.right.dtype.itemsize]:
+        if bounds(extent_of(kernel.inner))[1] < tile.least_depth:
+            continue
         rows, columns, depth = (
             width_for(extent_of(index), LEAST_SIDE, most)
             for index, most in zip((kernel.row, kernel.column, along), tile[:3], strict=True)
