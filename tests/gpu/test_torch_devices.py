@@ -76,7 +76,7 @@ def test_autocast(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*PyTorch")
 def test_a_fallback_runs_on_the_gpu_with_its_generator():
     def noisy(x):
-        return torch.linalg.inv(x + 1) + torch.rand(x.shape, device=x.device)
+        return torch.linalg.inv(x + 1) + torch.poisson(x + 9)
 
     fast, x = anyshape.compile(noisy), torch.eye(3, device=CUDA)
     results = []
