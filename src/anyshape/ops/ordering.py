@@ -17,6 +17,7 @@ from anyshape.ops.rules import axis_of, require_same_dtype
 from anyshape.ops.sequential import Order
 from anyshape.shapes import Size, all_of, ge, gt, le, require
 from anyshape.tensor import DType, Tensor
+from anyshape.tensor.modes import is_tracing
 
 NAMED_PAIR = "(Tensor values, Tensor indices)"
 
@@ -103,7 +104,7 @@ def _define_median(name: str, skips_nan: bool) -> None:
             [0, shapes.maximum(1 - flat.sizes[0], 0)], value=math.nan if x.dtype.is_floating_point else no_answer
         )
         middle = along(flat.detach(), 0, False).values
-        if not (x.requires_grad and x.dtype.is_floating_point):
+        if not ((x.requires_grad or is_tracing()) and x.dtype.is_floating_point):  # A graph may get a backward later.
             return middle
         ties = (flat == middle) | ((flat != flat) & (middle != middle))  # They share the gradient.
         return middle + where(ties & flat.isfinite(), flat - flat.detach(), 0).sum() / ties.sum()
