@@ -23,7 +23,7 @@ sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
 
 conformance: $(VENV)/.installed
-	$(BIN)/python conformance/operators.py --table
+	$(BIN)/python conformance/operators.py --samples 12 --table
 
 architectures: $(VENV)/.installed
 	$(BIN)/python conformance/architectures.py $(ARGS)

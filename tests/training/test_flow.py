@@ -70,7 +70,7 @@ def test_at_kinks_and_ties_the_gradient_is_the_one_that_eager_chooses():
     def function(x):
         activations = (f(x) for f in (F.relu, F.relu6, F.hardtanh, F.logsigmoid, F.leaky_relu, torch.abs))
         loss = F.binary_cross_entropy_with_logits(x, torch.ones_like(x))
-        return sum(activations), loss, x.max(1).values, x.min(0, True).values, x.amax(1), x.norm(dim=1)
+        return sum(activations), loss, x.max(1).values, x.min(0, True).values, x.amax(1), x.norm(dim=1), x.median()
 
     assert_same_gradients(function, (torch.tensor([[0.0, 0, 0], [6, -1, 6], [0, -1, 1]], requires_grad=True),))
 

@@ -57,7 +57,7 @@ def cummin(x: Tensor, dim: int) -> Extreme:
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     """Each step doubles the span that an element has summed. One shift for a whole line would lose its small start."""
     require_floating("logcumsumexp", x)
-    axis, lines = axis_of(dim, x.ndim), convert(at_least_a_vector(x), x.dtype.arithmetic)
+    axis, lines = axis_of(dim, x.ndim), convert(at_least_a_vector(x), DType.float64)
 
     def widen(carried: Tensors, _: Tensors) -> tuple[Tensors, Tensors]:
         sums, span = carried

@@ -63,9 +63,9 @@ def _of_two(formula: Callable[[Tensor, Tensor], Tensor]) -> Translation:
     return translation
 
 
-def _times_unless_zero(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor]) -> Tensor:
+def _times_unless_zero(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], root: int) -> Tensor:
     """Zero times a logarithm that is infinite or undefined is zero. So that its gradient is too, none is taken."""
-    return x * logarithm(where((x == 0) & (y == y) & ~logarithm(y.detach()).isfinite(), 1, y))
+    return x * logarithm(where((x == 0) & (y == y) & ~logarithm(y.detach()).isfinite(), root, y))
 
 
 _FORMULAS: dict[str, Translation] = {
@@ -78,8 +78,8 @@ _FORMULAS: dict[str, Translation] = {
     "deg2rad": _of_one(lambda x: x * (math.pi / 180)),
     "rad2deg": _of_one(lambda x: x * (180 / math.pi)),
     "angle": _of_one(lambda x: where(x < 0, math.pi, where(x == x, 0, x))),
-    "xlogy": _of_two(lambda x, y: _times_unless_zero(x, y, ours("log"))),
-    "special_xlog1py": _of_two(lambda x, y: _times_unless_zero(x, y, ours("log1p"))),
+    "xlogy": _of_two(lambda x, y: _times_unless_zero(x, y, ours("log"), 1)),
+    "special_xlog1py": _of_two(lambda x, y: _times_unless_zero(x, y, ours("log1p"), 0)),
     "sgn": ours("sign"),
     "isposinf": lambda x: x.isinf() & (x > 0),
     "isneginf": lambda x: x.isinf() & (x < 0),

@@ -9,7 +9,7 @@ from anyshape.graph.tracer import running_tracer
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.indexing import true_coordinates
 from anyshape.ops.rules import axis_of, broadcast, require_same_dtype
-from anyshape.shapes import product, specialise
+from anyshape.shapes import eq, guard, product, specialise
 from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
@@ -37,7 +37,6 @@ TRANSLATIONS.update(
         "alias": lambda x: x.view(x.sizes),
         "expand": lambda x, size, implicit=False: x.expand(size),
         "broadcast_tensors": lambda tensors: [x.expand(broadcast(*(x.sizes for x in tensors))) for x in tensors],
-        "gather": lambda x, dim, index, sparse_grad=False: x.gather(dim, index),
         "fill": lambda x, value: x.clone().fill_(value),
         "scalar_tensor": lambda value, dtype=None, **options: ours("full")(
             (), value, dtype=dtype or DType.float32, **options
@@ -61,6 +60,15 @@ def _pad(x: Tensor, amounts: list[Any], mode: str = "constant", value: Any = Non
 
 
 TRANSLATIONS["constant_pad_nd"] = lambda x, amounts, value=0: _pad(x, amounts, "constant", value)
+
+
+@translates("gather")
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    """PyTorch asks nothing of an empty index."""
+    is_unfit = index.dtype not in (DType.int64, DType.int32) or index.ndim != x.ndim
+    if is_unfit and index.ndim and guard(eq(product(index.sizes), 0)):
+        return x.new_empty(index.sizes)
+    return x.gather(dim, index)
 
 
 @translates("copy_")
