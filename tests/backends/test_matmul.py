@@ -33,7 +33,7 @@ def test_one_program_multiplies_any_sizes(target, dtype):
     width = panel_width(target, dtype)
     rows = [*range(2 * tallest(target) + 2), 97]
     sizes = itertools.product(rows, around(width // 2, width, 2 * width), (0, 1, 3, 17))
-    large = [(389, 67, 769), (1, 1031, 257), (1031, 1, 257), (3, 5, 70001)]
+    large = [(389, 67, 769), (1, 1031, 257), (1031, 1, 257), (3, 5, 70001), (395, 401, 530)]
     fast = anyshape.compile(lambda x, y: (x @ y, y.T @ x.T))
     for m, n, k in (*sizes, *large):
         x, y = whole(m, k, dtype=dtype), whole(k, n, dtype=dtype)

@@ -135,3 +135,11 @@ def test_a_long_float32_sum_keeps_its_accuracy():
     np.testing.assert_allclose(
         [whole.item() / 2, *columns.tolist()], 3_000_001 * np.float64(np.float32(0.1)), rtol=1e-6
     )
+
+
+def test_kernels_that_share_a_short_function_of_an_input_each_compute_it(plan):
+    def activation_and_slope(x):
+        gate = (x * 0.5).tanh()
+        return x * gate, (1 - gate * gate) * (x @ WEIGHT)
+
+    assert kinds(plan(activation_and_slope, sample(4, 32))) == ["Row", "Matmul"]

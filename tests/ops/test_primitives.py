@@ -6,6 +6,7 @@ import torch
 from support import assert_close
 
 import anyshape
+from anyshape.ops.attention_training import DroppedAttention, attention_gradients, exchanged
 from anyshape.ops.bits import random_bits, shift_left, shift_right
 from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels, PackPanels
@@ -88,3 +89,17 @@ def test_random_bits_are_splitmix64():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423 - 2**64]
     for function in random_bits, anyshape.compile(random_bits):
         assert function(anyshape.tensor(1234567), anyshape.arange(1, 4)).tolist() == published
+
+
+def test_attention_with_factors_on_its_weights_and_its_gradients():
+    q, k, v = (torch.randn(2, 3, rows, 4, requires_grad=True) for rows in (5, 6, 6))
+    bias, factors, gradient = torch.randn(5, 6), torch.rand(2, 3, 5, 6), torch.randn(2, 3, 5, 4)
+    expected = ((q @ k.mT / 2 + bias).softmax(-1) * factors) @ v
+    ours = [anyshape.tensor(x.detach()) for x in (gradient, q, k, v, bias, factors)]
+
+    def both(gradient, *operands):
+        arguments = (*operands[:4], None, False, operands[4])
+        return exchanged(DroppedAttention.operator(*arguments)), attention_gradients(gradient, *arguments)
+
+    for function in both, anyshape.compile(both):
+        assert_close(function(*ours), (expected, torch.autograd.grad(expected, (q, k, v), gradient, retain_graph=True)))

@@ -60,7 +60,7 @@ def test_every_primitive_is_reached():
         for handle in handles:
             handle.remove()
     others = {"pack_panels", "matmul_panels", "convolve_panels", "declare_padding", "ragged_attention", "strided"}
-    others |= {"shift_left", "shift_right", "random_bits"}
+    others |= {"shift_left", "shift_right", "random_bits", "dropped_attention", "attention_gradients"}
     assert {operator.name for operator in eager - reached} == others
 
 

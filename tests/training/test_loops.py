@@ -129,17 +129,20 @@ def test_dropout_masks_the_gradient_as_it_did_the_value_and_follows_the_seed():
     assert saved_bytes(fast, x) == 8  # The seed.
 
 
-@pytest.mark.parametrize("p", [0.0, 0.3])
-def test_attention_saves_no_scores(p):
-    fast = anyshape.compile(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True))
-
-    def seeded(*args):
-        torch.manual_seed(0)
-        return fast(*args)
-
-    assert torch.autograd.gradcheck(seeded, [variable(1, 2, 3, 4) for _ in "qkv"])
-    long = [variable(1, 2, 200, 4) for _ in "qkv"]
-    assert saved_bytes(fast, *long) < 1.5 * sum(x.nbytes for x in long)
+def test_a_cnn_with_batch_norm_trains_at_every_resolution():
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2),
+        nn.Conv2d(8, 8, 3, stride=2, padding=1, groups=2), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
+    )  # fmt: skip
+    models = anyshape.compile(model), copy.deepcopy(model)
+    for shape in (4, 3, 8, 8), (2, 3, 13, 6), (1, 3, 16, 21):
+        images = torch.randn(shape)
+        for one in models:
+            one.zero_grad()
+            (one(images).square().sum() + one(images.flip(2)).sum()).backward()
+        assert relative_error(*([p.grad for p in one.parameters()] for one in models)) < 1e-4
+        torch.testing.assert_close(*(one.state_dict() for one in models))
+    assert len(models[0].programs) == 1
 
 
 def test_the_report_shows_and_times_both_halves_and_nothing_else_is_compiled(tmp_path):

@@ -61,6 +61,8 @@ _NEVER_STORED = (
     "prim::matmul_panels",
     "prim::convolve_panels",
     "prim::ragged_attention",
+    "prim::dropped_attention",
+    "prim::attention_gradients",
     "prim::strided",
     "prim::random_bits",
 )

@@ -5,7 +5,7 @@ The graph is pure, so no write can spoil what a step has saved.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from anyshape.graph.flow import Derivative, Flow, Gradients
 from anyshape.graph.ir import Node, Value, map_values
 from anyshape.graph.loop_gradients import Loop, grouped_by_loop
 from anyshape.graph.tracer import Tracer, running_tracer
+from anyshape.ops.attention import Attention
+from anyshape.ops.attention_training import DroppedAttention, attention_gradients, exchanged
 from anyshape.ops.opaque import tensors_returned
 from anyshape.ops.views import Detach
 from anyshape.shapes import Real, to_user_float
@@ -76,6 +78,8 @@ class Differentiation:
 
         def backward(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
             args = tensors_for(node.args, lambda x: tracked[x] if x in tracked else self.tracer.tensor_of(x))
+            if self._has_fused_gradients(node, tracked):
+                return _gradients_of_attention(node, args, gradients[0])
             try:
                 if len(node.results) == 1:
                     result = self.tracer.tensor_of(node.result)
@@ -90,6 +94,10 @@ class Differentiation:
             )
 
         return self._step(inputs, node.results, backward, [*node.operands, *node.results], node.at)
+
+    def _has_fused_gradients(self, node: Node, tracked: Container[Value]) -> bool:
+        is_attention = isinstance(node.primitive, Attention | DroppedAttention) and not self.tracer.graph.is_on_gpu
+        return is_attention and not any(operand in tracked for operand in node.operands[3:])
 
     def _step_of_loop(self, loop: Loop, tracked: Mapping[Value, Tensor]) -> Step | None:
         inputs = [value for value in loop.operands if value in tracked]
@@ -134,6 +142,14 @@ class _Step(Step):
 
     def backward(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
         return self._backward(gradients, wanted)
+
+
+def _gradients_of_attention(node: Node, args: Sequence[Any], gradient: Any) -> Gradients:
+    if isinstance(node.primitive, DroppedAttention):
+        found = attention_gradients(exchanged(gradient), *args)
+    else:
+        found = attention_gradients(gradient, *args, None)
+    return [own for own, operand in zip(found, args, strict=False) if operand.requires_grad]
 
 
 def with_own_derivative(tracer: Tracer, operator: Operator, arguments: Sequence[Any], returned: Any) -> Any:

@@ -20,6 +20,7 @@ from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.snapshot import Snapshot
 from anyshape.passes.partition import beneath_views, choose_saved, with_recomputation
 from anyshape.passes.redundancy import remove_dead_code
+from anyshape.passes.turning import turn_products
 from anyshape.runtime import Program, Weight
 from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
 
@@ -110,6 +111,7 @@ class Halves:
                     fix="apply that function outside the compiled code",
                 )
             graph, taken = with_recomputation(remove_dead_code(tracer.graph), given, tracer.environment.simplify)
+        graph = remove_dead_code(turn_products(graph))
         graph.volatile = set(graph.weights)
         weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None

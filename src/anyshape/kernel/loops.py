@@ -160,6 +160,16 @@ class AttentionKernel:
     is_causal: bool
     store: Store
     length: Scalar | None = None  # How many queries and keys this head has, if fewer than all. Not for a GPU.
+    factors: Scalar | None = None  # Of the weights, after the softmax. Not for a GPU.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionGradientKernel(AttentionKernel):
+    """From the result's `gradient`, `store` gets that of the queries. Not for a GPU."""
+
+    gradient: Scalar
+    of_keys: Store
+    of_values: Store
 
 
 Kernel: TypeAlias = (

@@ -45,7 +45,7 @@ class Rewriter:
         if isinstance(item, Store):
             return Store(*self._relocate(item.buffer, self._visit(item.offset)), self._visit(item.value), item.function)
         if names := field_names(type(item)):
-            return type(item)(*(self._visit(getattr(item, name)) for name in names))
+            return type(item)(**{name: self._visit(getattr(item, name)) for name in names})
         return item
 
     def _atom(self, atom: Atom) -> Size:

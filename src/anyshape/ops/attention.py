@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from anyshape.errors import ArgumentError, DTypeError
+from anyshape.kernel import Scalar, build
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import broadcast, replaced, require_broadcasts_to, require_floating, require_same_dtype
@@ -54,30 +56,55 @@ class Attention(Primitive):
         sums = weights.sum(-1, keepdims=True)
         return weights @ value / np.where(sums == 0, 1, sums)
 
-    def derivative(
-        self,
-        position: int,
-        gradient: Tensor,
-        result: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        bias: Tensor | None,
-        scale: float | None,
-        is_causal: bool,
-    ) -> Tensor:
-        factor = query.new_full((), query.sizes[-1]).clamp(1).rsqrt() if scale is None else scale
-        scores = query @ key.mT * factor
-        scores = scores if bias is None else scores + bias
-        if is_causal:
-            scores = where(scores.new_ones(scores.sizes[-2:], dtype=DType.bool).tril(), scores, -math.inf)
-        is_masked_out = (scores == -math.inf).all(-1, True)
-        weights = where(is_masked_out, 0, where(is_masked_out, 0, scores).softmax(-1))
-        if position == 2:
-            return weights.mT @ gradient
-        of_weights = gradient @ value.mT
-        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, True))
-        return of_scores if position == 3 else (of_scores @ key if position == 0 else of_scores.mT @ query) * factor
+    def derivative(self, position: int, gradient: Tensor, result: Tensor, *args: Any) -> Tensor:
+        return attention_derivative(position, gradient, *args)
+
+
+def _scale_of(query: Tensor, scale: float | None) -> Tensor | float:
+    return query.new_full((), query.sizes[-1]).clamp(1).rsqrt() if scale is None else scale
+
+
+def scale_in_kernel(scale: float | None, features: Size, dtype: DType) -> Scalar:
+    if scale is not None:
+        return build.constant(scale, dtype)
+    root, one = build.apply("sqrt", build.constant(features, dtype)), build.constant(1, dtype)
+    return build.apply("div", one, build.apply("maximum", root, one))
+
+
+def attention_weights(query: Tensor, key: Tensor, bias: Tensor | None, scale: float | None, is_causal: bool) -> Tensor:
+    scores = query @ key.mT * _scale_of(query, scale)
+    scores = scores if bias is None else scores + bias
+    if is_causal:
+        scores = where(scores.new_ones(scores.sizes[-2:], dtype=DType.bool).tril(), scores, -math.inf)
+    return safe_softmax(scores, -1)
+
+
+def safe_softmax(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """A line that is all minus infinity gives zeros."""
+    is_masked_out = (x == -math.inf).all(dim, True)
+    return where(is_masked_out, 0, where(is_masked_out, 0, x).softmax(dim, dtype))
+
+
+def attention_derivative(
+    position: int,
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    scale: float | None,
+    is_causal: bool,
+    factors: Tensor | None = None,
+) -> Tensor:
+    """`factors` multiply the weights, as dropout does."""
+    weights = attention_weights(query, key, bias, scale, is_causal)
+    if position == 2:
+        return (weights if factors is None else weights * factors).mT @ gradient
+    of_weights = gradient @ value.mT if factors is None else gradient @ value.mT * factors
+    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, True))
+    if position == 3:
+        return of_scores
+    return (of_scores @ key if position == 0 else of_scores.mT @ query) * _scale_of(query, scale)
 
 
 def _shared_between(x: Tensor, heads: Size) -> Tensor:
@@ -97,6 +124,14 @@ def _shared_between(x: Tensor, heads: Size) -> Tensor:
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, grouped: bool
 ) -> Tensor:
+    operands = attention_operands(query, key, value, mask, is_causal, grouped)
+    return convert(Attention.operator(*operands, scale, is_causal), query.dtype)
+
+
+def attention_operands(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, grouped: bool
+) -> list[Any]:
+    """As the primitive takes them."""
     require_floating("attention", query)
     require_same_dtype("attention", query, key, value)
     if grouped:
@@ -108,5 +143,4 @@ def scaled_dot_product_attention(
         if mask.dtype not in (DType.bool, DType.float32, query.dtype):
             raise DTypeError(f"an attention mask must be bool, float32 or {query.dtype}, not {mask.dtype}")
         mask = where(mask, 0.0, -math.inf) if mask.dtype is DType.bool else mask
-    operands = (None if x is None else convert(x, query.dtype.arithmetic) for x in (query, key, value, mask))
-    return convert(Attention.operator(*operands, scale, is_causal), query.dtype)
+    return [None if x is None else convert(x, query.dtype.arithmetic) for x in (query, key, value, mask)]

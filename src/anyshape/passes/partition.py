@@ -24,7 +24,7 @@ from anyshape.tensor import TensorType
 
 _USUAL_SIZE = 128  # Of an axis that has no hint.
 # For each element. They are whole numbers, so that the cut is exact.
-_BYTE, _VIEW, _ARITHMETIC, _FUNCTION, _ROW, _MULTIPLY_ADD = 100, 1, 5, 30, 60, 3
+_BYTE, _ARITHMETIC, _FUNCTION, _ROW, _MULTIPLY_ADD = 100, 5, 30, 60, 3
 
 
 def choose_saved(
@@ -44,7 +44,7 @@ def choose_saved(
             continue
         seen.add(value)
         count, node = math.prod(_likely(size, graph) for size in value.sizes), value.node
-        to_save: float = 0 if value in kept else count * (value.dtype.itemsize * _BYTE + _transposes(node) * _ROW)
+        to_save: float = 0 if value in kept else count * (value.dtype.itemsize * _BYTE + _cost_of_copy(value))
         to_recompute = math.inf if node is None or node.has_effect else count * _cost_of_element(node, graph)
         if node and node in regions and not node.has_effect:
             to_save, to_recompute = (to_save, math.inf) if value in leaving else (math.inf, 0)
@@ -72,19 +72,24 @@ def _likely(size: Size, graph: Graph) -> int:
     return max(hinted(size, dict.fromkeys(symbols_of(size), _USUAL_SIZE) | graph.hints) or 0, 1)
 
 
-def _transposes(node: Node | None) -> bool:
-    return node is not None and isinstance(node.primitive, Permute) and node.args[1][-1:] != (len(node.args[1]) - 1,)
+def _cost_of_copy(value: Value) -> int:
+    """A view is stored apart from its source, except that attention stores its result in any order of rows."""
+    node, source = value.node, beneath_views(value).node
+    if node is source or node is None:
+        return 0
+    turns = isinstance(node.primitive, Permute) and node.args[1][-1:] != (len(node.args[1]) - 1,)
+    return 0 if source and source.primitive.pattern is Pattern.ATTENTION and not turns else _ROW
 
 
 def _cost_of_element(node: Node, graph: Graph) -> float:
     primitive = node.primitive
     if _computes_nothing(node):
-        return _VIEW
+        return 0
     if primitive.pattern is Pattern.POINTWISE or isinstance(primitive, Clone):
         return _FUNCTION if getattr(primitive, "domain", None) is Domain.REALS else _ARITHMETIC
     if primitive.pattern in (Pattern.GATHER, Pattern.CONCATENATE):
         return _FUNCTION
-    if primitive.pattern is Pattern.MATMUL:  # A shallow one pays, such as that of attention's scores.
+    if primitive.pattern is Pattern.MATMUL:  # A shallow one pays, as in attention that is written out.
         return _MULTIPLY_ADD * _likely(node.args[0].sizes[-1], graph) + _ARITHMETIC
     return _ROW if isinstance(primitive, Softmax | LogSoftmax | Standardise) else math.inf
 

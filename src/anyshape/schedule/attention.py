@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anyshape.graph import Node, Value
-from anyshape.kernel import Index, Scalar, Source, broadcast_index, build, unflatten
+from anyshape.kernel import Index, Source, broadcast_index, build, unflatten
 from anyshape.kernel.loops import AttentionKernel, Store
+from anyshape.ops.attention import scale_in_kernel
 from anyshape.ops.unpadding import RaggedAttention
-from anyshape.shapes import Size, Symbol, extent_of, loop_index, product
-from anyshape.tensor import DType
+from anyshape.shapes import Symbol, extent_of, loop_index, product
 
 
 def attention_kernel(node: Node, source: Callable[[Value], Source], epilogue: Callable[..., Store]) -> AttentionKernel:
@@ -38,14 +38,7 @@ def attention_kernel(node: Node, source: Callable[[Value], Source], epilogue: Ca
         source(keys).at(place(keys, key, feature)),
         source(values).at(place(values, key, column)),
         None if bias is None else source(bias).at(in_batch(bias, query, key)),
-        _factor(scale, queries.sizes[-1], queries.dtype.arithmetic), is_causal,
+        scale_in_kernel(scale, queries.sizes[-1], queries.dtype.arithmetic), is_causal,
         epilogue(place(node.result, query, column) if is_ragged else (*head_index, query, column), head, query, column),
         length,
     )  # fmt: skip
-
-
-def _factor(scale: float | None, features: Size, dtype: DType) -> Scalar:
-    if scale is not None:
-        return build.constant(scale, dtype)
-    root, one = build.apply("sqrt", build.constant(features, dtype)), build.constant(1, dtype)
-    return build.apply("div", one, build.apply("maximum", root, one))

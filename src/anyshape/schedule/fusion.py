@@ -50,12 +50,17 @@ class Fusion:
 def fuse(graph: Graph) -> Fusion:
     fusion = Fusion(dense=set(graph.outputs))
     recomputed = _cheap_to_recompute(graph)
+    of_one_input = _functions_of_one_input(graph)
     parts_of_written = _slices_of_overlays(graph)
     depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
     read_in_place: set[Value] = set()
     depths: dict[Value, int] = defaultdict(int)
     hosts_reduction: set[Node] = set()
+
+    def reads_in_passing(node: Node, access: Access) -> bool:
+        is_outside_loops = depth_in_loops[access.root] == depth_in_loops[node]
+        return is_outside_loops and not access.is_repeated and access.root not in hosts_reduction
 
     def can_join(node: Node) -> bool:
         if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
@@ -65,6 +70,8 @@ def fuse(graph: Graph) -> Fusion:
         pattern = node.primitive.pattern
         is_view = pattern is Pattern.VIEW and node.result not in parts_of_written
         if is_view or node.result in recomputed or (graph.is_on_gpu and widens_half(node)):
+            return True
+        if node.result in of_one_input and all(reads_in_passing(node, access) for access in accesses[node.result]):
             return True
         access, *others = accesses[node.result]
         if others or access.is_repeated or depth_in_loops[access.root] > depth_in_loops[node]:
@@ -152,6 +159,18 @@ def _repeats(node: Node, position: int, operand: Value) -> bool:
     if pattern is Pattern.SCATTER:
         return 0 < position < len(node.operands) - 1  # The indices.
     return pattern in (Pattern.GATHER, Pattern.MATMUL)
+
+
+def _functions_of_one_input(graph: Graph) -> set[Value]:
+    """Short pointwise chains. A kernel may as well read the input as a stored result, so each computes its own."""
+    chains: dict[Value, set[Value]] = {value: {value} for value in graph.inputs}
+    for node in graph.nodes:
+        operands = [x for x in node.operands if x.sizes or x in chains or (x.node and x.node.operands)]
+        if node.primitive.pattern is Pattern.POINTWISE and operands and all(x in chains for x in operands):
+            chain = {node.result}.union(*map(chains.__getitem__, operands))
+            if len(chain) <= _MAX_RECOMPUTED and sum(value.node is None for value in chain) == 1:
+                chains[node.result] = chain
+    return set(chains)
 
 
 def _cheap_to_recompute(graph: Graph) -> dict[Value, int]:

@@ -92,8 +92,13 @@ class AttentionTasks(Tasks):
             panel = space.keys + start * features
             tile.multiply(rows, Left(space.query_rows, features), panel, (space.scores + start, stride))
         with emitter.loop(kernel.query, top, bottom, [kernel.scale]) as query:
-            normaliser = self._emit_softmax(emitter, space.scores + (query - top) * stride, query, visible)
-            (normalisers + (query - top)).store(normaliser)
+            weights = space.scores + (query - top) * stride
+            (normalisers + (query - top)).store(emit_softmax(emitter, kernel, weights, query, visible))
+            if (factors := kernel.factors) is not None:
+                emitter.vector_loop(
+                    kernel.key, visible.like(0), visible,
+                    lambda: emitter.put(weights, emitter.get(weights) * emitter.value(factors)), [factors],
+                )  # fmt: skip
         with function.loop(0, columns, tile.width) as start:
             tile.multiply(rows, Left(space.score_rows, visible), space.values + start * keys, (sums, tile.width))
             with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
@@ -102,35 +107,36 @@ class AttentionTasks(Tasks):
                     emitter, kernel.store, kernel.column, start, sums + (query - top) * tile.width, normaliser
                 )
 
-    def _emit_softmax(self, emitter: Emitter, scores: Pointer, query: Value, visible: Value) -> Value:
-        """Turns a row of scores into weights, and returns what to multiply their weighted sum by."""
-        kernel, function, element = self._kernel, emitter.function, self._tile.element
-        peaks = Variable(function.constant(-math.inf, element, emitter.target.lanes))
-        totals = Variable(function.constant(0, element, emitter.target.lanes))
 
-        def scale() -> None:
-            score = emitter.get(scores) * emitter.value(kernel.scale)
-            if kernel.bias is not None:
-                score += emitter.value(kernel.bias)
-            if kernel.is_causal:
-                score = (emitter.size(kernel.key) > query).select(-math.inf, score)
-            emitter.put(scores, score)
-            emitter.accumulate(peaks, peaks.get().at_least(score))  # A NaN is skipped here, and poisons the total.
+def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, query: Value, visible: Value) -> Value:
+    """Turns a row of scores into weights, and returns what to multiply their weighted sum by."""
+    function, element = emitter.function, scores.element
+    peaks = Variable(function.constant(-math.inf, element, emitter.target.lanes))
+    totals = Variable(function.constant(0, element, emitter.target.lanes))
 
-        def exponentiate() -> None:
-            below = emitter.get(scores) - shift
-            weight = (
-                exp2_of_nonpositive(below * LOG2_E)
-                if element == "float"
-                else elements.apply("exp", self._tile.dtype, below)
-            )
-            emitter.put(scores, weight)
-            emitter.accumulate(totals, totals.get() + weight)
+    def scale() -> None:
+        score = emitter.get(scores) * emitter.value(kernel.scale)
+        if kernel.bias is not None:
+            score += emitter.value(kernel.bias)
+        if kernel.is_causal:
+            score = (emitter.size(kernel.key) > query).select(-math.inf, score)
+        emitter.put(scores, score)
+        emitter.accumulate(peaks, peaks.get().at_least(score))  # A NaN is skipped here, and poisons the total.
 
-        zero = function.integer(0)
-        emitter.vector_loop(kernel.key, zero, visible, scale, [] if kernel.bias is None else [kernel.bias])
-        peak = peaks.get().across(Value.at_least)
-        shift = peak.equals(-math.inf).select(0.0, peak)
-        emitter.vector_loop(kernel.key, zero, visible, exponentiate)
-        total = totals.get().across(Value.__add__)
-        return total.equals(0.0).select(0.0, total.like(1.0) / total)
+    def exponentiate() -> None:
+        below = emitter.get(scores) - shift
+        weight = (
+            exp2_of_nonpositive(below * LOG2_E)
+            if element == "float"
+            else elements.apply("exp", kernel.queries.dtype, below)
+        )
+        emitter.put(scores, weight)
+        emitter.accumulate(totals, totals.get() + weight)
+
+    zero = function.integer(0)
+    emitter.vector_loop(kernel.key, zero, visible, scale, [] if kernel.bias is None else [kernel.bias])
+    peak = peaks.get().across(Value.at_least)
+    shift = peak.equals(-math.inf).select(0.0, peak)
+    emitter.vector_loop(kernel.key, zero, visible, exponentiate)
+    total = totals.get().across(Value.__add__)
+    return total.equals(0.0).select(0.0, total.like(1.0) / total)

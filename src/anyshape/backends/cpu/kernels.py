@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from anyshape.backends.cpu.attention import AttentionTasks
+from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
 from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, WITNESS, ContextLayout
 from anyshape.backends.cpu.elements import memory_type
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Function, Module, Pointer
+from anyshape.backends.cpu.live_matmul import LiveMatmulTasks
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
@@ -20,10 +22,16 @@ from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
 
+
+def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
+    return (MatmulTasks if isinstance(kernel.right, Buffer) else LiveMatmulTasks)(kernel, target)
+
+
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.RowKernel: RowTasks,
-    loops.MatmulKernel: MatmulTasks,
+    loops.MatmulKernel: _matmul_tasks,
     loops.AttentionKernel: AttentionTasks,
+    loops.AttentionGradientKernel: AttentionGradientTasks,
     loops.PrefixKernel: PrefixTasks,
     loops.SortKernel: SortTasks,
 }

@@ -1,4 +1,4 @@
-"""Matmul and convolution: one task for each block of rows and panel of columns.
+"""Matmul and convolution with packed panels: one task for each block of rows and panel of columns.
 
 A task takes its panel a slice at a time. Every tile of the block uses the slice while it is in the first-level cache,
 and they share the work of fetching the next. The epilogue runs on each tile as soon as its last slice is done.
@@ -10,7 +10,6 @@ from contextlib import ExitStack
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Pointer, Value, Variable
-from anyshape.backends.cpu.panels import pack, spare_elements
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
 from anyshape.backends.cpu.tiles import FEW_ROWS, Ahead, Left, Tile, share
@@ -22,7 +21,6 @@ from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # Of the left side. It stays in the second-level cache while the panels stream past.
 _BLOCK_ROWS = 96, 192  # Fewer would not pay for bringing a panel in, and more would crowd the cache with their sums.
-_UNPACKED_BLOCK_ROWS = 384  # Each block packs the right side again.
 _SLICE_BYTES = 32 << 10
 _SLICES_FETCHED_TOGETHER = 4  # For few rows. Streams that lie pages apart get a tenth more out of memory.
 
@@ -30,7 +28,8 @@ _SLICES_FETCHED_TOGETHER = 4  # For few rows. Streams that lie pages apart get a
 class MatmulTasks(Tasks):
     def __init__(self, kernel: MatmulKernel, target: Target) -> None:
         super().__init__()
-        self._kernel = kernel
+        assert isinstance(kernel.right, Buffer)
+        self._kernel, self._right = kernel, kernel.right
         self._tile = tile = Tile(target, kernel.right.dtype, extent_of(kernel.column))
         batches, rows, depth = extent_of(kernel.batch), extent_of(kernel.row), extent_of(kernel.inner)
         self._panels = ceil_div(extent_of(kernel.column), tile.width)
@@ -43,12 +42,8 @@ class MatmulTasks(Tasks):
         self._slices_in_run = maximum(ceil_div(length, steps), 1)
         self._slices = ceil_div(self._runs, self._runs_in_slice) * self._slices_in_run
 
-        if isinstance(kernel.right, Buffer):
-            fitting = floor_div(_BLOCK_BYTES // tile.dtype.itemsize, maximum(length, 1))
-            block_rows, self._slice = minimum(maximum(fitting, _BLOCK_ROWS[0]), _BLOCK_ROWS[1]), None
-        else:
-            block_rows = _UNPACKED_BLOCK_ROWS
-            self._slice = self.reserve(steps * tile.width + spare_elements(tile), tile.dtype)
+        fitting = floor_div(_BLOCK_BYTES // tile.dtype.itemsize, maximum(length, 1))
+        block_rows = minimum(maximum(fitting, _BLOCK_ROWS[0]), _BLOCK_ROWS[1])
         # With few panels, the rows must give the threads their tasks.
         for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(batches * self._panels, 1))
         self._blocks = maximum(ceil_div(rows, block_rows), minimum(for_threads, ceil_div(rows, 4 * tile.height)))
@@ -104,13 +99,8 @@ class MatmulTasks(Tasks):
                 share(length, position - group * slices_in_run, slices_in_run),
             )
             own_runs = (runs - first_run).at_most(runs_in_slice)
-            if isinstance(kernel.right, Buffer):
-                panel = emitter.buffers[kernel.right] + ((among_all * runs + first_run) * length + skipped) * tile.width
-                size = own_runs * (end - skipped) * tile.step_bytes
-            else:
-                assert self._slice is not None
-                panel, size = self._slice.within(scratch, emitter), None
-                pack(emitter, tile, kernel.right, (kernel.inner, skipped, end), (kernel.column, column), panel)
+            panel = emitter.buffers[self._right] + ((among_all * runs + first_run) * length + skipped) * tile.width
+            size = own_runs * (end - skipped) * tile.step_bytes
             cursor, spare = Variable(function.integer(0)), bottom - top - (bottom - top) // tiles * tiles
             least = (bottom - top) // tiles
             with function.loop(0, tiles) as part:
@@ -118,12 +108,8 @@ class MatmulTasks(Tasks):
                 cursor.set(start + height)
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
                 sums = all_sums + (slices > 1).select(start * tile.width, 0)
-                ahead = None
-                if size is not None:
-                    turn = (among_all * slices + position) & (together - 1)
-                    ahead = Ahead(
-                        panel.of("i8") + size * (together - turn), size * together, part + turn, tiles * together
-                    )
+                turn = (among_all * slices + position) & (together - 1)
+                ahead = Ahead(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles * together)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
                 with (
                     function.when(position.equals(slices - 1)),
