@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import os
 
 # Before these libraries are imported. Their spinning threads would take the cores from tests that run side by side.
@@ -9,6 +10,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+import anyshape
+from anyshape.backends.cpu import toolchain
 from anyshape.graph import Tracer
 
 # Tests replace parts of the compiler, and must neither read nor fill the user's cache. Its own tests turn it on.
@@ -17,6 +20,22 @@ gc.disable()  # Until the tests are collected.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _llvm_sees_each_text_once():
+    """Many tests lead to the same IR. Those that turn on the disk cache count the compilations themselves."""
+    compile_module, objects = toolchain.compile_module, {}
+
+    def remembering(module, target):
+        key = hashlib.sha256(str(module).encode()).digest(), target, anyshape.settings.thread_count()
+        if key not in objects or anyshape.settings.cache_bytes():
+            objects[key] = compile_module(module, target)
+        return objects[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(toolchain, "compile_module", remembering)
+        yield
 
 
 @pytest.fixture(autouse=True)

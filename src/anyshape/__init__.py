@@ -14,6 +14,7 @@ with _collector_paused():  # It would take a fifth of the time.
     from anyshape.jit.loading import load
 
 from anyshape.autograd import grad, register_derivative, value_and_grad
+from anyshape.backends.cpu import IMPORTING as _IMPORTING
 from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
 from anyshape.errors import (
@@ -57,7 +58,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "save":  # It needs all of tracing, which a process that only loads should not import.
-        from anyshape.jit.saving import save
+        with _IMPORTING:
+            from anyshape.jit.saving import save
 
         return save
     found = _OTHER_NAMES.get(name) or _public_operator(name)

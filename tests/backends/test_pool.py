@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 
 PRELUDE = """
-import hashlib, os, signal, sys, threading, time
+import hashlib, importlib, os, signal, sys, threading, time
 import numpy as np
 import anyshape
 
@@ -143,11 +143,11 @@ def test_the_interpreter_exits_cleanly_while_daemon_threads_call_and_compile(run
     assert run(script, threads=3) == "leaving"
 
 
-@pytest.mark.parametrize("where", ["runtime.executable:schedule", "runtime.program:executable_of", "interning:_lock"])
+@pytest.mark.parametrize("where", ["schedule:schedule", "runtime.program:executable_of", "interning:_lock"])
 def test_a_child_does_not_wait_for_a_thread_that_was_stopped_in_a_compilation(run, where):
     script = """
         module, name = sys.argv[1].split(":")
-        module = sys.modules[f"anyshape.{module}"]
+        module = importlib.import_module(f"anyshape.{module}")
         original, stopped, parent = getattr(module, name), threading.Event(), os.getpid()
 
         def stop(*args, **options):
@@ -167,3 +167,26 @@ def test_a_child_does_not_wait_for_a_thread_that_was_stopped_in_a_compilation(ru
         print(status_of_child(lambda: is_right(anyshape.compile(model), 500)))
     """
     assert run(script.replace("sys.argv[1]", repr(where)), threads=2) == "0"
+
+
+@pytest.mark.parametrize("module", ["jit.history", "schedule.fusion", "backends.cpu.launches"])
+def test_a_fork_waits_for_the_compiler_to_be_imported(run, module):
+    script = """
+        class Slowly:
+            def find_spec(self, name, *_):
+                if name == "anyshape.MODULE" and os.getpid() == parent:
+                    threading.Timer(0.2, forked.set).start()
+                    sys.settrace(lambda frame, *_: pause() if frame.f_globals["__name__"] == name else None)
+
+        def pause():
+            sys.settrace(None)
+            started.set()
+            forked.wait()
+
+        parent, started, forked = os.getpid(), threading.Event(), threading.Event()
+        sys.meta_path.insert(0, Slowly())
+        in_daemon_threads(lambda: is_right(anyshape.compile(model), 5))
+        assert started.wait(60)
+        print(status_of_child(lambda: is_right(anyshape.compile(model), 500)))
+    """
+    assert run(script.replace("MODULE", module), threads=2) == "0"

@@ -132,19 +132,19 @@ def check(seed, with_hints=False):
     assert fast.eager_calls == 0
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_random_program_equals_eager(seed):
     check(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60, 1500))
+@pytest.mark.parametrize("seed", range(30, 1500))
 def test_many_more_random_programs_equal_eager(seed):
     check(seed)
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2000, 2024), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2024, 2500))]
+    "seed", [*range(2000, 2015), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2015, 2500))]
 )
 def test_a_random_program_equals_eager_whatever_the_hints(seed, monkeypatch):
     if seed % 3:  # So that these small shapes are split into many parts.

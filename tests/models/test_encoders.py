@@ -65,11 +65,18 @@ def tensors_of(output):
     return [tensor for part in (output.values() if isinstance(output, dict) else output) for tensor in tensors_of(part)]
 
 
-@both_models
+SMALL_FIRST = [(1, 1), (1, 2), (2, 1), (3, 3), (5, 17), (16, 512), (1, 1)]
+LARGE_FIRST = [(2, 512), (1, 1), (16, 7), (12, 32), (1, 384)]
+
+
 @pytest.mark.parametrize(
-    "shapes",
-    [[(1, 1), (1, 2), (2, 1), (3, 3), (5, 17), (16, 512), (1, 1)], [(2, 512), (1, 1), (16, 7), (12, 32), (1, 384)]],
-    ids=["small first", "large first"],
+    ("name", "shapes"),
+    [
+        pytest.param(MINILM, SMALL_FIRST, id="minilm, small first"),
+        pytest.param(MINILM, LARGE_FIRST, id="minilm, large first", marks=pytest.mark.slow),
+        pytest.param(DISTILBERT, SMALL_FIRST, id="distilbert, small first", marks=pytest.mark.slow),
+        pytest.param(DISTILBERT, LARGE_FIRST, id="distilbert, large first"),
+    ],
 )
 def test_one_program_serves_every_shape_whichever_comes_first(name, shapes):
     fast = anyshape.compile(load(name))

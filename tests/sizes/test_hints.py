@@ -52,8 +52,14 @@ def kernels_of(function, *arguments):
     return [launch.kernel for launch in schedule(optimise(graph_of(function, *arguments))).launches]
 
 
-@pytest.mark.parametrize("hints", HINTS, ids=str)
-@pytest.mark.parametrize("name", STEERED)
+@pytest.mark.parametrize(
+    ("name", "hints"),
+    [
+        pytest.param(name, hints, id=f"{name} {hints}", marks=[pytest.mark.slow] * ((row + column) % 2))
+        for row, name in enumerate(STEERED)
+        for column, hints in enumerate(HINTS)
+    ],
+)
 def test_one_program_is_right_at_every_size_whatever_the_hint(name, hints):
     fast = anyshape.compile(STEERED[name])
     for shape in SHAPES:

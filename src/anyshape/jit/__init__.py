@@ -6,6 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from anyshape.backends.cpu import IMPORTING
 from anyshape.errors import ArgumentError
 from anyshape.jit.frontend import frontends
 
@@ -36,7 +37,8 @@ def compile(
     `padding` is the name or the position of a `[batch, length]` mask that is zero where results do not matter. They
     come back as zeros, and the work for them is skipped. Also a decorator, with or without options.
     """
-    from anyshape.jit.function import CompiledFunction, Options
+    with IMPORTING:
+        from anyshape.jit.function import CompiledFunction, Options
 
     options = Options(shapes, profile_runs, max_programs, padding)
     if model_or_function is None:

@@ -68,7 +68,8 @@ class Executable:
 
     @cached_property
     def schedule(self) -> Schedule:
-        from anyshape.schedule import schedule  # Code from the cache needs none of it.
+        with cpu.IMPORTING:
+            from anyshape.schedule import schedule  # Code from the cache needs none of it.
 
         with stage("scheduling"):
             return schedule(self.graph)

@@ -12,7 +12,7 @@ from anyshape.backends.cpu.entry import entry_module
 from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.cpu.target import Target, current_target
-from anyshape.backends.cpu.toolchain import Library, cache_key, compile_module, compile_or_fetch
+from anyshape.backends.cpu.toolchain import IMPORTING, Library, cache_key, compile_module, compile_or_fetch
 from anyshape.shapes import SizeCheck, Symbol
 from anyshape.timing import stage
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from anyshape.schedule import Schedule
 
 __all__ = [
-    "NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target", "key_of_graph", "link_schedule",
-    "log_kernels", "shared_pool",
+    "IMPORTING", "NativeFunction", "Target", "compile_entry", "compile_schedule", "current_target", "key_of_graph",
+    "link_schedule", "log_kernels", "shared_pool",
 ]  # fmt: skip
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,8 @@ def log_kernels(schedule: Schedule, module: Module) -> None:
 
 
 def compile_schedule(schedule: Schedule, target: Target, caches_by_text: bool) -> bytes:
-    from anyshape.backends.cpu.program import ProgramBuilder  # Code from the cache needs none of it.
+    with IMPORTING:
+        from anyshape.backends.cpu.program import ProgramBuilder  # Code from the cache needs none of it.
 
     threads = shared_pool().threads
     with stage("code generation"):

@@ -27,6 +27,10 @@ _EMIT = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 # and a forked child must not inherit half of one.
 LLVM_LOCK = llvm.ffi.lib._lock
 os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
+# Held while a part of the compiler is first imported: a child would wait for ever for the rest of a module. A fork
+# takes it before the other, which a finaliser may need in mid-import.
+IMPORTING = threading.RLock()
+os.register_at_fork(before=IMPORTING.acquire, after_in_parent=IMPORTING.release, after_in_child=IMPORTING.release)
 
 
 class Library:
