@@ -237,4 +237,5 @@ def test_processes_fill_it_together_and_the_next_compiles_nothing(saved):
     assert [float(out.split()[0]) for out, _ in outputs] == pytest.approx([expected] * 4, abs=2e-5)
     assert {line.split()[1] for line in outputs[-1][1].splitlines()} == {"hit"}
     assert not any("damaged" in log for _, log in outputs)
-    assert not {"anyshape.schedule", "anyshape.jit.function"} & set(outputs[-1][0].split()), "a warm start is slower"
+    needless = {"anyshape.schedule", "anyshape.jit.function", "anyshape.kernel.loops"}
+    assert not needless & set(outputs[-1][0].split()), "these would slow a warm start"
