@@ -3,7 +3,7 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick-tests lint sweep conformance architectures bench
+.PHONY: demo test quick-tests lint sweep soak conformance architectures bench
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -21,6 +21,9 @@ lint: $(VENV)/.installed
 
 sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
+
+soak: $(VENV)/.installed
+	$(BIN)/python conformance/soak.py $(ARGS)
 
 conformance: $(VENV)/.installed
 	$(BIN)/python conformance/operators.py --samples 12 --table

@@ -1,6 +1,9 @@
 import gc
 import hashlib
 import os
+import subprocess
+import sys
+import textwrap
 
 # Before these libraries are imported. Their spinning threads would take the cores from tests that run side by side.
 os.environ.setdefault("MKL_NUM_THREADS", "1")
@@ -92,3 +95,18 @@ def on_gpu(gpu, monkeypatch):
 def _on_the_chosen_device(request):
     if request.config.getoption("--on-gpu"):
         request.getfixturevalue("on_gpu")
+
+
+@pytest.fixture
+def run_python():
+    """Runs source text or a file in a new interpreter, which must end cleanly. Gives what it printed."""
+
+    def run(script, *arguments, threads=None):
+        environment = {**os.environ, "ANYSHAPE_NUM_THREADS": str(threads or ""), "OPENBLAS_NUM_THREADS": "1"}
+        source = ["-c", textwrap.dedent(script)] if isinstance(script, str) else [script]
+        command = [sys.executable, "-X", "faulthandler", *source, *map(str, arguments)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+        assert done.returncode == 0, f"status {done.returncode}\n{done.stdout[-1000:]}\n{done.stderr[-4000:]}"
+        return done.stdout.strip()
+
+    return run

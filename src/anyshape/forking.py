@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def process_lock() -> threading.RLock:
-    """For a lock that lives as long as the process. In a child, it is free."""
-    lock: Any = threading.RLock()
-    os.register_at_fork(after_in_child=lock._at_fork_reinit)
+    """In a child it is free, unless the thread that forked holds it."""
+    _locks.add(lock := threading.RLock())
     return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_free_locks)
 
 
 class cached_property(Generic[T]):

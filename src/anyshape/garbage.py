@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import gc
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_pausing: set[int] = set()  # The thread that turned it off.
 
 
 @contextmanager
 def collector_paused(makes_all_old: bool = True) -> Iterator[None]:
     """Once a program is running, making objects old would keep its garbage until the next full collection."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # Only whoever will turn it on again may turn it off.
+            _pausing.add(threading.get_ident())
+            gc.disable()
         yield
     finally:
         if makes_all_old and not gc.get_freeze_count():  # Then there is nothing to catch up on.
@@ -20,3 +26,13 @@ def collector_paused(makes_all_old: bool = True) -> Iterator[None]:
             gc.unfreeze()
         if was_enabled:
             gc.enable()
+            _pausing.discard(threading.get_ident())
+
+
+def _resume_in_child() -> None:
+    if _pausing - {threading.get_ident()}:
+        _pausing.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_in_child)

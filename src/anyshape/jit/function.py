@@ -6,7 +6,6 @@ import functools
 import itertools
 import logging
 import sys
-import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -16,6 +15,7 @@ from time import perf_counter
 from typing import Any, get_args
 
 from anyshape.errors import ArgumentError, Error
+from anyshape.forking import process_lock
 from anyshape.garbage import collector_paused
 from anyshape.graph import current_tracer
 from anyshape.jit.arguments import Arguments
@@ -76,7 +76,7 @@ class CompiledFunction:
         """`owner` is a front end that the function needs whatever its arguments are."""
         functools.update_wrapper(self, function, updated=())
         self._function, self._options, self._owner = function, options, owner
-        self._lock = threading.RLock()
+        self._lock = process_lock()
         self._name: str = getattr(self, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         self._profilers = 0
         self._shortcuts: tuple[Shortcut, ...]  # Of the traces that last served a call the usual way.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +20,7 @@ from anyshape.errors import (
     ShapeError,
     UnsupportedError,
 )
+from anyshape.forking import process_lock
 from anyshape.gpu import device_named
 from anyshape.graph import current_tracer
 from anyshape.jit.loaded_plan import Plan, PlanBuilder, uses_of
@@ -64,7 +64,7 @@ class LoadedFunction:
 
     def __init__(self, source: ContainerFile | Container, device: str = CPU) -> None:
         """The weights of a file are let go once they are prepared. It is read again if they are asked for."""
-        self._source, self._lock = source, threading.Lock()
+        self._source, self._lock = source, process_lock()
         self.device = CPU if device.partition(":")[0] == CPU else device_named(device).name
         self.fallbacks: list[str] = []
         with timed_compilation("loading"):

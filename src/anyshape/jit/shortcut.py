@@ -78,7 +78,7 @@ class Shortcut:
             found = self._enter(args, kwargs, arena.address, prepared.summary)
         except Exception:
             found = None
-        self._pool.idle.append(arena)
+        self._pool.give_back(arena)
         if found is None:
             return NOT_TAKEN
         self._record.calls += 1

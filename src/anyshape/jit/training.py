@@ -6,12 +6,12 @@ and saves nothing; the first backward repeats it, and from then on the forward s
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import Context
 from typing import Any
 
 from anyshape.errors import GradientError, UnsupportedError
+from anyshape.forking import process_lock
 from anyshape.graph import Value
 from anyshape.graph.flow import refusal
 from anyshape.jit.frontend import Frontend
@@ -41,7 +41,7 @@ class Training:
         self._recording, self._program, self._record = recording, program, record
         self._bindings = bindings
         self._frontend, self._autograd = frontend, frontend.autograd
-        self._lock = threading.RLock()
+        self._lock = process_lock()
         graph, written = recording.graph, recording.write_backs
         self._positions = [at for at, x in enumerate(recording.outputs) if x.needs_grad and x.frontend is frontend]
 

@@ -5,6 +5,11 @@ from __future__ import annotations
 import ctypes
 import weakref
 from array import array
+from contextlib import suppress
+from itertools import count
+
+_LARGE = 64 << 20
+_PERIOD = 100  # Calls.
 
 _free = ctypes.CDLL(None).free
 _free.argtypes = [ctypes.c_void_p]
@@ -36,6 +41,8 @@ class ArenaPool:
 
     def __init__(self) -> None:
         self.idle: list[Arena] = []
+        self._calls = count(1)
+        self._last_freed = -2 * _PERIOD  # The call at which a large arena last was.
 
     @classmethod
     def shared(cls) -> ArenaPool:
@@ -51,3 +58,16 @@ class ArenaPool:
         if arena.parts < parts:
             arena.extend(parts)
         return arena
+
+    def give_back(self, arena: Arena) -> None:
+        """A large one is freed at once, unless large calls keep coming. Then it is freed once in each period."""
+        call = next(self._calls)
+        if call - self._last_freed < 2 * _PERIOD or arena.size <= _LARGE:
+            self.idle.append(arena)
+        else:
+            self._last_freed = call
+        if not call % _PERIOD:
+            for large in [one for one in self.idle if one.size > _LARGE]:
+                with suppress(ValueError):  # Another thread has taken it.
+                    self.idle.remove(large)
+                    self._last_freed = call

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
+from anyshape.forking import process_lock
 from anyshape.runtime.weights import Prepared, Table, Weight, finish_preparing
 from anyshape.timing import stage
 
@@ -18,7 +18,7 @@ class Bindings:
     """Those of one compiled function, for as long as its traces use them."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = process_lock()
         self._each: weakref.WeakValueDictionary[Hashable, Binding] = weakref.WeakValueDictionary()
 
     def bind(self, program: Program, weights: Sequence[Weight]) -> Binding:

@@ -111,7 +111,7 @@ class Executable:
         arena = self._arenas.take(self.arena_parts)
         frame = array("q", [arena.address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
         status = function.call(frame.buffer_info()[0])
-        self._arenas.idle.append(arena)
+        self._arenas.give_back(arena)
         return status, frame
 
     def sizes(self, frame: Frame) -> dict[Symbol, int]:

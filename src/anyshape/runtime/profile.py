@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from anyshape.backends.cpu import abi
+from anyshape.forking import process_lock
 
 
 class Profile:
     def __init__(self, launches: int) -> None:
         self.nanoseconds = [0] * launches
         self.calls = 0
-        self._lock = threading.Lock()
+        self._lock = process_lock()
 
     @contextmanager
     def measuring(self) -> Iterator[int]:

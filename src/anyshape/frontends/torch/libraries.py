@@ -55,12 +55,14 @@ _CHOICES_OF_KERNEL = (
 )
 # By this, it keeps a model's tables of positions out of a cache, whose key would fix each size.
 _BYPASS_OF_CACHES = "transformers.pytorch_utils", "is_torchdynamo_compiling", True
+# With no callback, a function from `torch.compile` runs as it was written, and Dynamo does not try to compile us.
+_DYNAMO = "torch._dynamo.eval_frame", "_callback_from_stance", None
 
 
 def teach_transformers() -> None:
     if "transformers.utils.import_utils" in sys.modules:
         _patch_tensor_test()
-    for module, name, answer in *_CHOICES_OF_KERNEL, _BYPASS_OF_CACHES:
+    for module, name, answer in *_CHOICES_OF_KERNEL, _BYPASS_OF_CACHES, _DYNAMO:
         if module in sys.modules:
             _settle_choice(module, name, answer)
 
@@ -75,7 +77,7 @@ def _patch_tensor_test() -> None:
 
 
 @cache
-def _settle_choice(module: str, name: str, answer: bool) -> None:
+def _settle_choice(module: str, name: str, answer: bool | None) -> None:
     original = getattr(sys.modules[module], name, None)
 
     def choose(*args: Any, **kwargs: Any) -> Any:

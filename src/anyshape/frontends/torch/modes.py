@@ -98,6 +98,14 @@ class Operators(TorchDispatchMode):
         # Inside one of PyTorch's composites, a fallback is better than a guard on data.
         tracer.environment.foresee = lambda symbols: None if self._in_composite else foreseen_values(tracer, symbols)
 
+    def __enter__(self) -> Operators:
+        """PyTorch's own also sets flags for the whole process, which traces on two threads would leave set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.

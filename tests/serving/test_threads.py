@@ -1,0 +1,110 @@
+"""Many threads, from the very first call."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_close
+from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import anyshape
+
+
+def together(job, count=6):
+    barrier = threading.Barrier(count)
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(lambda number: (barrier.wait(), job(number))[1], range(count)))
+
+
+class Stop:
+    """Holds a trace in the middle of the user's code."""
+
+    def __init__(self):
+        self.reached, self.released = threading.Event(), threading.Event()
+
+    def __call__(self, x):
+        self.reached.set()
+        self.released.wait(60)
+        return x * len(x)
+
+
+def test_first_backwards_at_once_share_one_program_and_its_halves():
+    model = nn.Sequential(nn.Linear(5, 7), nn.Tanh())
+    fast = anyshape.compile(model)
+
+    def differentiate(number):
+        for rows in range(number, number + 5):
+            leaves = (x := torch.randn(rows, 5, requires_grad=True)), *model.parameters()
+            assert_close(*(torch.autograd.grad(each(x).sum(), leaves) for each in (fast, model)))
+
+    together(differentiate)
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)
+
+
+def test_first_generations_at_once_compile_what_one_would():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, initializer_range=0.5, eos_token_id=None, **sizes)).eval()
+    fast, prompts = anyshape.compile(model), [torch.randint(50, (1 + n % 2, 2 + n)) for n in range(6)]
+    expected = [model.generate(prompt, max_new_tokens=12) for prompt in prompts]
+    assert_close(together(lambda number: fast.generate(prompts[number], max_new_tokens=12)), expected)
+    assert len(fast.programs) <= 2 and fast.eager_calls == 0  # For the prompt, and for a step.
+
+
+def test_eager_pytorch_goes_on_beside_a_trace():
+    stop, layer, x = Stop(), nn.Linear(3, 3), torch.ones(2, 3)
+
+    def eager():
+        torch.manual_seed(1)
+        result = layer.double().float()(x) * torch.rand(3)
+        with pytest.raises(RuntimeError, match="odd"):
+            torch._check(False, lambda: "odd")
+        return result, torch.autograd.grad(result.sum(), layer.bias), is_in_torch_dispatch_mode()
+
+    expected = eager()
+    with ThreadPoolExecutor(1) as thread:
+        traced = thread.submit(anyshape.compile(lambda x: stop(layer(x))), x)
+        assert stop.reached.wait(60)
+        try:
+            assert_close(eager(), expected)
+        finally:
+            stop.released.set()
+        assert_close(traced.result(), layer(x) * 2)
+
+
+def test_traces_that_overlap_leave_the_process_as_it_was():
+    stops, traces = [Stop(), Stop()], []
+    with ThreadPoolExecutor(2) as threads:
+        for stop in stops:
+            traces.append(threads.submit(anyshape.compile(stop), torch.ones(3)))
+            assert stop.reached.wait(60)
+        for stop, trace in zip(stops, traces, strict=True):  # The first to begin is the first to end.
+            stop.released.set()
+            assert trace.result().tolist() == [3, 3, 3]
+    assert gc.isenabled() and not is_in_torch_dispatch_mode()
+
+
+def test_recursion_and_inner_compiled_functions_are_part_of_one_program():
+    double = anyshape.compile(lambda x: x * 2)
+
+    @anyshape.compile
+    def shrink(x):
+        return double(x) if x.ndim == 1 else shrink(x.sum(0))
+
+    for _ in range(3):  # From its second call on, it takes a shortcut.
+        assert double(torch.ones(2)).tolist() == [2, 2]
+    for shape in (2, 3, 4), (5, 1, 2):
+        assert_close(shrink(x := torch.randn(shape)), x.sum((0, 1)) * 2)
+    assert len(shrink.programs) == len(double.programs) == 1
+
+
+def test_a_function_from_torch_compile_is_traced_like_any_other():
+    inner = torch.compile(lambda x: x.sin() + 1, backend="eager")
+    inner(torch.ones(3))
+    fast = anyshape.compile(lambda x: inner(x) * 2)
+    for length in 3, 5:
+        assert_close(fast(x := torch.randn(length)), (x.sin() + 1) * 2)
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)
