@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import assert_close, assert_matches_eager
+from support import assert_close, assert_follows_eager, assert_matches_eager
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -94,18 +94,31 @@ def test_a_cell_does_not_broadcast_its_state():
             function(torch.ones(3, 5), torch.ones(1, 6))
 
 
-@pytest.mark.parametrize("kind", LAYERS)
-def test_a_packed_sequence_is_refused(kind):
-    layer, x = LAYERS[kind](5, 6), torch.randn(4, 2, 5)
-    packed = pack_padded_sequence(x, [4, 2])
-    for function, args in [
-        (layer, [packed]),
-        (lambda x, lengths: layer(pack_padded_sequence(x, lengths)), [x, torch.tensor([4, 2])]),
-        (lambda x: layer(pack_padded_sequence(x, [4, 2])), [x]),
-        (lambda packed: pad_packed_sequence(packed), [packed]),
-    ]:
-        with pytest.raises(anyshape.UnsupportedError, match="PackedSequence"):
-            anyshape.compile(function)(*args)
+LENGTHS = [[2, 4, 1], [1], [5, 5, 3, 6], [3, 0]]  # The last is refused.
+
+
+@pytest.mark.parametrize("kind", ["lstm", pytest.param("gru", marks=pytest.mark.slow)])
+def test_a_packed_sequence_skips_its_padding(kind):
+    layer = LAYERS[kind](5, 6, num_layers=1 + (kind == "gru"), bidirectional=True)
+
+    def encode(x, lengths, state):
+        output, final = layer(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False), state)
+        return pad_packed_sequence(output, True, -1.5, x.shape[1] if kind == "gru" else None), final
+
+    states = (state_for(layer, len(n)) if kind == "gru" else None for n in LENGTHS)
+    assert_follows_eager(encode, [(torch.randn(len(n), 7, 5), torch.tensor(n), next(states)) for n in LENGTHS])
+
+
+def test_a_packed_sequence_may_be_an_argument_and_a_result():
+    sequences = (pack_padded_sequence(torch.randn(6, len(n), 5), n, enforce_sorted=False) for n in LENGTHS[:-1])
+    assert_matches_eager(nn.RNN(5, 6), [(packed,) for packed in sequences])
+
+
+def test_lengths_must_be_sorted_and_exist():
+    fast = anyshape.compile(lambda x, lengths: pack_padded_sequence(x, lengths).data)
+    for lengths, mention in ([1, 2], "decreasing"), ([4, 1], "not within"):
+        with pytest.raises(RuntimeError, match=mention):
+            fast(torch.ones(3, 2), torch.tensor(lengths))
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM(5, 6), nn.GRUCell(5, 6)])

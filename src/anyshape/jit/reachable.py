@@ -146,7 +146,8 @@ class Reachable:
                 self.places.append(Census(base))
             elif isinstance(vars(base).get("forward"), types.FunctionType):  # People patch these.
                 self._add_names(base, ["forward"])
-                if _package(base.__module__) != "torch":  # Its layers are written for symbolic sizes.
+                # PyTorch's layers are written for symbolic sizes, apart from the recurrent ones.
+                if _package(base.__module__) != "torch" or base.__module__.endswith(".rnn"):
                     self.library_functions |= functions_of_layer(base)
 
     def _visit_object(self, value: Any, path: str) -> None:

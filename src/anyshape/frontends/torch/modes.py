@@ -19,7 +19,7 @@ from anyshape.errors import DataDependentError, DTypeError, GradientError, Unsup
 from anyshape.frontends.torch import control_flow, functions, transformer  # noqa: F401  They register what they replace.
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
-from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST, refusing_packed_sequences
+from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import DECOMPOSE_SAFELY, NotTranslated
 from anyshape.frontends.torch.autocast import NO_AUTOCAST, Autocasts
 from anyshape.frontends.torch.devices import result_device
@@ -407,7 +407,6 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             torch._C._AutoDispatchBelowADInplaceOrView(),
             operators,
             Bindings(operators),
-            refusing_packed_sequences(),
             replaced_functions(),
             optimized_execution(False),  # TorchScript's profiler would fix every size.
             following_seeds(tracer),

@@ -13,7 +13,7 @@ from anyshape.containers import map_leaves
 from anyshape.shapes import SymFloat, SymInt
 
 _MODE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-_COUNTS = frozenset({"steps", "row", "col", "offset", "bins", "num_classes", "window_length"})
+_COUNTS = frozenset({"steps", "row", "col", "offset", "bins", "num_classes", "window_length", "total_length"})
 
 
 def holds_float(value: object) -> bool:

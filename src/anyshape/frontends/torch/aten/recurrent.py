@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from traceback import walk_tb
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from torch.nn.utils.rnn import PackedSequence
-
-from anyshape.errors import ArgumentError, DataDependentError, UnsupportedError
-from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, translates
+from anyshape.errors import ArgumentError
+from anyshape.frontends.torch.aten.packing import unpacked
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours
 from anyshape.ops.loops import Tensors, scan
+from anyshape.ops.pointwise import where
 from anyshape.ops.rules import require_equal, require_same_dtype
 from anyshape.shapes import eq, floor_div, gt, require
 from anyshape.tensor import Tensor
@@ -41,7 +39,7 @@ class Recurrence:
 
     def layers(
         self, x: Tensor, state: Tensor | Tensors, parameters: Tensors, has_biases: bool, depth: int, dropout: float,
-        train: bool, bidirectional: bool, batch_first: bool,
+        train: bool, bidirectional: bool, batch_first: bool, is_present: Tensor | None = None,
     ) -> Tensors:  # fmt: skip
         states, directions = _as_list(state), 1 + bidirectional
         stack = self._grouped(parameters, depth * directions, has_biases)
@@ -57,11 +55,19 @@ class Recurrence:
             outputs: list[Tensor] = []
             for direction in range(directions):
                 number = layer * directions + direction
-                final, output = self._sweep(x, [given[number] for given in states], stack[number], direction == 1)
+                initial = [given[number] for given in states]
+                final, output = self._sweep(x, initial, stack[number], direction == 1, is_present)
                 finals.append(final)
                 outputs += output
             x = ours("cat")(outputs, 2) if bidirectional else outputs[0]
         return [x.transpose(0, 1) if batch_first else x, *map(ours("stack"), zip(*finals, strict=True))]
+
+    def packed_layers(self, rows: Tensor, batch_sizes: Tensor, *arguments: Any) -> Tensors:
+        x, is_present = unpacked(rows, batch_sizes, 0)
+        output, *finals = self.layers(x, *arguments, batch_first=False, is_present=is_present)  # type: ignore[misc]
+        packed = output[is_present]
+        require(eq(packed.sizes[0], rows.sizes[0]), "the batch sizes do not add up to {} rows", rows.sizes[0])
+        return [packed, *finals]
 
     def _grouped(self, parameters: Tensors, count: int, has_biases: bool) -> list[Weights]:
         names = Weights._fields if has_biases else [name for name in Weights._fields if "bias" not in name]
@@ -71,12 +77,17 @@ class Recurrence:
         starts = range(0, len(parameters), each)
         return [Weights(**dict(zip(names, parameters[at : at + each], strict=False))) for at in starts]
 
-    def _sweep(self, x: Tensor, initial: Tensors, weights: Weights, reverse: bool) -> tuple[Tensors, Tensors]:
+    def _sweep(
+        self, x: Tensor, initial: Tensors, weights: Weights, reverse: bool, is_present: Tensor | None
+    ) -> tuple[Tensors, Tensors]:
         def step(states: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
             onward = self._advance(items[0], states, weights)
+            if is_present is not None:  # A sequence that has ended, or not begun, keeps its state.
+                onward = [where(items[1], new, old) for new, old in zip(onward, states, strict=True)]
             return onward, onward[:1]
 
-        return scan(step, initial, [self._project(x, initial, weights)], reverse)
+        masks = [] if is_present is None else [is_present.unsqueeze(-1)]
+        return scan(step, initial, [self._project(x, initial, weights), *masks], reverse)
 
     def _project(self, x: Tensor, states: Tensors, weights: Weights) -> Tensor:
         """The input's share of the gates, for all steps at once. Sizes must match exactly: none is broadcast."""
@@ -121,27 +132,9 @@ RECURRENCES = (
     Recurrence("rnn_relu", 1, lambda x, h, states: [(x[0] + h[0]).relu()]),
 )
 TRANSLATIONS.update({f"{kind.name}.input": kind.layers for kind in RECURRENCES})
+TRANSLATIONS.update({f"{kind.name}.data": kind.packed_layers for kind in RECURRENCES})
 TRANSLATIONS.update({f"{kind.name}_cell": kind.cell for kind in RECURRENCES})
 # Autocast works on the products inside these, which PyTorch never sees once they are translated whole.
-HIDDEN_FROM_AUTOCAST = frozenset(method for kind in RECURRENCES for method in (kind.layers, kind.cell))
-
-
-@translates("_pack_padded_sequence", "_pad_packed_sequence", *(f"{kind.name}.data" for kind in RECURRENCES))
-def _refuse_packed(*args: Any) -> NoReturn:
-    raise UnsupportedError(
-        "a PackedSequence is not supported in compiled code",
-        fix="pass the padded batch, and pick each sequence's last step from the output",
-    )
-
-
-@contextmanager
-def refusing_packed_sequences() -> Iterator[None]:
-    """A layer reads the batch size from a packed sequence's data before it calls any operator of its own."""
-    try:
-        yield
-    except DataDependentError as error:
-        frames = (frame for frame, _ in walk_tb(error.__traceback__))
-        layers = (frame for frame in frames if frame.f_globals.get("__name__") == "torch.nn.modules.rnn")
-        if any(isinstance(value, PackedSequence) for frame in layers for value in frame.f_locals.values()):
-            _refuse_packed()
-        raise
+HIDDEN_FROM_AUTOCAST = frozenset(
+    method for kind in RECURRENCES for method in (kind.layers, kind.packed_layers, kind.cell)
+)
