@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+SEEDS ?= 0:20000
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick-tests lint sweep soak conformance architectures bench
+.PHONY: demo test quick-tests lint sweep fuzz soak conformance architectures bench
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -21,6 +22,9 @@ lint: $(VENV)/.installed
 
 sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
+
+fuzz: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(SEEDS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python conformance/soak.py $(ARGS)

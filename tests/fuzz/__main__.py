@@ -1,0 +1,39 @@
+"""A differential fuzzer: random programs, compiled at one shape and run at others, against eager PyTorch.
+
+Each seed is one program. A failure is shrunk and printed as Python.
+"""
+
+import argparse
+import gc
+import logging
+import os
+import sys
+import warnings
+
+import torch
+from fuzz.checking import Verdict
+from fuzz.sweeping import sweep
+
+
+def _seeds(text):
+    first, _, end = text.partition(":")
+    return range(int(first), int(end or int(first) + 1))
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser.add_argument("seeds", nargs="+", type=_seeds, help="each a seed, or a range such as 0:1000")
+    parser.add_argument("--whole", action="store_true", help="print failures without shrinking them")
+    parser.add_argument("--excused", action="store_true", help="also print what was refused or ran uncompiled")
+    options = parser.parse_args()
+    os.environ["ANYSHAPE_CACHE_MB"] = "0"
+    torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # Its halves let a NaN reach elements that do not depend on it.
+    warnings.simplefilter("ignore")
+    logging.getLogger("anyshape").setLevel(logging.ERROR)
+    gc.freeze()
+    counts = sweep([seed for seeds in options.seeds for seed in seeds], not options.whole, options.excused)
+    sys.exit(any(Verdict(kind).is_failure for kind in counts))
+
+
+main()

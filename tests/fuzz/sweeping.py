@@ -1,0 +1,73 @@
+"""Checks many seeds in child processes, so that a crash or a hang is a verdict like any other."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+from collections import Counter
+
+from fuzz.checking import Verdict, check
+from fuzz.generating import draw_case
+from fuzz.shrinking import shrink
+
+_BATCH = 200  # Seeds for each process. Every fourth has three threads.
+_MOST_CPU_SECONDS = 60
+
+
+def _in_child(work, *arguments):
+    """Yields what `work` does, and then a verdict if its process died."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+
+    def send_all():
+        faulthandler.disable()
+        for item in work(*arguments):
+            writer.send(item)
+
+    child = context.Process(target=send_all, daemon=True)
+    child.start()
+    writer.close()
+    try:
+        while True:
+            yield reader.recv()
+    except EOFError:
+        child.join()
+    if child.exitcode > 0:
+        sys.exit("the fuzzer itself failed")
+    if child.exitcode:
+        yield Verdict("hang" if child.exitcode == -signal.SIGPROF else "crash", signal.strsignal(-child.exitcode))
+
+
+def _check_in_time(case, expectations):
+    signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+    return check(case, expectations)
+
+
+def _verdicts(seeds):
+    return (_check_in_time(*draw_case(seed)) for seed in seeds)
+
+
+def check_in_child(case, expectations):
+    return list(_in_child(lambda: [_check_in_time(case, expectations)]))[-1]
+
+
+def _shrunk(seed, verdict, shrinks):
+    case, _ = draw_case(seed)
+    if shrinks:
+        case, verdict = shrink(case, verdict, check_in_child if verdict.kind in ("crash", "hang") else _check_in_time)
+    yield f"# Seed {seed}, {verdict.kind}: {verdict.detail.strip()}".replace("\n", "\n# ") + f"\n{case}\n"
+
+
+def sweep(seeds, shrinks, shows_excused):
+    counts = Counter()
+    while seeds:
+        batch = [seed for seed in seeds[:_BATCH] if seed // _BATCH == seeds[0] // _BATCH]
+        os.environ["ANYSHAPE_NUM_THREADS"] = "3" if batch[0] // _BATCH % 4 == 3 else "1"
+        for verdict in _in_child(_verdicts, batch):
+            seed, *seeds = seeds
+            counts[verdict.kind] += 1
+            if verdict.is_failure or (shows_excused and verdict.kind != "right"):
+                print(*_in_child(_shrunk, seed, verdict, shrinks), flush=True)
+        print(f"# Through seed {seed}:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()), flush=True)
+    return counts

@@ -1,0 +1,72 @@
+"""A seeded run of the fuzzer, and proof that it finds the faults that it is for."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from fuzz.cases import Case, Data, Step
+from fuzz.checking import check
+from fuzz.oracle import Invalid, expectations_of
+from fuzz.shrinking import shrink
+from fuzz.sweeping import check_in_child
+
+from anyshape.backends.cpu.ir import Function, Pointer
+
+
+def case_of(*steps, **options):
+    calls = tuple({"v0": Data(shape, torch.float32, 0)} for shape in [(3, 16), (5, 19)])
+    steps = tuple(Step(f"v{number}", *step) for number, step in enumerate(steps, 1))
+    return Case(calls, {}, steps, (steps[-1].name,), compiles_quickly=True, **options)
+
+
+def verdict_of(case, check=check):
+    return check(case, expectations_of(case))
+
+
+@pytest.mark.parametrize("first", [0, 600])  # With one thread, and with three.
+def test_random_programs_equal_eager(first):
+    command = [sys.executable, "-m", "fuzz", f"{first}:{first + 70}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"(\d+) right", done.stdout)[1]) >= 65
+
+
+def test_a_wrong_result_is_shrunk_to_its_step_and_printed_as_a_script(monkeypatch):
+    case = case_of(("v0.flip(0)", "plain"), ("v1 * 2", "plain"), ("v2.sum(1)", "plain"))
+    assert verdict_of(case).kind == "right"
+    emit = Function.emit
+    monkeypatch.setattr(Function, "emit", lambda self, text, *rest: emit(self, text.replace("fmul", "fadd"), *rest))
+    small, verdict = shrink(case, verdict_of(case), check)
+    assert verdict.kind == "mismatch" and list(map(str, small.steps)) == ["v2 = v1 * 2"]
+    assert [call["v1"].shape for call in small.calls] == [(2, 2)]
+    exec(str(small), script := {})
+    assert torch.equal(script["results"][0], small.calls[0]["v1"].make() + 2)
+
+
+def test_an_error_of_one_part_in_fifty_thousand_is_not_taken_for_rounding():
+    case = case_of(("(v0 / 3).softmax(1) * 50", "smooth"))
+    expectation, _ = expectations_of(case)
+    wanted = expectation.outcome["v1"]
+    in_float64 = ((case.calls[0]["v0"].make().double() / 3).softmax(1) * 50).float()
+    assert not expectation.wrong_elements("v1", in_float64).any()
+    assert expectation.wrong_elements("v1", wanted * (1 + 2e-5)).all()
+
+
+def test_a_rounded_value_never_reaches_a_comparison():
+    with pytest.raises(Invalid):
+        expectations_of(case_of(("v0 / 3 * 3", "smooth"), ("v1 > 1", "jump")))
+
+
+@pytest.mark.parametrize(
+    ("access", "guards", "kind"),
+    [("load", "end", "crash"), ("store", "end", "crash"), ("store", "start", "stray write")],
+)
+def test_the_checked_mode_catches_a_vector_that_overruns(access, guards, kind, monkeypatch):
+    case = case_of(("v0 + 1", "plain"), guards=guards)
+    assert verdict_of(case, check_in_child).kind == "right"
+    masked = getattr(Pointer, access)
+    monkeypatch.setattr(Pointer, access, lambda pointer, *arguments: masked(pointer, *arguments[:1]))
+    assert verdict_of(case, check_in_child).kind == kind
