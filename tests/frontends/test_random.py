@@ -158,3 +158,16 @@ def test_a_program_that_draws_is_not_saved(tmp_path):
     fast(torch.ones(3))
     with pytest.raises(anyshape.UnsupportedError, match="draws random numbers"):
         anyshape.save(fast, tmp_path / "file")
+
+
+def test_a_gpu_draws_the_same_bits(request):
+    def draw(x, i):
+        return functional.dropout(x, 0.3), torch.randint_like(i, 99), i << i, i >> i % 5
+
+    runs, arguments = [], (torch.ones(3, 50), torch.arange(-9, 70))
+    for _ in "host", "gpu":
+        torch.manual_seed(0)
+        runs.append((fast := anyshape.compile(draw))(*arguments))
+        request.getfixturevalue("on_gpu")
+    assert fast.programs[0].graph.is_on_gpu
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
