@@ -213,6 +213,8 @@ class Draft:
                 lost = number + 1 - len(kept)
                 if case.carries or lost > min(len(self._runs) - _FEWEST_CALLS, 2 if self.chance(0.5) else 1):
                     raise
+        if not any(run.values[step.name].numel() for run in kept):  # Eager then skips some of its checks.
+            raise Invalid
         self.case, self._runs = case._replace(calls=tuple(run.call for run in kept)), kept
         self._names += [step.name] * (step.kind != "write")
 

@@ -86,7 +86,7 @@ class Run:
             is_exact = is_exact and step.kind != "smooth" and _is_small_and_whole(result)
         if not is_exact and (step.kind == "write" or not result.is_floating_point()):
             raise Invalid
-        if result.requires_grad:  # Eager's backward of batch norm misreads some strides.
+        if result.requires_grad and "_norm(" in step.text:  # Eager's backward of batch norm misreads some strides.
             result.register_hook(lambda x: x if x is None else x.clone(memory_format=torch.contiguous_format))
         self.values[step.name] = result
         (self.inexact.discard if is_exact else self.inexact.add)(step.name)
@@ -151,7 +151,7 @@ class _ShakenRun(Run):
                 self.values[step.name] = self._shake(step)
             else:
                 self.values[step.name] = result = self._evaluate(step)
-                if result.requires_grad:
+                if result.requires_grad and not result._is_view():  # A hook on a written view crashes eager.
                     result.register_hook(_shaken)
 
     def _shake(self, step):

@@ -15,7 +15,7 @@ from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import Convert, convert, mul, where
 from anyshape.ops.rules import is_constant, require_floating, require_same_dtype, require_tensors
-from anyshape.shapes import Expr, Size, SymFloat, ne, require, specialise
+from anyshape.shapes import Expr, Size, SymFloat, any_of, eq, ne, require, specialise
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
 
 
@@ -70,7 +70,8 @@ def _checked_division(divide: Operator) -> Callable[[Any, Any], Tensor]:
             if isinstance(divisor, Tensor):
                 CheckDivisor.operator(convert(divisor, result.dtype).expand(result.sizes))
             else:
-                require(ne(divisor, 0), "integer division by zero", error=DivisionByZeroError)
+                divides_nothing = any_of(*(eq(size, 0) for size in result.sizes))
+                require(any_of(ne(divisor, 0), divides_nothing), "integer division by zero", error=DivisionByZeroError)
         return result
 
     return kernel

@@ -1,0 +1,17 @@
+"""What the fuzzer has found, each as the small program that showed it."""
+
+import pytest
+import torch
+
+from support import assert_follows_eager
+
+
+def whole(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+@pytest.mark.parametrize("divide", [torch.remainder, torch.fmod, torch.floor_divide])
+def test_an_empty_tensor_can_be_divided_by_a_number_that_is_zero(divide):
+    calls = [(whole(m, dtype=torch.int64), whole(n)) for m, n in [(3, 2), (0, 0), (3, 0), (0, 2)]]
+    assert_follows_eager(lambda x, y: divide(x, len(y)), calls)
+    assert_follows_eager(lambda x: divide(x, 0), [(whole(0, 2, dtype=torch.int64),), (whole(1, 2, dtype=torch.int64),)])
