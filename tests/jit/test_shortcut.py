@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 
 import pytest
 import torch
@@ -70,6 +71,39 @@ def test_other_arguments_are_not_mistaken_for_these(fast, call):
 def test_what_is_refused_stays_refused(fast, x):
     with pytest.raises(anyshape.UnsupportedError):
         warmed(fast)(x, Y, 1, scale=2.0, negate=True)
+
+
+def test_nested_arguments_are_read_by_their_structure(usual_calls):
+    def function(pair, options):
+        return sum(x * (at + 1) for at, x in enumerate([*pair[1], *options.values()])) + pair[0], pair[1][0]
+
+    fast = anyshape.compile(function)
+    others = [
+        ((1, [X, Y, 2]), {"a": 2.0, "b": 3}),
+        ((1, [X, X]), {"a": 2.0, "b": 3}),
+        ((1, [X, Y]), {"b": 3, "a": 2.0}),
+    ]
+    for other in others:
+        for turn in range(3):
+            usual_calls.clear()
+            args = (turn, [X + turn, Y]), {"a": turn / 2, "b": -turn}
+            assert_close(fast(*args), function(*args))
+        assert not usual_calls
+        assert_close(fast(*other), function(*other))
+
+
+def test_a_record_is_read_with_its_numbers_in_order(usual_calls):
+    def function(first, state, last):
+        state.count, state.parts[1] = state.count + first, state.parts[1] * last + state.parts[0][0]
+        return state.parts[1] - state.count
+
+    fast = anyshape.compile(function)
+    ours, theirs = (types.SimpleNamespace(count=5, device=None, parts=[(7,), X]) for _ in range(2))
+    for turn in range(5):
+        usual_calls.clear()
+        ours.device = theirs.device = torch.device("cpu")
+        assert_close([fast(turn, ours, 2 - turn), vars(ours)], [function(turn, theirs, 2 - turn), vars(theirs)])
+    assert not usual_calls
 
 
 @contextlib.contextmanager

@@ -62,6 +62,11 @@ class _Number(int):
     """Its position. It is an int because some containers, such as `torch.Size`, hold nothing else."""
 
 
+def is_value(value: object) -> bool:
+    """Whether any equal one of its type may take its place."""
+    return _role_of(type(value)) == _VALUE
+
+
 def is_symbolic_number(value: object) -> bool:
     return type(value) is float or (type(value) is int and abs(value) <= LARGEST_NUMBER)
 

@@ -1,23 +1,24 @@
-"""A call like the last one skips nearly all of our Python, if its arguments are not nested and it changes nothing."""
+"""A call like the last one skips nearly all of our Python, unless it writes in place or carries state."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
 from anyshape import dispatch
-from anyshape.backends.cpu import abi
-from anyshape.containers import is_container
 from anyshape.graph import current_tracer
-from anyshape.jit.arguments import LARGEST_NUMBER, Arguments, is_symbolic_number
-from anyshape.jit.frontend import Frontend, frontends
+from anyshape.jit.arguments import LARGEST_NUMBER, Arguments
+from anyshape.jit.frontend import frontends
 from anyshape.jit.marks import marks_by_tensor
+from anyshape.jit.parameters import Parameters, TooIntricate
 from anyshape.jit.results import Call, FromOutputs
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.bindings import Binding
-from anyshape.runtime.gate import Kind, Parameter, TensorAccess, gate, rank_and_dtype
+from anyshape.runtime.gate import TensorAccess, gate
 from anyshape.runtime.watch import Watch
+from anyshape.shapes import SizeCheck
 from anyshape.tensor.options import CPU
 
 if TYPE_CHECKING:
@@ -29,9 +30,7 @@ NOT_TAKEN = object()
 class Shortcut:
     """It never reports anything: whatever is amiss, the call takes the usual way, which does."""
 
-    def __init__(self, trace: Trace, arguments: Arguments, modes: Sequence[Hashable], frontend: Frontend) -> None:
-        access = frontend.access
-        assert access is not None
+    def __init__(self, trace: Trace, parameters: Parameters, modes: Sequence[Hashable], access: TensorAccess) -> None:
         entry, recipe = trace.entry, trace.recording.result
         graph, main = entry.program.graph, entry.main
         self._entry, self._binding = entry, cast(Binding, entry.binding)
@@ -40,9 +39,7 @@ class Shortcut:
         self._gives_one_output = type(recipe) is FromOutputs and not recipe.present and not recipe.position
         self._pool, self._arena_parts = ArenaPool.shared(), main.arena_parts
 
-        values, tensors = (*arguments.args, *arguments.kwargs.values()), set(map(id, arguments.tensors))
-        self._places_of_tensors = [place for place, value in enumerate(values) if id(value) in tensors]
-        self._kept = [*arguments.kwargs, *(type(value) if id(value) in tensors else value for value in values)]
+        self._parameters, self._sizes, self._trace = parameters, 2 * len(parameters.table), weakref.ref(trace)
         surroundings = Watch()
         surroundings.same(None, current_tracer)
         surroundings.same(0, len, marks_by_tensor)
@@ -50,23 +47,24 @@ class Shortcut:
         for own, mode in zip(frontends(), modes, strict=False):
             own.watch_mode(surroundings, mode)
         frame = len(graph.symbols), main.outputs, main.outputs.stop + len(main.inner_symbols)
-        parameters = _parameters(trace, arguments, frontend, access)
-        self._enter = gate(
-            parameters, LARGEST_NUMBER, frame, entry.address, access, (surroundings, trace.snapshot.watch)
-        )
+        watches, address = (surroundings, trace.snapshot.watch), entry.address if type(self) is Shortcut else 0
+        self._enter = gate(parameters.table, LARGEST_NUMBER, frame, address, access, watches)
 
     @staticmethod
     def of(trace: Trace, arguments: Arguments, modes: Sequence[Hashable]) -> Shortcut | None:
         """For calls like this one, for which the trace was made."""
-        values, recording = (*arguments.args, *arguments.kwargs.values()), trace.recording
+        recording = trace.recording
         homes = {*recording.homes, *((output.frontend, output.device) for output in recording.outputs)}
-        if len(homes) != 1 or not trace.only_computes or any(is_container(type(value)) for value in values):
+        if len(homes) != 1 or not trace.is_repeatable or recording.shared_records:
             return None
-        ((frontend, device),), tensors = homes, set(map(id, arguments.tensors))
-        if device != CPU or trace.entry.program.graph.is_on_gpu or not frontend.access or arguments.records.nodes:
+        ((frontend, device),) = homes
+        if device != CPU or recording.graph.is_on_gpu or not frontend.access:
             return None
-        has_repeats = sum(id(value) in tensors for value in values) > len(tensors)
-        return None if has_repeats else Shortcut(trace, arguments, modes, frontend)
+        try:
+            parameters = Parameters(recording, arguments, frontend, trace.grown)
+        except TooIntricate:
+            return None
+        return (_WithRecords if parameters.nodes else Shortcut)(trace, parameters, modes, frontend.access)
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result, or `NOT_TAKEN`."""
@@ -81,30 +79,36 @@ class Shortcut:
         self._pool.give_back(arena)
         if found is None:
             return NOT_TAKEN
+        sizes = found[self._sizes]
         self._record.calls += 1
-        self._note_call((start, perf_counter(), self._record, found[0]))
+        self._note_call((start, perf_counter(), self._record, sizes))
         if self._gives_one_output:
-            return found[1]
-        tensors = list(map((*args, *kwargs.values()).__getitem__, self._places_of_tensors))
-        return self._recipe(Call(found[1:], tensors, lambda: dict(zip(self._symbols, found[0], strict=True)), ()))
+            return found[self._sizes + 1]
+        outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._parameters.tensors))
+        return self._recipe(Call(outputs, tensors, lambda: dict(zip(self._symbols, sizes, strict=True)), ()))
 
 
-def _parameters(trace: Trace, arguments: Arguments, frontend: Frontend, access: TensorAccess) -> list[Parameter]:
-    recording, word = trace.recording, abi.HEADER_WORDS
-    tensors: dict[int, tuple[int, ...]] = {}
-    for number, position in enumerate(recording.input_order):
-        tensor, address = arguments.tensors[position], abi.HEADER_WORDS + len(recording.graph.symbols) + number
-        kind = rank_and_dtype(tensor.ndim, frontend.dtype_of(tensor))
-        tensors[id(tensor)] = word, address, kind, id(access.needs_grad(tensor))
-        word += tensor.ndim
-    numbers = (word + recording.number_order.index(position) for position in range(len(arguments.numbers)))
-    parameters = []
-    for keyword, value in (*((0, x) for x in arguments.args), *((id(k), x) for k, x in arguments.kwargs.items())):
-        if id(value) in tensors:
-            parameters.append(Parameter(Kind.TENSOR, keyword, id(type(value)), *tensors[id(value)]))
-        elif is_symbolic_number(value):
-            number_kind = Kind.FLOAT if type(value) is float else Kind.INTEGER
-            parameters.append(Parameter(number_kind, keyword, id(type(value)), next(numbers)))
-        else:
-            parameters.append(Parameter(Kind.CONSTANT, keyword, id(value)))
-    return parameters
+class _WithRecords(Shortcut):
+    """Native code reads the arguments and compares the state. The trace does the rest."""
+
+    def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        start, trace, places, arguments = perf_counter(), self._trace(), self._parameters, Arguments((), {})
+        try:
+            if trace is None or (found := self._enter(args, kwargs, 0, 0)) is None:
+                return NOT_TAKEN
+            records, words = arguments.records, found[self._sizes]
+            arguments.tensors += map(found.__getitem__, places.tensors)
+            records.nodes += map(found.__getitem__, places.nodes)
+            records.holders += map(found.__getitem__, places.holders)
+            if not trace.recording.state.isdisjoint(map(id, records.nodes)):
+                return NOT_TAKEN
+            frame, leases = trace.launch(self._entry, words, arguments.tensors, is_profiled=False)
+        except Exception:
+            return NOT_TAKEN
+        found.clear()
+        if isinstance(frame, SizeCheck):
+            return NOT_TAKEN
+        result = trace.finish(self._entry, frame, leases, [arguments], is_profiled=False)
+        self._record.calls += 1
+        self._note_call((start, perf_counter(), self._record, words))
+        return result

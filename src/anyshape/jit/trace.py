@@ -24,6 +24,7 @@ from anyshape.runtime import Entry, Program, StaleTrace
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.exchange import Footprint
 from anyshape.runtime.executable import Frame
+from anyshape.runtime.rooms import Lease
 from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.tensor.options import CPU
 
@@ -71,7 +72,7 @@ class Trace:
         self._layout, self._write_backs = recording.layout, recording.write_backs
         self._exchanges = [program.exchange_for(*home) for home in recording.homes]
         self._growing = Growing(recording, program) if program.growths else None
-        self._grown, in_rooms = (self._growing.tensors, self._growing.outputs) if self._growing else (set(), set())
+        self.grown, in_rooms = (self._growing.tensors, self._growing.outputs) if self._growing else (set(), set())
         allocated = (x for position, x in enumerate(recording.outputs) if position not in in_rooms)
         self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in allocated]
         has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
@@ -83,8 +84,8 @@ class Trace:
         for frontend in dict.fromkeys(x.frontend for x in recording.outputs if not x.frontend.autograd):
             positions = [i for i, x in enumerate(recording.outputs) if x.frontend is frontend and x.needs_grad]
             self._finishers += filter(None, [frontend.finisher(positions, weights)])
-        # Whether a call is no more than the program between its arguments and its result.
-        self.only_computes = is_plain and not (self._training or self._seeder or self._finishers or recording.stores)
+        # Whether a call needs only its arguments, and has no effect until the program has run.
+        self.is_repeatable = is_plain and not (self._training or self._seeder or self._finishers)
         self.shortcut: Shortcut | None = None
         if logger.isEnabledFor(logging.INFO):
             lines = (f"{'require' if check.complaint else 'guard'} {check}" for check in recording.checks)
@@ -130,7 +131,7 @@ class Trace:
         numbers = [arguments.numbers[position] for position in self._number_order]
         addresses, in_use = [], []
         for position in self._input_order:
-            if position in self._grown:  # It is read in its room.
+            if position in self.grown:  # It is read in its room.
                 sizes += arguments.tensors[position].shape
                 addresses.append(0)
                 continue
@@ -150,17 +151,35 @@ class Trace:
             in_use.append(exchange.dense(seed))
             addresses.append(exchange.address(in_use[-1]))
         inputs = sizes + numbers + addresses
+        frame, leases = self.launch(entry, inputs, arguments.tensors, is_profiled)
+        if isinstance(frame, SizeCheck):
+            return Miss(frame, zip(entry.program.graph.symbols, inputs, strict=False))
+        result = self.finish(entry, frame, leases, [arguments, passed], is_profiled)
+        self.record.calls += 1
+        self.note_call((start, perf_counter(), self.record, sizes))
+        return result
+
+    def launch(
+        self, entry: Entry, inputs: list[int], tensors: Sequence[Any], is_profiled: bool
+    ) -> tuple[Frame | SizeCheck, Sequence[Lease]]:
+        """Runs the program, and changes nothing that the caller can see."""
         frame: Frame | SizeCheck | None = None
+        leases: Sequence[Lease] = ()
         if self._growing and not (frame := entry.refusal(inputs)):
-            leases = self._growing.take_rooms(arguments.tensors, inputs)
+            leases = self._growing.take_rooms(tensors, inputs)
         elif self.launches_ahead:
             frame = None if is_profiled else entry.call_ahead(inputs)
             if not self.is_current():
                 raise StaleTrace
         if frame is None:
             frame = entry.call_profiled(inputs) if is_profiled else entry.call(inputs)
-        if isinstance(frame, SizeCheck):
-            return Miss(frame, zip(entry.program.graph.symbols, inputs, strict=False))
+        return frame, leases
+
+    def finish(
+        self, entry: Entry, frame: Frame, leases: Sequence[Lease], views: Sequence[Arguments], is_profiled: bool
+    ) -> Any:
+        """Makes the call's writes, and gives its result. The first view of its arguments has what is carried, too."""
+        arguments, records = views[0], views[0].records
         blocks = frame[entry.outputs]  # Those that are saved for a backward come last.
         outputs = [adopt(block, dtype) for (adopt, dtype), block in zip(self._outputs, blocks, strict=False)]
         if self._growing:
@@ -177,13 +196,10 @@ class Trace:
         for spot, recipe in self.recording.stores:
             records.write(spot, recipe(call))
         result = self._result(call)
-        if self._growing:
-            arguments.let_go()
-            passed.let_go()
-            for lease in leases:
-                lease.end()
-        self.record.calls += 1
-        self.note_call((start, perf_counter(), self.record, sizes))
+        for view in views if leases else ():
+            view.let_go()
+        for lease in leases:
+            lease.end()
         return result
 
     def _stretches(self, arguments: Arguments) -> list[Stretch] | Miss:

@@ -17,6 +17,7 @@ TUPLE_LENGTH, TUPLE_ITEMS = OBJECT_TYPE + 1, tuple.__basicsize__ // 8
 # Of a DLTensor.
 DATA, DEVICE, RANK_AND_DTYPE, SHAPE, STRIDES, BYTE_OFFSET, TENSOR_WORDS = range(7)
 
+_PY_EQ = 2
 _API_NAME = b"dlpack_exchange_api"
 _API_VERSION, _TO_OBJECT, _VIEW = 1, 4, 5
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -62,3 +63,9 @@ def call_at(function: Function, address: Value, arguments: Sequence[Value | Poin
 def leave_if(condition: Value, result: int = 0) -> None:
     with condition.function.when(condition):
         condition.function.leave(result)
+
+
+def are_equal(one: Value, other: Pointer) -> Value:
+    """1 or 0, or -1 with an exception."""
+    operands = one, other, one.function.constant(_PY_EQ, "i32")
+    return one.function.call("PyObject_RichCompareBool", operands, "i32").cast("sext", "i64")

@@ -18,7 +18,6 @@ from anyshape.runtime.cpython import TUPLE_ITEMS, TUPLE_LENGTH, TensorFunctions,
 UNCHANGED, RAISED = -1, -2  # What a sweep gives, other than the number of the first probe that failed.
 
 _KIND, _SUBJECT, _EXPECTED, _FIRST, _SECOND, _PROBE_WORDS = range(6)
-_PY_EQ = 2
 _AHEAD = 16  # Probes.
 _TAIL = array("q", [0] * (_AHEAD + 1) * _PROBE_WORDS)  # The end, and room to look ahead.
 _SWEEP = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -188,8 +187,7 @@ def _define_call_probe(module: Module) -> None:
     leave_if(found.equals(0), -1)
     holds = Variable(found.equals(expected.address).cast("zext", "i64"))
     with function.when(kind.equals(_Kind.EQUAL)):
-        answer = function.call("PyObject_RichCompareBool", [found, expected, function.constant(_PY_EQ, "i32")], "i32")
-        holds.set(answer.cast("sext", "i64"))
+        holds.set(cpython.are_equal(found, expected))
     with function.when(kind.equals(_Kind.SAME_ITEMS)):
         length = (expected + TUPLE_LENGTH).load()
         with function.when((words_at(found) + TUPLE_LENGTH).load().equals(length)):

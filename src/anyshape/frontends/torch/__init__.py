@@ -39,6 +39,10 @@ _version = attrgetter("_version")
 _count_function_modes = torch._C._len_torch_function_stack
 
 
+def _steps_taken(parameters: Sequence[int]) -> int:
+    return sum(filter(None, map(optimiser_steps.get, parameters))) if optimiser_steps else 0
+
+
 def _default_device() -> torch.device | None:
     """`with torch.device(...)` leaves no other mark than its mode."""
     for position in reversed(range(_count_function_modes())):
@@ -151,10 +155,10 @@ class TorchFrontend(Frontend):
                 watch.same_layout(tensor, self.access.functions)
             else:
                 watch.steady(lambda x: (x.data_ptr(), x.stride(), x.shape, x.dtype), tensor)
-            if counts_writes:
-                watch.steady(optimiser_steps.get, id(tensor))
-                if not tensor.is_inference():  # Such a tensor has no version counter.
-                    watch.steady(_version, tensor)
+            if counts_writes and not tensor.is_inference():  # Such a tensor has no version counter.
+                watch.steady(_version, tensor)
+        if counts_writes:
+            watch.steady(_steps_taken, list(map(id, tensors)))
 
     def footprint(self, tensor: torch.Tensor) -> Footprint:
         dtype = readable_dtype(tensor)
