@@ -5,6 +5,7 @@ import ctypes
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 
 from anyshape.containers import map_leaves
@@ -14,6 +15,9 @@ from anyshape.gpu import Allocator, DeviceArray, device_at
 
 
 def install(monkeypatch):
+    if torch.backends.cuda.is_built():  # Its own kernels would run, and they need the real driver.
+        monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.skip("this needs a GPU, or PyTorch's CPU build"))
+        return
     _register_kernels()
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

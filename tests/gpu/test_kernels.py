@@ -158,7 +158,7 @@ def attention(q, k, v, mask):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_attention_with_masks_and_grouped_heads(dtype):
     fast = anyshape.compile(attention)
-    for queries, keys, width in (1, 1, 16), (3, 70, 24), (70, 33, 80):
+    for queries, keys, width in (1, 1, 16), (3, 70, 24), (70, 33, 80), *[(130, 140, 64), (300, 600, 128)] * HAS_GPU:
         q, k, v = (torch.randn(1, heads, n, width).to(dtype) for heads, n in ((4, queries), (2, keys), (2, keys)))
         mask = torch.rand(queries, keys) < 0.7
         mask[-1] = queries == 1

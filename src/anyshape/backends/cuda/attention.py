@@ -27,34 +27,36 @@ from anyshape.shapes import all_of, extent_of
 
 # By the size of an element, each with the most queries that it is taken for. The first is also the one for parts.
 TILES: dict[int, list[tuple[Tile, int]]] = {
-    2: [(Tile(16, 64, 4, 2), 32), (Tile(64, 128, 4, 2), 0)],
+    2: [(Tile(16, 64, 4, 2), 32), (Tile(64, 64, 4, 3), 127), (Tile(64, 128, 4, 2), 0)],
     4: [(Tile(16, 32, 4, 2), 0)],
     8: [(Tile(16, 16, 4, 1), 0)],
 }
 NARROW_TILES = TILES | {2: [(Tile(16, 32, 4, 2), 32), (Tile(64, 32, 4, 2), 0)]}  # Each load holds a register.
+_LARGEST_TILE_OF_KEYS = 8192  # In elements.
 _FEWEST_KEYS_FOR_PARTS = 512  # Fewer are done before a second kernel could start.
 
 
 def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Variant]:
-    grouped = with_groups_as_queries(kernel)
     operands = [(kernel.queries, [kernel.feature]), (kernel.keys, [kernel.feature, kernel.key])]
     for is_aligned, own in planner.by_alignment(*operands, (kernel.values, [kernel.column, kernel.key])):
-        tiles = (TILES if own.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
-        options = [
-            Option((grouped if most else kernel, tile, False), [(extent_of(kernel.query), most)] if most else [])
-            for tile, most in tiles
-        ]
-        if not kernel.is_causal and kernel.key.extent != kernel.query.extent:
-            tile = tiles[0][0]
-            limits = [
-                (tasks_of(grouped, tile), planner.target.processors),
-                (-extent_of(kernel.key), -_FEWEST_KEYS_FOR_PARTS),
-            ]
-            options.insert(0, Option((grouped, tile, True), limits, needs_limits=True))
-        for suits, (chosen, tile, is_in_parts) in own.choose(options):
+        for suits, (chosen, tile, is_in_parts) in own.choose(list(_options(own, kernel))):
             parts = Parts(own, chosen, tile) if is_in_parts else None
             routines = [_Attention(own, chosen, tile, parts).routine(), *([parts.joining()] if parts else [])]
             yield Variant(all_of(is_aligned, suits), routines)
+
+
+def _options(planner: Planner, kernel: AttentionKernel) -> Iterator[Option[tuple[AttentionKernel, Tile, bool]]]:
+    """Each is a form of the kernel, its tile, and whether it takes the keys in parts."""
+    grouped, queries, keys = with_groups_as_queries(kernel), extent_of(kernel.query), extent_of(kernel.key)
+    width = max(piece_width(kernel, index) for index in (kernel.feature, kernel.column))
+    table = (TILES if planner.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
+    tiles = [(tile, most) for tile, most in table if tile.keys * width <= _LARGEST_TILE_OF_KEYS]
+    if not kernel.is_causal and keys != queries:
+        limits = [(tasks_of(grouped, tiles[0][0]), planner.target.processors), (-keys, -_FEWEST_KEYS_FOR_PARTS)]
+        yield Option((grouped, tiles[0][0], True), limits, needs_limits=True)
+    for tile, most in tiles[:-1]:
+        yield Option((grouped, tile, False), [(queries, most)])
+    yield Option((grouped if tiles[-1] is table[0] else kernel, tiles[-1][0], False))
 
 
 class _Attention:
@@ -114,9 +116,9 @@ class _Attention:
                     emitter.accumulated = writer.let("{} * {}", writer.read(sums), share_of(emitter, total, wide))
                     emitter.store(kernel.store)
         itemsize = self._dtype.itemsize
-        each = tile.keys * ((self._depth + self._columns.width) * itemsize + tile.queries * wide.itemsize)
-        stages = self._planner.stages(tile.stages, each, tile.queries * (self._depth + tile.keys) * wide.itemsize)
-        return emitter.routine("attention", self._tasks, tile.warps, stages, tile.registers)
+        each = tile.keys * (self._depth + self._columns.width) * itemsize
+        stages = self._planner.stages(tile.stages, each, tile.queries * self._depth * itemsize)
+        return emitter.routine("attention", self._tasks, tile.warps, stages)
 
     def _query_tile(self, start: Term) -> Term:
         with self._emitter.tile(self._queries, Lanes(self._kernel.feature, COLUMNS, self._depth, start)):

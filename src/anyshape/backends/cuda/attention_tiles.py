@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None
 
 
 def piece_width(kernel: AttentionKernel, index: Symbol) -> int:

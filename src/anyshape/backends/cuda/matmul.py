@@ -14,7 +14,7 @@ from anyshape.backends.cuda.routines import Option, Routine, Variant
 from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term
 from anyshape.kernel import Buffer, Scalar, build, flatten
 from anyshape.kernel.loops import MatmulKernel
-from anyshape.shapes import Size, Symbol, all_of, ceil_div, extent_of, floor_div, loop_index, maximum, minimum, product
+from anyshape.shapes import Size, Symbol, all_of, ceil_div, extent_of, floor_div, loop_index, maximum, product
 from anyshape.shapes.bounds import bounds
 
 
@@ -25,8 +25,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-    mapped: int = 0
-    resident: int = 0
+    is_mapped: bool = False  # Whether the copy engine moves what it can.
     least_depth: int = 0  # A shorter sum would not fill its pipeline.
 
 
@@ -38,8 +37,8 @@ TILES: dict[int, list[tuple[Tile, float]]] = {
         (Tile(64, 64, 64, 4, 6), 1),
         (Tile(64, 128, 64, 4, 6, least_depth=2048), 1),
         (Tile(64, 128, 64, 4, 4), 2),
-        (Tile(128, 128, 64, 8, 3, 128, 1), 2.5),
-        (Tile(128, 256, 64, 8, 3, None, 2), 0),
+        (Tile(128, 128, 64, 8, 3, 128, is_mapped=True), 2.5),
+        (Tile(128, 256, 64, 8, 3, is_mapped=True), 0),
     ],
     4: [(Tile(16, 32, 64, 4, 3), 4), (Tile(64, 64, 32, 4, 3), 0)],
     8: [(Tile(32, 32, 16, 4, 2), 0)],
@@ -98,26 +97,20 @@ def _tasks(kernel: MatmulKernel, tile: Tile) -> Size:
 
 
 def _routine(planner: Planner, kernel: MatmulKernel, factors: _Factors, tile: Tile) -> Routine:
-    emitter, tasks = planner.emitter(), _tasks(kernel, tile)
-    if tile.resident:
-        most = tile.resident * planner.target.processors
-        with emitter.writer.loop(emitter.task(), emitter.size(tasks), most, flattens=True) as task:
-            _multiply(emitter, kernel, factors, tile, task)
-        tasks = minimum(tasks, most)
-    else:
-        _multiply(emitter, kernel, factors, tile, emitter.task())
+    emitter = planner.emitter()
+    _multiply(emitter, kernel, factors, tile)
     stages = planner.stages(tile.stages, (tile.rows + tile.columns) * tile.depth * kernel.right.dtype.itemsize)
-    return emitter.routine("matmul", tasks, tile.warps, stages, tile.registers)
+    return emitter.routine("matmul", _tasks(kernel, tile), tile.warps, stages, tile.registers)
 
 
-def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: Tile, task: Term) -> None:
+def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: Tile) -> None:
     writer, (left, right, along) = emitter.writer, factors
-    batch, rows, columns = _locate(emitter, kernel, tile, task)
+    batch, rows, columns = _locate(emitter, kernel, tile)
     total = writer.variable(zeros(emitter, tile.rows, tile.columns, right.dtype))
-    mapped = tile.mapped * emitter.target.has_copy_engine
+    is_mapped = tile.is_mapped and emitter.target.has_copy_engine
 
     def read(operand: Scalar, limits: Sequence[tuple[Size, Size]], *lanes: Lanes) -> Term:
-        if mapped and not limits and (found := emitter.mapped_operand(operand, *lanes)):
+        if is_mapped and not limits and (found := emitter.mapped_operand(operand, *lanes)):
             return found
         with emitter.tile(*lanes):
             inside = (Mask(writer.let("({0} >= 0) & ({0} < {1})", *map(emitter.typed, limit))) for limit in limits)
@@ -132,7 +125,7 @@ def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: T
                 writer.assign(total, multiply_add(writer, left_tile, right_tile, writer.read(total), right.dtype))
         emitter.accumulated = writer.read(total)
         with emitter.tile(rows, columns):
-            if mapped > 1:
+            if is_mapped:
                 emitter.mapped_store(kernel.store, rows, columns)
             else:
                 emitter.store(kernel.store)
@@ -155,11 +148,11 @@ def _steps(emitter: Emitter, taps: Sequence[Symbol], along: Symbol, depth: int) 
             yield writer.let(f"{{}} * {depth}", piece)
 
 
-def _locate(emitter: Emitter, kernel: MatmulKernel, tile: Tile, task: Term) -> tuple[Lanes, Lanes, Lanes]:
+def _locate(emitter: Emitter, kernel: MatmulKernel, tile: Tile) -> tuple[Lanes, Lanes, Lanes]:
     writer = emitter.writer
     down = emitter.typed(maximum(ceil_div(extent_of(kernel.row), tile.rows), 1))
     across = emitter.typed(maximum(ceil_div(extent_of(kernel.column), tile.columns), 1))
-    batch = Term("0")
+    batch, task = Term("0"), emitter.task()
     if kernel.batch.extent != 1:
         batch, task = emitter.divided(task, writer.let("{} * {}", down, across))
     band, task = emitter.divided(task, writer.let(f"{{}} * {_BAND}", across))

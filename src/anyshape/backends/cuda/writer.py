@@ -76,10 +76,9 @@ class Writer:
         self._blocks[-1].lines += [f"{header}:", *(f"    {line}" for line in body)]
 
     @contextmanager
-    def loop(self, start: Term | int, stop: Term | int, step: Term | int, flattens: bool = False) -> Iterator[Term]:
-        """If it flattens, it shares one pipeline with the loop inside it."""
-        counter, limits = f"k{next(self._numbers)}", f"{start}, {stop}, {step}"
-        with self.block(f"for {counter} in {f'tl.range({limits}, flatten=True)' if flattens else f'range({limits})'}"):
+    def loop(self, start: Term | int, stop: Term | int, step: Term | int) -> Iterator[Term]:
+        counter = f"k{next(self._numbers)}"
+        with self.block(f"for {counter} in range({start}, {stop}, {step})"):
             yield self.let_here(f"tl.cast({counter}, {INDEX})")
 
     def _define(self, depth: int, template: str, operands: tuple[Term, ...], span: int | None) -> Term:
