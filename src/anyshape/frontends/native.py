@@ -9,12 +9,14 @@ from operator import getitem
 from typing import Any
 
 from anyshape.autograd.tape import Step, attach, edge_of
+from anyshape.dispatch import local_keys
 from anyshape.errors import UnsupportedError
 from anyshape.gpu import DeviceArray
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.jit.frontend import Frontend
 from anyshape.ops.joining import stack
 from anyshape.runtime.exchange import Footprint, adopt_array, dense_array, footprint_of_array
+from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.modes import GradMode, is_grad_enabled
 
@@ -44,6 +46,12 @@ class NativeFrontend(Frontend):
 
     def mode(self) -> Hashable:
         return is_grad_enabled()
+
+    def watch_mode(self, watch: Watch, mode: Any) -> None:
+        if mode == is_grad_enabled():
+            watch.steady(local_keys.get)  # It follows from these, which are read without Python.
+        else:
+            super().watch_mode(watch, mode)
 
     def settings(self) -> dict[str, object]:
         return {"anyshape's gradient mode": "on" if is_grad_enabled() else "off"}

@@ -80,8 +80,8 @@ class Shortcut:
         if found is None:
             return NOT_TAKEN
         sizes = found[self._sizes]
-        self._record.calls += 1
-        self._note_call((start, perf_counter(), self._record, sizes))
+        (record := self._record).calls += 1
+        self._note_call((start, perf_counter(), record, sizes))
         if self._gives_one_output:
             return found[self._sizes + 1]
         outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._parameters.tensors))

@@ -22,6 +22,7 @@ class Arena:
     def __init__(self) -> None:
         self._words = words = array("q")
         self.parts = self.address = 0
+        self._known_small = array("q")  # Its words, when they were last found to add up to little.
         # At exit a daemon thread may still be running in it.
         weakref.finalize(self, lambda: list(map(_free, words[::2]))).atexit = False
 
@@ -32,6 +33,13 @@ class Arena:
     @property
     def size(self) -> int:
         return sum(self._words[1::2])
+
+    def is_small(self) -> bool:
+        if self._words == self._known_small:  # Adding up would be a tenth of a tiny call.
+            return True
+        if small := self.size <= _LARGE:
+            self._known_small = self._words[:]
+        return small
 
 
 class ArenaPool:
@@ -62,12 +70,12 @@ class ArenaPool:
     def give_back(self, arena: Arena) -> None:
         """A large one is freed at once, unless large calls keep coming. Then it is freed once in each period."""
         call = next(self._calls)
-        if call - self._last_freed < 2 * _PERIOD or arena.size <= _LARGE:
+        if arena.is_small() or call - self._last_freed < 2 * _PERIOD:
             self.idle.append(arena)
         else:
             self._last_freed = call
         if not call % _PERIOD:
-            for large in [one for one in self.idle if one.size > _LARGE]:
+            for large in [one for one in self.idle if not one.is_small()]:
                 with suppress(ValueError):  # Another thread has taken it.
                     self.idle.remove(large)
                     self._last_freed = call

@@ -80,7 +80,8 @@ class TorchFrontend(Frontend):
         # A factory takes its device from the last two.
         return (
             torch.is_grad_enabled(), Autocasts.current(), torch.get_default_dtype(), forward_ad._current_level,
-            _default_device(), torch.cuda._initialized and torch._C._cuda_getDevice(),
+            _default_device() if _count_function_modes() else None,
+            torch.cuda._initialized and torch._C._cuda_getDevice(),
         )  # fmt: skip
 
     def watch_mode(self, watch: Watch, mode: Any) -> None:
