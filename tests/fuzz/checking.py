@@ -11,7 +11,7 @@ from fuzz.guards import Guards
 from fuzz.oracle import outcome_of, track_gradients
 
 import anyshape
-from anyshape.backends.cpu import launches, toolchain
+from anyshape.backends.cpu import launches, live_matmul, matmul, toolchain
 from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.cpu.target import BASELINES
 from anyshape.backends.cpu.toolchain import compile_module
@@ -33,6 +33,13 @@ class Verdict(NamedTuple):
 # A call ran uncompiled, or the compiler said what it cannot do. Such a program is not counted as right.
 EXCUSED = "uncompiled", "refused"
 _REFUSALS = anyshape.UnsupportedError, anyshape.DataDependentError, anyshape.ConstraintViolationError
+_LOW_LIMITS = {
+    choices: {"_LEAST_PART_OF_COLUMNS": 2, "_LONG_COLUMN": 2, "_SHALLOW_PRODUCT": 2},
+    choices.Choices: {"part": 5},
+    launches: {"_LEAST_CHUNK_WORK": 1},
+    matmul: {"_SLICE_BYTES": 768, "_BLOCK_ROWS": (8, 16)},
+    live_matmul: {"_BLOCK_ROWS": 32, "_LEAST_BLOCK_ROWS": 16, "_MOST_STEPS": 5, "_SHALLOW": 8, "_GROUP_BYTES": 512},
+}
 
 
 class _Mismatch(Exception):
@@ -55,10 +62,9 @@ def check(case, expectations):
         if case.compiles_quickly:
             patch.setattr(toolchain, "_machine", _quick_machine)
         if case.splits_early:
-            for name in "_LEAST_PART_OF_COLUMNS", "_LONG_COLUMN", "_SHALLOW_PRODUCT":
-                patch.setattr(choices, name, 2)
-            patch.setattr(choices.Choices, "part", 5)
-            patch.setattr(launches, "_LEAST_CHUNK_WORK", 1)
+            for owner, limits in _LOW_LIMITS.items():
+                for name, limit in limits.items():
+                    patch.setattr(owner, name, limit)
         try:
             verdict = _make_calls(case, expectations, guards.tensor if case.guards else torch.empty)
         except _Mismatch as mismatch:

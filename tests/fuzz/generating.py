@@ -59,7 +59,7 @@ class Draft:
             has_gradients=has_gradients,
             target=self.pick(*runnable_targets()),
             guards=self.pick(None, "start", "end", "end"),
-            splits_early=self.chance(0.25),
+            splits_early=self.chance(0.35),
             compiles_quickly=self.chance(0.9),
             emits_aarch64=self.chance(0.02),
         )

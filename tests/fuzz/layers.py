@@ -124,7 +124,7 @@ def attention(draft):
     """Over x's last two axes, or over heads that are cut from its last."""
     if draft.rank < 2 or draft.has_specials:  # Eager's own kernels differ on a NaN that is masked.
         raise Invalid
-    keys = "y" if draft.case.padding else draft.pick("y", "y", "z")
+    keys = "y" if draft.case.padding else draft.pick("y", "y", "z.expand(*x.shape[:-2], -1, x.shape[-1])")
     query, key, value, join = "x", keys, draft.pick(keys, f"{keys}[..., 1:]", f"{keys}.flip(-1)"), ""
     options = [f"scale={draft.pick(None, None, 0.25)}"]
     if has_heads := draft.rank == 3 and draft.chance(0.6):
