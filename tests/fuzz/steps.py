@@ -56,7 +56,8 @@ _MOVEMENT = {
         x[K % x.shape[0], K % x.shape[1]] | x[K % x.shape[0], :, K % x.shape[2]] | x[K[:, None] % x.shape[0], K % x.shape[1]] | x.index_fill(d, J, j) | x.scatter(d, I, j)
         x.scatter_add(d, I, y) | x.index_add(d, J, y.index_select(d, J)) | x.index_put((K % x.shape[0],), y[K % x.shape[0]], accumulate=True) | x.index_copy(d, torch.arange(x.shape[d]).flip(0), y)
     """,
-    "kink": "x.scatter_reduce(d, I, y, 'amax', include_self=b) | x.scatter_reduce(d, I, y, 'amin')",
+    # Eager shares a gradient with a tie in the base even if that is left out, so this base cannot tie.
+    "kink": "x.new_full(x.shape, 31).scatter_reduce(d, I, x, 'amax', include_self=False) | x.scatter_reduce(d, I, y, 'amin')",
 }
 _REDUCTIONS = {
     "plain": """
