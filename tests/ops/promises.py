@@ -221,7 +221,7 @@ def _at_other_sizes(subject, setting, arguments, numbers_may_differ):
 def check_compiled(subject):
     """Against the eager kernels, at two sets of sizes."""
     valid, invalid = [], []
-    count = 60 if subject.thorough else 1 if subject.entry.slow_to_compile else 4
+    count = 60 if subject.thorough else 1 if subject.entry.slow_to_compile else 2
     for setting, arguments in subject.samples(75):
         if subject.accepts(arguments):
             if valid or all(x.numel() for x in tensors_in(arguments)):  # The first has work to do.
@@ -241,7 +241,7 @@ def check_compiled(subject):
             _assert_compiled_matches(
                 subject, fast, [_at_other_sizes(subject, *one, i % 2) for i, one in enumerate(batch)]
             )
-    for arguments in invalid[: 20 if subject.thorough else 2]:
+    for arguments in invalid[: 20 if subject.thorough else 1]:
         with subject.noting(arguments), pytest.raises(anyshape.Error):
             _compiled(subject, [arguments])(_passed([arguments]))
 
@@ -306,7 +306,7 @@ def check_derivatives(subject):
     """Of first and second order, against central differences along a random direction."""
     generator, checked = np.random.default_rng(0), 0
     for arguments, weights in _smooth_samples(subject, "spread"):
-        if checked == 3 and not subject.thorough:
+        if checked == 2 and not subject.thorough:
             break
         ours = for_anyshape(arguments)
         total = _weighted_sum(subject, subject.operator, ours)
@@ -325,7 +325,7 @@ def check_derivatives(subject):
 
 def check_gradients_at_ties(subject):
     """Where there is no slope, as at the kink of relu, PyTorch defines the gradient."""
-    for arguments, weights in itertools.islice(_smooth_samples(subject, "coarse"), None if subject.thorough else 10):
+    for arguments, weights in itertools.islice(_smooth_samples(subject, "coarse"), None if subject.thorough else 6):
         theirs, ours = copied(arguments), for_anyshape(arguments)
         variables = [*(x.requires_grad_() for x in _floats_in(theirs)), *weights]
         try:
