@@ -15,6 +15,8 @@ from torch import nn
 
 import anyshape
 
+on_the_cpu = pytest.mark.skipif("config.getoption('--on-gpu')", reason="a GPU copies its caches")
+
 
 class Layer:
     def __init__(self):
@@ -95,6 +97,7 @@ def test_each_new_cache_takes_the_same_two_programs():
     assert (len(fast.programs), fast.eager_calls) == (2, 0)
 
 
+@on_the_cpu
 @pytest.mark.parametrize(("kind", "dtype"), [(Layer, torch.float32), (Window, torch.bfloat16)])
 def test_a_cache_grows_where_it_lies(kind, dtype):
     fast, ours, theirs, moves, end = anyshape.compile(step), Cache(kind), Cache(kind), 0, None
@@ -108,6 +111,7 @@ def test_a_cache_grows_where_it_lies(kind, dtype):
     assert moves <= 6
 
 
+@on_the_cpu
 def test_a_cache_that_a_module_holds_grows_where_it_lies():
     class Remembering(nn.Module):
         def forward(self, x):
@@ -188,6 +192,7 @@ def test_threads_may_each_continue_one_cache(fast, pair):
         assert_close(contents(ours), contents(theirs))
 
 
+@on_the_cpu
 def test_nothing_keeps_a_cache_or_its_memory():
     from anyshape.runtime import rooms
 
