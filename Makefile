@@ -51,6 +51,6 @@ $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	touch $@
 
 $(VENV)/.peers-installed: $(VENV)/.installed requirements-bench.txt
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt --requirement requirements-bench.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --requirement requirements-bench.txt
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@

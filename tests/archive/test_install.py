@@ -41,7 +41,9 @@ def run(*command, folder, status=0):
 def install(folder, requirement):
     run(sys.executable, "-m", "venv", "--without-pip", "env", folder=folder)
     pip = sys.executable, "-m", "pip", "--python", folder / "env/bin/python"
-    run(*pip, "install", "--no-compile", "--constraint", ROOT / "requirements-dev.txt", requirement, folder=folder)
+    pins = re.sub(r"\[.*?]", "", (ROOT / "requirements-dev.txt").read_text())  # A constraint cannot have extras.
+    (folder / "pins.txt").write_text(pins)
+    run(*pip, "install", "--no-compile", "--constraint", "pins.txt", requirement, folder=folder)
 
 
 def copy_of_the_source(folder):
