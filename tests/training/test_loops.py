@@ -132,7 +132,8 @@ def test_dropout_masks_the_gradient_as_it_did_the_value_and_follows_the_seed():
 def test_a_cnn_with_batch_norm_trains_at_every_resolution():
     model = nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2),
-        nn.Conv2d(8, 8, 3, stride=2, padding=1, groups=2), nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
+        nn.Conv2d(8, 8, (2, 3), padding=(2, 1), dilation=(2, 1)), nn.Conv2d(8, 8, 3, stride=2, padding=1, groups=2),
+        nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
     )  # fmt: skip
     models = anyshape.compile(model), copy.deepcopy(model)
     for shape in (4, 3, 8, 8), (2, 3, 13, 6), (1, 3, 16, 21):

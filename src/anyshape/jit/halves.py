@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from anyshape.errors import UnsupportedError
-from anyshape.forking import process_lock
+from anyshape.forking import cached_property, process_lock
 from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.graph.differentiation import Differentiation
 from anyshape.graph.flow import Flow
@@ -18,7 +18,13 @@ from anyshape.jit.frontend import Frontend, frontend_of
 from anyshape.jit.reachable import Reachable
 from anyshape.jit.redirection import size_aware_builtins
 from anyshape.jit.snapshot import Snapshot
-from anyshape.passes.partition import beneath_views, choose_saved, with_recomputation
+from anyshape.passes.partition import (
+    beneath_views,
+    choose_saved,
+    lying_channels_last,
+    with_recomputation,
+    with_saved_outputs,
+)
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.passes.turning import turn_products
 from anyshape.runtime import Program, Weight
@@ -69,6 +75,10 @@ class Halves:
         bound = (symbol for node in outermost if node.checkpoint for symbol in node.checkpoint.symbols)
         self.symbols = (*graph.symbols, *bound)
 
+    @cached_property
+    def _turned(self) -> set[Value]:
+        return lying_channels_last(self._graph)
+
     def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> tuple[list[Value], list[Value]]:
         """What serves every backward, whichever outputs it starts from: values to store, and arguments to keep.
 
@@ -87,7 +97,7 @@ class Halves:
 
     def forward(self, saved: Sequence[Value]) -> Graph:
         """Its weights change at every step, so nothing is prepared from them."""
-        return replace(self._graph, outputs=[*self._graph.outputs, *saved], volatile=set(self._graph.weights))
+        return replace(with_saved_outputs(self._graph, saved, self._turned), volatile=set(self._graph.weights))
 
     def backward(
         self, frontend: Frontend, starts: Sequence[int], given: Collection[Value], sizes: Mapping[Symbol, int]
@@ -110,7 +120,9 @@ class Halves:
                     because=[change for _, change in changed],
                     fix="apply that function outside the compiled code",
                 )
-            graph, taken = with_recomputation(remove_dead_code(tracer.graph), given, tracer.environment.simplify)
+            graph, taken = with_recomputation(
+                remove_dead_code(tracer.graph), given, self._turned, tracer.environment.simplify
+            )
         graph = remove_dead_code(turn_products(graph))
         graph.volatile = set(graph.weights)
         weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]

@@ -29,7 +29,7 @@ from anyshape.ops.windows import (
     taps_first,
     windows_of,
 )
-from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, lt, mod, product, require, total
+from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, known, lt, mod, product, require, total
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
 
 Steps = tuple[int, ...]
@@ -75,7 +75,13 @@ class Convolution(Primitive):
     ) -> Tensor:
         slides = _slides(weight, *geometry)
         if position == 0:
+            if groups == 1 and all(s.step == 1 and known(lt(s.before, reach(s.size, s.dilation))) for s in slides):
+                turned = weight.transpose(0, 1).flip(list(range(2, weight.ndim)))
+                before = [reach(slide.size, slide.dilation) - 1 - slide.before for slide in slides]
+                return Convolution.operator(gradient, turned, 1, *geometry[:2], before, x.sizes[2:])
             return _transposed(gradient, weight, groups, slides, x.sizes[2:])
+        if groups == 1 and slides[-1].dilation == 1:
+            return _of_dense_weight(gradient, x, slides)
         products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
         return regroup(sum_over(products, [0]), weight.sizes)
 
@@ -121,6 +127,23 @@ def _columns(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -
     """`[batch, group, channel and tap, window]`. It is a view, which the matmul reads a panel at a time."""
     patches = taps_first(windows_of(x, slides), len(slides))
     return regroup(patches, (x.sizes[0], groups, product(weight.sizes[1:]), product(s.windows for s in slides)))
+
+
+def _of_dense_weight(gradient: Tensor, x: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """With the channels last, the last axis's taps and the channels make one run, which is a product's columns."""
+    (batch, channels), outputs, rank, last = x.sizes[:2], gradient.sizes[1], len(slides), slides[-1]
+    order, kernel = [0, *range(2, x.ndim), 1], [slide.size for slide in slides]
+    padded = Frame.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], 0).permute(order)
+    runs = regroup(Convert.operator(padded, x.dtype), (*padded.sizes[:-2], last.span * channels))
+    runs = Windows.operator(runs, rank, last.windows, last.size * channels, last.step * channels, 1)
+    for axis, slide in reversed(list(enumerate(slides[:-1], 1))):
+        runs = Windows.operator(runs, axis, slide.windows, slide.size, slide.step, slide.dilation)
+    by_tap = runs.permute([*range(2, 2 * rank, 2), 0, *range(1, 2 * rank, 2), 2 * rank])
+    positions = batch * product(slide.windows for slide in slides)
+    right = regroup(by_tap, (product(kernel[:-1]), positions, last.size * channels))
+    left = regroup(Convert.operator(gradient.permute(order), gradient.dtype), (positions, outputs)).mT
+    products = regroup(Matmul.operator(left, right), (*kernel[:-1], outputs, last.size, channels))
+    return products.permute([rank - 1, rank + 1, *range(rank - 1), rank])
 
 
 def _grouped_product(matrices: Tensor, columns: Tensor) -> Tensor:

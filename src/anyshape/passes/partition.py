@@ -7,16 +7,18 @@ that could be stored and fetched in the same time.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from anyshape.errors import UnsupportedError
 from anyshape.graph import Graph, Node, Value, map_values
-from anyshape.ops import Pattern
+from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
-from anyshape.ops.pointwise import Domain
+from anyshape.ops.pointwise import Convert, Domain
 from anyshape.ops.views import Clone, Contiguous, Detach, Permute
 from anyshape.passes.cuts import SINK, SOURCE, Network
+from anyshape.passes.packing import is_packed_convolution
+from anyshape.passes.rebuild import Rebuilder
 from anyshape.shapes import Size, symbols_of
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.hints import hinted
@@ -94,8 +96,40 @@ def _cost_of_element(node: Node, graph: Graph) -> float:
     return _ROW if isinstance(primitive, Softmax | LogSoftmax | Standardise) else math.inf
 
 
+def lying_channels_last(graph: Graph) -> set[Value]:
+    """As convolutions leave them. They are saved so, and the backward reads them so."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
+        if is_packed_convolution(node) or (
+            keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
+        ):
+            found.add(node.result)
+    return found
+
+
+def with_saved_outputs(graph: Graph, saved: Sequence[Value], turned: Container[Value]) -> Graph:
+    rebuilder, wanted, stored = Rebuilder(graph), set(saved), {}
+    for old, node in zip(graph.nodes, rebuilder, strict=True):
+        if old.results and old.results[0] in wanted and old.results[0] in turned:
+            rebuilder.graph.nodes.append(node)
+            to_last, back = _orders(len(node.result.sizes))
+            # Its other readers read what is saved, so that it is stored once.
+            stored[old.result] = rebuilder.emit(
+                Convert, rebuilder.emit(Permute, node.result, to_last), node.result.dtype
+            )
+            rebuilder.replace(rebuilder.emit(Permute, stored[old.result], back))
+    rebuilder.graph.outputs += [stored.get(value) or rebuilder.new_value(value) for value in saved]
+    return rebuilder.graph
+
+
+def _orders(rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of axes: to put the channels last, and back."""
+    return (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
+
+
 def with_recomputation(
-    backward: Graph, given: Collection[Value], respell: Callable[[Size], Size]
+    backward: Graph, given: Collection[Value], turned: Container[Value], respell: Callable[[Size], Size]
 ) -> tuple[Graph, list[Value]]:
     """Puts each of the forward's nodes that the backward needs just before its first reader.
 
@@ -103,13 +137,22 @@ def with_recomputation(
     """
     copies = {value: value for value in (*backward.inputs, *backward.weights)}
     nodes: list[Node] = []
-    taken: list[Value] = []
+    taken: dict[Value, Value] = {}
 
     def copy(node: Node) -> None:
         args = map_sizes(map_values(node.args, copies.__getitem__), respell)
         kinds = (TensorType(map_sizes(result.sizes, respell), result.dtype) for result in node.results)
         nodes.append(Node(node.primitive, args, *kinds, at=node.at, checkpoint=node.checkpoint))
         copies.update(zip(node.results, nodes[-1].results, strict=True))
+
+    def take(value: Value) -> None:
+        kind = TensorType(map_sizes(value.sizes, respell), value.dtype)
+        copies[value] = taken[value] = Value(kind, name=value.name)
+        if value in turned:
+            to_last, back = _orders(len(value.sizes))
+            taken[value] = Value(TensorType(tuple(kind.sizes[axis] for axis in to_last), value.dtype))
+            nodes.append(Node(PRIMITIVES[Permute.operator], (taken[value], back), kind, at=None))
+            copies[value] = nodes[-1].result
 
     def provide(values: Sequence[Value]) -> None:
         pending = list(reversed(values))
@@ -118,8 +161,7 @@ def with_recomputation(
             if value in copies:
                 pending.pop()
             elif value in given:
-                copies[value] = Value(TensorType(map_sizes(value.sizes, respell), value.dtype), name=value.name)
-                taken.append(value)
+                take(value)
             elif value.node is None or value.node.has_effect:
                 raise UnsupportedError(
                     "this backward reads a tensor that the compiled forward did not save",
@@ -134,5 +176,5 @@ def with_recomputation(
         provide(node.operands)
         copy(node)
     provide(backward.outputs)
-    inputs = [*(copies[value] for value in taken), *backward.inputs]
-    return replace(backward, inputs=inputs, nodes=nodes, outputs=[copies[x] for x in backward.outputs]), taken
+    inputs = [*taken.values(), *backward.inputs]
+    return replace(backward, inputs=inputs, nodes=nodes, outputs=[copies[x] for x in backward.outputs]), list(taken)
