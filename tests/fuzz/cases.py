@@ -72,6 +72,8 @@ class Case(NamedTuple):
     carries: bool = False  # Whether each call's first result is the next one's first argument.
     has_gradients: bool = False
     hints: tuple = ()  # Of a parameter's name, an axis and a size.
+    constants: tuple = ()  # Of a parameter's name and an axis that is marked static.
+    shapes: str = "dynamic"
     target: str | None = None
     guards: str | None = None  # Which end of each buffer touches a guard page.
     splits_early: bool = False  # Whether small tensors are split between tasks as large ones are.
@@ -94,7 +96,10 @@ class Case(NamedTuple):
                    ("steps", "results") and getattr(self, name) != usual}  # fmt: skip
         lines = ["import math, torch, anyshape, torch.nn.functional as F", "from fuzz.cases import Data"]
         lines += [f"{name} = {data}" for name, data in self.weights.items()]
-        lines += [self.source, f"fast = anyshape.compile(program, padding={self.padding!r})  # {options}"]
+        lines += [
+            self.source,
+            f"fast = anyshape.compile(program, shapes={self.shapes!r}, padding={self.padding!r})  # {options}",
+        ]
         for number, call in enumerate(self.calls):
             arguments = list(map(str, call.values()))
             if self.carries and number:

@@ -78,11 +78,13 @@ def check(case, expectations):
 
 def _make_calls(case, expectations, memory):
     weights = {name: data.make(memory) for name, data in case.weights.items()}
-    fast, results, kept = anyshape.compile(case.function(weights), padding=case.padding), None, []
+    fast, results, kept = anyshape.compile(case.function(weights), shapes=case.shapes, padding=case.padding), None, []
     for number, (call, expectation) in enumerate(zip(case.calls, expectations, strict=True)):
         arguments = {name: data.make(memory) for name, data in call.items()}
         for name, axis, hint in case.hints:
             anyshape.mark_dynamic(arguments[name], axis, hint_override=hint)
+        for name, axis in case.constants:
+            anyshape.mark_static(arguments[name], axis)
         if case.carries and results:
             arguments[next(iter(call))] = results[0]
         leaves = track_gradients(arguments | weights) if case.has_gradients else {}

@@ -234,11 +234,20 @@ class Draft:
         calls = list(self.case.calls)
         if not self.case.carries:
             self._numbers.shuffle(calls)
-        axes = [(name, axis) for name, data in calls[0].items() for axis in range(len(data.shape))]
-        axes = [(name, axis) for name, axis in axes if len({call[name].shape[axis] for call in calls}) > 2]
-        hints = [(*axis, self.pick(*_HINTS)) for axis in axes if self.chance(0.5)] if self.chance(0.12) else []
         results = tuple(dict.fromkeys([*self.case.results, *unread]))
-        return self.case._replace(calls=tuple(calls), results=results, hints=tuple(hints))
+        return self._with_policy(self.case._replace(calls=tuple(calls), results=results))
+
+    def _with_policy(self, case):
+        """Constant sizes lead to other code than symbols do."""
+        if self.chance(0.12):
+            return case._replace(shapes="auto", calls=case.calls[:3])
+        axes = [(name, axis) for name, data in case.calls[0].items() for axis in range(len(data.shape))]
+        counts = {(name, axis): len({call[name].shape[axis] for call in case.calls}) for name, axis in axes}
+        if self.chance(0.12):
+            hints = [(*axis, self.pick(*_HINTS)) for axis in axes if counts[axis] > 2 and self.chance(0.5)]
+            return case._replace(hints=tuple(hints))
+        has_constants = self.chance(0.4) and not case.carries
+        return case._replace(constants=tuple(axis for axis in axes if counts[axis] == 1 and has_constants))
 
 
 def draw_case(seed):

@@ -35,6 +35,7 @@ def _pruned(case):
         calls=tuple({name: data for name, data in call.items() if name in needed} for call in case.calls),
         weights={name: data for name, data in case.weights.items() if name in needed},
         hints=tuple(hint for hint in case.hints if hint[0] in needed),
+        constants=tuple(axis for axis in case.constants if axis[0] in needed),
     )
 
 

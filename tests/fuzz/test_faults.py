@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from support import assert_follows_eager
 
 
