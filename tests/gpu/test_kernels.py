@@ -137,6 +137,14 @@ def test_the_largest_tiles(dtype, gpu):
     assert HAS_GPU or any(source.types[0].startswith("tensordesc") for source in gpu.launched)
 
 
+def test_a_transposed_left_side_is_read_where_it_lies():
+    fast = anyshape.compile(lambda x: x.unflatten(1, (3, 24)).flatten(1).T @ x)
+    for depth in 1, 37, 200:
+        x = torch.randint(-3, 4, (depth, 72)).half()
+        assert_close(fast(placed(x)), x.T @ x)
+    assert len(fast.programs[0].schedule.launches) == 1
+
+
 def test_a_product_of_float32_keeps_every_bit_and_every_extreme():
     fast, largest = anyshape.compile(torch.matmul), torch.finfo().max
     x = torch.randn(20, 20) * 10.0 ** torch.randint(-25, 35, (20, 20))

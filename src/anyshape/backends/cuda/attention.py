@@ -89,11 +89,12 @@ class _Attention:
             features = extent_of(kernel.feature)
             fits = isinstance(features, int) and 0 < features <= self._depth
             held = self._query_tile(Term("0")) if fits else None
-            # Fetched a step ahead by hand: Triton's pipeline would have every thread copy the whole of so small a tile.
-            next_bias = writer.variable(self._bias_of_keys(first, lowest))
+            # Fetched a step ahead by hand. Triton would have every thread copy the whole of a mask of keys, and
+            # would move the whole softmax into the layout in which it loads a mask of queries and keys.
+            next_bias = writer.variable(self._bias(first, lowest))
             with writer.loop(first, stop, tile.keys) as start:
                 bias = writer.read(next_bias)
-                writer.assign(next_bias, self._bias_of_keys(writer.let(f"{{}} + {tile.keys}", start), lowest))
+                writer.assign(next_bias, self._bias(writer.let(f"{{}} + {tile.keys}", start), lowest))
                 scores, before = self._scores(start, held, bias, lowest), writer.read(peaks)
                 # A NaN is skipped here, and poisons the total.
                 peak = writer.let("tl.maximum({}, tl.max({}, 1))", before, scores, span=0)
@@ -124,13 +125,13 @@ class _Attention:
         with self._emitter.tile(self._queries, Lanes(self._kernel.feature, COLUMNS, self._depth, start)):
             return self._emitter.operand(self._kernel.queries)
 
-    def _bias_of_keys(self, start: Term, lowest: Term) -> Term:
-        """The part of it that is the same for all queries. It hides the keys beyond the last."""
+    def _bias(self, start: Term, lowest: Term) -> Term:
+        """It also hides the keys beyond the last."""
         emitter, key, bias = self._emitter, self._kernel.key, self._kernel.bias
         exists = Mask(emitter.writer.let("{} < {}", start, emitter.size(extent_of(key))))
         with emitter.scope(exists), emitter.tile(Lanes(key, COLUMNS, self._tile.keys, start)):
-            is_shared = bias is not None and self._kernel.query not in bias.symbols
-            value = emitter.value(bias) if bias and is_shared else emitter.constant(0, self._dtype.arithmetic)
+            with emitter.tile(self._queries):
+                value = emitter.value(bias) if bias else emitter.constant(0, self._dtype.arithmetic)
             return emitter.spread(emitter.or_else(emitter.masks, value, lowest), COLUMNS)
 
     def _scores(self, start: Term, held: Term | None, bias: Term, lowest: Term) -> Term:
@@ -149,9 +150,6 @@ class _Attention:
             with writer.loop(0, emitter.size(extent_of(kernel.feature)), self._depth) as first:
                 add(self._query_tile(first), first)
         with emitter.tile(self._queries, keys):
-            if kernel.bias is not None and kernel.query in kernel.bias.symbols:
-                own = emitter.or_else(emitter.masks_for(COLUMNS), emitter.value(kernel.bias), emitter.constant(0, wide))
-                bias = writer.let("{} + {}", bias, own)
             scale, bias = (emitter.spread(term, ROWS | COLUMNS) for term in (emitter.value(kernel.scale), bias))
             scores = writer.let("tl.fma({}, {}, {})", writer.read(products), scale, bias)
             if not kernel.is_causal:
