@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from anyshape import cpython as _cpython  # noqa: F401  (refuses an interpreter that cannot work)
 from anyshape.garbage import collector_paused as _collector_paused
 
 with _collector_paused():  # It would take a fifth of the time.

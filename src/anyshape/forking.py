@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from anyshape.cpython import free_lock_after_fork
+
 T = TypeVar("T")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -24,7 +26,7 @@ def _free_locks() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            lock._at_fork_reinit()
+            free_lock_after_fork(lock)
 
 
 os.register_at_fork(after_in_child=_free_locks)

@@ -79,4 +79,4 @@ def running_instruction(frame: FrameType | None = None) -> tuple[CodeType | None
 
 @lru_cache(maxsize=64)
 def _instructions(code: CodeType, identity: int) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+    return [step for step in dis.get_instructions(code) if step.opname != "NOT_TAKEN"]  # Python 3.14 marks branches.

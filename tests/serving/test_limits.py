@@ -60,6 +60,14 @@ def test_a_large_arena_is_kept_only_while_large_calls_keep_coming():
     assert [arena.size for arena in pool.idle] == [100]
 
 
+def test_an_argument_whose_copy_cannot_be_allocated_raises_a_memory_error():
+    fast = anyshape.compile(lambda x: x.sum())
+    for _ in range(3):
+        with pytest.raises(MemoryError, match="more memory"):
+            fast(torch.ones(1, 1).expand(2**28, 2**28))
+        assert fast(torch.ones(2, 3)) == 6
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_dropping_a_compiled_module_frees_its_programs_and_lets_go_of_the_weights(trains):
     fast = anyshape.compile(nn.Linear(4, 4))

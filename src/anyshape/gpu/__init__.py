@@ -5,7 +5,7 @@ from anyshape.gpu.devices import Device, device_at
 from anyshape.gpu.dlpack import share
 from anyshape.gpu.memory import Allocator, allocator, device_named, lend_allocator
 from anyshape.tensor.conversion import DEVICE_IMPORTERS
-from anyshape.tensor.dlpack import DEVICE_CUDA
+from anyshape.tensor.dlpack_layout import DEVICE_CUDA
 
 __all__ = ["Allocator", "Device", "DeviceArray", "allocator", "device_at", "device_named", "lend_allocator"]
 

@@ -12,7 +12,7 @@ from anyshape.gpu import driver
 from anyshape.gpu.devices import Device
 from anyshape.gpu.memory import allocator
 from anyshape.tensor import Array, DType
-from anyshape.tensor.dlpack import DEVICE_CUDA
+from anyshape.tensor.dlpack_layout import DEVICE_CUDA
 
 
 class DeviceArray:

@@ -9,7 +9,8 @@ import numpy as np
 from anyshape.gpu.arrays import DeviceArray
 from anyshape.gpu.devices import device_at
 from anyshape.gpu.memory import allocator
-from anyshape.tensor.dlpack import DEVICE_CPU, DEVICE_CUDA, device_field, export_array, import_array
+from anyshape.tensor.dlpack import device_field, export_array, import_array
+from anyshape.tensor.dlpack_layout import DEVICE_CPU, DEVICE_CUDA
 from anyshape.tensor.dtype import from_numpy_dtype
 
 _DEFAULT_STREAM = 1  # As DLPack spells it.

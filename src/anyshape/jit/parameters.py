@@ -9,7 +9,8 @@ from anyshape.containers import is_container
 from anyshape.jit.arguments import Arguments, is_symbolic_number, is_value
 from anyshape.jit.frontend import Frontend
 from anyshape.jit.tracing import Recording
-from anyshape.runtime.gate import Fetch, Kind, Parameter, rank_and_dtype
+from anyshape.runtime.gate import Fetch, Kind, Parameter
+from anyshape.tensor.dlpack_layout import rank_and_dtype
 
 _MOST_PARAMETERS = 1 << 13  # The gate compares them in pairs, on its stack.
 

@@ -9,17 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.backends.cpu import abi
+from anyshape.cpython import new_capsule
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType
+from anyshape.tensor import dlpack_layout as dlpack
 from anyshape.tensor.dtype import from_numpy_dtype
 from anyshape.tensor.options import CPU
-
-_CAPSULE_NAME = b"dltensor_versioned"
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
 
 
 class Footprint:
@@ -148,7 +144,7 @@ def footprint_of_array(array: Array, dtype: DType) -> Footprint:
 
 def dlpack_capsule(block: int) -> object:
     """Whoever consumes it frees the block."""
-    return _new_capsule(block, _CAPSULE_NAME, None)
+    return new_capsule(block, dlpack.VERSIONED_CAPSULE, None)
 
 
 class _Exported:
@@ -164,7 +160,7 @@ def adopt_array(block: int, dtype: DType) -> Array:
     if dtype is not DType.bfloat16:
         return np.from_dlpack(exported)
     # NumPy's DLPack knows no bfloat16.
-    ctypes.c_uint8.from_address(block + 8 * abi.OUTPUT_RANK_AND_DTYPE + 4).value = abi.DLPACK_UNSIGNED
+    ctypes.c_uint8.from_address(block + 8 * dlpack.TENSOR + dlpack.TYPE_CODE_BYTE).value = dlpack.UNSIGNED
     return np.from_dlpack(exported).view(dtype.numpy)
 
 

@@ -13,19 +13,15 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
+from anyshape import cpython
 from anyshape.backends.cpu import abi
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.cpu.toolchain import Library
-from anyshape.runtime import cpython
-from anyshape.runtime.cpython import TUPLE_ITEMS, TensorFunctions, call_at, leave_if, words_at
+from anyshape.cpython import TUPLE_ITEMS
+from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, leave_if, linked, words_at
 from anyshape.runtime.executable import address_of
 from anyshape.runtime.watch import UNCHANGED, Watch, sweep_address
-from anyshape.tensor import DType
-
-_METH_FASTCALL = 0x80
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
+from anyshape.tensor import dlpack_layout as dlpack
 
 
 class Kind(IntEnum):
@@ -81,10 +77,6 @@ _WEIGHT_WATCH, _WEIGHT_TABLE, _WEIGHT_SAMPLES = range(3)
 _WIDTH = len(Parameter._fields)
 
 
-def rank_and_dtype(rank: int, dtype: DType) -> int:
-    return rank | abi.dlpack_type_code(dtype) << 32 | 8 * dtype.itemsize << 40 | 1 << 48
-
-
 def gate(
     parameters: Sequence[Parameter],
     largest_integer: int,
@@ -107,7 +99,9 @@ def gate(
     table.extend([words, entry])
     table.extend([*access.functions, *map(id, access[1:]), *(watch.address for watch in watches)])
     table.extend(word for parameter in parameters for word in parameter)
-    return _new_builtin(address_of(_definition()[0]), (address_of(table), table, access, watches, template), None)
+    return cpython.new_builtin(
+        address_of(_definition()[0]), (address_of(table), table, access, watches, template), None
+    )
 
 
 @cache
@@ -118,8 +112,8 @@ def _definition() -> tuple[array[int], Library, object]:
     _define_argument_reader(module)
     _define_run(module)
     _define_enter(module)
-    library, name = cpython.linked(module, ["enter"], {"sweep": sweep_address()}), ctypes.create_string_buffer(b"enter")
-    return array("q", [ctypes.addressof(name), library["enter"], _METH_FASTCALL, 0]), library, name
+    library, name = linked(module, ["enter"], {"sweep": sweep_address()}), ctypes.create_string_buffer(b"enter")
+    return array("q", [ctypes.addressof(name), library["enter"], cpython.METH_FASTCALL, 0]), library, name
 
 
 def _ask(function: Function, callable_: Pointer, argument: Value) -> Value:
@@ -148,16 +142,16 @@ def _define_tensor_reader(module: Module) -> None:
     """`read_tensor(table, parameter, tensor, frame, list, position for a copy)` gives whether it fits."""
     function = Function(module, "read_tensor", [*["ptr"] * 5, "i64"], "i64")
     table, parameter, _, frame, found = map(words_at, function.parameters[:5])
-    tensor, view, fields = function.parameters[2], function.stack("i64", cpython.TENSOR_WORDS), _fields(parameter)
+    tensor, view, fields = function.parameters[2], function.stack("i64", dlpack.TENSOR_WORDS), _fields(parameter)
     leave_if(call_at(function, (table + _VIEW).load(), [tensor, view], "i32").differs(0))
-    leave_if(((view + cpython.DEVICE).load() & 0xFFFFFFFF).differs(abi.DLPACK_CPU))
-    leave_if((view + cpython.RANK_AND_DTYPE).load().differs(fields["rank_and_dtype"]))
+    leave_if(((view + dlpack.DEVICE).load() & 0xFFFFFFFF).differs(dlpack.DEVICE_CPU))
+    leave_if((view + dlpack.RANK_AND_DTYPE).load().differs(fields["rank_and_dtype"]))
     leave_if(_ask_bool(function, table + _NEEDS_GRAD, tensor).differs(fields["needs_grad"]))
     is_dense = Variable(function.constant(True, "i1"))
     rank, elements = fields["rank_and_dtype"] & 0xFFFFFFFF, Variable(function.integer(1))
     with function.loop(0, rank) as from_the_end:
         axis = rank - from_the_end - 1
-        size, stride = ((words_at((view + word).load()) + axis).load() for word in (cpython.SHAPE, cpython.STRIDES))
+        size, stride = ((words_at((view + word).load()) + axis).load() for word in (dlpack.SHAPE, dlpack.STRIDES))
         (frame + (fields["word"] + axis)).store(size)
         is_dense.set(is_dense.get() & (size.equals(1) | stride.equals(elements.get())))
         elements.set(elements.get() * size)
@@ -169,8 +163,8 @@ def _define_tensor_reader(module: Module) -> None:
     with function.when((is_negated | ~is_dense.get()) & elements.get().differs(0)):
         _put(found, function.parameters[5], dense := _ask(function, table + _DENSE, tensor))
         leave_if(call_at(function, (table + _VIEW).load(), [dense, view], "i32").differs(0))
-    leave_if((view + cpython.DATA).load().equals(0) & elements.get().differs(0))
-    (frame + fields["address"]).store((view + cpython.DATA).load() + (view + cpython.BYTE_OFFSET).load())
+    leave_if((view + dlpack.DATA).load().equals(0) & elements.get().differs(0))
+    (frame + fields["address"]).store((view + dlpack.DATA).load() + (view + dlpack.BYTE_OFFSET).load())
     function.leave(1)
 
 
@@ -201,7 +195,7 @@ def _define_argument_reader(module: Module) -> None:
         seen = kind.equals(Kind.CONSTANT).select(identity, (words_at(value) + cpython.OBJECT_TYPE).load())
         leave_if(seen.differs(fields["expected"]))
         with function.when(kind.equals(Kind.VALUE)):
-            leave_if(cpython.are_equal(value, words_at(fields["detail"])) < 1)
+            leave_if(are_equal(value, words_at(fields["detail"])) < 1)
         with function.when(kind.equals(Kind.INTEGER)):
             number, largest = function.call("PyLong_AsLongLong", [value], "i64"), (table + _LARGEST).load()
             leave_if((number > largest) | (number + largest < 0))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 from array import array
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
 from typing import Any
 
+from anyshape import cpython
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.cpu.toolchain import Library
-from anyshape.runtime import cpython
-from anyshape.runtime.cpython import TUPLE_ITEMS, TUPLE_LENGTH, TensorFunctions, call_at, leave_if, words_at
+from anyshape.cpython import TUPLE_ITEMS, TUPLE_LENGTH
+from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, leave_if, linked, words_at
+from anyshape.tensor import dlpack_layout as dlpack
 
 UNCHANGED, RAISED = -1, -2  # What a sweep gives, other than the number of the first probe that failed.
 
@@ -72,11 +73,11 @@ class Watch:
 
     def same_layout(self, tensor: object, functions: TensorFunctions) -> None:
         """Its address, device, dtype, shape and strides stay as they are now."""
-        view = (ctypes.c_int64 * cpython.TENSOR_WORDS)()
+        view = (ctypes.c_int64 * dlpack.TENSOR_WORDS)()
         _VIEW(functions.view)(tensor, view)
-        axes = ctypes.c_int64 * (view[cpython.RANK_AND_DTYPE] & 0xFFFFFFFF)
+        axes = ctypes.c_int64 * (view[dlpack.RANK_AND_DTYPE] & 0xFFFFFFFF)
         expected = array("q", view)
-        for pair in zip(axes.from_address(view[cpython.SHAPE]), axes.from_address(view[cpython.STRIDES]), strict=True):
+        for pair in zip(axes.from_address(view[dlpack.SHAPE]), axes.from_address(view[dlpack.STRIDES]), strict=True):
             expected.extend(pair)
         self._kept += tensor, expected
         self._add(_Kind.TENSOR, id(tensor), expected.buffer_info()[0], functions.view, 0)
@@ -97,18 +98,6 @@ class Watch:
 def sweep_address() -> int:
     """Of `sweep(probes)`, which needs the GIL."""
     return _library()["sweep"]
-
-
-def _version_word() -> int | None:
-    """Where a dict keeps a number that changes whenever the dict does (PEP 509), if it has one."""
-    if sys.version_info >= (3, 13):  # There, storing an instance's attribute may pass it by.
-        return None
-    mapping: dict[str, int] = {"key": 0}
-    position = cpython.OBJECT_TYPE + 2
-    word = ctypes.c_int64.from_address(id(mapping) + 8 * position)
-    before = word.value
-    mapping["key"] = 1
-    return position if word.value != before else None
 
 
 @cache
@@ -136,7 +125,7 @@ def _library() -> Library:
             function.leave(holds.get().equals(0).select(number.get(), RAISED))
         number.set(number.get() + 1)
     function.leave(UNCHANGED)
-    return cpython.linked(module, ["sweep"], {})
+    return linked(module, ["sweep"], {})
 
 
 def _probe_function(module: Module, name: str) -> tuple[Function, Pointer, Value, Pointer]:
@@ -149,7 +138,7 @@ def _probe_function(module: Module, name: str) -> tuple[Function, Pointer, Value
 def _define_dict_probe(module: Module) -> None:
     """It remembers the version at which it last found the items unchanged."""
     function, probe, mapping, expected = _probe_function(module, "dict_holds")
-    version = None if (word := _version_word()) is None else (words_at(mapping) + word).load()
+    version = None if (word := cpython.dict_version_word()) is None else (words_at(mapping) + word).load()
     if version:
         leave_if(version.equals((probe + _FIRST).load()), 1)
     length = (expected + TUPLE_LENGTH).load()
@@ -167,12 +156,12 @@ def _define_dict_probe(module: Module) -> None:
 
 def _define_tensor_probe(module: Module) -> None:
     function, probe, tensor, expected = _probe_function(module, "tensor_holds")
-    view = function.stack("i64", cpython.TENSOR_WORDS)
+    view = function.stack("i64", dlpack.TENSOR_WORDS)
     leave_if(call_at(function, (probe + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
-    for word in cpython.DATA, cpython.DEVICE, cpython.RANK_AND_DTYPE, cpython.BYTE_OFFSET:
+    for word in dlpack.DATA, dlpack.DEVICE, dlpack.RANK_AND_DTYPE, dlpack.BYTE_OFFSET:
         leave_if((view + word).load().differs((expected + word).load()))
-    with function.loop(0, (view + cpython.RANK_AND_DTYPE).load() & 0xFFFFFFFF) as axis:
-        for offset, word in enumerate([cpython.SHAPE, cpython.STRIDES], cpython.TENSOR_WORDS):
+    with function.loop(0, (view + dlpack.RANK_AND_DTYPE).load() & 0xFFFFFFFF) as axis:
+        for offset, word in enumerate([dlpack.SHAPE, dlpack.STRIDES], dlpack.TENSOR_WORDS):
             leave_if((words_at((view + word).load()) + axis).load().differs((expected + (axis * 2 + offset)).load()))
     function.leave(1)
 
@@ -187,7 +176,7 @@ def _define_call_probe(module: Module) -> None:
     leave_if(found.equals(0), -1)
     holds = Variable(found.equals(expected.address).cast("zext", "i64"))
     with function.when(kind.equals(_Kind.EQUAL)):
-        holds.set(cpython.are_equal(found, expected))
+        holds.set(are_equal(found, expected))
     with function.when(kind.equals(_Kind.SAME_ITEMS)):
         length = (expected + TUPLE_LENGTH).load()
         with function.when((words_at(found) + TUPLE_LENGTH).load().equals(length)):

@@ -7,27 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.cpython import capsule_name, capsule_pointer
 from anyshape.errors import ArgumentError
+from anyshape.tensor import dlpack_layout as dlpack
 from anyshape.tensor.dtype import DType, is_bfloat16
 
-UNSIGNED, BFLOAT = 1, 4
-DEVICE_CPU, DEVICE_CUDA = 1, 2
-_TYPE_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+def _tensor_in(capsule: object) -> int:
+    name = capsule_name(capsule)
+    return capsule_pointer(capsule, name) + 8 * {dlpack.CAPSULE: 0, dlpack.VERSIONED_CAPSULE: dlpack.TENSOR}[name]
 
 
 def _type_code(capsule: object) -> ctypes.c_uint8:
-    name = _capsule_name(capsule)
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _TYPE_CODE_OFFSETS[name])
+    return ctypes.c_uint8.from_address(_tensor_in(capsule) + dlpack.TYPE_CODE_BYTE)
 
 
 def device_field(capsule: object) -> Any:
     """Its kind and its ordinal, which may be written."""
-    return (ctypes.c_int32 * 2).from_address(ctypes.addressof(_type_code(capsule)) - 12)
+    return (ctypes.c_int32 * 2).from_address(_tensor_in(capsule) + 8 * dlpack.DEVICE)
 
 
 class _Relabelling:
@@ -38,8 +35,8 @@ class _Relabelling:
     def __dlpack__(self, **options: Any) -> object:
         capsule = self._source.__dlpack__(**options)
         code = _type_code(capsule)
-        if code.value == BFLOAT:
-            code.value, self.was_bfloat = UNSIGNED, True
+        if code.value == dlpack.BFLOAT:
+            code.value, self.was_bfloat = dlpack.UNSIGNED, True
         return capsule
 
 
@@ -66,5 +63,5 @@ def export_array(array: np.ndarray[Any, Any], **options: Any) -> object:
     if not is_bfloat16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
-    _type_code(capsule).value = BFLOAT
+    _type_code(capsule).value = dlpack.BFLOAT
     return capsule

@@ -2,13 +2,13 @@
 
 After the header come the symbols of the inputs, then every input's address, then a word for each output, and last the
 symbols that the program binds. The caller sets the last two groups to zero.
+
+An output is one allocation: a DLManagedTensorVersioned, its shape and strides, and its data. `free` deletes it.
 """
 
 from __future__ import annotations
 
 from enum import IntEnum
-
-from anyshape.tensor import DType
 
 ARENA = 0  # In: the address of two words for each part of the arena: its address and its bytes. The program grows it.
 WEIGHTS = 1  # In: the address of a table of addresses.
@@ -31,15 +31,3 @@ class Status(IntEnum):
     WEIGHTS_CHANGED = 4
     OUT_OF_MEMORY = 5
     DEVICE_FAILED = 6
-
-
-# An output is one allocation: a DLManagedTensorVersioned, its shape and strides, and its data. `free` deletes it.
-OUTPUT_VERSION, OUTPUT_DELETER, OUTPUT_DATA, OUTPUT_DEVICE, OUTPUT_RANK_AND_DTYPE = 0, 2, 4, 5, 6
-OUTPUT_SHAPE, OUTPUT_STRIDES, OUTPUT_WORDS = 7, 8, 10
-DLPACK_VERSION, DLPACK_CPU, DLPACK_UNSIGNED = 1, 1, 1
-
-
-def dlpack_type_code(dtype: DType) -> int:
-    if dtype.is_floating_point:
-        return 4 if dtype is DType.bfloat16 else 2
-    return 6 if dtype is DType.bool else 0 if dtype.is_signed else DLPACK_UNSIGNED

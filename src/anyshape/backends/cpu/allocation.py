@@ -13,12 +13,13 @@ from anyshape.kernel import Buffer
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, maximum, product
 from anyshape.tensor import DType, Sizes
+from anyshape.tensor import dlpack_layout as dlpack
 
 _LARGE_BLOCK = 4 << 20
 
 
 def output_bytes(sizes: Sizes, dtype: DType) -> Size:
-    return product(sizes) * dtype.itemsize + 8 * (abi.OUTPUT_WORDS + 2 * len(sizes)) + ALIGNMENT
+    return product(sizes) * dtype.itemsize + 8 * (dlpack.MANAGED_WORDS + 2 * len(sizes)) + ALIGNMENT
 
 
 def _allocate(size: Value) -> Value:
@@ -67,18 +68,18 @@ def allocate_output(
 def _describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DType) -> Value:
     """Fills in the DLPack header at the start of an allocation, and returns the address of the data."""
     function, rank = sizes.function, len(shape)
-    extents, strides = block + abi.OUTPUT_WORDS, block + (abi.OUTPUT_WORDS + rank)
+    extents, strides = block + dlpack.MANAGED_WORDS, block + (dlpack.MANAGED_WORDS + rank)
     data = _aligned((strides + rank).address)
     fields: Mapping[int, Value | int] = {
-        abi.OUTPUT_VERSION: abi.DLPACK_VERSION,
-        abi.OUTPUT_DELETER: function.address_of("free"),
-        abi.OUTPUT_DATA: data,
-        abi.OUTPUT_DEVICE: abi.DLPACK_CPU,
-        abi.OUTPUT_RANK_AND_DTYPE: rank | abi.dlpack_type_code(dtype) << 32 | 8 * dtype.itemsize << 40 | 1 << 48,
-        abi.OUTPUT_SHAPE: extents.address,
-        abi.OUTPUT_STRIDES: strides.address,
+        dlpack.VERSION: dlpack.MAJOR_VERSION,
+        dlpack.DELETER: function.address_of("free"),
+        dlpack.TENSOR + dlpack.DATA: data,
+        dlpack.TENSOR + dlpack.DEVICE: dlpack.DEVICE_CPU,
+        dlpack.TENSOR + dlpack.RANK_AND_DTYPE: dlpack.rank_and_dtype(rank, dtype),
+        dlpack.TENSOR + dlpack.SHAPE: extents.address,
+        dlpack.TENSOR + dlpack.STRIDES: strides.address,
     }
-    for word in range(abi.OUTPUT_WORDS):
+    for word in range(dlpack.MANAGED_WORDS):
         (block + word).store(fields.get(word, 0))
     for axis, size in enumerate(shape):
         (extents + axis).store(sizes.size(size))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import threading
@@ -17,15 +16,14 @@ import llvmlite.binding as llvm
 from anyshape import cache as disk_cache
 from anyshape import settings
 from anyshape.backends.cpu.ir import Module
+from anyshape.backends.cpu.private import LLVM_LOCK, UnlockedEmission
 from anyshape.backends.cpu.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
 _MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1500
-_EMIT = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
-# llvmlite takes this lock for each call. We hold it for longer: a target machine serves one compilation at a time,
-# and a forked child must not inherit half of one.
-LLVM_LOCK = llvm.ffi.lib._lock
+# We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
+# child must not inherit half of one.
 os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
 # Held while a part of the compiler is first imported: a child would wait for ever for the rest of a module. A fork
 # takes it before the other, which a finaliser may need in mid-import.
@@ -66,32 +64,23 @@ def compile_module(module: Module, target: Target) -> bytes:
 
 
 class _Emission:
-    """Calls LLVM's code generator without llvmlite's lock, which is safe with a context and a machine of its own."""
+    """One part's code, on a thread of its own once it is started."""
 
     def __init__(self, text: str, machine: Any) -> None:
-        self._machine, self._module = machine, _optimised(text, machine)
-        self._error, self._buffer = ctypes.c_char_p(), None
+        self._emission = UnlockedEmission(machine, _optimised(text, machine))
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         with suppress(RuntimeError):  # With no thread to be had, `result` does the work.
-            (thread := threading.Thread(target=self._run, name="anyshape compiler")).start()
+            (thread := threading.Thread(target=self._emission.run, name="anyshape compiler")).start()
             self._thread = thread
-
-    def _run(self) -> None:
-        self._buffer = _EMIT(self._machine, self._module, 1, ctypes.byref(self._error))
 
     def result(self) -> bytes:
         if self._thread:
             self._thread.join()
         else:
-            self._run()
-        if not self._buffer:
-            raise RuntimeError(self._error.value)
-        api = llvm.ffi.lib
-        code = ctypes.string_at(api.LLVMPY_GetBufferStart(self._buffer), api.LLVMPY_GetBufferSize(self._buffer))
-        api.LLVMPY_DisposeMemoryBuffer(self._buffer)
-        return code
+            self._emission.run()
+        return self._emission.take_code()
 
 
 def cache_key(target: Target, *parts: str) -> str | None:

@@ -10,17 +10,15 @@ from operator import attrgetter, getitem
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
-from torch.nn.modules import module as module_globals
-from torch.utils import _device
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import OutOfMemoryError, UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.autocast import Autocasts
 from anyshape.frontends.torch.devices import TorchAllocator
 from anyshape.frontends.torch.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.foreign import tensor_of
 from anyshape.frontends.torch.gradients import TorchAutograd, refuse_backward
-from anyshape.frontends.torch.libraries import optimiser_steps, teach_transformers
+from anyshape.frontends.torch.libraries import optimiser_steps, teach_libraries
 from anyshape.frontends.torch.modes import intercepting
 from anyshape.frontends.torch.observing import Observer
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
@@ -29,14 +27,11 @@ from anyshape.frontends.torch.tenants import TorchTenants
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer, current_tracer
 from anyshape.jit.frontend import Frontend
-from anyshape.runtime.cpython import TensorFunctions
+from anyshape.runtime.c_api import TensorFunctions
 from anyshape.runtime.exchange import Footprint, dlpack_capsule
 from anyshape.runtime.gate import TensorAccess
 from anyshape.runtime.watch import Watch
 from anyshape.tensor import Array, DType, Tensor
-
-_version = attrgetter("_version")
-_count_function_modes = torch._C._len_torch_function_stack
 
 
 def _steps_taken(parameters: Sequence[int]) -> int:
@@ -45,8 +40,8 @@ def _steps_taken(parameters: Sequence[int]) -> int:
 
 def _default_device() -> torch.device | None:
     """`with torch.device(...)` leaves no other mark than its mode."""
-    for position in reversed(range(_count_function_modes())):
-        if isinstance(mode := torch._C._get_function_stack_at(position), _device.DeviceContext):
+    for position in reversed(range(private.count_function_modes())):
+        if isinstance(mode := private.function_mode_at(position), private.DeviceContext):
             return mode.device
     return None
 
@@ -79,22 +74,22 @@ class TorchFrontend(Frontend):
     def mode(self) -> tuple[Any, ...]:
         # A factory takes its device from the last two.
         return (
-            torch.is_grad_enabled(), Autocasts.current(), torch.get_default_dtype(), forward_ad._current_level,
-            _default_device() if _count_function_modes() else None,
-            torch.cuda._initialized and torch._C._cuda_getDevice(),
+            torch.is_grad_enabled(), Autocasts.current(), torch.get_default_dtype(), private.forward_ad_level(),
+            _default_device() if private.count_function_modes() else None,
+            private.is_cuda_in_use() and private.current_gpu(),
         )  # fmt: skip
 
     def watch_mode(self, watch: Watch, mode: Any) -> None:
         has_grad, autocast, dtype, level, _, _ = mode
-        if any(autocast) or _count_function_modes() or torch.cuda._initialized:
+        if any(autocast) or private.count_function_modes() or private.is_cuda_in_use():
             return super().watch_mode(watch, mode)
         # The usual case runs no Python.
         watch.same(has_grad, torch.is_grad_enabled)
-        watch.same(False, torch._C._is_any_autocast_enabled)
+        watch.same(False, private.is_any_autocast_enabled)
         watch.same(dtype, torch.get_default_dtype)
-        watch.same(level, vars(forward_ad).get, "_current_level")
-        watch.same(0, _count_function_modes)
-        watch.same(False, vars(torch.cuda).get, "_initialized")
+        watch.same(level, *private.FORWARD_AD_LEVEL)
+        watch.same(0, private.count_function_modes)
+        watch.same(False, *private.IS_CUDA_IN_USE)
 
     def settings(self) -> dict[str, object]:
         needs_grad, autocast, dtype, level, device, gpu = self.mode()
@@ -138,7 +133,13 @@ class TorchFrontend(Frontend):
     def dense(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_contiguous() and not tensor.is_neg():
             return tensor
-        return tensor.detach().resolve_neg().contiguous()
+        try:
+            return tensor.detach().resolve_neg().contiguous()
+        except RuntimeError as error:  # On a CPU, PyTorch has no class for it.
+            if not any(words in str(error) for words in ("allocate", "overflow")):
+                raise
+            cause = f"a copy of a tensor of shape {list(tensor.shape)} needs more memory than can be allocated"
+            raise OutOfMemoryError(cause, fix="pass smaller inputs, or split the batch") from None
 
     def negates(self, tensor: torch.Tensor) -> bool:
         return tensor.is_neg()
@@ -147,7 +148,7 @@ class TorchFrontend(Frontend):
         return tensor.detach()
 
     def adopt(self, block: int, dtype: DType) -> torch.Tensor:
-        return torch._C._from_dlpack(dlpack_capsule(block))
+        return private.from_dlpack_capsule(dlpack_capsule(block))
 
     def watch(self, watch: Watch, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
         for tensor in tensors:
@@ -157,7 +158,7 @@ class TorchFrontend(Frontend):
             else:
                 watch.steady(lambda x: (x.data_ptr(), x.stride(), x.shape, x.dtype), tensor)
             if counts_writes and not tensor.is_inference():  # Such a tensor has no version counter.
-                watch.steady(_version, tensor)
+                watch.steady(private.version_of, tensor)
         if counts_writes:
             watch.steady(_steps_taken, list(map(id, tensors)))
 
@@ -179,13 +180,13 @@ class TorchFrontend(Frontend):
 
     @contextmanager
     def not_tracing(self) -> Iterator[None]:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with private.without_function_modes(), private.without_dispatch_modes():
             yield
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
-        if forward_ad._current_level >= 0:
+        if private.forward_ad_level() >= 0:
             raise UnsupportedError("forward-mode differentiation of compiled code is not supported")
-        teach_transformers()
+        teach_libraries()
         return intercepting(tracer)
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
@@ -231,4 +232,4 @@ class TorchFrontend(Frontend):
     def shared_state(self, value: object) -> Sequence[object]:
         if not isinstance(value, torch.nn.Module):
             return ()
-        return module_globals._global_forward_hooks, module_globals._global_forward_pre_hooks
+        return private.GLOBAL_FORWARD_HOOKS

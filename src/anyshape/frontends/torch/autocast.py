@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from anyshape.frontends.torch import private
+
 
 class Autocasts(NamedTuple):
     """The dtype that each casts to, if it is on."""
@@ -17,7 +19,7 @@ class Autocasts(NamedTuple):
 
     @staticmethod
     def current() -> Autocasts:
-        if not torch._C._is_any_autocast_enabled():
+        if not private.is_any_autocast_enabled():
             return NO_AUTOCAST
         kinds = Autocasts._fields
         return Autocasts(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyshape.errors import DeviceError, UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.gpu import Allocator, Device, driver
 from anyshape.tensor import DType
 
@@ -63,13 +64,13 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 class TorchAllocator(Allocator):
     def is_active(self) -> bool:
-        return torch.cuda._initialized
+        return private.is_cuda_in_use()
 
     def current_ordinal(self) -> int:
         return torch.cuda.current_device()
 
     def stream(self, device: Device) -> int:
-        return torch._C._cuda_getCurrentRawStream(device.ordinal)
+        return private.current_stream(device.ordinal)
 
     def allocate(self, device: Device, shape: Sequence[int], dtype: DType) -> tuple[int, Any]:
         try:

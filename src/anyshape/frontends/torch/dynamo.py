@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from anyshape.errors import DataDependentError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.fallback import leaves_of
 from anyshape.graph import current_tracer
 from anyshape.jit import compile
@@ -92,7 +93,7 @@ def _unwrap_float(node: fx.Node) -> bool:
 
 
 def _is_weight(example: Any) -> bool:
-    return isinstance(example, torch.nn.Parameter) or bool(getattr(example, "_dynamo_static_input_type", None))
+    return isinstance(example, torch.nn.Parameter) or private.is_static_for_dynamo(example)
 
 
 def _example_of(node: fx.Node) -> Any:
@@ -158,7 +159,7 @@ def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> fx.Graph:
         return remade(node) if roots[_root_of(node)] > 1 or _root_of(node).op == "placeholder" else taken(node)
 
     finished = fx.node.map_arg(outputs, result)
-    for switch in graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)[-1:]:  # It outlasts the call.
+    for switch in graph.find_nodes(op="call_function", target=private.set_grad_enabled)[-1:]:  # It outlasts the call.
         after.node_copy(switch)
     after.output(finished)
     output.args = (tuple(computed),)
@@ -167,7 +168,7 @@ def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> fx.Graph:
 
 def _storages_of(node: fx.Node) -> set[int]:
     tensors = (x for x in leaves_of(_example_of(node)) if isinstance(x, torch.Tensor) and x.layout is torch.strided)
-    return {x.untyped_storage()._cdata for x in tensors}
+    return {private.identity_of_storage(x.untyped_storage()) for x in tensors}
 
 
 def _viewed_by(node: fx.Node) -> fx.Node | None:

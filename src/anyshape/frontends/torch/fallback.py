@@ -14,6 +14,7 @@ import torch
 from anyshape.containers import map_leaves
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.autocast import Autocasts
 from anyshape.frontends.torch.foreign import array_of, tensor_of
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
@@ -31,7 +32,7 @@ _WRITTEN_UNANNOUNCED = ("running_mean", "running_var")
 _PLAIN_NUMBERS = ("BoolType", "IntType", "FloatType")
 _READ_STRIDES = ("aten::as_strided", "aten::_reshape_alias", "aten::is_set_to", "aten::set", "aten::resize")
 # A dispatch mode runs with these off. PyTorch's kernels use them for conjugates and negations that are lazy.
-_LAZY_KEYS = (torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative, torch._C.DispatchKey.ZeroTensor)
+_LAZY_KEYS = (private.DispatchKey.Conjugate, private.DispatchKey.Negative, private.DispatchKey.ZeroTensor)
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -40,7 +41,7 @@ def leaves_of(value: Any) -> list[Any]:
 
 @cache
 def _parameters(operator: Any) -> list[Any]:
-    return operator._schema.arguments
+    return private.schema_of(operator).arguments
 
 
 @cache
@@ -55,7 +56,7 @@ def _written_positions(operator: Any) -> tuple[int, ...]:
 
 def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
     """What forbids a fallback, if anything does."""
-    name = operator._schema.name
+    name = private.schema_of(operator).name
     if torch.Tag.inplace_view in operator.tags or any(name == x or name.startswith(f"{x}_") for x in _READ_STRIDES):
         return "it depends on strides, which tensors inside compiled code do not have"
     if any(isinstance(leaf, torch.Generator) for leaf in leaves_of((*args, *kwargs.values()))):
@@ -74,7 +75,7 @@ class Fallback(Opaque):
     def __init__(self, theirs: Any, kinds: tuple[tuple[bool, torch.device], ...], autocast: Autocasts) -> None:
         """`kinds` say, of each tensor that it takes, whether it is complex and where it lives."""
         self.theirs, self._kinds, self._autocast = theirs, kinds, autocast
-        self.operator: Any = SimpleNamespace(schema=Schema.parse(str(theirs._schema)), name=theirs.__name__)
+        self.operator: Any = SimpleNamespace(schema=Schema.parse(str(private.schema_of(theirs))), name=theirs.__name__)
         self.may_draw = theirs.namespace != "aten" or torch.Tag.nondeterministic_seeded in theirs.tags
         # These are learned from the first run, which the trace makes.
         self.outline: Any = None  # What it returns: the class of each result, or the position of a written tensor.
@@ -144,7 +145,7 @@ class Fallback(Opaque):
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             for key in _LAZY_KEYS if self.outline is None else ():
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+                stack.enter_context(private.excluding_key(key, False))
             stack.enter_context(self._autocast.restored())
             yield
 
@@ -188,7 +189,7 @@ def as_array(tensor: torch.Tensor) -> Any:
     if tensor.is_complex() and tensor.layout is torch.strided:
         tensor = torch.view_as_real(tensor.resolve_conj())
     readable_dtype(tensor)
-    return array_of((tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg()).cpu())
+    return array_of((tensor.clone() if private.is_zero_tensor(tensor) else tensor.resolve_neg()).cpu())
 
 
 def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> Iterator[tuple[int, int]]:
@@ -201,7 +202,7 @@ class FallbackCall:
     """Records one in the trace. Its writes are left to the caller."""
 
     def __init__(self, tracer: Tracer, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if any(result.real_type.kind() in _PLAIN_NUMBERS for result in operator._schema.returns):
+        if any(result.real_type.kind() in _PLAIN_NUMBERS for result in private.schema_of(operator).returns):
             raise needs_data(f"turning the result of {operator.name()} into a Python value")
         self._tracer, self._operator = tracer, operator
         self.translator = Translator(tracer, takes_pairs=True)
@@ -254,7 +255,7 @@ class FallbackCall:
         try:
             yield
         finally:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with private.without_function_modes(), private.without_dispatch_modes():
                 for generator, state in zip(generators, states, strict=True):
                     generator.set_state(state.get_state())
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.proxy import Proxy
 from anyshape.shapes import all_of, can_guard, eq, guard, product
 from anyshape.tensor import Tensor
@@ -16,26 +17,26 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory", "memory_format")
 
 
 def _inputs(operator: Any) -> list[tuple[str, str]]:
-    parameters = operator._schema.arguments
+    parameters = private.schema_of(operator).arguments
     return [(p.name, str(p.type)) for p in parameters if not p.is_out and not (p.kwarg_only and p.name in _OPTIONS)]
 
 
 @cache
 def out_names(operator: Any) -> list[str]:
-    return [parameter.name for parameter in operator._schema.arguments if parameter.is_out]
+    return [parameter.name for parameter in private.schema_of(operator).arguments if parameter.is_out]
 
 
 @cache
 def pure_form(operator: Any) -> Any:
     """The overload that takes the same inputs, and returns what this one writes. None if there is none."""
-    name = operator._schema.name.removeprefix("aten::")
-    if operator.namespace != "aten" or not operator._schema.is_mutable:
+    name = private.schema_of(operator).name.removeprefix("aten::")
+    if operator.namespace != "aten" or not private.schema_of(operator).is_mutable:
         return None
     if not out_names(operator):
         name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
     for overload in (getattr(packet, overload) for overload in (packet.overloads() if packet else ())):
-        if not overload._schema.is_mutable and _inputs(overload) == _inputs(operator):
+        if not private.schema_of(overload).is_mutable and _inputs(overload) == _inputs(operator):
             return overload
     return None
 

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
-from torch.nn.modules._functions import BackwardHookFunction
+from torch.autograd.function import FunctionCtx
 from torch.utils import checkpoint
 
 from anyshape.containers import map_leaves
 from anyshape.errors import GradientError, UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.flow import needs_grad
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator
 from anyshape.frontends.torch.replacing import replaces
@@ -31,7 +31,7 @@ def _recomputed(tracer: Tracer) -> Iterator[None]:
     tracer.flow.regions.update(dict.fromkeys(tracer.graph.nodes[first:], first))
 
 
-@replaces(checkpoint._checkpoint_without_reentrant_generator)
+@replaces(private.checkpoint_generator)
 def _around_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
     with _recomputed(running_tracer()):
         yield
@@ -106,7 +106,7 @@ class _Backward:
                 gradient = running_tracer().tensor_of(held.value).new_zeros(held.value.sizes)
             given.append(None if gradient is None else held.proxy(gradient))
         kind = self._kind
-        backward = kind.backward if kind.vjp is _SingleLevelFunction.vjp else kind.vjp
+        backward = kind.backward if kind.vjp is private.SingleLevelFunction.vjp else kind.vjp
         answer = backward(context, given) if getattr(kind, "boxed_grads_call", False) else backward(context, *given)
         answers = answer if isinstance(answer, tuple) else (answer,)
         if len(answers) < len(self._inputs) or any(extra is not None for extra in answers[len(self._inputs) :]):
@@ -129,7 +129,7 @@ class _Backward:
 def _traced_apply(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
     if kind is checkpoint.CheckpointFunction:
         return _reentrant_checkpoint(tracer, *args)
-    if kind is BackwardHookFunction:
+    if kind is private.BackwardHookFunction:
         raise UnsupportedError(
             "a module's backward hook is not supported inside compiled code",
             fix="put the hook on a parameter, or on the compiled module itself",
@@ -140,7 +140,7 @@ def _traced_apply(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
     records = torch.is_grad_enabled() and any(context.needs_input_grad)
     inputs = [_Held(x) if records and needs else None for x, needs in zip(args, context.needs_input_grad, strict=True)]
     with torch.no_grad():
-        if kind.setup_context is _SingleLevelFunction.setup_context:
+        if kind.setup_context is private.SingleLevelFunction.setup_context:
             returned = kind.forward(context, *args)
         else:
             returned = kind.forward(*args)
@@ -173,8 +173,8 @@ def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`Function.apply` ends here, even where it was bound to a name before we were imported."""
     tracer = current_tracer()
     if tracer is None or kwargs:
-        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)
+        return super(private.SingleLevelFunction, kind).apply(*args, **kwargs)
     return _traced_apply(tracer, kind, args)
 
 
-_SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+private.SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]

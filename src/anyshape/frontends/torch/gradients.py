@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyshape.errors import GradientError, UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.libraries import optimiser_steps
 from anyshape.jit.frontend import Autograd, Backward
 
@@ -22,10 +23,10 @@ class TorchAutograd(Autograd):
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
     def versions(self, tensors: Sequence[torch.Tensor]) -> list[Hashable]:
-        return [(x.is_inference() or x._version, optimiser_steps.get(id(x)), _kind_of(x)) for x in tensors]
+        return [(x.is_inference() or private.version_of(x), optimiser_steps.get(id(x)), _kind_of(x)) for x in tensors]
 
     def intercepts_saving(self) -> bool:
-        return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        return private.saved_tensor_hooks(True) is not None
 
 
 def _kind_of(tensor: torch.Tensor) -> Hashable:
@@ -53,7 +54,7 @@ class CompiledProgram(torch.autograd.Function):
             raise GradientError("a tensor that the compiled forward saved has another shape, dtype or device now")
         with torch.no_grad():
             given = [x if x is None or x.layout is torch.strided else x.to_dense() for x in gradients[:-1]]
-            found = context.run_backward(kept, given, torch._C._autograd._get_current_graph_task_keep_graph())
+            found = context.run_backward(kept, given, private.backward_keeps_graph())
         if is_recorded and (positions := [at for at, gradient in enumerate(found) if gradient is not None]):
             refuse_backward(found, positions, [*gradients, anchor], _DOUBLE_BACKWARD)
         return None, *found

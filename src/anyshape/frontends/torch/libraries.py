@@ -12,6 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from anyshape.errors import CheckError, Error, UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.proxy import Proxy
 from anyshape.frontends.torch.replacing import replaces
 from anyshape.graph import current_tracer
@@ -32,7 +33,7 @@ register_optimizer_step_post_hook(_count_step)
 def _check_with(error_type: Any, cond: Any, message: Any) -> None:
     """Behind `torch._check` and its kin. PyTorch's own would import sympy, and could only guard."""
     if current_tracer() is None or not isinstance(cond, bool):
-        _their_check_with(error_type, cond, message)
+        private.check_with(error_type, cond, message)
     else:
         check_with(_catchable_as(error_type), cond, message)
 
@@ -42,10 +43,9 @@ def _catchable_as(kind: type[Exception]) -> type[Error]:
     return CheckError if issubclass(CheckError, kind) else type("CheckError", (Error, kind), {})
 
 
-_their_check_with, torch._check_with = torch._check_with, _check_with
-for _name in ("_check", "_check_index", "_check_is_size", "_check_value"):
-    if hasattr(torch, _name):
-        takes_conditions(getattr(torch, _name))
+private.replace_check_with(_check_with)
+for _function in private.CHECKS:
+    takes_conditions(_function)
 
 
 # By these, transformers spells one attention in several ways, to suit PyTorch's kernels. Each would be a program.
@@ -56,10 +56,10 @@ _CHOICES_OF_KERNEL = (
 # By this, it keeps a model's tables of positions out of a cache, whose key would fix each size.
 _BYPASS_OF_CACHES = "transformers.pytorch_utils", "is_torchdynamo_compiling", True
 # With no callback, a function from `torch.compile` runs as it was written, and Dynamo does not try to compile us.
-_DYNAMO = "torch._dynamo.eval_frame", "_callback_from_stance", None
+_DYNAMO = *private.DYNAMO_CALLBACK, None
 
 
-def teach_transformers() -> None:
+def teach_libraries() -> None:
     if "transformers.utils.import_utils" in sys.modules:
         _patch_tensor_test()
     for module, name, answer in *_CHOICES_OF_KERNEL, _BYPASS_OF_CACHES, _DYNAMO:
@@ -89,7 +89,7 @@ def _settle_choice(module: str, name: str, answer: bool | None) -> None:
         setattr(sys.modules[module], name, choose)
 
 
-@replaces(torch.nn.Module._apply)
+@replaces(private.apply_to_module)
 def _leave_as_it_is(_: object, module: torch.nn.Module, fn: Callable[..., Any], recurse: bool = True) -> Any:
     """Behind `module.to(x.dtype)` and its kin, which in a `forward` seldom have anything to do."""
     if any(fn(tensor) is not tensor for tensor in (*module.parameters(recurse), *module.buffers(recurse))):

@@ -10,13 +10,11 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch.jit._fuser import optimized_execution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from anyshape.dispatch.binding import BindingError
 from anyshape.errors import DataDependentError, DTypeError, GradientError, UnsupportedError
-from anyshape.frontends.torch import control_flow, functions, transformer  # noqa: F401  They register what they replace.
+from anyshape.frontends.torch import control_flow, functions, private, transformer  # noqa: F401  They register what they replace.
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX, item_of_pairs
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
@@ -42,10 +40,9 @@ from anyshape.shapes.numbers import number_classes
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.core import needs_data
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_AUTOCAST, _GPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
-_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
-_excluding = torch._C._SetExcludeDispatchKeyGuard
+_COMPOSITE = private.DispatchKey.CompositeImplicitAutograd
+_AUTOCAST, _GPU_AUTOCAST = private.DispatchKey.AutocastCPU, private.DispatchKey.AutocastCUDA
+_EXPLICIT = private.DispatchKey.CompositeExplicitAutograd
 _RESHAPE_IN_PLACE = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")}
 _DETACH_IN_PLACE = torch.ops.aten.detach_.default
 _IN_PLACE_SPELLINGS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
@@ -61,12 +58,12 @@ class _MissingOperator(UnsupportedError):
 
 
 def _translation_of(operator: Any) -> Translation | None:
-    namespace, _, name = operator._schema.name.partition("::")
-    overload = operator._schema.overload_name or "default"
-    if namespace != "aten" or any(argument.is_out for argument in operator._schema.arguments):
+    namespace, _, name = private.schema_of(operator).name.partition("::")
+    overload = private.schema_of(operator).overload_name or "default"
+    if namespace != "aten" or any(argument.is_out for argument in private.schema_of(operator).arguments):
         return None
     found = TRANSLATIONS.get(f"{name}.{overload}") or TRANSLATIONS.get(name)
-    if found or not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
+    if found or not private.schema_of(operator).is_mutable or torch.Tag.inplace_view in operator.tags:
         return found
     pure_name = _IN_PLACE_SPELLINGS.get(name) or name.removesuffix("_")
     pure = TRANSLATIONS.get(f"{pure_name}.{overload}") or TRANSLATIONS.get(pure_name)
@@ -80,12 +77,8 @@ def _translation_of(operator: Any) -> Translation | None:
     return in_place
 
 
-class Operators(TorchDispatchMode):
+class Operators(private.DispatchMode):
     """Below autograd, it receives linear, layer_norm and attention whole."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports Dynamo at the first operator.
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -97,14 +90,6 @@ class Operators(TorchDispatchMode):
         self._written: list[Storage] = []
         # Inside one of PyTorch's composites, a fallback is better than a guard on data.
         tracer.environment.foresee = lambda symbols: None if self._in_composite else foreseen_values(tracer, symbols)
-
-    def __enter__(self) -> Operators:
-        """PyTorch's own also sets flags for the whole process, which traces on two threads would leave set."""
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
@@ -119,7 +104,9 @@ class Operators(TorchDispatchMode):
         return self._fall_back(operator, args, kwargs)
 
     def _natively(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_complex = operator._schema.name in MAKE_COMPLEX or _holds_complex(args) or _holds_complex(kwargs.values())
+        is_complex = (
+            private.schema_of(operator).name in MAKE_COMPLEX or _holds_complex(args) or _holds_complex(kwargs.values())
+        )
         translation = _complex_translation_of(operator) if is_complex else _translation_of(operator)
         if translation is None:
             if is_complex:
@@ -132,7 +119,13 @@ class Operators(TorchDispatchMode):
         try:
             keeps_grad = not operator.name().startswith(_WITHOUT_GRAD)
             return self.run(
-                operator.name(), translation, args, kwargs, keeps_grad, operator._schema.is_mutable, is_complex
+                operator.name(),
+                translation,
+                args,
+                kwargs,
+                keeps_grad,
+                private.schema_of(operator).is_mutable,
+                is_complex,
             )
         except (BindingError, NotTranslated):
             raise _MissingOperator(operator) from None
@@ -142,14 +135,14 @@ class Operators(TorchDispatchMode):
         names = out_names(operator)
         targets = [kwargs[name] for name in names] or [args[0]]
         if torch.Tag.inplace_view in operator.tags:
-            if operator._schema.name not in _RESHAPE_IN_PLACE or not can_rebind(args[0]):
+            if private.schema_of(operator).name not in _RESHAPE_IN_PLACE or not can_rebind(args[0]):
                 raise _MissingOperator(operator)
             args[0].rebind(self._natively(pure, args, kwargs).traced)
             return args[0]
         if not all(isinstance(target, torch.Tensor) for target in targets):
             raise _MissingOperator(operator)
         options = {name: value for name, value in kwargs.items() if name not in names}
-        if names and any(parameter.name == "layout" for parameter in pure._schema.arguments):
+        if names and any(parameter.name == "layout" for parameter in private.schema_of(pure).arguments):
             options["dtype"] = targets[0].dtype
         with self._inside_composite():
             results = leaves_of(self._natively(pure, args, options))
@@ -237,23 +230,23 @@ class Operators(TorchDispatchMode):
 
     def _in_custom_function(self) -> bool:
         """One in C++ runs with both grad modes off. Its backward gives gradients to whatever it computes."""
-        return self._call_records_grad and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        return self._call_records_grad and not (private.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One of ATen's is either native throughout, or run whole by PyTorch. A user's may be a mixture."""
         name = operator.name()
         key = _EXPLICIT if name in DECOMPOSE_SAFELY else _COMPOSITE
-        if not (torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)):
+        if not (private.has_kernel(name) and private.has_kernel_for_key(name, key)):
             raise _MissingOperator(operator)
         is_aten, earlier_writes = operator.namespace == "aten", len(self._written)
         try:
             with (
                 self,
                 self._inside_composite(is_aten),
-                _excluding(_AUTOCAST, not self.autocasts.cpu),
-                _excluding(_GPU_AUTOCAST, not self.autocasts.cuda),
+                private.excluding_key(_AUTOCAST, not self.autocasts.cpu),
+                private.excluding_key(_GPU_AUTOCAST, not self.autocasts.cuda),
             ):
-                return operator._op_dk(key, *args, **kwargs)
+                return private.caller_by_key(operator)(key, *args, **kwargs)
         except RuntimeError as error:
             # A plain one may only mean that PyTorch's definition needs fixed sizes. If not, the fallback raises it.
             may_run = type(error) is RuntimeError or isinstance(error, UnsupportedError | DataDependentError)
@@ -285,7 +278,7 @@ def _holds_complex(values: Any) -> bool:
 
 
 def _complex_translation_of(operator: Any) -> Translation | None:
-    if operator.namespace != "aten" or operator._schema.is_mutable:
+    if operator.namespace != "aten" or private.schema_of(operator).is_mutable:
         return None
     return COMPLEX_TRANSLATIONS.get(operator.__name__) or COMPLEX_TRANSLATIONS.get(operator.__name__.partition(".")[0])
 
@@ -348,7 +341,7 @@ class Bindings(TorchFunctionMode):
                     return inner(*args, **kwargs)
             if call := as_operator_call(function, args, kwargs):
                 result = self._operators.__torch_dispatch__(call[0], (), *call[1:])
-                return tuple(result) if len(call[0]._schema.returns) > 1 else result
+                return tuple(result) if len(private.schema_of(call[0]).returns) > 1 else result
         if (literal := literal_tensor(name, args, kwargs)) is not None:
             return literal
         if name in _NEED_DATA:
@@ -404,11 +397,11 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     classes, token = number_classes.set(NUMBER_CLASSES), _current.set(operators)
     try:
         with (
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            private.below_autograd(),
             operators,
             Bindings(operators),
             replaced_functions(),
-            optimized_execution(False),  # TorchScript's profiler would fix every size.
+            private.optimized_execution(False),  # TorchScript's profiler would fix every size.
             following_seeds(tracer),
         ):
             yield

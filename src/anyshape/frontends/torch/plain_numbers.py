@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from anyshape.containers import map_leaves
+from anyshape.frontends.torch import private
 from anyshape.shapes import SymFloat, SymInt
 
 _MODE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -27,8 +28,8 @@ def may_fix_count(function: Callable[..., Any], values: Sequence[Any]) -> bool:
 @cache
 def _takes_count(name: str) -> bool:
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    overloads = _overloads_behind(packet) if isinstance(packet, torch._ops.OpOverloadPacket) else []
-    return any(_is_count(parameter) for overload in overloads for parameter in overload._schema.arguments)
+    overloads = _overloads_behind(packet) if isinstance(packet, private.OpOverloadPacket) else []
+    return any(_is_count(parameter) for overload in overloads for parameter in private.schema_of(overload).arguments)
 
 
 def _is_count(parameter: Any) -> bool:
@@ -53,14 +54,14 @@ def without_mode_test(function: FunctionType) -> Callable[..., Any] | None:
 
 
 def _overloads_behind(function: Callable[..., Any]) -> list[Any]:
-    if isinstance(function, torch._ops.OpOverload):
+    if isinstance(function, private.OpOverload):
         return [function]
     name = getattr(function, "__name__", "__")
     packet: Any = function
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, private.OpOverloadPacket):
         packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet is not None else []
-    return [overload for overload in overloads if torch._C._dispatch_has_kernel(overload.name())]
+    return [overload for overload in overloads if private.has_kernel(overload.name())]
 
 
 def as_operator_call(
@@ -68,7 +69,7 @@ def as_operator_call(
 ) -> tuple[Any, list[Any], dict[str, Any]] | None:
     """The overload that a binding would call, and its arguments. None if no symbol would be fixed."""
     for operator in _overloads_behind(function):
-        parameters = operator._schema.arguments
+        parameters = private.schema_of(operator).arguments
         given = dict(zip((parameter.name for parameter in parameters if not parameter.kwarg_only), args, strict=False))
         names = {parameter.name for parameter in parameters}
         if len(given) < len(args) or not names.issuperset(kwargs) or not given.keys().isdisjoint(kwargs):

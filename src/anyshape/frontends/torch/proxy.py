@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.devices import CPU, TORCH_DTYPES
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
@@ -20,7 +21,7 @@ _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
 class Proxy(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
     traced: Tensor
     is_argument = False
     _needs_grad: bool
@@ -32,7 +33,7 @@ class Proxy(torch.Tensor):
         traced._traced.tracer.run_on(str(device))
         sizes, dtype = cls._appearance(traced)
         strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # Nominal.
-        self = torch.Tensor._make_wrapper_subclass(
+        self = private.make_wrapper_subclass(
             cls, [to_user(size) for size in sizes], strides, 0, dtype=dtype, device=device, storage_size=0
         )
         self.traced, self._needs_grad, self._took_grad = traced, needs_grad, [False]
@@ -45,7 +46,7 @@ class Proxy(torch.Tensor):
     def rebind(self, traced: Tensor) -> None:
         """Stands for another tensor from now on, as after `unsqueeze_`."""
         other = type(self)(traced, False, self.device)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with private.without_function_modes(), private.without_dispatch_modes():
             self.data = other
         self.traced = traced
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
+from anyshape.frontends.torch import private
 from anyshape.runtime.rooms import Tenants
 from anyshape.tensor import Array, DType
 
@@ -24,7 +25,7 @@ class TorchTenants(Tenants):
 
     def over(self, array: Array, dtype: DType) -> Sequence[torch.Tensor]:
         whole = torch.from_numpy(array)
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # To autograd they are not views of anything.
+        with private.below_autograd():  # To autograd they are not views of anything.
             return (whole.view(torch.bfloat16) if dtype is DType.bfloat16 else whole).unbind()
 
     def relocate(self, tensor: torch.Tensor, like: torch.Tensor) -> None:

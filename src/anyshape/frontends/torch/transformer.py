@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.nn.modules import transformer
 
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.replacing import replaces
 
 
-@replaces(transformer._detect_is_causal_mask)
+@replaces(private.detect_is_causal_mask)
 def _is_causal(_: object, mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     """A causal mask that is not recognised is applied like any other."""
     return is_causal is True

@@ -10,19 +10,9 @@ from typing import NamedTuple
 from anyshape.backends import cpu
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
 from anyshape.backends.cpu.toolchain import Library, compile_or_fetch
+from anyshape.cpython import PY_EQ, capsule_pointer
+from anyshape.tensor import dlpack_layout as dlpack
 from anyshape.timing import stage
-
-OBJECT_TYPE = object.__basicsize__ // 8 - 1  # In words, as are the next ones.
-TUPLE_LENGTH, TUPLE_ITEMS = OBJECT_TYPE + 1, tuple.__basicsize__ // 8
-# Of a DLTensor.
-DATA, DEVICE, RANK_AND_DTYPE, SHAPE, STRIDES, BYTE_OFFSET, TENSOR_WORDS = range(7)
-
-_PY_EQ = 2
-_API_NAME = b"dlpack_exchange_api"
-_API_VERSION, _TO_OBJECT, _VIEW = 1, 4, 5
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class TensorFunctions(NamedTuple):
@@ -34,13 +24,14 @@ class TensorFunctions(NamedTuple):
     @staticmethod
     def of(kind: type) -> TensorFunctions | None:
         try:
-            table = _pointer_in(getattr(kind, "__dlpack_c_exchange_api__", None), _API_NAME)
+            table = capsule_pointer(getattr(kind, "__dlpack_c_exchange_api__", None), dlpack.API_CAPSULE)
         except ValueError:
             return None
-        if ctypes.c_uint32.from_address(table).value != _API_VERSION:
+        if ctypes.c_uint32.from_address(table).value != dlpack.MAJOR_VERSION:
             return None
-        words = (ctypes.c_int64 * (_VIEW + 1)).from_address(table)
-        return TensorFunctions(words[_VIEW], words[_TO_OBJECT]) if words[_VIEW] and words[_TO_OBJECT] else None
+        words = (ctypes.c_int64 * (dlpack.API_VIEW + 1)).from_address(table)
+        found = TensorFunctions(words[dlpack.API_VIEW], words[dlpack.API_TO_OBJECT])
+        return found if all(found) else None
 
 
 def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> Library:
@@ -67,5 +58,5 @@ def leave_if(condition: Value, result: int = 0) -> None:
 
 def are_equal(one: Value, other: Pointer) -> Value:
     """1 or 0, or -1 with an exception."""
-    operands = one, other, one.function.constant(_PY_EQ, "i32")
+    operands = one, other, one.function.constant(PY_EQ, "i32")
     return one.function.call("PyObject_RichCompareBool", operands, "i32").cast("sext", "i64")
