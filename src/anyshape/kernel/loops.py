@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cache
 from typing import TypeAlias
 
 from anyshape.kernel.scalar import Buffer, Load, Reduce, Scalar, indirect_values, size_of, walk
@@ -178,10 +177,14 @@ Kernel: TypeAlias = (
 )  # fmt: skip
 
 
-@cache
-def field_names(kind: type) -> tuple[str, ...]:
+_FIELD_NAMES: dict[type, tuple[str, ...]] = {Buffer: ()}
+
+
+def field_names(item: object) -> tuple[str, ...]:
     """Of a kernel or a piece of one. None for what they are made of."""
-    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) and kind is not Buffer else ()
+    if type(item) not in _FIELD_NAMES:
+        _FIELD_NAMES[type(item)] = tuple(field.name for field in fields(item)) if is_dataclass(item) else ()
+    return _FIELD_NAMES[type(item)]
 
 
 def parts_of(item: object) -> list[object]:
@@ -190,7 +193,7 @@ def parts_of(item: object) -> list[object]:
     while pending:
         if isinstance(item := pending.pop(), tuple):
             pending += item[::-1]
-        elif names := field_names(item.__class__):
+        elif names := field_names(item):
             pending += [getattr(item, name) for name in names[::-1]]
         else:
             parts.append(item)

@@ -44,7 +44,7 @@ class Rewriter:
             return self._relocate(item, 0)[0]
         if isinstance(item, Store):
             return Store(*self._relocate(item.buffer, self._visit(item.offset)), self._visit(item.value), item.function)
-        if names := field_names(type(item)):
+        if names := field_names(item):
             return type(item)(**{name: self._visit(getattr(item, name)) for name in names})
         return item
 
