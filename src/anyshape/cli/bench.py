@@ -86,7 +86,8 @@ def _forward_cases(hub: HubModel, shapes: Sequence[tuple[int, int]]) -> list[_Ca
 
 
 def _generation_case(hub: HubModel, tokens: int) -> _Case:
-    room = getattr(hub.model.config, "max_position_embeddings", None) or _PROMPT + tokens
+    hub.choose_greedily()
+    room = getattr(hub.model.config, "max_position_embeddings", None) or 2 * _PROMPT + tokens
     prompt = hub.inputs(1, length := min(_PROMPT, room // 2))["input_ids"]
     tokens = min(tokens, room - length)
     generate = partial(hub.generate, prompt=prompt, tokens=tokens)

@@ -94,12 +94,14 @@ class HubModel:
     def generates_text(self) -> bool:
         return self.model.can_generate() and self.model.main_input_name == "input_ids"
 
+    def choose_greedily(self) -> None:
+        """Then `generate` takes the likeliest token and never stops early, whatever the checkpoint came with."""
+        own = self.model.generation_config
+        starts = {"bos_token_id": own.bos_token_id, "decoder_start_token_id": own.decoder_start_token_id}
+        self.model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
+
     @staticmethod
     def generate(model: Any, prompt: torch.Tensor, tokens: int) -> torch.Tensor:
-        """Exactly so many, each the likeliest, whatever settings the checkpoint came with."""
-        own = model.generation_config
-        starts = {"bos_token_id": own.bos_token_id, "decoder_start_token_id": own.decoder_start_token_id}
-        model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
         return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
 
     def error_of_choices(self, prompt: torch.Tensor, tokens: int, sequence: torch.Tensor) -> float:
