@@ -39,29 +39,6 @@ def _word(address):
     return ctypes.c_uint64.from_address(address)
 
 
-def _scalar(value, dtype):
-    assert not dtype.is_ptr() or value % 16 == 0, "a pointer is misaligned"
-    data = np.array([value], np.uint64).view(np.uint64 if dtype.is_ptr() else np.int64)
-    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
-
-
-def _argument(kind, places):
-    """A tensor map takes five parameters."""
-    if not isinstance(kind, tl.core.tensor_descriptor_type):
-        return _scalar(_word(next(places)).value, kind)
-    address, *fields, height = (ctypes.c_uint64 * 5).from_address(next(places))
-    *given, step = (_word(next(places)).value for _ in range(4))
-    if 0 in given[:2]:
-        return None
-    assert (given, step, height) == (fields, 1, kind.block_type.shape[0])
-    base = _scalar(address, tl.pointer_type(kind.block_type.element_ty))
-    sizes = [_scalar(size, tl.int64) for size in (*given, step)]
-    handles = [size.handle for size in sizes]
-    padding = interpreter._ir.PADDING_OPTION.PAD_ZERO
-    handle = interpreter.TensorDescHandle(base.handle, handles[:2], handles[2:], list(kind.block_type.shape), padding)
-    return tl.core.tensor_descriptor(handle, sizes[:2], sizes[2:], kind.block_type)
-
-
 class Simulator:
     def __init__(self):
         self.faults = []
@@ -233,22 +210,17 @@ class Simulator:
     def cuFuncSetAttribute(self, function, attribute, value):
         pass
 
-    def cuTensorMapEncodeTiled(
-        self, encoded, kind, rank, address, extents, strides, box, steps, interleave, swizzle, promotion, fill
-    ):
-        (inner, outer), stride = (ctypes.c_uint64 * 2).from_address(extents), _word(strides).value
-        width, height = (ctypes.c_uint32 * 2).from_address(box)
-        assert (kind, rank, _word(steps).value, interleave, swizzle, fill, width) == (1, 2, 1 | 1 << 32, 0, 3, 0, 64)
-        assert encoded % 64 == address % 16 == stride % 16 == 0 and outer > 0 and 0 < inner <= stride // 2
-        (ctypes.c_uint64 * 5).from_address(encoded)[:] = address, outer, inner, stride // 2, height
-
     def cuLaunchKernelEx(self, config, handle, parameters, extra):
         source, function = self._modules[handle]
         tasks, *ones, threads, _, _ = (ctypes.c_uint32 * 6).from_address(config)
         assert (ones, threads) == ([1, 1], 32 * source.warps) and tasks
         self.launched.append(source)
-        places = (_word(parameters + 8 * position).value for position in itertools.count())
-        arguments = [_argument(tl.str_to_ty(kind, None), places) for kind in source.types]
+        arguments = []
+        for position, kind in enumerate(source.types):
+            value, dtype = _word(_word(parameters + 8 * position).value).value, tl.str_to_ty(kind, None)
+            assert not dtype.is_ptr() or value % 16 == 0, f"parameter {position} of {source.name} is misaligned"
+            data = np.array([value], np.uint64).view(np.uint64 if dtype.is_ptr() else np.int64)
+            arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
         if (stream := _word(config + 32).value) in self._captures:
             self._captures[stream].append((function, tasks, arguments))
         else:
@@ -287,11 +259,11 @@ class Simulator:
             patches.set_attr(builder, f"create_{name}", self._checking(getattr(builder, f"create_{name}"), mask_at))
 
     def _checking(self, access, mask_at):
-        def checked(*args, **options):
+        def checked(*args):
             pointers = args[mask_at == 3]
-            touched = pointers.data if mask_at is None else pointers.data[np.asarray(args[mask_at].data, bool)]
+            touched = pointers.data if mask_at is None else pointers.data[args[mask_at].data.astype(bool)]
             self.require_allocated(touched, pointers.get_element_ty().primitive_bitwidth // 8)
-            return access(*args, **options)
+            return access(*args)
 
         return checked
 

@@ -27,5 +27,4 @@ FUNCTION_HANDLE, FUNCTION_THREADS, FUNCTION_SHARED_BYTES, FUNCTION_WORDS = range
 
 DRIVER_FUNCTIONS = (
     "cuEventRecord", "cuEventSynchronize", "cuLaunchKernelEx", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize",
-    "cuTensorMapEncodeTiled",
 )  # fmt: skip

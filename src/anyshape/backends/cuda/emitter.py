@@ -8,9 +8,8 @@ from functools import reduce
 from operator import or_
 
 from anyshape.backends.cuda import elements
-from anyshape.backends.cuda.indices import IndexEmitter, Lanes, Mask, is_uniform
+from anyshape.backends.cuda.indices import IndexEmitter, Mask, is_uniform
 from anyshape.backends.cuda.routines import Routine, Source, Target
-from anyshape.backends.cuda.tensor_maps import TensorMap, tensor_map_of
 from anyshape.backends.cuda.writer import COLUMNS, INDEX, ROWS, Term
 from anyshape.kernel.build import constant, identity_of
 from anyshape.kernel.loops import Store
@@ -45,7 +44,6 @@ class Emitter(IndexEmitter):
         self._buffers = buffers
         self._pointers = {buffer: Term(f"b{position}") for position, buffer in enumerate(buffers)}
         self._scratch_bytes: Size = 0
-        self._maps: dict[TensorMap, Term] = {}
         self._combiners: dict[str, str] = {}
 
     def reserve(self, buffer: Buffer, count: Size) -> None:
@@ -57,8 +55,7 @@ class Emitter(IndexEmitter):
         self._scratch_bytes += round_up(count * buffer.dtype.itemsize, ALIGNMENT)
 
     def routine(self, name: str, tasks: Size, warps: int = 4, stages: int = 1, registers: int | None = None) -> Routine:
-        parameters = {term.text: matrix.type for matrix, term in self._maps.items()}
-        parameters |= {f"b{position}": elements.pointer_type(b.dtype) for position, b in enumerate(self._buffers)}
+        parameters = {f"b{position}": elements.pointer_type(b.dtype) for position, b in enumerate(self._buffers)}
         parameters |= {"scratch": "*u8", "report": "*i64"} | dict.fromkeys(map(str, self.numbers.values()), "i64")
         functions = [
             *((f"{combiner}(x, y)", [f"return {body}"]) for combiner, body in self._combiners.items()),
@@ -66,8 +63,7 @@ class Emitter(IndexEmitter):
         ]
         text = "".join("\n    ".join([f"\n\n@triton.jit\ndef {head}:", *body]) + "\n" for head, body in functions)
         source = Source(name, _HEADER + text, tuple(parameters.values()), warps, stages, registers)
-        maps = tuple((self._buffers.index(matrix.buffer), matrix) for matrix in self._maps)
-        return Routine(source, tasks, tuple(self.numbers), tuple(self.evaluated), self._scratch_bytes, maps)
+        return Routine(source, tasks, tuple(self.numbers), tuple(self.evaluated), self._scratch_bytes)
 
     def value(self, scalar: Scalar) -> Term:
         if scalar not in self.known:
@@ -93,27 +89,6 @@ class Emitter(IndexEmitter):
         if not (isinstance(scalar, Load) and value.span == ROWS | COLUMNS):
             value = self.or_else(self.masks, value, self.constant(0, scalar.dtype))
         return self.spread(value, ROWS | COLUMNS)
-
-    def mapped_operand(self, scalar: Scalar, rows: Lanes, columns: Lanes) -> Term | None:
-        """The same through the copy engine, if it can."""
-        matrix = isinstance(scalar, Load) and tensor_map_of(self, scalar.buffer, scalar.offset, (rows, columns))
-        if not matrix:
-            return None
-        turn = "" if matrix.outer is rows.loop else ".T"
-        return self.writer.let_here(f"{self._at(matrix, 'load', rows, columns)}){turn}", span=ROWS | COLUMNS)
-
-    def mapped_store(self, store: Store, rows: Lanes, columns: Lanes) -> None:
-        matrix = tensor_map_of(self, store.buffer, store.offset, (rows, columns))
-        if matrix and matrix.outer is rows.loop:
-            value = self.spread(self.value(store.value), ROWS | COLUMNS)
-            self.writer.do(f"{self._at(matrix, 'store', rows, columns)}, {value})")
-        else:
-            self.store(store)
-
-    def _at(self, matrix: TensorMap, method: str, *lanes: Lanes) -> str:
-        starts = {one.loop: f"tl.cast({one.start}, tl.int32)" for one in lanes}
-        name = self._maps.setdefault(matrix, Term(f"m{len(self._maps)}"))
-        return f"{name}.{method}([{starts[matrix.outer]}, {starts[matrix.inner]}]"
 
     def place(self, buffer: Buffer, offset: Size, span: int = 0, is_read: bool = False) -> tuple[Term, Term | None]:
         """An address for each lane, and which of them may be touched."""

@@ -6,17 +6,12 @@ from collections.abc import Sequence
 
 from anyshape.backends.cpu.abi import ARENA, Status
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
-from anyshape.backends.cpu.sizes import SizeEmitter
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.checks import REPORT_NUMBER
 from anyshape.backends.cuda.routines import Target
-from anyshape.backends.cuda.tensor_maps import BOX_WIDTH, TensorMap
-from anyshape.shapes import extent_of
 
 _MOST_TASKS = 2**31 - 1
 _OVERLAP_ATTRIBUTE = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-_UINT16, _SWIZZLE_128_BYTES, _FETCH_128_BYTES = 1, 3, 2  # The driver's options for a tensor map.
-_MAP_PARAMETERS = 5  # The map, its extents and its strides.
 
 
 class Host:
@@ -55,32 +50,12 @@ class Host:
             (address + 1).store(size)
         return address.load()
 
-    def launch(self, entry: Value | int, tasks: Value, parameters: Sequence[Value], maps: int) -> None:
-        """The parameters start with those of so many tensor maps."""
-        words = self._words([*parameters, 0, 0])  # Triton adds two of its own, for scratch memory.
-        self.call("launch", entry, tasks, words, len(parameters) + 2, maps)
-
-    def encode(self, matrix: TensorMap, address: Value, sizes: SizeEmitter) -> list[Value]:
-        """Gives its parameters. An empty one is never read."""
-        function, encoded = self.function, self.function.stack("i64", 16)
-        start, stride, *extents = map(
-            sizes.size, (matrix.start, matrix.stride, *map(extent_of, (matrix.outer, matrix.inner)))
-        )
-        with function.when(extents[0].at_least(extents[1]) > _MOST_TASKS):
-            function.leave(Status.OUT_OF_MEMORY)
-        words = self._words([*extents[::-1], stride * 2, BOX_WIDTH | matrix.tile[0] << 32, 1 | 1 << 32])
-        with function.when(extents[0].at_most(extents[1]) > 0):
-            self.call_driver(
-                "cuTensorMapEncodeTiled", encoded, _UINT16, 2, address + start * 2, words, words + 2, words + 3,
-                words + 4, 0, _SWIZZLE_128_BYTES, _FETCH_128_BYTES, 0,
-            )  # fmt: skip
-        return [encoded.address.cast("ptrtoint", "i64"), *extents, stride, function.integer(1)]
-
-    def _words(self, values: Sequence[Value | int]) -> Pointer:
-        words = self.function.stack("i64", len(values))
-        for position, value in enumerate(values):
-            (words + position).store(value)
-        return words
+    def launch(self, entry: Value | int, tasks: Value, parameters: Sequence[Value]) -> None:
+        words = self.function.stack("i64", len(parameters) + 2)
+        unused = self.function.integer(0)  # Triton adds two parameters of its own, for scratch memory.
+        for position, parameter in enumerate([*parameters, unused, unused]):
+            (words + position).store(parameter)
+        self.call("launch", entry, tasks, words, len(parameters) + 2)
 
     def wait_for_all(self) -> None:
         self.call_driver("cuStreamSynchronize", self.word(abi.STREAM))
@@ -93,9 +68,9 @@ class Host:
 
 
 def define_launch(module: Module, target: Target) -> None:
-    """`launch(frame, entry of the table of functions, tasks, parameters, their count, tensor maps)`"""
-    function = Function(module, "launch", ["ptr", "i64", "i64", "ptr", "i64", "i64"], "i64")
-    frame, number, tasks, words, count, maps = function.parameters
+    """`launch(frame, entry of the table of functions, tasks, parameters, their count)`"""
+    function = Function(module, "launch", ["ptr", "i64", "i64", "ptr", "i64"], "i64")
+    frame, number, tasks, words, count = function.parameters
     host = Host(function, frame)
     with function.when(tasks < 1):
         function.leave(Status.DONE)
@@ -108,8 +83,6 @@ def define_launch(module: Module, target: Target) -> None:
     addresses = Pointer(function.emit(f"alloca ptr, {count}", "ptr"), "ptr")
     with function.loop(0, count) as position:
         (addresses + position).store((Pointer(words, "i64") + position).address)
-    with function.loop(0, maps * _MAP_PARAMETERS, _MAP_PARAMETERS) as position:  # The word is the map's address.
-        (addresses + position).store((Pointer(words, "ptr") + position).load())
     attribute, config = function.stack("i64", 9), function.stack("i64", 7)
     attribute.store(_OVERLAP_ATTRIBUTE)
     (attribute + 1).store(1)

@@ -82,9 +82,6 @@ class IndexEmitter:
             base = self.writer.let("{} + {}", base, self._sum(list(parts)))
         return base
 
-    def is_aligned(self, size: Size) -> bool:
-        return all(self._showing_multiples(term)[1] % WIDE_READ == 0 for term in terms_of(size))
-
     def divided(self, number: Term, divisor: Term) -> tuple[Term, Term]:
         """The quotient and the remainder, of a number that is not negative by one that is positive."""
         return self.writer.let("{} // {}", number, divisor), self.writer.let("{} % {}", number, divisor)

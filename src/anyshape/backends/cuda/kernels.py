@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -59,12 +59,11 @@ class Kernels:
         """Beyond what is fixed."""
         return self.function_for(kernel) in self._with_scratch
 
-    def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Sequence[Value], wide: Value) -> None:
+    def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Iterable[Value], wide: Value) -> None:
         """`pointers` are the buffers and the scratch memory."""
         entry = wide.cast("zext", "i64") + 2 * self.sources.setdefault(routine.source, len(self.sources))
-        maps = (word for at, matrix in routine.maps for word in host.encode(matrix, pointers[at], sizes))
-        parameters = [*maps, *pointers, host.word(abi.REPORT), *map(sizes.size, routine.numbers)]
-        host.launch(entry, sizes.size(routine.tasks), parameters, len(routine.maps))
+        parameters = [*pointers, host.word(abi.REPORT), *map(sizes.size, routine.numbers)]
+        host.launch(entry, sizes.size(routine.tasks), parameters)
 
     def _define(self, name: str, kernel: Kernel, buffers: Sequence[Buffer]) -> None:
         is_scatter = isinstance(kernel, RowKernel) and kernel.scattered_over is not None

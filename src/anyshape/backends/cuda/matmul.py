@@ -25,7 +25,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-    is_mapped: bool = False  # Whether the copy engine moves what it can.
     least_depth: int = 0  # A shorter sum would not fill its pipeline.
 
 
@@ -37,8 +36,8 @@ TILES: dict[int, list[tuple[Tile, float]]] = {
         (Tile(64, 64, 64, 4, 6), 1),
         (Tile(64, 128, 64, 4, 6, least_depth=2048), 1),
         (Tile(64, 128, 64, 4, 4), 2),
-        (Tile(128, 128, 64, 8, 3, 128, is_mapped=True), 2.5),
-        (Tile(128, 256, 64, 8, 3, is_mapped=True), 0),
+        (Tile(128, 128, 64, 8, 3, 128), 2.5),
+        (Tile(128, 256, 64, 8, 3), 0),
     ],
     4: [(Tile(16, 32, 64, 4, 3), 4), (Tile(64, 64, 32, 4, 3), 0)],
     8: [(Tile(32, 32, 16, 4, 2), 0)],
@@ -107,11 +106,8 @@ def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: T
     writer, (left, right, along) = emitter.writer, factors
     batch, rows, columns = _locate(emitter, kernel, tile)
     total = writer.variable(zeros(emitter, tile.rows, tile.columns, right.dtype))
-    is_mapped = tile.is_mapped and emitter.target.has_copy_engine
 
     def read(operand: Scalar, limits: Sequence[tuple[Size, Size]], *lanes: Lanes) -> Term:
-        if is_mapped and not limits and (found := emitter.mapped_operand(operand, *lanes)):
-            return found
         with emitter.tile(*lanes):
             inside = (Mask(writer.let("({0} >= 0) & ({0} < {1})", *map(emitter.typed, limit))) for limit in limits)
             with emitter.scope(*inside):
@@ -125,10 +121,7 @@ def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: T
                 writer.assign(total, multiply_add(writer, left_tile, right_tile, writer.read(total), right.dtype))
         emitter.accumulated = writer.read(total)
         with emitter.tile(rows, columns):
-            if is_mapped:
-                emitter.mapped_store(kernel.store, rows, columns)
-            else:
-                emitter.store(kernel.store)
+            emitter.store(kernel.store)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from anyshape.backends.cuda.tensor_maps import TensorMap
 from anyshape.shapes import Condition, Size, Symbol, all_of, le, symbol
 from anyshape.shapes.hints import hinted
 
@@ -25,14 +24,9 @@ class Target(NamedTuple):
         """Whether a kernel can be set up while the one before it runs."""
         return self.architecture >= 90
 
-    @property
-    def has_copy_engine(self) -> bool:
-        """One whose use by Triton we know."""
-        return self.architecture == 90
-
 
 class Source(NamedTuple):
-    """Its parameters are the tensor maps, the buffers, the scratch memory, the report of a check, and the numbers."""
+    """Its parameters are the buffers, the scratch memory, the report of a failed check, and then the numbers."""
 
     name: str
     text: str
@@ -48,7 +42,6 @@ class Routine(NamedTuple):
     numbers: tuple[Size, ...]
     evaluated: tuple[Size, ...]  # If any of these can pass 31 bits, it runs with indices of 64.
     scratch_bytes: Size
-    maps: tuple[tuple[int, TensorMap], ...]  # Each with the position of its buffer.
     runs_to_merge: Size | None = None  # If set, it is launched once for each halving that brings these down to one.
 
 

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from anyshape import cache as disk_cache
 from anyshape import settings
 from anyshape.backends.cuda.routines import Source, Target
-from anyshape.backends.cuda.tensor_maps import BOX_WIDTH
 from anyshape.backends.cuda.writer import INDEX
 from anyshape.errors import UnsupportedError
 
@@ -83,11 +82,6 @@ def compile_function(function: Any, source: Source, target: Target) -> Binary:
     options |= {"num_warps": source.warps, "maxnreg": source.registers}
     for stages in range(source.stages, 0, -1):  # Only Triton knows how much shared memory a pipeline takes.
         kernel = triton.compile(parsed, GPUTarget("cuda", target.architecture, 32), options | {"num_stages": stages})
-        for found in kernel.metadata.tensordesc_meta or ():
-            if (found["swizzle"], found["block_size"][1]) != (3, BOX_WIDTH):
-                raise UnsupportedError(
-                    f"Triton {triton_version()} lays tiles out in a new way", fix="install Triton 3.6"
-                )
         if kernel.metadata.shared <= target.shared_bytes:
             return Binary(kernel.asm["cubin"], 32 * kernel.metadata.num_warps, kernel.metadata.shared)
     raise UnsupportedError(f"a {source.name} kernel needs more shared memory than this GPU has")
