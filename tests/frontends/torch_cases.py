@@ -94,6 +94,7 @@ AT_ANY_SIZE = {
         x.addcmul(x, y, value=0.5), i.addcmul(i, j, value=2), h.addcmul(h, h), x.addcdiv(y, j), h.addcdiv(h, j)
         x.lerp(y, 0.3), torch.lerp(x, y, x.sigmoid()), h.lerp(h * 2, 0.75), s.logaddexp(s.flip(-1)), x.logaddexp(d)
         x * x.shape[0], i + x.size(1), x / x.shape[-1], i % (x.shape[1] + 1), x.numel() - i
+        x * aten.numel.default(W[1:]), x * aten.size.int(W[1:], 0)
     """,
     "functions": """
         s.abs(), s.sign(), i.sign(), m.sign(), s.ceil(), s.floor(), s.round(), s.trunc(), s.frac(), i.floor(), s.fix()
