@@ -11,6 +11,7 @@ from shapes.random_sizes import RELATIONS, as_integer, as_size, random_formula
 
 from anyshape.kernel.indexing import flatten, loop_nest, unflatten
 from anyshape.shapes import (
+    ShapeEnvironment,
     ceil_div,
     evaluate,
     floor_div,
@@ -25,6 +26,7 @@ from anyshape.shapes import (
     stride_of,
     substitute,
     symbol,
+    to_user,
 )
 from anyshape.shapes.bounds import bounds
 from anyshape.shapes.conditions import holds
@@ -244,3 +246,12 @@ def test_an_extent_counts_as_positive_only_beside_its_index():
         ):
             values = {m: rows + 2, k: columns + 3, row: rng.choice([0, rows - 1]), column: rng.choice([0, columns - 1])}
             assert low <= evaluate(size, values | {lane: rng.randrange(4)}) <= high, (size, values)
+
+
+def test_a_size_refuses_the_users_symbolic_number():
+    size, environment = symbol("n"), ShapeEnvironment()
+    with environment.active():
+        number = to_user(environment.new_size("m", 3))
+        for combine in size.__add__, size.__mul__:
+            with pytest.raises(TypeError, match="cannot be combined with a SymInt"):
+                combine(number)

@@ -36,9 +36,11 @@ class Expr:
         self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for monomial, _ in terms for a in monomial))
 
     def __add__(self, other: Size) -> Size:
+        _require_size(other)
         return _sum_of(self, other) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
+        _require_size(other)
         return _product_of(self, other) if other != 1 else self
 
     __radd__ = __add__
@@ -70,6 +72,12 @@ class Expr:
                 factors.insert(0, str(abs(c)))
             text += (" - " if c < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else "-" + text[3:]
+
+
+def _require_size(other: object) -> None:
+    """The user's symbolic numbers pass for ints with `isinstance`, and would be interned as coefficients."""
+    if not issubclass(type(other), (int, Expr)):
+        raise TypeError(f"a size cannot be combined with a {type(other).__name__}")
 
 
 # A model's layers ask the same questions over and over.
