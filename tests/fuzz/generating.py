@@ -26,6 +26,8 @@ _ANY = {
     "product": 1,
     "data": 1,
     "write": 2,
+    "rare": 3,
+    "recurrence": 0.3,
     "cond": 0.4,
     "embedding": 0.2,
 }
@@ -57,7 +59,7 @@ class Draft:
             padding="v1" if self._theme == "padded" else None,
             carries=self._theme == "growing",
             has_gradients=has_gradients,
-            target=self.pick(*runnable_targets()),
+            target=self._weighted(dict.fromkeys(runnable_targets(), 1)),  # One draw, however many there are.
             guards=self.pick(None, "start", "end", "end"),
             splits_early=self.chance(0.35),
             compiles_quickly=self.chance(0.9),

@@ -155,6 +155,16 @@ def attention(draft):
     return f"F.scaled_dot_product_attention({query}, {key}, {value}, {', '.join(options)}){join}", "smooth"
 
 
+def recurrence(draft):
+    name, gates = draft.pick(("lstm", 4), ("gru", 3), ("rnn_tanh", 1))
+    inputs, hidden, ways = draft.fixed_size(-1), draft.pick(1, 3, 17), draft.pick(1, 2)
+    shapes = (gates * hidden, inputs), (gates * hidden, hidden), (gates * hidden,), (gates * hidden,)
+    weights = ", ".join(f"{draft.weight(*shape)} / 4" for shape in shapes * ways)
+    state = f"x.new_zeros({ways}, x.shape[0], {hidden})"
+    state = f"({state}, {state})" if name == "lstm" else state
+    return f"torch.{name}(x, {state}, [{weights}], True, 1, 0.0, False, {ways == 2}, True)[b]", "smooth"
+
+
 def cond(draft):
     if draft.case.has_gradients:
         raise Invalid
@@ -164,7 +174,5 @@ def cond(draft):
     return f"torch.cond({draft.pick(*split(PREDICATES))}, lambda: {first}, lambda: {second})", "jump"
 
 
-LAYERS = {
-    layer.__name__: layer
-    for layer in (convolution, pooling, resizing, channel_norm, row_norm, linear, embedding, attention, cond)
-}
+_ALL = convolution, pooling, resizing, channel_norm, row_norm, linear, embedding, attention, recurrence, cond
+LAYERS = {layer.__name__: layer for layer in _ALL}

@@ -30,7 +30,8 @@ _POINTWISE = {
         x > y | x == z | x <= j | x != y | x >= 0.5 | torch.where(x > y, x, y + 1) | torch.where(y < j, x, k) | x.masked_fill(y > 0, j) | x.bool()
         (x / 2).floor() | (x / 2).ceil() | (x / 2).round() | (x / 4).trunc() | (x / 4).frac() | x.sign() | x.nan_to_num(1, 2, -2).long().to(T)
         x % k | x % -k | x.fmod(k) | x // k | x // (y.abs() + 1) | x.remainder(y * 2 + 1) | x.div(-k, rounding_mode='trunc') | x.div(y * 2 + 1, rounding_mode='floor')
-        x.logical_and(y) | x.logical_xor(z) | x.logical_or(y) | x.logical_not() | x.bitwise_and(y) | x.bitwise_or(k) | x ^ y | ~x | x << k | x >> k
+        x.logical_and(y) | x.logical_xor(z) | x.logical_or(y) | x.logical_not() | x.bitwise_and(y) | ~x
+        x.nan_to_num(0, 0, 0).int().bitwise_or(k) | x.nan_to_num(0, 0, 0).long() ^ (y > 0) | x.nan_to_num(0, 0, 0).short() << k | x.nan_to_num(0, 0, 0).int() >> k
         x.isnan() | x.isinf() | x.isfinite() | x.nan_to_num(j, k, j) | x.heaviside(y) | F.threshold(x, j, k) | F.hardshrink(x, 1.0) | x.isclose(y) | torch.isin(x, z[..., :2])
     """,
     "smooth": """
@@ -70,7 +71,7 @@ _REDUCTIONS = {
     """,
     "jump": """
         x.argmax(d, b) | x.argmin(d) | x.argmax() | x.min(d)[1] | x.argsort(dim=d, descending=b, stable=True) | x.cummin(d)[1] | x.any(d) | (x > -3).all(d, b) | x.count_nonzero(d)
-        x.nansum(d) | torch.searchsorted(x.sort()[0].contiguous(), y.contiguous(), right=b) | torch.bucketize(x.contiguous(), torch.arange(-2, k)) | x.histc(4, -4, 4)
+        x.nansum(d) | torch.searchsorted(x.sort()[0].contiguous(), y.contiguous(), right=b) | torch.bucketize(x.contiguous(), torch.arange(-2, k)) | x.double().histc(4, -4, 4)
     """,
     "smooth": """
         x.softmax(d) | x.softmax(-1) | x.log_softmax(d) | x.logsumexp(d, b) | x.mean(d, b) | x.mean((d, e), True) + x | x.var(d, correction=0) | x.var(d, keepdim=b) | x.mean()
@@ -93,6 +94,26 @@ _DATA_DEPENDENT = {
         x.detach().unique() | x.detach().unique(return_inverse=True)[1] | x.detach().unique_consecutive(return_counts=True)[1] | x.masked_scatter(y > 0, x * 2)
         x.repeat_interleave(J.new_ones(x.shape[d]).cumsum(0) % 3, d) | x[: (z > 2).sum().item()] | x.new_ones((x > 2).sum().item() % 5, k) | x * (z > 0).sum().clamp(max=3).item()
         x.flatten().nan_to_num(0, 0, 0).long().abs().clamp(max=40).bincount(minlength=k) | F.one_hot(x.nan_to_num(0, 0, 0).long() % 3, 3) | x.gather(d, y.nan_to_num(0, 0, 0).long() % x.shape[d])
+    """,
+}
+_RARE = {
+    "plain": """
+        torch.addbmm(x[0, :, :1], x, y.mT) | torch.addmv(x[:, 0], x, y[0], alpha=j) | torch.addr(x, y[:, 0], y[0]) | torch.block_diag(x, z) | torch.cross(x[..., :3], y[..., :3], -1)
+        x.diag(j) | x.diagonal_scatter(y.diagonal(j, d, e), j, d, e) | torch.broadcast_tensors(x, z)[1] | x.take_along_dim(I, d) | x[..., :1].squeeze(-1) | x[..., :2].unbind(-1)[1]
+        torch.linalg.multi_dot([x, y.T, x]) | torch.linalg.matrix_power(x.mT @ y, 2) | x[..., torch.tril_indices(x.shape[-1], 3)[0]] | x.put(J, y.flatten()[J], True) | torch.full_like(x, j)
+        F.fold(F.unfold(x, 2, padding=1), x.shape[-2:], 2, padding=1) | F.embedding_bag((K % x.shape[0])[None], x, mode='sum') | torch.cartesian_prod(x.flatten()[:5], z.flatten()[:9])
+    """,
+    "kink": """
+        x.index_reduce(d, J, y.index_select(d, J), 'amax') | F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2) | F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
+        x.dist(y, 1) | torch.pdist(x, 1) | x.detach().nanmedian(d)[0] | x.detach().median() | x.detach().quantile(0.25, d, b) | x.detach().nanquantile(0.5, d, interpolation='lower')
+    """,
+    "jump": "x.sgn() | x.isposinf() | x.isneginf() | x.detach().unique(dim=d) | (x > 0).nonzero_static(size=k) | (x > j).nonzero(as_tuple=True)[d] | x.detach().mode(d)[0] | x.copysign(y + 0.5)",
+    "smooth": """
+        F.hardsigmoid(x / 7) | F.hardswish(x / 7) | x.deg2rad() | x.logaddexp2(y) | (x.tanh() / 3 + 0.5).logit() | torch.special.entr(x * x + 1) | torch.special.xlog1py(x, y * y)
+        (x + torch.arange(x.shape[-1]) * 0.3).std(-1, keepdim=b) | torch.var_mean(x, d, correction=0)[0] | x.detach().nanmean(d) | (x * x + 1).renorm(2, d, 5.0) | torch.linspace(0, 1, x.shape[-1]) * x
+        F.soft_margin_loss(x, y.detach().tanh()) | F.binary_cross_entropy(x.tanh() / 3 + 0.5, y.sigmoid()) | F.nll_loss(x, torch.arange(x.shape[0]) % x.shape[1], reduction='sum')
+        x.scatter_reduce(d, I, y, 'mean', include_self=b) | torch.polar(x, y).imag | torch.linalg.matrix_norm(x * x + 1) | F.interpolate(x, size=(2, 4), mode='bilinear', antialias=True)
+        F.grid_sample(x, F.affine_grid(torch.eye(2, 3, dtype=x.dtype).expand(x.shape[0], 2, 3) * 1.25, (x.shape[0], 1, 3, 5), True), align_corners=b, padding_mode=('zeros', 'border', 'reflection')[k % 3])
     """,
 }
 _WRITES = {
@@ -138,6 +159,7 @@ TABLES = {
         "reduction": _REDUCTIONS,
         "product": _PRODUCTS,
         "data": _DATA_DEPENDENT,
+        "rare": _RARE,
         "write": _WRITES,
         "image": _IMAGES,
         "masked": _MASKED,
