@@ -15,12 +15,13 @@ from backends.guarded_calls import PAGE, PROT_NONE, mprotect
 
 import anyshape.schedule
 from anyshape.backends import cpu
-from anyshape.backends.cpu import abi, allocation
+from anyshape.backends.cpu import allocation
 from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE
 from anyshape.backends.cpu.launches import Launcher
 from anyshape.runtime import weights
 from anyshape.schedule.memory import LateBuffer, MemoryPlan
 from anyshape.shapes import product
+from anyshape.tensor import dlpack_layout as dlpack
 
 _POISON = 0xFF
 _idle = defaultdict(list)  # By size. They are never unmapped, so a tensor may outlive its case.
@@ -82,7 +83,8 @@ class Guards:
 
         def guarded_output(sizes, block, shape, dtype):
             describe_output(sizes, block, shape, dtype)
-            (block + abi.OUTPUT_DATA).store(data := guarded(sizes.size(product(shape) * dtype.itemsize)))
+            data = guarded(sizes.size(product(shape) * dtype.itemsize))
+            (block + (dlpack.TENSOR + dlpack.DATA)).store(data)
             return data
 
         patch.setattr(cpu, "link_schedule", lambda code, target, own: link(code, target, own | imports))

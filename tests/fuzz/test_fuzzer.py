@@ -28,7 +28,7 @@ def verdict_of(case, check=check):
 
 @pytest.mark.parametrize("first", [0, 600])  # With one thread, and with three.
 def test_random_programs_equal_eager(first):
-    command = [sys.executable, "-m", "fuzz", f"{first}:{first + 70}"]
+    command = [sys.executable, "-m", "fuzz", f"{first}:{first + 70}", "--whole"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) right", done.stdout)[1]) >= 65
