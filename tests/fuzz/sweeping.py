@@ -1,6 +1,7 @@
 """Checks many seeds in child processes, so that a crash or a hang is a verdict like any other."""
 
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import signal
@@ -62,7 +63,7 @@ def _shrunk(seed, verdict, shrinks):
 def sweep(seeds, shrinks, shows_excused):
     counts = Counter()
     while seeds:
-        batch = [seed for seed in seeds[:_BATCH] if seed // _BATCH == seeds[0] // _BATCH]
+        batch = list(next(itertools.groupby(seeds, lambda seed: seed // _BATCH))[1])
         os.environ["ANYSHAPE_NUM_THREADS"] = "3" if batch[0] // _BATCH % 4 == 3 else "1"
         for verdict in _in_child(_verdicts, batch):
             seed, *seeds = seeds

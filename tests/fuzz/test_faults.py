@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_follows_eager
+from support import assert_follows_eager, assert_matches_eager
 
 
 def whole(*shape, dtype=torch.float32):
@@ -14,3 +14,9 @@ def test_an_empty_tensor_can_be_divided_by_a_number_that_is_zero(divide):
     calls = [(whole(m, dtype=torch.int64), whole(n)) for m, n in [(3, 2), (0, 0), (3, 0), (0, 2)]]
     assert_follows_eager(lambda x, y: divide(x, len(y)), calls)
     assert_follows_eager(lambda x: divide(x, 0), [(whole(0, 2, dtype=torch.int64),), (whole(1, 2, dtype=torch.int64),)])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lengths", [(0, 3), (3, 0)])
+def test_a_fallback_takes_an_empty_complex_tensor(lengths):
+    assert_matches_eager(lambda x: torch.complex(x, -x).exp().real, [(whole(n, 2) / 3,) for n in lengths])

@@ -161,7 +161,9 @@ class Fallback(Opaque):
 
 def from_parts(value: Tensor, is_complex: bool, device: torch.device, copies: bool) -> torch.Tensor:
     tensor = tensor_of(value.numpy())
-    return (torch.view_as_complex(tensor) if is_complex else tensor).to(device, copy=copies)
+    if is_complex:  # Each pair must be adjacent, and NumPy gives an empty array strides of zero.
+        tensor = torch.view_as_complex(tensor.contiguous() if tensor.numel() else tensor.new_empty(tensor.shape))
+    return tensor.to(device, copy=copies)
 
 
 def tensors_in(value: Any) -> list[Any]:
