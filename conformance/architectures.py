@@ -28,7 +28,7 @@ ARCHITECTURES = {
         nystromformer rembert roberta roformer squeezebert xlm xlm-roberta xlnet
     """,
     "text decoders": """
-        biogpt bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_h1 falcon_mamba gemma gemma2 gemma3_text
+        biogpt bloom codegen cohere cohere2 ctrl exaone4 falcon falcon_mamba gemma gemma2 gemma3_text
         gemma4_text glm4 gpt2 gpt_bigcode gpt_neo gpt_neox gptj granite lfm2 llama mamba mamba2 mistral mpt nemotron
         olmo olmo2 openai-gpt opt persimmon phi phi3 qwen2 qwen3 qwen3_5_text recurrent_gemma rwkv smollm3 stablelm
         starcoder2 xglm
