@@ -126,6 +126,7 @@ def test_arithmetic_on_sizes_stays_symbolic_inside_tensors():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="in 2.11, its numel() needs fixed sizes", raises=RuntimeError)
 def test_torchscript_runs_inside_compiled_code():
     unit = torch.jit.CompilationUnit(
         "def gate(x): return x * x.sigmoid()\ndef mean(x): return x / x.size(0) / x.numel()\n"

@@ -1,5 +1,6 @@
 """Custom autograd functions and checkpoints, inside compiled code and around it."""
 
+import inspect
 import types
 
 import pytest
@@ -77,6 +78,19 @@ class BySize(torch.autograd.Function):
 bound_early = StraightThrough.apply
 
 
+@pytest.mark.xfail(inspect.isbuiltin(bound_early), reason="it is C++ from 2.14 on", raises=anyshape.UnsupportedError)
+def test_apply_may_have_been_bound_to_a_name_before_anything_was_compiled():
+    assert_same_gradients(lambda x: bound_early(x) * x, (variable(2, 3),))
+
+
+def test_a_function_that_cannot_be_seen_is_refused_even_if_its_result_comes_from_a_mask():
+    from anyshape.frontends.torch.private import native_apply  # Not before `bound_early` is.
+
+    fast = anyshape.compile(lambda x: native_apply(StraightThrough, x) * x)
+    with pytest.raises(anyshape.UnsupportedError, match="written in C"):
+        fast(variable(2, 3)).sum().backward()
+
+
 def test_custom_functions_keep_their_own_backward():
     weight = variable(3)
 
@@ -85,7 +99,8 @@ def test_custom_functions_keep_their_own_backward():
         hidden = x * 3
         InPlace.apply(hidden)
         only_first = Several.apply(x.cos(), weight.detach(), 2)[0]
-        return bound_early(x) * x, Reversal.apply(x).sin(), product + exponential, constant, place, hidden, only_first
+        rounded, reversal = StraightThrough.apply(x), Reversal.apply(x)
+        return rounded * x, reversal.sin(), product + exponential, constant, place, hidden, only_first
 
     fast = assert_same_gradients(function, (variable(2, 3), 0.5), (variable(5, 3), 4.0), parameters=[weight])
     assert len(fast.programs) == 1

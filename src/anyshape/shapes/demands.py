@@ -55,6 +55,10 @@ def _running_demand(condition: Condition, asker: FrameType) -> _Demand | None:
     demand = _raise_at(steps[position + 1 :], jumps_on) or _raise_at(steps[target:], not jumps_on)
     if demand is None or running.opname != "COMPARE_OP":
         return demand
+    # From Python 3.13 on, a comparison takes the truth of its own result. Tuples first compare their items with `==`.
+    is_equality = asker is tester and isinstance(condition, Comparison) and condition.relation == "=="
+    if running.argrepr.startswith(("bool(<", "bool(>")) and not is_equality:
+        return demand
     if asker is not tester:  # It is the inner workings of `==`, such as a tensor's.
         return None
     # It may be comparing two shapes, a pair of sizes at a time. Only their equality says something about each pair.
@@ -71,7 +75,8 @@ def _raise_at(steps: list[dis.Instruction], other_outcome: bool) -> _Demand | No
     if not statement or not ends_in_raise or any("JUMP" in step.opname for step in statement):
         return None
     first = statement[0]
-    error = CheckError if first.opname == "LOAD_ASSERTION_ERROR" else _ERRORS.get(first.argrepr.rpartition(" ")[2])
+    name = first.argrepr.removeprefix("NULL + ").removesuffix(" + NULL")  # Python 3.13 changed the order.
+    error = CheckError if first.opname == "LOAD_ASSERTION_ERROR" else _ERRORS.get(name)
     words = [step.argval for step in statement if step.opname == "LOAD_CONST" and isinstance(step.argval, str)]
     message = "...".join(words) or "an assertion about the data failed"
     return _Demand(other_outcome, error, message) if error else None

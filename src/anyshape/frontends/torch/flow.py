@@ -32,7 +32,12 @@ class OperatorCall:
         if is_hidden:
             cause = "backward through an autograd function that is written in C++ is not supported in compiled code"
             outputs = [tracer.value_of(result.traced) for result in fresh]
-            tracer.flow.refuse(list(self._before.values()), outputs, cause, "apply it outside the compiled code")
+            inputs = [*self._before.values(), *map(tracer.value_of, self._operands)]
+            # Its own backward may give a gradient to what a mask or an index was computed from.
+            earlier = [tracer.flow.derivatives.get(x) for x in inputs if not x.dtype.is_floating_point]
+            inputs += [x for derivative in earlier if derivative for x in derivative.inputs]
+            fix = "apply it outside the compiled code; if it is in Python, call `Function.apply` by that very name"
+            tracer.flow.refuse(list(dict.fromkeys(inputs)), outputs, cause, fix)
         elif not records:
             for result in fresh:
                 tracer.flow.stop(tracer.value_of(result.traced))

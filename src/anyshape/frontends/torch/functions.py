@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -169,12 +170,15 @@ def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`Function.apply` ends here, even where it was bound to a name before we were imported."""
+def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`Function.apply` ends here."""
     tracer = current_tracer()
+    if tracer is not None and kind.setup_context is not private.SingleLevelFunction.setup_context:
+        (call := inspect.signature(kind.forward).bind(*args, **kwargs)).apply_defaults()
+        args, kwargs = call.args, call.kwargs
     if tracer is None or kwargs:
-        return super(private.SingleLevelFunction, kind).apply(*args, **kwargs)
+        return private.native_apply(kind, *args, **kwargs)
     return _traced_apply(tracer, kind, args)
 
 
-private.SingleLevelFunction.apply = classmethod(_apply)  # type: ignore[attr-defined]
+private.replace_native_apply(apply)

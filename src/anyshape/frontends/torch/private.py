@@ -14,15 +14,15 @@ from anyshape.versions import relying_on
 
 with relying_on("torch", torch.__version__):
     from torch._ops import OpOverload, OpOverloadPacket
-    from torch.autograd import forward_ad
+    from torch.autograd import Function, forward_ad
     from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
     from torch.jit._fuser import optimized_execution
     from torch.nn.modules import module as _module
     from torch.nn.modules._functions import BackwardHookFunction
     from torch.nn.modules.transformer import _detect_is_causal_mask as detect_is_causal_mask
+    from torch.utils import checkpoint as _checkpoint
     from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
-    from torch.utils.checkpoint import _checkpoint_without_reentrant_generator as checkpoint_generator
 
     _C: Any = torch._C
 
@@ -43,6 +43,12 @@ with relying_on("torch", torch.__version__):
     saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 
+    # From 2.14 on, the first is only a shim, and `Function.apply` is written in C++ and no longer calls `super()`.
+    checkpoint_generator = _checkpoint._checkpoint_without_reentrant_generator
+    checkpoint_generator = getattr(_checkpoint, "_checkpoint_without_reentrant_generator_impl", checkpoint_generator)
+    native_apply = vars(_C._FunctionBase)["apply"]
+    _OWNER_OF_APPLY: Any = Function if vars(Function)["apply"] is native_apply else SingleLevelFunction
+
     apply_to_module = torch.nn.Module._apply
     GLOBAL_FORWARD_HOOKS = _module._global_forward_hooks, _module._global_forward_pre_hooks
     check_with = torch._check_with
@@ -60,7 +66,7 @@ with relying_on("torch", torch.__version__):
 
 __all__ = [
     "BackwardHookFunction", "DeviceContext", "OpOverload", "OpOverloadPacket", "SingleLevelFunction",
-    "checkpoint_generator", "detect_is_causal_mask", "optimized_execution",
+    "detect_is_causal_mask", "optimized_execution",
 ]  # fmt: skip
 
 
@@ -96,6 +102,11 @@ def current_stream(gpu: int) -> int:
 
 def replace_check_with(ours: Any) -> None:
     torch._check_with = ours
+
+
+def replace_native_apply(ours: Any) -> None:
+    """Before 2.14, this reaches even a `Function.apply` that was bound to a name earlier."""
+    _OWNER_OF_APPLY.apply = classmethod(ours)
 
 
 def is_static_for_dynamo(tensor: object) -> bool:

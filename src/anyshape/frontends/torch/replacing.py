@@ -5,6 +5,7 @@ A call on another thread meanwhile runs the original.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
@@ -25,6 +26,11 @@ def _forwarding(*args: Any, **kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
+def _forwarding_generator(*args: Any, **kwargs: Any) -> Any:
+    target: Any = "the target"
+    return (yield from target(*args, **kwargs))
+
+
 def replaces(theirs: Any) -> Callable[[F], F]:
     """Ours is given the original first, and then the call's arguments."""
 
@@ -35,7 +41,7 @@ def replaces(theirs: Any) -> Callable[[F], F]:
         def target(*args: Any, **kwargs: Any) -> Any:
             return ours(original, *args, **kwargs) if current_tracer() else original(*args, **kwargs)
 
-        code = _forwarding.__code__
+        code = (_forwarding_generator if inspect.isgeneratorfunction(theirs) else _forwarding).__code__
         constants = tuple(target if constant == "the target" else constant for constant in code.co_consts)
         _codes[theirs] = theirs.__code__, code.replace(co_consts=constants)
         return ours
