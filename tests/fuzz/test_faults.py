@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_follows_eager, assert_matches_eager
 
 
@@ -20,3 +21,9 @@ def test_an_empty_tensor_can_be_divided_by_a_number_that_is_zero(divide):
 @pytest.mark.parametrize("lengths", [(0, 3), (3, 0)])
 def test_a_fallback_takes_an_empty_complex_tensor(lengths):
     assert_matches_eager(lambda x: torch.complex(x, -x).exp().real, [(whole(n, 2) / 3,) for n in lengths])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_keeps_the_precision_of_float64(mode):
+    calls = [(whole(1, 2, *size, dtype=torch.float64),) for size in [(7, 16), (3, 5)]]
+    assert_matches_eager(lambda x: F.interpolate(x, size=(3, 7), mode=mode, antialias=True), calls)

@@ -53,7 +53,7 @@ def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_c
     else:
         spacing, most = div(x.new_full((), length), size), ceil_div(2 * reach * length, size)
     count = smaller_size(larger_size(size_of(most), 2 * reach) + 2, length)
-    stretch, centres = spacing.clamp_min(1), (positions((size, count), 0) + 0.5) * spacing
+    stretch, centres = spacing.clamp_min(1), (convert(positions((size, count), 0), x.dtype) + 0.5) * spacing
     first, end = (convert(centres + stretch * side + 0.5, DType.int64) for side in (-reach, reach))
     sources = maximum(first, 0) + Iota.operator(count)
     distance, is_read = abs(sources - centres + 0.5) / stretch, sources < minimum(end, length)
