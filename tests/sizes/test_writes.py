@@ -201,7 +201,8 @@ class Decoder(nn.Module):
 @pytest.mark.parametrize("is_argument", [False, True], ids=["buffer", "argument"])
 def test_a_write_to_a_cache_neither_copies_it_nor_packs_weights_again(is_argument, monkeypatch):
     room, preparations = 1009, []
-    monkeypatch.setattr("anyshape.runtime.bindings.Prepared", lambda *args: preparations.append(1) or Prepared(*args))
+    prepare = Prepared.__init__
+    monkeypatch.setattr(Prepared, "__init__", lambda *args: preparations.append(1) or prepare(*args))
     theirs = Decoder(room)
     ours = copy.deepcopy(theirs)
     fast, caches = anyshape.compile(ours), [torch.zeros(2, room, 16) if is_argument else None for _ in range(2)]
