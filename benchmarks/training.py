@@ -97,10 +97,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dropout", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--skip", action="append", default=[], choices=["torch.compile"])
+    parser.add_argument("--keep", help="a folder for torch.compile's cache, which then compiles less in a later run")
     options = parser.parse_args()
     stream, threads = Batches().calls(), thread_count()
     with tempfile.TemporaryDirectory() as folder:  # The first pass is to include all of the compiling.
-        os.environ.update(ANYSHAPE_CACHE_MB="0", TORCHINDUCTOR_CACHE_DIR=folder)
+        os.environ.update(ANYSHAPE_CACHE_MB="0", TORCHINDUCTOR_CACHE_DIR=options.keep or folder)
         results, peaks = measure(options, threads, stream)
 
     medians = {name: np.median(seconds[1:], axis=0) for name, (seconds, _) in results.items()}
