@@ -118,14 +118,14 @@ def test_a_child_forked_during_a_compilation_can_compile(run):
     script = """
         import llvmlite.binding as llvm
 
-        def announce(machine, module, emit=llvm.TargetMachine.emit_object):
+        def announce(text, context, parse=llvm.parse_assembly):
             compiling.set()
-            return emit(machine, module)
+            return parse(text, context)
 
-        compiling, llvm.TargetMachine.emit_object = threading.Event(), announce
+        compiling, llvm.parse_assembly = threading.Event(), announce
         in_daemon_threads(lambda: is_right(anyshape.compile(model), 5))
         for _ in range(4):  # The first compilation is that of the pool itself.
-            compiling.wait()
+            assert compiling.wait(60)
             assert status_of_child(lambda: is_right(anyshape.compile(model), 500)) == 0
             compiling.clear()
     """

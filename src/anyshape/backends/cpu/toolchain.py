@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import os
 import threading
@@ -25,6 +26,7 @@ _MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1500
 # We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
 # child must not inherit half of one.
 os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
+atexit.register(LLVM_LOCK.__enter__)  # For good: a daemon thread must not be in LLVM while its globals are destroyed.
 # Held while a part of the compiler is first imported: a child would wait for ever for the rest of a module. A fork
 # takes it before the other, which a finaliser may need in mid-import.
 IMPORTING = threading.RLock()
