@@ -139,10 +139,16 @@ def attention(draft):
     allowed = draft.pick(
         f"({queries} >= {positions})", f"({queries} + j >= {positions})", f"(({queries} + {positions}) % 3 > 0)"
     )
-    if draft.case.padding:
+    if draft.case.padding:  # To attend to something with no real token at all would look like an inverted mask.
         real = f"(M != 0)[:, None{', None' * has_heads}]"
         allowed = draft.pick(
-            real, real, real, f"({real} & {allowed})", f"({real} | {allowed})", f"({real} & {real}.mT)", allowed
+            real,
+            real,
+            real,
+            f"({real} & {allowed})",
+            f"({real} | {allowed} & M.any())",
+            f"({real} & {real}.mT)",
+            allowed,
         )
     low = draft.pick("-math.inf", "-1e9", "torch.finfo(x.dtype).min", "-30.0", "-2.0")
     bias = f"torch.where({allowed}, x.new_zeros(()), {low})"
@@ -156,6 +162,8 @@ def attention(draft):
 
 
 def recurrence(draft):
+    if draft.rank != 3:
+        raise Invalid
     name, gates = draft.pick(("lstm", 4), ("gru", 3), ("rnn_tanh", 1))
     inputs, hidden, ways = draft.fixed_size(-1), draft.pick(1, 3, 17), draft.pick(1, 2)
     shapes = (gates * hidden, inputs), (gates * hidden, hidden), (gates * hidden,), (gates * hidden,)

@@ -27,3 +27,8 @@ def test_a_fallback_takes_an_empty_complex_tensor(lengths):
 def test_antialiasing_keeps_the_precision_of_float64(mode):
     calls = [(whole(1, 2, *size, dtype=torch.float64),) for size in [(7, 16), (3, 5)]]
     assert_matches_eager(lambda x: F.interpolate(x, size=(3, 7), mode=mode, antialias=True), calls)
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss, F.smooth_l1_loss])
+def test_a_loss_takes_a_target_of_bools(loss):
+    assert_matches_eager(lambda x, target: loss(x, target), [(whole(n) / 3, whole(n) > 0) for n in (5, 19)])

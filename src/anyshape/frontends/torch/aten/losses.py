@@ -29,7 +29,7 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 def _of_difference(name: str, x: Tensor, target: Tensor, reduction: int, loss: Callable[[Tensor], Tensor]) -> Tensor:
     dtype = result_type((x, target))
     require(dtype.is_floating_point, f"{name} needs a floating-point tensor, not {dtype}", error=DTypeError)
-    return convert(_reduced(loss(convert(x, dtype.arithmetic) - target), reduction), dtype)
+    return convert(_reduced(loss(convert(x, dtype.arithmetic) - convert(target, dtype.arithmetic)), reduction), dtype)
 
 
 @translates("mse_loss")
