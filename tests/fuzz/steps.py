@@ -88,10 +88,10 @@ _PRODUCTS = {
         torch.addmm(x[:, :1], x, y.T, beta=j) | x.flatten().dot(y.flatten()) | torch.outer(x.flatten()[:9], z.flatten()[:20]) | torch.kron(x[..., :2], y[:1, ..., :2]) | F.linear(x, z)
     """,
 }
-_DATA_DEPENDENT = {
+_DATA_DEPENDENT = {  # Eager numbers the NaNs of `unique` in no fixed order.
     "jump": """
         x[y > 0] | x[x.flatten(1).sum(1) > 0] | x[:, y.transpose(0, 1).flatten(1).sum(1) > j] | x[..., y.flatten(0, -2).sum(0) > 0] | (x > j).nonzero() | x.masked_select(y < j)
-        x.detach().unique() | x.detach().unique(return_inverse=True)[1] | x.detach().unique_consecutive(return_counts=True)[1] | x.masked_scatter(y > 0, x * 2)
+        x.detach().unique() | x.detach().nan_to_num(9, 9, -9).unique(return_inverse=True)[1] | x.detach().unique_consecutive(return_counts=True)[1] | x.masked_scatter(y > 0, x * 2)
         x.repeat_interleave(J.new_ones(x.shape[d]).cumsum(0) % 3, d) | x[: (z > 2).sum().item()] | x.new_ones((x > 2).sum().item() % 5, k) | x * (z > 0).sum().clamp(max=3).item()
         x.flatten().nan_to_num(0, 0, 0).long().abs().clamp(max=40).bincount(minlength=k) | F.one_hot(x.nan_to_num(0, 0, 0).long() % 3, 3) | x.gather(d, y.nan_to_num(0, 0, 0).long() % x.shape[d])
     """,
