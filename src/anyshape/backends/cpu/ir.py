@@ -195,10 +195,10 @@ class Pointer:
         zero, is_volatile = function.constant(0, "i8"), function.constant(False, "i1")
         function.call("llvm.memset.p0.i64", [self, zero, size_in_bytes, is_volatile])
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. The address need not exist."""
+    def prefetch(self, level: int = 2) -> None:
+        """Into that level of the cache. The address need not exist."""
         function = self.address.function
-        function.call("llvm.prefetch.p0", [self, *(function.constant(option, "i32") for option in (0, 2, 1))])
+        function.call("llvm.prefetch.p0", [self, *(function.constant(option, "i32") for option in (0, 4 - level, 1))])
 
     def _masked(self, adjacent: str, scattered: str, data: Value, mask: Value | None) -> tuple[str, list[Value]]:
         function, lanes = self.address.function, self.address.lanes

@@ -109,7 +109,7 @@ class MatmulTasks(Tasks):
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
                 sums = all_sums + (slices > 1).select(start * tile.width, 0)
                 turn = (among_all * slices + position) & (together - 1)
-                ahead = Ahead(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles * together)
+                ahead = Ahead(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
                 with (
                     function.when(position.equals(slices - 1)),

@@ -28,7 +28,10 @@ class Left(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Memory to fetch meanwhile: `pace` more bytes at each step. Several such parts may share `size` bytes."""
+    """Memory to fetch meanwhile: `size` bytes, in several streams.
+
+    A call takes the stretch number `part` of each stream, at the pace at which `parts` calls keep up with one.
+    """
 
     start: Pointer
     size: Value | int = 0
@@ -90,7 +93,7 @@ class Tile:
         for height in range(self.height, 0, -1):
             with function.when(rows.equals(height)):
                 # Memory gives more to several streams than to one, but a prefetch takes the place of a load.
-                streams = fetches * max(min(self.step_bytes // (24 if height <= FEW_ROWS else 32), 8), 1)
+                streams = fetches * max(min(self.step_bytes // (16 if height <= FEW_ROWS else 32), 8), 1)
                 if streams > 1 and height >= self.height - 1:
                     with function.when(parts > lines - 1):
                         self._emit_variant(function, height, 1)
@@ -113,7 +116,7 @@ class Tile:
             with function.repeat_while(lambda: right.get().differs(end)):
                 if streams:
                     for stream in range(streams):
-                        (Pointer(fetched.get(), "i8") + apart * stream).prefetch()
+                        (Pointer(fetched.get(), "i8") + apart * stream).prefetch(1 if height <= FEW_ROWS else 2)
                     fetched.set((Pointer(fetched.get(), "i8") + pace).address)
                 row_of_panel = Pointer(right.get(), memory_type(self.panel_dtype))
                 vectors = {
