@@ -271,6 +271,12 @@ WHEN_NOT_EMPTY = {
         z = x[None, :, 0]; torch.gru(x, z, [W.repeat(3, 1)] * 2, False, 1, 0.0, False, False, True)
         [f(x, y[:1], [W, W, V, P], True, 1, 0.0, False, False, False) for f in (torch.rnn_tanh, torch.rnn_relu)]
         z = x[0]; torch.lstm_cell(z, [z, z], *[W.repeat(4, 1)] * 2), torch.gru_cell(z, z, *[W.repeat(3, 1)] * 2)
+        nn.utils.rnn.pack_padded_sequence(W[None], [1] * len(W)).data
+        torch._pad_packed_sequence(W[:2], torch.tensor([2]), False, 0, 1)
+        torch.lstm(W, torch.tensor([len(W)]), [W[None]] * 2, [W.repeat(4, 1)] * 2, False, 1, 0.0, False, False)
+        torch.gru(W, torch.tensor([len(W)]), W[None], [W.repeat(3, 1)] * 2, False, 1, 0.0, False, False)
+        torch.rnn_tanh(W, torch.tensor([len(W)]), W[None], [W, W], False, 1, 0.0, False, False)
+        torch.rnn_relu(W, torch.tensor([len(W)]), W[None], [W, W], False, 1, 0.0, False, False)
         torch.rnn_tanh_cell(x[0], y[0], W, W, V), torch.rnn_relu_cell(x[0], y[0], W, W, None, V)
     """,
     "convolution": """
@@ -468,12 +474,6 @@ REFUSED = {
     "x.to_sparse()": "sparse",
     "x.unsqueeze_(0)": "unsqueeze_",
     "torch.add(x, y, out=a.clone())": "resized",
-    "nn.utils.rnn.pack_padded_sequence(x, [1] * 5)": "PackedSequence",
-    "torch._pad_packed_sequence(W, I[:1] * 2, False, 0, 1)": "PackedSequence",
-    "torch.lstm(W, I[:1] * 2, [W[None]] * 2, [W.repeat(4, 1)] * 2, False, 1, 0.0, False, False)": "PackedSequence",
-    "torch.gru(W, I[:1] * 2, W[None], [W.repeat(3, 1)] * 2, False, 1, 0.0, False, False)": "PackedSequence",
-    "torch.rnn_tanh(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
-    "torch.rnn_relu(W, I[:1] * 2, W[None], [W, W], False, 1, 0.0, False, False)": "PackedSequence",
     "bool(m.any())": "cannot decide",
     "m.any().is_nonzero()": "cannot decide",
     "torch.equal(x, y)": "Python value",
