@@ -172,6 +172,19 @@ def test_gradients_flow_from_the_real_positions():
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
+def test_a_batch_of_nothing_but_padding_may_attend_to_itself():
+    layer = nn.Linear(8, 8)
+
+    def model(x, mask):
+        hidden, sees = layer(x), mask.bool()[:, None] | torch.eye(x.shape[1], dtype=torch.bool)
+        return F.scaled_dot_product_attention(hidden, hidden, hidden, sees)
+
+    fast = anyshape.compile(model, padding="mask")
+    for mask in masks()[0], torch.zeros(2, 3).long(), torch.zeros(2, 1).long():
+        x = torch.randn(*mask.shape, 8)
+        assert_same_at_real_positions(fast(x, mask), model(x, mask), mask)
+
+
 def test_a_mistaken_declaration_names_its_cause():
     model, mask = Handwritten(), masks()[0]
     x = torch.randn(*mask.shape, 8)
@@ -183,3 +196,5 @@ def test_a_mistaken_declaration_names_its_cause():
         anyshape.compile(model, padding="x")(x, mask)
     with pytest.raises(anyshape.ShapeError, match="must be zero at the padding"):
         anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1)(x, mask == 0)
+    with pytest.raises(anyshape.ShapeError, match="must be zero at the padding"):
+        anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1)(x, mask < 0)

@@ -101,8 +101,7 @@ class LiveTokens:
                 wanted = Scatter.operator(wanted, indices, marks, None)
         biases = {node: self._bias(mixer) for node, mixer in demand.mixers.items()}
         if biases:
-            is_open = regroup(largest_over(next(iter(biases.values())) > -_SHUT, [1, 2]), self._extents)
-            CheckAll.operator(largest_over(is_open & real, [0, 1]) | ~largest_over(is_open, [0, 1]), _INVERTED)
+            _refuse_inverted(real, next(iter(biases.values())) > -_SHUT)
         reaches = {node: _reaches(bias) for node, bias in biases.items()}
         for node, reach in reaches.items():
             if node not in demand.packed:
@@ -134,6 +133,18 @@ class LiveTokens:
         heads, queries = (*[1] * len(result.sizes), *value.sizes)[-len(result.sizes) + 1 : -2], result.sizes[-2]
         bias = broadcast_to(tracer.tensor_of(value), (batch, *heads, queries, length), tracer)
         return regroup(convert(bias, bias.dtype.arithmetic), (batch, product(heads), queries, length))
+
+
+def _refuse_inverted(real: Tensor, is_open: Tensor) -> None:
+    """With no real token, a model may still let each query see itself. Only seeing everything is suspect then."""
+
+    def is_anywhere(flags: Tensor) -> Tensor:
+        return regroup(largest_over(flags, [*range(flags.ndim)]), ())
+
+    sees_real = is_anywhere(regroup(largest_over(is_open, [1, 2]), real.sizes) & real)
+    sees_all = ~is_anywhere(~is_open) & (real.new_full((), real.sizes[1], dtype=DType.int64) > 1)
+    is_inverted = is_anywhere(is_open) & ~sees_real & (is_anywhere(real) | sees_all)
+    CheckAll.operator(~is_inverted, _INVERTED)
 
 
 def _reaches(bias: Tensor) -> Tensor:
