@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import assert_follows_eager, assert_matches_eager
 
+import anyshape
+
 
 def whole(*shape, dtype=torch.float32):
     return torch.randint(-3, 4, shape).to(dtype)
@@ -32,3 +34,14 @@ def test_antialiasing_keeps_the_precision_of_float64(mode):
 @pytest.mark.parametrize("loss", [F.mse_loss, F.huber_loss, F.smooth_l1_loss])
 def test_a_loss_takes_a_target_of_bools(loss):
     assert_matches_eager(lambda x, target: loss(x, target), [(whole(n) / 3, whole(n) > 0) for n in (5, 19)])
+
+
+def test_a_written_view_is_read_in_a_branch_and_after_it():
+    def program(x, y):
+        view = (y * 1)[1:]
+        view.add_(1)
+        return torch.cond(x.sum() > 0, lambda: view.relu(), lambda: view.cumsum(0)) + view
+
+    fast, y = anyshape.compile(program), whole(5)
+    for sign, branch in (1, (y[1:] + 1).relu()), (-1, (y[1:] + 1).cumsum(0)):
+        assert torch.equal(fast(torch.full((2,), sign), y), branch + y[1:] + 1)

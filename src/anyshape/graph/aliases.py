@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -88,6 +88,7 @@ class Alias:
         self.storage = storage
         self._chain = chain
         self._value = chain[-1].result if chain else storage.value
+        self._derived_in: Node | None = None
         self._derived_from = storage.value
 
     @property
@@ -124,10 +125,12 @@ class Alias:
             pass
         return Alias(Storage(node.result, loop=loop, perhaps_shared=self.storage.perhaps_shared))
 
-    def read(self, emit: Emit) -> Value:
+    def read(self, emit: Emit, open_loops: Sequence[Node] = ()) -> Value:
+        """A view that was derived in a loop or a branch is derived again once that has closed."""
         if self.storage.in_doubt:
             raise NeedsStrides(self.storage.doubtful_write)
-        if self._derived_from is not self.storage.value:
+        if self._derived_from is not self.storage.value or self._derived_in not in (None, *open_loops):
+            self._derived_in = open_loops[-1] if open_loops else None
             self._value, self._derived_from = _derive(self.storage.value, self._chain, emit)[-1], self.storage.value
         return self._value
 

@@ -112,7 +112,7 @@ class Tracer:
         return self._tensor(value.type, Alias(Storage(value, None, is_row_major, self.loop)), self.loop)
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self.alias_of(tensor).read(self.emit)
+        return self.alias_of(tensor).read(self.emit, self.loops)
 
     def values(self, argument: Any) -> Any:
         """An operator's arguments as a node holds them."""
