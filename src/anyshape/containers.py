@@ -49,6 +49,29 @@ def map_leaves(value: Any, replace: Callable[[Any], Any], leaves: Container[int]
     return assembler(value, list(parts))([map_leaves(item, replace, leaves) for item in parts.values()])
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """What `map_leaves` would replace."""
+    leaves: list[Any] = []
+    map_leaves(value, leaves.append)
+    return leaves
+
+
+def unnested(value: Any) -> list[Any]:
+    """Operators nest their arguments and results in tuples and lists alone."""
+    return [leaf for item in value for leaf in unnested(item)] if isinstance(value, tuple | list) else [value]
+
+
+def instances_in(value: Any, *kinds: type) -> list[Any]:
+    return [leaf for leaf in unnested(value) if isinstance(leaf, kinds)]
+
+
+def map_instances(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """In tuples and lists, which all become tuples."""
+    if isinstance(value, kind):
+        return replace(value)
+    return tuple([map_instances(item, kind, replace) for item in value]) if isinstance(value, tuple | list) else value
+
+
 def path_to(path: str, part: tuple[bool, Any]) -> str:
     return f"{path}.{part[1]}" if part[0] else f"{path}[{part[1]!r}]"
 

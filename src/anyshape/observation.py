@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from anyshape.containers import map_leaves
+from anyshape.containers import leaves_of
 from anyshape.source import SourceLine, user_line
 
 
@@ -49,7 +49,5 @@ def observe_numbers(numbers: Iterable[object]) -> None:
 
 def observe_results(operator: str, returned: object) -> None:
     if (observations := _current.get()) is not None:
-        leaves: list[Any] = []
-        map_leaves(returned, leaves.append)
-        for number, tensor in enumerate(leaf for leaf in leaves if hasattr(leaf, "shape")):
+        for number, tensor in enumerate(leaf for leaf in leaves_of(returned) if hasattr(leaf, "shape")):
             observations.shapes[OpaqueResult(operator, number, user_line())].append(tuple(tensor.shape))

@@ -39,7 +39,7 @@ def _show(structure: Structure, graph: Graph) -> str:
         sizes = ("?" if size is free else str(size) for size, free in zip(value.sizes, own, strict=False))
         return f"{value.dtype}[{', '.join(sizes)}]"
     if kind == "number":
-        return "float" if graph.symbols[sum(len(x.sizes) for x in graph.inputs) + which].is_float else "int"
+        return "float" if graph.numbers[which].is_float else "int"
     if kind == "output":
         return f"{graph.outputs[which].dtype}[{', '.join(map(str, graph.outputs[which].sizes))}]"
     return "a fixed tensor" if kind == "tensor" else str(which)

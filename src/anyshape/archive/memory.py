@@ -9,9 +9,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.tensor import Array
-
-_ALIGNMENT = 64
 
 
 class WeightMemory:
@@ -23,11 +22,11 @@ class WeightMemory:
     def __init__(self, lengths: Sequence[int]) -> None:
         starts, bounds, end = [], [[0, 0]], 0
         for length in lengths:
-            if end % _ALIGNMENT:
-                bounds.append([end := end + -end % _ALIGNMENT, end])
+            if end % CACHE_LINE:
+                bounds.append([end := end + -end % CACHE_LINE, end])
             starts.append(end)
             bounds[-1][1] = end = end + length
-        mapping = mmap.mmap(-1, end + _ALIGNMENT, mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, end + CACHE_LINE, mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # Only some kernels have them.
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self.stretches = [memoryview(mapping)[start:stop] for start, stop in bounds]

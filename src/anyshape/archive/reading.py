@@ -92,7 +92,7 @@ def _trace(
     fields: dict[str, Any], weights: list[NamedWeight], replay: Replay, tensors: Mapping[str, TensorType]
 ) -> StoredTrace:
     graph, formulas = replay.graph, replay.formulas
-    counts = {"input": len(graph.inputs), "number": len(graph.symbols) - sum(len(x.sizes) for x in graph.inputs)}
+    counts = {"input": len(graph.inputs), "number": len(graph.numbers)}
     named = typed(fields.get("arguments", {}), dict, "`arguments`")
     arguments = {name: StructureReader(counts).read(data) for name, data in named.items()}
     if len({leaf for part in arguments.values() for leaf in leaves_of(part)}) != sum(counts.values()):

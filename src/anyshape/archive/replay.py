@@ -24,6 +24,7 @@ from anyshape.ops import PRIMITIVES
 from anyshape.ops.assertions import CheckAll
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.checks import CheckIndex
+from anyshape.ops.opaque import results_in
 from anyshape.ops.reading import ReadNumbers
 from anyshape.ops.sequential import TruePositions
 from anyshape.shapes import (
@@ -45,10 +46,9 @@ from anyshape.shapes import (
 )
 from anyshape.shapes.conditions import symbols_in
 from anyshape.shapes.expr import float_symbol
-from anyshape.shapes.floats import call
+from anyshape.shapes.floats import LARGEST_NUMBER, call
 from anyshape.tensor import Tensor, TensorType
 
-LARGEST_NUMBER = 2**62
 _NOWHERE = StoredLine("", 0)
 
 
@@ -154,7 +154,7 @@ class Replay:
             ) from None
         self._environment.names = iter([self.formulas.name_of_unbound(at) for at in items(fields, "binds")])
         innermost = tracer.loop
-        results = list(_flattened(self._record(operator, arguments)))
+        results = results_in(self._record(operator, arguments))
         if innermost and innermost not in tracer.loops and isinstance(innermost.primitive, BranchStart):
             self._safe, self._checked_shapes = set(), set()  # Some were tested only where the branch runs.
 
@@ -238,11 +238,3 @@ class Replay:
             at = None if self._tracer.line is _NOWHERE else self._tracer.line
             message = f"the saved program cannot run at these sizes: {fault}"
             self._environment.test(SizeCheck(condition, at, Complaint(ShapeError, message, (), at, condition)))
-
-
-def _flattened(result: Any) -> Iterator[Any]:
-    if isinstance(result, tuple | list):
-        for item in result:
-            yield from _flattened(item)
-    elif result is not None:
-        yield result

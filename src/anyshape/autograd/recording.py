@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anyshape.autograd.tape import Saved, Step, attach, edge_of
-from anyshape.containers import map_leaves
+from anyshape.containers import map_instances, map_leaves
 from anyshape.dispatch import Key, Operator, local_keys
 from anyshape.dispatch.keys import keys_of
 from anyshape.errors import ArgumentError, GradientError
@@ -47,12 +47,6 @@ def _tensors_in(arguments: Sequence[Any]) -> Iterator[tuple[int, int | None, Ten
             yield from ((position, item, x) for item, x in enumerate(argument) if isinstance(x, Tensor))
 
 
-def _map(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return replace(value)
-    return tuple([_map(item, kind, replace) for item in value]) if isinstance(value, (tuple, list)) else value
-
-
 class _OperatorStep(Step):
     def __init__(self, operator: Operator, arguments: Sequence[Any], results: Sequence[Tensor], keeps: bool) -> None:
         tracked = [found for found in _tensors_in(arguments) if found[2].requires_grad]
@@ -61,7 +55,7 @@ class _OperatorStep(Step):
         self._places = [(position, item) for position, item, _ in tracked]
         self._keeps_values = keeps
         # The results are saved before they have a history, which would point back here.
-        self._saved: Any = _map((arguments, results), Tensor, lambda tensor: Saved(tensor, keeps))
+        self._saved: Any = map_instances((arguments, results), Tensor, lambda tensor: Saved(tensor, keeps))
 
     def release(self) -> None:
         if self._keeps_values:
@@ -73,7 +67,7 @@ class _OperatorStep(Step):
                 f"the tensors that {self._operator.name} saved were freed by an earlier backward",
                 fix="pass retain_graph=True to that one",
             )
-        arguments, results = _map(self._saved, Saved, lambda saved: saved.restore(self._operator.name))
+        arguments, results = map_instances(self._saved, Saved, lambda saved: saved.restore(self._operator.name))
         for number, result in enumerate(results):
             if type(result) is Tensor and result.dtype.is_floating_point:
                 attach(result, self, number)
@@ -105,7 +99,7 @@ class CustomStep(_OperatorStep):
         ]
         is_single = len(schema.returns) == 1 and schema.returns[0].type.name == "Tensor"
         given = (filled[0], results[0]) if is_single else (tuple(filled), results)
-        answer = operator.derivative(*given, *_map(arguments, Expr, to_user))
+        answer = operator.derivative(*given, *map_instances(arguments, Expr, to_user))
 
         positions = [position for position, argument in enumerate(schema.arguments) if argument.type.base == "Tensor"]
         is_bare = len(positions) == 1 and (

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.backends.cuda.copies import copy_array, dense_copy
+from anyshape.containers import map_instances
 from anyshape.errors import ArgumentError
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph.ir import argument_key
@@ -31,13 +32,13 @@ _compiled: dict[Hashable, CompiledFunction] = {}
 def run_primitive(primitive: Primitive, *args: Any) -> Any:
     device = chosen_device()
     assert device is not None
-    kind, args = primitive.shape(*args), _mapped(args, partial(_moved, device=device))
+    kind, args = primitive.shape(*args), map_instances(args, Tensor, partial(_moved, device=device))
     if device == CPU:
         return primitive.run(*args)
     if isinstance(primitive, Clone):
         return Tensor._on_gpu(dense_copy(args[0]._resident))
     if primitive.aliases == "never":
-        return Context().run(_run_compiled, primitive, device, _mapped(args, Tensor._twin))
+        return Context().run(_run_compiled, primitive, device, map_instances(args, Tensor, Tensor._twin))
     source, *options = args
     array = source._resident
     if isinstance(primitive, Contiguous) and not array.is_row_major:
@@ -73,12 +74,6 @@ def _moved(x: Tensor, device: str) -> Tensor:
         return x
     array = x.numpy() if x.device == CPU else host_copy(x)
     return Tensor(array) if device == CPU else Tensor._on_gpu(DeviceArray.upload(device_named(device), array, x.dtype))
-
-
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_mapped(item, change) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
 
 
 def _run_compiled(primitive: Primitive, device: str, args: tuple[Any, ...]) -> Any:

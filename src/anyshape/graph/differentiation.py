@@ -12,7 +12,7 @@ from typing import Any
 from anyshape.autograd.engine import propagate
 from anyshape.autograd.recording import CustomStep, PrimitiveStep
 from anyshape.autograd.tape import Step, attach, edge_of
-from anyshape.containers import map_leaves
+from anyshape.containers import instances_in, map_leaves
 from anyshape.dispatch import Operator
 from anyshape.errors import Error, UnsupportedError
 from anyshape.graph.flow import Derivative, Flow, Gradients
@@ -21,7 +21,6 @@ from anyshape.graph.loop_gradients import Loop, grouped_by_loop
 from anyshape.graph.tracer import Tracer, running_tracer
 from anyshape.ops.attention import Attention
 from anyshape.ops.attention_training import DroppedAttention, attention_gradients, exchanged
-from anyshape.ops.opaque import tensors_returned
 from anyshape.ops.views import Detach
 from anyshape.shapes import Real, to_user_float
 from anyshape.source import SourceLine
@@ -163,7 +162,7 @@ def with_own_derivative(tracer: Tracer, operator: Operator, arguments: Sequence[
     returned = map_leaves(
         returned, lambda x: x.clone() if isinstance(x, Tensor) and tracer.value_of(x) in operands else x
     )
-    outputs = [tracer.value_of(x) for x in tensors_returned(returned) if isinstance(x, Tensor)]
+    outputs = [tracer.value_of(x) for x in instances_in(returned, Tensor)]
     inputs = [x for x in operands if x.dtype.is_floating_point]
 
     def backward(gradients: Gradients) -> Gradients:

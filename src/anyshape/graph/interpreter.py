@@ -13,7 +13,7 @@ from anyshape.graph.ir import Graph, Node, Value, map_values
 from anyshape.ops import Pattern
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
-from anyshape.ops.opaque import Opaque, tensors_returned
+from anyshape.ops.opaque import Opaque, results_in
 from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds
@@ -65,7 +65,7 @@ class Interpreter:
         """Moves past a branch, if it is closed and not taken."""
         depth, first = 0, self._position
         for position, node in enumerate(self._graph.nodes[first:] if self._steps(start) == 0 else (), first):
-            depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+            depth += node.change_of_depth
             if not depth:
                 self._skipped.update(self._graph.nodes[first:position])
                 self._position = position
@@ -97,7 +97,7 @@ class Interpreter:
         if isinstance(node.primitive, LoopEnd):
             return self._end_step(node, *args)
         if node.checkpoint is None:
-            return tensors_returned(node.primitive.operator.call_bound(args))
+            return results_in(node.primitive.operator.call_bound(args))
         if isinstance(node.primitive, LoopStart):
             self._open_loops.append(self._position)
             self.sizes[node.checkpoint.symbols[0]] = 0
@@ -134,4 +134,4 @@ def concrete_arguments(args: Any, sizes: Mapping[Symbol, int], tensor_of: Callab
 
 def opaque_results(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
     """In the order of the node's own."""
-    return [*(x for x in tensors_returned(returned) if not any(x is one for one in written)), *written]
+    return [*(x for x in results_in(returned) if not any(x is one for one in written)), *written]

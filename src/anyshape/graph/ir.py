@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,6 +68,11 @@ class Node:
     def has_effect(self) -> bool:
         return self.primitive.pattern in (Pattern.CHECK, Pattern.OPAQUE, Pattern.READ, Pattern.LOOP)
 
+    @property
+    def change_of_depth(self) -> int:
+        """One if it opens a loop or a branch, and minus one if it closes one."""
+        return isinstance(self.primitive, LoopStart) - isinstance(self.primitive, LoopEnd)
+
 
 @dataclass(eq=False)
 class Graph:
@@ -100,6 +106,19 @@ class Graph:
     def inner_symbols(self) -> tuple[Symbol, ...]:
         """Those that are bound in mid-program."""
         return tuple(symbol for node in self.nodes if node.checkpoint for symbol in node.checkpoint.symbols)
+
+    @property
+    def numbers(self) -> tuple[Symbol, ...]:
+        """The symbols of the arguments that are Python numbers."""
+        return self.symbols[sum(len(value.sizes) for value in self.inputs) :]
+
+    @property
+    def calls_python(self) -> bool:
+        return any(node.primitive.pattern is Pattern.OPAQUE for node in self.nodes)
+
+    def read_counts(self) -> Counter[Value]:
+        """Being an output counts as a read."""
+        return Counter([*self.outputs, *(operand for node in self.nodes for operand in node.operands)])
 
     def branches(self) -> dict[Node, Node | None]:
         """For each node, the start of the innermost branch of `cond` around it. No work may leave its branch."""

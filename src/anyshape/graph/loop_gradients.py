@@ -28,7 +28,7 @@ def grouped_by_loop(nodes: Sequence[Node]) -> Iterator[Node | Loop]:
     depth = first = 0
     for position, node in enumerate(nodes):
         first = first if depth else position
-        depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+        depth += node.change_of_depth
         if not depth:
             yield node if position == first else Loop(nodes[first : position + 1])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anyshape.graph.ir import Graph, Value
-from anyshape.ops.loops import LoopEnd, LoopStart
+from anyshape.ops.loops import LoopStart
 from anyshape.shapes import Checkpoint
 from anyshape.shapes.wording import plain
 from anyshape.source import SourceLine
@@ -42,12 +42,12 @@ def graph_lines(graph: Graph) -> list[tuple[str, SourceLine | None]]:
         if bound := ", ".join([*map(str, checkpoint.symbols), *map(declare, node.results)]):
             line = f"for {bound} in {line}:" if isinstance(node.primitive, LoopStart) else f"{bound} = {line}"
         lines.append(("    " * depth + line, node.at))
-        depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+        depth += node.change_of_depth
         for check in checkpoint.checks:
             line = f"{'require' if check.complaint else 'guard'}({plain(check.condition)})"
             lines.append(("    " * depth + line, check.at))
     lines.append((f"return {', '.join(map(show, graph.outputs))}".rstrip(), None))
-    numbers = graph.symbols[sum(len(value.sizes) for value in graph.inputs) :]
+    numbers = graph.numbers
     parameters = [*map(declare, graph.inputs), *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers)]
     header = [f"# after {graph.made_by}", f"def program({', '.join(parameters)}):"]
     return [*((line, None) for line in header), *((f"    {line}", at) for line, at in lines)]

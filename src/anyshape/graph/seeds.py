@@ -5,7 +5,7 @@ So passes may merge, move or repeat them as they do any arithmetic, and a mask n
 
 from __future__ import annotations
 
-from anyshape.graph.tracer import current_tracer
+from anyshape.graph.tracer import running_tracer
 from anyshape.ops.bits import random_bits
 from anyshape.ops.creation import Iota
 from anyshape.ops.rules import require_valid_sizes
@@ -15,8 +15,7 @@ from anyshape.tensor import DType, Sizes, Tensor
 
 def drawn_bits(seed_kind: type, sizes: Sizes) -> Tensor:
     """An int64 tensor that is independent of every other draw. The first adds the seed, as the graph's last input."""
-    tracer = current_tracer()
-    assert tracer is not None
+    tracer = running_tracer()
     require_valid_sizes(sizes)
     if tracer.seed is None and tracer.own_seed is None:
         tracer.seed, tracer.seed_kind = tracer.add_input("seed", DType.int64, []), seed_kind

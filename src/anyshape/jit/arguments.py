@@ -15,9 +15,7 @@ from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.records import Records
 from anyshape.runtime.exchange import Footprint
-from anyshape.shapes.floats import bits_of
-
-LARGEST_NUMBER = 2**62  # A larger int is a constant.
+from anyshape.shapes.floats import LARGEST_NUMBER, bits_of
 
 _VALUE, _SPELLING, _CONTAINER, _OBJECT, _NUMBER = range(1, 6)
 _VALUE_TYPES = (int, str, bytes, type(None), range, frozenset, enum.Enum, np.dtype)

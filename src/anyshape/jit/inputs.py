@@ -11,7 +11,7 @@ import numpy as np
 
 from anyshape.graph import Tracer, Value
 from anyshape.graph.interpreter import Interpreter
-from anyshape.jit.arguments import LARGEST_NUMBER, Arguments, Names
+from anyshape.jit.arguments import Arguments, Names
 from anyshape.jit.frame_state import FrameState, Labeller
 from anyshape.jit.frontend import frontend_of, frontends
 from anyshape.jit.layouts import Layout, Stretch
@@ -21,6 +21,7 @@ from anyshape.ops.strided import Strided
 from anyshape.runtime.exchange import copy_of_memory
 from anyshape.shapes import Symbol, assume, eq, symbol, to_user, to_user_float
 from anyshape.shapes.expr import float_symbol
+from anyshape.shapes.floats import LARGEST_NUMBER
 from anyshape.source import user_line
 from anyshape.tensor import Tensor
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from anyshape.archive.structures import Collection, Constant, Leaf, Structure
 from anyshape.shapes import Symbol, evaluate
-from anyshape.shapes.floats import float_of
+from anyshape.shapes.floats import as_int64, float_of
 from anyshape.tensor import Array, Tensor
 from anyshape.tensor.options import CPU
 
@@ -63,7 +63,7 @@ def result_maker(structure: Structure, tensors: Mapping[str, Tensor]) -> Callabl
             "tensor": lambda call: call.from_array(tensors[which].to(CPU, copy=True).numpy()),
             "int": lambda call: evaluate(which, call.sizes()),
             "bool": lambda call: bool(evaluate(which, call.sizes())),
-            "real": lambda call: float_of((evaluate(which, call.sizes()) + 2**63) % 2**64 - 2**63),
+            "real": lambda call: float_of(as_int64(evaluate(which, call.sizes()))),
         }[structure.kind]
     items = [result_maker(item, tensors) for item in structure.items]
     attributes = {name: result_maker(item, tensors) for name, item in structure.attributes}

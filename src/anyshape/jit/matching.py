@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from anyshape.archive import Parameters, StoredTrace
-from anyshape.archive.replay import LARGEST_NUMBER
 from anyshape.archive.structures import Collection, Constant, Leaf, Structure
 from anyshape.errors import ArgumentError, DTypeError, Error, ShapeError, UnsupportedError
 from anyshape.graph import Graph, Node, Value
 from anyshape.jit.frontend import Frontend, frontend_of
 from anyshape.ops import Pattern
-from anyshape.shapes.floats import bits_of
+from anyshape.shapes.floats import LARGEST_NUMBER, bits_of
 from anyshape.tensor import Array, DType
 from anyshape.tensor.dtype import BOOLEAN, FLOATING, INTEGER, convert_array
 
@@ -47,7 +46,7 @@ class Matcher:
     def __init__(self, trace: StoredTrace, graph: Graph, parameters: Parameters) -> None:
         self._arguments, self._graph, self._defaults = trace.arguments, graph, parameters.defaults
         self._known_names = [*trace.arguments, *parameters.defaults]
-        self._numbers = graph.symbols[sum(len(value.sizes) for value in graph.inputs) :]
+        self._numbers = graph.numbers
         self._written = {write.target for write in trace.writes}
         self._is_only_a_mask = cache(partial(_is_only_a_mask, graph))
 

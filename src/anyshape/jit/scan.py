@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from anyshape.containers import map_leaves
+from anyshape.containers import leaves_of, map_leaves
 from anyshape.errors import ArgumentError
 from anyshape.graph import current_tracer
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
@@ -62,8 +62,7 @@ def _pair(result: Any) -> Any:
 
 
 def _tensors_in(structure: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(structure, leaves.append)
+    leaves = leaves_of(structure)
     for leaf in leaves:
         if leaf is not None and not hasattr(leaf, "shape"):
             raise ArgumentError(f"scan carries and collects only tensors, not {leaf.__class__.__name__}")

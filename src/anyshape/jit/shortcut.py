@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from anyshape import dispatch
 from anyshape.graph import current_tracer
-from anyshape.jit.arguments import LARGEST_NUMBER, Arguments
+from anyshape.jit.arguments import Arguments
 from anyshape.jit.frontend import frontends
 from anyshape.jit.marks import marks_by_tensor
 from anyshape.jit.parameters import Parameters, TooIntricate
@@ -19,6 +19,7 @@ from anyshape.runtime.bindings import Binding
 from anyshape.runtime.gate import TensorAccess, gate
 from anyshape.runtime.watch import Watch
 from anyshape.shapes import SizeCheck
+from anyshape.shapes.floats import LARGEST_NUMBER
 from anyshape.tensor.options import CPU
 
 if TYPE_CHECKING:

@@ -33,7 +33,7 @@ def without_carried_numbers(recording: Recording) -> Recording:
 
 
 def _carried_numbers(recording: Recording) -> set[Symbol]:
-    numbers = recording.graph.symbols[sum(len(value.sizes) for value in recording.graph.inputs) :]
+    numbers = recording.graph.numbers
     pairs = zip(recording.number_order, numbers, strict=False)
     return {symbol for position, symbol in pairs if position >= len(recording.example.numbers)}
 

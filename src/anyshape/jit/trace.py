@@ -18,7 +18,6 @@ from anyshape.jit.results import Call
 from anyshape.jit.shortcut import Shortcut
 from anyshape.jit.tracing import Recording
 from anyshape.jit.training import Training, training_for
-from anyshape.ops import Pattern
 from anyshape.ops.views import strided_key
 from anyshape.runtime import Entry, Program, StaleTrace
 from anyshape.runtime.bindings import Bindings
@@ -75,8 +74,13 @@ class Trace:
         self.grown, in_rooms = (self._growing.tensors, self._growing.outputs) if self._growing else (set(), set())
         allocated = (x for position, x in enumerate(recording.outputs) if position not in in_rooms)
         self._outputs = [(program.exchange_for(x.frontend, x.device).adopt, x.dtype) for x in allocated]
-        has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in program.graph.nodes)
-        is_plain = not (has_python or self._carried or self._writes or self._write_backs or self._layout.knows_strides)
+        is_plain = not (
+            program.graph.calls_python
+            or self._carried
+            or self._writes
+            or self._write_backs
+            or self._layout.knows_strides
+        )
         # Then `run` itself finds out whether the trace is current, while the GPU works.
         self.launches_ahead = program.graph.is_on_gpu and is_plain and not self._training
         weights = [weight.tensor for weight in recording.weights]

@@ -18,7 +18,6 @@ from anyshape.jit.frontend import Frontend
 from anyshape.jit.halves import MOST_HALVES, BackwardHalf, Halves, compiled_half, halves_of
 from anyshape.jit.history import TraceRecord
 from anyshape.jit.tracing import Recording
-from anyshape.ops import Pattern
 from anyshape.runtime import BailOut, Entry, Program, StaleTrace, Weight
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.exchange import Exchange
@@ -72,8 +71,7 @@ class Training:
         self._made: list[Value] = []  # What that gives after the function's own outputs.
         self._kept: list[Value] = []  # The arguments that a backward may read.
         self._backwards: dict[tuple[int, ...], list[_Backward]] = {}
-        is_opaque = any(node.primitive.pattern is Pattern.OPAQUE for node in graph.nodes)
-        is_repeatable = not (is_opaque or written) and len(self._arguments) == len(graph.inputs)
+        is_repeatable = not (graph.calls_python or written) and len(self._arguments) == len(graph.inputs)
         if is_repeatable and not halves_of(program):
             self._entry = self._entry_to(program, recording.checks, recording.weights)
         else:

@@ -81,8 +81,13 @@ def branch(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
 
 
 def identity_of(function: str, dtype: DType) -> Scalar:
+    return constant(neutral_number(function, dtype), dtype)
+
+
+def neutral_number(function: str, dtype: DType) -> float:
+    """What a reduction gives for no elements."""
     low, high = dtype.limits
-    return constant({"add": 0, "mul": 1, "maximum": low, "minimum": high}[function], dtype)
+    return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[function]
 
 
 def reduce(function: str, indices: tuple[Symbol, ...], body: Scalar) -> Scalar:

@@ -6,19 +6,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyshape.errors import ArgumentError, DTypeError
+from anyshape.errors import ArgumentError
 from anyshape.ops import pointwise
 from anyshape.ops.arithmetic import clamp, in_floats, logaddexp
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import mul, where
-from anyshape.ops.rules import require_floating
-from anyshape.shapes import require
-from anyshape.tensor import DType, Tensor
+from anyshape.ops.rules import require_floating, require_not_bool
+from anyshape.tensor import Tensor
 
 
 @composite("anyshape::relu(Tensor x) -> Tensor")
 def relu(x: Tensor) -> Tensor:
-    require(x.dtype is not DType.bool, "relu is not defined for bool tensors", error=DTypeError)
+    require_not_bool("relu", x.dtype)
     return where(x <= 0, 0, x)  # Not maximum, whose gradient at zero is a half.
 
 

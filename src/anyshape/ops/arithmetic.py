@@ -14,7 +14,7 @@ from anyshape.ops.checks import CheckDivisor
 from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import Convert, convert, mul, where
-from anyshape.ops.rules import is_constant, require_floating, require_same_dtype, require_tensors
+from anyshape.ops.rules import is_constant, require_floating, require_not_bool, require_same_dtype, require_tensors
 from anyshape.shapes import Expr, Size, SymFloat, any_of, eq, ne, require, specialise
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
 
@@ -53,7 +53,7 @@ def sub(x: Any, other: Any, alpha: Any) -> Tensor:
 
 @composite("anyshape::addcmul(Tensor x, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor")
 def addcmul(x: Tensor, first: Tensor, second: Tensor, value: Any) -> Tensor:
-    require(result_type((x, first, second)) is not DType.bool, "addcmul is not defined for bool", error=DTypeError)
+    require_not_bool("addcmul", result_type((x, first, second)))
     return widened(lambda x, first, second: x + filled((), value, x.dtype) * first * second, x, first, second)
 
 

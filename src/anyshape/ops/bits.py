@@ -9,6 +9,7 @@ from anyshape.errors import DTypeError
 from anyshape.kernel import Scalar, apply, constant, select
 from anyshape.ops.definition import register_primitive
 from anyshape.ops.pointwise import Domain, Elementwise
+from anyshape.shapes.floats import as_int64
 from anyshape.tensor import Array, DType, TensorType, Typed
 
 # SplitMix64 (Steele, Lea and Flood, 2014): a step of the counter, then rounds that each shift, xor and multiply.
@@ -56,7 +57,7 @@ def _hashed(key: Array, counter: Array) -> Array:
 
 
 def _word(bits: int) -> Scalar:
-    return constant(bits - (bits >> 63 << 64), DType.int64)
+    return constant(as_int64(bits), DType.int64)
 
 
 def _lower_hashed(key: Scalar, counter: Scalar) -> Scalar:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.errors import ArgumentError, DTypeError
+from anyshape.errors import ArgumentError
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.matmul import Matmul, unpacked
 from anyshape.ops.pointwise import Convert, convert
 from anyshape.ops.reductions import sum_over
-from anyshape.ops.rules import require_equal, require_same_dtype
+from anyshape.ops.rules import require_equal, require_not_bool, require_same_dtype
 from anyshape.ops.views import Stride
 from anyshape.ops.windows import (
     Frame,
@@ -30,7 +30,7 @@ from anyshape.ops.windows import (
     windows_of,
 )
 from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, known, lt, mod, product, require, total
-from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
+from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
 Steps = tuple[int, ...]
 regroup = Regroup.operator
@@ -222,7 +222,7 @@ def _layer(
     details = weight.sizes, groups, x.sizes
     require(x.ndim - rank in (1, 2) and weight.ndim == rank + 2, message, *details)
     require_same_dtype(name, *tensors)
-    require(x.dtype is not DType.bool, f"{name} is not defined for bool tensors", error=DTypeError)
+    require_not_bool(name, x.dtype)
     for size in (groups, *weight.sizes):
         require(gt(size, 0), message, *details)
     require(eq(mod(weight.sizes[0], groups), 0), message, *details)

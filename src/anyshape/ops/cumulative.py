@@ -7,9 +7,9 @@ from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.indexing import at_least_a_vector
 from anyshape.ops.loops import Tensors, scan
-from anyshape.ops.ordering import NAMED_PAIR, picked_along
+from anyshape.ops.ordering import picked_along
 from anyshape.ops.pointwise import convert, maximum, where
-from anyshape.ops.reductions import Extreme
+from anyshape.ops.reductions import NAMED_PAIR, Extreme, in_dtype_of_total
 from anyshape.ops.rules import axis_of, require_floating
 from anyshape.ops.searching import halvings
 from anyshape.ops.sequential import Running, positions_of_records
@@ -19,7 +19,7 @@ from anyshape.tensor import DType, Tensor
 
 def _accumulating(name: str, x: Tensor, dtype: DType | None) -> Tensor:
     require(dtype is not DType.bool, f"{name} cannot make bool tensors", error=DTypeError)
-    return convert(x, dtype or (x.dtype if x.dtype.is_floating_point else DType.int64))
+    return in_dtype_of_total(x, dtype)
 
 
 def _running(x: Tensor, dim: int, function: str) -> Tensor:

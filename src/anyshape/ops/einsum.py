@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshape.errors import ArgumentError, DTypeError, ShapeError
+from anyshape.errors import ArgumentError, ShapeError
 from anyshape.kernel import Index
 from anyshape.ops.creation import positions
 from anyshape.ops.definition import composite, primitive
 from anyshape.ops.matmul import matmul
 from anyshape.ops.pointwise import where
-from anyshape.ops.rules import axis_of, broadcast
+from anyshape.ops.rules import axis_of, broadcast, require_not_bool
 from anyshape.ops.views import View
 from anyshape.shapes import Size, eq, maximum, minimum, product, require
-from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
+from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -56,7 +56,7 @@ def diagonal(x: Tensor, offset: Size, dim1: int, dim2: int) -> Tensor:
 @composite("anyshape::trace(Tensor x) -> Tensor")
 def trace(x: Tensor) -> Tensor:
     require(x.ndim == 2, "trace needs a matrix, not shape {}", x.sizes)
-    require(x.dtype is not DType.bool, "trace is not defined for bool tensors", error=DTypeError)
+    require_not_bool("trace", x.dtype)
     return diagonal(x).sum()
 
 

@@ -14,7 +14,7 @@ from anyshape.ops.pointwise import convert, mul, truncated_quotient
 from anyshape.ops.reading import read_size
 from anyshape.ops.rules import axis_of, broadcast, is_minus_one
 from anyshape.ops.sequential import TruePositions
-from anyshape.shapes import Size, all_of, eq, gt, le, require
+from anyshape.shapes import Size, all_of, eq, gt, le, maximum, require
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
 from anyshape.tensor.lookup import named_operator
 
@@ -151,10 +151,14 @@ def true_positions(mask: Tensor) -> Tensor:
 
 
 def true_coordinates(mask: Tensor) -> list[Tensor]:
-    """One vector for each axis, and one for a tensor with none."""
-    coordinates = [true_positions(mask)]
-    for size in reversed(mask.sizes[1:]):  # With a size of zero, there is nothing to divide.
-        outer = truncated_quotient(coordinates[0], size)
+    return coordinates_of(true_positions(mask), mask.sizes)
+
+
+def coordinates_of(places: Tensor, sizes: Sizes) -> list[Tensor]:
+    """From flat positions: one vector for each axis, and one for a tensor with none."""
+    coordinates = [places]
+    for size in reversed(sizes[1:]):
+        outer = truncated_quotient(coordinates[0], maximum(size, 1))
         coordinates[:1] = outer, coordinates[0] - mul(outer, size)
     return coordinates
 

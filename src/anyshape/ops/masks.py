@@ -7,14 +7,14 @@ from anyshape.errors import DTypeError
 from anyshape.ops.assertions import CheckAll
 from anyshape.ops.creation import Iota, filled
 from anyshape.ops.definition import composite, with_options
-from anyshape.ops.indexing import Take, true_positions
+from anyshape.ops.indexing import Take, coordinates_of, true_positions
 from anyshape.ops.joining import stack
-from anyshape.ops.pointwise import convert, less, less_equal, mul, truncated_quotient, where
+from anyshape.ops.pointwise import convert, less, less_equal, where
 from anyshape.ops.rules import broadcast, require_same_dtype, require_valid_sizes
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import TruePositions
 from anyshape.shapes import Size, floor_div, product, require
-from anyshape.tensor import DType, Sizes, Tensor, TensorOptions
+from anyshape.tensor import DType, Tensor, TensorOptions
 
 
 def _with_mask(name: str, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,14 +39,6 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return where(mask, Take.operator(source.flatten().pad([1, 0]), [seen]), x)
 
 
-def _coordinates(places: Tensor, sizes: Sizes) -> list[Tensor]:
-    found = [places]
-    for size in reversed(sizes[1:]):
-        outer = truncated_quotient(found[0], shapes.maximum(size, 1))
-        found[:1] = outer, found[0] - mul(outer, size)
-    return found
-
-
 @composite("anyshape::nonzero_static(Tensor x, *, SymInt size, int fill_value=-1) -> Tensor")
 def nonzero_static(x: Tensor, size: Size, fill_value: int) -> Tensor:
     require_valid_sizes((size,))
@@ -55,7 +47,7 @@ def nonzero_static(x: Tensor, size: Size, fill_value: int) -> Tensor:
     row = where(mask & less(rank, size), rank, size)  # The others go to a spare row.
     places = Scatter.operator(filled((size + 1,), -1, DType.int64), [row], Iota.operator(mask.sizes[0]), None)
     places = places.narrow(0, 0, size)
-    return where(places.unsqueeze(1) < 0, fill_value, stack(_coordinates(places, x.sizes), 1)).narrow(1, 0, x.ndim)
+    return where(places.unsqueeze(1) < 0, fill_value, stack(coordinates_of(places, x.sizes), 1)).narrow(1, 0, x.ndim)
 
 
 def _lower_count(rows: Size, columns: Size, offset: Size) -> Size:
@@ -78,7 +70,7 @@ def _define_triangle(name: str, is_lower: bool) -> None:
             else rows * columns - _lower_count(rows, columns, offset - 1)
         )
         places = TruePositions.operator(mask.flatten(), shapes.maximum(count, 0))
-        return convert(stack(_coordinates(places, mask.sizes)), options.dtype or DType.int64)
+        return convert(stack(coordinates_of(places, mask.sizes)), options.dtype or DType.int64)
 
 
 _define_triangle("tril", is_lower=True)

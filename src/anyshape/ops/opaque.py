@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from anyshape.containers import instances_in, map_instances, unnested
 from anyshape.dispatch import Key, Operator, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.ops.definition import Pattern, Primitive
@@ -41,28 +42,22 @@ class Opaque(Primitive):
 
     def written(self, arguments: Sequence[Any]) -> list[Tensor]:
         pairs = zip(self.operator.schema.arguments, arguments, strict=True)
-        return tensors_returned([given for argument, given in pairs if argument.type.is_written])
+        return instances_in([given for argument, given in pairs if argument.type.is_written], Tensor)
 
     def results_without_data(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         """As `results`, from its Meta kernel, for arguments whose tensors have sizes of any kind."""
-        empty = _map_tensors(arguments, lambda x: Tensor._without_data(TensorType(x.sizes, x.dtype), Key.Meta.bit))
+        empty = map_instances(
+            arguments, Tensor, lambda x: Tensor._without_data(TensorType(x.sizes, x.dtype), Key.Meta.bit)
+        )
         with adjust_keys(include=Key.Meta.bit, exclude=Key.Tracer.bit):
             return self.operator.call_bound(empty) if self.operator.schema.returns else None, self.written(empty)
 
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         """What it returns, and the arguments that it wrote to. It gets copies, since it may keep or change them."""
-        copies = _map_tensors(arguments, lambda x: Tensor(x.numpy().copy()))
+        copies = map_instances(arguments, Tensor, lambda x: Tensor(x.numpy().copy()))
         with no_grad():
             return self.operator.call_bound(copies), self.written(copies)
 
 
-def _map_tensors(argument: Any, replace: Any) -> Any:
-    if isinstance(argument, tuple | list):
-        return tuple(_map_tensors(item, replace) for item in argument)
-    return replace(argument) if isinstance(argument, Tensor) else argument
-
-
-def tensors_returned(returned: Any) -> list[Tensor]:
-    if isinstance(returned, tuple | list):
-        return [tensor for item in returned for tensor in tensors_returned(item)]
-    return [] if returned is None else [returned]
+def results_in(returned: Any) -> list[Any]:
+    return [result for result in unnested(returned) if result is not None]

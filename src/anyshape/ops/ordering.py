@@ -12,23 +12,17 @@ from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.indexing import Take, at_least_a_vector
 from anyshape.ops.pointwise import convert, less, maximum, mul, sub, where
-from anyshape.ops.reductions import Extreme
-from anyshape.ops.rules import axis_of, require_same_dtype
+from anyshape.ops.reductions import NAMED_PAIR, Extreme
+from anyshape.ops.rules import axis_of, require_not_bool, require_same_dtype
 from anyshape.ops.sequential import Order
 from anyshape.shapes import Size, all_of, ge, gt, le, require
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.modes import is_tracing
 
-NAMED_PAIR = "(Tensor values, Tensor indices)"
-
 
 def picked_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """`gather`, for indices that are certain to be in range."""
     return Take.operator(x, [index if other == axis else positions(x.sizes, other) for other in range(x.ndim)])
-
-
-def require_not_bool(name: str, dtype: DType) -> None:
-    require(dtype is not DType.bool, f"{name} is not defined for bool tensors", error=DTypeError)
 
 
 def _first(x: Tensor, axis: int, descending: bool, count: Size) -> Extreme:

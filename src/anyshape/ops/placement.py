@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
+from anyshape.containers import instances_in
 from anyshape.dispatch import Alias, Key, Operator, register_fallback
 from anyshape.dispatch.keys import local_keys
 from anyshape.errors import DeviceError
@@ -54,10 +55,10 @@ def _place(operator: Operator, keys: int, arguments: list[Any]) -> Any:
 
 
 def _common_device(name: str, arguments: list[Any]) -> str:
-    tensors = _tensors_in(arguments)
+    tensors = instances_in(arguments, Tensor)
     if name in _INDEXING:
-        indices = (index for index in _tensors_in(arguments[1]) if index.device != CPU)
-        tensors = [*_tensors_in([arguments[0], *arguments[2:]]), *indices]
+        indices = (index for index in instances_in(arguments[1], Tensor) if index.device != CPU)
+        tensors = [*instances_in([arguments[0], *arguments[2:]], Tensor), *indices]
     # A single number on the host goes with any device.
     devices = list(dict.fromkeys(x.device for x in tensors if x.sizes or x.device != CPU))
     if META in devices:
@@ -68,12 +69,6 @@ def _common_device(name: str, arguments: list[Any]) -> str:
             fix=f'move them to one, as in `.to("{next(device for device in devices if device != CPU)}")`',
         )
     return devices[0]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 register_fallback(Key.Placement, _place)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anyshape import shapes
-from anyshape.errors import ArgumentError, DTypeError
+from anyshape.errors import ArgumentError
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.creation import Iota
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
@@ -25,8 +25,8 @@ from anyshape.ops.pointwise import (
     truncated_quotient,
     where,
 )
-from anyshape.ops.reductions import Extreme, largest_over, mean_over, smallest_over, sum_over
-from anyshape.ops.rules import replaced, require_floating
+from anyshape.ops.reductions import NAMED_PAIR, Extreme, largest_over, mean_over, smallest_over, sum_over
+from anyshape.ops.rules import replaced, require_floating, require_not_bool
 from anyshape.ops.windows import (
     Slide,
     for_each_axis,
@@ -112,7 +112,7 @@ def _starts(slide: Slide) -> Tensor:
 
 def _max_pool(rank: int, with_indices: bool, x: Tensor, *options: Any) -> Any:
     name = f"max_pool{rank}d"
-    require(x.dtype is not DType.bool, f"{name} is not defined for bool tensors", error=DTypeError)
+    require_not_bool(name, x.dtype)
     slides = _slides(name, rank, x, *options)
     positions = [_starts(slide).unsqueeze(1) + Iota.operator(slide.size) * slide.dilation for slide in slides]
     return _largest(windows_of(x, slides, x.dtype.limits[0]), positions, x.sizes[-rank:], with_indices)
@@ -181,15 +181,15 @@ def adaptive_average_pool(rank: int, x: Tensor, counts: Sizes) -> Tensor:
 
 
 for _rank in (1, 2, 3):
-    _sizes, _pair = f"SymInt[{_rank}]", "(Tensor values, Tensor indices)"
+    _sizes = f"SymInt[{_rank}]"
     _window = f"Tensor x, {_sizes} kernel_size, {_sizes} stride=[], {_sizes} padding=0"
     _dilated = f"({_window}, int[{_rank}] dilation=1, bool ceil_mode=False)"
     _override = ", SymInt? divisor_override=None" * (_rank > 1)
     composite(f"anyshape::max_pool{_rank}d{_dilated} -> Tensor")(partial(_max_pool, _rank, False))
-    composite(f"anyshape::max_pool{_rank}d_with_indices{_dilated} -> {_pair}")(partial(_max_pool, _rank, True))
+    composite(f"anyshape::max_pool{_rank}d_with_indices{_dilated} -> {NAMED_PAIR}")(partial(_max_pool, _rank, True))
     composite(
         f"anyshape::avg_pool{_rank}d({_window}, bool ceil_mode=False, bool count_include_pad=True{_override}) -> Tensor"
     )(partial(_average_pool, _rank))
     _binned = f"pool{_rank}d(Tensor x, {_sizes} output_size)"
-    composite(f"anyshape::adaptive_max_{_binned} -> {_pair}")(partial(_adaptive_max_pool, _rank))
+    composite(f"anyshape::adaptive_max_{_binned} -> {NAMED_PAIR}")(partial(_adaptive_max_pool, _rank))
     composite(f"anyshape::adaptive_avg_{_binned} -> Tensor")(partial(adaptive_average_pool, _rank))

@@ -11,6 +11,7 @@ import numpy as np
 from anyshape.dispatch import Operator
 from anyshape.errors import DTypeError, OutOfRangeError
 from anyshape.kernel import Index, Scalar, Source, cast, loop_nest, reduce
+from anyshape.kernel.build import neutral_number
 from anyshape.ops import pointwise
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.creation import positions
@@ -21,6 +22,7 @@ from anyshape.shapes import gt, product, require
 from anyshape.tensor import Array, DType, Tensor, TensorType, Typed, convert_array
 
 Dims = tuple[int, ...] | None
+NAMED_PAIR = "(Tensor values, Tensor indices)"
 
 
 class Reduction(Primitive):
@@ -36,8 +38,7 @@ class Reduction(Primitive):
         return TensorType(tuple(1 if axis in axes else size for axis, size in enumerate(x.sizes)), x.dtype)
 
     def reference(self, result: TensorType, x: Array, axes: tuple[int, ...]) -> Array:
-        low, high = result.dtype.limits
-        initial = {"add": 0, "mul": 1, "maximum": low, "minimum": high}[self.function]
+        initial = neutral_number(self.function, result.dtype)
         exact = DType.float64 if self.function == "add" and result.dtype.is_floating_point else result.dtype.arithmetic
         return self.ufunc.reduce(convert_array(x, exact), axes, exact.numpy, keepdims=True, initial=initial)
 
@@ -84,7 +85,7 @@ def _reduced(x: Tensor, dim: Dims, keepdim: bool, over: Callable[[Tensor, tuple[
     return kept if keepdim else kept.view([size for axis, size in enumerate(kept.sizes) if axis not in axes])
 
 
-def _accumulating(x: Tensor, dtype: DType | None) -> Tensor:
+def in_dtype_of_total(x: Tensor, dtype: DType | None) -> Tensor:
     return convert(x, dtype or (x.dtype if x.dtype.is_floating_point else DType.int64))
 
 
@@ -99,12 +100,12 @@ _ARGUMENTS = "Tensor x, int[1]? dim=None, bool keepdim=False"
 
 @composite(f"anyshape::sum({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
 def sum_of(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
-    return _reduced(_accumulating(x, dtype), dim, keepdim, sum_over)
+    return _reduced(in_dtype_of_total(x, dtype), dim, keepdim, sum_over)
 
 
 @composite(f"anyshape::prod({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
 def prod(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
-    return _reduced(_accumulating(x, dtype), dim, keepdim, product_over)
+    return _reduced(in_dtype_of_total(x, dtype), dim, keepdim, product_over)
 
 
 @composite(f"anyshape::mean({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
@@ -179,7 +180,7 @@ def _define_extreme(name: str, of_all: Operator, position_of: Operator, of_two: 
         return Extreme(*(part if keepdim else part.squeeze(dim) for part in found))
 
     composite(f"anyshape::{name}.all(Tensor x) -> Tensor")(lambda x: of_all(x))
-    composite(f"anyshape::{name}.dim(Tensor x, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")(along)
+    composite(f"anyshape::{name}.dim(Tensor x, int dim, bool keepdim=False) -> {NAMED_PAIR}")(along)
     composite(f"anyshape::{name}.other(Tensor x, Tensor other) -> Tensor")(lambda x, other: of_two(x, other))
 
 

@@ -23,7 +23,7 @@ from anyshape.shapes import Size, SymInt, eq, floor_div, gt, mod, require, to_us
 from anyshape.tensor import DType, Sizes, Tensor
 
 _LARGEST_SMALL_IMAGE = 128  # Up to this height plus width, PyTorch finds the nearest element with another kernel.
-_SHARPNESS = -0.75  # Of the cubic filter.
+_SHARPNESS = -0.75
 
 
 class _Axis(NamedTuple):
@@ -89,15 +89,24 @@ def _linear_taps(axis: _Axis, centres: Tensor) -> Taps:
     return [(left, 1 - share), (where(is_kept, left, minimum(left + 1, axis.length - 1)), share)]
 
 
+def cubic_near(distance: Tensor, sharpness: float = _SHARPNESS) -> Tensor:
+    """Keys's filter, for distances up to 1."""
+    return (distance * (sharpness + 2) - (sharpness + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Tensor, sharpness: float = _SHARPNESS) -> Tensor:
+    """The same from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * sharpness
+
+
+def cubic_weights(share: Tensor) -> tuple[Tensor, ...]:
+    """Of the four elements around a position, which lies this far from the second to the third."""
+    return cubic_far(share + 1), cubic_near(share), cubic_near(1 - share), cubic_far(2 - share)
+
+
 def _cubic_taps(axis: _Axis, centres: Tensor) -> Taps:
-    def near(gap: Tensor) -> Tensor:
-        return (gap * (_SHARPNESS + 2) - (_SHARPNESS + 3)) * gap * gap + 1
-
-    def far(gap: Tensor) -> Tensor:
-        return (((gap - 5) * gap + 8) * gap - 4) * _SHARPNESS
-
     left, share = _split(axis, centres)
-    weights = far(share + 1), near(share), near(1 - share), far(2 - share)
+    weights = cubic_weights(share)
     return [(minimum(maximum(left + tap, 0), axis.length - 1), weight) for tap, weight in enumerate(weights, -1)]
 
 

@@ -22,14 +22,10 @@ from anyshape.shapes import (
     require,
     simplify,
 )
-from anyshape.tensor import Sizes, Tensor, Typed
+from anyshape.tensor import DType, Sizes, Tensor, Typed
+from anyshape.tensor.methods import CONVERSION_METHODS
 
 T = TypeVar("T")
-
-_CONVERSIONS = {
-    "bool": "bool", "uint8": "byte", "int8": "char", "int16": "short", "int32": "int", "int64": "long",
-    "float16": "half", "bfloat16": "bfloat16", "float32": "float", "float64": "double",
-}  # fmt: skip
 
 
 def axis_of(dim: int, rank: int) -> int:
@@ -135,8 +131,12 @@ def require_floating(name: str, x: Typed) -> None:
         raise DTypeError(f"{name} needs a floating-point tensor, not {x.dtype}", fix="convert it with `.float()`")
 
 
+def require_not_bool(name: str, dtype: DType) -> None:
+    require(dtype is not DType.bool, f"{name} is not defined for bool tensors", error=DTypeError)
+
+
 def require_same_dtype(name: str, *tensors: Typed | None) -> None:
-    dtypes = list(dict.fromkeys(str(tensor.dtype) for tensor in tensors if tensor is not None))
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors if tensor is not None))
     if len(dtypes) > 1:
-        fix = f"convert the first with `.{_CONVERSIONS[dtypes[1]]}()`"
-        raise DTypeError(f"{name} needs tensors of one dtype, but got {' and '.join(dtypes)}", fix=fix)
+        fix = f"convert the first with `.{CONVERSION_METHODS[dtypes[1]]}()`"
+        raise DTypeError(f"{name} needs tensors of one dtype, but got {' and '.join(map(str, dtypes))}", fix=fix)

@@ -6,6 +6,7 @@ from typing import Any
 
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.kernel import Index, Scalar, Source
+from anyshape.kernel.build import neutral_number
 from anyshape.ops.checks import CheckIndex
 from anyshape.ops.creation import filled
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
@@ -19,7 +20,15 @@ from anyshape.ops.indexing import (
     selection_of,
 )
 from anyshape.ops.pointwise import convert, floored_quotient, maximum, mul, where
-from anyshape.ops.rules import axis_of, is_constant, replaced, require_equal, require_same_dtype, require_tensors
+from anyshape.ops.rules import (
+    axis_of,
+    is_constant,
+    replaced,
+    require_equal,
+    require_not_bool,
+    require_same_dtype,
+    require_tensors,
+)
 from anyshape.ops.sequential import UFUNCS
 from anyshape.shapes import assume, eq, le, product, require
 from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
@@ -112,12 +121,11 @@ def _reduced_into(
     base: Tensor, indices: list[Tensor], values: Tensor, function: str | None, include_self: bool
 ) -> Tensor:
     if not include_self:
-        low, high = base.dtype.limits
-        identity = {"mul": 1, "maximum": low, "minimum": high}.get(str(function), 0)
+        identity = 0 if function in (None, "mean") else neutral_number(str(function), base.dtype)
         base = Scatter.operator(base, indices, filled(values.sizes, identity, base.dtype), None)
     if function != "mean":
         return Scatter.operator(base, indices, values, function)
-    require(base.dtype is not DType.bool, "bool tensors have no mean", error=DTypeError)
+    require_not_bool("a mean", base.dtype)
     ones = filled(values.sizes, 1, DType.int64)
     counts = maximum(Scatter.operator(ones.new_full(base.sizes, int(include_self)), indices, ones, "add"), 1)
     totals = Scatter.operator(base, indices, values, "add")

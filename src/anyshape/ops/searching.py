@@ -10,9 +10,9 @@ from anyshape.ops.checks import CheckIndex
 from anyshape.ops.creation import Full, Iota, filled
 from anyshape.ops.definition import composite
 from anyshape.ops.loops import Tensors, scan
-from anyshape.ops.ordering import picked_along, require_not_bool, sort
+from anyshape.ops.ordering import picked_along, sort
 from anyshape.ops.pointwise import convert, less, truncated_quotient, where
-from anyshape.ops.rules import require_equal, require_tensors
+from anyshape.ops.rules import require_equal, require_not_bool, require_tensors
 from anyshape.shapes import Size, floor_div, minimum, product, require, total
 from anyshape.tensor import DType, Tensor, result_type
 

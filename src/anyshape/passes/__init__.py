@@ -1,4 +1,4 @@
-"""Graph to graph. A pass only transforms; the driver verifies the last graph, or each one when they are logged."""
+"""Graph to graph. A pass only transforms; the driver verifies and logs what each one gives."""
 
 from __future__ import annotations
 
@@ -43,7 +43,6 @@ def optimise(graph: Graph) -> Graph:
     pipeline = GPU_PIPELINE if graph.is_on_gpu else PIPELINE
     for number, transform in enumerate(pipeline, 1):
         graph = replace(transform(graph), made_by=transform.__name__)
-        if number == len(pipeline) or logger.isEnabledFor(logging.DEBUG):
-            verify(graph)
+        verify(graph)
         logger.log(logging.INFO if number == len(pipeline) else logging.DEBUG, "\n%s", graph)
     return graph

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from anyshape.graph import Graph, Node, Tracer, map_values
+from anyshape.graph import Graph, Node, Tracer
+from anyshape.graph.differentiation import tensors_for
 from anyshape.ops import Pattern
 from anyshape.ops.attention_training import DroppedAttention
 from anyshape.passes.packing import is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
-from anyshape.shapes import Real, ShapeEnvironment, to_user_float
+from anyshape.shapes import ShapeEnvironment
 
 
 def decompose(graph: Graph) -> Graph:
-    if graph.is_on_gpu and any(isinstance(node.primitive, DroppedAttention) for node in graph.nodes):
-        graph = _decomposed(
-            graph, lambda node: isinstance(node.primitive, DroppedAttention)
-        )  # Only a CPU has a kernel.
-    return _decomposed(
-        graph, lambda node: node.primitive.pattern is Pattern.DECOMPOSED and not is_packed_convolution(node)
-    )
+    if graph.is_on_gpu and any(map(_has_no_gpu_kernel, graph.nodes)):
+        graph = _decomposed(graph, _has_no_gpu_kernel)
+    return _decomposed(graph, _is_composite)
+
+
+def _has_no_gpu_kernel(node: Node) -> bool:
+    return isinstance(node.primitive, DroppedAttention)
+
+
+def _is_composite(node: Node) -> bool:
+    return node.primitive.pattern is Pattern.DECOMPOSED and not is_packed_convolution(node)
 
 
 def _decomposed(graph: Graph, is_chosen: Callable[[Node], bool]) -> Graph:
@@ -30,6 +35,5 @@ def _decomposed(graph: Graph, is_chosen: Callable[[Node], bool]) -> Graph:
         for node in rebuilder:
             if is_chosen(node):
                 tracer.line = node.at
-                args = (to_user_float(x.bits) if isinstance(x, Real) else x for x in node.args)
-                rebuilder.replace(tracer.value_of(node.primitive.decompose(*map_values(tuple(args), tracer.tensor_of))))
+                rebuilder.replace(tracer.value_of(node.primitive.decompose(*tensors_for(node.args, tracer.tensor_of))))
     return rebuilder.graph

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from anyshape.graph import Graph
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.views import Permute
@@ -11,7 +9,7 @@ from anyshape.passes.rebuild import Rebuilder
 
 
 def turn_products(graph: Graph) -> Graph:
-    readers = Counter([*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)])
+    readers = graph.read_counts()
     rebuilder = Rebuilder(graph)
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         product = node.args[0].node if isinstance(node.primitive, Permute) and readers[old.args[0]] == 1 else None

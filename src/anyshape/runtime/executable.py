@@ -13,7 +13,6 @@ from anyshape.backends.cpu import abi
 from anyshape.errors import OutOfMemoryError
 from anyshape.forking import cached_property
 from anyshape.graph import Graph
-from anyshape.ops import Pattern
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.cache_key import spelling_of
 from anyshape.runtime.callbacks import BailOut, Callbacks, Memory
@@ -54,8 +53,7 @@ class Executable:
     def __init__(self, graph: Graph, target: cpu.Target, spelling: str | None = None) -> None:
         """`spelling` is that of an earlier executable of the same graph."""
         self.graph, self.target, self.spelling = graph, target, spelling
-        has_python = any(node.primitive.pattern is Pattern.OPAQUE for node in graph.nodes)
-        self._callbacks = Callbacks(self.schedule, self._memory()) if has_python else None
+        self._callbacks = Callbacks(self.schedule, self._memory()) if graph.calls_python else None
         built = self._built(target)
         self.run = self._link(built, target, {"call_python": self._callbacks.address} if self._callbacks else {})
         self._fallible = built.fallible

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.backends.cpu.tasks import ALIGNMENT
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.passes.growth import Room
 from anyshape.shapes import Symbol, evaluate
 from anyshape.tensor import Array, DType
@@ -45,8 +45,8 @@ class _Block:
     def __init__(self, shape: tuple[int, ...], contents: Sequence[Array]) -> None:
         dtype, count = contents[0].dtype, len(contents)
         size = math.prod(shape) * dtype.itemsize
-        memory = np.empty(count * size + ALIGNMENT, np.uint8)
-        skipped = -memory.ctypes.data % ALIGNMENT
+        memory = np.empty(count * size + CACHE_LINE, np.uint8)
+        skipped = -memory.ctypes.data % CACHE_LINE
         self.rooms = memory[skipped : skipped + count * size].view(dtype).reshape(count, *shape)
         self.addresses = [memory.ctypes.data + skipped + number * size for number in range(count)]  # Of the tenants.
         for room, elements in zip(self.rooms, contents, strict=True):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.backends.cpu import abi
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.forking import cached_property
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Graph, Value
@@ -24,7 +25,6 @@ from anyshape.tensor import Array, DType
 from anyshape.tensor.options import CPU
 
 _SAMPLES_PER_WEIGHT = 3
-_CACHE_LINE = 64
 NO_SAMPLES = array("q", [0, 0, 0])  # For the host, or for a GPU.
 CHANGED_SAMPLES = array("q", [1, address_of(NO_SAMPLES), 1])  # For the host.
 
@@ -64,11 +64,11 @@ class Block:
     """Memory for all that some preparations give. NumPy asks for huge pages, and the weights then stream faster."""
 
     def __init__(self, executables: Iterable[Executable]) -> None:
-        room = sum(_bytes_of(value) + _CACHE_LINE for one in executables for value in one.graph.inputs)
+        room = sum(_bytes_of(value) + CACHE_LINE for one in executables for value in one.graph.inputs)
         self._rest = np.empty(room, np.uint8)
 
     def take(self, value: Value) -> Array:
-        start = -self._rest.ctypes.data % _CACHE_LINE
+        start = -self._rest.ctypes.data % CACHE_LINE
         taken, self._rest = self._rest[start : start + _bytes_of(value)], self._rest[start + _bytes_of(value) :]
         return taken
 

@@ -11,8 +11,7 @@ from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import Convert
 from anyshape.schedule.choices import Choices, GpuChoices
 from anyshape.schedule.fusion import fuse
-from anyshape.schedule.in_place import InPlaceLowering
-from anyshape.schedule.lowering import Launch
+from anyshape.schedule.lowering import Launch, Lowering
 from anyshape.schedule.memory import MemoryPlan, plan_memory
 from anyshape.schedule.rows import form_kernels
 from anyshape.schedule.stages import Temporaries
@@ -42,7 +41,7 @@ class Schedule:
 
 def schedule(graph: Graph) -> Schedule:
     graph = _with_fresh_outputs(graph)
-    lowering = InPlaceLowering(graph, fuse(graph))
+    lowering = Lowering(graph, fuse(graph))
     steps = list(lowering.steps())
     placements = lowering.placements
     outputs = {placements[value].buffer: value.sizes for value in graph.outputs if value not in lowering.in_place}

@@ -7,14 +7,13 @@ elements exactly once, and that reader becomes its epilogue.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
 from anyshape.ops.joining import Overlay
-from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Elementwise
 from anyshape.ops.views import Expand, Rearrangement, Stride
 from anyshape.ops.windows import Windows
@@ -120,7 +119,7 @@ def _viewed(value: Value) -> Value:
 
 def _slices_of_overlays(graph: Graph) -> set[Value]:
     """If anything must be stored, it is the part of a written cache that is read, and not the whole cache."""
-    readers = Counter([*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)])
+    readers = graph.read_counts()
     found: set[Value] = set()
     for node in graph.nodes:
         source = node.args[0] if isinstance(node.primitive, Stride) and readers[node.args[0]] == 1 else None
@@ -134,7 +133,7 @@ def _depths_in_loops(graph: Graph) -> dict[Node, int]:
     depths, depth = {}, 0
     for node in graph.nodes:
         depths[node] = depth
-        depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+        depth += node.change_of_depth
     return depths
 
 

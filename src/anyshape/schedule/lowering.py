@@ -69,6 +69,7 @@ def _name_behind(value: Value) -> str | None:
 class Lowering:
     def __init__(self, graph: Graph, fusion: Fusion) -> None:
         self.placements: dict[Value, Placement] = {}
+        self.in_place = set(graph.outputs[len(graph.outputs) - graph.outputs_in_place :])
         self._fusion, self._is_on_gpu = fusion, graph.is_on_gpu
         self._numbers = itertools.count()
         self._elements: dict[tuple[Value, Index], Scalar] = {}
@@ -130,6 +131,9 @@ class Lowering:
         return self._elements[value, index]
 
     def _nest(self, value: Value) -> Nest:
+        if value in self.in_place and value.node:  # Nothing reads what it replaces.
+            self.placements[value] = self.placements[value.node.args[0]]
+            return self._store_patch(value.node)
         loops, index = loop_nest("i", value.sizes)
         element = self._element(value, index)
         idle = [] if value in self._fusion.dense else [loop for loop in loops if loop not in element.symbols]
@@ -190,12 +194,14 @@ class Lowering:
             return None
         if self._readers[carried] != 1 or self._readers[value] != 1:
             return None
-        _, patch, axis, first, step = node.args
+        return self._store_patch(node)
+
+    def _store_patch(self, overlay: Node) -> Nest:
+        """Into the memory of its base."""
+        base, patch, axis, first, step = overlay.args
         loops, index = loop_nest("i", patch.sizes)
-        store = self.placements[carried].store(
-            replaced(index, axis, first + index[axis] * step), self._element(patch, index)
-        )
-        return Nest(loops, store, overwrites=True)
+        target = replaced(index, axis, first + index[axis] * step)
+        return Nest(loops, self.placements[base].store(target, self._element(patch, index)), overwrites=True)
 
     def _copy(self, value: Value, target: Placement, *leading: Size) -> Nest:
         index = loop_nest("i", value.sizes)[1]

@@ -14,6 +14,12 @@ from anyshape.shapes.bounds import is_nonnegative
 from anyshape.shapes.expr import Call, Size
 
 LARGEST = 2**63 - 1
+LARGEST_NUMBER = 2**62  # Of an int among a call's arguments. A larger one is a constant.
+
+
+def as_int64(number: int) -> int:
+    """Its low 64 bits, with a sign."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def bits_of(number: float) -> int:

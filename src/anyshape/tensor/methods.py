@@ -176,15 +176,19 @@ def add_method(operator: Operator) -> None:
         )
 
 
-def _add_conversions(**dtypes: DType) -> None:
+CONVERSION_METHODS = {
+    DType.bool: "bool", DType.uint8: "byte", DType.int8: "char", DType.int16: "short", DType.int32: "int",
+    DType.int64: "long", DType.float16: "half", DType.bfloat16: "bfloat16", DType.float32: "float",
+    DType.float64: "double",
+}  # fmt: skip
+
+
+def _add_conversions() -> None:
     def converter(dtype: DType) -> Callable[[Methods], Tensor]:
         return lambda x: x.to(dtype)
 
-    for name, dtype in dtypes.items():
+    for dtype, name in CONVERSION_METHODS.items():
         setattr(Methods, name, converter(dtype))
 
 
-_add_conversions(
-    bool=DType.bool, byte=DType.uint8, char=DType.int8, short=DType.int16, int=DType.int32, long=DType.int64,
-    half=DType.float16, bfloat16=DType.bfloat16, float=DType.float32, double=DType.float64,
-)  # fmt: skip
+_add_conversions()

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+CACHE_LINE = 64  # In bytes. Every buffer starts on one.
+
 ARENA = 0  # In: the address of two words for each part of the arena: its address and its bytes. The program grows it.
 WEIGHTS = 1  # In: the address of a table of addresses.
 SAMPLES = 2  # In: the address of a count, and that many pairs of an address and the word expected there.

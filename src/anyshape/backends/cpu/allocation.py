@@ -6,9 +6,9 @@ import mmap
 from collections.abc import Callable, Mapping
 
 from anyshape.backends.cpu import abi
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.ir import Function, Pointer, Value
 from anyshape.backends.cpu.sizes import SizeEmitter
-from anyshape.backends.cpu.tasks import ALIGNMENT
 from anyshape.kernel import Buffer
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, maximum, product
@@ -19,7 +19,7 @@ _LARGE_BLOCK = 4 << 20
 
 
 def output_bytes(sizes: Sizes, dtype: DType) -> Size:
-    return product(sizes) * dtype.itemsize + 8 * (dlpack.MANAGED_WORDS + 2 * len(sizes)) + ALIGNMENT
+    return product(sizes) * dtype.itemsize + 8 * (dlpack.MANAGED_WORDS + 2 * len(sizes)) + CACHE_LINE
 
 
 def _allocate(size: Value) -> Value:
@@ -88,4 +88,4 @@ def _describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DT
 
 
 def _aligned(address: Value) -> Value:
-    return ((address.cast("ptrtoint", "i64") + (ALIGNMENT - 1)) & -ALIGNMENT).cast("inttoptr", "ptr")
+    return ((address.cast("ptrtoint", "i64") + (CACHE_LINE - 1)) & -CACHE_LINE).cast("inttoptr", "ptr")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from anyshape.backends.cpu import abi
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.allocation import allocate_output, output_bytes, reserve_arena
 from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, WITNESS, ContextLayout
 from anyshape.backends.cpu.ir import Module, Value
 from anyshape.backends.cpu.kernels import Kernels
 from anyshape.backends.cpu.sequencer import Sequencer
-from anyshape.backends.cpu.tasks import ALIGNMENT, CHUNKS_PER_THREAD, Tasks
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel
 from anyshape.schedule import Schedule
@@ -54,6 +55,6 @@ class Launcher(Sequencer):
         return allocate_output(self._sizes, self._frame, self._schedule, buffer, self._leave_if)
 
     def _reserve(self, part: int, size: Size) -> Value:
-        address = reserve_arena(self._frame, part, self._checked(size + ALIGNMENT))
+        address = reserve_arena(self._frame, part, self._checked(size + CACHE_LINE))
         self._leave_if(address.equals(0))
         return address

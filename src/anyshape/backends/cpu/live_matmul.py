@@ -7,12 +7,13 @@ processor does not foresee, so each tile fetches a share of what comes next.
 
 from __future__ import annotations
 
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Pointer, Value, Variable
 from anyshape.backends.cpu.panels import pack, spare_elements
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import THREADS, Tasks
-from anyshape.backends.cpu.tiles import CACHE_LINE, Left, Tile, share
+from anyshape.backends.cpu.tiles import Left, Tile, share
 from anyshape.kernel import Scalar, build, index_value
 from anyshape.kernel.loops import MatmulKernel, Store, loads_of
 from anyshape.kernel.scalar import indirect_values

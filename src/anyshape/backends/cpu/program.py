@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import reduce
 
 from anyshape.backends.cpu import abi
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.allocation import allocate_output, first_output_word, output_bytes, reserve_arena
 from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, ContextLayout, enter_context
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
@@ -12,7 +13,7 @@ from anyshape.backends.cpu.kernels import Kernels
 from anyshape.backends.cpu.launches import Launcher
 from anyshape.backends.cpu.sizes import CheckedSizeEmitter
 from anyshape.backends.cpu.target import Target
-from anyshape.backends.cpu.tasks import ALIGNMENT, THREADS
+from anyshape.backends.cpu.tasks import THREADS
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, round_up, symbols_of, total
 
@@ -60,9 +61,11 @@ class ProgramBuilder:
         # The slots one after another, then each thread's scratch.
         scratch = (tasks.scratch_bytes for _, tasks in self._kernels.defined.values() if tasks)
         needs: list[Size] = [0, *{need: 0 for need in scratch if symbols_of(need).isdisjoint(schedule.inner_symbols)}]
-        slots = [round_up(size, ALIGNMENT) for size in schedule.memory.slot_bytes]
+        slots = [round_up(size, CACHE_LINE) for size in schedule.memory.slot_bytes]
         starts = [sizes.size(total(slots[:count])) for count in range(len(slots) + 1)]
-        needed = reduce(Value.at_least, (sizes.size(total(slots) + need * self._threads + ALIGNMENT) for need in needs))
+        needed = reduce(
+            Value.at_least, (sizes.size(total(slots) + need * self._threads + CACHE_LINE) for need in needs)
+        )
         (context + SCRATCH_STRIDE).store(reduce(Value.at_least, map(sizes.size, needs)))
         leave_if(sizes.overflowed)
         arena = reserve_arena(frame, abi.EARLY_SLOTS, needed)

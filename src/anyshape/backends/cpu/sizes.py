@@ -12,7 +12,7 @@ from anyshape.backends.cpu.ir import Function, Value
 from anyshape.shapes import Condition, Size, Symbol, is_nonnegative, symbols_of
 from anyshape.shapes.conditions import Junction
 from anyshape.shapes.expr import Atom, Call, Expr, Extremum
-from anyshape.shapes.floats import FUNCTIONS
+from anyshape.shapes.floats import FUNCTIONS, as_int64
 from anyshape.tensor import DType
 
 _PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
@@ -45,7 +45,7 @@ class SizeEmitter:
 
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
-            return self.function.integer((size + 2**63) % 2**64 - 2**63)
+            return self.function.integer(as_int64(size))
         if size not in self.known:
             self.known[size] = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
         return self.known[size]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.elements import memory_type
 from anyshape.backends.cpu.ir import Pointer, Value
 from anyshape.shapes import Size, round_up, symbol
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
 
 THREADS = symbol("threads", low=1)
 CHUNKS_PER_THREAD = 4  # Enough for a thread that starts late, or runs slowly, to be made up for.
-ALIGNMENT = 64
 
 
 class Tasks:
@@ -32,7 +32,7 @@ class Tasks:
     def reserve(self, count: Size, dtype: DType) -> Scratch:
         """Room for `count` elements, for each thread."""
         start = self.scratch_bytes
-        self.scratch_bytes += round_up(count * dtype.itemsize, ALIGNMENT)
+        self.scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
         return Scratch(start, dtype)
 
 

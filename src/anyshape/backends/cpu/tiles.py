@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.elements import from_memory, memory_type, register_type
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
@@ -12,7 +13,6 @@ from anyshape.kernel.loops import Store
 from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
-CACHE_LINE = 64
 FEW_ROWS = 2  # A tile of no more only waits for memory.
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import struct
 from typing import Any
 
 from anyshape.backends.cuda.writer import Term, Writer
+from anyshape.shapes.floats import bits_of
 from anyshape.tensor import DType
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
@@ -38,8 +38,7 @@ def constant(writer: Writer, value: Any, dtype: DType) -> Term:
         return cast(writer, constant(writer, value, dtype.arithmetic), dtype.arithmetic, dtype)
     if not dtype.is_floating_point or (math.isfinite(value) and repr(value) != "-0.0"):
         return writer.let(f"tl.full([], {value!r}, {register_type(dtype)})")
-    (bits,) = struct.unpack("q", struct.pack("d", value))  # These have no literal.
-    wide = writer.let(f"tl.full([], {bits}, tl.int64).to(tl.float64, bitcast=True)")
+    wide = writer.let(f"tl.full([], {bits_of(value)}, tl.int64).to(tl.float64, bitcast=True)")  # These have no literal.
     return cast(writer, wide, DType.float64, dtype)
 
 

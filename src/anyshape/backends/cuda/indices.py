@@ -15,6 +15,7 @@ from anyshape.backends.cuda.writer import COLUMNS, INDEX, ROWS, Term, Writer
 from anyshape.shapes import Size, Symbol, extent_of, floor_div, is_nonnegative, mod, product
 from anyshape.shapes.bounds import bounds
 from anyshape.shapes.expr import Atom, Extremum, Monomial, atoms_of, terms_of
+from anyshape.shapes.floats import as_int64
 
 WIDE_READ = 8  # The halves in 16 bytes.
 _ZERO = Term("0")
@@ -171,7 +172,7 @@ class IndexEmitter:
     def _literal(self, number: int) -> Term:
         if abs(number) < 2**31:
             return Term(str(number) if number >= 0 else f"({number})")
-        return self.writer.let(f"tl.full([], {(number + 2**63) % 2**64 - 2**63}, tl.int64).to({INDEX})")
+        return self.writer.let(f"tl.full([], {as_int64(number)}, tl.int64).to({INDEX})")
 
     def _sum(self, terms: Sequence[Term]) -> Term:
         return reduce(lambda left, right: self.writer.let("{} + {}", left, right), terms)

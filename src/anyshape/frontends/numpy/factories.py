@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.containers import instances_in
 from anyshape.forking import process_lock
 from anyshape.frontends.numpy.indexing import take
 from anyshape.frontends.numpy.operands import (
     as_dtype,
     as_floats,
     as_tensor,
-    holds,
     is_tracing,
     is_weak,
     listed,
@@ -105,7 +105,7 @@ offer(
 def _stand_in(name: str, original: Function) -> Function:
     @wraps(original)
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() and holds([*args, *kwargs.values()], ArrayProxy, Symbolic):
+        if is_tracing() and instances_in([*args, *kwargs.values()], ArrayProxy, Symbolic):
             package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
             if package not in ("numpy", "anyshape"):  # These count on an ordinary array.
                 return call(name, _FACTORIES[name], *args, **kwargs)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.containers import instances_in
 from anyshape.errors import OutOfRangeError, UnsupportedError
 from anyshape.frontends.numpy.functions import flip
-from anyshape.frontends.numpy.operands import as_dtype, as_tensor, holds
+from anyshape.frontends.numpy.operands import as_dtype, as_tensor
 from anyshape.frontends.numpy.table import offers
 from anyshape.ops.creation import positions
 from anyshape.ops.rules import axis_of
@@ -47,7 +48,7 @@ def _with_forward_steps(x: Tensor, key: Any) -> tuple[Tensor, list[Any]]:
 
 
 def _is_known_mask(part: Any) -> bool:
-    is_known = isinstance(part, np.ndarray | list) and not holds(part, Tensor, SymInt)
+    is_known = isinstance(part, np.ndarray | list) and not instances_in(part, Tensor, SymInt)
     return is_known and np.asarray(part).dtype == bool and np.ndim(part) == 1
 
 

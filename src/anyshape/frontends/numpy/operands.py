@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.containers import instances_in
 from anyshape.errors import UnsupportedError
 from anyshape.ops.creation import Full
 from anyshape.ops.joining import stack
@@ -53,16 +54,12 @@ def is_weak(operand: Any) -> bool:
     return type(operand) in (int, float) or isinstance(operand, SymInt | SymFloat)
 
 
-def holds(value: Any, *kinds: type) -> bool:
-    return any(holds(item, *kinds) for item in value) if isinstance(value, tuple | list) else isinstance(value, kinds)
-
-
 def as_tensor(operand: Any) -> Tensor:
     if isinstance(operand, Tensor):
         return operand
     if isinstance(operand, Symbolic):
         return as_dtype(operand, operand.builtin)
-    if holds(operand, Tensor, Symbolic):
+    if instances_in(operand, Tensor, Symbolic):
         return stack(promoted(*map(as_tensor, operand)))
     if isinstance(operand, np.ndarray) and type(operand) not in (np.ndarray, np.memmap):
         raise UnsupportedError(f"arrays of the subclass {type(operand).__name__} are not supported")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from anyshape.containers import instances_in
 from anyshape.errors import DataDependentError, DTypeError, UnsupportedError
-from anyshape.frontends.numpy.operands import holds
 from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNC_METHODS, UFUNCS, Function
 from anyshape.shapes import SymInt
 from anyshape.tensor import Tensor
@@ -138,7 +138,7 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
         return call(f"ndarray.{name}", METHODS[name], self, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        return _wrap(METHODS["__getitem__"](self.traced, _unwrap(key)), not holds(key, type(...)))
+        return _wrap(METHODS["__getitem__"](self.traced, _unwrap(key)), not instances_in(key, type(...)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         METHODS["__setitem__"](self.traced, _unwrap(key), _unwrap(value))
@@ -160,20 +160,20 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
             fix="write np.take(table, indices, axis=0) for table[indices], and make arrays to fill with zeros_like()",
         )
 
-    def _value(self, purpose: str) -> Any:
+    def _value(self) -> Any:
         return self.traced.item()
 
     def __bool__(self) -> bool:
-        return bool(self._value("a branch"))
+        return bool(self._value())
 
     def __index__(self) -> int:
-        return operator.index(self._value("an index"))
+        return operator.index(self._value())
 
     def __int__(self) -> int:
-        return int(self._value("int()"))
+        return int(self._value())
 
     def __float__(self) -> float:
-        return float(self._value("float()"))
+        return float(self._value())
 
     def __repr__(self) -> str:
         return repr(self.traced)

@@ -38,7 +38,7 @@ class _FromSizes(ScalarProxy):
     def item(self) -> Any:
         return self._compute().item() if (bits := self.bits()) is None else to_user_float(bits)
 
-    def _value(self, purpose: str = "") -> Any:
+    def _value(self) -> Any:
         return self._compute()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -25,7 +25,8 @@ from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, read
 from anyshape.frontends.torch.stand_in import stand_in_for
 from anyshape.frontends.torch.tenants import TorchTenants
 from anyshape.gpu import DeviceArray, lend_allocator
-from anyshape.graph import Tracer, current_tracer
+from anyshape.graph import Tracer
+from anyshape.graph.tracer import running_tracer
 from anyshape.jit.frontend import Frontend
 from anyshape.runtime.c_api import TensorFunctions
 from anyshape.runtime.exchange import Footprint, dlpack_capsule
@@ -204,9 +205,7 @@ class TorchFrontend(Frontend):
         return Proxy(traced, needs_grad, torch.device(device))
 
     def undress(self, value: torch.Tensor) -> Tensor:
-        tracer = current_tracer()
-        assert tracer is not None
-        return Translator(tracer).to_ours(value)
+        return Translator(running_tracer()).to_ours(value)
 
     def needs_grad(self, proxy: Any) -> bool:
         refuse_if_history_is_lost(proxy)

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from anyshape.containers import map_leaves
+from anyshape.containers import leaves_of, map_leaves
 from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.frontends.torch.proxy import Proxy, Translator
 from anyshape.frontends.torch.replacing import replaces
-from anyshape.graph import current_tracer
+from anyshape.graph.tracer import running_tracer
 from anyshape.ops.branches import cond
 from anyshape.shapes import Symbolic, can_guard, eq, product, require
 from anyshape.shapes.numbers import condition_of, size_of_number
@@ -22,8 +22,7 @@ from anyshape.tensor import Tensor
 def traced_cond(
     _: object, pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()
 ) -> Any:
-    tracer = current_tracer()
-    assert tracer is not None
+    tracer = running_tracer()
     translator = Translator(tracer)
     if not isinstance(pred, torch.Tensor | int | float):
         raise ArgumentError(f"the predicate of cond must be a bool or a tensor, not {type(pred).__name__}")
@@ -42,13 +41,13 @@ def traced_cond(
 
     def traced(function: Callable[..., Any]) -> list[Tensor]:
         returned.append(function(*operands))
-        leaves = (torch.full((), x) if x.__class__ is int else x for x in _leaves(returned[-1]))
+        leaves = (torch.full((), x) if x.__class__ is int else x for x in leaves_of(returned[-1]))
         return [translator.traced(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     chosen = iter(cond(taken, lambda: traced(true_fn), lambda: traced(false_fn)))
     if (outline := _outline(returned[0])) != (other_outline := _outline(returned[1])):
         raise ArgumentError(f"the branches of cond must return alike, not {outline} and {other_outline}")
-    others, needs_grad = iter(_leaves(returned[1])), translator.reads_grad and torch.is_grad_enabled()
+    others, needs_grad = iter(leaves_of(returned[1])), translator.reads_grad and torch.is_grad_enabled()
 
     def either(one: Any) -> Any:
         other = next(others)
@@ -69,12 +68,6 @@ def traced_cond(
 @replaces(torch.while_loop)
 def _refuse_while_loop(*_: object, **options: object) -> NoReturn:
     raise UnsupportedError("torch.while_loop is not supported", fix="if a size bounds its steps, use anyshape.scan")
-
-
-def _leaves(structure: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(structure, leaves.append)
-    return leaves
 
 
 def _outline(structure: Any) -> str:

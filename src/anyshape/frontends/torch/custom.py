@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from anyshape.containers import map_leaves
+from anyshape.containers import map_leaves, unnested
 from anyshape.dispatch import Operator
-from anyshape.frontends.torch.fallback import leaves_of
+from anyshape.frontends.torch.devices import tensors_in
 from anyshape.frontends.torch.foreign import tensor_of
 from anyshape.frontends.torch.gradients import refuse_backward
 from anyshape.frontends.torch.modes import current_operators
@@ -20,7 +20,7 @@ from anyshape.tensor.options import CPU
 
 def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
     """NotImplemented if there is none among the values."""
-    tensors = [leaf for leaf in leaves_of(values) if isinstance(leaf, torch.Tensor)]
+    tensors = tensors_in(values)
     if not tensors:
         return NotImplemented
     if operators := current_operators():
@@ -49,7 +49,7 @@ def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
     arguments = map_leaves(list(values), to_ours)
     returned = operator.call_bound(arguments)
     for argument, value in zip(operator.schema.arguments, values, strict=True):
-        for written in leaves_of(value) if argument.type.is_written else ():
+        for written in unnested(value) if argument.type.is_written else ():
             if isinstance(written, torch.Tensor) and not written.is_inference():
                 torch.autograd.graph.increment_version(written)
     return map_leaves(returned, to_torch)

@@ -11,7 +11,8 @@ import torch
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.aten import experts
-from anyshape.frontends.torch.fallback import Fallback, as_array, from_parts, tensors_in
+from anyshape.frontends.torch.devices import tensors_in
+from anyshape.frontends.torch.fallback import Fallback, as_array, from_parts
 from anyshape.graph import Node, Tracer
 from anyshape.graph.flow import Derivative, Gradients
 from anyshape.graph.tracer import running_tracer

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anyshape.containers import instances_in
 from anyshape.errors import DeviceError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.gpu import Allocator, Device, driver
@@ -41,11 +42,11 @@ def result_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tor
         return resolved(named[0])
     if name in _FOLLOWS:
         return args[_FOLLOWS[name]].device
-    tensors = _tensors_in(values)
+    tensors = tensors_in(values)
     if all(tensor.is_cpu for tensor in tensors):
         return CPU
     if name in _INDEXING:
-        tensors = [*_tensors_in([args[0], *args[2:]]), *(index for index in _tensors_in(args[1:2]) if not index.is_cpu)]
+        tensors = [*tensors_in([args[0], *args[2:]]), *(index for index in tensors_in(args[1:2]) if not index.is_cpu)]
     # A single number on the host goes with any device.
     devices = list(dict.fromkeys(tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu))
     if devices[1:]:
@@ -54,12 +55,6 @@ def result_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tor
             fix=f'move the inputs and the model to one, as in `.to("{next(d for d in devices if d != CPU)}")`',
         )
     return devices[0]
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 class TorchAllocator(Allocator):
@@ -78,3 +73,7 @@ class TorchAllocator(Allocator):
         except torch.OutOfMemoryError:
             raise driver.out_of_memory() from None
         return tensor.data_ptr(), tensor
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return instances_in(value, torch.Tensor)

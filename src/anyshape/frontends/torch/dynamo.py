@@ -16,7 +16,7 @@ from torch import fx
 
 from anyshape.errors import DataDependentError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.fallback import leaves_of
+from anyshape.frontends.torch.devices import tensors_in
 from anyshape.graph import current_tracer
 from anyshape.jit import compile
 
@@ -167,7 +167,7 @@ def _split_off_views(graph: fx.Graph, inputs: list[fx.Node]) -> fx.Graph:
 
 
 def _storages_of(node: fx.Node) -> set[int]:
-    tensors = (x for x in leaves_of(_example_of(node)) if isinstance(x, torch.Tensor) and x.layout is torch.strided)
+    tensors = (x for x in tensors_in(_example_of(node)) if x.layout is torch.strided)
     return {private.identity_of_storage(x.untyped_storage()) for x in tensors}
 
 

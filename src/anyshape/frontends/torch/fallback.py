@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from anyshape.containers import map_leaves
+from anyshape.containers import instances_in, map_leaves, unnested
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.autocast import Autocasts
+from anyshape.frontends.torch.devices import tensors_in
 from anyshape.frontends.torch.foreign import array_of, tensor_of
 from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.graph import Tracer
@@ -33,10 +34,6 @@ _PLAIN_NUMBERS = ("BoolType", "IntType", "FloatType")
 _READ_STRIDES = ("aten::as_strided", "aten::_reshape_alias", "aten::is_set_to", "aten::set", "aten::resize")
 # A dispatch mode runs with these off. PyTorch's kernels use them for conjugates and negations that are lazy.
 _LAZY_KEYS = (private.DispatchKey.Conjugate, private.DispatchKey.Negative, private.DispatchKey.ZeroTensor)
-
-
-def leaves_of(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in leaves_of(item)] if isinstance(value, tuple | list) else [value]
 
 
 @cache
@@ -59,9 +56,9 @@ def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str |
     name = private.schema_of(operator).name
     if torch.Tag.inplace_view in operator.tags or any(name == x or name.startswith(f"{x}_") for x in _READ_STRIDES):
         return "it depends on strides, which tensors inside compiled code do not have"
-    if any(isinstance(leaf, torch.Generator) for leaf in leaves_of((*args, *kwargs.values()))):
+    if instances_in((*args, *kwargs.values()), torch.Generator):
         return "compiled code draws only from the default generator, so it cannot take `generator`"
-    if any(isinstance(leaf, torch.ScriptObject | torch.Stream) for leaf in leaves_of((*args, *kwargs.values()))):
+    if instances_in((*args, *kwargs.values()), torch.ScriptObject, torch.Stream):
         return "it takes an object whose state a program cannot follow"
     return None
 
@@ -104,7 +101,7 @@ class Fallback(Opaque):
             written = tensors_in([given[position] for position in written_positions])
             returned = self._call(given)
             outline = map_leaves(returned, lambda leaf: _outline_of(leaf, written))
-            fresh = [x for x, kind in zip(leaves_of(returned), leaves_of(outline), strict=True) if _is_new(kind)]
+            fresh = [x for x, kind in zip(unnested(returned), unnested(outline), strict=True) if _is_new(kind)]
             results = [x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=_wide(x)) for x in fresh] + written
             arrays = list(map(as_array, results))
             shared = list(_sharing(results[: len(fresh)], tensors_in(given)))
@@ -122,7 +119,7 @@ class Fallback(Opaque):
         with self._eager_state(), torch.enable_grad():
             copies = self._given(arguments, range(len(arguments)))
             given = map_leaves(copies, lambda x: track(next(positions), x) if isinstance(x, torch.Tensor) else x)
-            pairs = zip(leaves_of(self._call(given)), leaves_of(self.outline), strict=True)
+            pairs = zip(unnested(self._call(given)), unnested(self.outline), strict=True)
         written = tensors_in([given[position] for position in _written_positions(self.theirs)])
         return [x for x, kind in pairs if _is_new(kind)] + written
 
@@ -150,7 +147,7 @@ class Fallback(Opaque):
             yield
 
     def _refuse_unannounced_writes(self, arguments: Sequence[Any], given: list[Any], written: list[Any]) -> None:
-        before = [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Tensor)]
+        before = instances_in(arguments, Tensor)
         for old, new in zip(before, tensors_in(given), strict=True):
             if not any(new is x for x in written) and old.numpy().tobytes() != as_array(new).tobytes():
                 raise UnsupportedError(
@@ -164,10 +161,6 @@ def from_parts(value: Tensor, is_complex: bool, device: torch.device, copies: bo
     if is_complex:  # Each pair must be adjacent, and NumPy gives an empty array strides of zero.
         tensor = torch.view_as_complex(tensor.contiguous() if tensor.numel() else tensor.new_empty(tensor.shape))
     return tensor.to(device, copy=copies)
-
-
-def tensors_in(value: Any) -> list[Any]:
-    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _outline_of(leaf: Any, written: list[torch.Tensor]) -> Any:
@@ -212,7 +205,7 @@ class FallbackCall:
         self.given = [*args, *(kwargs.get(p.name, _default_of(p)) for p in parameters[len(args) :])]
         self.targets = tensors_in([self.given[position] for position in _written_positions(operator)])
         self.arguments = list(map(self._to_ours, self.given))
-        self._operands = [leaf for leaf in leaves_of(self.arguments) if isinstance(leaf, Tensor)]
+        self._operands = instances_in(self.arguments, Tensor)
         self._refuse_overlap()
 
     def record(self, autocast: Autocasts, needs_grad: bool) -> tuple[Any, list[Tensor]]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from anyshape.containers import unnested
 from anyshape.frontends.torch.derivatives import DERIVATIVES, note_fallback
-from anyshape.frontends.torch.fallback import Fallback, leaves_of, tensors_in
+from anyshape.frontends.torch.devices import tensors_in
+from anyshape.frontends.torch.fallback import Fallback
 from anyshape.frontends.torch.proxy import Pairs, Proxy, Translator
 from anyshape.graph import Tracer
 from anyshape.graph.flow import refusal
@@ -21,14 +23,14 @@ class OperatorCall:
 
     def __init__(self, tracer: Tracer, arguments: Sequence[Any]) -> None:
         self._tracer, self._first_node = tracer, len(tracer.graph.nodes)
-        leaves = (x.parts if isinstance(x, Pairs) else x for x in leaves_of(arguments))
+        leaves = (x.parts if isinstance(x, Pairs) else x for x in unnested(arguments))
         self._operands = [x for x in leaves if isinstance(x, Tensor)]
         self._before = {(storage := tracer.alias_of(x).storage): storage.value for x in self._operands}
 
     def note_results(self, results: Any, given: Sequence[Any], records: bool, is_hidden: bool) -> None:
         """`given` are its arguments as PyTorch holds them. It `is_hidden` inside a function that we cannot see."""
-        tracer, given = self._tracer, leaves_of(given)
-        fresh = [x for x in leaves_of(results) if isinstance(x, Proxy) and not any(x is one for one in given)]
+        tracer, given = self._tracer, unnested(given)
+        fresh = [x for x in unnested(results) if isinstance(x, Proxy) and not any(x is one for one in given)]
         if is_hidden:
             cause = "backward through an autograd function that is written in C++ is not supported in compiled code"
             outputs = [tracer.value_of(result.traced) for result in fresh]
@@ -60,7 +62,7 @@ class OperatorCall:
     def note_writes(self, name: str, targets: Sequence[Any], records: bool) -> None:
         """A write that autograd does not record, as to a norm's statistics, leaves the tensor's history as it was."""
         tracer = self._tracer
-        aliases = (tracer.alias_of(x.parts if isinstance(x, Pairs) else x) for x in leaves_of(targets))
+        aliases = (tracer.alias_of(x.parts if isinstance(x, Pairs) else x) for x in unnested(targets))
         recorded = [alias.storage for alias in aliases if records and not alias.is_detached]
         for storage, old in self._before.items():
             if storage.value is old or storage in recorded:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyshape.containers import unnested
 from anyshape.frontends.torch.proxy import Proxy
 from anyshape.shapes import Symbolic
 
@@ -16,7 +17,7 @@ def literal_tensor(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> to
     """None for any other call."""
     if name not in ("tensor", "as_tensor", "new_tensor") or len(args) != 1 + (name == "new_tensor"):
         return None
-    leaves = _leaves(args[-1])
+    leaves = unnested(args[-1])
     is_traced = isinstance(args[-1], Symbolic | tuple | list) and any(isinstance(x, Symbolic | Proxy) for x in leaves)
     if not is_traced or not all(isinstance(x, int | float | torch.Tensor) for x in leaves):
         return None
@@ -32,10 +33,6 @@ def literal_tensor(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> to
         return torch.full((), +data, dtype=dtype, device=device)
 
     return build(args[-1]) if not kwargs.get("requires_grad") else None
-
-
-def _leaves(data: Any) -> list[Any]:
-    return [leaf for item in data for leaf in _leaves(item)] if isinstance(data, tuple | list) else [data]
 
 
 def _dtype_of(leaf: Any) -> torch.dtype:

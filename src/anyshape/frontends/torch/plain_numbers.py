@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from anyshape.containers import map_leaves
+from anyshape.containers import instances_in, map_leaves
 from anyshape.frontends.torch import private
 from anyshape.shapes import SymFloat, SymInt
 
@@ -18,7 +18,7 @@ _COUNTS = frozenset({"steps", "row", "col", "offset", "bins", "num_classes", "wi
 
 
 def holds_float(value: object) -> bool:
-    return any(map(holds_float, value)) if isinstance(value, tuple | list) else isinstance(value, SymFloat)
+    return bool(instances_in(value, SymFloat))
 
 
 def may_fix_count(function: Callable[..., Any], values: Sequence[Any]) -> bool:

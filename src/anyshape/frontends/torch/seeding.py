@@ -14,6 +14,7 @@ from anyshape.frontends.torch.fallback import Fallback
 from anyshape.frontends.torch.replacing import replaces
 from anyshape.graph import Tracer
 from anyshape.jit.layouts import CannotShare
+from anyshape.shapes.floats import as_int64
 
 
 @dataclass
@@ -48,7 +49,7 @@ def following_seeds(tracer: Tracer) -> Iterator[None]:
 @replaces(torch.random.manual_seed)  # Importing Dynamo puts a wrapper around it in place of `torch.manual_seed`.
 def _manual_seed(original: Any, seed: Any) -> torch.Generator:
     bits = torch.Generator().manual_seed(int(seed)).initial_seed()
-    _current.get().move(bits - (bits >> 63 << 64), 0)
+    _current.get().move(as_int64(bits), 0)
     return torch.default_generator
 
 

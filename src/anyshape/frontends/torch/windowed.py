@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from anyshape.containers import instances_in
 from anyshape.frontends.torch.aten.table import Translation, ours
 from anyshape.frontends.torch.autocast import Autocasts
 from anyshape.frontends.torch.sizes import NUMBER_CLASSES
@@ -48,13 +49,9 @@ for _rank in (1, 2, 3):
         _TRANSLATIONS[getattr(functional, f"adaptive_max_pool{_rank}d{_suffix}")] = partial(_adaptive_max_pool, _rank)
 
 
-def _is_symbolic(value: object) -> bool:
-    return any(map(_is_symbolic, value)) if isinstance(value, tuple | list) else isinstance(value, NUMBER_CLASSES)
-
-
 def symbolic_translation(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Translation | None:
     """Only where it saves a program: every other call keeps PyTorch's own checks and casts."""
     translation = _TRANSLATIONS.get(function)
     if translation is None or not args or kwargs.get("antialias") or any(Autocasts.current()):
         return None
-    return translation if _is_symbolic((*args, *kwargs.values())) else None
+    return translation if instances_in((*args, *kwargs.values()), *NUMBER_CLASSES) else None

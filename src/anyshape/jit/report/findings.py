@@ -52,7 +52,7 @@ class ProgramFindings:
 
     @property
     def serves(self) -> list[str]:
-        numbers = self.graph.symbols[sum(len(value.sizes) for value in self.graph.inputs) :]
+        numbers = self.graph.numbers
         return [
             *map(_describe_input, self.graph.inputs),
             *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers),

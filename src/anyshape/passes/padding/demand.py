@@ -6,14 +6,12 @@ It proves nothing about masks. It notes what decides which tokens are read, and 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
 from anyshape.ops.attention import Attention
 from anyshape.ops.indexing import Take
-from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.normalisation import Softmax
 from anyshape.ops.pointwise import Convert, Where, add, div, maximum, mul, sub
@@ -44,7 +42,7 @@ class Demand:
     def __init__(self, graph: Graph, mask: Value, source: Value) -> None:
         self._mask, self._at_entry = mask, set(graph.symbols)
         self.tokens = follow_tokens(graph.nodes, source)
-        self._readers = Counter([*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)])
+        self._readers = graph.read_counts()
         self._from_mask = {mask}
         self.early = {*graph.inputs, *graph.weights}  # What can be known before the first product.
         self.early_nodes: dict[Node, None] = {}
@@ -66,7 +64,7 @@ class Demand:
     def _classify(self, graph: Graph) -> None:
         depth = 0
         for node in graph.nodes:
-            depth += isinstance(node.primitive, LoopStart) - isinstance(node.primitive, LoopEnd)
+            depth += node.change_of_depth
             if not self._from_mask.isdisjoint(node.operands):
                 self._from_mask.update(node.results)
             is_early = not depth and self.early.issuperset(node.operands) and node.symbols <= self._at_entry

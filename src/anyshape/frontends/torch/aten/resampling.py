@@ -12,6 +12,7 @@ from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, siz
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.creation import Iota, positions
 from anyshape.ops.pointwise import convert, div, equal, greater, maximum, minimum, where
+from anyshape.ops.resizing import cubic_far, cubic_near
 from anyshape.ops.rules import require_equal, require_floating
 from anyshape.ops.windows import picked, require_image
 from anyshape.shapes import Size, ceil_div, gt, product, require, to_user
@@ -19,13 +20,11 @@ from anyshape.shapes import maximum as larger_size
 from anyshape.shapes import minimum as smaller_size
 from anyshape.tensor import DType, Tensor
 
-_SHARPNESS = -0.5
+_SHARPNESS = -0.5  # As in Pillow, which antialiasing follows.
 
 
 def _cubic(distance: Tensor) -> Tensor:
-    """Keys's filter, for distances from 0 to 2."""
-    near = (distance * (_SHARPNESS + 2) - (_SHARPNESS + 3)) * distance * distance + 1
-    return where(distance < 1, near, (((distance - 5) * distance + 8) * distance - 4) * _SHARPNESS)
+    return where(distance < 1, cubic_near(distance, _SHARPNESS), cubic_far(distance, _SHARPNESS))
 
 
 @translates("affine_grid_generator")

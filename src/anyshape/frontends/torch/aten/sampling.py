@@ -9,13 +9,13 @@ from typing import Any
 from anyshape.errors import ArgumentError
 from anyshape.frontends.torch.aten.table import NotTranslated, translates
 from anyshape.ops.pointwise import where
+from anyshape.ops.resizing import cubic_weights
 from anyshape.ops.rules import require_floating, require_same_dtype
 from anyshape.shapes import eq, gt, require
 from anyshape.tensor import Tensor
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-_SHARPNESS = -0.75  # Of the cubic filter.
 
 
 @translates("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
@@ -53,16 +53,8 @@ def _taps(place: Tensor, size: Any, mode: int, padding: int, aligns_corners: boo
     part = place - before
     if mode != _CUBIC:
         return [(place.round(), 1)] if mode == _NEAREST else [(before, 1 - part), (before + 1, part)]
-    weights = _cubic_far(part + 1), _cubic_near(part), _cubic_near(1 - part), _cubic_far(2 - part)
+    weights = cubic_weights(part)
     return [(_padded(before + step, size, padding, aligns_corners), weight) for step, weight in enumerate(weights, -1)]
-
-
-def _cubic_near(distance: Tensor) -> Tensor:
-    return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
-
-
-def _cubic_far(distance: Tensor) -> Tensor:
-    return (((distance - 5) * distance + 8) * distance - 4) * _SHARPNESS
 
 
 def _padded(place: Tensor, size: Any, padding: int, aligns_corners: bool) -> Tensor:

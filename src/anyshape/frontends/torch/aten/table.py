@@ -11,8 +11,6 @@ from anyshape.tensor.lookup import named_operator
 Translation = Callable[..., Any]
 
 TRANSLATIONS: dict[str, Translation] = {}
-# Operators whose `CompositeExplicitAutograd` kernel only calls other operators, and never touches memory.
-DECOMPOSE_SAFELY: set[str] = set()
 
 
 class NotTranslated(Exception):
