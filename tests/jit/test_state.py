@@ -1,8 +1,14 @@
 """Whatever the code reads, a change to it shows in the next call."""
 
+import array
 import dataclasses
 import sys
+import threading
 import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
 
 import numpy as np
 import pytest
@@ -183,6 +189,48 @@ def test_a_closure_cell_shows():
         scale = 2.0
 
     assert_change_shows(lambda x: x * scale, change)
+
+
+class OwnLocal(threading.local):
+    scale = 1.0
+
+
+@pytest.mark.parametrize("make", [threading.local, OwnLocal])
+def test_each_thread_gets_its_own_thread_local_value(make):
+    local, x = make(), torch.ones(3)
+    fast = anyshape.compile(lambda x: x * getattr(local, "scale", 1.0))
+
+    def scaled(scale):
+        local.scale = scale
+        return fast(x)
+
+    assert_close(fast(x), x)
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(scaled, 2.0).result(), x * 2)
+    assert_close((fast(x), scaled(3.0)), (x, x * 3))
+
+
+def test_a_context_variable_shows():
+    scale = ContextVar("scale", default=1.0)
+    assert_change_shows(lambda x: x * scale.get(), lambda _: scale.set(2.0))
+
+
+@pytest.mark.parametrize("make", [bytearray, partial(array.array, "B"), lambda items: memoryview(bytearray(items))])
+def test_a_write_to_a_buffer_of_bytes_shows(make):
+    scales = make([1, 1])
+    assert_change_shows(lambda x: x * scales[1], lambda _: scales.__setitem__(1, 2))
+
+
+def test_a_change_behind_a_weak_reference_shows():
+    shift = Shift()
+    weak = weakref.ref(shift)
+    assert_change_shows(lambda x: x + weak().by, lambda _: setattr(shift, "by", 5.0))
+
+
+@pytest.mark.parametrize("view_of", [types.MappingProxyType, dict.keys])
+def test_a_change_behind_a_view_of_a_dict_shows(view_of):
+    view = view_of(scales := {1.0: None})
+    assert_change_shows(lambda x: x * sum(view), lambda _: scales.update({2.0: None}))
 
 
 def test_an_object_passed_as_an_argument_is_watched():

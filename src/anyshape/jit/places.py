@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from anyshape.jit.redirection import original_code
@@ -161,6 +163,62 @@ class Attribute(Slot):
         _set_attribute(self.owner, self.name, contents[0])
 
 
+class ThreadLocal(Place):
+    """The attributes of a `threading.local`, as the calling thread sees them."""
+
+    def __init__(self, local: threading.local) -> None:
+        self._local = local
+        super().__init__(id(local), is_attribute=False)
+
+    def read(self) -> list[Any]:
+        return [item for pair in vars(self._local).items() for item in pair]
+
+    def write(self, contents: Sequence[Any]) -> None:
+        vars(self._local).clear()
+        vars(self._local).update(zip(contents[::2], contents[1::2], strict=True))
+
+    def describe_change(self) -> str:
+        return f"`{self.path}` holds other values on this thread"
+
+
+class InContext(Place):
+    """The value of a context variable."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+        super().__init__(id(variable), is_attribute=False)
+
+    def read(self) -> list[Any]:
+        try:
+            return [self._variable.get()]
+        except LookupError:
+            return [ABSENT]
+
+    def write(self, contents: Sequence[Any]) -> None:
+        if contents[0] is not ABSENT:  # Only whoever set it can unset it.
+            self._variable.set(contents[0])
+
+
+class Bytes(Place):
+    """What a `bytearray`, an `array.array` or a `memoryview` holds."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        super().__init__(id(owner), is_attribute=False)
+
+    def read(self) -> list[Any]:
+        try:
+            return [bytes(self._owner)]
+        except ValueError:  # A view that has been released.
+            return [ABSENT]
+
+    def write(self, contents: Sequence[Any]) -> None:
+        """Nothing that is traced can be stored in one."""
+
+    def describe_change(self) -> str:
+        return f"the items of `{self.path}` have changed"
+
+
 def _change_of(path: str, old: object, new: object) -> str:
     if all(type(value) in (bool, int, float, type(None)) for value in (old, new)):
         return f"`{path}` was {old}, and is now {new}"
@@ -185,4 +243,4 @@ def are_interchangeable(new: Any, old: Any) -> bool:
         return original_code(new) is original_code(old)
     if type(new) is tuple:
         return _same_contents(new, old)
-    return type(new) in (int, float, str, bytes) and repr(new) == repr(old)
+    return repr(new) == repr(old) if type(new) is float else type(new) in (int, str, bytes) and new == old

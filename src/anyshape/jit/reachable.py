@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import array
 import dis
 import enum
 import functools
+import gc
 import sys
+import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from anyshape.containers import slot_names
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
-from anyshape.jit.places import Attribute, Census, Name, Place, Whole
+from anyshape.jit.places import Attribute, Bytes, Census, InContext, Name, Place, ThreadLocal, Whole
 from anyshape.jit.redirection import code_objects, functions_of_layer
 from anyshape.tensor import Array
 
@@ -23,6 +28,7 @@ from anyshape.tensor import Array
 _LIBRARIES = frozenset({"anyshape", "torch", "numpy", "transformers", *sys.stdlib_module_names})
 # The standard library's objects are machinery, such as locks and loggers, apart from these.
 _STANDARD_RECORDS = frozenset({"types", "argparse", "collections"})
+_VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -101,6 +107,17 @@ class Reachable:
             self._add_mapping(value, path, is_attribute)
         elif issubclass(kind, list | set | deque):
             self._keep(Whole(value, is_attribute), path)
+        elif issubclass(kind, bytearray | array.array | memoryview):
+            self._keep(Bytes(value), path)
+        elif issubclass(kind, threading.local):
+            self._add(ThreadLocal(value), path)
+            self._reach(kind, path, False)
+        elif kind is ContextVar:
+            self._add(InContext(value), path)
+        elif kind is weakref.ref:
+            self._reach(value(), path, is_attribute)
+        elif kind in _VIEWS_OF_DICTS:
+            self._reach(gc.get_referents(value)[0], path, is_attribute)
         elif kind is types.FunctionType:
             self._visit_function(value)
         elif issubclass(kind, types.ModuleType):
