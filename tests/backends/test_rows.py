@@ -1,6 +1,7 @@
 """Reductions, gathers and joins, at lengths on both sides of every vector width."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -46,6 +47,14 @@ def test_a_long_sum_loses_no_small_terms(target):
     x = torch.full((3_000_000, 2), 0.1)
     total, columns = anyshape.compile(lambda x: (x.sum(), x.sum(0)))(x)
     assert_close((total, columns), (x.double().sum().float(), x.double().sum(0).float()))
+
+
+def test_a_long_sum_of_float64_is_off_by_no_more_than_its_last_bits(target):
+    x = torch.full((300_001, 3), 0.1, dtype=torch.float64)
+    x[5, 2] = math.inf
+    total, columns = anyshape.compile(lambda x: (x[:, 0].sum(), x.sum(0)))(x)
+    exact = math.fsum(x[:, 0].tolist())
+    assert [total.item(), *columns.tolist()] == pytest.approx([exact, exact, exact, math.inf], rel=1e-15)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bool], ids=str)

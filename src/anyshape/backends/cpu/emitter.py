@@ -6,6 +6,7 @@ Before each loop, every part of its body that is already determined is computed 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -33,7 +34,8 @@ from anyshape.shapes import Size, Symbol, extent_of, mod, product, stride_of
 from anyshape.shapes.expr import Atom, atoms_of
 from anyshape.tensor import DType
 
-_LONGEST_FLOAT32_SUM = 4096  # A longer one, or one of unknown length, is taken in float64.
+# A longer sum, or one of unknown length, is taken in float64. If it is float64 already, its roundings are summed too.
+_LONGEST_PLAIN_SUM = 4096
 
 
 class Lanes(NamedTuple):
@@ -252,11 +254,10 @@ class Emitter(SizeEmitter):
         """
         (body,), is_side_by_side = scalar.operands, bool(self._width_of(scalar))
         count = product(map(extent_of, scalar.indices))
-        is_short = isinstance(count, int) and count <= _LONGEST_FLOAT32_SUM
-        dtype = (
-            DType.float64 if scalar.function == "add" and body.dtype is DType.float32 and not is_short else body.dtype
-        )
-        total = Variable(self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes))
+        is_long_sum = scalar.function == "add" and not (isinstance(count, int) and count <= _LONGEST_PLAIN_SUM)
+        dtype = DType.float64 if is_long_sum and body.dtype is DType.float32 else body.dtype
+        identity = self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes)
+        total, lost = Variable(identity), Variable(identity) if is_long_sum and body.dtype is DType.float64 else None
 
         def combine(left: Value, right: Value) -> Value:
             return elements.apply(scalar.function, dtype, left, right)
@@ -264,12 +265,15 @@ class Emitter(SizeEmitter):
         def step() -> None:
             if before:
                 before()
-            self.accumulate(
-                total, combine(total.get(), elements.cast(self.value(body), body.dtype, dtype, self.target))
-            )
+            earlier, term = total.get(), elements.cast(self.value(body), body.dtype, dtype, self.target)
+            self.accumulate(total, combined := combine(earlier, term))
+            if lost:
+                added = combined - earlier
+                self.accumulate(lost, lost.get() + ((earlier - (combined - added)) + (term - added)))
 
         with self._using(self.lanes if is_side_by_side else None):
             self.nest(scalar.indices, step, [*uses, body])
-        return elements.cast(
-            total.get() if is_side_by_side else total.get().across(combine), dtype, body.dtype, self.target
-        )
+        result = total.get()
+        if lost:  # Beside an infinity it is NaN.
+            result += (lost.get().intrinsic("fabs") < math.inf).select(lost.get(), 0.0)
+        return elements.cast(result if is_side_by_side else result.across(combine), dtype, body.dtype, self.target)
