@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_follows_eager, assert_matches_eager
+from support import assert_close, assert_follows_eager, assert_matches_eager
 
 import anyshape
 
@@ -45,3 +45,21 @@ def test_a_written_view_is_read_in_a_branch_and_after_it():
     fast, y = anyshape.compile(program), whole(5)
     for sign, branch in (1, (y[1:] + 1).relu()), (-1, (y[1:] + 1).cumsum(0)):
         assert torch.equal(fast(torch.full((2,), sign), y), branch + y[1:] + 1)
+
+
+@pytest.mark.parametrize("divide", [torch.remainder, torch.fmod, torch.floor_divide])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_a_divisor_that_wraps_to_zero_is_refused(divide, dtype):
+    x, fast = whole(5, dtype=dtype), anyshape.compile(lambda x, y: divide(x, len(y)))
+    assert torch.equal(fast(x, whole(259)), divide(x, 259))
+    for call in lambda: fast(x, whole(512)), lambda: anyshape.compile(lambda x: divide(x, 256))(x):
+        with pytest.raises(ZeroDivisionError):
+            call()
+
+
+def test_the_magnitude_of_a_complex_zero_has_a_gradient_of_zero():
+    def magnitude(x):
+        return torch.view_as_complex(x).abs()
+
+    x = torch.tensor([[0.0, 0], [3, 4], [0, -2]], requires_grad=True)
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (anyshape.compile(magnitude), magnitude)))

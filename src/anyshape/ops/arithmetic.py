@@ -15,7 +15,7 @@ from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.pointwise import Convert, convert, mul, where
 from anyshape.ops.rules import is_constant, require_floating, require_not_bool, require_same_dtype, require_tensors
-from anyshape.shapes import Expr, Size, SymFloat, any_of, eq, ne, require, specialise
+from anyshape.shapes import Expr, Size, SymFloat, any_of, eq, mod, ne, require, specialise
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
 
 
@@ -71,7 +71,8 @@ def _checked_division(divide: Operator) -> Callable[[Any, Any], Tensor]:
                 CheckDivisor.operator(convert(divisor, result.dtype).expand(result.sizes))
             else:
                 divides_nothing = any_of(*(eq(size, 0) for size in result.sizes))
-                require(any_of(ne(divisor, 0), divides_nothing), "integer division by zero", error=DivisionByZeroError)
+                wrapped = mod(divisor, 2 ** (8 * result.dtype.itemsize)) if result.dtype.itemsize < 8 else divisor
+                require(any_of(ne(wrapped, 0), divides_nothing), "integer division by zero", error=DivisionByZeroError)
         return result
 
     return kernel

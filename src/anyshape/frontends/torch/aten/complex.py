@@ -48,7 +48,8 @@ def _product(x: Any, other: Any) -> Pairs:
 def _magnitude(x: Pairs) -> Tensor:
     if x.parts.dtype is not DType.float32:
         raise NotTranslated
-    return hypot_in_float64(x.real, x.imag)
+    is_zero = (x.real == 0) & (x.imag == 0)  # There the gradient is zero, where hypot's is NaN.
+    return ours("where")(is_zero, 0, hypot_in_float64(ours("where")(is_zero, 1, x.real), x.imag))
 
 
 def hypot_in_float64(x: Tensor, other: Tensor) -> Tensor:
