@@ -58,7 +58,7 @@ _MOVEMENT = {
         x.scatter_add(d, I, y) | x.index_add(d, J, y.index_select(d, J)) | x.index_put((K % x.shape[0],), y[K % x.shape[0]], accumulate=True) | x.index_copy(d, torch.arange(x.shape[d]).flip(0), y)
     """,
     # Eager shares a gradient with a tie in the base even if that is left out, so this base cannot tie.
-    "kink": "x.new_full(x.shape, 31).scatter_reduce(d, I, x, 'amax', include_self=False) | x.scatter_reduce(d, I, y, 'amin')",
+    "kink": "x.new_full(x.shape, 31.125).scatter_reduce(d, I, x, 'amax', include_self=False) | x.scatter_reduce(d, I, y, 'amin')",
 }
 _REDUCTIONS = {
     "plain": """
@@ -96,7 +96,7 @@ _DATA_DEPENDENT = {  # Eager numbers the NaNs of `unique` in no fixed order.
         x.flatten().nan_to_num(0, 0, 0).long().abs().clamp(max=40).bincount(minlength=k) | F.one_hot(x.nan_to_num(0, 0, 0).long() % 3, 3) | x.gather(d, y.nan_to_num(0, 0, 0).long() % x.shape[d])
     """,
 }
-_RARE = {
+_RARE = {  # Eager's gradient of `polar` holds only for a positive length.
     "plain": """
         torch.addbmm(x[0, :, :1], x, y.mT) | torch.addmv(x[:, 0], x, y[0], alpha=j) | torch.addr(x, y[:, 0], y[0]) | torch.block_diag(x, z) | torch.cross(x[..., :3], y[..., :3], -1)
         x.diag(j) | x.diagonal_scatter(y.diagonal(j, d, e), j, d, e) | torch.broadcast_tensors(x, z)[1] | x.take_along_dim(I, d) | x[..., :1].squeeze(-1) | x[..., :2].unbind(-1)[1]
@@ -110,9 +110,9 @@ _RARE = {
     "jump": "x.sgn() | x.isposinf() | x.isneginf() | x.detach().unique(dim=d) | (x > 0).nonzero_static(size=k) | (x > j).nonzero(as_tuple=True)[d] | x.detach().mode(d)[0] | x.copysign(y + 0.5)",
     "smooth": """
         F.hardsigmoid(x / 7) | F.hardswish(x / 7) | x.deg2rad() | x.logaddexp2(y) | (x.tanh() / 3 + 0.5).logit() | torch.special.entr(x * x + 1) | torch.special.xlog1py(x, y * y)
-        (x + torch.arange(x.shape[-1]) * 0.3).std(-1, keepdim=b) | torch.var_mean(x, d, correction=0)[0] | x.detach().nanmean(d) | (x * x + 1).renorm(2, d, 5.0) | torch.linspace(0, 1, x.shape[-1]) * x
+        (x + torch.arange(x.shape[-1]) * 0.3).std(-1, keepdim=b) | torch.var_mean(x, d, correction=0)[0] | x.detach().nanmean(d) | (x * x + 1).renorm(2, d, 5.0) | torch.linspace(0, 1, x.shape[-1]) * x.float()
         F.soft_margin_loss(x, y.detach().tanh()) | F.binary_cross_entropy(x.tanh() / 3 + 0.5, y.sigmoid()) | F.nll_loss(x, torch.arange(x.shape[0]) % x.shape[1], reduction='sum')
-        x.scatter_reduce(d, I, y, 'mean', include_self=b) | torch.polar(x, y).imag | torch.linalg.matrix_norm(x * x + 1) | F.interpolate(x, size=(2, 4), mode='bilinear', antialias=True)
+        x.scatter_reduce(d, I, y, 'mean', include_self=b) | torch.polar(x * x + 1, y).imag | torch.linalg.matrix_norm(x * x + 1) | F.interpolate(x, size=(2, 4), mode='bilinear', antialias=True)
         F.grid_sample(x, F.affine_grid(torch.eye(2, 3, dtype=x.dtype).expand(x.shape[0], 2, 3) * 1.25, (x.shape[0], 1, 3, 5), True), align_corners=b, padding_mode=('zeros', 'border', 'reflection')[k % 3])
     """,
 }
