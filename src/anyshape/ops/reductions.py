@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.dispatch import Operator
-from anyshape.errors import DTypeError, OutOfRangeError
+from anyshape.errors import OutOfRangeError
 from anyshape.kernel import Index, Scalar, Source, cast, loop_nest, reduce
 from anyshape.kernel.build import neutral_number
 from anyshape.ops import pointwise
@@ -235,7 +235,7 @@ def norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
         powers = sum_over(where(x == 0, 0 if p > 0 else math.inf, where(x == 0, 1, abs(x)) ** p), axes)
         return _root(powers, p) if p > 0 else powers ** (1 / p)
 
-    require(x.dtype.is_floating_point, f"norm needs a floating-point tensor, not {x.dtype}", error=DTypeError)
+    require_floating("norm", x)
     if p < 0:
         _require_elements("a negative norm", x, dim)
     return in_floats(x, lambda x: _reduced(x, dim, keepdim, over))

@@ -66,7 +66,7 @@ class NumpyFrontend(Frontend):
 
     @contextmanager
     def tracing(self, tracer: Tracer) -> Iterator[None]:
-        with reading_arrays(), traced_factories():
+        with reading_arrays(), traced_factories:
             yield
 
     def proxy(self, traced: Tensor, example: Array) -> ArrayProxy:

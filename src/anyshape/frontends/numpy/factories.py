@@ -7,15 +7,12 @@ by functions that pass on every call without a traced array or a symbolic size a
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 import numpy as np
 
 from anyshape.containers import instances_in
-from anyshape.forking import process_lock
 from anyshape.frontends.numpy.indexing import take
 from anyshape.frontends.numpy.operands import (
     as_dtype,
@@ -33,6 +30,7 @@ from anyshape.frontends.numpy.table import Function, offer
 from anyshape.ops.creation import Iota
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import require_valid_sizes
+from anyshape.patching import SharedPatch
 from anyshape.shapes import Symbolic, ceil_div, maximum, to_user
 from anyshape.shapes.numbers import value_of
 from anyshape.tensor import Tensor
@@ -116,19 +114,4 @@ def _stand_in(name: str, original: Function) -> Function:
 
 _ORIGINALS = {name: getattr(np, name) for name in _FACTORIES}
 _STAND_INS = {name: _stand_in(name, original) for name, original in _ORIGINALS.items()}
-_traces: list[None] = []  # One entry for each that is running, on any thread.
-_lock = process_lock()
-
-
-@contextmanager
-def traced_factories() -> Iterator[None]:
-    with _lock:
-        _traces.append(None)
-        vars(np).update(_STAND_INS)
-    try:
-        yield
-    finally:
-        with _lock:
-            _traces.pop()
-            if not _traces:
-                vars(np).update(_ORIGINALS)
+traced_factories = SharedPatch(lambda is_on: vars(np).update(_STAND_INS if is_on else _ORIGINALS))

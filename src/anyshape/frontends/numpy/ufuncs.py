@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +25,8 @@ _RENAMED = {
     "fabs": "abs", "invert": "bitwise_not", "rint": "round", **_COMPARISONS,
 }  # fmt: skip
 _SAME = """
-    add bitwise_and bitwise_or bitwise_xor cos cosh exp expm1 isfinite isinf isnan log log1p log2 logical_and
-    logical_not logical_or logical_xor maximum minimum sin sinh sqrt square tan tanh
+    add bitwise_and bitwise_or bitwise_xor cos cosh exp exp2 expm1 isfinite isinf isnan log log10 log1p log2 logaddexp
+    logical_and logical_not logical_or logical_xor maximum minimum sin sinh sqrt square tan tanh
 """
 
 
@@ -60,11 +59,6 @@ def _also_on_bools(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: x.clone() if x.dtype is DType.bool else getattr(x, name)()
 
 
-def _logaddexp(x: Tensor, other: Tensor) -> Tensor:
-    gap = where(x == other, 0, abs(x - other))  # Two infinities have no difference.
-    return x.maximum(other) + (-gap).exp().log1p()
-
-
 _FORMULAS: dict[str, Function] = {
     **{name: named_operator(f"anyshape::{_RENAMED.get(name, name)}") for name in (*_SAME.split(), *_RENAMED)},
     **{name: _also_on_bools(name) for name in ("abs", "ceil", "floor", "trunc")},
@@ -76,9 +70,6 @@ _FORMULAS: dict[str, Function] = {
     "fmax": lambda x, other: where(other.isnan() | (x > other), x, other),
     "fmin": lambda x, other: where(other.isnan() | (x < other), x, other),
     "matmul": lambda x, other: x.long() @ other.long() if x.dtype is DType.bool else x @ other,
-    "exp2": lambda x: 2.0**x,
-    "log10": lambda x: convert(x, DType.float64).log() / math.log(10),  # A power of ten gives a whole number.
-    "logaddexp": _logaddexp,
 }
 for _name, _formula in _FORMULAS.items():
     _define(_name, _formula)
@@ -114,11 +105,7 @@ def _round(x: Tensor, decimals: int = 0) -> Tensor:
 
 @offers("nan_to_num")
 def _nan_to_num(x: Tensor, *, nan: float = 0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
-    if not x.dtype.is_floating_point:
-        return x.clone()
-    largest = float(np.finfo(x.dtype.numpy).max)
-    finite = where(x == math.inf, largest if posinf is None else posinf, x)
-    return where(x.isnan(), nan, where(x == -math.inf, -largest if neginf is None else neginf, finite))
+    return x.nan_to_num(nan, posinf, neginf)
 
 
 @offers("isclose")

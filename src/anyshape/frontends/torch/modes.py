@@ -33,7 +33,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             private.below_autograd(),
             operators,
             Bindings(operators),
-            replaced_functions(),
+            replaced_functions,
             private.optimized_execution(False),  # TorchScript's profiler would fix every size.
             following_seeds(tracer),
         ):

@@ -6,19 +6,16 @@ A call on another thread meanwhile runs the original.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
-from anyshape.forking import process_lock
 from anyshape.graph import current_tracer
+from anyshape.patching import SharedPatch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _codes: dict[FunctionType, tuple[CodeType, CodeType]] = {}  # The original, and what stands in for it.
-_traces: list[None] = []
-_lock = process_lock()
 
 
 def _forwarding(*args: Any, **kwargs: Any) -> Any:
@@ -49,17 +46,9 @@ def replaces(theirs: Any) -> Callable[[F], F]:
     return register
 
 
-@contextmanager
-def replaced_functions() -> Iterator[None]:
-    """They are put back afterwards, since Dynamo and TorchScript read their code."""
-    with _lock:
-        _traces.append(None)
-        for function, (_, code) in _codes.items():
-            function.__code__ = code
-    try:
-        yield
-    finally:
-        with _lock:
-            _traces.pop()
-            for function, (code, _) in _codes.items() if not _traces else ():
-                function.__code__ = code
+def _put_codes(are_ours: bool) -> None:
+    for function, (original, ours) in _codes.items():
+        function.__code__ = ours if are_ours else original
+
+
+replaced_functions = SharedPatch(_put_codes)  # They are put back, since Dynamo and TorchScript read their code.
