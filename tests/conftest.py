@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 # Before these libraries are imported. Their spinning threads would take the cores from tests that run side by side.
 os.environ.setdefault("MKL_NUM_THREADS", "1")
@@ -110,3 +111,10 @@ def run_python():
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def run_after_prelude(run_python):
+    """As `run_python`, for source text that uses the names in prelude.py."""
+    prelude = Path(__file__).with_name("prelude.py").read_text()
+    return lambda script, *args, **options: run_python(prelude + textwrap.dedent(script), *args, **options)

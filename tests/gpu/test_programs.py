@@ -4,8 +4,6 @@ import copy
 import gc
 import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -269,13 +267,7 @@ def test_the_command_runs_a_file_on_the_gpu(gpu, tmp_path, monkeypatch):
     assert_close(list(np.load("out.npz").values()), [x * 2])
 
 
-def run_python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_a_loaded_file_runs_on_the_gpu_without_pytorch(tmp_path):
+def test_a_loaded_file_runs_on_the_gpu_without_pytorch(run_python, tmp_path):
     layer, x = nn.Linear(4, 3), torch.randn(2, 4)
     with torch.no_grad():
         (fast := anyshape.compile(layer))(x)
@@ -295,7 +287,8 @@ assert "torch" not in sys.modules
     assert_close(np.array(run_python(code).split(), np.float32), layer(x).flatten())
 
 
-def test_without_a_gpu_the_error_says_so():
+def test_without_a_gpu_the_error_says_so(run_python, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code = """
 import anyshape
 try:
@@ -303,5 +296,5 @@ try:
 except anyshape.DeviceError as error:
     print(error)
 """
-    message = run_python(code, CUDA_VISIBLE_DEVICES="")
+    message = run_python(code)
     assert ("no NVIDIA driver" in message or "finds no GPU" in message) and "use the cpu" in message

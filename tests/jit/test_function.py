@@ -4,8 +4,6 @@ import copy
 import gc
 import inspect
 import pickle
-import subprocess
-import sys
 import threading
 import warnings
 import weakref
@@ -171,11 +169,7 @@ def test_a_function_keeps_no_argument_result_or_replaced_weight():
     assert [reference() for reference in references] == [None] * 2
 
 
-def run_python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
-
-
-def test_anyshape_and_numpy_need_neither_torch_nor_transformers():
+def test_anyshape_and_numpy_need_neither_torch_nor_transformers(run_python):
     code = """
 import sys, numpy, anyshape
 print(anyshape.compile(lambda x: x + 1)(numpy.ones(1)), {"torch", "transformers"} & sys.modules.keys())
@@ -183,7 +177,7 @@ print(anyshape.compile(lambda x: x + 1)(numpy.ones(1)), {"torch", "transformers"
     assert run_python(code) == "[2.] set()"
 
 
-def test_compiling_imports_neither_dynamo_nor_sympy():
+def test_compiling_imports_neither_dynamo_nor_sympy(run_python):
     code = """
 import sys, anyshape, torch
 anyshape.compile(lambda x: (x @ x.T * x.shape[1] ** -0.5).softmax(-1))(torch.ones(2, 4))

@@ -1,28 +1,9 @@
 """Forks, workers, Ctrl-C and the interpreter's end, each in a new process."""
 
-import textwrap
-
 import pytest
 
-PRELUDE = """
-import gc, os, signal, sys, threading, time
-import numpy as np
-import anyshape
 
-def status_of_child(job):
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    signal.alarm(60)  # Ends a deadlock.
-    os._exit(0 if job() else 1)
-"""
-
-
-@pytest.fixture
-def run(run_python):
-    return lambda script, *arguments, **options: run_python(PRELUDE + textwrap.dedent(script), *arguments, **options)
-
-
-def test_a_child_can_call_the_function_that_another_thread_was_compiling(run):
+def test_a_child_can_call_the_function_that_another_thread_was_compiling(run_after_prelude):
     script = """
         parent, tracing = os.getpid(), threading.Event()
 
@@ -37,10 +18,77 @@ def test_a_child_can_call_the_function_that_another_thread_was_compiling(run):
         tracing.wait()
         print(status_of_child(lambda: double(np.arange(3.0)).tolist() == [0, 2, 4] and gc.isenabled()))
     """
-    assert run(script, threads=2) == "0"
+    assert run_after_prelude(script, threads=2) == "0"
 
 
-def test_code_that_forks_while_it_is_traced_goes_on_in_both_processes(run):
+def test_a_child_forked_during_a_compilation_can_compile(run_after_prelude):
+    script = """
+        import llvmlite.binding as llvm
+
+        def announce(text, context, parse=llvm.parse_assembly):
+            compiling.set()
+            return parse(text, context)
+
+        compiling, llvm.parse_assembly = threading.Event(), announce
+        in_daemon_threads(lambda: is_right(anyshape.compile(model), 5))
+        for _ in range(4):  # The first compilation is that of the pool itself.
+            assert compiling.wait(60)
+            assert status_of_child(lambda: is_right(anyshape.compile(model), 500)) == 0
+            compiling.clear()
+    """
+    run_after_prelude(script, threads=2)
+
+
+@pytest.mark.parametrize("where", ["schedule:schedule", "runtime.program:executable_of", "interning:_lock"])
+def test_a_child_does_not_wait_for_a_thread_that_was_stopped_in_a_compilation(run_after_prelude, where):
+    script = """
+        module, name = sys.argv[1].split(":")
+        module = importlib.import_module(f"anyshape.{module}")
+        original, stopped, parent = getattr(module, name), threading.Event(), os.getpid()
+
+        def stop(*args, **options):
+            if os.getpid() != parent or options:
+                return original(*args, **options)
+            stopped.set()
+            time.sleep(300)
+
+        def hold():
+            with original:
+                stop()
+
+        if name != "_lock":
+            setattr(module, name, stop)
+        in_daemon_threads(hold if name == "_lock" else lambda: is_right(anyshape.compile(model), 5))
+        stopped.wait()
+        print(status_of_child(lambda: is_right(anyshape.compile(model), 500)))
+    """
+    assert run_after_prelude(script, where, threads=2) == "0"
+
+
+@pytest.mark.parametrize("module", ["jit.history", "schedule.fusion", "backends.cpu.launches"])
+def test_a_fork_waits_for_the_compiler_to_be_imported(run_after_prelude, module):
+    script = """
+        class Slowly:
+            def find_spec(self, name, *_):
+                if name == f"anyshape.{sys.argv[1]}" and os.getpid() == parent:
+                    threading.Timer(0.2, forked.set).start()
+                    sys.settrace(lambda frame, *_: pause() if frame.f_globals["__name__"] == name else None)
+
+        def pause():
+            sys.settrace(None)
+            started.set()
+            forked.wait()
+
+        parent, started, forked = os.getpid(), threading.Event(), threading.Event()
+        sys.meta_path.insert(0, Slowly())
+        in_daemon_threads(lambda: is_right(anyshape.compile(model), 5))
+        assert started.wait(60)
+        print(status_of_child(lambda: is_right(anyshape.compile(model), 500)))
+    """
+    assert run_after_prelude(script, module, threads=2) == "0"
+
+
+def test_code_that_forks_while_it_is_traced_goes_on_in_both_processes(run_after_prelude):
     script = """
         parent = os.getpid()
         result = anyshape.compile(lambda x: (os.fork(), x * 2)[1])(np.arange(3.0))
@@ -48,7 +96,7 @@ def test_code_that_forks_while_it_is_traced_goes_on_in_both_processes(run):
             os._exit(int(result.sum()))
         print(result.sum(), os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert run(script, threads=2) == "6.0 6"
+    assert run_after_prelude(script, threads=2) == "6.0 6"
 
 
 WORKERS = """
@@ -84,7 +132,7 @@ def test_the_workers_of_a_data_loader_call_a_compiled_module(run_python, tmp_pat
 
 
 @pytest.mark.parametrize("step", [30_011, pytest.param(1_009, marks=pytest.mark.slow)])
-def test_ctrl_c_at_any_point_of_the_first_compilation_leaves_it_able_to_compile(run, step):
+def test_ctrl_c_at_any_point_of_the_first_compilation_leaves_it_able_to_compile(run_after_prelude, step):
     script = """
         from itertools import count
 
@@ -112,12 +160,12 @@ def test_ctrl_c_at_any_point_of_the_first_compilation_leaves_it_able_to_compile(
                 print(status, number)
                 break
     """
-    status, interrupts = map(int, run(script, step, threads=2).split())
+    status, interrupts = map(int, run_after_prelude(script, step, threads=2).split())
     assert status == 7 and interrupts > 2, f"status {status} at call {interrupts * step}"
 
 
 @pytest.mark.slow
-def test_the_interpreter_exits_cleanly_while_llvm_runs_on_several_threads(run):
+def test_the_interpreter_exits_cleanly_while_llvm_runs_on_several_threads(run_after_prelude):
     script = """
         def long(x):
             for step in range(60):
@@ -130,4 +178,4 @@ def test_the_interpreter_exits_cleanly_while_llvm_runs_on_several_threads(run):
         time.sleep(float(sys.argv[1]))
     """
     for delay in 0, 0.01, 0.03, 0.1:
-        run(script, delay, threads=4)
+        run_after_prelude(script, delay, threads=4)

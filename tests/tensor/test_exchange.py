@@ -3,8 +3,6 @@
 import copy
 import gc
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -109,11 +107,11 @@ def test_a_read_only_array_unpickles_writable():
     assert DUPLICATES["pickle 5"](anyshape.from_dlpack(frozen)).add_(1).tolist() == [1, 1]
 
 
-def test_the_slow_bfloat16_library_is_imported_only_when_it_is_needed():
+def test_the_slow_bfloat16_library_is_imported_only_when_it_is_needed(run_python):
     script = """
 import sys, anyshape
 anyshape.compile(lambda x: x.nan_to_num() * 2)(anyshape.ones(3))
 assert "ml_dtypes" not in sys.modules
 assert anyshape.ones(2, dtype=anyshape.bfloat16).numpy().dtype.name == "bfloat16"
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_python(script)
