@@ -99,6 +99,34 @@ def _on_the_chosen_device(request):
 
 
 @pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def define():
+    """`anyshape.define`, with every definition removed after the test."""
+    operators = []
+
+    def define_for_this_test(text, **options):
+        operators.append(anyshape.define(text, **options))
+        return operators[-1]
+
+    yield define_for_this_test
+    for operator in operators:
+        operator.undefine()
+
+
+@pytest.fixture
+def positives(define):
+    """An opaque operator with no shape rule."""
+    operator = define("opaque::positives(Tensor x) -> Tensor")
+    operator.register("CPU", lambda x: anyshape.tensor(x.numpy()[x.numpy() > 0]))
+    return operator
+
+
+@pytest.fixture
 def run_python():
     """Runs source text or a file in a new interpreter, which must end cleanly. Gives what it printed."""
 

@@ -12,6 +12,10 @@ import anyshape
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
+def lines(text):
+    return [line.strip() for line in text.strip().splitlines()]
+
+
 def as_numpy(x):
     if isinstance(x, torch.Tensor):
         x = x.detach().cpu()

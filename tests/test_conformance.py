@@ -2,7 +2,6 @@
 
 import os
 from argparse import Namespace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +12,8 @@ EVERY = 24  # Of the entries, in the order of their names.
 
 
 @pytest.fixture
-def conformance(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "conformance")
+def conformance():
+    """Imported late, since PyTorch's database of samples is slow to load."""
     import judging
     import operators
 

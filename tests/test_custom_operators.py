@@ -13,18 +13,16 @@ both_ways = pytest.mark.parametrize("wrap", [lambda function: function, anyshape
 
 
 @pytest.fixture
-def define():
-    operators = []
+def define(define):
+    """Also takes the kernels, by their keys."""
 
     def define_with(schema, **kernels):
-        operators.append(anyshape.define(f"custom::{schema}"))
+        operator = define(f"custom::{schema}")
         for key, kernel in kernels.items():
-            operators[-1].register(COMPOSITE if key == "composite" else key, kernel)
-        return operators[-1]
+            operator.register(COMPOSITE if key == "composite" else key, kernel)
+        return operator
 
-    yield define_with
-    for operator in operators:
-        operator.undefine()
+    return define_with
 
 
 def like(x):

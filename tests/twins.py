@@ -46,7 +46,3 @@ def assert_both_refuse(code, cause):
         run(anyshape, code)
     assert cause in ours.value.cause
     assert isinstance(ours.value, RuntimeError if isinstance(theirs.value, RuntimeError) else theirs.type)
-
-
-def lines(text):
-    return [line.strip() for line in text.strip().splitlines()]

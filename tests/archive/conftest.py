@@ -1,15 +1,13 @@
 import itertools
 
 import pytest
-import torch
 
 import anyshape
 
 
 @pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
+def _without_gradients(no_grad):
+    pass
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Every public operator, on the registry's samples, gives from a file what its eager kernel gives."""
 
 import pytest
-from ops.promises import Subject, _assert_compiled_matches, _at_other_sizes, _compiled, _passed, public_operators
+from ops.promises import Subject, assert_compiled_matches, at_other_sizes, compiled_for, passed_for, public_operators
 
 import anyshape
 
@@ -18,10 +18,10 @@ def test_an_operator_survives_a_file(operator, tmp_path):
         valid += [(setting, arguments)] * (subject.accepts(arguments) and not is_passed_a_dtype)
         if len(valid) == (1 if subject.entry.slow_to_compile else 4):
             break
-    fast = _compiled(subject, samples := [arguments for _, arguments in valid])
-    for call in (calls := [samples, [_at_other_sizes(subject, *one, i % 2) for i, one in enumerate(valid)]]):
-        fast(_passed(call))
+    fast = compiled_for(subject, samples := [arguments for _, arguments in valid])
+    for call in (calls := [samples, [at_other_sizes(subject, *one, i % 2) for i, one in enumerate(valid)]]):
+        fast(passed_for(call))
     anyshape.save(fast, tmp_path / "file")
     loaded = anyshape.load(tmp_path / "file")
     for call in calls:
-        _assert_compiled_matches(subject, loaded, call)
+        assert_compiled_matches(subject, loaded, call)

@@ -5,7 +5,8 @@ import threading
 import weakref
 
 import pytest
-from twins import assert_both_refuse, assert_same, lines, run
+from support import lines
+from twins import assert_both_refuse, assert_same, run
 
 import anyshape
 

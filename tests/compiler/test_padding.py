@@ -9,13 +9,9 @@ from torch import nn
 import anyshape
 from anyshape.errors import ArgumentError
 
+pytestmark = pytest.mark.usefixtures("no_grad")
+
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 50}
-
-
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    with torch.no_grad():
-        yield
 
 
 def masks():

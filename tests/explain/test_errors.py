@@ -12,6 +12,8 @@ from torch import nn
 
 import anyshape
 
+pytestmark = pytest.mark.usefixtures("no_grad")
+
 PRELUDE = "import anyshape, torch; from torch import nn, ones, randn; torch.manual_seed(0)\n"
 
 
@@ -180,12 +182,6 @@ args = torch.tensor([4, 5]), b""",
         ("]), b", "]), {}"),
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
 
 
 def load(folder, code):

@@ -112,10 +112,8 @@ def test_uncompiled_calls_are_counted_with_their_reasons():
     assert "1 call: it has 1 program, which is max_programs, and the guard `x.shape[0] == 3` failed" in text
 
 
-def test_a_bail_out_is_reported_and_explains_the_next_program():
-    positive = anyshape.define("reported::positive(Tensor x) -> Tensor")
-    positive.register("CPU", lambda x: anyshape.tensor(x.numpy()[x.numpy() > 0]))
-    fast = anyshape.compile(lambda x: positive(x) * 2, shapes="auto")
+def test_a_bail_out_is_reported_and_explains_the_next_program(positives):
+    fast = anyshape.compile(lambda x: positives(x) * 2, shapes="auto")
     for values in [1.0, -1.0], [1.0, 1.0], [1.0, 1.0]:
         fast(anyshape.tensor(values))
     assert re.search(r"bail-outs +1 call: the guard `.* == 1`.* failed: .* is 2", str(fast.explain()))

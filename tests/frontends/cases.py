@@ -12,10 +12,6 @@ NOT_EMPTY = [(3, 5), (1, 1), (1, 7), (2, 1), (4, 4), (2, 19)]
 ANY_SIZE = [*NOT_EMPTY, (0, 3), (2, 0)]
 
 
-def lines(text):
-    return [line.strip() for line in text.strip().splitlines()]
-
-
 def function_of(cases, names, namespace):
     """Takes the named arguments, and gives each case's result by its text."""
     source = [f"def cases({', '.join(names)}):", "    results = {}"]

@@ -3,7 +3,7 @@
 import copy
 
 import numpy as np
-from frontends.cases import lines
+from support import lines
 
 import anyshape
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from frontends.cases import NOT_EMPTY, assert_cases_match, lines
+from frontends.cases import NOT_EMPTY, assert_cases_match
 from frontends.torch_cases import NAMESPACE, inputs
-from support import assert_close
+from support import assert_close, lines
 
 import anyshape
 
@@ -179,19 +179,16 @@ def test_a_random_fallback_draws_what_eager_draws_from_the_first_call_on():
 
 
 @pytest.mark.parametrize("key", ["CPU", "CompositeImplicitAutograd"])
-def test_an_operator_of_ours_takes_torch_tensors_compiled_or_not(key):
-    shift = anyshape.define("long_tail::shift(Tensor(a!) total, Tensor x, SymInt by) -> (Tensor, Tensor)")
+def test_an_operator_of_ours_takes_torch_tensors_compiled_or_not(define, key):
+    shift = define("long_tail::shift(Tensor(a!) total, Tensor x, SymInt by) -> (Tensor, Tensor)")
     shift.register(key, lambda total, x, by: (x + by, total.add_(x.sum()) * 2))
-    try:
-        fast = anyshape.compile(lambda total, x: shift(total, x.exp(), len(x)))
-        for call, length in (fast, 3), (fast, 5), (fast.__wrapped__, 4):
-            total = torch.tensor(1.0)
-            first, second = call(total, torch.zeros(length))
-            assert isinstance(first, torch.Tensor)
-            assert (first.tolist(), second.item(), total.item()) == ([length + 1] * length, 2 * length + 2, length + 1)
-        assert (len(fast.programs), fast.eager_calls, fast.fallbacks) == (1, 0, [])
-    finally:
-        shift.undefine()
+    fast = anyshape.compile(lambda total, x: shift(total, x.exp(), len(x)))
+    for call, length in (fast, 3), (fast, 5), (fast.__wrapped__, 4):
+        total = torch.tensor(1.0)
+        first, second = call(total, torch.zeros(length))
+        assert isinstance(first, torch.Tensor)
+        assert (first.tolist(), second.item(), total.item()) == ([length + 1] * length, 2 * length + 2, length + 1)
+    assert (len(fast.programs), fast.eager_calls, fast.fallbacks) == (1, 0, [])
 
 
 def test_a_fallback_is_listed_and_warned_of_once_at_its_line():

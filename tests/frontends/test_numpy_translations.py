@@ -3,17 +3,9 @@
 import numpy as np
 import pytest
 from frontends import numpy_cases as cases
-from frontends.cases import (
-    ANY_SIZE,
-    NOT_EMPTY,
-    assert_both_raise,
-    assert_cases_match,
-    assert_refused,
-    function_of,
-    lines,
-)
+from frontends.cases import ANY_SIZE, NOT_EMPTY, assert_both_raise, assert_cases_match, assert_refused, function_of
 from frontends.numpy_cases import NAMESPACE, inputs
-from support import assert_close
+from support import assert_close, lines
 
 import anyshape
 from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNCS

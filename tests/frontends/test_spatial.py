@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from frontends.cases import function_of, lines
-from support import assert_close, assert_matches_eager
+from frontends.cases import function_of
+from support import assert_close, assert_matches_eager, lines
 from torch import nn
 from torch.nn import functional
 

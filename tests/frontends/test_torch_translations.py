@@ -5,17 +5,10 @@ from contextlib import suppress
 import pytest
 import torch
 from frontends import torch_cases as cases
-from frontends.cases import (
-    ANY_SIZE,
-    NOT_EMPTY,
-    assert_both_raise,
-    assert_cases_match,
-    assert_refused,
-    function_of,
-    lines,
-)
+from frontends.cases import ANY_SIZE, NOT_EMPTY, assert_both_raise, assert_cases_match, assert_refused, function_of
 from frontends.test_random import DRAWS
 from frontends.torch_cases import NAMESPACE, inputs
+from support import lines
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyshape

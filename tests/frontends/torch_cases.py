@@ -3,7 +3,7 @@
 import math
 
 import torch
-from frontends.cases import lines
+from support import lines
 from torch import nn
 from torch.nn import functional
 

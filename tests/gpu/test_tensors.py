@@ -112,8 +112,8 @@ def test_compiled_code_places_tensors_as_eager_code_does():
     assert_close([*actual, ours], [*expected, theirs])
 
 
-def test_a_custom_operator_runs_its_cuda_kernel_eagerly_and_its_cpu_kernel_in_a_program():
-    operator = anyshape.define("gpu_tests::twice(Tensor x) -> Tensor")
+def test_a_custom_operator_runs_its_cuda_kernel_eagerly_and_its_cpu_kernel_in_a_program(define):
+    operator = define("gpu_tests::twice(Tensor x) -> Tensor")
     operator.register("CPU", lambda x: anyshape.from_dlpack(x.numpy() * 2))
     x = anyshape.tensor([1.0, 2.0], device="cuda")
     result = anyshape.compile(lambda x: operator(x + 1) + x)(x)

@@ -11,15 +11,11 @@ from support import relative_error
 
 import anyshape
 
+pytestmark = pytest.mark.usefixtures("no_grad")
+
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
 TEXTS = ["Good morning.", "The train to the coast leaves at a quarter past nine.", "Rain?"]
 both_models = pytest.mark.parametrize("name", [MINILM, DISTILBERT], ids=["minilm", "distilbert"])
-
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
 
 
 @functools.cache

@@ -183,18 +183,18 @@ def check_shape_rule(subject):
     subject.require_samples(compared, "was found")
 
 
-def _passed(samples):
+def passed_for(samples):
     """What the compiled function is given: every tensor, and in every other sample the numbers too."""
     return [ours if i % 2 else tensors_in(ours) for i, ours in enumerate(map(for_anyshape, samples))]
 
 
-def _compiled(subject, samples):
+def compiled_for(subject, samples):
     """One function for them all."""
     constants = [mapped(for_anyshape(arguments), anyshape.Tensor, lambda _: ...) for arguments in samples]
     operator, required, writes = subject.operator, tuple(subject.required), subject.writes
 
     def run_all(passed):
-        if writes:  # Compiled code does not write to its arguments.
+        if writes:  # The samples stay as they are, to be compared afterwards.
             passed = mapped(passed, anyshape.Tensor, lambda x: x.clone())
         calls = [dict(own) if i % 2 else with_tensors(constants[i], own) for i, own in enumerate(passed)]
         return [operator(*[call.pop(name) for name in required], **call) for call in calls]
@@ -202,8 +202,8 @@ def _compiled(subject, samples):
     return anyshape.compile(run_all)
 
 
-def _assert_compiled_matches(subject, fast, samples):
-    passed = _passed(samples)
+def assert_compiled_matches(subject, fast, samples):
+    passed = passed_for(samples)
     for arguments, actual in zip(samples, fast(passed), strict=True):
         with subject.noting(arguments):
             assert_close(actual, subject.ours(for_anyshape(arguments)))
@@ -211,7 +211,7 @@ def _assert_compiled_matches(subject, fast, samples):
     assert fast.eager_calls == 0
 
 
-def _at_other_sizes(subject, setting, arguments, numbers_may_differ):
+def at_other_sizes(subject, setting, arguments, numbers_may_differ):
     """The same call on tensors of other sizes, if that is valid."""
     other = subject.sample(setting._replace(shape=tuple({0: 2, 3: 7, 5: 9, 19: 0}.get(n, n) for n in setting.shape)))
     outlines = [mapped(one, torch.Tensor, lambda x: (x.dtype, x.ndim)) for one in (other, arguments)]
@@ -235,15 +235,15 @@ def check_compiled(subject):
     size = 1 if refusals else 10
     for batch in (valid[i : i + size] for i in range(0, len(valid), size)):
         samples = [arguments for _, arguments in batch]
-        fast = _compiled(subject, samples)
+        fast = compiled_for(subject, samples)
         with suppress(*refusals):
-            _assert_compiled_matches(subject, fast, samples)
-            _assert_compiled_matches(
-                subject, fast, [_at_other_sizes(subject, *one, i % 2) for i, one in enumerate(batch)]
+            assert_compiled_matches(subject, fast, samples)
+            assert_compiled_matches(
+                subject, fast, [at_other_sizes(subject, *one, i % 2) for i, one in enumerate(batch)]
             )
     for arguments in invalid[: 20 if subject.thorough else 1]:
         with subject.noting(arguments), pytest.raises(anyshape.Error):
-            _compiled(subject, [arguments])(_passed([arguments]))
+            compiled_for(subject, [arguments])(passed_for([arguments]))
 
 
 def _floats_in(value):

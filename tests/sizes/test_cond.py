@@ -11,6 +11,8 @@ from torch import cond, nn
 import anyshape
 from anyshape.graph.interpreter import interpret
 
+pytestmark = pytest.mark.usefixtures("no_grad")
+
 torch.manual_seed(0)
 FIRST, SECOND, TABLE = nn.Linear(4, 6), nn.Linear(4, 6), torch.randn(5, 4)
 BAD_ROWS = torch.tensor([9])
@@ -72,12 +74,6 @@ def assert_follows_an_if(fast, case, calls=CALLS):
 
 def compiled(case):
     return anyshape.compile(lambda x, flag: case(cond, x, flag))
-
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -149,15 +149,6 @@ def test_a_bad_option_is_named(options):
         anyshape.compile(abs, **options)
 
 
-@pytest.fixture
-def positives():
-    """An opaque operator with no shape rule."""
-    operator = anyshape.define("policies::positives(Tensor x) -> Tensor")
-    operator.register("CPU", lambda x: anyshape.tensor(x.numpy()[x.numpy() > 0]))
-    yield operator
-    operator.undefine()
-
-
 def run_with_writes(function, counts_of_positives, **options):
     """Each call must give eager's result, and add to its arguments exactly once."""
     fast, seen = anyshape.compile(function, **options), []
@@ -224,13 +215,10 @@ def test_a_meta_kernel_that_is_wrong_costs_speed_and_never_the_answer(positives)
         assert run_with_writes(lambda x, tally: positives(x) + tally.add_(1), [6, 3, 6])[-1] == (1, 1)
 
 
-def test_an_opaque_operator_may_write_to_its_argument():
-    bump = anyshape.define("policies::bump_(Tensor(a!) x, int by) -> Tensor(a!)")
+def test_an_opaque_operator_may_write_to_its_argument(define):
+    bump = define("policies::bump_(Tensor(a!) x, int by) -> Tensor(a!)")
     bump.register("CPU", lambda x, by: x.add_(by))
-    try:
-        assert run_with_writes(lambda x, tally: bump(x[1:], 2) * bump(tally, 1), [1, 3])[-1] == (1, 0)
-    finally:
-        bump.undefine()
+    assert run_with_writes(lambda x, tally: bump(x[1:], 2) * bump(tally, 1), [1, 3])[-1] == (1, 0)
 
 
 def test_an_opaque_kernel_may_use_pytorch_while_a_torch_trace_runs(positives):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from twins import assert_both_refuse, assert_same, lines, run
+from support import lines
+from twins import assert_both_refuse, assert_same, run
 
 import anyshape
 

@@ -5,7 +5,8 @@ import pickle
 
 import pytest
 import torch
-from twins import lines, run
+from support import lines
+from twins import run
 
 import anyshape
 
@@ -48,17 +49,14 @@ def test_a_meta_tensor_has_shapes_and_no_values(code, cause):
     assert cause in raised.value.cause
 
 
-def test_the_undefined_tensor_has_no_say_in_dispatch():
+def test_the_undefined_tensor_has_no_say_in_dispatch(define):
     undefined = anyshape.Tensor()
     assert (undefined._keys, undefined.requires_grad, repr(undefined)) == (0, False, "tensor(undefined)")
-    pick = anyshape.define("undefined_test::pick(Tensor a, Tensor b) -> str")
-    try:
-        for key in ("Undefined", "CPU", "Meta"):
-            pick.register(key, lambda a, b, key=key: key)
-        others = [undefined, anyshape.ones(1), anyshape.ones(1, device="meta")]
-        assert [pick(undefined, other) for other in others] == ["Undefined", "CPU", "Meta"]
-    finally:
-        pick.undefine()
+    pick = define("undefined_test::pick(Tensor a, Tensor b) -> str")
+    for key in ("Undefined", "CPU", "Meta"):
+        pick.register(key, lambda a, b, key=key: key)
+    others = [undefined, anyshape.ones(1), anyshape.ones(1, device="meta")]
+    assert [pick(undefined, other) for other in others] == ["Undefined", "CPU", "Meta"]
 
 
 @pytest.mark.parametrize(

@@ -148,16 +148,13 @@ def test_pytorch_differentiates_its_own_fallbacks():
     assert_same_gradients(function, (variable(3, 3), torch.tensor(2.0)), (variable(4, 4), torch.tensor(3.0)))
 
 
-def test_an_operator_of_ours_uses_its_registered_derivative():
-    quantise = anyshape.define("training::quantise(Tensor x) -> Tensor")
+def test_an_operator_of_ours_uses_its_registered_derivative(define):
+    quantise = define("training::quantise(Tensor x) -> Tensor")
     quantise.register("CompositeImplicitAutograd", lambda x: x.round())
     anyshape.register_derivative(quantise, lambda gradient, result, x: gradient * x)
-    try:
-        x = variable(5)
-        anyshape.compile(lambda x: quantise(x) * 2)(x).sum().backward()
-        torch.testing.assert_close(x.grad, 2 * x)
-    finally:
-        quantise.undefine()
+    x = variable(5)
+    anyshape.compile(lambda x: quantise(x) * 2)(x).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x)
 
 
 def test_a_write_to_an_argument_joins_its_history():
