@@ -42,9 +42,23 @@ def _llvm_sees_each_text_once():
         yield
 
 
+def seed(number):
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(number)  # The first records a stack.
+    anyshape.manual_seed(number)
+
+
+def pytest_collectstart():
+    seed(1)  # For what a module draws as it is imported.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    seed(2)  # For the fixtures that tests share.
+
+
 @pytest.fixture(autouse=True)
 def _seed():
-    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)  # The first records a stack.
+    seed(0)  # A test draws the same whether or not it is the first to use those.
 
 
 def pytest_collection_finish():

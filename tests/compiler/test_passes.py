@@ -5,17 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from support import assert_close
 
 import anyshape
 from anyshape.graph import interpret, verify
 from anyshape.passes import PIPELINE, optimise, pack_weights, split_off_preparation
 
-numbers = np.random.default_rng(0)
-
 
 def sample(*shape):
-    return anyshape.tensor(numbers.standard_normal(shape), anyshape.float32)
+    return anyshape.tensor(torch.randn(shape))
 
 
 QUERY, KEY, VALUE, GAIN = sample(8, 12) / 8, sample(8, 12) / 8, sample(8, 5), sample(8)

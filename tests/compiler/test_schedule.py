@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from support import assert_close, assert_matches_eager
 
 import anyshape
@@ -12,11 +13,9 @@ from anyshape.passes import optimise, pack_weights, split_off_preparation
 from anyshape.schedule import schedule
 from anyshape.shapes import evaluate
 
-numbers = np.random.default_rng(0)
-
 
 def sample(*shape):
-    return anyshape.tensor(numbers.standard_normal(shape) / 4, anyshape.float32)
+    return anyshape.tensor(torch.randn(shape) / 4)
 
 
 WEIGHT, BIAS = sample(32, 32), sample(32)

@@ -15,24 +15,25 @@ import anyshape
 SIZES = [
     (1, 1, 1), (2, 7, 10), (1, 8, 5), (0, 6, 6), (3, 2, 3), (1, 1, 9), (2, 0, 4), (0, 3, 0), (1, 3, 37), (1, 4, 4),
 ]  # fmt: skip
-RANDOM = torch.Generator().manual_seed(0)
-
-
-def sample(*shape):
-    return torch.randn(shape, generator=RANDOM)
 
 
 def inputs(b, h, w):
-    x = sample(b, 4, h, w)
+    x = torch.randn(b, 4, h, w)
     odd = torch.tensor([math.nan, -math.inf, -math.inf, 0.0, 0.0, 1.0, 1.0, 1.0])
-    ties = odd[torch.randint(8, x.shape, generator=RANDOM)]
-    return {"x": x, "row": sample(b, 4, w), "cube": sample(b, 2, w, 3, h), "ties": ties, "kernel": sample(2, 4, 2, h)}
+    ties = odd[torch.randint(8, x.shape)]
+    return {
+        "x": x,
+        "row": torch.randn(b, 4, w),
+        "cube": torch.randn(b, 2, w, 3, h),
+        "ties": ties,
+        "kernel": torch.randn(2, 4, 2, h),
+    }
 
 
 NAMESPACE = {
     "torch": torch, "nn": nn, "F": functional, "aten": torch.ops.aten,
-    "W": sample(6, 4, 3, 2), "T": sample(4, 3, 2, 3), "D": sample(4, 1, 3, 3), "C": sample(2, 2, 2, 3, 2),
-    "B": sample(6),
+    "W": torch.randn(6, 4, 3, 2), "T": torch.randn(4, 3, 2, 3), "D": torch.randn(4, 1, 3, 3),
+    "C": torch.randn(2, 2, 2, 3, 2), "B": torch.randn(6),
     "mirrored": nn.Conv2d(4, 2, 3, padding=1, padding_mode="reflect").requires_grad_(False),
     "wrapped": nn.Conv1d(4, 2, 4, padding="same", padding_mode="circular").requires_grad_(False),
 }  # fmt: skip
@@ -160,9 +161,9 @@ def test_the_nearest_element_is_rounded_as_in_eager(mode, dtype, height):
 
 
 def test_a_scaled_size_is_rounded_as_a_double():
-    calls = [(sample(1, 2, length),) for length in (20, 90, 2, 10)]
+    calls = [(torch.randn(1, 2, length),) for length in (20, 90, 2, 10)]
     fast = assert_matches_eager(lambda x: functional.interpolate(x, scale_factor=0.7, mode="linear"), calls)
-    assert fast(sample(1, 2, 90)).shape[2] == 62
+    assert fast(torch.randn(1, 2, 90)).shape[2] == 62
 
 
 @pytest.mark.parametrize(("size", "step"), [(3, 2), (2, 1)])
@@ -201,7 +202,7 @@ def test_our_own_operators_and_their_gradients_match_eager(case):
 
     fast = anyshape.compile(ours)
     for shape in (2, 4, 7, 6), (1, 4, 3, 9):
-        x, w = sample(*shape).double().requires_grad_(), sample(4, 2, 3, 2).double().requires_grad_()
+        x, w = torch.randn(*shape).double().requires_grad_(), torch.randn(4, 2, 3, 2).double().requires_grad_()
         loss = eval(case, {"F": functional, "x": x, "w": w}).sin().sum() + w.sum()
         expected = loss, torch.autograd.grad(loss, (x, w))
         for function in ours, fast:
@@ -211,7 +212,7 @@ def test_our_own_operators_and_their_gradients_match_eager(case):
 
 def test_a_scale_factor_may_be_computed_from_sizes():
     fast = anyshape.compile(lambda x: anyshape.interpolate(x, scale_factor=7.5 / x.shape[2], mode="linear"))
-    for x in sample(1, 2, 1), sample(2, 1, 3), sample(1, 1, 20):
+    for x in torch.randn(1, 2, 1), torch.randn(2, 1, 3), torch.randn(1, 1, 20):
         expected = functional.interpolate(x, scale_factor=7.5 / x.shape[2], mode="linear")
         assert_close(fast(anyshape.from_dlpack(x)), expected)
     assert len(fast.programs) == 1

@@ -13,7 +13,6 @@ from anyshape.graph.interpreter import interpret
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-torch.manual_seed(0)
 FIRST, SECOND, TABLE = nn.Linear(4, 6), nn.Linear(4, 6), torch.randn(5, 4)
 BAD_ROWS = torch.tensor([9])
 
