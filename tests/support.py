@@ -1,6 +1,8 @@
 """Comparisons that the tests share. The oracle is always eager PyTorch or NumPy."""
 
 import copy
+import re
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -51,6 +53,18 @@ def assert_close(actual, expected):
             np.testing.assert_array_equal(got, wanted)
     else:
         assert type(actual) is type(expected) and (actual == expected or repr(actual) == repr(expected) == "nan")
+
+
+@contextmanager
+def raises_saying(kind, pattern):
+    """As `pytest.raises(kind, match=pattern)`, but without the path and the line of code that our errors quote.
+
+    Those often hold the pattern themselves, as when a table has a function and its expected words on one line.
+    """
+    with pytest.raises(kind) as caught:
+        yield caught
+    said = "\n".join([caught.value.cause, *caught.value.because, caught.value.fix or ""])
+    assert re.search(pattern, said), said
 
 
 def assert_matches_eager(function, calls, programs=1):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from archive.documents import edited, join, split
 from archive.models import Encoder, tokens
-from support import assert_close
+from support import assert_close, raises_saying
 
 import anyshape
 from anyshape import cache, settings
@@ -63,7 +63,7 @@ def test_each_failure_in_mid_program_keeps_its_own_message(compilations):
         fast = anyshape.compile(function)
         assert_close(fast(x, one + 1, one), function(x, one + 1, one))
         for args, cause in ((one * 9, one), "too many"), ((one * 5, one), "index 5"), ((one, one * 0), "by zero"):
-            with pytest.raises(anyshape.Error, match=cause):
+            with raises_saying(anyshape.Error, cause):
                 fast(x, *args)
         assert bool(compilations()) == is_cold
 

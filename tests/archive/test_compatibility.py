@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 from archive.documents import edited, join, node, split
 from archive.freeze import CASES, FROZEN, SCHEMAS, our_schemas
-from support import assert_close
+from support import assert_close, raises_saying
 
 import anyshape
 from anyshape import Schema
@@ -86,7 +86,7 @@ def test_the_frozen_file_of_structures_state_and_writes(cold_and_warm, is_warm):
         assert fields.total.tolist() == [4 * calls] * 2
     assert [(x.dtype.name, x.tolist()) for x in fields.typed] == [(x.dtype.name, [0, 1]) for x in fields.typed]
     assert len({x.dtype for x in fields.typed}) == 10
-    with pytest.raises(AssertionError, match="too many rows"):
+    with raises_saying(AssertionError, "too many rows"):
         loaded({"x": np.ones((10, 2), np.float32)}, target, step=3)
     with pytest.raises(anyshape.Error, match="not contiguous"):
         loaded({"x": x}, target.T, step=3)

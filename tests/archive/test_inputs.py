@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from archive.models import Encoder, tokens
-from support import assert_close
+from support import assert_close, raises_saying
 
 import anyshape
 
@@ -79,7 +79,7 @@ def test_bools_are_refused_where_they_would_mean_something_else(reloaded, functi
     ],
 )
 def test_a_mistake_is_named_with_the_calls_that_the_file_serves(case, call, cause):
-    with pytest.raises(anyshape.Error, match=cause) as error:
+    with raises_saying(anyshape.Error, cause) as error:
         call(*case[:3])
     assert "Encoder.forward(ids=int64[?, ?], mask=int64[" in str(error.value)
 

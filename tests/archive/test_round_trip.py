@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from archive.models import Encoder, tokens
-from support import assert_close
+from support import assert_close, raises_saying
 from torch import nn
 
 import anyshape
@@ -280,7 +280,7 @@ _custom.register("CPU", lambda x: x + 1)
     ],
 )
 def test_what_a_file_cannot_hold_is_refused_by_name(saved, tmp_path, function, cause):
-    with pytest.raises(anyshape.UnsupportedError, match=cause):
+    with raises_saying(anyshape.UnsupportedError, cause):
         saved(function, [torch.rand(4)])
     assert not list(tmp_path.iterdir())
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support import raises_saying
 from torch.nn import functional
 
 import anyshape
@@ -149,7 +150,7 @@ def test_a_fallback_may_read_a_draw():
 def test_what_eager_refuses_is_refused(draw, cause):
     with pytest.raises(RuntimeError):
         draw(torch.ones(3))
-    with pytest.raises(anyshape.Error, match=cause):
+    with raises_saying(anyshape.Error, cause):
         anyshape.compile(draw)(torch.ones(3))
 
 

@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_matches_eager
+from support import assert_close, assert_matches_eager, raises_saying
 
 import anyshape
 
@@ -194,5 +194,5 @@ def test_sizes_that_happen_to_be_equal_are_not_tied():
     ],
 )
 def test_what_cannot_be_passed_or_returned_is_refused(function, argument, message):
-    with pytest.raises(anyshape.UnsupportedError, match=message):
+    with raises_saying(anyshape.UnsupportedError, message):
         anyshape.compile(function)(argument)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, raises_saying
 from torch import nn
 
 import anyshape
@@ -54,7 +54,7 @@ def test_a_decorated_method_reads_its_own_instance():
 
 @pytest.mark.parametrize("arguments", [{"max_programs": 0}, {"max_programs": 1.5}, {"max_programs": True}])
 def test_max_programs_must_be_a_count(arguments):
-    with pytest.raises(anyshape.Error, match="max_programs"):
+    with raises_saying(anyshape.Error, "max_programs"):
         anyshape.compile(torch.relu, **arguments)
 
 

@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, raises_saying
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -204,7 +204,7 @@ def test_a_write_to_a_captured_matrix_shows(make):
 
 def test_a_numpy_function_never_freezes_work_on_torch_weights():
     weight = torch.ones(3)
-    with pytest.raises(anyshape.DataDependentError, match="numpy"):
+    with raises_saying(anyshape.DataDependentError, "numpy"):
         anyshape.compile(lambda x: x * (weight * 2).numpy())(np.ones(3))
 
 

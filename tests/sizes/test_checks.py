@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, raises_saying
 
 import anyshape
 
@@ -123,7 +123,7 @@ def test_tensors_and_floats_can_be_checked():
 
 def test_on_plain_values_it_simply_tests():
     assert anyshape.check(3 > 2) is None
-    with pytest.raises(anyshape.ShapeError, match=r"too \{small\}"):
+    with raises_saying(anyshape.ShapeError, r"too \{small\}"):
         anyshape.check(1 > 2, "too {small}")
     with pytest.raises(TypeError, match="must be a bool"):
         anyshape.check(torch.ones(2) > 0)
@@ -149,5 +149,5 @@ def test_what_a_late_check_implies_is_not_trusted_before_it_runs():
     for fast in map(anyshape.compile, (function, late)):
         assert fast(torch.ones(4096)).item() == 4096
         assert any("x.shape[0]" in str(fact) for fact in fast.programs[0].graph.facts)
-        with pytest.raises(RuntimeError, match="check"):
+        with raises_saying(RuntimeError, "the check .* failed"):
             fast(torch.ones(3))

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, raises_saying
 from torch import cond, nn
 
 import anyshape
@@ -107,7 +107,7 @@ def test_a_branch_may_need_sizes_that_only_its_own_calls_have(first):
         x = torch.randn(length)
         assert_close(fast(x, torch.tensor(False)), x.sum())
     assert_close(fast(x := torch.randn(6), torch.tensor(True)), x[4] + x.sum())
-    with pytest.raises(IndexError, match="4"):
+    with raises_saying(IndexError, "index 4 "):
         fast(torch.ones(2), torch.tensor(True))
     assert fast.eager_calls == 0
 
@@ -120,7 +120,7 @@ def test_a_taken_branch_raises_and_a_check_holds_only_inside_it():
     fast = anyshape.compile(lambda x, n, flag: cond(flag, lambda: head(x, n.item()), lambda: x.sum()))
     x, yes, no = torch.ones(3), torch.tensor(True), torch.tensor(False)
     assert [fast(x, torch.tensor(2), yes), fast(x, torch.tensor(0), no)] == [2, 3]
-    with pytest.raises(anyshape.ShapeError, match="nothing is asked for"):
+    with raises_saying(anyshape.ShapeError, "nothing is asked for"):
         fast(x, torch.tensor(0), yes)
 
 
@@ -156,7 +156,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("mention", REFUSED)
 def test_what_cannot_be_compiled_is_named(mention):
-    with pytest.raises(anyshape.Error, match=mention):
+    with raises_saying(anyshape.Error, mention):
         anyshape.compile(REFUSED[mention])(torch.ones(3))
 
 

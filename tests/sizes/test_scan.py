@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, raises_saying
 from torch import nn
 
 import anyshape
@@ -171,7 +171,7 @@ def test_a_failure_in_a_late_step_raises_and_writes_nothing():
         return anyshape.scan(step, counts[0] * 0, counts)[1]
 
     log = torch.zeros(2)
-    with pytest.raises(anyshape.ShapeError, match="a count is negative"):
+    with raises_saying(anyshape.ShapeError, "a count is negative"):
         function(torch.tensor([1, 2, -3, 4]), log)
     assert log.tolist() == [0, 0]
     assert function(torch.tensor([1, 2, 3]), log).tolist() == [0, 1, 3] and log.tolist() == [1, 1]
@@ -191,7 +191,7 @@ def test_a_failure_in_a_late_step_raises_and_writes_nothing():
     ],
 )
 def test_a_step_that_cannot_be_one_loop_is_refused_by_name(step, cause):
-    with pytest.raises(anyshape.Error, match=cause):
+    with raises_saying(anyshape.Error, cause):
         anyshape.compile(lambda x: anyshape.scan(step, x[0] * 0, x))(torch.randn(3, 4))
 
 

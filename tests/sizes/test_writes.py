@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_follows_eager
+from support import assert_close, assert_follows_eager, raises_saying
 from torch import nn
 
 import anyshape
@@ -179,7 +179,7 @@ def test_a_failed_assertion_gives_the_line_and_the_value_and_writes_nothing(fail
 
     x = torch.zeros(5)
     function(x, torch.tensor(2))
-    with pytest.raises(error, match=words) as caught:
+    with raises_saying(error, words) as caught:
         function(x, torch.tensor(777))
     assert f"test_writes.py:{fail.__code__.co_firstlineno}" in str(caught.value) and "777" in str(caught.value)
     assert x.tolist() == [1] * 5

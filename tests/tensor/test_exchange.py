@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import as_numpy, assert_close
+from support import as_numpy, assert_close, raises_saying
 from twins import assert_same
 
 import anyshape
@@ -63,7 +63,7 @@ def test_memory_that_cannot_be_shared_or_written_is_refused():
         (lambda: anyshape.from_dlpack(np.ones(2, np.complex64)), "complex64 is not supported"),
         (lambda: anyshape.from_dlpack(torch.ones(2, requires_grad=True)), "detach"),
     ]:
-        with pytest.raises(anyshape.Error, match=cause):
+        with raises_saying(anyshape.Error, cause):
             attempt()
     with pytest.raises(BufferError, match="negative stride"):
         torch.from_dlpack(anyshape.from_dlpack(np.ones(3)[::-1]))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import raises_saying
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -194,7 +195,7 @@ def with_a_legacy_hook(x):
 def test_what_cannot_be_differentiated_runs_forward_and_raises_at_backward(function, cause):
     result = anyshape.compile(function)(variable(2, 3))
     assert result.requires_grad
-    with pytest.raises(anyshape.UnsupportedError, match=cause):
+    with raises_saying(anyshape.UnsupportedError, cause):
         result.sum().backward()
 
 
@@ -208,7 +209,7 @@ def test_hooks_inside_are_refused():
     inner = nn.Linear(2, 2)
     inner.register_full_backward_hook(lambda *_: None)
     for function in nn.Sequential(nn.Tanh(), inner), lambda x: x.sin().register_hook(print):
-        with pytest.raises(anyshape.UnsupportedError, match="hook"):
+        with raises_saying(anyshape.UnsupportedError, "hook"):
             anyshape.compile(function)(variable(2, dtype=torch.float32))
 
 

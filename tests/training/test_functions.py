@@ -5,6 +5,7 @@ import types
 
 import pytest
 import torch
+from support import raises_saying
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training.comparing import assert_same_gradients, saved_bytes, variable
@@ -125,7 +126,7 @@ def test_a_backward_with_a_side_effect_is_refused():
             SETTINGS.calls += 1
             return gradient
 
-    with pytest.raises(anyshape.UnsupportedError, match="calls"):
+    with raises_saying(anyshape.UnsupportedError, "calls"):
         anyshape.compile(Counting.apply)(variable(2)).sum().backward()
     assert SETTINGS.calls == 0
 
@@ -135,7 +136,7 @@ def test_a_wrong_gradient_is_reported(answer, cause):
     class Wrong(BySize):
         backward = staticmethod(lambda context, gradient: answer(gradient))
 
-    with pytest.raises(RuntimeError, match=cause):
+    with raises_saying(RuntimeError, cause):
         anyshape.compile(Wrong.apply)(variable(3)).sum().backward()
 
 
