@@ -84,8 +84,8 @@ def test_the_frozen_file_of_structures_state_and_writes(cold_and_warm, is_warm):
         assert constants == [None, "sum", -np.inf] and (fields.half, fields.is_long) == (1.5, True)
         assert fields.same is target and target.tolist() == [[0.5, 0], [0, 0.5]]
         assert fields.total.tolist() == [4 * calls] * 2
-    assert [(x.dtype.name, x.tolist()) for x in fields.typed] == [(x.dtype.name, [0, 1]) for x in fields.typed]
-    assert len({x.dtype for x in fields.typed}) == 10
+    dtypes = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+    assert [(x.dtype.name, x.tolist()) for x in fields.typed] == [(name, [0, 1]) for name in dtypes]
     with raises_saying(AssertionError, "too many rows"):
         loaded({"x": np.ones((10, 2), np.float32)}, target, step=3)
     with pytest.raises(anyshape.Error, match="not contiguous"):

@@ -212,14 +212,10 @@ def test_stores_that_meet(dtype):
 
 def test_indices_of_64_bits_give_the_same(monkeypatch):
     monkeypatch.setattr(magnitudes, "_LIMIT", 0.0)
-    fast = assert_matches_the_cpu(lambda x: (*rows(x), *sequences(x), x @ x.T), (torch.randn(5, 70).round(),))
-    assert any("tl.program_id(0).to(tl.int64)" in source.text for source in _loaded_sources()), fast
-
-
-def _loaded_sources():
-    from anyshape.backends.cuda.functions import _loaded
-
-    return [source for _, source in _loaded]
+    widths, with_indices = set(), toolchain.with_indices
+    monkeypatch.setattr(toolchain, "with_indices", lambda source, bits: widths.add(bits) or with_indices(source, bits))
+    assert_matches_the_cpu(lambda x: (*rows(x), *sequences(x), x @ x.T), (torch.randn(5, 70).round(),))
+    assert 64 in widths
 
 
 def test_a_position_beyond_32_bits_takes_wide_indices():

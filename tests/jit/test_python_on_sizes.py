@@ -18,18 +18,18 @@ SYMBOLIC = {
     "numel": lambda x: (x / x.numel(), x.numel()),
     "as an index": lambda x: (x[len(x) - 1], x[len(x) // 2 :], torch.arange(len(x)), torch.full((2,), len(x))),
     "torch._check": lambda x: torch._check(len(x) > 0) or x + 1,
+    "sqrt": lambda x: x / math.sqrt(len(x)),
+    "true division": lambda x: (x * (1 / len(x)), len(x) / 2, isinstance(len(x) / 2, float), math.ceil(len(x) / 2)),
+    "rounding": lambda x: (round(len(x) / 2), int(len(x) * 0.7), round(len(x)), divmod(len(x), 2), float(len(x))),
+    "torch.tensor": lambda x: (torch.tensor(len(x)), torch.tensor(x.shape), torch.tensor([len(x), 0.5])),
 }
 SPECIALISING = {
-    "sqrt": lambda x: x / math.sqrt(len(x)),
     "powers": lambda x: (x * len(x) ** -0.5, len(x) ** 2, 2 ** len(x), len(x) ** -1, 0.5 ** len(x)),
-    "true division": lambda x: (x * (1 / len(x)), len(x) / 2, isinstance(len(x) / 2, float), math.ceil(len(x) / 2)),
     "with floats": lambda x: (len(x) * 0.3, len(x) + 0.5, len(x) // 1.5, len(x) % 1.5, len(x) > 2.5, max(len(x), 2.5)),
-    "rounding": lambda x: (round(len(x) / 2), int(len(x) * 0.7), round(len(x)), divmod(len(x), 2), float(len(x))),
     "range": lambda x: sum(x[row] * row for row in range(len(x))),
     "iteration": lambda x: [row.sum() for row in x],
     "f-string": lambda x: (f"{len(x)} rows", str(x.shape[0]), f"{x.shape}", "%d" % len(x)),  # noqa: UP031
     "format": lambda x: f"{len(x):03d}",
-    "torch.tensor": lambda x: (torch.tensor(len(x)), torch.tensor(x.shape), torch.tensor([len(x), 0.5])),
     "Size.numel": lambda x: x.shape.numel(),
     "list": lambda x: ([1] * len(x), "abcdefgh"[len(x)], len(x) in (2, 5), sorted(x.shape)),
     "branch": lambda x: x + 1 if len(x) % 2 else x - 1,
@@ -41,8 +41,10 @@ CALLS = [(torch.randn(rows, 3),) for rows in (5, 2, 1, 5)]
 
 
 @pytest.mark.parametrize("function", SYMBOLIC.values(), ids=SYMBOLIC)
-def test_one_program_serves_every_size(function):
-    assert_matches_eager(function, CALLS)
+def test_one_trace_serves_every_size(function):
+    """Traces that fix a size may still share one program."""
+    (traces,) = assert_matches_eager(function, CALLS)._traces.values()
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize("function", SPECIALISING.values(), ids=SPECIALISING)

@@ -102,16 +102,19 @@ def changed(key, change):
 
 
 BAD_INPUTS = {
-    "token too large": (lambda: with_token(30522), "30522"),
-    "token far too large": (lambda: with_token(2**40), str(2**40)),
-    "negative token": (lambda: with_token(-1), "-1"),
-    "513 tokens": (lambda: padded(1, 513), "513"),
+    "token too large": (lambda: with_token(30522), "index 30522 "),
+    "token far too large": (lambda: with_token(2**40), f"index {2**40} "),
+    "negative token": (lambda: with_token(-1), "index -1 "),
+    "513 tokens": (lambda: padded(1, 513), ".shape[1] is 513"),
     "float ids": (lambda: changed("input_ids", torch.Tensor.float), "float32"),
     "ids of rank 1": (lambda: changed("input_ids", lambda ids: ids[0]), "[5]"),
     "ids of rank 3": (lambda: changed("input_ids", lambda ids: ids[None]), "[1, 2, 5]"),
-    "mask of another batch": (lambda: changed("attention_mask", lambda mask: mask.repeat(2, 1)[:3]), "3"),
-    "types of another length": (lambda: {**padded(2, 5), "token_type_ids": torch.zeros(2, 7).long()}, "7"),
-    "type out of range": (lambda: {**padded(2, 5), "token_type_ids": torch.full((2, 5), 2)}, "2"),
+    "mask of another batch": (
+        lambda: changed("attention_mask", lambda mask: mask.repeat(2, 1)[:3]),
+        "attention_mask.shape[0] is 3",
+    ),
+    "types of another length": (lambda: {**padded(2, 5), "token_type_ids": torch.zeros(2, 7).long()}, ".shape[1] is 7"),
+    "type out of range": (lambda: {**padded(2, 5), "token_type_ids": torch.full((2, 5), 2)}, "index 2 "),
 }
 
 

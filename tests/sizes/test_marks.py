@@ -60,7 +60,9 @@ def test_a_mark_after_the_first_call_is_honoured():
 
 
 def test_a_mark_dies_with_its_tensor():
-    identity = id(marked(mark_dynamic, 3))
+    identity = id(x := marked(mark_dynamic, 3))
+    assert identity in marks_by_tensor
+    del x
     gc.collect()
     assert identity not in marks_by_tensor
 

@@ -56,14 +56,12 @@ def test_auto_ties_the_sizes_that_have_always_been_equal():
 
 
 def test_static_never_generalises_and_hands_python_real_ints():
-    seen = []
-    calls = [[(2,)], [(3,)], [(2,)], [(4,)]]
-    assert programs(lambda x: seen.append(type.mro(x.shape[0].__class__)) or x + 1, calls, shapes="static") == [
-        1,
-        2,
-        2,
-        3,
-    ]
+    def is_real(x):  # A symbolic size passes `type` and `isinstance` too.
+        return object.__repr__(x.shape[0]).startswith("<int ")
+
+    for policy in "static", "dynamic":
+        assert anyshape.compile(is_real, shapes=policy)(torch.ones(2)) == (policy == "static")
+    assert programs(lambda x: x + 1, [[(2,)], [(3,)], [(2,)], [(4,)]], shapes="static") == [1, 2, 2, 3]
     fast = anyshape.compile(lambda x: x + 1, shapes="static")
     fast(torch.ones(2, 3))
     assert "x: f32[2, 3]" in str(fast.programs[0].graph)

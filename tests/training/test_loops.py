@@ -98,10 +98,11 @@ def test_a_second_backward_needs_retain_graph_and_the_last_frees_what_was_saved(
     fast, x = anyshape.compile(lambda x: x.sin() * x), variable(4)
     for _ in range(2):
         result = fast(x).sum()
-        saved = weakref.ref(result.grad_fn.next_functions[0][0].saved_tensors[0].untyped_storage())
+        saved = [weakref.ref(y.untyped_storage()) for y in result.grad_fn.next_functions[0][0].saved_tensors]
+        assert {one() for one in saved} - {None, x.untyped_storage()}
         first, second = (torch.autograd.grad(result, x, retain_graph=keeps) for keeps in (True, False))
         torch.testing.assert_close(first, second)
-        assert saved() in (None, x.untyped_storage())
+        assert {one() for one in saved} <= {None, x.untyped_storage()}
         with pytest.raises(RuntimeError, match="second time"):
             result.backward()
 
