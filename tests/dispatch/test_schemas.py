@@ -1,8 +1,9 @@
 import re
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshape import DType
@@ -122,6 +123,14 @@ def test_a_malformed_schema_is_refused_with_its_text_and_the_cause(text, cause):
     assert repr(text) in error.value.cause
 
 
+def assert_prints_back_or_is_refused(text):
+    try:
+        schema = Schema.parse(text)
+    except SchemaError:
+        return
+    assert Schema.parse(str(schema)) == schema
+
+
 @given(st.data())
 def test_a_damaged_schema_prints_back_or_raises_a_schema_error(data):
     text = 't::f.o(Tensor(a!)[] x, int[2]? k=[1, 2], *, str s="a\\n", float e=1e-5) -> (Tensor(a) y, Dict(str, t))'
@@ -131,11 +140,32 @@ def test_a_damaged_schema_prints_back_or_raises_a_schema_error(data):
         + data.draw(st.text('()[],*?!="\\.- a1', max_size=2))
         + text[start + data.draw(st.integers(0, 4)) :]
     )
-    try:
-        schema = Schema.parse(damaged)
-    except SchemaError:
-        return
-    assert Schema.parse(str(schema)) == schema
+    assert_prints_back_or_is_refused(damaged)
+
+
+SCHEMAS = (Path(__file__).parents[1] / "archive/schemas.txt").read_text().splitlines()
+TOKENS = [*"()[],*?!=|\"'\\.-0é\0\n", "::", "->", "...", "Tensor", "int", "Dict(", "(a!)", "None", "1e999", "9" * 5000]
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(SCHEMAS),
+    st.lists(st.tuples(st.integers(0, 120), st.integers(0, 6), st.sampled_from(TOKENS), st.sampled_from([1, 2, 3000]))),
+)
+def test_a_changed_schema_prints_back_or_raises_a_schema_error(text, edits):
+    for start, length, token, times in edits[:3]:
+        text = text[:start] + (token * times)[:20_000] + text[start + length :]
+    assert_prints_back_or_is_refused(text)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["(" * 5000 + "int x", "int" + "[]" * 5000 + " x", "int[] x=" + "[" * 5000, "int x=" + "9" * 5000],
+    ids=len,
+)
+def test_a_schema_without_bounds_is_refused(arguments):
+    with pytest.raises(SchemaError):
+        Schema.parse(f"t::f({arguments}) -> ()")
 
 
 def test_named_defaults_reach_the_kernel_as_values(define):

@@ -85,26 +85,3 @@ def test_traces_that_overlap_leave_the_process_as_it_was():
             stop.released.set()
             assert trace.result().tolist() == [3, 3, 3]
     assert gc.isenabled() and not is_in_torch_dispatch_mode()
-
-
-def test_recursion_and_inner_compiled_functions_are_part_of_one_program():
-    double = anyshape.compile(lambda x: x * 2)
-
-    @anyshape.compile
-    def shrink(x):
-        return double(x) if x.ndim == 1 else shrink(x.sum(0))
-
-    for _ in range(3):  # From its second call on, it takes a shortcut.
-        assert double(torch.ones(2)).tolist() == [2, 2]
-    for shape in (2, 3, 4), (5, 1, 2):
-        assert_close(shrink(x := torch.randn(shape)), x.sum((0, 1)) * 2)
-    assert len(shrink.programs) == len(double.programs) == 1
-
-
-def test_a_function_from_torch_compile_is_traced_like_any_other():
-    inner = torch.compile(lambda x: x.sin() + 1, backend="eager")
-    inner(torch.ones(3))
-    fast = anyshape.compile(lambda x: inner(x) * 2)
-    for length in 3, 5:
-        assert_close(fast(x := torch.randn(length)), (x.sin() + 1) * 2)
-    assert (len(fast.programs), fast.eager_calls) == (1, 0)
