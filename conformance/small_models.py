@@ -133,13 +133,10 @@ def _shrunk_field(name, value, depth):
     if re.search(_DEPTH, name) and not re.search("conv|feat|dense|encoder_blocks", name):
         return min(value, depth)
     limit = next((limit for pattern, limit in _LIMITS if re.search(pattern, name)), None)
-    return (
-        value
-        if limit is None
-        else HEADS
-        if re.search(r"heads?$", name) and limit == HEADS > 1 < value
-        else min(value, limit)
-    )
+    if limit is None:
+        return value
+    counts_several_heads = re.search(r"heads?$", name) and limit == HEADS and value > 1
+    return HEADS if counts_several_heads else min(value, limit)
 
 
 def inputs_for(model, batch, extent):

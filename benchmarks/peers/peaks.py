@@ -27,6 +27,7 @@ def measure_peaks(threads: int) -> dict[str, float]:
     _define(module, "memory", target.lanes, reads_memory=True)
     library = Library(compile_module(module, target), ["arithmetic", "memory"], {})
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+    # The sum touches every page. Untouched ones would all be read from one page of zeros.
     parts = [np.zeros(_BYTES // threads // 4, np.float32) + 0 for _ in range(threads)]
     reads = len(parts[0]) // (_SUMS * target.lanes)
     with ThreadPoolExecutor(threads) as pool:

@@ -328,7 +328,6 @@ WHEN_NOT_EMPTY = {
     """,
 }
 
-# The number of results, or their rank, follows the sizes.
 # The sweep runs these, and a quick run only traces them. All but the last work at every size.
 RARER = {
     "functions": """
@@ -384,6 +383,7 @@ RARER = {
     """,
 }
 
+# The number of results, or their rank, follows the sizes.
 WITH_A_PROGRAM_FOR_SOME_SIZES = "x.squeeze(), x.squeeze(1), x.chunk(2, 1), x.split(2), x.unbind(0), list(a)"
 
 INVALID = lines("""

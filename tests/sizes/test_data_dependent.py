@@ -78,7 +78,7 @@ ITEMS = {
     "narrow": lambda x, t: x.narrow(0, t.item(), 2),
     "factories": lambda x, t: (torch.zeros(t.item(), 2), torch.arange(t.item()), torch.ones(t), torch.arange(t)),
     "split": lambda x, t: x.split([t.item(), len(x) - t.item()]),
-    "view": lambda x, t: x.view(t.item(), -1) if t.item() is not None else None,
+    "view": lambda x, t: x.view(t.item(), -1),
     "arithmetic": lambda x, t: (
         x * (t.item() // 2) + t.item() % 3,
         abs(t.item()),

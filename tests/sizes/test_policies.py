@@ -222,7 +222,10 @@ def test_an_opaque_operator_may_write_to_its_argument(define):
 def test_an_opaque_kernel_may_use_pytorch_while_a_torch_trace_runs(positives):
     positives.register("CPU", lambda x: anyshape.from_dlpack(torch.from_dlpack(x).relu().unique()))
     weight = torch.ones(1)
-    function = lambda x: positives(x) + 1 if weight is not None else None  # noqa: E731
+
+    def function(x):
+        return positives(x) + 1 if weight is not None else None  # Reaching a weight brings in PyTorch's front end.
+
     with warnings.catch_warnings(action="error"):
         fast = anyshape.compile(function)
         assert fast(np.array([3.0, -1.0, 3.0])).tolist() == [1.0, 4.0]
