@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 # Before these libraries are imported. Their spinning threads would take the cores from tests that run side by side.
 os.environ.setdefault("MKL_NUM_THREADS", "1")
@@ -41,9 +42,23 @@ def _llvm_sees_each_text_once():
         yield
 
 
+def seed(number):
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(number)  # The first records a stack.
+    anyshape.manual_seed(number)
+
+
+def pytest_collectstart():
+    seed(1)  # For what a module draws as it is imported.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    seed(2)  # For the fixtures that tests share.
+
+
 @pytest.fixture(autouse=True)
 def _seed():
-    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)  # The first records a stack.
+    seed(0)  # A test draws the same whether or not it is the first to use those.
 
 
 def pytest_collection_finish():
@@ -98,6 +113,34 @@ def _on_the_chosen_device(request):
 
 
 @pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def define():
+    """`anyshape.define`, with every definition removed after the test."""
+    operators = []
+
+    def define_for_this_test(text, **options):
+        operators.append(anyshape.define(text, **options))
+        return operators[-1]
+
+    yield define_for_this_test
+    for operator in operators:
+        operator.undefine()
+
+
+@pytest.fixture
+def positives(define):
+    """An opaque operator with no shape rule."""
+    operator = define("opaque::positives(Tensor x) -> Tensor")
+    operator.register("CPU", lambda x: anyshape.tensor(x.numpy()[x.numpy() > 0]))
+    return operator
+
+
+@pytest.fixture
 def run_python():
     """Runs source text or a file in a new interpreter, which must end cleanly. Gives what it printed."""
 
@@ -110,3 +153,10 @@ def run_python():
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture
+def run_after_prelude(run_python):
+    """As `run_python`, for source text that uses the names in prelude.py."""
+    prelude = Path(__file__).with_name("prelude.py").read_text()
+    return lambda script, *args, **options: run_python(prelude + textwrap.dedent(script), *args, **options)

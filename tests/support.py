@@ -1,6 +1,8 @@
 """Comparisons that the tests share. The oracle is always eager PyTorch or NumPy."""
 
 import copy
+import re
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,6 +12,10 @@ import anyshape
 
 # Relative and absolute, for elements of size near one.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+def lines(text):
+    return [line.strip() for line in text.strip().splitlines()]
 
 
 def as_numpy(x):
@@ -47,6 +53,18 @@ def assert_close(actual, expected):
             np.testing.assert_array_equal(got, wanted)
     else:
         assert type(actual) is type(expected) and (actual == expected or repr(actual) == repr(expected) == "nan")
+
+
+@contextmanager
+def raises_saying(kind, pattern):
+    """As `pytest.raises(kind, match=pattern)`, but without the path and the line of code that our errors quote.
+
+    Those often hold the pattern themselves, as when a table has a function and its expected words on one line.
+    """
+    with pytest.raises(kind) as caught:
+        yield caught
+    said = "\n".join([caught.value.cause, *caught.value.because, caught.value.fix or ""])
+    assert re.search(pattern, said), said
 
 
 def assert_matches_eager(function, calls, programs=1):

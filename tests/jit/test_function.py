@@ -4,8 +4,6 @@ import copy
 import gc
 import inspect
 import pickle
-import subprocess
-import sys
 import threading
 import warnings
 import weakref
@@ -13,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, raises_saying
 from torch import nn
 
 import anyshape
@@ -56,7 +54,7 @@ def test_a_decorated_method_reads_its_own_instance():
 
 @pytest.mark.parametrize("arguments", [{"max_programs": 0}, {"max_programs": 1.5}, {"max_programs": True}])
 def test_max_programs_must_be_a_count(arguments):
-    with pytest.raises(anyshape.Error, match="max_programs"):
+    with raises_saying(anyshape.Error, "max_programs"):
         anyshape.compile(torch.relu, **arguments)
 
 
@@ -144,6 +142,29 @@ def test_threads_may_compile_and_call_at_once():
     assert "min" not in globals()
 
 
+def test_recursion_and_inner_compiled_functions_are_part_of_one_program():
+    double = anyshape.compile(lambda x: x * 2)
+
+    @anyshape.compile
+    def shrink(x):
+        return double(x) if x.ndim == 1 else shrink(x.sum(0))
+
+    for _ in range(3):  # From its second call on, it takes a shortcut.
+        assert double(torch.ones(2)).tolist() == [2, 2]
+    for shape in (2, 3, 4), (5, 1, 2):
+        assert_close(shrink(x := torch.randn(shape)), x.sum((0, 1)) * 2)
+    assert len(shrink.programs) == len(double.programs) == 1
+
+
+def test_a_function_from_torch_compile_is_traced_like_any_other():
+    inner = torch.compile(lambda x: x.sin() + 1, backend="eager")
+    inner(torch.ones(3))
+    fast = anyshape.compile(lambda x: inner(x) * 2)
+    for length in 3, 5:
+        assert_close(fast(x := torch.randn(length)), (x.sin() + 1) * 2)
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)
+
+
 def test_a_dropped_model_is_collected():
     model = nn.Linear(4, 4)
     fast = anyshape.compile(model)
@@ -171,11 +192,7 @@ def test_a_function_keeps_no_argument_result_or_replaced_weight():
     assert [reference() for reference in references] == [None] * 2
 
 
-def run_python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
-
-
-def test_anyshape_and_numpy_need_neither_torch_nor_transformers():
+def test_anyshape_and_numpy_need_neither_torch_nor_transformers(run_python):
     code = """
 import sys, numpy, anyshape
 print(anyshape.compile(lambda x: x + 1)(numpy.ones(1)), {"torch", "transformers"} & sys.modules.keys())
@@ -183,7 +200,7 @@ print(anyshape.compile(lambda x: x + 1)(numpy.ones(1)), {"torch", "transformers"
     assert run_python(code) == "[2.] set()"
 
 
-def test_compiling_imports_neither_dynamo_nor_sympy():
+def test_compiling_imports_neither_dynamo_nor_sympy(run_python):
     code = """
 import sys, anyshape, torch
 anyshape.compile(lambda x: (x @ x.T * x.shape[1] ** -0.5).softmax(-1))(torch.ones(2, 4))

@@ -56,14 +56,12 @@ def test_auto_ties_the_sizes_that_have_always_been_equal():
 
 
 def test_static_never_generalises_and_hands_python_real_ints():
-    seen = []
-    calls = [[(2,)], [(3,)], [(2,)], [(4,)]]
-    assert programs(lambda x: seen.append(type.mro(x.shape[0].__class__)) or x + 1, calls, shapes="static") == [
-        1,
-        2,
-        2,
-        3,
-    ]
+    def is_real(x):  # A symbolic size passes `type` and `isinstance` too.
+        return object.__repr__(x.shape[0]).startswith("<int ")
+
+    for policy in "static", "dynamic":
+        assert anyshape.compile(is_real, shapes=policy)(torch.ones(2)) == (policy == "static")
+    assert programs(lambda x: x + 1, [[(2,)], [(3,)], [(2,)], [(4,)]], shapes="static") == [1, 2, 2, 3]
     fast = anyshape.compile(lambda x: x + 1, shapes="static")
     fast(torch.ones(2, 3))
     assert "x: f32[2, 3]" in str(fast.programs[0].graph)
@@ -149,15 +147,6 @@ def test_a_bad_option_is_named(options):
         anyshape.compile(abs, **options)
 
 
-@pytest.fixture
-def positives():
-    """An opaque operator with no shape rule."""
-    operator = anyshape.define("policies::positives(Tensor x) -> Tensor")
-    operator.register("CPU", lambda x: anyshape.tensor(x.numpy()[x.numpy() > 0]))
-    yield operator
-    operator.undefine()
-
-
 def run_with_writes(function, counts_of_positives, **options):
     """Each call must give eager's result, and add to its arguments exactly once."""
     fast, seen = anyshape.compile(function, **options), []
@@ -224,19 +213,19 @@ def test_a_meta_kernel_that_is_wrong_costs_speed_and_never_the_answer(positives)
         assert run_with_writes(lambda x, tally: positives(x) + tally.add_(1), [6, 3, 6])[-1] == (1, 1)
 
 
-def test_an_opaque_operator_may_write_to_its_argument():
-    bump = anyshape.define("policies::bump_(Tensor(a!) x, int by) -> Tensor(a!)")
+def test_an_opaque_operator_may_write_to_its_argument(define):
+    bump = define("policies::bump_(Tensor(a!) x, int by) -> Tensor(a!)")
     bump.register("CPU", lambda x, by: x.add_(by))
-    try:
-        assert run_with_writes(lambda x, tally: bump(x[1:], 2) * bump(tally, 1), [1, 3])[-1] == (1, 0)
-    finally:
-        bump.undefine()
+    assert run_with_writes(lambda x, tally: bump(x[1:], 2) * bump(tally, 1), [1, 3])[-1] == (1, 0)
 
 
 def test_an_opaque_kernel_may_use_pytorch_while_a_torch_trace_runs(positives):
     positives.register("CPU", lambda x: anyshape.from_dlpack(torch.from_dlpack(x).relu().unique()))
     weight = torch.ones(1)
-    function = lambda x: positives(x) + 1 if weight is not None else None  # noqa: E731
+
+    def function(x):
+        return positives(x) + 1 if weight is not None else None  # Reaching a weight brings in PyTorch's front end.
+
     with warnings.catch_warnings(action="error"):
         fast = anyshape.compile(function)
         assert fast(np.array([3.0, -1.0, 3.0])).tolist() == [1.0, 4.0]

@@ -3,13 +3,11 @@
 import copy
 import gc
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from support import as_numpy, assert_close
+from support import as_numpy, assert_close, raises_saying
 from twins import assert_same
 
 import anyshape
@@ -65,7 +63,7 @@ def test_memory_that_cannot_be_shared_or_written_is_refused():
         (lambda: anyshape.from_dlpack(np.ones(2, np.complex64)), "complex64 is not supported"),
         (lambda: anyshape.from_dlpack(torch.ones(2, requires_grad=True)), "detach"),
     ]:
-        with pytest.raises(anyshape.Error, match=cause):
+        with raises_saying(anyshape.Error, cause):
             attempt()
     with pytest.raises(BufferError, match="negative stride"):
         torch.from_dlpack(anyshape.from_dlpack(np.ones(3)[::-1]))
@@ -109,11 +107,11 @@ def test_a_read_only_array_unpickles_writable():
     assert DUPLICATES["pickle 5"](anyshape.from_dlpack(frozen)).add_(1).tolist() == [1, 1]
 
 
-def test_the_slow_bfloat16_library_is_imported_only_when_it_is_needed():
+def test_the_slow_bfloat16_library_is_imported_only_when_it_is_needed(run_python):
     script = """
 import sys, anyshape
 anyshape.compile(lambda x: x.nan_to_num() * 2)(anyshape.ones(3))
 assert "ml_dtypes" not in sys.modules
 assert anyshape.ones(2, dtype=anyshape.bfloat16).numpy().dtype.name == "bfloat16"
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_python(script)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import raises_saying
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -148,16 +149,13 @@ def test_pytorch_differentiates_its_own_fallbacks():
     assert_same_gradients(function, (variable(3, 3), torch.tensor(2.0)), (variable(4, 4), torch.tensor(3.0)))
 
 
-def test_an_operator_of_ours_uses_its_registered_derivative():
-    quantise = anyshape.define("training::quantise(Tensor x) -> Tensor")
+def test_an_operator_of_ours_uses_its_registered_derivative(define):
+    quantise = define("training::quantise(Tensor x) -> Tensor")
     quantise.register("CompositeImplicitAutograd", lambda x: x.round())
     anyshape.register_derivative(quantise, lambda gradient, result, x: gradient * x)
-    try:
-        x = variable(5)
-        anyshape.compile(lambda x: quantise(x) * 2)(x).sum().backward()
-        torch.testing.assert_close(x.grad, 2 * x)
-    finally:
-        quantise.undefine()
+    x = variable(5)
+    anyshape.compile(lambda x: quantise(x) * 2)(x).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x)
 
 
 def test_a_write_to_an_argument_joins_its_history():
@@ -197,7 +195,7 @@ def with_a_legacy_hook(x):
 def test_what_cannot_be_differentiated_runs_forward_and_raises_at_backward(function, cause):
     result = anyshape.compile(function)(variable(2, 3))
     assert result.requires_grad
-    with pytest.raises(anyshape.UnsupportedError, match=cause):
+    with raises_saying(anyshape.UnsupportedError, cause):
         result.sum().backward()
 
 
@@ -211,7 +209,7 @@ def test_hooks_inside_are_refused():
     inner = nn.Linear(2, 2)
     inner.register_full_backward_hook(lambda *_: None)
     for function in nn.Sequential(nn.Tanh(), inner), lambda x: x.sin().register_hook(print):
-        with pytest.raises(anyshape.UnsupportedError, match="hook"):
+        with raises_saying(anyshape.UnsupportedError, "hook"):
             anyshape.compile(function)(variable(2, dtype=torch.float32))
 
 
