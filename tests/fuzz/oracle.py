@@ -234,7 +234,7 @@ class Expectation:
     def _shaken_outcome(self, number):
         if number == len(self._shaken):
             torch.default_generator.manual_seed(number)
-            with sums_in_order() if number % 8 == 7 else contextlib.nullcontext():
+            with sums_in_order(number % 12 == 11) if number % 6 == 5 else contextlib.nullcontext():
                 self._shaken.append(_ShakenRun(self.run).outcome())
         return self._shaken[number]
 
