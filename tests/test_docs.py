@@ -129,7 +129,10 @@ def test_a_script_keeps_the_line_numbers_of_its_page():
 
 def test_the_reference_has_every_public_name():
     named = set(re.findall(r"`(\w+)", TEXTS["api.md"]))
-    assert set(dir(anyshape)) - named == set()
+    named |= {f"{name}_" for name in named} | {"sizes"}  # The forms in place, and a slot that is internal.
+    errors = [name for name in vars(anyshape.errors) if name.endswith("Error")]
+    methods = [name for name in dir(anyshape.Tensor) if not name.startswith("_")]
+    assert {*dir(anyshape), *errors, *methods} - named == set()
 
 
 def test_every_link_between_pages_leads_somewhere():
