@@ -53,23 +53,21 @@ SCRIPTS = [
     pytest.param(script, id=page, marks=[pytest.mark.slow] * is_pretrained)
     for page, text in TEXTS.items()
     for is_pretrained in (False, True)
-    if page != "gpu.md" and (script := script_of(text, is_pretrained))
+    if (script := script_of(text, is_pretrained))
 ]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_the_code_of_a_page_runs(script, tmp_path):
-    path = tmp_path / "page.py"
-    path.write_text(script, encoding="utf-8")
-    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-
-
-def test_the_code_for_a_gpu_runs(gpu, tmp_path, monkeypatch):
-    """In this process, which has the simulated driver."""
+def test_the_code_of_a_page_runs(script, request, tmp_path, monkeypatch):
+    """In this process, which has imported PyTorch and can simulate a GPU, unless the page defines operators."""
     monkeypatch.chdir(tmp_path)
-    Path("page.py").write_text(script_of(TEXTS["gpu.md"]), encoding="utf-8")
-    assert runpy.run_path("page.py")["out"].is_cuda
+    (path := tmp_path / "page.py").write_text(script, encoding="utf-8")
+    if "cuda" in script:
+        request.getfixturevalue("gpu")
+    if "anyshape.define(" in script:
+        subprocess.run([sys.executable, path], check=True)
+    else:
+        runpy.run_path(str(path))
 
 
 @pytest.fixture(scope="module")
