@@ -1,5 +1,7 @@
 """Gradients pass through compiled code exactly where they do in eager code. What cannot be followed raises."""
 
+import copy
+
 import pytest
 import torch
 from support import raises_saying
@@ -227,3 +229,36 @@ def test_forward_mode_is_refused():
     fast(x)
     with forward_ad.dual_level(), pytest.raises(anyshape.UnsupportedError, match="forward-mode"):
         fast(forward_ad.make_dual(x, x))
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.hidden = nn.Linear(4, 2), torch.zeros(2)
+
+    def forward(self, x):
+        self.activation = self.layer(x)
+        self.hidden = (self.activation.sum(0) + self.hidden.detach()).tanh()
+        return self.activation * self.hidden
+
+
+def test_a_backward_stays_out_of_the_history_of_what_an_earlier_call_stored():
+    eager = Remembering()
+    fast = anyshape.compile(copy.deepcopy(eager))
+    for x in torch.randn(4, 3, 4):
+        for model in fast, eager:
+            (model(x).sum() + model.activation.square().mean()).backward()
+        torch.testing.assert_close(fast.layer.weight.grad, eager.layer.weight.grad)
+
+
+def test_a_backward_stays_out_of_the_history_of_an_argument_that_is_detached_or_compared():
+    fast, x = anyshape.compile(lambda x, old, gate: x * old.detach() * (gate > 1)), variable(3)
+    (spent := variable(3).exp()).sum().backward()
+    fast(x, spent, spent * 1).sum().backward()
+    torch.testing.assert_close(x.grad, spent.detach() * (spent > 1))
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_a_transform_of_torch_func_is_refused(transform):
+    with raises_saying(anyshape.UnsupportedError, "a tensor that has no memory"):
+        transform(anyshape.compile(lambda x: x.sin().sum()))(torch.ones(2, 3))

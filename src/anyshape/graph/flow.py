@@ -8,6 +8,7 @@ from typing import NoReturn, TypeAlias
 
 from anyshape.errors import UnsupportedError
 from anyshape.graph.ir import Node, Value
+from anyshape.ops.views import Detach
 from anyshape.source import user_line
 from anyshape.tensor import Tensor
 
@@ -40,6 +41,19 @@ class Flow:
 
     def pass_on(self, value: Value, *to: Value) -> None:
         self.add(Derivative(to, [value], _unchanged))
+
+    def reached_from(self, outputs: Sequence[Value]) -> set[Value]:
+        """All that a gradient of these may get to."""
+        reached, pending = set[Value](), list(outputs)
+        while pending:
+            if (value := pending.pop()) in reached or not value.dtype.is_floating_point:
+                continue
+            reached.add(value)
+            if value in self.derivatives:
+                pending += self.derivatives[value].inputs
+            elif value.node and not isinstance(value.node.primitive, Detach):
+                pending += value.node.operands
+        return reached
 
     def refuse(self, inputs: Sequence[Value], outputs: Sequence[Value], cause: str, fix: str) -> None:
         """Only a backward that comes this way raises."""

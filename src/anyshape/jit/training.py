@@ -58,13 +58,18 @@ class Training:
         self._weights = {value: x for value, x in own.items() if not any(x is write.weight for write in written)}
         self._trained = {value: x for value, x in own.items() if x.requires_grad}
         self._leaves = {value: at for value, at in recording.leaves.items() if recording.homes[at][0] is frontend}
-        self._devices = [recording.homes[at][1] for at in self._leaves.values()]
-        self._devices += map(frontend.device_of, self._trained.values())
+        outputs = [graph.outputs[at] for at in self._positions]
         changed = {write.position for write in written if write.weight is None}
         if any(changed & set(group) and set(self._leaves.values()) & set(group) for group in recording.layout.groups):
             cause = "backward is not supported where compiled code writes to memory of an argument that requires grad"
             recording.flow.refusal = refusal(cause, "pass a clone() of it")
-        outputs = [graph.outputs[at] for at in self._positions]
+        # Autograd would walk the history of the others too, which an earlier backward may have freed.
+        reached = recording.flow.reached_from(outputs)
+        if not recording.flow.refusal and not reached.isdisjoint([*self._leaves, *self._trained]):
+            self._leaves = {value: at for value, at in self._leaves.items() if value in reached}
+            self._trained = {value: x for value, x in self._trained.items() if value in reached}
+        self._devices = [recording.homes[at][1] for at in self._leaves.values()]
+        self._devices += map(frontend.device_of, self._trained.values())
         self._halves = Halves(graph, recording.flow, [*self._leaves, *self._trained], outputs)
 
         self._saving: Entry | None = None
