@@ -54,7 +54,10 @@ def judge_entry(
         needs_grad = has_gradients and entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
         samples = list(enumerate(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad)))
         if most is not None and len(samples) > most:
-            samples = [samples[(2 * step + 1) * len(samples) // (2 * most)] for step in range(most)]
+            chosen = [samples[(2 * step + 1) * len(samples) // (2 * most)] for step in range(most)]
+            if not any(map(_has_elements, chosen)):  # Their spacing has met the period of the samples' shapes.
+                chosen[-1] = next(filter(_has_elements, samples), chosen[-1])
+            samples = chosen
         for number, sample in samples:
             call = _with_tensors(((sample.input, *sample.args), sample.kwargs), lambda x: x)
             function, call = _closed_over(entry.op, call) if fixes_numbers else (entry.op, call)
@@ -136,6 +139,10 @@ def _gradients(results: list[torch.Tensor], variables: list[torch.Tensor]) -> li
         return list(map(torch.zeros_like, variables))
     weights = [torch.randn(x.shape, generator=numbers).to(x.dtype) for x in results]
     return [x.to_dense() for x in torch.autograd.grad(results, variables, weights, materialize_grads=True)]
+
+
+def _has_elements(numbered: tuple[int, Any]) -> bool:
+    return all(x.numel() for x in _tensors_in(numbered[1].input))
 
 
 def _tensors_in(call: Any) -> list[torch.Tensor]:
