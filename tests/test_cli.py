@@ -1,5 +1,6 @@
 import copy
 import re
+from importlib import metadata
 
 import pytest
 import transformers
@@ -17,6 +18,10 @@ def test_the_demo_reports_one_accurate_program():
     assert re.search(r"Against eager: +[\d.]+ ms instead of [\d.]+ ms", result.output)
     assert float(re.search(r"Largest error: +(\S+),", result.output)[1]) < 1e-4
     assert re.search(r"Most alike: .*password.* and .*password", result.output)
+
+
+def test_the_version_is_that_of_the_package():
+    assert CliRunner().invoke(app, ["--version"]).output == f"anyshape {metadata.version('anyshape')}\n"
 
 
 def test_the_demo_names_a_model_that_it_cannot_load(tmp_path):

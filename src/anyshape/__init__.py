@@ -20,10 +20,20 @@ from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
 from anyshape.errors import (
     ArchiveError,
+    ArgumentError,
+    CheckError,
     ConstraintViolationError,
     DataDependentError,
     DeviceError,
+    DivisionByZeroError,
+    DTypeError,
     Error,
+    GradientError,
+    NumberError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    SchemaError,
+    SettingError,
     ShapeError,
     UnsupportedError,
 )
@@ -48,12 +58,14 @@ from_numpy, equal, allclose = from_dlpack, Tensor.equal, Tensor.allclose
 _OTHER_NAMES = {"short": int16, "int": int32, "long": int64, "half": float16, "float": float32, "double": float64}
 
 __all__ = [
-    "ArchiveError", "ConstraintViolationError", "DType", "DataDependentError", "DeviceError", "Error", "Schema",
-    "ShapeError", "Tensor", "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad",
-    "equal", "explain", "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false",
-    "guard_or_true", "int8", "int16", "int32", "int64", "is_grad_enabled", "load", "manual_seed", "mark_dynamic",
-    "mark_static", "mark_unbacked", "no_grad", "optimization_hint", "register_derivative", "save", "scan", "set_logs",
-    "statically_known_true", "tensor", "uint8", "value_and_grad",
+    "ArchiveError", "ArgumentError", "CheckError", "ConstraintViolationError", "DType", "DTypeError",
+    "DataDependentError", "DeviceError", "DivisionByZeroError", "Error", "GradientError", "NumberError",
+    "OutOfMemoryError", "OutOfRangeError", "Schema", "SchemaError", "SettingError", "ShapeError", "Tensor",
+    "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal", "explain",
+    "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true", "int8",
+    "int16", "int32", "int64", "is_grad_enabled", "load", "manual_seed", "mark_dynamic", "mark_static", "mark_unbacked",
+    "no_grad", "optimization_hint", "register_derivative", "save", "scan", "set_logs", "statically_known_true",
+    "tensor", "uint8", "value_and_grad",
 ]  # fmt: skip
 
 

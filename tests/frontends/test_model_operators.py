@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import assert_close, assert_follows_eager
+from support import assert_close, assert_follows_eager, assert_matches_eager
 from torch import nn
 from torch.nn import functional
 
@@ -99,3 +99,19 @@ def test_weight_norm(dim):
 
 def test_complex_numbers_move_to_their_own_device():
     assert_follows_eager(lambda x: torch.view_as_real(torch.polar(x, x).to(x.device)), [(torch.randn(3),)])
+
+
+def test_a_block_that_is_named_for_the_profiler_compiles():
+    def named(x):
+        with torch.profiler.record_function("doubling"):
+            return x * 2
+
+    assert_matches_eager(named, [(torch.randn(n),) for n in (3, 5)])
+
+
+def test_a_lazy_module_is_refused_until_it_has_weights():
+    fast, x = anyshape.compile(model := torch.nn.Sequential(torch.nn.LazyLinear(3))), torch.randn(2, 4)
+    with pytest.raises(anyshape.UnsupportedError, match="no weights yet"):
+        fast(x)
+    expected = model(x)
+    torch.testing.assert_close(fast(x), expected)

@@ -476,6 +476,6 @@ REFUSED = {
     "torch.add(x, y, out=a.clone())": "resized",
     "bool(m.any())": "cannot decide",
     "m.any().is_nonzero()": "cannot decide",
-    "torch.equal(x, y)": "Python value",
-    "torch.allclose(x, y)": "Python value",
+    "torch.equal(x, y)": "needs the values",
+    "torch.allclose(x, y)": "needs the values",
 }

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import random
 import sys
 import threading
 import types
@@ -208,6 +209,33 @@ def test_each_thread_gets_its_own_thread_local_value(make):
     with ThreadPoolExecutor(1) as pool:
         assert_close(pool.submit(scaled, 2.0).result(), x * 2)
     assert_close((fast(x), scaled(3.0)), (x, x * 3))
+
+
+def test_an_attribute_of_a_weight_shows():
+    weight = torch.ones(16)
+    weight.scale = 1.0
+    assert_change_shows(lambda x: x * weight * weight.scale, lambda _: setattr(weight, "scale", 2.0))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: random.random() + 1,
+        lambda: np.random.rand() + 1,
+        random.random,
+        random.Random(0).random,
+        lambda numbers=np.random.default_rng(0): numbers.normal(),  # noqa: B008
+    ],
+)
+def test_a_number_that_python_draws_while_tracing_gets_a_warning(draw):
+    with pytest.warns(RuntimeWarning, match="every later call gets those same numbers"):
+        anyshape.compile(lambda x: x * draw())(torch.ones(2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_generator_that_nothing_draws_from_gets_no_warning():
+    numbers = random.Random(0)
+    assert_close(anyshape.compile(lambda x: x * numbers.random() if x.ndim > 1 else x)(torch.ones(2)), torch.ones(2))
 
 
 def test_a_context_variable_shows():

@@ -26,8 +26,18 @@ _Tolerance = Annotated[float, typer.Option(min=0, help="The largest relative L2 
 _SavedFile = Annotated[Path, typer.Argument(help="A file that `anyshape export` or `anyshape.save` wrote.")]
 
 
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib import metadata
+
+        typer.echo(f"anyshape {metadata.version('anyshape')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the release.")] = False,
+) -> None:
     """A tensor compiler for shapes that change."""
 
 

@@ -58,14 +58,14 @@ class Reachable:
         self.paths: dict[int, str] = {}  # Of every object found, by id.
         self.found: list[object] = []  # Keeps those ids taken.
         self._names: set[tuple[int, str]] = set()
-        self._modules: list[types.ModuleType] = []
-        self._mentioned: set[str] = set()
+        self._namespaces: list[dict[str, Any]] = []  # Of modules and tensors.
+        self.mentioned: set[str] = set()  # The names in the user's code.
         self._pending: deque[tuple[Any, str, bool]] = deque((root, "", True) for root in roots)
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.popleft())
-            for module in self._modules:  # `config.SCALE`: any name that any of the code mentions may be read.
-                self._add_names(vars(module), self._mentioned & vars(module).keys())
+            for names in self._namespaces:  # `config.SCALE`: any name that any of the code mentions may be read.
+                self._add_names(names, self.mentioned & names.keys())
 
     def _reach(self, value: object, path: str, is_attribute: bool) -> None:
         if type(value) not in _ATOMS and id(value) not in self.paths:
@@ -122,11 +122,13 @@ class Reachable:
             self._visit_function(value)
         elif issubclass(kind, types.ModuleType):
             if not _is_library(value.__name__):
-                self._modules.append(value)
+                self._namespaces.append(vars(value))
         elif issubclass(kind, type):
             self._visit_class(value)
         elif frontend := frontend_of(kind):
             self.frontends[frontend] = None
+            if getattr(value, "__dict__", None):  # `weight.scale`. Libraries keep notes there too, which nobody reads.
+                self._namespaces.append(vars(value))
         elif kind is not tuple:
             self._visit_object(value, path)
         if issubclass(kind, list | set | deque | tuple | frozenset):
@@ -146,7 +148,7 @@ class Reachable:
         if not is_library:
             self.user_functions.append(function)
             names = set(_names_in(function.__code__))
-            self._mentioned |= names
+            self.mentioned |= names
             self._add_names(function.__globals__, names & function.__globals__.keys())
             self._add_names(function.__globals__, _globals_assigned_in(function.__code__))
             for module in filter(None, map(sys.modules.get, names)):  # An import inside the function.

@@ -116,10 +116,11 @@ class StructureMaker:
 def _constant(path: str, value: Any) -> Constant:
     plain = value.item() if isinstance(value, np.generic) else value
     if type(plain) not in CONSTANT_TYPES:
+        fix = "compile a function that supplies this argument itself, or leaves this out of its result"
         raise UnsupportedError(
             f"this program cannot be saved, because {path} is a {type(value).__name__}, which a file cannot hold",
             because=["it holds tensors, numbers, text and None, and tuples, lists, dicts and records of those"],
-            fix="compile a function that supplies this argument itself, or leaves this out of its result",
+            fix=f"{fix}, as use_cache=False does with a decoder's cache" if path.startswith("result") else fix,
         )
     return Constant(plain)
 

@@ -13,6 +13,7 @@ from anyshape.graph.aliases import Commit, NeedsStrides
 from anyshape.graph.flow import Flow
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.carried import drop_unread_inputs, rebound_slots, split_off_slots
+from anyshape.jit.draws import warning_of_draws
 from anyshape.jit.examples import Example
 from anyshape.jit.frame_state import FrameState
 from anyshape.jit.frontend import Frontend, frontend_of, frontends
@@ -167,7 +168,7 @@ class Recorder:
                     records.write(spot, leaf)
                 lent, copies = records.contents(), Reachable([*args, *kwargs.values(), *leaves], records.positions)
                 functions = {*state.user_functions, *state.library_functions, *records.methods()}
-                with size_aware_builtins(functions), _forgetting_new_entries(state.memos):
+                with size_aware_builtins(functions), _forgetting_new_entries(state.memos), warning_of_draws(state):
                     result = self.function(*args, **kwargs)
                 self._refuse_changed_copies(copies, state)
                 changed = [place for place in places if place.has_changed()]

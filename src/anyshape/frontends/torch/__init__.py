@@ -126,7 +126,11 @@ class TorchFrontend(Frontend):
         return readable_dtype(tensor)
 
     def address(self, tensor: torch.Tensor) -> int:
-        return tensor.data_ptr()
+        try:
+            return tensor.data_ptr()
+        except RuntimeError:
+            cause = "compiled code cannot take a tensor that has no memory, such as those of torch.vmap and torch.func"
+            raise UnsupportedError(cause, fix="give it the whole batch, and differentiate with backward()") from None
 
     def addresses(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))

@@ -81,6 +81,8 @@ class Operators(private.DispatchMode):
         tracer.environment.foresee = lambda symbols: None if self._in_composite else foreseen_values(tracer, symbols)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
+            return operator(*args, **kwargs or {})
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)

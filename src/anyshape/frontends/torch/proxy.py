@@ -177,6 +177,8 @@ class Translator:
         return Proxy(value if original is None else value.clone(), needs_grad, device)
 
     def _lift(self, tensor: torch.Tensor) -> Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedError("a lazy module has no weights yet", fix="call the model once before compiling it")
         kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
         self._tracer.run_on(str(tensor.device))
         # A tensor made under inference mode has no version counter.

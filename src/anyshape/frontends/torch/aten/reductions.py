@@ -48,9 +48,14 @@ TRANSLATIONS["item"] = TRANSLATIONS["_local_scalar_dense"] = Tensor.item
 TRANSLATIONS["is_nonzero"] = Tensor.__bool__
 
 
-@translates("equal", "allclose")
-def _python_value(*args: Any, **kwargs: Any) -> None:
-    raise needs_data("turning a tensor into a Python value")
+@translates("equal")
+def _equal(*args: Any) -> None:
+    raise needs_data("torch.equal()")
+
+
+@translates("allclose")
+def _all_close(*args: Any, **kwargs: Any) -> None:
+    raise needs_data("torch.allclose()")
 
 
 @translates("dist")
