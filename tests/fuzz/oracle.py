@@ -3,23 +3,16 @@
 A value is *exact* if it came from whole numbers by arithmetic that had nothing to round. It must be equal. Only exact
 values reach a comparison, a floor or a sort. Any other element may differ by what eager's own result does, when each
 inexact step has its operands and its result shaken by a unit or so in the last place.
-
-Shaking misses what is rounded inside a step. So a few of those runs also take their sums in another order. And eager is
-itself held against eager in float64: if it strays further than the shaking says, the compiled code may by that factor.
 """
 
-import contextlib
 import math
-import re
 from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
-from fuzz.summing import sums_in_order
 
 _MOST_ELEMENTS, _MOST_AXES, _LARGEST = 60_000, 6, 10_000
 _MOST_SHAKES, _MARGIN = 24, 4
-_CONVERSION, _FLOAT_DTYPE = re.compile(r"\.(float|double)\(\)"), re.compile(r"torch\.b?float\d+")
 EAGER_ERRORS = RuntimeError, IndexError, TypeError, ValueError, ArithmeticError, AssertionError
 
 
@@ -169,11 +162,6 @@ class _ShakenRun(Run):
         return _Shake.apply(self._evaluate(step, operands), int(is_smooth), floors if is_smooth else [], True)
 
 
-def _distance(x, other):
-    """Between finite elements."""
-    return (x.double() - other.double()).abs().nan_to_num(0, 0)
-
-
 class Expectation:
     """Of one call."""
 
@@ -202,40 +190,12 @@ class Expectation:
             shaken = self._shaken_outcome(number)[name]
             moved = (shaken.double() - wanted.double()).abs().nan_to_num(math.inf, math.inf)
             wrong &= (error > _MARGIN * moved) | (shaken == wanted) | (shaken.isnan() & wanted.isnan())
-        if wrong.any():
-            wrong &= ~(error <= _MARGIN * self._rounding_inside_steps(name))
         return wrong
-
-    def _rounding_inside_steps(self, name):
-        """It is measured in float32, which halves are computed in, and scaled to float64 for a result of that."""
-        try:
-            single, double = (self._at_precision(dtype) for dtype in (torch.float32, torch.float64))
-        except Invalid:
-            return 0
-        strayed = _distance(single.outcome[name], double.outcome[name])
-        factor = (strayed / single._spread(name)).nan_to_num(0, 0).max()
-        scale = min(torch.finfo(self.outcome[name].dtype).eps / torch.finfo(torch.float32).eps, 1)
-        return (factor * self._spread(name)).clamp(max=strayed.max() * scale)
-
-    def _spread(self, name):
-        shaken = (self._shaken_outcome(number)[name] for number in range(_MOST_SHAKES))
-        return torch.stack([_distance(x, self.outcome[name]) for x in shaken]).amax(0)
-
-    def _at_precision(self, dtype):
-        def converted(tensors):
-            return {name: x._replace(dtype=dtype) if x.dtype.is_floating_point else x for name, x in tensors.items()}
-
-        case, call, carried = self.run.case, self.run.call, self.run.carried
-        texts = (_CONVERSION.sub(f".to({dtype})", _FLOAT_DTYPE.sub(str(dtype), step.text)) for step in case.steps)
-        steps = tuple(step._replace(text=text) for step, text in zip(case.steps, texts, strict=True))
-        case = case._replace(steps=steps, weights=converted(case.weights))
-        return Expectation(case, converted(call), None if carried is None else carried.to(dtype))
 
     def _shaken_outcome(self, number):
         if number == len(self._shaken):
             torch.default_generator.manual_seed(number)
-            with sums_in_order(number % 12 == 11) if number % 6 == 5 else contextlib.nullcontext():
-                self._shaken.append(_ShakenRun(self.run).outcome())
+            self._shaken.append(_ShakenRun(self.run).outcome())
         return self._shaken[number]
 
 
