@@ -13,6 +13,7 @@ from anyshape.kernel import apply
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.definition import register_primitive
 from anyshape.ops.pointwise import Domain, Elementwise
+from anyshape.tensor.methods import Methods
 
 every_operator = pytest.mark.parametrize("operator", public_operators(), ids=lambda operator: operator.name)
 every_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__.removeprefix("check_"))
@@ -66,9 +67,11 @@ def test_every_primitive_is_reached():
 
 @pytest.fixture
 def undefining():
-    """Removes the operators that a test defines."""
-    before = set(public_operators())
+    """Removes the operators that a test defines, and their methods."""
+    before, methods = set(public_operators()), set(vars(Methods))
     yield
+    for name in set(vars(Methods)) - methods:
+        delattr(Methods, name)
     for operator in set(public_operators()) - before:
         PRIMITIVES.pop(operator, None)
         operator.undefine()
