@@ -17,7 +17,7 @@ from anyshape.passes.padding.demand import Demand, Mixer
 from anyshape.passes.padding.liveness import LiveTokens, broadcast_to
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
 from anyshape.passes.simplify import simplify
-from anyshape.shapes import ShapeEnvironment, symbol
+from anyshape.shapes import ShapeEnvironment, product, symbol
 from anyshape.tensor import TensorType
 
 _COUNT = symbol("count(unpadded tokens)")
@@ -30,7 +30,8 @@ def skip_padding(graph: Graph) -> Graph:
         return graph
     graph = replace(graph, nodes=[node for node in graph.nodes if node not in declared])
     mask, source = declared[0].args
-    if graph.is_on_gpu or 0 in mask.sizes or not {mask, source} <= set(graph.inputs):
+    has_tokens_to_skip = product(mask.sizes) not in (0, 1)  # A lone token's axes look like ones that are broadcast.
+    if graph.is_on_gpu or not has_tokens_to_skip or not {mask, source} <= set(graph.inputs):
         return replace(graph, remarks=("padding is not skipped" + " on a GPU" * graph.is_on_gpu,))
     graph = remove_dead_code(share_common_subexpressions(simplify(hoist_invariants(graph))))
     demand = Demand(graph, mask, source)
