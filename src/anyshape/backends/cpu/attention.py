@@ -11,7 +11,7 @@ from anyshape.backends.cpu.ir import Pointer, Value, Variable
 from anyshape.backends.cpu.panels import pack, spare_elements
 from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
-from anyshape.backends.cpu.tiles import Left, Tile, share
+from anyshape.backends.cpu.tiles import Tile, share
 from anyshape.backends.cpu.transcendental import LOG2_E, exp2_of_nonpositive
 from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
@@ -90,7 +90,7 @@ class AttentionTasks(Tasks):
             emitter.nest([kernel.feature], lambda: emitter.put(row, emitter.value(kernel.queries)), [kernel.queries])
         with function.loop(0, visible, tile.width) as start:
             panel = space.keys + start * features
-            tile.multiply(rows, Left(space.query_rows, features), panel, (space.scores + start, stride))
+            tile.multiply_in_slices(rows, space.query_rows, features, panel, (space.scores + start, stride))
         with emitter.loop(kernel.query, top, bottom, [kernel.scale]) as query:
             weights = space.scores + (query - top) * stride
             (normalisers + (query - top)).store(emit_softmax(emitter, kernel, weights, query, visible))
@@ -100,7 +100,7 @@ class AttentionTasks(Tasks):
                     lambda: emitter.put(weights, emitter.get(weights) * emitter.value(factors)), [factors],
                 )  # fmt: skip
         with function.loop(0, columns, tile.width) as start:
-            tile.multiply(rows, Left(space.score_rows, visible), space.values + start * keys, (sums, tile.width))
+            tile.multiply_in_slices(rows, space.score_rows, visible, space.values + start * keys, (sums, tile.width))
             with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
                 normaliser = (normalisers + (query - top)).load()
                 tile.finish_row(

@@ -121,18 +121,15 @@ class AttentionGradientTasks(Tasks):
             depth = emitter.size(extent_of(index))
             with emitter.loop(kernel.query, top, bottom, ()) as query:
                 self._copy_row(emitter, element, index, space.left + (query - top) * depth)
-            left = Left(self._rows(space.left, depth), depth)
+            left = self._rows(space.left, depth)
             with function.loop(0, visible, tile.width) as start:
-                tile.multiply(height, left, panels + start * depth, (result + start, stride))
+                tile.multiply_in_slices(height, left, depth, panels + start * depth, (result + start, stride))
         with emitter.loop(kernel.query, top, bottom, [kernel.scale]) as query:
             rows = (block + (query - top) * stride for block in (space.scores, space.weights, space.slopes))
             self._emit_slopes(emitter, query, visible, *rows)
-        left, sums = (
-            Left(self._rows(space.slopes, stride), visible),
-            function.stack(tile.element, tile.height * tile.width),
-        )
+        left, sums = self._rows(space.slopes, stride), function.stack(tile.element, tile.height * tile.width)
         with function.loop(0, emitter.size(extent_of(kernel.feature)), tile.width) as start:
-            tile.multiply(height, left, space.keys + start * keys, (sums, tile.width))
+            tile.multiply_in_slices(height, left, visible, space.keys + start * keys, (sums, tile.width))
             with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
                 tile.finish_row(emitter, kernel.store, kernel.feature, start, sums + (query - top) * tile.width)
 

@@ -14,6 +14,7 @@ from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
 FEW_ROWS = 2  # A tile of no more only waits for memory.
+_LONGEST_CHAIN = 128  # Terms that are added one after another. The roundings of a chain grow with its length.
 
 
 class Left(NamedTuple):
@@ -64,6 +65,14 @@ class Tile:
         if name not in function.module.functions:
             self._define(function.module, name, bool(ahead))
         function.call(name, [rows, *left, panel, *result, adds, *(ahead or Ahead(panel))])
+
+    def multiply_in_slices(
+        self, rows: Value, table: Pointer, depth: Value, panel: Pointer, result: tuple[Pointer, Value | int]
+    ) -> None:
+        """`result = left @ panel`, for rows of one run each, which may be long."""
+        with rows.function.loop(0, depth.at_least(1), _LONGEST_CHAIN) as skipped:
+            left = Left(table, (depth - skipped).at_most(_LONGEST_CHAIN), skipped)
+            self.multiply(rows, left, panel + skipped * self.width, result, adds=skipped)
 
     def finish_row(
         self, emitter: Emitter, store: Store, column: Symbol, start: Value, sums: Pointer, scale: Value | None = None
