@@ -7,6 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import pytest
 import torch
+from fuzz.distances import describe_distances
 from fuzz.guards import Guards
 from fuzz.oracle import outcome_of, track_gradients
 
@@ -121,7 +122,8 @@ def _compare(number, outcome, expectation, mask):
         if wrong.any():
             first = tuple(wrong.nonzero()[0].tolist())
             count = f"{int(wrong.sum())} of {list(wrong.shape)}"
-            raise _Mismatch(f"{where} has {count} wrong: {got[first].item()} at {first}, not {wanted[first].item()}")
+            example = f"{got[first].item()} at {first}, not {wanted[first].item()}"
+            raise _Mismatch(f"{where} has {count} wrong: {example}{describe_distances(expectation, name, got, wrong)}")
 
 
 def _wrong_apart_from_padding(expectation, name, got, mask):

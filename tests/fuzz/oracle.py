@@ -5,11 +5,13 @@ values reach a comparison, a floor or a sort. Any other element may differ by wh
 inexact step has its operands and its result shaken by a unit or so in the last place.
 """
 
+import contextlib
 import math
 from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _MOST_ELEMENTS, _MOST_AXES, _LARGEST = 60_000, 6, 10_000
 _MOST_SHAKES, _MARGIN = 24, 4
@@ -77,7 +79,7 @@ class Run:
             raise Invalid from error
         if not isinstance(result, torch.Tensor) or result.numel() > _MOST_ELEMENTS or result.dim() > _MOST_AXES:
             raise Invalid
-        if "conv_transpose" in step.text and 0 in result.shape[2:]:  # Only some of eager's kernels notice.
+        if not result.numel() and self._mishandles_emptiness(step.text, result):
             raise Invalid
         if result.is_floating_point():
             sizes = result.detach().abs() if self._is_finite else result.detach().nan_to_num(0, 0, 0).abs()
@@ -91,8 +93,20 @@ class Run:
         self.values[step.name] = result
         (self.inexact.discard if is_exact else self.inexact.add)(step.name)
 
+    def _mishandles_emptiness(self, text, result):
+        mask = self.values.get(self.case.padding)
+        return (
+            ("conv_transpose" in text and 0 in result.shape[2:])  # Only some of eager's kernels notice.
+            or "pixel_unshuffle" in text  # It returns its operand.
+            or ("pdist" in text and self.case.has_gradients)  # Its backward kills the process.
+            or ("_norm(" in text and not result.is_floating_point())  # These two skip their checks.
+            or ("attn_mask" in text and mask is not None and len(result) != len(mask))
+        )
+
     def _evaluate(self, step, replaced=()):
-        result = eval(_code(step), _NAMESPACE | self.values | dict(replaced))
+        # The backward of eager's fused attention is wrong in a row that a huge bias hides whole.
+        with sdpa_kernel(SDPBackend.MATH) if self.case.has_gradients else contextlib.nullcontext():
+            result = eval(_code(step), _NAMESPACE | self.values | dict(replaced))
         return self.values[step.name] if step.kind == "write" else result
 
     def outcome(self):

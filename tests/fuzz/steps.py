@@ -96,7 +96,7 @@ _DATA_DEPENDENT = {  # Eager numbers the NaNs of `unique` in no fixed order.
         x.flatten().nan_to_num(0, 0, 0).long().abs().clamp(max=40).bincount(minlength=k) | F.one_hot(x.nan_to_num(0, 0, 0).long() % 3, 3) | x.gather(d, y.nan_to_num(0, 0, 0).long() % x.shape[d])
     """,
 }
-_RARE = {  # Eager's gradient of `polar` holds only for a positive length.
+_RARE = {  # Eager's gradient of `polar` holds only for a positive length, and `unique` has no order for NaNs.
     "plain": """
         torch.addbmm(x[0, :, :1], x, y.mT) | torch.addmv(x[:, 0], x, y[0], alpha=j) | torch.addr(x, y[:, 0], y[0]) | torch.block_diag(x, z) | torch.cross(x[..., :3], y[..., :3], -1)
         x.diag(j) | x.diagonal_scatter(y.diagonal(j, d, e), j, d, e) | torch.broadcast_tensors(x, z)[1] | x.take_along_dim(I, d) | x[..., :1].squeeze(-1) | x[..., :2].unbind(-1)[1]
@@ -107,7 +107,7 @@ _RARE = {  # Eager's gradient of `polar` holds only for a positive length.
         x.index_reduce(d, J, y.index_select(d, J), 'amax') | F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2) | F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)
         x.dist(y, 1) | torch.pdist(x, 1) | x.detach().nanmedian(d)[0] | x.detach().median() | x.detach().quantile(0.25, d, b) | x.detach().nanquantile(0.5, d, interpolation='lower')
     """,
-    "jump": "x.sgn() | x.isposinf() | x.isneginf() | x.detach().unique(dim=d) | (x > 0).nonzero_static(size=k) | (x > j).nonzero(as_tuple=True)[d] | x.detach().mode(d)[0] | x.copysign(y + 0.5)",
+    "jump": "x.sgn() | x.isposinf() | x.isneginf() | x.detach().nan_to_num(9, 9, -9).unique(dim=d) | (x > 0).nonzero_static(size=k) | (x > j).nonzero(as_tuple=True)[d] | x.detach().mode(d)[0] | x.copysign(y + 0.5)",
     "smooth": """
         F.hardsigmoid(x / 7) | F.hardswish(x / 7) | x.deg2rad() | x.logaddexp2(y) | (x.tanh() / 3 + 0.5).logit() | torch.special.entr(x * x + 1) | torch.special.xlog1py(x, y * y)
         (x + torch.arange(x.shape[-1]) * 0.3).std(-1, keepdim=b) | torch.var_mean(x, d, correction=0)[0] | x.detach().nanmean(d) | (x * x + 1).renorm(2, d, 5.0) | torch.linspace(0, 1, x.shape[-1]) * x.float()

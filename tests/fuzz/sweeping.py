@@ -26,7 +26,7 @@ def _in_child(work, *arguments):
         for item in work(*arguments):
             writer.send(item)
 
-    child = context.Process(target=send_all, daemon=True)
+    child = context.Process(target=send_all)  # Not a daemon, which could not start one itself to shrink a crash.
     child.start()
     writer.close()
     try:
@@ -34,6 +34,8 @@ def _in_child(work, *arguments):
             yield reader.recv()
     except EOFError:
         child.join()
+    finally:
+        child.kill()
     if child.exitcode > 0:
         sys.exit("the fuzzer itself failed")
     if child.exitcode:
@@ -69,6 +71,9 @@ def sweep(seeds, shrinks, shows_excused):
             seed, *seeds = seeds
             counts[verdict.kind] += 1
             if verdict.is_failure or (shows_excused and verdict.kind != "right"):
-                print(*_in_child(_shrunk, seed, verdict, shrinks), flush=True)
+                (report,) = _in_child(_shrunk, seed, verdict, shrinks)
+                print(
+                    f"# Seed {seed} died in eager or in shrinking: {report}" if isinstance(report, Verdict) else report
+                )
         print(f"# Through seed {seed}:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()), flush=True)
     return counts

@@ -63,3 +63,40 @@ def test_the_magnitude_of_a_complex_zero_has_a_gradient_of_zero():
 
     x = torch.tensor([[0.0, 0], [3, 4], [0, -2]], requires_grad=True)
     assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (anyshape.compile(magnitude), magnitude)))
+
+
+@pytest.mark.usefixtures("no_grad")
+@pytest.mark.parametrize("is_real", [False, True])
+def test_padding_takes_a_lone_token_whose_sizes_are_constant(is_real):
+    weight = whole(17, 17)
+
+    def program(x, mask):
+        heads, real = x[:, None], mask[:, None, None]
+        return F.scaled_dot_product_attention(heads, heads, heads, real & real.mT)[:, 0].sinc() @ weight + 1
+
+    fast, x, mask = (
+        anyshape.compile(program, shapes="static", padding="mask"),
+        whole(1, 1, 17),
+        torch.tensor([[is_real]]),
+    )
+    assert_close(fast(x, mask), program(x, mask) * is_real)
+    assert not fast.programs[0].graph.inner_symbols
+
+
+def test_attention_over_many_keys_does_not_pile_up_roundings():
+    queries, keys, values = torch.zeros(1, 3, 4), torch.zeros(1, 20_000, 4), torch.full((1, 20_000, 4), 0.1)
+    result = anyshape.compile(lambda *operands: F.scaled_dot_product_attention(*operands))(queries, keys, values)
+    torch.testing.assert_close(result, values[:, :3], rtol=5e-6, atol=0)
+
+
+def test_pixels_are_unshuffled_in_an_empty_batch_too():
+    x = whole(0, 2, 4, 6)
+    assert anyshape.compile(lambda x: F.pixel_unshuffle(x, 2))(x).shape == F.pixel_unshuffle(x.to("meta"), 2).shape
+
+
+def test_a_row_that_a_huge_bias_hides_whole_has_the_gradient_of_a_mean():
+    def program(x):
+        return F.scaled_dot_product_attention(x.detach(), x.detach(), x, torch.full((3, 3), torch.finfo(x.dtype).min))
+
+    x = whole(1, 1, 3, 4).requires_grad_()
+    assert_close(torch.autograd.grad(anyshape.compile(program)(x).sum(), x)[0], torch.ones_like(x))

@@ -1,5 +1,6 @@
 """A seeded run of the fuzzer, and proof that it finds the faults that it is for."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from fuzz import sweeping
 from fuzz.cases import Case, Data, Step
-from fuzz.checking import check
+from fuzz.checking import Verdict, check
 from fuzz.oracle import Invalid, expectations_of
 from fuzz.shrinking import shrink
 from fuzz.sweeping import check_in_child
@@ -44,6 +46,22 @@ def test_a_wrong_result_is_shrunk_to_its_step_and_printed_as_a_script(monkeypatc
     assert [call["v1"].shape for call in small.calls] == [(2, 2)]
     exec(str(small), script := {})
     assert torch.equal(script["results"][0], small.calls[0]["v1"].make() + 2)
+
+
+def test_a_crash_is_shrunk_too(monkeypatch, capsys):
+    case = case_of(("v0.flip(0)", "plain"), ("v1 * 2", "plain"))
+    monkeypatch.setenv("ANYSHAPE_NUM_THREADS", "1")  # The sweep sets it.
+    monkeypatch.setattr(sweeping, "draw_case", lambda _: (case, expectations_of(case)))
+    monkeypatch.setattr(sweeping, "check", lambda case, _: os.abort() if "flip" in case.source else Verdict("right"))
+    assert sweeping.sweep([0], shrinks=True, shows_excused=False) == {"crash": 1}
+    printed = capsys.readouterr().out
+    assert "flip" in printed and "* 2" not in printed
+
+
+def test_a_mismatch_says_how_far_each_side_is_from_float64(monkeypatch):
+    emit = Function.emit
+    monkeypatch.setattr(Function, "emit", lambda self, text, *rest: emit(self, text.replace("fmul", "fadd"), *rest))
+    assert verdict_of(case_of(("v0 * 2", "plain"))).detail.endswith("these are off by up to 5, and eager's by 0")
 
 
 def test_an_error_of_one_part_in_fifty_thousand_is_not_taken_for_rounding():
