@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
+from fuzz.quirks import eager_is_unreliable, repeats_memory
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _MOST_ELEMENTS, _MOST_AXES, _LARGEST = 60_000, 6, 10_000
@@ -47,15 +48,6 @@ def _is_small_and_whole(x):
     return largest <= limit and not (x * 4 if largest * 4 <= limit else x).frac().any()
 
 
-def _repeats_memory(x):
-    reach = 0
-    for step, size in sorted((step, size) for step, size in zip(x.stride(), x.shape, strict=True) if size > 1):
-        if step <= reach:
-            return True
-        reach += step * (size - 1)
-    return False
-
-
 class Run:
     """One eager call, a step at a time."""
 
@@ -71,7 +63,7 @@ class Run:
     def take(self, step):
         needs_exact = step.kind in ("jump", "write") or (step.kind == "kink" and self.case.has_gradients)
         is_exact = self.inexact.isdisjoint(step.operands)
-        if (needs_exact and not is_exact) or (step.kind == "write" and _repeats_memory(self.values[step.name])):
+        if (needs_exact and not is_exact) or (step.kind == "write" and repeats_memory(self.values[step.name])):
             raise Invalid
         try:
             result = self._evaluate(step)
@@ -79,7 +71,7 @@ class Run:
             raise Invalid from error
         if not isinstance(result, torch.Tensor) or result.numel() > _MOST_ELEMENTS or result.dim() > _MOST_AXES:
             raise Invalid
-        if not result.numel() and self._mishandles_emptiness(step.text, result):
+        if eager_is_unreliable(self.case, step, self.values, result):
             raise Invalid
         if result.is_floating_point():
             sizes = result.detach().abs() if self._is_finite else result.detach().nan_to_num(0, 0, 0).abs()
@@ -92,16 +84,6 @@ class Run:
             result.register_hook(lambda x: x if x is None else x.clone(memory_format=torch.contiguous_format))
         self.values[step.name] = result
         (self.inexact.discard if is_exact else self.inexact.add)(step.name)
-
-    def _mishandles_emptiness(self, text, result):
-        mask = self.values.get(self.case.padding)
-        return (
-            ("conv_transpose" in text and 0 in result.shape[2:])  # Only some of eager's kernels notice.
-            or "pixel_unshuffle" in text  # It returns its operand.
-            or ("pdist" in text and self.case.has_gradients)  # Its backward kills the process.
-            or ("_norm(" in text and not result.is_floating_point())  # These two skip their checks.
-            or ("attn_mask" in text and mask is not None and len(result) != len(mask))
-        )
 
     def _evaluate(self, step, replaced=()):
         # The backward of eager's fused attention is wrong in a row that a huge bias hides whole.

@@ -72,8 +72,7 @@ def sweep(seeds, shrinks, shows_excused):
             counts[verdict.kind] += 1
             if verdict.is_failure or (shows_excused and verdict.kind != "right"):
                 (report,) = _in_child(_shrunk, seed, verdict, shrinks)
-                print(
-                    f"# Seed {seed} died in eager or in shrinking: {report}" if isinstance(report, Verdict) else report
-                )
+                died = isinstance(report, Verdict)
+                print(f"# Seed {seed} died in eager or in shrinking: {report}" if died else report, flush=True)
         print(f"# Through seed {seed}:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()), flush=True)
     return counts

@@ -100,3 +100,13 @@ def test_a_row_that_a_huge_bias_hides_whole_has_the_gradient_of_a_mean():
 
     x = whole(1, 1, 3, 4).requires_grad_()
     assert_close(torch.autograd.grad(anyshape.compile(program)(x).sum(), x)[0], torch.ones_like(x))
+
+
+def test_the_mean_cross_entropy_of_no_classes_is_nan():
+    calls = [(whole(2, classes), whole(2, classes).softmax(1)) for classes in (3, 0)]
+    assert_matches_eager(lambda x, target: F.cross_entropy(x, target), calls)
+
+
+def test_the_median_along_an_expanded_axis_is_the_repeated_element():
+    x = torch.tensor([[1], [0], [7]])
+    assert torch.equal(anyshape.compile(lambda x: x.expand(-1, 2).median(1)[0])(x), x[:, 0])

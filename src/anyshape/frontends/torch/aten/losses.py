@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -123,7 +124,10 @@ def _cross_entropy(
     require(ignored < 0, "a target of probabilities has no class to ignore", error=ArgumentError)
     if smoothing:
         target = target * (1 - smoothing) + target.new_full((), smoothing).div(x.sizes[axis])
-    return convert(_reduced(-(_weighted(scores, weight) * target).sum(axis), reduction), result_type((x, target)))
+    loss = _reduced(-(_weighted(scores, weight) * target).sum(axis), reduction)
+    if reduction == _MEAN:  # Eager has none where there are no classes.
+        loss = where(loss.new_full((), x.sizes[axis]) == 0, math.nan, loss)
+    return convert(loss, result_type((x, target)))
 
 
 @translates("binary_cross_entropy")
