@@ -89,6 +89,44 @@ def test_attention_over_many_keys_does_not_pile_up_roundings():
     torch.testing.assert_close(result, values[:, :3], rtol=5e-6, atol=0)
 
 
+def test_many_small_weights_beside_a_large_one_are_not_rounded_away():
+    bias, values = torch.full((1, 4000), -17.0), torch.zeros(1, 4000, 1)
+    bias[0, 0], values[0, 0] = 0, 1
+    fast = anyshape.compile(lambda x, bias: F.scaled_dot_product_attention(x[:, :1] * 0, x, x, bias))
+    torch.testing.assert_close(fast(values, bias).item(), bias.double().softmax(1)[0, 0].item(), rtol=4e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda x, keys, values: (x @ keys.mT).softmax(-1) @ values,
+        lambda x, keys, values: F.scaled_dot_product_attention(x, keys, values, scale=1),
+        lambda x, keys, values: F.scaled_dot_product_attention(x * 0, keys, values, x @ keys.mT),
+    ],
+    ids=["softmax", "attention", "attention's bias"],
+)
+def test_a_weight_near_one_has_an_accurate_slope(attend):
+    x, keys, values = torch.linspace(8, 14, 20).view(1, 20, 1), torch.tensor([[[1.0], [0], [0]]]), torch.eye(3)[None]
+
+    def slopes(function, dtype):
+        leaf = x.to(dtype, copy=True).requires_grad_()
+        return torch.autograd.grad(function(leaf, keys.to(dtype), values.to(dtype))[..., 0].sum(), leaf)[0].float()
+
+    torch.testing.assert_close(
+        slopes(anyshape.compile(attend), x.dtype), slopes(attend, torch.float64), rtol=5e-6, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "attend", [lambda x: x.softmax(-1), lambda x: F.scaled_dot_product_attention(x, x, x.detach())]
+)
+def test_an_infinite_gradient_passes_through_softmax_as_in_eager(attend):
+    x, given = (torch.rand(1, 3, 3) + 1).requires_grad_(), torch.ones(1, 3, 3)
+    given[0, 0, 0] = torch.inf
+    ours, eagers = (torch.autograd.grad(f(x), x, given)[0] for f in (anyshape.compile(attend), attend))
+    assert_close(ours, eagers)
+
+
 def test_pixels_are_unshuffled_in_an_empty_batch_too():
     x = whole(0, 2, 4, 6)
     assert anyshape.compile(lambda x: F.pixel_unshuffle(x, 2))(x).shape == F.pixel_unshuffle(x.to("meta"), 2).shape

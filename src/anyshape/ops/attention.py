@@ -10,6 +10,7 @@ import numpy as np
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.kernel import Scalar, build
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
+from anyshape.ops.normalisation import softmax_derivative
 from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import broadcast, replaced, require_broadcasts_to, require_floating, require_same_dtype
 from anyshape.shapes import Size, eq, floor_div, gt, require
@@ -101,7 +102,7 @@ def attention_derivative(
     if position == 2:
         return (weights if factors is None else weights * factors).mT @ gradient
     of_weights = gradient @ value.mT if factors is None else gradient @ value.mT * factors
-    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, True))
+    of_scores = softmax_derivative(of_weights, weights, (weights.ndim - 1,))
     if position == 3:
         return of_scores
     return (of_scores @ key if position == 0 else of_scores.mT @ query) * _scale_of(query, scale)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.errors import DTypeError
-from anyshape.ops.arithmetic import in_floats
+from anyshape.ops.arithmetic import in_floats, widened
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.reductions import largest_over, mean_over, sum_over
@@ -43,7 +43,13 @@ class Softmax(_OverAxes):
         return in_floats(x, formula)
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return result * (gradient - sum_over(gradient * result, axes))
+        return widened(lambda *both: softmax_derivative(*both, axes), gradient, result)
+
+
+def softmax_derivative(gradient: Tensor, weights: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """It sums to zero. What it sums to once rounded is taken off, or it would swamp the slope of a weight near one."""
+    slopes = weights * (gradient - sum_over(gradient * weights, axes))
+    return slopes - weights * sum_over(slopes, axes).nan_to_num(0.0, 0.0, 0.0)
 
 
 @primitive("prim::log_softmax(Tensor x, int[] axes) -> Tensor")

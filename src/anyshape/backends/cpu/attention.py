@@ -17,6 +17,7 @@ from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
 
 _LEAST_BLOCK_QUERIES = 32  # Each block packs the keys and values again.
+_VECTORS_IN_A_SLICE = 32  # Of the sum of a row's weights. The roundings of a chain grow with its length.
 
 
 class _Workspace(NamedTuple):
@@ -112,7 +113,8 @@ def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, que
     """Turns a row of scores into weights, and returns what to multiply their weighted sum by."""
     function, element = emitter.function, scores.element
     peaks = Variable(function.constant(-math.inf, element, emitter.target.lanes))
-    totals = Variable(function.constant(0, element, emitter.target.lanes))
+    nothing = function.constant(0, element, emitter.target.lanes)
+    totals, of_slice = Variable(nothing), Variable(nothing)
 
     def scale() -> None:
         score = emitter.get(scores) * emitter.value(kernel.scale)
@@ -131,12 +133,16 @@ def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, que
             else elements.apply("exp", kernel.queries.dtype, below)
         )
         emitter.put(scores, weight)
-        emitter.accumulate(totals, totals.get() + weight)
+        emitter.accumulate(of_slice, of_slice.get() + weight)
 
     zero = function.integer(0)
     emitter.vector_loop(kernel.key, zero, visible, scale, [] if kernel.bias is None else [kernel.bias])
     peak = peaks.get().across(Value.at_least)
     shift = peak.equals(-math.inf).select(0.0, peak)
-    emitter.vector_loop(kernel.key, zero, visible, exponentiate)
+    length = _VECTORS_IN_A_SLICE * emitter.target.lanes
+    with function.loop(0, visible, length) as start, emitter.scope():
+        emitter.vector_loop(kernel.key, start, visible.at_most(start + length), exponentiate)
+        totals.set(totals.get() + of_slice.get())
+        of_slice.set(nothing)
     total = totals.get().across(Value.__add__)
     return total.equals(0.0).select(0.0, total.like(1.0) / total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from anyshape.backends.cpu.attention import emit_softmax
@@ -134,10 +135,10 @@ class AttentionGradientTasks(Tasks):
                 tile.finish_row(emitter, kernel.store, kernel.feature, start, sums + (query - top) * tile.width)
 
     def _emit_slopes(self, emitter: Emitter, query: Value, visible: Value, *rows: Pointer) -> None:
-        """`slopes` holds the gradients of the weights after dropout, and gets those of the scores."""
+        """`slopes` holds the gradients of the weights after dropout, and gets what `softmax_derivative` gives."""
         kernel, zero, (scores, weights, slopes) = self._kernel, emitter.function.integer(0), rows
         normaliser = emit_softmax(emitter, kernel, scores, query, visible)
-        shares = Variable(emitter.function.constant(0, self._tile.element, emitter.target.lanes))
+        shares, excesses = (Variable(normaliser.like(0.0).splat(emitter.target.lanes)) for _ in range(2))
 
         def weigh() -> None:
             weight = emitter.get(scores) * normaliser
@@ -147,11 +148,18 @@ class AttentionGradientTasks(Tasks):
             emitter.accumulate(shares, shares.get() + own)
 
         def centre() -> None:
-            emitter.put(slopes, (emitter.get(slopes) - emitter.get(scores) * mean) * emitter.value(kernel.scale))
+            emitter.put(slopes, slope := emitter.get(slopes) - emitter.get(scores) * mean)
+            emitter.accumulate(excesses, excesses.get() + slope)
+
+        def correct() -> None:
+            emitter.put(slopes, (emitter.get(slopes) - emitter.get(scores) * excess) * emitter.value(kernel.scale))
 
         emitter.vector_loop(kernel.key, zero, visible, weigh, [] if kernel.factors is None else [kernel.factors])
         mean = shares.get().across(Value.__add__) * normaliser
         emitter.vector_loop(kernel.key, zero, visible, centre)
+        excess = excesses.get().across(Value.__add__) * normaliser
+        excess = (excess.intrinsic("fabs") < math.inf).select(excess, 0.0)
+        emitter.vector_loop(kernel.key, zero, visible, correct)
 
     @staticmethod
     def _copy_row(emitter: Emitter, element: Scalar, index: Symbol, row: Pointer) -> None:

@@ -14,7 +14,7 @@ from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
 FEW_ROWS = 2  # A tile of no more only waits for memory.
-_LONGEST_CHAIN = 128  # Terms that are added one after another. The roundings of a chain grow with its length.
+_LONGEST_CHAIN = 64  # Terms that are added one after another. The roundings of a chain grow with its length.
 
 
 class Left(NamedTuple):
