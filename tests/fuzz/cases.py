@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 _VALUE = re.compile(r"\b[vw]\d+\b")
+_NARROW = re.compile(r"torch\.(bfloat16|float16|float32)")
 
 
 class Data(NamedTuple):
@@ -84,6 +85,17 @@ class Case(NamedTuple):
     def source(self):
         lines = [*map(str, self.steps), f"return [{', '.join(self.results)}]"]
         return "\n    ".join([f"def program({', '.join(self.calls[0])}):", *lines])
+
+    def in_float64(self, call):
+        """With that call alone."""
+
+        def widened(tensors):
+            floats = {name: x for name, x in tensors.items() if x.dtype.is_floating_point}
+            return tensors | {name: x._replace(dtype=torch.float64) for name, x in floats.items()}
+
+        texts = (_NARROW.sub("torch.float64", step.text).replace(".float()", ".double()") for step in self.steps)
+        steps = tuple(step._replace(text=text) for step, text in zip(self.steps, texts, strict=True))
+        return self._replace(calls=(widened(call),), weights=widened(self.weights), steps=steps)
 
     def function(self, weights):
         namespace = {"torch": torch, "F": F, "math": math, **weights}

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import pytest
 import torch
-from fuzz.distances import describe_distances
 from fuzz.guards import Guards
 from fuzz.oracle import outcome_of, track_gradients
 
@@ -122,8 +121,8 @@ def _compare(number, outcome, expectation, mask):
         if wrong.any():
             first = tuple(wrong.nonzero()[0].tolist())
             count = f"{int(wrong.sum())} of {list(wrong.shape)}"
-            example = f"{got[first].item()} at {first}, not {wanted[first].item()}"
-            raise _Mismatch(f"{where} has {count} wrong: {example}{describe_distances(expectation, name, got, wrong)}")
+            example = f"{got[first].item()} at {first}, not {expectation.right_value(name)[first].item()}"
+            raise _Mismatch(f"{where} has {count} wrong: {example}. Eager gives {wanted[first].item()}")
 
 
 def _wrong_apart_from_padding(expectation, name, got, mask):

@@ -1,8 +1,9 @@
 """What eager PyTorch gives for a case, and how far rounding alone could move each element.
 
 A value is *exact* if it came from whole numbers by arithmetic that had nothing to round. It must be equal. Only exact
-values reach a comparison, a floor or a sort. Any other element may differ by what eager's own result does, when each
-inexact step has its operands and its result shaken by a unit or so in the last place.
+values reach a comparison, a floor or a sort. Any other element is held against eager in a higher precision. It may
+differ by what eager's own result does, when each inexact step has its operands and its result shaken by a unit or so in
+the last place.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
+from fuzz.extended import ExtendedPrecision
 from fuzz.quirks import eager_is_unreliable, repeats_memory
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -169,16 +171,45 @@ class Expectation:
             self.outcome = self.run.outcome()
         except EAGER_ERRORS as error:
             raise Invalid from error
-        self._shaken = []
+        self._shaken, self._precise = [], {}
+
+    def is_inexact(self, name):
+        return name in self.run.inexact or name.startswith("gradient")
+
+    def right_value(self, name):
+        """Eager's own rounding can exceed the tolerance, and must not be held against a result that is more exact."""
+        eagers = self.outcome[name]
+        if not self.is_inexact(name) or eagers.dtype not in (torch.float32, torch.float64) or not eagers.numel():
+            return eagers
+        precise = self._precise_outcome(eagers.dtype).get(name)
+        if precise is None or precise.shape != eagers.shape:
+            return eagers
+        precise = precise.double().where(precise.isfinite() & eagers.isfinite(), eagers)
+        distance, size = (x.abs().nan_to_num(0, 0).max() for x in (precise - eagers, eagers))
+        # Further apart, the dtype is part of what the program means, as when a huge bias swallows a score.
+        return precise if distance <= size.clamp(min=1) * torch.finfo(eagers.dtype).eps ** 0.5 else eagers
+
+    def _precise_outcome(self, dtype):
+        """Above that dtype. It is empty if eager rejects the program there."""
+        if dtype not in self._precise:
+            case, carried = self.run.case.in_float64(self.run.call), self.run.carried
+            self._precise[dtype] = {}
+            with contextlib.suppress(Invalid), contextlib.ExitStack() as stack:
+                if dtype is torch.float64:
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                    stack.enter_context(ExtendedPrecision())
+                carried = carried.double() if carried is not None and carried.is_floating_point() else carried
+                self._precise[dtype] = Expectation(case, case.calls[0], carried).outcome
+        return self._precise[dtype]
 
     def wrong_elements(self, name, got, ignored=None):
         wanted = self.outcome[name]
         wrong = (got != wanted) & ~(got.isnan() & wanted.isnan())
         if ignored is not None:
             wrong &= ~ignored
-        if name not in self.run.inexact and not name.startswith("gradient"):
+        if not self.is_inexact(name) or not wrong.any():
             return wrong
-        error = (got.double() - wanted.double()).abs().nan_to_num(math.inf, math.inf)
+        error = (got.double() - self.right_value(name).double()).abs().nan_to_num(math.inf, math.inf)
         wrong &= ~(error <= wanted.double().abs().nan_to_num(0, 0) * torch.finfo(wanted.dtype).eps)
         for number in range(_MOST_SHAKES):
             if not wrong.any():

@@ -58,10 +58,19 @@ def test_a_crash_is_shrunk_too(monkeypatch, capsys):
     assert "flip" in printed and "* 2" not in printed
 
 
-def test_a_mismatch_says_how_far_each_side_is_from_float64(monkeypatch):
-    emit = Function.emit
-    monkeypatch.setattr(Function, "emit", lambda self, text, *rest: emit(self, text.replace("fmul", "fadd"), *rest))
-    assert verdict_of(case_of(("v0 * 2", "plain"))).detail.endswith("these are off by up to 5, and eager's by 0")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_right_value_of_a_long_sum_is_not_eagers_rounding_of_it(dtype):
+    case = case_of(("(v0 / 3).norm(1)", "smooth"))._replace(calls=({"v0": Data((30_000,), dtype, 0, "flags")},))
+    (expectation,) = expectations_of(case)
+    exact = torch.tensor(int(case.calls[0]["v0"].make().sum()) / 3, dtype=dtype)
+    eagers_error = expectation.outcome["v1"] - exact
+    assert not expectation.wrong_elements("v1", exact)
+    assert expectation.wrong_elements("v1", exact + eagers_error / 2)
+
+
+def test_a_score_that_float32_swallows_stays_swallowed():
+    expectation, _ = expectations_of(case_of(("(v0 - 1e9).softmax(1)", "smooth")))
+    assert expectation.right_value("v1").eq(1 / 16).all()
 
 
 def test_an_error_of_one_part_in_fifty_thousand_is_not_taken_for_rounding():
