@@ -51,6 +51,10 @@ def _long(x):
 
 
 class ExtendedPrecision(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Or it imports Dynamo, which takes seconds.
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         results = operator(*args, **kwargs or {})
         first = results[0] if isinstance(results, tuple) else results
