@@ -20,7 +20,7 @@ from anyshape.graph import Tracer
 
 # Tests replace parts of the compiler, and must neither read nor fill the user's cache. Its own tests turn it on.
 os.environ["ANYSHAPE_CACHE_MB"] = "0"
-gc.disable()  # Until the tests are collected.
+gc.disable()  # Until the first test.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -61,7 +61,8 @@ def _seed():
     seed(0)  # A test draws the same whether or not it is the first to use those.
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="module", autouse=True)
+def _collect_only_what_is_new():
     """What is imported by now lasts. Each full collection would otherwise walk all of PyTorch and transformers."""
     gc.collect()
     gc.freeze()

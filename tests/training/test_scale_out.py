@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 from pyarrow import parquet
@@ -41,6 +42,7 @@ def test_two_ranks_with_their_own_lengths_end_with_the_weights_of_one_eager_proc
         torch.testing.assert_close(torch.load(tmp_path / f"rank{rank}.pt"), model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_saved_program_runs_in_ray_workers_on_the_cpus_that_they_were_given(tmp_path):
     words, table = ["[PAD]", "red", "green", "blue"], torch.randn(4, 5)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[PAD]"))
