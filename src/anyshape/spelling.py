@@ -25,7 +25,12 @@ def tested_expression() -> str | None:
     """None where it is an operator that needs a decision, and not the user's code."""
     _, steps, position = running_instruction()
     text = _running_source()
-    return text and (text if steps[position].opname.startswith(_TESTS_TRUTH) else _tested_argument(text))
+    return text and (text if _tests_truth(steps[position]) else _tested_argument(text))
+
+
+def _tests_truth(step: dis.Instruction) -> bool:
+    """From Python 3.13 on, a comparison can take its own result's truth."""
+    return step.opname.startswith(_TESTS_TRUTH) or (step.opname == "COMPARE_OP" and step.argrepr.startswith("bool("))
 
 
 def _tested_argument(text: str) -> str | None:
