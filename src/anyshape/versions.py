@@ -15,8 +15,8 @@ SUPPORTED: dict[str, tuple[str, str | None]] = {
 }
 
 
-def _release(version: str) -> list[int]:
-    return list(map(int, re.findall(r"\d+", version)[:2]))
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 @contextmanager
@@ -28,5 +28,5 @@ def relying_on(name: str, version: str) -> Iterator[None]:
         yield
     except (AttributeError, ImportError) as error:
         raise ImportError(f"{supported}, and cannot work with this one, {version}: {error}") from error
-    if not _release(oldest) <= _release(version) <= _release(newest or version):
+    if not release_of(oldest) <= release_of(version) <= release_of(newest or version):
         warnings.warn(f"{supported}, and has not been tested with this one, {version}", RuntimeWarning, stacklevel=3)

@@ -15,7 +15,7 @@ from anyshape.tensor import Tensor
 
 same_as_ours("""
     acos asin atan atan2.default
-    abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min cos cosh div elu eq erf exp expm1
+    abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh div elu eq erf exp expm1
     floor floor_divide fmod ge gelu gt isclose isfinite isinf isnan le leaky_relu lerp log log1p log2 logical_and
     logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg reciprocal relu remainder
     round.default rsqrt sigmoid sign silu sin sinh softplus sqrt square tan tanh trunc where.self where.Scalar

@@ -83,8 +83,6 @@ _FORMULAS: dict[str, Translation] = {
     "sgn": ours("sign"),
     "isposinf": lambda x: x.isinf() & (x > 0),
     "isneginf": lambda x: x.isinf() & (x < 0),
-    "fmax": lambda x, other: where((x >= other) | other.isnan(), x, other),
-    "fmin": lambda x, other: where((x <= other) | other.isnan(), x, other),
 }
 TRANSLATIONS.update(_FORMULAS)
 
