@@ -25,8 +25,9 @@ def test_a_sample_of_the_entries_is_as_good_as_the_docs_say(conformance):
 
     judging, promised = conformance.judging, read_table(conformance.operators.PAGE)
     entries = judging.entries(torch.float32)
-    assert promised.keys() == entries.keys()
-    for name in sorted(entries)[::EVERY]:
+    if f"With PyTorch {torch.__version__.partition('+')[0]}," in conformance.operators.PAGE.read_text():
+        assert promised.keys() == entries.keys()  # Other releases have other entries.
+    for name in sorted(entries.keys() & promised.keys())[::EVERY]:
         outcome = judging.judge_entry(entries[name], torch.float32, most=2)
         assert judging.VERDICTS.index(outcome.verdict) <= judging.VERDICTS.index(promised[name]), (name, outcome)
 

@@ -60,13 +60,14 @@ class Recorder(TorchDispatchMode):
 
 
 def overloads_served_by(key):
+    """Without those for named axes, which PyTorch 2.11 still has."""
     name, _, only = key.partition(".")
     packet = getattr(torch.ops.aten, name)
     for overload in [only] if only else packet.overloads():
         operator = getattr(packet, overload)
         is_for_tensors = torch._C._dispatch_has_kernel(operator.name())  # The others are TorchScript's.
         takes = operator._schema.arguments
-        if is_for_tensors and not any(argument.is_out for argument in takes):
+        if is_for_tensors and not any(argument.is_out for argument in takes) and "name" not in overload.lower():
             yield operator
 
 

@@ -240,7 +240,7 @@ AT_ANY_SIZE = {
     """,
     "layers": """
         layer_norm(x), F.layer_norm(x, x.shape[1:]), F.layer_norm(h, (4,), eps=0.1), rms_norm(x), F.rms_norm(d, [4])
-        batch_norm(x.mT), batch_norm(x.flatten(0, 1)), group_norm(x.mT), F.group_norm(x.mT, 1)
+        batch_norm(x.mT), batch_norm(x.flatten(0, 1))
         F.scaled_dot_product_attention(x, y, x), F.scaled_dot_product_attention(x, y, x, is_causal=True, scale=0.3)
         F.scaled_dot_product_attention(x, y, x, a[:, None] > 0), F.scaled_dot_product_attention(x, y, x, a[:, None])
     """,
@@ -327,6 +327,10 @@ WHEN_NOT_EMPTY = {
         decoder(x, y, nn.Transformer.generate_square_subsequent_mask(x.shape[1]), tgt_is_causal=True)
     """,
 }
+# Eager refuses an empty group from PyTorch 2.14 on.
+(AT_ANY_SIZE if torch.__version__ < "2.14" else WHEN_NOT_EMPTY)["group norm"] = (
+    "group_norm(x.mT), F.group_norm(x.mT, 1)"
+)
 
 # The sweep runs these, and a quick run only traces them. All but the last work at every size.
 RARER = {

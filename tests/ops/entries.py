@@ -302,7 +302,14 @@ ENTRIES = {
     "atan2": entry(other=tensor_only),
     "elu": entry(oracle=torch.ops.aten.elu),
     "lerp": entry(end=tensor_only, weight=lambda d: d.pick(tensor_only(d), d.number())),
-    "isclose": entry(other=tensor_only),
+    # PyTorch 2.11 cannot broadcast `x` when NaNs count as equal.
+    "isclose": entry(
+        other=tensor_only,
+        oracle=lambda x, other, **options: torch.isclose(*torch.broadcast_tensors(x, other), **options),
+    ),
+    "trace": entry(wider=[torch.float16, torch.bfloat16]),
+    # Ours keep the slope at a bound that PyTorch had before 2.14.
+    **dict.fromkeys(["clamp", "clamp_min", "clamp_max"], entry(orders_ties=torch.__version__ < "2.14")),
     "detach": entry(differentiable=False),
     # Shapes.
     "reshape": entry(shape=new_shape),
