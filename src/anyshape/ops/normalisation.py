@@ -43,7 +43,7 @@ class Softmax(_OverAxes):
         return in_floats(x, formula)
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return widened(lambda *both: softmax_derivative(*both, axes), gradient, result)
+        return widened(lambda gradient, weights: softmax_derivative(gradient, weights, axes), gradient, result)
 
 
 def softmax_derivative(gradient: Tensor, weights: Tensor, axes: tuple[int, ...]) -> Tensor:
