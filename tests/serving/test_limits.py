@@ -68,6 +68,12 @@ def test_an_argument_whose_copy_cannot_be_allocated_raises_a_memory_error():
         assert fast(torch.ones(2, 3)) == 6
 
 
+@pytest.mark.parametrize("other_size", [lambda x: 1, lambda x: 0, lambda x: x.shape[0]])
+def test_constant_sizes_that_overflow_raise_a_memory_error(other_size):
+    with pytest.raises(MemoryError, match="overflows"):
+        anyshape.compile(lambda x: x.new_zeros(other_size(x), 2**40, 2**40))(torch.ones(3))
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_dropping_a_compiled_module_frees_its_programs_and_lets_go_of_the_weights(trains):
     fast = anyshape.compile(nn.Linear(4, 4))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from anyshape.errors import UnsupportedError
+from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.devices import CPU, TORCH_DTYPES
 from anyshape.graph import Tracer
@@ -33,9 +34,10 @@ class Proxy(torch.Tensor):
         traced._traced.tracer.run_on(str(device))
         sizes, dtype = cls._appearance(traced)
         strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # Nominal.
-        self = private.make_wrapper_subclass(
-            cls, [to_user(size) for size in sizes], strides, 0, dtype=dtype, device=device, storage_size=0
-        )
+        shape = [to_user(size) for size in sizes]
+        if math.prod(size or 1 for size in sizes if isinstance(size, int)) >= 2**63:
+            raise OutOfMemoryError(f"the size of a tensor of shape {shape} overflows", fix="use smaller sizes")
+        self = private.make_wrapper_subclass(cls, shape, strides, 0, dtype=dtype, device=device, storage_size=0)
         self.traced, self._needs_grad, self._took_grad = traced, needs_grad, [False]
         return self
 
