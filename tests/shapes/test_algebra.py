@@ -251,7 +251,7 @@ def test_an_extent_counts_as_positive_only_beside_its_index():
 def test_a_size_refuses_the_users_symbolic_number():
     size, environment = symbol("n"), ShapeEnvironment()
     with environment.active():
-        number = to_user(environment.new_size("m", 3))
+        number = to_user(environment.new_symbol(symbol("m"), 3))
         for combine in size.__add__, size.__mul__:
             with pytest.raises(TypeError, match="cannot be combined with a SymInt"):
                 combine(number)

@@ -42,7 +42,7 @@ a, b, c = map(symbol, "abc")
 def tracing(**examples):
     environment = ShapeEnvironment()
     for name, example in examples.items():
-        environment.new_size(name, example)
+        environment.new_symbol(symbol(name), example)
     with environment.active():
         yield environment
 
@@ -220,7 +220,7 @@ def test_a_size_from_outside_the_trace_is_refused():
 
 def test_sizes_with_one_name_stay_apart():
     environment = ShapeEnvironment()
-    assert environment.new_size("a", 1) is not environment.new_size("a", 1)
+    assert environment.new_symbol(symbol("a"), 1) is not environment.new_symbol(symbol("a"), 1)
 
 
 def test_thirty_nested_slices_can_each_be_required_to_hold_something():

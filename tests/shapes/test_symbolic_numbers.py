@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import pytest
 
-from anyshape.shapes import ShapeEnvironment, Symbolic, SymInt
+from anyshape.shapes import ShapeEnvironment, Symbolic, SymInt, symbol
 from anyshape.shapes.conditions import holds
 
 BINARY = [
@@ -33,7 +33,7 @@ def outcome(function, *args):
 
 def trace(function, example):
     environment = ShapeEnvironment()
-    size = environment.new_size("n", example)
+    size = environment.new_symbol(symbol("n"), example)
     with environment.active():
         return environment, size, outcome(function, SymInt(size))
 

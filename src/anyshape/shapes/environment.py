@@ -57,9 +57,6 @@ class ShapeEnvironment:
         environment._stages.update(dict.fromkeys(symbols, 0))
         return environment
 
-    def new_size(self, name: str, example: int) -> Symbol:
-        return self.new_symbol(symbol(name), example)
-
     def new_symbol(self, wanted: Symbol, example: int | str, checkpoint: Checkpoint | None = None) -> Symbol:
         """`wanted`, renamed if it must be. For an unbacked one, give what it stands for in place of an example."""
         names = itertools.chain([wanted.text], (f"{wanted}_{number}" for number in itertools.count(2)))
