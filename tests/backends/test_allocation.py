@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import anyshape
+from anyshape.backends.cpu import toolchain
 
 
 def output(x, m, n):
@@ -45,6 +47,15 @@ def test_outputs_are_aligned_and_outlive_their_program():
     for length, (first, second) in enumerate(results):
         assert first.tolist() == list(range(1, length + 1)) and second.tolist() == list(range(0, 2 * length, 2))
         assert not length or first.ctypes.data % 64 == second.ctypes.data % 64 == 0
+
+
+def test_code_outlives_the_linker_that_placed_it(monkeypatch):
+    monkeypatch.setattr(toolchain, "_LIBRARIES_PER_LINKER", 1)
+    functions = [anyshape.compile(lambda x, step=step: x + step) for step in range(3)]
+    for _ in range(2):
+        assert [fast(np.arange(2)).tolist() for fast in functions] == [[i, i + 1] for i in range(len(functions))]
+        functions.pop()
+        gc.collect()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
@@ -21,6 +21,7 @@ from anyshape.backends.cpu.private import LLVM_LOCK, UnlockedEmission
 from anyshape.backends.cpu.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 32
 _MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1500
 
 # We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
@@ -47,7 +48,8 @@ class Library:
         for name, address in imports.items():
             builder.import_symbol(name, address)
         with LLVM_LOCK:
-            self._handle = builder.link(_linker(), f"anyshape{next(_library_numbers)}")
+            number = next(_library_numbers)
+            self._handle = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"anyshape{number}")
 
     def __getitem__(self, name: str) -> int:
         return self._handle[name]
@@ -129,6 +131,7 @@ def _new_machine(target: Target) -> Any:
 _machine = cache(_new_machine)
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 10 KB of each library that it has ever held, so it is retired, and goes with its last library."""
     return llvm.create_lljit_compiler(_new_machine(next(iter(runnable_targets().values()))), use_jit_link=True)
