@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from small_models import candidates, inputs_for
+from small_models import calibrate, candidates, inputs_for
 
 import anyshape
 
@@ -73,6 +73,7 @@ def working_model(model_type):
             torch.manual_seed(0)
             model = build()
             inputs = [inputs_for(model, *shape) for shape in zip(BATCHES, extents, strict=True)]
+            calibrate(model, inputs[-1])
             return model, [(one, model(**one)) for one in inputs]
         except Exception as error:
             errors.append(error)

@@ -3,6 +3,7 @@
 Every rule here goes by the name of a configuration's field or of an argument of `forward`, never by the model's.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -82,6 +83,20 @@ def _build(model_type, spared):
             fan_in = max(tensor.shape[1:].numel(), 100)
             tensor += torch.randn_like(tensor) / fan_in**0.5
     return model
+
+
+def calibrate(model, inputs):
+    """Scales each batch norm to what reaches it. Else the signal fades, and rounding decides a later `topk`."""
+
+    def measure(norm, arguments):
+        norm.running_var *= arguments[0].var() / norm.running_var.mean()
+
+    norms = [module for module in model.modules() if getattr(module, "running_var", None) is not None]
+    with torch.no_grad(), contextlib.ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(measure))
+        if norms:
+            model(**inputs)
 
 
 def _class_named(name):
