@@ -148,3 +148,11 @@ def test_the_mean_cross_entropy_of_no_classes_is_nan():
 def test_the_median_along_an_expanded_axis_is_the_repeated_element():
     x = torch.tensor([[1], [0], [7]])
     assert torch.equal(anyshape.compile(lambda x: x.expand(-1, 2).median(1)[0])(x), x[:, 0])
+
+
+@pytest.mark.parametrize("shapes", ["static", "dynamic"])
+@pytest.mark.parametrize(("shape", "axes"), [((300, 48), 0), ((2000, 16, 2), (0, 2)), ((3, 4000), 1)])
+def test_a_sum_is_as_accurate_in_every_layout_and_with_constant_sizes(shape, axes, shapes):
+    x = torch.full(shape, 0.1)
+    result = anyshape.compile(lambda x: x.sum(axes), shapes=shapes)(x)
+    torch.testing.assert_close(result, x.double().sum(axes).float(), rtol=3e-7, atol=0)

@@ -30,12 +30,13 @@ from anyshape.kernel.scalar import (
     indirect_values,
     size_of,
 )
-from anyshape.shapes import Size, Symbol, extent_of, mod, product, stride_of
+from anyshape.shapes import Size, Symbol, ceil_div, extent_of, mod, product, stride_of
 from anyshape.shapes.expr import Atom, atoms_of
 from anyshape.tensor import DType
 
-# A longer sum, or one of unknown length, is taken in float64. If it is float64 already, its roundings are summed too.
-_LONGEST_PLAIN_SUM = 4096
+# Terms that one lane adds in a row. A longer sum, or one of unknown length, is taken in float64.
+# If it is float64 already, its roundings are summed too.
+_LONGEST_PLAIN_SUM = 128
 
 
 class Lanes(NamedTuple):
@@ -253,8 +254,9 @@ class Emitter(SizeEmitter):
         `before` runs at the start of each step.
         """
         (body,), is_side_by_side = scalar.operands, bool(self._width_of(scalar))
-        count = product(map(extent_of, scalar.indices))
-        is_long_sum = scalar.function == "add" and not (isinstance(count, int) and count <= _LONGEST_PLAIN_SUM)
+        *outer, last = map(extent_of, scalar.indices)
+        steps = product(outer) * (last if is_side_by_side else ceil_div(last, self.target.lanes))
+        is_long_sum = scalar.function == "add" and not (isinstance(steps, int) and steps <= _LONGEST_PLAIN_SUM)
         dtype = DType.float64 if is_long_sum and body.dtype is DType.float32 else body.dtype
         identity = self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes)
         total, lost = Variable(identity), Variable(identity) if is_long_sum and body.dtype is DType.float64 else None
