@@ -22,7 +22,7 @@ import numpy as np
 import anyshape
 from anyshape.archive import ContainerFile
 from anyshape.cli.export import run_export
-from anyshape.frontends.torch.hub import HubModel
+from anyshape.frontends.torch.interop.hub import HubModel
 from anyshape.settings import thread_count
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "embed.py"

@@ -1,5 +1,6 @@
 import gc
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import torch
 from hypothesis import settings
 
 import anyshape
-from anyshape.backends.cpu import toolchain
+from anyshape.backends.llvm import toolchain
 from anyshape.graph import Tracer
 
 # Tests replace parts of the compiler, and must neither read nor fill the user's cache. Its own tests turn it on.
@@ -161,3 +162,52 @@ def run_after_prelude(run_python):
     """As `run_python`, for source text that uses the names in prelude.py."""
     prelude = Path(__file__).with_name("prelude.py").read_text()
     return lambda script, *args, **options: run_python(prelude + textwrap.dedent(script), *args, **options)
+
+
+@pytest.fixture
+def trace():
+    """Gives the graph of a function of anyshape tensors, and the weights that it read."""
+
+    def trace(function, *examples):
+        tracer = Tracer()
+        with tracer.active():
+            result = function(*(tracer.add_input(f"x{i}", x.dtype, x.shape) for i, x in enumerate(examples)))
+            return tracer.finish(result if isinstance(result, tuple) else [result]), tracer.weight_sources
+
+    return trace
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Compiles a function, makes the calls, and gives the path of its file."""
+    paths = (tmp_path / f"{number}.anyshape" for number in itertools.count())
+
+    def save(function, *calls, **options):
+        fast = anyshape.compile(function, **options)
+        for call in calls:
+            fast(**call) if isinstance(call, dict) else fast(*call)
+        anyshape.save(fast, path := next(paths))
+        return path
+
+    return save
+
+
+@pytest.fixture
+def reloaded(saved):
+    return lambda *args, **options: anyshape.load(saved(*args, **options))
+
+
+@pytest.fixture
+def cold_and_warm(tmp_path, monkeypatch):
+    """Loads a file twice. The second time, all must come from the disk cache."""
+    monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("ANYSHAPE_CACHE_MB", raising=False)
+
+    def load(path):
+        cold = anyshape.load(path)
+        with monkeypatch.context() as patch:
+            patch.setattr("anyshape.saved.plan.read_document", None)
+            patch.setattr("anyshape.backends.llvm.toolchain._optimised", None)
+            return cold, anyshape.load(path)
+
+    return load

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from anyshape.backends.cpu import current_target
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Variable
-from anyshape.backends.cpu.toolchain import Library, compile_module
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Variable
+from anyshape.backends.llvm.toolchain import Library, compile_module
 
 _SUMS = 12  # Enough to hide an instruction's latency, and few enough for the registers.
 _STEPS = 10**7

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from anyshape import cpython as _cpython  # noqa: F401  (refuses an interpreter that cannot work)
-from anyshape.garbage import collector_paused as _collector_paused
+from anyshape.system import cpython as _cpython  # noqa: F401  (refuses an interpreter that cannot work)
+from anyshape.system.gc import collector_paused as _collector_paused
 
 with _collector_paused():  # It would take a fifth of the time.
     from anyshape import frontends as _frontends  # noqa: F401  (registers them)
-    from anyshape.jit.loading import load
+    from anyshape.saved.load import load
 
 from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.backends.cpu import IMPORTING as _IMPORTING
+from anyshape.capture.marks import mark_dynamic, mark_static, mark_unbacked
+from anyshape.capture.scan import scan
 from anyshape.dispatch import Schema, define
 from anyshape.dispatch import all_operators as _all_operators
 from anyshape.errors import (
@@ -38,8 +40,6 @@ from anyshape.errors import (
     UnsupportedError,
 )
 from anyshape.jit import compile, explain
-from anyshape.jit.marks import mark_dynamic, mark_static, mark_unbacked
-from anyshape.jit.scan import scan
 from anyshape.logs import set_logs
 from anyshape.ops.random import manual_seed
 from anyshape.shapes.hints import optimization_hint
@@ -49,7 +49,7 @@ from anyshape.tensor.lookup import public_operator as _public_operator
 from anyshape.tensor.modes import enable_grad, is_grad_enabled, no_grad
 
 if TYPE_CHECKING:
-    from anyshape.jit.saving import save
+    from anyshape.saved.save import save
 
 bool = DType.bool
 uint8, int8, int16, int32, int64 = DType.uint8, DType.int8, DType.int16, DType.int32, DType.int64
@@ -72,7 +72,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "save":  # It needs all of tracing, which a process that only loads should not import.
         with _IMPORTING:
-            from anyshape.jit.saving import save
+            from anyshape.saved.save import save
 
         return save
     found = _OTHER_NAMES.get(name) or _public_operator(name)

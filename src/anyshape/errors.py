@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anyshape.source import SourceLine, user_line
+from anyshape.introspect.frames import SourceLine, user_line
 
 
 class Error(Exception):

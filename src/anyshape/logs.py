@@ -11,13 +11,13 @@ from pathlib import Path
 from anyshape.errors import SettingError
 
 TOPICS = {
-    "shapes": ("jit.frame_state", "jit.violations"),
+    "shapes": ("jit.frame_state", "capture.violations"),
     "recompiles": ("jit.history",),
-    "guards": ("jit.trace",),
+    "guards": ("jit.variant",),
     "graph": ("passes",),
-    "code": ("backends",),
-    "cache": ("cache",),
-    "timing": ("timing",),
+    "code": ("backends.cpu", "backends.cuda"),
+    "cache": ("backends.llvm.cache",),
+    "timing": ("support.timing",),
     "tracebacks": ("jit.function",),
 }
 _LEVELS = {"+": logging.DEBUG, "-": logging.ERROR}

@@ -164,9 +164,9 @@ def test_no_text_of_a_file_reaches_generated_code_or_a_format_string(original):
             check.update({"message": [mark], "fix": [mark]} if "error" in check else {})
 
     modules = []
-    text_of = anyshape.backends.cpu.ir.Module.__str__
+    text_of = anyshape.backends.llvm.ir.Module.__str__
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(anyshape.backends.cpu.ir.Module, "__str__", lambda m: modules.append(text_of(m)) or modules[-1])
+        patch.setattr(anyshape.backends.llvm.ir.Module, "__str__", lambda m: modules.append(text_of(m)) or modules[-1])
         loaded = anyshape.load(edited(original, rename))
     assert len(modules) >= 3 and not any("QUUX" in text for text in modules)
     for inputs in tokens(2, 33), ([[50]], [[1]]):

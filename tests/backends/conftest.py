@@ -1,6 +1,6 @@
 import pytest
 
-from anyshape.backends.cpu.target import runnable_targets
+from anyshape.backends.llvm.target import runnable_targets
 
 
 @pytest.fixture(params=list(runnable_targets()))

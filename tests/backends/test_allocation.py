@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import anyshape
-from anyshape.backends.cpu import toolchain
+from anyshape.backends.llvm import toolchain
 
 
 def output(x, m, n):

@@ -103,7 +103,7 @@ def test_half_weights_are_packed_as_halves(target, dtype):
     for rows in 1, 3, 8, 41:
         x = whole(rows, 400, dtype=dtype)
         assert all(map(torch.equal, fast(x), layers(x)))
-    assert {value.dtype.itemsize for value in fast.programs[0].preparation.outputs} == {2}
+    assert {value.dtype.itemsize for value in fast.programs[0].prepacking.outputs} == {2}
 
 
 def test_a_transposed_left_side_is_read_where_it_lies(target):

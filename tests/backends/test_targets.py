@@ -9,9 +9,9 @@ import torch.nn.functional as F
 import anyshape
 from anyshape.backends.cpu.pool import pool_module
 from anyshape.backends.cpu.program import ProgramBuilder
-from anyshape.backends.cpu.target import BASELINES
-from anyshape.backends.cpu.toolchain import assembly_of, compile_module
-from anyshape.passes import pack_weights, split_off_preparation
+from anyshape.backends.llvm.target import BASELINES
+from anyshape.backends.llvm.toolchain import assembly_of, compile_module
+from anyshape.passes import pack_weights, split_off_prepacking
 from anyshape.schedule import schedule
 
 # What the arithmetic must use, and what the least processor of the kind lacks.
@@ -40,7 +40,7 @@ def graph(request):
 @pytest.mark.parametrize("name", list(BASELINES))
 def test_each_target_uses_its_widest_vectors_and_nothing_that_it_lacks(graph, name):
     target, (needed, absent) = BASELINES[name], INSTRUCTIONS[name]
-    _, main = split_off_preparation(pack_weights(graph, target.panel_width))
+    _, main = split_off_prepacking(pack_weights(graph, target.panel_width))
     assembly = assembly_of(ProgramBuilder(schedule(main), target, 4).module, target)
     assert re.search(needed, assembly)
     assert not re.search(absent, assembly)

@@ -8,7 +8,7 @@ from architectures import difference, working_model
 from support import assert_close
 from torch import nn
 
-from anyshape.frontends.torch import dynamo
+from anyshape.frontends.torch.interop import dynamo
 
 pytestmark = pytest.mark.filterwarnings("error:anyshape")
 

@@ -11,11 +11,13 @@ from fuzz.guards import Guards
 from fuzz.oracle import outcome_of, track_gradients
 
 import anyshape
-from anyshape.backends.cpu import launches, live_matmul, matmul, toolchain
+from anyshape.backends.cpu import launches, matmul
+from anyshape.backends.cpu import unpacked_matmul as live_matmul
 from anyshape.backends.cpu.program import ProgramBuilder
-from anyshape.backends.cpu.target import BASELINES
-from anyshape.backends.cpu.toolchain import compile_module
-from anyshape.passes import pack_weights, split_off_preparation
+from anyshape.backends.llvm import toolchain
+from anyshape.backends.llvm.target import BASELINES
+from anyshape.backends.llvm.toolchain import compile_module
+from anyshape.passes import pack_weights, split_off_prepacking
 from anyshape.schedule import choices, schedule
 
 
@@ -103,7 +105,7 @@ def _make_calls(case, expectations, memory):
 
 
 def _emit(graph, target):
-    _, main = split_off_preparation(pack_weights(graph, target.panel_width))
+    _, main = split_off_prepacking(pack_weights(graph, target.panel_width))
     compile_module(ProgramBuilder(schedule(main), target, 4).module, target)
 
 

@@ -10,7 +10,7 @@ from fuzz.layers import LAYERS, WIDTHS
 from fuzz.oracle import Invalid, Run, expectations_of
 from fuzz.steps import TABLES
 
-from anyshape.backends.cpu.target import runnable_targets
+from anyshape.backends.llvm.target import runnable_targets
 
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
 DTYPES = *FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool

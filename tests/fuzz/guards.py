@@ -16,8 +16,8 @@ from backends.guarded_calls import PAGE, PROT_NONE, mprotect
 import anyshape.schedule
 from anyshape.backends import cpu
 from anyshape.backends.cpu import allocation
-from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE
 from anyshape.backends.cpu.launches import Launcher
+from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE
 from anyshape.runtime import weights
 from anyshape.schedule.memory import LateBuffer, MemoryPlan
 from anyshape.shapes import product

@@ -15,7 +15,7 @@ from fuzz.oracle import Invalid, expectations_of
 from fuzz.shrinking import shrink
 from fuzz.sweeping import check_in_child
 
-from anyshape.backends.cpu.ir import Function, Pointer
+from anyshape.backends.llvm.ir import Function, Pointer
 
 
 def case_of(*steps, **options):

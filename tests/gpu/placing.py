@@ -7,7 +7,7 @@ import torch
 from support import assert_close
 
 import anyshape
-from anyshape.containers import map_leaves
+from anyshape.support.pytree import map_leaves
 
 HAS_GPU = torch.cuda.is_available()
 CUDA = "cuda" if HAS_GPU else "cuda:0"  # Without CUDA, PyTorch has no current device.

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from anyshape.containers import map_leaves
-from anyshape.frontends.torch.devices import TorchAllocator
-from anyshape.frontends.torch.proxy import our_dtype
+from anyshape.frontends.torch.interop.devices import TorchAllocator
+from anyshape.frontends.torch.tracing.proxy import our_dtype
 from anyshape.gpu import Allocator, DeviceArray, device_at
+from anyshape.support.pytree import map_leaves
 
 
 def install(monkeypatch):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from capture.shape_cases import CASES
 from gpu.placing import CUDA, HAS_GPU, SLOW_TO_SIMULATE, needs_simulator, placed
-from sizes.shape_cases import CASES
 from support import assert_close, relative_error
 from torch import nn
 from typer.testing import CliRunner
@@ -102,8 +102,11 @@ def test_a_model_matches_eager(build, dtype, tolerance, gpu):
 def test_a_bad_index_raises_the_first_error_and_the_next_call_works(gpu):
     fast = anyshape.compile(lambda table, ids, divisor: (table[ids], ids // divisor, table[table > 1]))
     table, ids = torch.arange(5.0), torch.tensor([4, 0] * 2000)
-    for bad_table, bad_ids, witness in (table, ids.index_fill(0, ids[:1] * 900, 10**12), 10**12), (table[:0], ids, 4):
-        with pytest.raises(IndexError, match=f"index {witness} is out of range"):
+    for bad_table, bad_ids, failing_value in (
+        (table, ids.index_fill(0, ids[:1] * 900, 10**12), 10**12),
+        (table[:0], ids, 4),
+    ):
+        with pytest.raises(IndexError, match=f"index {failing_value} is out of range"):
             fast(*placed((bad_table, bad_ids, ids * 0)))
     with pytest.raises(ZeroDivisionError):
         fast(*placed((table, ids, ids)))

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from anyshape import cpython
+from anyshape.system import cpython
+from anyshape.system.versions import SUPPORTED, relying_on
 from anyshape.tensor import dlpack_layout as dlpack
-from anyshape.versions import SUPPORTED, relying_on
 
 ROOT = Path(__file__).parents[2]
 

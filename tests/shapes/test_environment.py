@@ -196,13 +196,13 @@ def test_a_failed_requirement_leaves_a_guard_for_code_that_catches_it():
         with pytest.raises(OutOfRangeError, match=r"cannot join \[2, 4\] and 3"):
             require(eq(a, b), "cannot join {} and {}", (a, 4), b, error=OutOfRangeError)
         assert not known(ne(a, b))
-    assert [(check.condition, check.complaint) for check in environment.checks] == [(ne(a, b), None)]
+    assert [(check.condition, check.error_template) for check in environment.checks] == [(ne(a, b), None)]
 
 
 def test_a_complaint_shows_the_failing_calls_sizes_and_the_users_line():
     with tracing(a=4, b=4, c=1) as environment:
         require(eq(a, b), "{} is not {}", 2 * a, 2 * b)
-    message = str(environment.checks[0].complaint.to_error({a: 5, b: 6, c: 1}))
+    message = str(environment.checks[0].error_template.to_error({a: 5, b: 6, c: 1}))
     assert "test_environment.py" in message and "10 is not 12" in message and "a is 5, b is 6" in message
 
 

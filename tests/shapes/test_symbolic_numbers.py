@@ -81,7 +81,7 @@ def test_a_divisor_of_zero_is_an_error_on_the_call_that_has_it():
     environment, size, _ = trace(lambda n: 12 // n, 4)
     (check,) = environment.checks
     assert not holds(check.condition, {size: 0})
-    assert isinstance(check.complaint.to_error({size: 0}), ZeroDivisionError)
+    assert isinstance(check.error_template.to_error({size: 0}), ZeroDivisionError)
 
 
 def test_a_constant_beyond_64_bits_never_enters_a_size():

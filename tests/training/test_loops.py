@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from training.comparing import assert_same_gradients, relative_error, saved_bytes, variable
 
 import anyshape
-from anyshape.jit.halves import halves_of
+from anyshape.training.joint_graph import halves_of
 
 
 def network():

@@ -8,7 +8,7 @@ import transformers
 from training.comparing import relative_error, saved_bytes
 
 import anyshape
-from anyshape.jit.halves import halves_of
+from anyshape.training.joint_graph import halves_of
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 

@@ -25,8 +25,8 @@ from anyshape.archive import limits
 from anyshape.archive.fields import malformed, parse_json, record, too_new, typed
 from anyshape.archive.memory import WeightMemory
 from anyshape.errors import ArchiveError
-from anyshape.files import replacing
-from anyshape.runtime.exchange import dense_array
+from anyshape.runtime.adapter import dense_array
+from anyshape.system.files import replacing
 from anyshape.tensor import Array, DType, TensorType
 from anyshape.tensor.dtype import from_numpy_dtype
 

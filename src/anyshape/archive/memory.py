@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from anyshape.backends.cpu.abi import CACHE_LINE
+from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.tensor import Array
 
 

@@ -12,8 +12,8 @@ from anyshape import errors
 from anyshape.archive import limits
 from anyshape.archive.fields import items, record, shown, typed
 from anyshape.archive.formulas import FormulaReader, FormulaWriter
-from anyshape.shapes import Complaint, Expr, Real, SizeCheck
-from anyshape.source import SourceLine
+from anyshape.introspect.frames import SourceLine
+from anyshape.shapes import ErrorTemplate, Expr, Real, SizeCheck
 
 _ERRORS = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, errors.Error)
@@ -45,13 +45,16 @@ def read_line(fields: dict[str, Any]) -> SourceLine | None:
 
 def write_check(check: SizeCheck, formulas: FormulaWriter) -> dict[str, Any]:
     fields = {"holds": formulas.condition(check.condition), **write_line(check.at)}
-    if complaint := check.complaint:
-        error = complaint.error
+    if error_template := check.error_template:
+        error = error_template.error
         if _ERRORS.get(error.__name__) is not error:  # One that was made to be catchable as PyTorch's.
             error = errors.OutOfRangeError if issubclass(error, IndexError) else errors.CheckError
-        fields |= {"error": error.__name__, "message": _write_text(complaint.template, complaint.details, formulas)}
-        if complaint.fix:
-            fields["fix"] = _write_text(complaint.fix, complaint.details, formulas)
+        fields |= {
+            "error": error.__name__,
+            "message": _write_text(error_template.template, error_template.details, formulas),
+        }
+        if error_template.fix:
+            fields["fix"] = _write_text(error_template.fix, error_template.details, formulas)
     return fields
 
 
@@ -67,7 +70,7 @@ def _read_check(data: object, formulas: FormulaReader) -> SizeCheck:
         return SizeCheck(condition, at)
     error, details = _ERRORS.get(typed(fields["error"], str, "`error`"), errors.ShapeError), list[Any]()
     template, fix = (_read_text(items(fields, name), details, formulas) for name in ("message", "fix"))
-    return SizeCheck(condition, at, Complaint(error, template, tuple(details), at, condition, fix or None))
+    return SizeCheck(condition, at, ErrorTemplate(error, template, tuple(details), at, condition, fix or None))
 
 
 def _write_text(template: str, details: tuple[Any, ...], formulas: FormulaWriter) -> list[Any]:

@@ -28,9 +28,9 @@ from anyshape.ops.opaque import results_in
 from anyshape.ops.reading import ReadNumbers
 from anyshape.ops.sequential import TruePositions
 from anyshape.shapes import (
-    Checkpoint,
-    Complaint,
+    BindingPoint,
     Condition,
+    ErrorTemplate,
     Expr,
     Real,
     ShapeEnvironment,
@@ -57,20 +57,20 @@ class _Environment(ShapeEnvironment):
         super().__init__()
         self.names: Iterator[str] = iter(())  # For the symbols that the next node binds.
 
-    def new_symbol(self, wanted: Symbol, example: int | str, checkpoint: Checkpoint | None = None) -> Symbol:
+    def new_symbol(self, wanted: Symbol, example: int | str, binding_point: BindingPoint | None = None) -> Symbol:
         renamed = symbol(next(self.names, wanted.text), wanted.low, wanted.high, wanted.is_float)
-        new = super().new_symbol(renamed, "", checkpoint)
+        new = super().new_symbol(renamed, "", binding_point)
         del self.origins[new]
         return new
 
-    def _add_check(self, condition: Condition, complaint: Complaint | None) -> int:
+    def _add_check(self, condition: Condition, error_template: ErrorTemplate | None) -> int:
         """A shape rule's requirement. The running line is the one that loads the file, which is not to blame."""
-        self.test(SizeCheck(condition, None, complaint and replace(complaint, at=None)))
+        self.test(SizeCheck(condition, None, error_template and replace(error_template, at=None)))
         return self._stage_of(condition)
 
     def test(self, check: SizeCheck) -> None:
         """Where the last of its symbols gets its value, or the open branch starts."""
-        self._checkpoints[self._stage_of(check.condition)].checks.append(check)
+        self._binding_points[self._stage_of(check.condition)].checks.append(check)
 
     def take_as_given(self, condition: Condition) -> None:
         if not self._is_from_outside_branch(condition):
@@ -160,7 +160,7 @@ class Replay:
 
         for node in self.graph.nodes[first:]:
             node.at = None if node.at is _NOWHERE else node.at
-            self._scopes.update(dict.fromkeys(node.checkpoint.symbols if node.checkpoint else (), tracer.loop))
+            self._scopes.update(dict.fromkeys(node.binding_point.symbols if node.binding_point else (), tracer.loop))
         numbers: list[Any] = [x for x in results if not isinstance(x, Tensor)]
         numbers = [x.expression if isinstance(x, Symbolic) else x for x in numbers]
         if len(numbers) != len(items(fields, "binds")):
@@ -237,4 +237,4 @@ class Replay:
             self._safe.add(condition)
             at = None if self._tracer.line is _NOWHERE else self._tracer.line
             message = f"the saved program cannot run at these sizes: {fault}"
-            self._environment.test(SizeCheck(condition, at, Complaint(ShapeError, message, (), at, condition)))
+            self._environment.test(SizeCheck(condition, at, ErrorTemplate(ShapeError, message, (), at, condition)))

@@ -60,9 +60,9 @@ class _ProgramWriter:
         schema = node.primitive.operator.schema
         arguments = {name: self._argument(value) for name, value in without_defaults(schema, node.args).items()}
         fields = {"op": schema.full_name, "args": arguments, **write_line(node.at)}
-        if checkpoint := node.checkpoint:
-            checks = [write_check(check, self._formulas) for check in checkpoint.checks]
-            fields |= _filled(binds=list(map(self._formulas.position, checkpoint.symbols)), checks=checks)
+        if binding_point := node.binding_point:
+            checks = [write_check(check, self._formulas) for check in binding_point.checks]
+            fields |= _filled(binds=list(map(self._formulas.position, binding_point.symbols)), checks=checks)
         return fields
 
     def _argument(self, argument: Any) -> Any:

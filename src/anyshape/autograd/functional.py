@@ -8,9 +8,9 @@ from typing import Any
 
 from anyshape.autograd.engine import propagate, steps_behind, unit_gradient
 from anyshape.autograd.tape import Leaf, edge_of
-from anyshape.containers import map_leaves
 from anyshape.dispatch.binding import CONVERTERS, Mismatch
 from anyshape.errors import ArgumentError, GradientError
+from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor
 from anyshape.tensor.modes import GradMode, enable_grad, is_grad_enabled
 

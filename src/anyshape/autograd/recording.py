@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anyshape.autograd.tape import Saved, Step, attach, edge_of
-from anyshape.containers import map_instances, map_leaves
 from anyshape.dispatch import Key, Operator, local_keys
 from anyshape.dispatch.keys import keys_of
 from anyshape.errors import ArgumentError, GradientError
@@ -15,6 +14,7 @@ from anyshape.ops.placement import placed_if_on_gpu
 from anyshape.ops.rules import require_broadcasts_to
 from anyshape.ops.views import Detach
 from anyshape.shapes import Expr, to_user
+from anyshape.support.pytree import map_instances, map_leaves
 from anyshape.tensor import Tensor
 from anyshape.tensor.modes import no_grad
 

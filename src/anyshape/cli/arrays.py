@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from anyshape.errors import ArgumentError
-from anyshape.files import replacing
+from anyshape.system.files import replacing
 from anyshape.tensor import Array, DType
 from anyshape.tensor.dtype import is_bfloat16
 

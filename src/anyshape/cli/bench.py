@@ -19,10 +19,10 @@ from anyshape.errors import ArgumentError, Error
 from anyshape.jit import compile
 from anyshape.jit.function import compiled_function_of
 from anyshape.settings import thread_count
-from anyshape.timing import describe_duration
+from anyshape.support.timing import describe_duration
 
 if TYPE_CHECKING:
-    from anyshape.frontends.torch.hub import HubModel
+    from anyshape.frontends.torch.interop.hub import HubModel
 
 _PROMPT = 32
 _SETTLING = 0.1  # Seconds. Each contender's threads spin for a while after a call.
@@ -36,7 +36,7 @@ class _Case(NamedTuple):
 
 def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds: int, tolerance: float) -> None:
     with step(f"Loading {name}"):
-        from anyshape.frontends.torch.hub import HubModel
+        from anyshape.frontends.torch.interop.hub import HubModel
 
         hub = HubModel(name, has_head=True)
     with hub.on_threads(thread_count()):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import typer
 
+from anyshape.support.timing import describe_duration
 from anyshape.tensor import Array
-from anyshape.timing import describe_duration
 
 Inputs = dict[str, Any]
 

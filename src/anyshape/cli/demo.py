@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Column, Table
 
-from anyshape.frontends.torch.hub import TextEncoder
+from anyshape.frontends.torch.interop.hub import TextEncoder
 from anyshape.jit import compile
 from anyshape.tensor import Array
 

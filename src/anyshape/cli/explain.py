@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from anyshape.frontends.torch.hub import HubModel
+from anyshape.frontends.torch.interop.hub import HubModel
 from anyshape.jit import compile, explain
 from anyshape.jit.report import Report
 

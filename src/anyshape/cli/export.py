@@ -13,8 +13,8 @@ from anyshape.cli.arrays import flattened
 from anyshape.cli.comparing import Inputs, describe, relative_error, step
 from anyshape.errors import ArgumentError, Error, ShapeError
 from anyshape.jit import compile
-from anyshape.jit.loading import load
-from anyshape.jit.saving import save
+from anyshape.saved.load import load
+from anyshape.saved.save import save
 from anyshape.tensor import Array
 
 # Batches and lengths. The file is also checked at shapes that no trace has seen.
@@ -24,7 +24,7 @@ _TRACED, _UNSEEN = ((2, 9), (1, 1)), ((1, 7), (3, 17), (5, 40), (1, 512))
 def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: bool, tolerance: float) -> None:
     with tempfile.TemporaryDirectory(prefix=".anyshape-", dir=output.resolve().parent) as folder:
         with step(f"Loading {name}"):
-            from anyshape.frontends.torch.hub import HubModel
+            from anyshape.frontends.torch.interop.hub import HubModel
 
             hub = HubModel(name, has_head)
         if hub.untrained:

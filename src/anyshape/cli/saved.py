@@ -7,12 +7,13 @@ from pathlib import Path
 
 import typer
 
-from anyshape import cache, settings
+from anyshape import settings
 from anyshape.archive import ContainerFile, read_document
 from anyshape.archive.description import describe_calls
+from anyshape.backends.llvm import cache
 from anyshape.cli.arrays import flattened, read_arrays, require_known_suffix, write_arrays
 from anyshape.errors import ArgumentError
-from anyshape.jit.loading import load, naming_the_file
+from anyshape.saved.load import load, naming_the_file
 from anyshape.tensor import Array
 
 

@@ -15,7 +15,7 @@ from anyshape.dispatch.schema import Schema
 from anyshape.dispatch.signatures import checked_kernel, is_built_in
 from anyshape.dispatch.table import Handle, Kernel, Table
 from anyshape.errors import ArgumentError, SchemaError
-from anyshape.forking import cached_property
+from anyshape.system.forking import cached_property
 
 _operators: dict[str, Operator] = {}
 # Each calls a user's operator on another library's tensors, or gives NotImplemented if the arguments hold none.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyshape.forking import process_lock
+from anyshape.system.forking import process_lock
 
 # Held by whatever changes the registry or a table. Calls take no lock.
 registration_lock = process_lock()

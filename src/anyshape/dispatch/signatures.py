@@ -17,8 +17,8 @@ from anyshape.dispatch.schema import Schema
 from anyshape.dispatch.table import Kernel
 from anyshape.dispatch.type_hints import Annotations
 from anyshape.errors import SchemaError
-from anyshape.observation import observe_results
 from anyshape.shapes import Expr, to_user
+from anyshape.shapes.profiling import observe_results
 
 
 def is_built_in(kernel: Kernel) -> bool:

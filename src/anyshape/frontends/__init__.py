@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from anyshape.call.library import Frontend, register_frontend
 from anyshape.dispatch import Key
 from anyshape.dispatch.operator import Operator, foreign_callers
 from anyshape.frontends.native import NativeFrontend
 from anyshape.frontends.numpy import NumpyFrontend
-from anyshape.jit.frontend import Frontend, register_frontend
 from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.writes import overwrite
 
@@ -23,7 +23,7 @@ def _load_torch() -> Frontend:
 def _call_with_torch_tensors(operator: Operator, arguments: list[Any]) -> Any:
     if "torch" not in sys.modules:
         return NotImplemented
-    from anyshape.frontends.torch.custom import call_with_torch_tensors
+    from anyshape.frontends.torch.interop.custom import call_with_torch_tensors
 
     return call_with_torch_tensors(operator, arguments)
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from anyshape.backends.cuda.copies import copy_array, dense_copy
-from anyshape.containers import map_instances
 from anyshape.errors import ArgumentError
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph.ir import argument_key
@@ -19,6 +18,7 @@ from anyshape.ops import Primitive
 from anyshape.ops.placement import chosen_device, placed_on
 from anyshape.ops.views import Clone, Contiguous, Reshape
 from anyshape.ops.writes import overwrite_memory
+from anyshape.support.pytree import map_instances
 from anyshape.tensor import Array, Tensor
 from anyshape.tensor.modes import no_grad
 from anyshape.tensor.options import CPU

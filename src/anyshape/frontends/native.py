@@ -9,14 +9,14 @@ from operator import getitem
 from typing import Any
 
 from anyshape.autograd.tape import Step, attach, edge_of
+from anyshape.call.library import Frontend
 from anyshape.dispatch import local_keys
 from anyshape.errors import UnsupportedError
 from anyshape.gpu import DeviceArray
 from anyshape.graph.tracer import escaped_tensor
-from anyshape.jit.frontend import Frontend
 from anyshape.ops.joining import stack
-from anyshape.runtime.exchange import Footprint, adopt_array, dense_array, footprint_of_array
-from anyshape.runtime.watch import Watch
+from anyshape.runtime.adapter import MemoryExtent, dense_array, memory_extent_of_array, output_as_array
+from anyshape.runtime.guard_table import GuardTable
 from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.modes import GradMode, is_grad_enabled
 
@@ -47,11 +47,11 @@ class NativeFrontend(Frontend):
     def mode(self) -> Hashable:
         return is_grad_enabled()
 
-    def watch_mode(self, watch: Watch, mode: Any) -> None:
+    def guard_mode(self, guards: GuardTable, mode: Any) -> None:
         if mode == is_grad_enabled():
-            watch.steady(local_keys.get)  # It follows from these, which are read without Python.
+            guards.steady(local_keys.get)  # It follows from these, which are read without Python.
         else:
-            super().watch_mode(watch, mode)
+            super().guard_mode(guards, mode)
 
     def settings(self) -> dict[str, object]:
         return {"anyshape's gradient mode": "on" if is_grad_enabled() else "off"}
@@ -81,17 +81,17 @@ class NativeFrontend(Frontend):
     def pinned(self, tensor: Tensor) -> object:
         return tensor
 
-    def adopt(self, block: int, dtype: DType) -> Tensor:
-        return Tensor(adopt_array(block, dtype))
+    def wrap_output(self, block: int, dtype: DType) -> Tensor:
+        return Tensor(output_as_array(block, dtype))
 
     def stamps(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [tensor._memory.writes for tensor in tensors]
 
-    def footprint(self, tensor: Tensor) -> Footprint:
+    def memory_extent(self, tensor: Tensor) -> MemoryExtent:
         if array := tensor._resident:
             strides = [step * array.dtype.itemsize for step in array.strides]
-            return Footprint(array.address, array.shape, strides, array.dtype, is_read_only=False)
-        return footprint_of_array(tensor.numpy(), tensor.dtype)
+            return MemoryExtent(array.address, array.shape, strides, array.dtype, is_read_only=False)
+        return memory_extent_of_array(tensor.numpy(), tensor.dtype)
 
     def overwrite(self, target: Tensor, region: Sequence[Any], value: Tensor, records_grad: bool) -> None:
         with GradMode(records_grad):
@@ -103,7 +103,7 @@ class NativeFrontend(Frontend):
     def proxy(self, traced: Tensor, example: Tensor) -> Tensor:
         return traced._traced.tracer.placed(traced, example.device).requires_grad_(example.requires_grad)
 
-    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> Tensor:
+    def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> Tensor:
         return traced if traced.device == device else traced.to(device)
 
     def finisher(

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, TypeAlias
 from anyshape.errors import DataDependentError, UnsupportedError
 from anyshape.graph.ir import Node, Value
 from anyshape.graph.strides import row_major, strides_through
+from anyshape.introspect.frames import SourceLine, user_line
 from anyshape.ops import PRIMITIVES, Primitive
 from anyshape.ops.creation import Iota
-from anyshape.ops.joining import Overlay
+from anyshape.ops.joining import SliceScatter
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.strided import Strided
-from anyshape.ops.views import Detach, Expand, Permute, Rearrangement, Reshape, Stride, View
+from anyshape.ops.views import Detach, Expand, Permute, Rearrangement, Reshape, Slice, View
 from anyshape.ops.windows import Windows
 from anyshape.shapes import Size, any_of, assume, eq, gt, le, product
-from anyshape.source import SourceLine, user_line
 from anyshape.tensor import DType, Sizes, TensorType
 
 Emit: TypeAlias = Callable[[Primitive, tuple[Any, ...], TensorType], Value]
@@ -69,7 +69,7 @@ class Storage:
         found: dict[tuple[Value, Any], tuple[Node, ...]] = {}
         for chain in self.written:
             root = chain[:1] if chain and isinstance(chain[0].primitive, Strided) else ()
-            slices = tuple(itertools.takewhile(lambda view: isinstance(view.primitive, Stride), chain[len(root) :]))
+            slices = tuple(itertools.takewhile(lambda view: isinstance(view.primitive, Slice), chain[len(root) :]))
             region = tuple(
                 view.args[1:] for view in slices if view.args[-1] != 1 or view.result.type != view.args[0].type
             )
@@ -108,7 +108,7 @@ class Alias:
         for view in self._chain:
             if strides is None or isinstance(view.primitive, Strided):
                 return None
-            offset += strides[view.args[1]] * view.args[2] if isinstance(view.primitive, Stride) else 0
+            offset += strides[view.args[1]] * view.args[2] if isinstance(view.primitive, Slice) else 0
             strides = strides_through([view], strides)
         return None if strides is None else (offset, strides)
 
@@ -162,9 +162,9 @@ def _write_through(view: Node, source: Value, updated: Value, emit: Emit) -> Val
         return emit(PRIMITIVES[Reshape.operator], (value, sizes), TensorType(sizes, value.dtype))
 
     primitive, count = view.primitive, product(source.sizes)
-    if isinstance(primitive, Stride):
+    if isinstance(primitive, Slice):
         _, axis, start, _, step = view.args
-        return emit(PRIMITIVES[Overlay.operator], (source, updated, axis, start, step), source.type)
+        return emit(PRIMITIVES[SliceScatter.operator], (source, updated, axis, start, step), source.type)
     if isinstance(primitive, Permute):
         axes = view.args[1]
         return emit(primitive, (updated, tuple(map(axes.index, range(len(axes))))), source.type)

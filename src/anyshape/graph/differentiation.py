@@ -12,18 +12,18 @@ from typing import Any
 from anyshape.autograd.engine import propagate
 from anyshape.autograd.recording import CustomStep, PrimitiveStep
 from anyshape.autograd.tape import Step, attach, edge_of
-from anyshape.containers import instances_in, map_leaves
 from anyshape.dispatch import Operator
 from anyshape.errors import Error, UnsupportedError
 from anyshape.graph.flow import Derivative, Flow, Gradients
 from anyshape.graph.ir import Node, Value, map_values
 from anyshape.graph.loop_gradients import Loop, grouped_by_loop
 from anyshape.graph.tracer import Tracer, running_tracer
+from anyshape.introspect.frames import SourceLine
 from anyshape.ops.attention import Attention
 from anyshape.ops.attention_training import DroppedAttention, attention_gradients, exchanged
 from anyshape.ops.views import Detach
 from anyshape.shapes import Real, to_user_float
-from anyshape.source import SourceLine
+from anyshape.support.pytree import instances_in, map_leaves
 from anyshape.tensor import Tensor
 from anyshape.tensor.modes import no_grad
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from anyshape import dispatch
-from anyshape.containers import map_leaves
 from anyshape.dispatch import Key, Operator, register_fallback
 from anyshape.errors import UnsupportedError
 from anyshape.graph.differentiation import with_own_derivative
 from anyshape.graph.interpreter import Interpreter, opaque_results
 from anyshape.graph.size_tensors import size_held_by
 from anyshape.graph.tracer import Tracer, current_tracer, escaped_tensor
-from anyshape.observation import OpaqueResult
+from anyshape.introspect.bytecode import assigned_names, running_expression
+from anyshape.introspect.frames import user_line
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
@@ -23,8 +23,8 @@ from anyshape.ops.reading import ReadNumbers
 from anyshape.ops.writes import overwrite
 from anyshape.shapes import Size, le, symbol, to_user, to_user_float
 from anyshape.shapes.expr import float_symbol
-from anyshape.source import user_line
-from anyshape.spelling import assigned_names, running_expression
+from anyshape.shapes.profiling import OpaqueResult
+from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor, TensorType
 
 T = TypeVar("T")
@@ -53,19 +53,19 @@ def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> li
         return [to_user(size)]
     key = tracer.numbering.first_equal(value)
     if key not in tracer.numbers_read or tracer.numbers_read[key][0] not in (None, *tracer.loops):
-        checkpoint, line = environment.new_checkpoint(), user_line()
+        binding_point, line = environment.new_binding_point(), user_line()
         low, high = -math.inf if most is None else 0, most if isinstance(most, int) else math.inf
         hint = tracer.call.likely_value() if tracer.call and not x.dtype.is_floating_point else None
         origin = "read from a tensor" if name == "item" else "a size that depends on the data"
         for text in _names_of_numbers(name, to_user(x.sizes[0])):
             wanted = float_symbol(text) if x.dtype.is_floating_point else symbol(text, low, high)
-            new = environment.new_symbol(wanted, f"{origin} at {line.short}" if line else origin, checkpoint)
+            new = environment.new_symbol(wanted, f"{origin} at {line.short}" if line else origin, binding_point)
             if most is not None:
                 environment.take_as_given(le(new, most))
             if hint is not None:
                 tracer.graph.hints[new] = hint
-        tracer.append(PRIMITIVES[ReadNumbers.operator], (value, name, most), checkpoint=checkpoint)
-        tracer.numbers_read[key] = tracer.loop, checkpoint.symbols
+        tracer.append(PRIMITIVES[ReadNumbers.operator], (value, name, most), binding_point=binding_point)
+        tracer.numbers_read[key] = tracer.loop, binding_point.symbols
     return [(to_user_float if number.is_float else to_user)(number) for number in tracer.numbers_read[key][1]]
 
 
@@ -81,11 +81,11 @@ def _names_of_numbers(name: str, count: int) -> list[str]:
 
 
 def _start_loop(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:
-    checkpoint = tracer.environment.new_checkpoint()
-    step = tracer.environment.new_symbol(symbol("step"), "the number of a loop's step", checkpoint)
+    binding_point = tracer.environment.new_binding_point()
+    step = tracer.environment.new_symbol(symbol("step"), "the number of a loop's step", binding_point)
     values = tracer.values(initial)
     start = tracer.append(
-        PRIMITIVES[LoopStart.operator], (length, values), *(value.type for value in values), checkpoint=checkpoint
+        PRIMITIVES[LoopStart.operator], (length, values), *(value.type for value in values), binding_point=binding_point
     )
     carried = [
         tracer.tensor_of(result) for result in start.results
@@ -95,9 +95,9 @@ def _start_loop(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tupl
 
 
 def _start_branch(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tuple[Size, list[Tensor]]:
-    checkpoint = tracer.environment.new_checkpoint()
-    step = tracer.environment.new_symbol(symbol("branch", 0, 0), "the number of a branch's one step", checkpoint)
-    tracer.loops.append(tracer.append(PRIMITIVES[BranchStart.operator], (length, ()), checkpoint=checkpoint))
+    binding_point = tracer.environment.new_binding_point()
+    step = tracer.environment.new_symbol(symbol("branch", 0, 0), "the number of a branch's one step", binding_point)
+    tracer.loops.append(tracer.append(PRIMITIVES[BranchStart.operator], (length, ()), binding_point=binding_point))
     tracer.environment.open_branch()
     return step, []
 
@@ -107,7 +107,7 @@ def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Ten
     stacked = [TensorType((start.args[0], *map(tracer.environment.simplify, x.sizes)), x.dtype) for x in collected]
     end = tracer.append(PRIMITIVES[LoopEnd.operator], args, *(result.type for result in start.results), *stacked)
     body = tracer.graph.nodes[tracer.graph.nodes.index(start) :]
-    tracer.ended_symbols.update(*(node.checkpoint.symbols for node in body if node.checkpoint))
+    tracer.ended_symbols.update(*(node.binding_point.symbols for node in body if node.binding_point))
     if isinstance(start.primitive, BranchStart):
         tracer.environment.close_branch()
         if not tracer.ended_symbols.isdisjoint(end.symbols):
@@ -122,29 +122,29 @@ def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Ten
 
 
 def call_opaque(tracer: Tracer, primitive: Opaque, arguments: list[Any]) -> Any:
-    args, call, checkpoint = tracer.values(arguments), tracer.call, None
+    args, call, binding_point = tracer.values(arguments), tracer.call, None
     if primitive.has_shape_rule:
         returned, written = primitive.results_without_data(arguments)
     elif call is None:
         raise UnsupportedError(f"nothing says what shape {primitive} returns", fix='register a "Meta" kernel')
     else:
         returned, written = call.with_data(lambda interpreter: primitive.results(interpreter.arguments(args)))
-        checkpoint = tracer.environment.new_checkpoint()
+        binding_point = tracer.environment.new_binding_point()
     examples = opaque_results(returned, written)
     kinds = [TensorType(x.sizes, x.dtype) for x in examples]
-    if call and checkpoint:
+    if call and binding_point:
         for number, x in enumerate(examples):
             names = (
                 f"{primitive.operator.name}(){f'[{number}]' * (len(examples) > 1)}.shape[{i}]" for i in range(x.ndim)
             )
             sizes = [
-                tracer.environment.new_symbol(symbol(s), n, checkpoint) for s, n in zip(names, x.shape, strict=True)
+                tracer.environment.new_symbol(symbol(s), n, binding_point) for s, n in zip(names, x.shape, strict=True)
             ]
             kinds[number] = TensorType(tuple(sizes), x.dtype)
-    node = tracer.append(primitive, args, *kinds, checkpoint=checkpoint)
+    node = tracer.append(primitive, args, *kinds, binding_point=binding_point)
     results = [tracer.tensor_of(result) for result in node.results]
     fresh, targets = results[: len(results) - len(written)], primitive.written(arguments)
-    if call and checkpoint:
+    if call and binding_point:
         call.with_data(lambda interpreter: interpreter.accept(node, examples), is_ahead=True)
         for number, result in enumerate(fresh):
             call.label(OpaqueResult(str(primitive), number, user_line()), result.sizes)

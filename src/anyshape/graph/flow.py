@@ -8,8 +8,8 @@ from typing import NoReturn, TypeAlias
 
 from anyshape.errors import UnsupportedError
 from anyshape.graph.ir import Node, Value
+from anyshape.introspect.frames import user_line
 from anyshape.ops.views import Detach
-from anyshape.source import user_line
 from anyshape.tensor import Tensor
 
 Gradients: TypeAlias = Sequence[Tensor | None]

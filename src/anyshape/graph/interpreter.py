@@ -55,7 +55,7 @@ class Interpreter:
     def catch_up(self) -> None:
         """It runs a branch that is not yet closed, taken or not, since the trace needs its results."""
         for node in self._graph.nodes[: self._position]:  # A check may have been added to one that has run.
-            self._test(node.checkpoint.checks if node.checkpoint and node not in self._skipped else ())
+            self._test(node.binding_point.checks if node.binding_point and node not in self._skipped else ())
         while self._position < len(self._graph.nodes):
             node = self._graph.nodes[self._position]
             if not (isinstance(node.primitive, BranchStart) and self._skip(node)):
@@ -87,28 +87,28 @@ class Interpreter:
             return
         # A graph value has no strides that could forbid a view.
         self._tensors.update(zip(node.results, (x.contiguous() for x in results), strict=True))
-        if node.checkpoint and node.primitive.pattern is Pattern.OPAQUE:
-            self.sizes.update(zip(node.checkpoint.symbols, (n for x in results for n in x.shape), strict=True))
-        self._test(node.checkpoint.checks if node.checkpoint else ())
+        if node.binding_point and node.primitive.pattern is Pattern.OPAQUE:
+            self.sizes.update(zip(node.binding_point.symbols, (n for x in results for n in x.shape), strict=True))
+        self._test(node.binding_point.checks if node.binding_point else ())
 
     def _run(self, node: Node, args: tuple[Any, ...]) -> Sequence[Tensor] | None:
         if isinstance(node.primitive, Opaque):
             return opaque_results(*node.primitive.results(args))
         if isinstance(node.primitive, LoopEnd):
             return self._end_step(node, *args)
-        if node.checkpoint is None:
+        if node.binding_point is None:
             return results_in(node.primitive.operator.call_bound(args))
         if isinstance(node.primitive, LoopStart):
             self._open_loops.append(self._position)
-            self.sizes[node.checkpoint.symbols[0]] = 0
+            self.sizes[node.binding_point.symbols[0]] = 0
             return args[1]
-        self.sizes.update(zip(node.checkpoint.symbols, args[0].numpy().view(np.int64).tolist(), strict=True))
+        self.sizes.update(zip(node.binding_point.symbols, args[0].numpy().view(np.int64).tolist(), strict=True))
         return []
 
     def _end_step(self, node: Node, carried: Any, collected: Any, reverse: bool) -> Sequence[Tensor] | None:
         start = self._graph.nodes[self._open_loops[-1]]
-        assert start.checkpoint is not None
-        (step,) = start.checkpoint.symbols
+        assert start.binding_point is not None
+        (step,) = start.binding_point.symbols
         self._collected[node].append(collected)
         self.sizes[step] += 1
         if self.sizes[step] < self._steps(start):
@@ -124,7 +124,7 @@ class Interpreter:
     def _test(self, checks: Sequence[SizeCheck]) -> None:
         for check in checks:
             if not holds(check.condition, self.sizes):
-                failure = check.complaint.to_error(self.sizes) if check.complaint else None
+                failure = check.error_template.to_error(self.sizes) if check.error_template else None
                 raise failure or ShapeError(f"this graph serves only calls where {check.condition}")
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from anyshape.introspect.frames import SourceLine
 from anyshape.ops import Pattern, Primitive
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
-from anyshape.shapes import Checkpoint, Condition, Symbol, symbols_of
+from anyshape.shapes import BindingPoint, Condition, Symbol, symbols_of
 from anyshape.shapes.arguments import sizes_in
-from anyshape.source import SourceLine
 from anyshape.tensor import DType, Sizes, TensorType
 from anyshape.tensor.options import CPU
 
@@ -34,7 +34,7 @@ class Value:
 class Node:
     """`args` follow the primitive's schema, with values in place of tensors. It may bind symbols, at a checkpoint."""
 
-    __slots__ = ("args", "at", "checkpoint", "primitive", "results")
+    __slots__ = ("args", "at", "binding_point", "primitive", "results")
 
     def __init__(
         self,
@@ -42,9 +42,9 @@ class Node:
         args: tuple[Any, ...],
         *kinds: TensorType,
         at: SourceLine | None,
-        checkpoint: Checkpoint | None = None,
+        binding_point: BindingPoint | None = None,
     ) -> None:
-        self.checkpoint = checkpoint
+        self.binding_point = binding_point
         self.primitive = primitive
         self.args = args
         self.results = tuple(Value(kind, self) for kind in kinds)
@@ -81,7 +81,7 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     weights: list[Value] = field(default_factory=list)
     # Weights whose changes cannot be seen. Nothing may be prepared from them.
-    volatile: set[Value] = field(default_factory=set)
+    unfoldable: set[Value] = field(default_factory=set)
     # What shape rules relied on. Whoever runs the graph checks these first.
     facts: tuple[Condition, ...] = ()
     nodes: list[Node] = field(default_factory=list)
@@ -105,7 +105,7 @@ class Graph:
     @property
     def inner_symbols(self) -> tuple[Symbol, ...]:
         """Those that are bound in mid-program."""
-        return tuple(symbol for node in self.nodes if node.checkpoint for symbol in node.checkpoint.symbols)
+        return tuple(symbol for node in self.nodes if node.binding_point for symbol in node.binding_point.symbols)
 
     @property
     def numbers(self) -> tuple[Symbol, ...]:
@@ -141,17 +141,19 @@ class Graph:
             self.symbols,
             self.facts,
             len(self.inputs),
-            tuple((value.type, value in self.volatile) for value in values),
+            tuple((value.type, value in self.unfoldable) for value in values),
             tuple((node.primitive, argument_key(node.args, number)) for node in self.nodes),
-            tuple(_checkpoint_key(node.checkpoint) for node in self.nodes if node.checkpoint),
+            tuple(_binding_point_key(node.binding_point) for node in self.nodes if node.binding_point),
             frozenset(self.hints.items()),
             tuple(map(number, self.outputs)),
         )
 
 
-def _checkpoint_key(checkpoint: Checkpoint) -> Hashable:
-    checks = ((check.condition, check.complaint and check.complaint.template) for check in checkpoint.checks)
-    return *checkpoint.symbols, *checks
+def _binding_point_key(binding_point: BindingPoint) -> Hashable:
+    checks = (
+        (check.condition, check.error_template and check.error_template.template) for check in binding_point.checks
+    )
+    return *binding_point.symbols, *checks
 
 
 def map_values(argument: Any, replace: Callable[[Value], Any]) -> Any:

@@ -13,7 +13,7 @@ from anyshape.ops import Pattern
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.creation import filled
 from anyshape.ops.loops import LoopEnd, LoopStart
-from anyshape.ops.views import Stride
+from anyshape.ops.views import Slice
 from anyshape.ops.windows import Regroup
 from anyshape.shapes import Size, Symbol, symbol
 from anyshape.shapes.algebra import substitute
@@ -36,8 +36,8 @@ def grouped_by_loop(nodes: Sequence[Node]) -> Iterator[Node | Loop]:
 class Loop:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._start, *self._body, self._end = nodes
-        assert self._start.checkpoint is not None
-        (self._step,), self._length = self._start.checkpoint.symbols, self._start.args[0]
+        assert self._start.binding_point is not None
+        (self._step,), self._length = self._start.binding_point.symbols, self._start.args[0]
         own = {result for node in nodes for result in node.results}
         self.operands = list(dict.fromkeys(x for node in nodes for x in node.operands if x not in own))
         self.results, self.at = self._end.results, self._start.at
@@ -91,7 +91,7 @@ class Loop:
 
     def _takes_item(self, node: Node) -> bool:
         options = [(0, position, 1, 1) for position in (self._step, self._length - 1 - self._step)]
-        return isinstance(node.primitive, Stride) and node.args[1:] in options and node.args[0].sizes[0] == self._length
+        return isinstance(node.primitive, Slice) and node.args[1:] in options and node.args[0].sizes[0] == self._length
 
     def _given_to_steps(self, tracer: Tracer) -> Sequence[Tensor]:
         step, carried = LoopStart.operator(self._length, list(map(tracer.tensor_of, self._start.args[1])))
@@ -108,13 +108,15 @@ class Loop:
         for node in (*self._body, *following):
             if node.primitive.pattern is Pattern.CHECK:  # It has passed.
                 continue
-            checkpoint = node.checkpoint and tracer.environment.new_checkpoint()
-            if node.checkpoint:
-                inner: Symbol = tracer.environment.new_symbol(symbol("step"), "the number of a loop's step", checkpoint)
-                steps[node.checkpoint.symbols[0]] = inner
+            binding_point = node.binding_point and tracer.environment.new_binding_point()
+            if node.binding_point:
+                inner: Symbol = tracer.environment.new_symbol(
+                    symbol("step"), "the number of a loop's step", binding_point
+                )
+                steps[node.binding_point.symbols[0]] = inner
             kinds = (TensorType(respell(result.sizes), result.dtype) for result in node.results)
             args = respell(map_values(node.args, lambda value: copies.get(value, value)))
-            tracer.graph.nodes.append(Node(node.primitive, args, *kinds, at=node.at, checkpoint=checkpoint))
+            tracer.graph.nodes.append(Node(node.primitive, args, *kinds, at=node.at, binding_point=binding_point))
             copies.update(zip(node.results, tracer.graph.nodes[-1].results, strict=True))
         return lambda value: tracer.tensor_of(copies.get(value, value))
 
@@ -124,4 +126,4 @@ def _or_zeros(gradient: Tensor | None, value: Value) -> Tensor:
 
 
 def _item(sequence: Tensor, position: Size) -> Tensor:
-    return Regroup.operator(Stride.operator(sequence, 0, position, 1, 1), sequence.sizes[1:])
+    return Regroup.operator(Slice.operator(sequence, 0, position, 1, 1), sequence.sizes[1:])

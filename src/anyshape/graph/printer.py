@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from anyshape.graph.ir import Graph, Value
+from anyshape.introspect.frames import SourceLine
 from anyshape.ops.loops import LoopStart
-from anyshape.shapes import Checkpoint
+from anyshape.shapes import BindingPoint
 from anyshape.shapes.wording import plain
-from anyshape.source import SourceLine
 from anyshape.tensor import DType
 
 _COMMENT_COLUMN = 88
@@ -38,13 +38,13 @@ def graph_lines(graph: Graph) -> list[tuple[str, SourceLine | None]]:
     for position, node in enumerate(graph.nodes):
         names |= {result: f"v{position}" + (f"_{i}" if i else "") for i, result in enumerate(node.results)}
         line = f"{node.primitive}({', '.join(map(show, node.args))})"
-        checkpoint = node.checkpoint or Checkpoint()
-        if bound := ", ".join([*map(str, checkpoint.symbols), *map(declare, node.results)]):
+        binding_point = node.binding_point or BindingPoint()
+        if bound := ", ".join([*map(str, binding_point.symbols), *map(declare, node.results)]):
             line = f"for {bound} in {line}:" if isinstance(node.primitive, LoopStart) else f"{bound} = {line}"
         lines.append(("    " * depth + line, node.at))
         depth += node.change_of_depth
-        for check in checkpoint.checks:
-            line = f"{'require' if check.complaint else 'guard'}({plain(check.condition)})"
+        for check in binding_point.checks:
+            line = f"{'require' if check.error_template else 'guard'}({plain(check.condition)})"
             lines.append(("    " * depth + line, check.at))
     lines.append((f"return {', '.join(map(show, graph.outputs))}".rstrip(), None))
     numbers = graph.numbers

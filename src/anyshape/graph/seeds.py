@@ -22,6 +22,6 @@ def drawn_bits(seed_kind: type, sizes: Sizes) -> Tensor:
     tracer.draws += 1
     key = random_bits(tracer.seed if tracer.own_seed is None else tracer.own_seed, tracer.draws)
     for loop in tracer.loops:
-        assert loop.checkpoint is not None
-        key = random_bits(key, loop.checkpoint.symbols[0])
+        assert loop.binding_point is not None
+        key = random_bits(key, loop.binding_point.symbols[0])
     return random_bits(key, Iota.operator(product(sizes)).view(sizes))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from anyshape.graph.ir import Node
 from anyshape.ops.rules import replaced
 from anyshape.ops.strided import Strided
-from anyshape.ops.views import Contiguous, Detach, Expand, Permute, Reshape, StrictReshape, Stride
+from anyshape.ops.views import Contiguous, Detach, Expand, Permute, Reshape, Slice, StrictReshape
 from anyshape.shapes import Size, all_of, any_of, eq, guard, lt, product
 from anyshape.tensor import Sizes
 
@@ -24,7 +24,7 @@ def strides_through(views: Sequence[Node], strides: Sizes | None) -> Sizes | Non
             strides = view.args[3]
         elif strides is None:
             continue
-        elif isinstance(primitive, Stride):
+        elif isinstance(primitive, Slice):
             strides = replaced(strides, view.args[1], strides[view.args[1]] * view.args[4])
         elif isinstance(primitive, Permute):
             strides = tuple(strides[axis] for axis in view.args[1])

@@ -14,12 +14,12 @@ from anyshape.graph.aliases import Alias, Commit, Storage
 from anyshape.graph.flow import Flow
 from anyshape.graph.ir import Graph, Node, Value
 from anyshape.graph.numbering import Numbering
+from anyshape.introspect.frames import SourceLine, user_line
 from anyshape.ops import Pattern, Primitive
 from anyshape.ops.placement import chosen_device
-from anyshape.shapes import Checkpoint, Real, ShapeEnvironment, Symbol, SymFloat, symbol
+from anyshape.shapes import BindingPoint, Real, ShapeEnvironment, Symbol, SymFloat, symbol
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.hints import hinting, respelled_hints
-from anyshape.source import SourceLine, user_line
 from anyshape.tensor import DType, Tensor, TensorType
 from anyshape.tensor.core import GPU_KEYS
 from anyshape.tensor.modes import is_grad_enabled
@@ -97,14 +97,16 @@ class Tracer:
         self._numbers.append(self.environment.new_symbol(wanted, example))
         return self._numbers[-1]
 
-    def add_weight(self, source: Any, kind: TensorType, key: Hashable, is_volatile: bool, is_row_major: bool) -> Tensor:
+    def add_weight(
+        self, source: Any, kind: TensorType, key: Hashable, is_unfoldable: bool, is_row_major: bool
+    ) -> Tensor:
         """A tensor that the code reads without being passed it. `key` tells when it has been seen before."""
         if key not in self._lifted:
             value = Value(kind)
             self.graph.weights.append(value)
             self.weight_sources.append(source)
-            if is_volatile:
-                self.graph.volatile.add(value)
+            if is_unfoldable:
+                self.graph.unfoldable.add(value)
             self._lifted[key] = self._owned_tensor(value, is_row_major)
         return self._lifted[key]
 
@@ -126,9 +128,9 @@ class Tracer:
         return self.append(primitive, args, kind).result
 
     def append(
-        self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType, checkpoint: Checkpoint | None = None
+        self, primitive: Primitive, args: tuple[Any, ...], *kinds: TensorType, binding_point: BindingPoint | None = None
     ) -> Node:
-        self.graph.nodes.append(Node(primitive, args, *kinds, at=self.line or user_line(), checkpoint=checkpoint))
+        self.graph.nodes.append(Node(primitive, args, *kinds, at=self.line or user_line(), binding_point=binding_point))
         if self.ended_symbols:
             self.refuse_ended(self.graph.nodes[-1].symbols)
         return self.graph.nodes[-1]
@@ -146,7 +148,7 @@ class Tracer:
         graph.outputs = [self.value_of(output) for output in outputs]
         self.commits = [commit for storage in written for commit in storage.commits(self.emit)]
         graph.outputs += [commit.value for commit in self.commits]
-        graph.volatile.update(weight for weight in graph.weights if any(s.owner is weight for s in written))
+        graph.unfoldable.update(weight for weight in graph.weights if any(s.owner is weight for s in written))
         graph.symbols += tuple(self._numbers)
         graph.facts, graph.hints = tuple(self.environment.facts), respelled_hints(graph.hints)
         for node in graph.nodes:

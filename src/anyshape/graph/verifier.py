@@ -19,7 +19,7 @@ def verify(graph: Graph) -> None:
     for node in graph.nodes:
         expect(len(node.args) == len(node.primitive.operator.schema.arguments), "breaks its schema", node.primitive)
         expect(defined.issuperset(node.operands), "reads a value that is not yet defined", node.primitive)
-        symbols.update(node.checkpoint.symbols if node.checkpoint else ())
+        symbols.update(node.binding_point.symbols if node.binding_point else ())
         expect(node.symbols <= symbols, "has a size that is not yet bound", node.primitive)
         if isinstance(node.primitive, LoopStart):
             before_branch.append(set(defined) if isinstance(node.primitive, BranchStart) else None)

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from anyshape.backends.cpu import IMPORTING
+from anyshape.call.library import frontends
 from anyshape.errors import ArgumentError
-from anyshape.jit.frontend import frontends
 
 if TYPE_CHECKING:  # `load` is in this package too, and needs none of these.
     from anyshape.jit.frame_state import Policy
@@ -44,13 +44,13 @@ def compile(
     if model_or_function is None:
         return partial(compile, **vars(options))
     if padding is not None:
-        from anyshape.jit.padding import require_parameter
+        from anyshape.capture.padding import require_parameter
 
         require_parameter(getattr(model_or_function, "forward", model_or_function), padding)
     for frontend in frontends():
         compile_function = partial(CompiledFunction, options=options, owner=frontend)
-        if (stand_in := frontend.stand_in(model_or_function, compile_function)) is not None:
-            return stand_in
+        if (compiled_module := frontend.compiled_module(model_or_function, compile_function)) is not None:
+            return compiled_module
     if not callable(model_or_function):
         raise ArgumentError(f"compile takes a module or a function, not {type(model_or_function).__name__}")
     return CompiledFunction(model_or_function, options)

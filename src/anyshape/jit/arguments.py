@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshape.containers import is_container, map_leaves, parts_of, path_to
+from anyshape.call.library import Frontend, frontend_of, frontends
 from anyshape.errors import ArgumentError, UnsupportedError
-from anyshape.jit.frontend import Frontend, frontend_of, frontends
 from anyshape.jit.records import Records
-from anyshape.runtime.exchange import Footprint
+from anyshape.runtime.adapter import MemoryExtent
 from anyshape.shapes.floats import LARGEST_NUMBER, bits_of
+from anyshape.support.pytree import is_container, map_leaves, parts_of, path_to
 
 _VALUE, _SPELLING, _CONTAINER, _OBJECT, _NUMBER = range(1, 6)
 _VALUE_TYPES = (int, str, bytes, type(None), range, frozenset, enum.Enum, np.dtype)
@@ -169,8 +169,8 @@ class Arguments:
         run.update((name, [(self.numbers[position],)]) for position, name in names.numbers.items())
         return run
 
-    def footprints(self) -> list[Footprint]:
-        return [frontend.footprint(tensor) for frontend, tensor in zip(self.frontends, self.tensors, strict=True)]
+    def memory_extents(self) -> list[MemoryExtent]:
+        return [frontend.memory_extent(tensor) for frontend, tensor in zip(self.frontends, self.tensors, strict=True)]
 
     def replaced(
         self, tensors: Mapping[int, Any], numbers: Mapping[int, Any]

@@ -6,9 +6,9 @@ import enum
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from anyshape.containers import is_container, parts_of, path_to
+from anyshape.call.library import frontend_of, frontends
 from anyshape.jit.arguments import Arguments, by_parameter
-from anyshape.jit.frontend import frontend_of, frontends
+from anyshape.support.pytree import is_container, parts_of, path_to
 
 
 class Trait(NamedTuple):

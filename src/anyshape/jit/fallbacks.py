@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Container
 
 from anyshape.graph import Graph
+from anyshape.introspect.frames import SourceLine
 from anyshape.ops.opaque import Opaque
-from anyshape.source import SourceLine
 
 
 def fallbacks_in(graph: Graph) -> dict[str, SourceLine | None]:

@@ -8,11 +8,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from anyshape.jit.marks import Kind, Mark
-from anyshape.observation import Observations
+from anyshape.capture.marks import Kind, Mark
+from anyshape.introspect.frames import SourceLine
 from anyshape.shapes import ShapeEnvironment, Symbol, all_of, eq, ge, le
-from anyshape.shapes.partition import Label, Partition, Run, Varying
-from anyshape.source import SourceLine
+from anyshape.shapes.profiling import Observations
+from anyshape.shapes.size_classes import Label, Run, SizeClasses, Varying
 
 Policy: TypeAlias = Literal["dynamic", "auto", "profile", "static"]
 
@@ -26,7 +26,7 @@ class FrameState:
 
     def __init__(self, policy: Policy, profile_runs: int) -> None:
         self.policy = policy
-        self.partition = Partition()
+        self.partition = SizeClasses()
         self.marks: dict[tuple[str, int], dict[int, Mark]] = {}  # By an input's name and rank, and then its axis.
         self.has_warned = False
         self._runs_wanted = profile_runs if policy == "profile" else 0

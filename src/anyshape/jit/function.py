@@ -14,28 +14,28 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, get_args
 
+from anyshape.call.aliasing import RunEagerly
+from anyshape.call.fast_path import NOT_TAKEN, FastPath
+from anyshape.call.library import COMPILED_ATTRIBUTE, Frontend, frontends
+from anyshape.capture.marks import Mark, marks_by_tensor
+from anyshape.capture.recorder import NewRecordKind, Recorder
 from anyshape.errors import ArgumentError, Error
-from anyshape.forking import process_lock
-from anyshape.garbage import collector_paused
 from anyshape.graph import current_tracer
+from anyshape.introspect.frames import user_line, without_machinery
 from anyshape.jit.arguments import Arguments
 from anyshape.jit.differences import describe
 from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
 from anyshape.jit.frame_state import FrameState, Policy
-from anyshape.jit.frontend import COMPILED_ATTRIBUTE, Frontend, frontends
 from anyshape.jit.growing import growable_inputs
-from anyshape.jit.history import History, TraceRecord
-from anyshape.jit.layouts import CannotShare
-from anyshape.jit.marks import Mark, marks_by_tensor
+from anyshape.jit.history import History, VariantStats
 from anyshape.jit.report import Report, build_report
-from anyshape.jit.shortcut import NOT_TAKEN, Shortcut
-from anyshape.jit.trace import Miss, Trace
-from anyshape.jit.tracing import NewRecordKind, Recorder
-from anyshape.observation import Observations
-from anyshape.runtime import BailOut, Program, StaleTrace
+from anyshape.jit.variant import Miss, Trace
+from anyshape.runtime import BailOut, Program, StaleVariant
 from anyshape.runtime.bindings import Bindings
-from anyshape.source import user_line, without_machinery
-from anyshape.timing import stage, timed_compilation
+from anyshape.shapes.profiling import Observations
+from anyshape.support.timing import stage, timed_compilation
+from anyshape.system.forking import process_lock
+from anyshape.system.gc import collector_paused
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class CompiledFunction:
         self._lock = process_lock()
         self._name: str = getattr(self, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         self._profilers = 0
-        self._shortcuts: tuple[Shortcut, ...]  # Of the traces that last served a call the usual way.
+        self._shortcuts: tuple[FastPath, ...]  # Of the traces that last served a call the usual way.
         self.reset()
 
     @property
@@ -202,7 +202,7 @@ class CompiledFunction:
         try:
             if trace.launches_ahead or trace.is_current():
                 return self._run(trace, arguments, start)
-        except StaleTrace:
+        except StaleVariant:
             pass
         # Those of other signatures too, so that none keeps replaced weights alive.
         self._retire(lambda other: other.describe_change() if other is trace or not other.is_current() else None)
@@ -275,10 +275,10 @@ class CompiledFunction:
             if isinstance(trace, Miss):
                 return trace
             self._traces[key] = (trace, *self._traces.get(key, ()))
-            trace.entry.prepare()
-            trace.shortcut = Shortcut.of(trace, arguments, modes=key[1:])
+            trace.entry.prepack()
+            trace.shortcut = FastPath.of(trace, arguments, modes=key[1:])
         result = self._run(trace, arguments, perf_counter())
-        if trace.writes_state and not trace.snapshot.holds():  # Kept all the same: the caller may reset the state.
+        if trace.writes_state and not trace.state_guards.holds():  # Kept all the same: the caller may reset the state.
             self._spent_traces += 1
             self._cause_of_spending = "the code changes its own state at every call"
         return result
@@ -289,7 +289,7 @@ class CompiledFunction:
         try:
             with stage("tracing"):
                 recording = self._recorder.record(arguments)
-        except CannotShare as reason:
+        except RunEagerly as reason:
             self._spent_traces += 1
             self._cause_of_spending = str(reason)
             return Miss(str(reason))
@@ -297,18 +297,18 @@ class CompiledFunction:
         self._recorder.to_carry |= recording.rebound
         for earlier in itertools.chain(*self._traces.values()):
             earlier.allow_effects(recording.effects)
-        growable = growable_inputs(recording, arguments)
-        fingerprint = recording.graph.fingerprint(), growable
+        appendable = growable_inputs(recording, arguments)
+        fingerprint = recording.graph.fingerprint(), appendable
         if is_new_program := fingerprint not in self._programs:
             if not self._has_room_for_program():
                 self._spent_traces += 1
                 return Miss(f"it has {most} program{'s' * (most > 1)}, which is max_programs, and {miss}")
-            program = Program(recording.graph, growable, waits=any(x.needs_grad for x in recording.outputs))
+            program = Program(recording.graph, appendable, waits=any(x.needs_grad for x in recording.outputs))
             warn_of_fallbacks(program.graph, self._name, known=self.fallbacks)
             self._programs[fingerprint] = program
         number = list(self._programs).index(fingerprint) + 1
         reasons = self._history.reasons_to_compile(description, miss.refusals())
-        record = TraceRecord(number, description, recording.checks, recording.own_checks, reasons, start, seconds)
+        record = VariantStats(number, description, recording.checks, recording.own_checks, reasons, start, seconds)
         self._history.note_trace(record, is_new_program)
         return Trace(recording, self._programs[fingerprint], self._bindings, record, self._history)
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anyshape.containers import map_leaves
+from anyshape.call.kv_cache import Lease
+from anyshape.capture.recorder import Captured
 from anyshape.jit.arguments import Arguments
-from anyshape.jit.tracing import Recording
-from anyshape.passes.growth import Room
+from anyshape.passes.kv_cache import KVBuffer
 from anyshape.runtime import Program
-from anyshape.runtime.rooms import Lease
+from anyshape.support.pytree import map_leaves
 
 
-def growable_inputs(recording: Recording, arguments: Arguments) -> tuple[int, ...]:
+def growable_inputs(recording: Captured, arguments: Arguments) -> tuple[int, ...]:
     """Positions among the graph's inputs. Only state can be, since a call must be able to drop the old tensor."""
     homes = {*recording.homes, *((output.frontend, output.device) for output in recording.outputs)}
     if recording.graph.is_on_gpu or len(homes) != 1 or not homes.pop()[0].tenants:
@@ -28,16 +28,16 @@ def growable_inputs(recording: Recording, arguments: Arguments) -> tuple[int, ..
 
 
 class Growing:
-    def __init__(self, recording: Recording, program: Program) -> None:
+    def __init__(self, recording: Captured, program: Program) -> None:
         tenants = recording.homes[0][0].tenants
         assert tenants is not None
         self._tenants, self._symbols, self._order = tenants, program.graph.symbols, recording.input_order
-        self.tensors = {self._order[growth.input] for growth in program.growths}  # Among the call's.
-        self.outputs = {growth.output for growth in program.growths}
-        self._inputs: dict[Room, list[int]] = {}
-        for growth in program.growths:
+        self.tensors = {self._order[growth.input] for growth in program.appends}  # Among the call's.
+        self.outputs = {growth.output for growth in program.appends}
+        self._inputs: dict[KVBuffer, list[int]] = {}
+        for growth in program.appends:
             self._inputs.setdefault(growth.room, []).append(growth.input)
-        output_of = {growth.input: growth.output for growth in program.growths}
+        output_of = {growth.input: growth.output for growth in program.appends}
         found = [position for position in range(len(recording.outputs)) if position not in self.outputs]
         found += [output_of[position] for inputs in self._inputs.values() for position in inputs]
         self._sources = sorted(range(len(found)), key=found.__getitem__)

@@ -20,7 +20,7 @@ _REASONS_KEPT = 50
 
 
 @dataclass(eq=False)
-class TraceRecord:
+class VariantStats:
     program: int  # Counted from 1.
     arguments: Description
     checks: Sequence[SizeCheck]
@@ -36,23 +36,23 @@ class TraceRecord:
 class CallRecord(NamedTuple):
     start: float
     end: float
-    trace: TraceRecord | None  # None if it ran uncompiled.
+    trace: VariantStats | None  # None if it ran uncompiled.
     sizes: Sequence[int]  # Of its program's inputs, axis by axis.
 
 
 @dataclass
 class History:
     name: str
-    traces: list[TraceRecord] = field(default_factory=list)
+    traces: list[VariantStats] = field(default_factory=list)
     # Plain tuples of a `CallRecord`'s fields, which are quicker to make.
-    calls: deque[tuple[float, float, TraceRecord | None, Sequence[int]]] = field(
+    calls: deque[tuple[float, float, VariantStats | None, Sequence[int]]] = field(
         default_factory=lambda: deque(maxlen=CALLS_KEPT)
     )
     calls_of_forgotten_traces: Counter[int] = field(default_factory=Counter)
     bail_outs: Counter[str] = field(default_factory=Counter)
     other_eager_calls: Counter[str] = field(default_factory=Counter)
 
-    def reasons_to_compile(self, arguments: Description, refusals: Sequence[tuple[TraceRecord, str]]) -> list[str]:
+    def reasons_to_compile(self, arguments: Description, refusals: Sequence[tuple[VariantStats, str]]) -> list[str]:
         """`refusals` are the traces for arguments like these that have just turned the call away."""
         retired = [
             (trace, trace.retired_because)
@@ -69,7 +69,7 @@ class History:
         changes = differences(nearest.arguments, arguments) or ["the same arguments are passed in another way"]
         return [f"program {nearest.program}: {change}" for change in changes]
 
-    def note_trace(self, trace: TraceRecord, is_new_program: bool) -> None:
+    def note_trace(self, trace: VariantStats, is_new_program: bool) -> None:
         outcome = f"compiled program {trace.program}" if is_new_program else f"traced again for program {trace.program}"
         level = logging.INFO if self.traces else logging.DEBUG
         logger.log(level, "%s: %s, because\n  %s", self.name, outcome, "\n  ".join(trace.reasons))

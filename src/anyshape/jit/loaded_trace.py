@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from anyshape.archive import Parameters, StoredProgram, StoredTrace
+from anyshape.call.aliasing import Layout, RunEagerly, layout_of
+from anyshape.call.library import Frontend, frontend_of
 from anyshape.errors import ArchiveError, ArgumentError, DeviceError, ShapeError
-from anyshape.jit.frontend import Frontend, frontend_of
-from anyshape.jit.layouts import CannotShare, Layout, layout_of
-from anyshape.jit.loaded_results import Call, result_maker
-from anyshape.jit.matching import Matched, Matcher, Mismatch
 from anyshape.ops.views import strided_key
 from anyshape.runtime import BailOut, Entry, Program
 from anyshape.runtime.weights import Table
+from anyshape.saved.classes import Call, result_maker
+from anyshape.saved.coercion import Matched, Matcher, Mismatch
 from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.tensor import Tensor
 from anyshape.tensor.options import CPU
@@ -44,7 +44,7 @@ class LoadedTrace:
         self._first_write = len(self._dtypes) - len(trace.writes)
         self._numpy: Any = frontend_of(np.ndarray)
         self._native: Any = frontend_of(Tensor)
-        self._exchange_for = program.exchange_for
+        self._adapter_for = program.adapter_for
         self.entry = Entry(program, [*trace.checks, *stored.safeguards], table)
 
     def run(self, matched: Matched) -> Any:
@@ -58,11 +58,11 @@ class LoadedTrace:
                 f"it was loaded for {self._graph.device}, and got a tensor on {min(strangers)}",
                 fix=f'load it with device="{min(strangers)}", or move the tensor',
             )
-        exchanges = [self._exchange_for(*home) for home in homes]
-        dense = [exchange.dense(x) for exchange, x in zip(exchanges, matched.tensors, strict=True)]
+        adapters = [self._adapter_for(*home) for home in homes]
+        dense = [adapter.dense(x) for adapter, x in zip(adapters, matched.tensors, strict=True)]
         for x in dense:
             sizes += x.shape
-        addresses = [exchange.address(x) for exchange, x in zip(exchanges, dense, strict=True)]
+        addresses = [adapter.address(x) for adapter, x in zip(adapters, dense, strict=True)]
         inputs = sizes + matched.numbers + addresses
         try:
             frame = self.entry.call(inputs)
@@ -75,7 +75,7 @@ class LoadedTrace:
 
         frontend, home = self._home_of_results(matched)
         blocks, count = frame[self.entry.outputs], self._first_write
-        outputs = list(map(self._exchange_for(frontend, home).adopt, blocks[:count], self._dtypes))
+        outputs = list(map(self._adapter_for(frontend, home).wrap_output, blocks[:count], self._dtypes))
         if self._trace.writes:
             self._write_back(matched, blocks[count:], self.entry.sizes(frame))
         if frontend is not self._numpy and any(getattr(x, "requires_grad", False) for x in matched.given):
@@ -94,12 +94,16 @@ class LoadedTrace:
         )
 
     def _require_plain_layout(self, matched: Matched) -> None:
-        footprints = [frontend.footprint(x) for frontend, x in zip(matched.frontends, matched.tensors, strict=True)]
-        written = {write.target for write in self._trace.writes if write.target < len(footprints)}
+        memory_extents = [
+            frontend.memory_extent(x) for frontend, x in zip(matched.frontends, matched.tensors, strict=True)
+        ]
+        written = {write.target for write in self._trace.writes if write.target < len(memory_extents)}
         try:
-            if layout_of(footprints, written, self._trace.needs_row_major) != Layout((), self._trace.needs_row_major):
-                raise CannotShare("it writes in place, and the arguments overlap or are not contiguous")
-        except CannotShare as reason:
+            if layout_of(memory_extents, written, self._trace.needs_row_major) != Layout(
+                (), self._trace.needs_row_major
+            ):
+                raise RunEagerly("it writes in place, and the arguments overlap or are not contiguous")
+        except RunEagerly as reason:
             raise Mismatch(_GUARDS, ArgumentError, str(reason), "pass a contiguous copy") from None
 
     def _write_back(self, matched: Matched, blocks: Sequence[Any], sizes: Mapping[Symbol, int]) -> None:
@@ -107,7 +111,7 @@ class LoadedTrace:
         steps = []
         for write, block, dtype in zip(self._trace.writes, blocks, self._dtypes[self._first_write :], strict=True):
             frontend, target = targets[write.target]
-            value = self._exchange_for(frontend, frontend.device_of(target)).adopt(block, dtype)
+            value = self._adapter_for(frontend, frontend.device_of(target)).wrap_output(block, dtype)
             keys = [strided_key(axis, *(evaluate(size, sizes) for size in rest)) for axis, *rest in write.region]
             outline: Any = np.broadcast_to(False, tuple(target.shape))
             if any(key[-1].step == 0 for key in keys) or reduce(getitem, keys, outline).shape != value.shape:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.backends.cpu import abi
-from anyshape.containers import is_container
+from anyshape.backends.host import abi
+from anyshape.call.library import Frontend
+from anyshape.call.trampoline import Fetch, Kind, Parameter
+from anyshape.capture.recorder import Captured
 from anyshape.jit.arguments import Arguments, is_symbolic_number, is_value
-from anyshape.jit.frontend import Frontend
-from anyshape.jit.tracing import Recording
-from anyshape.runtime.gate import Fetch, Kind, Parameter
+from anyshape.support.pytree import is_container
 from anyshape.tensor.dlpack_layout import rank_and_dtype
 
 _MOST_PARAMETERS = 1 << 13  # The gate compares them in pairs, on its stack.
@@ -22,7 +22,7 @@ class TooIntricate(Exception):
 class Parameters:
     """Places are positions in `table`, and so among the values that the gate gives back."""
 
-    def __init__(self, recording: Recording, arguments: Arguments, frontend: Frontend, grown: set[int]) -> None:
+    def __init__(self, recording: Captured, arguments: Arguments, frontend: Frontend, grown: set[int]) -> None:
         """`grown` are the call's tensors that are read where they lie."""
         self.table: list[Parameter] = []
         self.kept: list[object] = []  # All that the table names by its address.

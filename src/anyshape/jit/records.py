@@ -14,8 +14,8 @@ from functools import lru_cache
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from anyshape.containers import is_container, slot_names
-from anyshape.jit.places import are_interchangeable
+from anyshape.capture.state.sources import are_interchangeable
+from anyshape.support.pytree import is_container, slot_names
 
 EVERYTHING = slice(None)  # As the key of a change.
 _IS_WRITTEN_IN_PYTHON = 1 << 9  # Of `type.__flags__`.

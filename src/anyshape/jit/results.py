@@ -7,13 +7,13 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from anyshape.containers import Assemble, assembler, is_container, parts_of
+from anyshape.call.library import Frontend, frontend_of, frontends
+from anyshape.capture.state.sources import Attribute
 from anyshape.errors import UnsupportedError
-from anyshape.jit.frontend import Frontend, frontend_of, frontends
-from anyshape.jit.places import Attribute
 from anyshape.jit.records import is_plain_object
 from anyshape.shapes import Size, Symbol, Symbolic
 from anyshape.shapes.arguments import sizes_in
+from anyshape.support.pytree import Assemble, assembler, is_container, parts_of
 from anyshape.tensor import DType, Tensor
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from anyshape.interning import intern
 from anyshape.kernel.scalar import (
     Accumulated,
     Apply,
@@ -20,6 +19,7 @@ from anyshape.kernel.scalar import (
 )
 from anyshape.shapes import Expr, Real, Size, Symbol, eq, le, lies_below, lt, ne
 from anyshape.shapes.bounds import bounds
+from anyshape.support.interning import intern
 from anyshape.tensor import DType, convert_array
 
 _COMPARISONS = {"eq": eq, "ne": ne, "lt": lt, "le": le}

@@ -44,10 +44,10 @@ class RowKernel:
 
 @dataclass(frozen=True)
 class CheckKernel:
-    """Ends the program with an error when `failed` is true. `witness` is an int64 for the message."""
+    """Ends the program with an error when `failed` is true. `failing_value` is an int64 for the message."""
 
     failed: Scalar
-    witness: Scalar
+    failing_value: Scalar
 
 
 @dataclass(frozen=True)

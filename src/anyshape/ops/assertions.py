@@ -6,7 +6,7 @@ from anyshape.errors import ShapeError
 from anyshape.kernel import Scalar, apply, constant
 from anyshape.ops.checks import Check
 from anyshape.ops.definition import primitive
-from anyshape.shapes import Complaint
+from anyshape.shapes import ErrorTemplate
 from anyshape.tensor import Array, DType
 
 
@@ -16,10 +16,10 @@ class CheckAll(Check):
 
     def reference(self, result: None, holds: Array, message: str) -> None:
         if not holds.all():
-            raise self.complaint(message).to_error({})
+            raise self.error_template(message).to_error({})
 
     def offends(self, holds: Scalar, message: str) -> Scalar:
         return apply("eq", holds, constant(0, DType.int64))
 
-    def complaint(self, message: str) -> Complaint:
-        return Complaint(ShapeError, message.replace("{", "{{").replace("}", "}}"), ())
+    def error_template(self, message: str) -> ErrorTemplate:
+        return ErrorTemplate(ShapeError, message.replace("{", "{{").replace("}", "}}"), ())

@@ -15,7 +15,7 @@ from anyshape.kernel.build import accumulated
 from anyshape.ops.attention import Attention, attention_derivative, attention_weights, scale_in_kernel
 from anyshape.ops.definition import PRIMITIVES, primitive
 from anyshape.ops.sequential import Destination, Sequential
-from anyshape.ops.views import Stride
+from anyshape.ops.views import Slice
 from anyshape.ops.windows import Regroup
 from anyshape.shapes import Size, Symbol, extent_of, loop_index, product, total
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
@@ -124,7 +124,7 @@ class _Space:
 def attention_gradients(gradient: Tensor, *args: Any) -> list[Tensor]:
     """Of the queries, the keys and the values, each with all of the result's heads."""
     flat, parts = AttentionGradients.operator(gradient, *args), _parts(gradient, *args[:3])
-    stretches = (Stride.operator(flat, 0, _start_of(parts, at), product(parts[at]), 1) for at in range(3))
+    stretches = (Slice.operator(flat, 0, _start_of(parts, at), product(parts[at]), 1) for at in range(3))
     return [exchanged(Regroup.operator(stretch, sizes)) for stretch, sizes in zip(stretches, parts, strict=True)]
 
 

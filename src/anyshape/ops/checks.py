@@ -8,7 +8,7 @@ from anyshape.errors import DivisionByZeroError, OutOfRangeError
 from anyshape.kernel import Scalar, Source, apply, cast, constant, index_value, loop_nest, reduce, select
 from anyshape.kernel.build import identity_of
 from anyshape.ops.definition import Pattern, Primitive, primitive
-from anyshape.shapes import Complaint, Size
+from anyshape.shapes import ErrorTemplate, Size
 from anyshape.tensor import Array, DType
 
 if TYPE_CHECKING:  # Only a compilation needs them, and they are slow to define.
@@ -25,8 +25,8 @@ class Check(Primitive):
         """`(element as int64, ...)`"""
         raise NotImplementedError
 
-    def complaint(self, *args: Any, **kwargs: Any) -> Complaint:
-        """Takes the arguments after the tensor. `{witness}` in the message is the largest offending element."""
+    def error_template(self, *args: Any, **kwargs: Any) -> ErrorTemplate:
+        """Takes the arguments after the tensor. `{failing_value}` in the message is the largest offending element."""
         raise NotImplementedError
 
     def kernel(self, x: Source, *args: Any) -> CheckKernel:
@@ -44,29 +44,29 @@ class CheckIndex(Check):
     def reference(self, result: None, index: Array, size: int, from_either_end: bool, target: str) -> None:
         offenders = index[(index >= size) | (index < (-size if from_either_end else 0))]
         if offenders.size:
-            raise self.complaint(size, from_either_end, target).to_error({}, witness=offenders.max())
+            raise self.error_template(size, from_either_end, target).to_error({}, failing_value=offenders.max())
 
     def offends(self, index: Scalar, size: Size, from_either_end: bool, target: str) -> Scalar:
         lowest = index_value(size * -1 if from_either_end else 0)
         return apply("or", apply("lt", index, lowest), apply("le", index_value(size), index))
 
-    def complaint(self, size: Size, from_either_end: bool, target: str) -> Complaint:
+    def error_template(self, size: Size, from_either_end: bool, target: str) -> ErrorTemplate:
         template = "index {witness} is out of range for {} of size {}"
         fix = "correct the indices, or limit them as in `{x}.clamp(0, {2})`"
-        return Complaint(OutOfRangeError, template, (target, size, size - 1), fix=fix)
+        return ErrorTemplate(OutOfRangeError, template, (target, size, size - 1), fix=fix)
 
 
 @primitive("prim::check_divisor(Tensor divisor) -> ()")
 class CheckDivisor(Check):
     def reference(self, result: None, divisor: Array) -> None:
         if not divisor.all():
-            raise self.complaint().to_error({})
+            raise self.error_template().to_error({})
 
     def offends(self, divisor: Scalar) -> Scalar:
         return apply("eq", divisor, constant(0, DType.int64))
 
-    def complaint(self) -> Complaint:
-        return Complaint(
+    def error_template(self) -> ErrorTemplate:
+        return ErrorTemplate(
             DivisionByZeroError,
             "integer division by zero",
             (),

@@ -15,9 +15,9 @@ from anyshape.ops.matmul import Matmul, unpacked
 from anyshape.ops.pointwise import Convert, convert
 from anyshape.ops.reductions import sum_over
 from anyshape.ops.rules import require_equal, require_not_bool, require_same_dtype
-from anyshape.ops.views import Stride
+from anyshape.ops.views import Slice
 from anyshape.ops.windows import (
-    Frame,
+    Pad,
     Regroup,
     Slide,
     Windows,
@@ -133,7 +133,7 @@ def _of_dense_weight(gradient: Tensor, x: Tensor, slides: Sequence[Slide]) -> Te
     """With the channels last, the last axis's taps and the channels make one run, which is a product's columns."""
     (batch, channels), outputs, rank, last = x.sizes[:2], gradient.sizes[1], len(slides), slides[-1]
     order, kernel = [0, *range(2, x.ndim), 1], [slide.size for slide in slides]
-    padded = Frame.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], 0).permute(order)
+    padded = Pad.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], 0).permute(order)
     runs = regroup(Convert.operator(padded, x.dtype), (*padded.sizes[:-2], last.span * channels))
     runs = Windows.operator(runs, rank, last.windows, last.size * channels, last.step * channels, 1)
     for axis, slide in reversed(list(enumerate(slides[:-1], 1))):
@@ -167,7 +167,7 @@ def _over_flat_planes(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[
     blocks = [Slide(slide.step, slide.step, 1, slide.before, n) for slide, n in zip(slides, plane, strict=True)]
     dealt = taps_first(windows_of(x, blocks), rank)
     # One more row, for the added windows to read.
-    planes = Frame.operator(dealt, [0] * rank, [plane[0] + 1, *plane[1:]], 0)
+    planes = Pad.operator(dealt, [0] * rank, [plane[0] + 1, *plane[1:]], 0)
     flat = regroup(planes, (batch, channels, *steps, product(planes.sizes[-rank:])))
     length = slides[0].windows * pitches[0]
     for axis, (count, pitch) in enumerate(zip(shifts, pitches, strict=True)):
@@ -178,12 +178,12 @@ def _over_flat_planes(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[
         paired, (batch, channels, *(count * step for count, step in zip(shifts, steps, strict=True)), length)
     )
     for axis, slide in enumerate(slides, 2):
-        taps = Stride.operator(taps, axis, 0, slide.size, slide.dilation)
+        taps = Slice.operator(taps, axis, 0, slide.size, slide.dilation)
     columns = regroup(taps, (batch, groups, product(weight.sizes[1:]), length))
     result = _grouped_product(_by_group(weight, groups), columns)
     result = regroup(result, (batch, weight.sizes[0], slides[0].windows, *plane[1:]))
     for axis, slide in enumerate(slides, 2):
-        result = Stride.operator(result, axis, 0, slide.windows, 1)
+        result = Slice.operator(result, axis, 0, slide.windows, 1)
     return result
 
 

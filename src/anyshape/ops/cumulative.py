@@ -12,7 +12,7 @@ from anyshape.ops.pointwise import convert, maximum, where
 from anyshape.ops.reductions import NAMED_PAIR, Extreme, in_dtype_of_total
 from anyshape.ops.rules import axis_of, require_floating
 from anyshape.ops.searching import halvings
-from anyshape.ops.sequential import Running, positions_of_records
+from anyshape.ops.sequential import Cumulative, positions_of_records
 from anyshape.shapes import require
 from anyshape.tensor import DType, Tensor
 
@@ -24,7 +24,7 @@ def _accumulating(name: str, x: Tensor, dtype: DType | None) -> Tensor:
 
 def _running(x: Tensor, dim: int, function: str) -> Tensor:
     axis = axis_of(dim, x.ndim)
-    return Running.operator(x, axis, function) if x.ndim else x.clone()
+    return Cumulative.operator(x, axis, function) if x.ndim else x.clone()
 
 
 @composite("anyshape::cumsum(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")

@@ -14,7 +14,7 @@ from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.pointwise import convert
 from anyshape.ops.rules import axis_of, existing_axis, is_constant, replaced, require_equal
 from anyshape.ops.slicing import narrow
-from anyshape.ops.views import Stride, strided_key
+from anyshape.ops.views import Slice, strided_key
 from anyshape.shapes import Size, decide, eq, floor_div, ge, maximum, mod, require, simplify, total
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed, promote_types
 from anyshape.tensor.lookup import named_operator
@@ -61,7 +61,7 @@ class Concatenate(Primitive):
 
 
 @primitive("prim::overlay(Tensor base, Tensor patch, int axis, SymInt start, SymInt step) -> Tensor")
-class Overlay(Primitive):
+class SliceScatter(Primitive):
     """`base`, with `patch` in place of the elements that `stride` would select."""
 
     pattern = Pattern.CONCATENATE
@@ -87,8 +87,8 @@ class Overlay(Primitive):
         self, position: int, gradient: Tensor, _: Any, base: Tensor, patch: Tensor, axis: int, start: Size, step: Size
     ) -> Tensor:
         if position == 0:
-            return Overlay.operator(gradient, gradient.new_zeros(patch.sizes), axis, start, step)
-        return Stride.operator(gradient, axis, start, patch.sizes[axis], step)
+            return SliceScatter.operator(gradient, gradient.new_zeros(patch.sizes), axis, start, step)
+        return Slice.operator(gradient, axis, start, patch.sizes[axis], step)
 
 
 @composite("anyshape::cat(Tensor[] tensors, int dim=0) -> Tensor")
@@ -122,7 +122,7 @@ def pad(x: Tensor, amounts: Sizes, mode: str, value: Any) -> Tensor:
         kept = x.sizes[axis] - cut_before - cut_after
         require(ge(kept, 0), "cannot pad shape {} by {}", x.sizes, amounts)
         canvas = filled(replaced(padded.sizes, axis, x.sizes[axis] + before + after), value, x.dtype)
-        padded = Overlay.operator(canvas, narrow(padded, axis, cut_before, kept), axis, maximum(before, 0), 1)
+        padded = SliceScatter.operator(canvas, narrow(padded, axis, cut_before, kept), axis, maximum(before, 0), 1)
     return padded
 
 

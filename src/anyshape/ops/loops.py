@@ -13,7 +13,7 @@ from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops.definition import PRIMITIVES, Pattern, Primitive
 from anyshape.ops.joining import stack
 from anyshape.ops.rules import require_equal
-from anyshape.ops.views import StrictReshape, Stride
+from anyshape.ops.views import Slice, StrictReshape
 from anyshape.shapes import Size, eq, gt, require, specialise
 from anyshape.tensor import Sizes, Tensor
 from anyshape.tensor.modes import is_grad_enabled, is_tracing, no_grad
@@ -45,7 +45,7 @@ def scan(step: Step, initial: Tensors, sequences: Tensors, reverse: bool = False
 
     def advance(carried: Tensors, number: Size) -> tuple[Tensors, Tensors]:
         position = length - 1 - number if reverse else number
-        items = [StrictReshape.operator(Stride.operator(x, 0, position, 1, 1), x.sizes[1:]) for x in sequences]
+        items = [StrictReshape.operator(Slice.operator(x, 0, position, 1, 1), x.sizes[1:]) for x in sequences]
         onward, collected = step(carried, items)
         _require_unchanged_types(carried, onward)
         return onward, collected

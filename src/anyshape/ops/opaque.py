@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anyshape.containers import instances_in, map_instances, unnested
 from anyshape.dispatch import Key, Operator, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.ops.definition import Pattern, Primitive
+from anyshape.support.pytree import instances_in, map_instances, unnested
 from anyshape.tensor import Tensor, TensorType
 from anyshape.tensor.modes import no_grad
 

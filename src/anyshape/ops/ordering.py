@@ -14,7 +14,7 @@ from anyshape.ops.indexing import Take, at_least_a_vector
 from anyshape.ops.pointwise import convert, less, maximum, mul, sub, where
 from anyshape.ops.reductions import NAMED_PAIR, Extreme
 from anyshape.ops.rules import axis_of, require_not_bool, require_same_dtype
-from anyshape.ops.sequential import Order
+from anyshape.ops.sequential import Argsort
 from anyshape.shapes import Size, all_of, ge, gt, le, require
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.modes import is_tracing
@@ -26,14 +26,14 @@ def picked_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def _first(x: Tensor, axis: int, descending: bool, count: Size) -> Extreme:
-    order = Order.operator(x.detach(), axis, descending, count)
+    order = Argsort.operator(x.detach(), axis, descending, count)
     return Extreme(picked_along(x, axis, order), order)
 
 
 @composite("anyshape::argsort(Tensor x, int dim=-1, bool descending=False, *, bool stable=False) -> Tensor")
 def argsort(x: Tensor, dim: int, descending: bool, stable: bool) -> Tensor:
     axis, vector = axis_of(dim, x.ndim), at_least_a_vector(x.detach())
-    return Order.operator(vector, axis, descending, vector.sizes[axis]).view(x.sizes)
+    return Argsort.operator(vector, axis, descending, vector.sizes[axis]).view(x.sizes)
 
 
 @composite(f"anyshape::sort(Tensor x, int dim=-1, bool descending=False, *, bool stable=False) -> {NAMED_PAIR}")
@@ -76,7 +76,7 @@ def kthvalue(x: Tensor, k: Size, dim: int, keepdim: bool) -> Extreme:
     axis = axis_of(dim, x.ndim)
     length = _length_with_elements("kthvalue", x, axis)
     require(all_of(ge(k, 1), le(k, length)), "kthvalue needs a k from 1 to {}, not {}", length, k)
-    order = Order.operator(at_least_a_vector(x.detach()), axis, False, k)
+    order = Argsort.operator(at_least_a_vector(x.detach()), axis, False, k)
     return _chosen(x, axis, order.narrow(axis, k - 1, 1).clone(), keepdim)
 
 

@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from anyshape.containers import instances_in
 from anyshape.dispatch import Alias, Key, Operator, register_fallback
 from anyshape.dispatch.keys import local_keys
 from anyshape.errors import DeviceError
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
 from anyshape.tensor.options import CPU, META
 

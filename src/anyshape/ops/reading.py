@@ -6,10 +6,10 @@ from typing import Any
 
 from anyshape.dispatch import Key, define_built_in
 from anyshape.errors import DataDependentError
-from anyshape.observation import observe_numbers
 from anyshape.ops.definition import PRIMITIVES, Pattern, Primitive, composite
 from anyshape.ops.pointwise import convert
 from anyshape.shapes import Size, eq, product, require, specialise, to_user
+from anyshape.shapes.profiling import observe_numbers
 from anyshape.tensor import DType, Tensor
 
 

@@ -56,7 +56,7 @@ def _running_dtype(dtype: DType) -> DType:
 
 
 @primitive("prim::running(Tensor x, int axis, str function) -> Tensor")
-class Running(Sequential):
+class Cumulative(Sequential):
     """Each element combined with all before it, by `add`, `mul`, `maximum` or `minimum`."""
 
     def shape(self, x: Typed, axis: int, function: str) -> TensorType:
@@ -78,15 +78,15 @@ class Running(Sequential):
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, function: str) -> Any:
         def from_the_end(terms: Tensor) -> Tensor:
-            return Running.operator(terms.flip([axis]), axis, "add").flip([axis])
+            return Cumulative.operator(terms.flip([axis]), axis, "add").flip([axis])
 
         if function == "add":
             return from_the_end(gradient)
         if function == "mul":
             # The first zero is counted as one, and the elements after it move nothing.
-            zeros = Running.operator((x == 0).long(), axis, "add")
+            zeros = Cumulative.operator((x == 0).long(), axis, "add")
             is_first_zero = (x == 0) & (zeros == 1)
-            beyond = from_the_end(gradient * Running.operator(where(is_first_zero, 1, x), axis, "mul"))
+            beyond = from_the_end(gradient * Cumulative.operator(where(is_first_zero, 1, x), axis, "mul"))
             return where(is_first_zero, beyond, from_the_end(gradient * result) / where(x == 0, 1, x))
         return gradient.new_zeros(x.sizes).scatter_add(axis, positions_of_records(x, result, axis), gradient)
 
@@ -94,11 +94,11 @@ class Running(Sequential):
 def positions_of_records(x: Tensor, records: Tensor, axis: int) -> Tensor:
     """Where each running maximum or minimum was last met."""
     steps = named_operator("prim::iota")(x.sizes[axis]).view(replaced([1] * x.ndim, axis, x.sizes[axis]))
-    return Running.operator(where((x == records) | (x != x), steps, 0), axis, "maximum")
+    return Cumulative.operator(where((x == records) | (x != x), steps, 0), axis, "maximum")
 
 
 @primitive("prim::order(Tensor x, int axis, bool descending, SymInt count) -> Tensor")
-class Order(Sequential):
+class Argsort(Sequential):
     """The positions of the first `count` in sorted order, for a count that the axis has. Stable; NaN is greatest."""
 
     def shape(self, x: Typed, axis: int, descending: bool, count: Size) -> TensorType:

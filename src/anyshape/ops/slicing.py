@@ -8,7 +8,7 @@ from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
 from anyshape.ops.definition import composite
 from anyshape.ops.reading import elements
 from anyshape.ops.rules import axes_of, existing_axis, replaced, require_valid_sizes
-from anyshape.ops.views import Clone, StrictReshape, Stride
+from anyshape.ops.views import Clone, Slice, StrictReshape
 from anyshape.shapes import (
     Size,
     all_of,
@@ -53,7 +53,7 @@ def slice_axis(x: Tensor, dim: int, start: Size | None, end: Size | None, step: 
     size, step = simplify(x.sizes[axis]), maximum(step, 1)  # Spelled so that its sign is plain to kernels.
     first = 0 if start is None else _clamped_bound(start, size)
     stop = size if end is None else _clamped_bound(end, size)
-    return Stride.operator(x, axis, first, ceil_div(maximum(stop - first, 0), step), step)
+    return Slice.operator(x, axis, first, ceil_div(maximum(stop - first, 0), step), step)
 
 
 @composite("anyshape::narrow(Tensor(a) x, int dim, SymInt start, SymInt length) -> Tensor(a)")
@@ -65,7 +65,7 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
         "cannot take {} elements from position {} of an axis of size {}", length, start, x.sizes[axis],
         error=OutOfRangeError,
     )  # fmt: skip
-    return Stride.operator(x, axis, first, length, 1)
+    return Slice.operator(x, axis, first, length, 1)
 
 
 @composite("anyshape::select(Tensor(a) x, int dim, SymInt index) -> Tensor(a)")
@@ -77,15 +77,13 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
         "index {} is out of range for dimension {} of shape {}", index, axis, x.sizes,
         error=OutOfRangeError,
     )  # fmt: skip
-    return StrictReshape.operator(
-        Stride.operator(x, axis, _from_either_end(index, size), 1, 1), replaced(x.sizes, axis)
-    )
+    return StrictReshape.operator(Slice.operator(x, axis, _from_either_end(index, size), 1, 1), replaced(x.sizes, axis))
 
 
 @composite("anyshape::flip(Tensor x, int[] dims) -> Tensor")
 def flip(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     for axis in axes_of(dims, x.ndim) if dims else ():
-        x = Stride.operator(x, axis, x.sizes[axis] - 1, x.sizes[axis], -1)
+        x = Slice.operator(x, axis, x.sizes[axis] - 1, x.sizes[axis], -1)
     return Clone.operator(x)
 
 
@@ -115,7 +113,7 @@ def split_with_sizes(x: Tensor, split_sizes: Sizes, dim: int) -> tuple[Tensor, .
     axis = existing_axis(x, dim)
     require_valid_sizes(split_sizes)
     require(eq(total(split_sizes), x.sizes[axis]), "the pieces {} do not add up to {}", split_sizes, x.sizes[axis])
-    return tuple(Stride.operator(x, axis, total(split_sizes[:i]), size, 1) for i, size in enumerate(split_sizes))
+    return tuple(Slice.operator(x, axis, total(split_sizes[:i]), size, 1) for i, size in enumerate(split_sizes))
 
 
 @composite("anyshape::chunk(Tensor(a) x, int chunks, int dim=0) -> Tensor(a)[]")

@@ -123,7 +123,7 @@ class Expand(View):
 
 
 @primitive("prim::stride(Tensor(a) x, int axis, SymInt start, SymInt length, SymInt step) -> Tensor(a)")
-class Stride(View):
+class Slice(View):
     """`length` elements, `step` apart. The caller sees to it that they exist."""
 
     def shape(self, x: Typed, axis: int, start: Size, length: Size, step: Size) -> TensorType:

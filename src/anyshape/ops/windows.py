@@ -14,7 +14,7 @@ from anyshape.ops.creation import positions
 from anyshape.ops.definition import Pattern, Primitive, composite, primitive
 from anyshape.ops.indexing import Take
 from anyshape.ops.rules import axis_of, replaced
-from anyshape.ops.views import Reshape, Stride, View, strided_key
+from anyshape.ops.views import Reshape, Slice, View, strided_key
 from anyshape.shapes import (
     Size,
     all_of,
@@ -44,7 +44,7 @@ def _lies_within(*places: tuple[Size, Size]) -> Scalar:
 
 
 @primitive("prim::frame(Tensor x, SymInt[] before, SymInt[] sizes, Scalar fill) -> Tensor")
-class Frame(Primitive):
+class Pad(Primitive):
     """The last axes take these sizes, with `x` at the position `before`. It is padded or cropped to fit."""
 
     pattern = Pattern.CONCATENATE
@@ -69,7 +69,7 @@ class Frame(Primitive):
         return branch(exists, x.at((*index[:-rank], *inner)), constant(fill, x.dtype))
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, before: Sizes, *_: Any) -> Tensor:
-        return Frame.operator(gradient, [shift * -1 for shift in before], x.sizes[-len(before) :], 0)
+        return Pad.operator(gradient, [shift * -1 for shift in before], x.sizes[-len(before) :], 0)
 
 
 @primitive("prim::windows(Tensor(a) x, int axis, SymInt count, SymInt size, SymInt step, int dilation) -> Tensor(a)")
@@ -171,7 +171,7 @@ def windows_of(x: Tensor, slides: Sequence[Slide], fill: Any = 0) -> Tensor:
     """Each of the last axes becomes two: the window, and the position in it."""
     first = x.ndim - len(slides)
     if not all(s.before == 0 and known(le(s.span, n)) for s, n in zip(slides, x.sizes[first:], strict=True)):
-        x = Frame.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], fill)
+        x = Pad.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], fill)
     for axis, slide in reversed(list(enumerate(slides, first))):
         x = Windows.operator(x, axis, slide.windows, slide.size, slide.step, slide.dilation)
     return x
@@ -190,7 +190,7 @@ def overlapped(patches: Tensor, slides: Sequence[Slide], sizes: Sizes) -> Tensor
     x = patches.permute([*range(first), *(first + axis + half for axis in range(rank) for half in (rank, 0))])
     for axis, slide in enumerate(slides, first):
         x = OverlapAdd.operator(x, axis, slide.span, slide.step, slide.dilation)
-    return Frame.operator(x, [slide.before * -1 for slide in slides], sizes, 0)
+    return Pad.operator(x, [slide.before * -1 for slide in slides], sizes, 0)
 
 
 def picked(x: Tensor, axis: int, *indices: Tensor) -> Tensor:
@@ -236,7 +236,7 @@ def unfold(x: Tensor, dimension: int, size: Size, step: Size) -> Tensor:
     slide = slide_over(x.sizes[axis], size, step, 1, 0, 0)
     # Cut to their span, windows have as many elements as their source only if they tile it. Then a write through them
     # is one through a reshape, and any other is refused.
-    spanned = Stride.operator(x, axis, 0, slide.span, 1)
+    spanned = Slice.operator(x, axis, 0, slide.span, 1)
     return Windows.operator(spanned, axis, slide.windows, size, step, 1).movedim(axis + 1, -1)
 
 

@@ -9,17 +9,17 @@ from dataclasses import replace
 from anyshape.graph import Graph, verify
 from anyshape.passes.causal import recognise_causal_masks
 from anyshape.passes.decompose import decompose
-from anyshape.passes.halves import multiply_halves
+from anyshape.passes.half_precision import multiply_halves
 from anyshape.passes.layers import merge_sibling_layers
 from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.matmuls import merge_sibling_matmuls
 from anyshape.passes.packing import pack_convolutions, pack_weights
 from anyshape.passes.padding import skip_padding
-from anyshape.passes.prepare import split_off_preparation
+from anyshape.passes.prepacking import split_off_prepacking
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
 from anyshape.passes.simplify import simplify
 
-__all__ = ["PIPELINE", "optimise", "pack_weights", "split_off_preparation"]
+__all__ = ["PIPELINE", "optimise", "pack_weights", "split_off_prepacking"]
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.pointwise import Convert, add
-from anyshape.ops.views import Stride
+from anyshape.ops.views import Slice
 from anyshape.passes.matmuls import weight_matmuls, with_weights_first
 from anyshape.passes.rebuild import Rebuilder, values_fixed_by_weights
 from anyshape.shapes import product, total
@@ -44,7 +44,7 @@ def merge_sibling_layers(graph: Graph) -> Graph:
                 merged[ends[0]] = _merged(family, rebuilder)
             *rows, columns = node.result.sizes
             start = total(end.result.sizes[-1] for end in ends[: ends.index(old)])
-            rebuilder.replace(rebuilder.emit(Stride, merged[ends[0]], len(rows), start, columns, 1))
+            rebuilder.replace(rebuilder.emit(Slice, merged[ends[0]], len(rows), start, columns, 1))
     return rebuilder.graph
 
 

@@ -21,5 +21,7 @@ def hoist_invariants(graph: Graph) -> Graph:
         if isinstance(node.primitive, LoopEnd):
             body, depth = bodies.pop(), depth - 1
             bodies[-1] += body
-        depth_of |= dict.fromkeys((node, *node.results, *(node.checkpoint.symbols if node.checkpoint else ())), depth)
+        depth_of |= dict.fromkeys(
+            (node, *node.results, *(node.binding_point.symbols if node.binding_point else ())), depth
+        )
     return replace(graph, nodes=bodies[0])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
-from anyshape.ops.views import Stride
+from anyshape.ops.views import Slice
 from anyshape.passes.rebuild import Rebuilder, nodes_fixed_by_weights, values_fixed_by_weights
 from anyshape.shapes import total
 from anyshape.tensor import TensorType
@@ -34,7 +34,7 @@ def merge_sibling_matmuls(graph: Graph) -> Graph:
                 kind = TensorType((*rows, joined.sizes[1]), joined.dtype)
                 merged[family[0]] = rebuilder.emit(Matmul, node.args[0], joined, kind=kind)
             start = total(right.sizes[1] for right in rights[: family.index(old)])
-            rebuilder.replace(rebuilder.emit(Stride, merged[family[0]], len(rows), start, columns, 1))
+            rebuilder.replace(rebuilder.emit(Slice, merged[family[0]], len(rows), start, columns, 1))
     return rebuilder.graph
 
 

@@ -10,8 +10,8 @@ from anyshape.ops.convolution import Convolution, ConvolvePanels, is_depthwise
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.pointwise import Convert
 from anyshape.ops.views import Permute
-from anyshape.ops.windows import Frame, Regroup, Slide, Windows
-from anyshape.passes.halves import as_half
+from anyshape.ops.windows import Pad, Regroup, Slide, Windows
+from anyshape.passes.half_precision import as_half
 from anyshape.passes.matmuls import weight_matmuls
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
@@ -80,7 +80,7 @@ def _with_last_taps_as_channels(
     """In a padded copy with its channels last, the taps along the last axis are adjacent: they make one run."""
     emit, rank, channels = rebuilder.emit, len(x.sizes), x.sizes[1]
     slide = Slide(kernel[-1], *(each[-1] for each in geometry))
-    padded = emit(Frame, x, (slide.before,), (slide.span,), 0)
+    padded = emit(Pad, x, (slide.before,), (slide.span,), 0)
     copy = emit(Convert, emit(Permute, padded, (0, *range(2, rank), 1)), x.dtype)
     rows = emit(Regroup, copy, (*copy.sizes[:-2], slide.span * channels))
     runs = emit(Windows, rows, rank - 2, slide.windows, slide.size * channels, slide.step * channels, 1)

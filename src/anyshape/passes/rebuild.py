@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from anyshape.graph import Graph, Node, Value, map_values
+from anyshape.introspect.frames import SourceLine
 from anyshape.ops import PRIMITIVES, Pattern, Primitive
-from anyshape.source import SourceLine
 from anyshape.tensor import TensorType
 
 
@@ -26,7 +26,11 @@ class Rebuilder:
         for old in self._old.nodes:
             args = map_values(old.args, self.new_value)
             kinds = (result.type for result in old.results)
-            node = old if args == old.args else Node(old.primitive, args, *kinds, at=old.at, checkpoint=old.checkpoint)
+            node = (
+                old
+                if args == old.args
+                else Node(old.primitive, args, *kinds, at=old.at, binding_point=old.binding_point)
+            )
             self._replacement, self._at = None, old.at
             yield node
             if self._replacement is None:
@@ -55,7 +59,7 @@ class Rebuilder:
 
 def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
     """Those whose results are the same at every call, until a weight changes."""
-    fixed = set(graph.weights) - graph.volatile
+    fixed = set(graph.weights) - graph.unfoldable
     nodes = []
     for node, branch in graph.branches().items():
         is_pure = not node.has_effect or (node.primitive.pattern is Pattern.CHECK and branch is None)
@@ -67,4 +71,4 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
 
 def values_fixed_by_weights(graph: Graph) -> set[Value]:
     results = {result for node in nodes_fixed_by_weights(graph) for result in node.results}
-    return results | (set(graph.weights) - graph.volatile)
+    return results | (set(graph.weights) - graph.unfoldable)

@@ -9,8 +9,8 @@ import numpy as np
 from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.ops import Pattern
 from anyshape.ops.creation import Full
-from anyshape.ops.joining import Overlay
-from anyshape.ops.views import Expand, Permute, Reshape, StrictReshape, Stride
+from anyshape.ops.joining import SliceScatter
+from anyshape.ops.views import Expand, Permute, Reshape, Slice, StrictReshape
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.shapes.arguments import is_symbolic
 from anyshape.tensor import convert_array
@@ -65,20 +65,22 @@ def merge_permutes(node: Node, rebuilder: Rebuilder) -> Value | None:
 
 
 def drop_idle_view(node: Node, rebuilder: Rebuilder) -> Value | None:
-    forwards = isinstance(node.primitive, Expand) or (isinstance(node.primitive, Stride) and node.args[-1] == 1)
+    forwards = isinstance(node.primitive, Expand) or (isinstance(node.primitive, Slice) and node.args[-1] == 1)
     return node.args[0] if forwards and node.result.type == node.args[0].type else None
 
 
 def drop_hidden_base(node: Node, rebuilder: Rebuilder) -> Value | None:
     """A patch over every element, as the `:` of `x[:, i] = v` makes."""
-    covers = isinstance(node.primitive, Overlay) and node.args[3:] == (0, 1) and node.args[1].type == node.result.type
+    covers = (
+        isinstance(node.primitive, SliceScatter) and node.args[3:] == (0, 1) and node.args[1].type == node.result.type
+    )
     return node.args[1] if covers else None
 
 
 def read_back_patch(node: Node, rebuilder: Rebuilder) -> Value | None:
     """The elements that were just written are what was written."""
-    written = node.args[0].node if isinstance(node.primitive, Stride) else None
-    if written is None or not isinstance(written.primitive, Overlay):
+    written = node.args[0].node if isinstance(node.primitive, Slice) else None
+    if written is None or not isinstance(written.primitive, SliceScatter):
         return None
     _, patch, axis, start, step = written.args
     return patch if node.args[1:] == (axis, start, patch.sizes[axis], step) and patch.type == node.result.type else None

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anyshape.backends import cpu
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
-from anyshape.backends.cpu.toolchain import Library, compile_or_fetch
-from anyshape.cpython import PY_EQ, capsule_pointer
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
+from anyshape.support.timing import stage
+from anyshape.system.cpython import PY_EQ, capsule_pointer
 from anyshape.tensor import dlpack_layout as dlpack
-from anyshape.timing import stage
 
 
 class TensorFunctions(NamedTuple):
     """Their addresses. Each gives zero, or sets an exception."""
 
     view: int  # (object, DLTensor to fill)
-    adopt: int  # (managed tensor, where to put the object)
+    wrap_output: int  # (managed tensor, where to put the object)
 
     @staticmethod
     def of(kind: type) -> TensorFunctions | None:

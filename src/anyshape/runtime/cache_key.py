@@ -14,7 +14,7 @@ from anyshape.shapes.floats import bits_of
 from anyshape.tensor import DType
 
 
-def spelling_of(graph: Graph) -> str | None:
+def cache_key_text(graph: Graph) -> str | None:
     """None if it has a primitive that our own code does not define. Sizes are not printed, since names can clash."""
     if not all(node.primitive in BUILT_IN_PRIMITIVES for node in graph.nodes):
         return None
@@ -47,11 +47,15 @@ def spelling_of(graph: Graph) -> str | None:
 
     nodes = [(node.primitive.operator.full_name, node.args, len(node.results)) for node in graph.nodes]
     checkpoints = [
-        (number, node.checkpoint.symbols, [(one.condition, bool(one.complaint)) for one in node.checkpoint.checks])
+        (
+            number,
+            node.binding_point.symbols,
+            [(one.condition, bool(one.error_template)) for one in node.binding_point.checks],
+        )
         for number, node in enumerate(graph.nodes)
-        if node.checkpoint
+        if node.binding_point
     ]
-    types = [(value.sizes, value.dtype, value in graph.volatile) for value in values]
+    types = [(value.sizes, value.dtype, value in graph.unfoldable) for value in values]
     hints = [graph.hints.get(symbol) for symbol in (*graph.symbols, *graph.inner_symbols)]
     whole = spell([graph.symbols, graph.facts, len(graph.inputs), types, nodes, checkpoints, hints, graph.outputs])
     return hashlib.blake2b(ascii((whole, graph.outputs_in_place, formulas)).encode()).hexdigest()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from anyshape.graph import Node, Value
 from anyshape.graph.interpreter import concrete_arguments, opaque_results
 from anyshape.ops.opaque import Opaque
-from anyshape.runtime.exchange import array_at
+from anyshape.runtime.adapter import array_at
 from anyshape.shapes import Symbol, evaluate
 from anyshape.tensor import Array, DType, Tensor, TensorType
 
@@ -62,7 +62,7 @@ class Callbacks:
                     return 0
                 pending.results = results = _run(node, sizes, iter(addresses), memory)
                 found = (size for result in results for size in result.shape)
-                for symbol, size in zip(node.checkpoint.symbols if node.checkpoint else (), found, strict=False):
+                for symbol, size in zip(node.binding_point.symbols if node.binding_point else (), found, strict=False):
                     words[symbols.index(symbol)] = size
             except BaseException as error:  # It cannot unwind through native frames.
                 pending.error = error
@@ -105,7 +105,8 @@ def _store(
 
 def _surprise(node: Node, results: list[Tensor]) -> BailOut:
     given, expected = (", ".join(str(TensorType(x.sizes, x.dtype)) for x in xs) for xs in (results, node.results))
-    source = "it returned when traced" if node.checkpoint else "its Meta kernel says"
+    source = "it returned when traced" if node.binding_point else "its Meta kernel says"
     return BailOut(
-        f"{node.primitive} at {node.at} returned {given}, and not the {expected} that {source}", bool(node.checkpoint)
+        f"{node.primitive} at {node.at} returned {given}, and not the {expected} that {source}",
+        bool(node.binding_point),
     )

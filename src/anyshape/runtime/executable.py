@@ -7,20 +7,20 @@ from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from anyshape import cache
 from anyshape.backends import cpu
-from anyshape.backends.cpu import abi
+from anyshape.backends.host import abi
+from anyshape.backends.llvm import cache
 from anyshape.errors import OutOfMemoryError
-from anyshape.forking import cached_property
 from anyshape.graph import Graph
+from anyshape.runtime.adapter import output_as_array
 from anyshape.runtime.arenas import ArenaPool
-from anyshape.runtime.cache_key import spelling_of
+from anyshape.runtime.cache_key import cache_key_text
 from anyshape.runtime.callbacks import BailOut, Callbacks, Memory
-from anyshape.runtime.exchange import adopt_array
 from anyshape.shapes import Symbol
 from anyshape.shapes.checks import describe_values
+from anyshape.support.timing import stage
+from anyshape.system.forking import cached_property
 from anyshape.tensor import DType
-from anyshape.timing import stage
 
 if TYPE_CHECKING:
     from anyshape.schedule import Launch, Schedule
@@ -36,7 +36,7 @@ class Built(NamedTuple):
     """All that a call needs of a schedule, so that code from the cache runs without one."""
 
     code: bytes
-    late_slots: int
+    dynamic_slots: int
     fallible: list[int]  # The numbers of the launches that can fail. Their order is that of the graph.
     sources: Sequence[Any]  # Of the kernels that run on a GPU.
 
@@ -57,7 +57,7 @@ class Executable:
         built = self._built(target)
         self.run = self._link(built, target, {"call_python": self._callbacks.address} if self._callbacks else {})
         self._fallible = built.fallible
-        self._arenas, self.arena_parts = ArenaPool.shared(), abi.LATE_SLOTS + built.late_slots
+        self._arenas, self.arena_parts = ArenaPool.shared(), abi.DYNAMIC_SLOTS + built.dynamic_slots
         self.inner_symbols = graph.inner_symbols
         allocated = len(graph.outputs) - graph.outputs_in_place
         self._after_inputs = [0] * (allocated + len(self.inner_symbols))
@@ -77,12 +77,12 @@ class Executable:
         if stored := cache.get(key):
             return Built.decode(stored)
         code, sources = self._compile(target, caches_by_text=key is None)
-        built = Built(code, self.schedule.memory.late_slots, list(_fallible_launches(self.schedule)), sources)
+        built = Built(code, self.schedule.memory.dynamic_slots, list(_fallible_launches(self.schedule)), sources)
         cache.put(key, built.encode())
         return built
 
     def _spell(self) -> str | None:
-        self.spelling = self.spelling or spelling_of(self.graph)
+        self.spelling = self.spelling or cache_key_text(self.graph)
         return self.spelling
 
     def _variant(self) -> str:
@@ -98,9 +98,9 @@ class Executable:
     def _memory(self) -> Memory:
         return Memory()
 
-    def adopt(self, block: Any, dtype: DType) -> Any:
+    def wrap_output(self, block: Any, dtype: DType) -> Any:
         """An output as an array, where it lies."""
-        return adopt_array(block, dtype)
+        return output_as_array(block, dtype)
 
     def call(
         self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
@@ -127,13 +127,21 @@ class Executable:
                 fix="pass smaller inputs, or split the batch",
             )
         launch = list(_fallible_launches(self.schedule).values())[self._fallible.index(frame[abi.FAILED])]
-        if launch.checkpoint:
-            check = launch.checkpoint.checks[frame[abi.WITNESS]]
-            if check.complaint:
-                return check.complaint.to_error(sizes)
+        if launch.binding_point:
+            check = launch.binding_point.checks[frame[abi.FAILING_VALUE]]
+            if check.error_template:
+                return check.error_template.to_error(sizes)
             return BailOut(check.failure(sizes), can_retrace=not check.is_guess)
-        return launch.complaint.to_error(sizes, witness=frame[abi.WITNESS]) if launch.complaint else raised
+        return (
+            launch.error_template.to_error(sizes, failing_value=frame[abi.FAILING_VALUE])
+            if launch.error_template
+            else raised
+        )
 
 
 def _fallible_launches(planned: Schedule) -> dict[int, Launch]:
-    return {number: one for number, one in enumerate(planned.launches) if one.complaint or one.checkpoint or one.opaque}
+    return {
+        number: one
+        for number, one in enumerate(planned.launches)
+        if one.error_template or one.binding_point or one.opaque
+    }

@@ -14,15 +14,15 @@ from typing import NamedTuple, TypeAlias
 from anyshape.backends import cpu
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Value
-from anyshape.passes.prepare import independent_parts, into_given_memory
-from anyshape.runtime.exchange import dense_array
+from anyshape.passes.prepacking import independent_parts, into_given_memory
+from anyshape.runtime.adapter import dense_array
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.program import Program, executable_of
-from anyshape.runtime.weights import NO_SAMPLES, Block, Table, address_of_array, finish_preparing, run_preparation
+from anyshape.runtime.weights import NO_FINGERPRINT, Block, Table, address_of_array, finish_prepacking, run_prepacking
+from anyshape.support.timing import stage
 from anyshape.tensor import Array
 from anyshape.tensor.dtype import from_numpy_dtype
 from anyshape.tensor.options import CPU
-from anyshape.timing import stage
 
 Held: TypeAlias = Array | DeviceArray
 
@@ -56,15 +56,15 @@ class FixedWeights:
         self._read_directly: dict[NamedWeight, str] = {}  # With the device that reads it.
         numbers: dict[Hashable, int] = {}
         for program, weights in uses:
-            named = dict(zip(program.preparation.weights, weights, strict=True))
+            named = dict(zip(program.prepacking.weights, weights, strict=True))
             origins: dict[Value, tuple[_Job, int]] = {}
-            for part in independent_parts(program.preparation):
+            for part in independent_parts(program.prepacking):
                 number = numbers.setdefault(part.fingerprint(), len(numbers))
                 if number == len(self._executables):
                     self._executables.append(executable_of(into_given_memory(part), cpu.current_target()))
                 job = _Job(number, tuple(named[value] for value in part.weights))
                 origins.update((value, (job, position)) for position, value in enumerate(part.outputs))
-            self._origins.append([origins[value] for value in program.preparation.outputs])
+            self._origins.append([origins[value] for value in program.prepacking.outputs])
             direct = (weight for value, weight in named.items() if value in program.weights_read)
             self._read_directly.update(dict.fromkeys(direct, program.graph.device))
 
@@ -77,8 +77,8 @@ class FixedWeights:
         for (program, weights), origins in zip(self._uses, self._origins, strict=True):
             memory = [*map(read_directly.get, weights), *(results[job][position] for job, position in origins)]
             addresses = array("q", [0 if x is None else address_of_array(x) for x in memory])
-            tables.append(Table(addresses, NO_SAMPLES, memory))
-            finish_preparing(program.preparation)
+            tables.append(Table(addresses, NO_FINGERPRINT, memory))
+            finish_prepacking(program.prepacking)
         return tables
 
 
@@ -87,7 +87,7 @@ def _run(jobs: dict[_Job, Executable], arrays: dict[str, Held]) -> dict[_Job, Se
     block = Block(jobs.values())
     for job, executable in jobs.items():
         operands = [weight.read(arrays, executable.graph.device) for weight in job.weights]
-        results[job] = run_preparation(executable, array("q", [address_of_array(x) for x in operands]), block)
+        results[job] = run_prepacking(executable, array("q", [address_of_array(x) for x in operands]), block)
         del operands
         for weight in job.weights:
             readers[weight.name] -= 1

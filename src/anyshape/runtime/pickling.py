@@ -8,14 +8,14 @@ import pickle
 from collections.abc import Iterable
 from typing import Any
 
-from anyshape import cache
+from anyshape.backends.llvm import cache
 from anyshape.dispatch import Operator
-from anyshape.garbage import collector_paused
-from anyshape.interning import intern, recipes
 from anyshape.ops import BUILT_IN_PRIMITIVES, PRIMITIVES, Primitive
 from anyshape.runtime.executable import Executable
 from anyshape.shapes import Expr, Real, Size
 from anyshape.shapes.expr import Monomial, product, total
+from anyshape.support.interning import intern, recipes
+from anyshape.system.gc import collector_paused
 
 logger = logging.getLogger(cache.__name__)
 

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anyshape.backends.cpu import abi
-from anyshape.forking import process_lock
+from anyshape.backends.host import abi
+from anyshape.system.forking import process_lock
 
 
 class Profile:

@@ -8,38 +8,38 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from anyshape.backends import cpu
-from anyshape.backends.cpu.abi import FAILED, Status
-from anyshape.forking import cached_property
+from anyshape.backends.host.abi import FAILED, Status
 from anyshape.graph import Graph, Value
-from anyshape.passes import optimise, pack_weights, split_off_preparation
-from anyshape.passes.growth import grow_in_place
-from anyshape.passes.prepare import into_given_memory
+from anyshape.passes import optimise, pack_weights, split_off_prepacking
+from anyshape.passes.kv_cache import append_in_place
+from anyshape.passes.prepacking import into_given_memory
 from anyshape.passes.redundancy import remove_dead_code
+from anyshape.runtime.adapter import TensorAdapter
 from anyshape.runtime.bindings import Binding
-from anyshape.runtime.exchange import Exchange
 from anyshape.runtime.executable import Executable, Frame, address_of
 from anyshape.runtime.profile import Profile
-from anyshape.runtime.weights import CHANGED_SAMPLES, Footprints, Prepared, Table
+from anyshape.runtime.weights import CHANGED_FINGERPRINT, MemoryExtents, Prepacked, Table
 from anyshape.shapes import SizeCheck
-from anyshape.timing import stage
+from anyshape.support.timing import stage
+from anyshape.system.forking import cached_property
 
 if TYPE_CHECKING:
     from anyshape.schedule import Schedule
 
 
-def executable_of(graph: Graph, target: cpu.Target, is_prepared: bool = False) -> Executable:
+def executable_of(graph: Graph, target: cpu.Target, is_prepacked: bool = False) -> Executable:
     if not graph.is_on_gpu:
         return Executable(graph, target)
     from anyshape.runtime.gpu.executable import GpuExecutable
 
-    return GpuExecutable(graph, target, is_prepared)
+    return GpuExecutable(graph, target, is_prepacked)
 
 
 class Program:
     """Serves every shape that meets its graph's facts."""
 
-    def __init__(self, traced: Graph, growable: Collection[int] = (), waits: bool = False) -> None:
-        """The inputs at the `growable` positions come in rooms, if an output extends them.
+    def __init__(self, traced: Graph, appendable: Collection[int] = (), waits: bool = False) -> None:
+        """The inputs at the `appendable` positions come in rooms, if an output extends them.
 
         One that `waits` gets its machine code when that is first needed: training may run only its halves.
         """
@@ -47,15 +47,15 @@ class Program:
         with stage("passes"):
             self.graph = optimise(traced)
             packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
-            self.preparation, main = split_off_preparation(packed)
-            self._main_graph, self.growths = grow_in_place(main, growable)
-        self._preparers: dict[tuple[Value, ...], Executable | None] = {}
+            self.prepacking, main = split_off_prepacking(packed)
+            self._main_graph, self.appends = append_in_place(main, appendable)
+        self._prepackers: dict[tuple[Value, ...], Executable | None] = {}
         if not waits:
             self._main  # noqa: B018  Compiles it.
 
     @cached_property
     def _main(self) -> Executable:
-        return executable_of(self._main_graph, self._target, is_prepared=bool(self.preparation.nodes))
+        return executable_of(self._main_graph, self._target, is_prepacked=bool(self.prepacking.nodes))
 
     @property
     def is_compiled(self) -> bool:
@@ -75,18 +75,18 @@ class Program:
         main = self._main_graph
         return {*main.outputs, *(operand for node in main.nodes for operand in node.operands)} & set(main.weights)
 
-    def preparer(self, outputs: tuple[Value, ...]) -> Executable | None:
+    def prepacker(self, outputs: tuple[Value, ...]) -> Executable | None:
         """For the part of the preparation that gives these, and its checks."""
-        if outputs not in self._preparers:
-            part = remove_dead_code(replace(self.preparation, outputs=list(outputs)))
-            self._preparers[outputs] = executable_of(into_given_memory(part), self._target) if part.nodes else None
-        return self._preparers[outputs]
+        if outputs not in self._prepackers:
+            part = remove_dead_code(replace(self.prepacking, outputs=list(outputs)))
+            self._prepackers[outputs] = executable_of(into_given_memory(part), self._target) if part.nodes else None
+        return self._prepackers[outputs]
 
-    def exchange_for(self, library: Exchange, home: str) -> Exchange:
+    def adapter_for(self, library: TensorAdapter, home: str) -> TensorAdapter:
         """For the library's tensors that live on that device."""
         if not self.graph.is_on_gpu:
             return library
-        from anyshape.runtime.gpu.exchanges import adapted
+        from anyshape.runtime.gpu.adapters import adapted
 
         return adapted(library, home, self.graph.device)
 
@@ -95,7 +95,7 @@ class Program:
         return f"<program({inputs}), {len(self.schedule.launches)} kernel launches>"
 
 
-class StaleTrace(Exception):
+class StaleVariant(Exception):
     """What the trace read has since changed, such as the shape, dtype or device of a weight."""
 
 
@@ -112,10 +112,10 @@ class Entry:
 
     def call(self, inputs: Sequence[int], clock: int = 0) -> Frame | SizeCheck:
         """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
-        prepared = self.prepare()
-        status, frame = self.main.call(self._function, prepared.table, prepared.samples, inputs, clock)
+        prepacked = self.prepack()
+        status, frame = self.main.call(self._function, prepacked.table, prepacked.samples, inputs, clock)
         if status == Status.WEIGHTS_CHANGED:
-            self.binding.current(stale=prepared)
+            self.binding.current(stale=prepacked)
             return self.call(inputs, clock)
         if not status:
             return frame
@@ -125,13 +125,13 @@ class Entry:
 
     def refusal(self, inputs: Sequence[int]) -> SizeCheck | None:
         """Only tests the checks: the samples that it is given stop it right after them."""
-        status, frame = self.main.call(self._function, 0, address_of(CHANGED_SAMPLES), inputs)
+        status, frame = self.main.call(self._function, 0, address_of(CHANGED_FINGERPRINT), inputs)
         return None if status == Status.WEIGHTS_CHANGED else self._failed_guard(frame)
 
     def _failed_guard(self, frame: Frame) -> SizeCheck:
         check = self.checks[frame[FAILED]]
-        if check.complaint:
-            raise check.complaint.to_error(self.main.sizes(frame))
+        if check.error_template:
+            raise check.error_template.to_error(self.main.sizes(frame))
         return check
 
     def call_ahead(self, inputs: Sequence[int]) -> Frame | None:
@@ -139,22 +139,22 @@ class Entry:
 
         A program changes nothing of the caller's, so a launch with stale weights only wastes time.
         """
-        prepared = self._seen() if self._seen and self._is_settled else None
-        if not isinstance(prepared, Prepared) or not prepared.is_in_place():
+        prepacked = self._seen() if self._seen and self._is_settled else None
+        if not isinstance(prepacked, Prepacked) or not prepacked.is_in_place():
             return None
-        status, frame = self.main.call(self._function, prepared.table, prepared.samples, inputs)
-        return frame if not status and prepared.is_current() else None
+        status, frame = self.main.call(self._function, prepacked.table, prepacked.samples, inputs)
+        return frame if not status and prepacked.is_current() else None
 
     def call_profiled(self, inputs: Sequence[int]) -> Frame | SizeCheck:
         with self.program.profile.measuring() as clock:
             return self.call(inputs, clock)
 
-    def weight_footprints(self) -> Footprints:
-        return cast(Prepared, self.prepare()).footprints
+    def weight_extents(self) -> MemoryExtents:
+        return cast(Prepacked, self.prepack()).memory_extents
 
-    def prepare(self) -> Table:
-        prepared = self.binding.current()
-        if prepared is None:
-            raise StaleTrace
-        self._is_settled, self._seen = bool(self._seen and self._seen() is prepared), weakref.ref(prepared)
-        return prepared
+    def prepack(self) -> Table:
+        prepacked = self.binding.current()
+        if prepacked is None:
+            raise StaleVariant
+        self._is_settled, self._seen = bool(self._seen and self._seen() is prepacked), weakref.ref(prepacked)
+        return prepacked

@@ -12,35 +12,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.abi import CACHE_LINE
-from anyshape.forking import cached_property
+from anyshape.backends.host import abi
+from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Graph, Value
 from anyshape.graph.ir import argument_key
-from anyshape.runtime.exchange import Exchange, Footprint, copy_of_memory
+from anyshape.runtime.adapter import MemoryExtent, TensorAdapter, copy_of_memory
 from anyshape.runtime.executable import Executable, address_of
-from anyshape.runtime.watch import UNCHANGED, Watch
+from anyshape.runtime.guard_table import UNCHANGED, GuardTable
+from anyshape.system.forking import cached_property
 from anyshape.tensor import Array, DType
 from anyshape.tensor.options import CPU
 
 _SAMPLES_PER_WEIGHT = 3
-NO_SAMPLES = array("q", [0, 0, 0])  # For the host, or for a GPU.
-CHANGED_SAMPLES = array("q", [1, address_of(NO_SAMPLES), 1])  # For the host.
+NO_FINGERPRINT = array("q", [0, 0, 0])  # For the host, or for a GPU.
+CHANGED_FINGERPRINT = array("q", [1, address_of(NO_FINGERPRINT), 1])  # For the host.
 
 
 class Weight(NamedTuple):
-    exchange: Exchange
+    adapter: TensorAdapter
     tensor: Any
 
 
-class Footprints:
-    def __init__(self, each: list[Footprint]) -> None:
+class MemoryExtents:
+    def __init__(self, each: list[MemoryExtent]) -> None:
         self.each = each
         self._starts = sorted(one.start for one in each if one.start < one.stop)
         self._stops = sorted(one.stop for one in each if one.start < one.stop)
 
-    def count_meeting(self, other: Footprint) -> int:
+    def count_meeting(self, other: MemoryExtent) -> int:
         met = bisect_left(self._starts, other.stop) - bisect_right(self._stops, other.start)
         return met if other.start < other.stop else 0
 
@@ -77,71 +77,71 @@ def _bytes_of(weight: Value) -> int:
     return math.prod(size for size in weight.sizes if isinstance(size, int)) * weight.dtype.itemsize
 
 
-def run_preparation(executable: Executable, addresses: array[int], block: Block) -> Sequence[Array | DeviceArray]:
+def run_prepacking(executable: Executable, addresses: array[int], block: Block) -> Sequence[Array | DeviceArray]:
     given = list(map(block.take, executable.graph.inputs))
     status, frame = executable.call(executable.run, address_of(addresses), 0, list(map(address_of_array, given)))
     if status != abi.Status.DONE:
         raise executable.error(status, frame)
     made = zip(frame[executable.outputs], executable.graph.outputs, strict=False)
-    return given or [executable.adopt(output, value.dtype) for output, value in made]
+    return given or [executable.wrap_output(output, value.dtype) for output, value in made]
 
 
-class Prepared(Table):
+class Prepacked(Table):
     """Immutable, so a call that is running keeps a whole and living set while another thread prepares anew."""
 
     def __init__(
         self,
-        preparation: Graph,
-        preparer: Callable[[tuple[Value, ...]], Executable | None],
+        prepacking: Graph,
+        prepacker: Callable[[tuple[Value, ...]], Executable | None],
         weights: Sequence[Weight],
-        others: Sequence[Prepared],
+        others: Sequence[Prepacked],
     ) -> None:
         """It takes from `others` what they have prepared in the same way from the same weights."""
-        groups: dict[tuple[Exchange, bool], list[Any]] = defaultdict(list)
-        for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
-            groups[exchange, value not in preparation.volatile].append(tensor)
-        self.watch = Watch()
-        for (exchange, counts_writes), tensors in groups.items():
-            exchange.watch(self.watch, tensors, counts_writes)
+        groups: dict[tuple[TensorAdapter, bool], list[Any]] = defaultdict(list)
+        for (adapter, tensor), value in zip(weights, prepacking.weights, strict=True):
+            groups[adapter, value not in prepacking.unfoldable].append(tensor)
+        self.guards = GuardTable()
+        for (adapter, counts_writes), tensors in groups.items():
+            adapter.guards(self.guards, tensors, counts_writes)
 
         self._places = [(own.addresses, tensors, own.addresses(tensors)) for (own, _), tensors in groups.items()]
-        self._graph, self._weights = preparation, weights
+        self._graph, self._weights = prepacking, weights
         memory, addresses = [], array("q")
-        for (exchange, tensor), value in zip(weights, preparation.weights, strict=True):
-            dense = exchange.dense(tensor)
-            memory.append(exchange.pinned(dense))
-            addresses.append(exchange.address(dense))
-            if dense is not tensor and value in preparation.volatile and not exchange.sees_every_write:
-                self.watch.same(True, bool)  # Always fails, since nothing would say when the copy has gone stale.
-        sampled = _sample(preparation, addresses)
+        for (adapter, tensor), value in zip(weights, prepacking.weights, strict=True):
+            dense = adapter.dense(tensor)
+            memory.append(adapter.pinned(dense))
+            addresses.append(adapter.address(dense))
+            if dense is not tensor and value in prepacking.unfoldable and not adapter.sees_every_write:
+                self.guards.same(True, bool)  # Always fails, since nothing would say when the copy has gone stale.
+        sampled = _sample(prepacking, addresses)
         self._words = {id(weights[position].tensor): [word for _, word in own] for position, own in sampled.items()}
-        samples, pairs = _table_of_samples(preparation, [pair for own in sampled.values() for pair in own])
+        samples, pairs = _table_of_samples(prepacking, [pair for own in sampled.values() for pair in own])
 
         self._results = self._borrow(others)
-        missing = tuple(value for value in preparation.outputs if value not in self._results)
-        if executable := preparer(missing):
-            self._results.update(zip(missing, run_preparation(executable, addresses, Block([executable])), strict=True))
-        addresses.extend(address_of_array(self._results[value]) for value in preparation.outputs)
-        finish_preparing(preparation)
-        summary = array("q", [self.watch.address, address_of(addresses), address_of(samples)])
+        missing = tuple(value for value in prepacking.outputs if value not in self._results)
+        if executable := prepacker(missing):
+            self._results.update(zip(missing, run_prepacking(executable, addresses, Block([executable])), strict=True))
+        addresses.extend(address_of_array(self._results[value]) for value in prepacking.outputs)
+        finish_prepacking(prepacking)
+        summary = array("q", [self.guards.address, address_of(addresses), address_of(samples)])
         super().__init__(addresses, samples, (memory, pairs, summary))
         self.summary = address_of(summary)  # All that a gate needs.
 
     def is_current(self) -> bool:
         try:
-            return self.watch.first_change() == UNCHANGED
+            return self.guards.first_failure() == UNCHANGED
         except (RuntimeError, BufferError):  # A weight has become something that has no address.
             return False
 
-    def meets(self, other: Prepared) -> bool:
+    def meets(self, other: Prepacked) -> bool:
         """Whether the two were prepared from a common weight."""
         return other is self or not self._words.keys().isdisjoint(other._words)
 
-    def disagrees_with(self, other: Prepared) -> bool:
+    def disagrees_with(self, other: Prepacked) -> bool:
         """Whether the samples of a common weight differ."""
         return any(self._words.get(tensor, words) != words for tensor, words in other._words.items())
 
-    def _borrow(self, others: Sequence[Prepared]) -> dict[Value, Array | DeviceArray]:
+    def _borrow(self, others: Sequence[Prepacked]) -> dict[Value, Array | DeviceArray]:
         formulas: dict[Hashable, int] = {}
         available: dict[int, Array | DeviceArray] = {}
         for other in others:
@@ -167,29 +167,29 @@ class Prepared(Table):
         return all(read(tensors) == addresses for read, tensors, addresses in self._places)
 
     @cached_property
-    def footprints(self) -> Footprints:
-        return Footprints([exchange.footprint(tensor) for exchange, tensor in self._weights])
+    def memory_extents(self) -> MemoryExtents:
+        return MemoryExtents([adapter.memory_extent(tensor) for adapter, tensor in self._weights])
 
 
-def finish_preparing(preparation: Graph) -> None:
+def finish_prepacking(prepacking: Graph) -> None:
     """Calls may come on any stream of a GPU."""
-    if preparation.is_on_gpu:
-        device_named(preparation.device).synchronise()
+    if prepacking.is_on_gpu:
+        device_named(prepacking.device).synchronise()
 
 
-def _sample(preparation: Graph, addresses: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
+def _sample(prepacking: Graph, addresses: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
     """A few words of each weight that was prepared from, with their addresses, for every call to compare.
 
     They notice a write that no version counter saw, such as `p.data.add_()`, if it changed the whole weight.
     """
-    read = {operand for node in preparation.nodes for operand in node.operands}
+    read = {operand for node in prepacking.nodes for operand in node.operands}
     sampled = {}
-    for position, (value, address) in enumerate(zip(preparation.weights, addresses, strict=True)):
+    for position, (value, address) in enumerate(zip(prepacking.weights, addresses, strict=True)):
         last = _bytes_of(value) - 8
         if value in read and last >= 0:
             offsets = (last * sample // (_SAMPLES_PER_WEIGHT - 1) for sample in range(_SAMPLES_PER_WEIGHT))
-            places = (address + (offset // 8 * 8 if preparation.is_on_gpu else offset) for offset in offsets)
-            sampled[position] = [(place, _word_at(preparation.device, place)) for place in places]
+            places = (address + (offset // 8 * 8 if prepacking.is_on_gpu else offset) for offset in offsets)
+            sampled[position] = [(place, _word_at(prepacking.device, place)) for place in places]
     return sampled
 
 
@@ -199,9 +199,9 @@ def _word_at(device: str, address: int) -> int:
     return int(copy_of_memory(device, address, (), DType.int64))
 
 
-def _table_of_samples(preparation: Graph, found: Sequence[tuple[int, int]]) -> tuple[array[int], DeviceArray | None]:
+def _table_of_samples(prepacking: Graph, found: Sequence[tuple[int, int]]) -> tuple[array[int], DeviceArray | None]:
     """With it comes the copy that it names on a GPU."""
-    if not preparation.is_on_gpu:
+    if not prepacking.is_on_gpu:
         return array("q", [len(found), *(word for pair in found for word in pair)]), None
-    pairs = DeviceArray.upload(device_named(preparation.device), np.array(found, np.int64), DType.int64)
+    pairs = DeviceArray.upload(device_named(prepacking.device), np.array(found, np.int64), DType.int64)
     return array("q", [0, pairs.address, len(found)]), pairs

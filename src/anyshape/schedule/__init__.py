@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from anyshape.forking import cached_property
 from anyshape.graph import Graph, Node, Value
 from anyshape.kernel import Buffer
 from anyshape.ops import PRIMITIVES
@@ -16,6 +15,7 @@ from anyshape.schedule.memory import MemoryPlan, plan_memory
 from anyshape.schedule.rows import form_kernels
 from anyshape.schedule.stages import Temporaries
 from anyshape.shapes import Symbol, product, symbols_of
+from anyshape.system.forking import cached_property
 from anyshape.tensor import Sizes
 
 __all__ = ["Launch", "Schedule", "schedule"]
@@ -35,7 +35,7 @@ class Schedule:
     stored: dict[Value, Buffer]  # Every other value is computed inside the kernels that read it.
 
     @cached_property
-    def late_outputs(self) -> list[Buffer]:
+    def dynamic_outputs(self) -> list[Buffer]:
         return [b for b, sizes in self.outputs.items() if not symbols_of(*sizes).isdisjoint(self.inner_symbols)]
 
 

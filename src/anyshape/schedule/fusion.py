@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
-from anyshape.ops.joining import Overlay
+from anyshape.ops.joining import SliceScatter
 from anyshape.ops.pointwise import Elementwise
-from anyshape.ops.views import Expand, Rearrangement, Stride
+from anyshape.ops.views import Expand, Rearrangement, Slice
 from anyshape.ops.windows import Windows
-from anyshape.passes.halves import widens_half
+from anyshape.passes.half_precision import widens_half
 from anyshape.schedule.matrices import MatmulSpace, stored_source_of_left
 from anyshape.shapes import product
 
@@ -122,8 +122,8 @@ def _slices_of_overlays(graph: Graph) -> set[Value]:
     readers = graph.read_counts()
     found: set[Value] = set()
     for node in graph.nodes:
-        source = node.args[0] if isinstance(node.primitive, Stride) and readers[node.args[0]] == 1 else None
-        if source in found or (source and source.node and isinstance(source.node.primitive, Overlay)):
+        source = node.args[0] if isinstance(node.primitive, Slice) and readers[node.args[0]] == 1 else None
+        if source in found or (source and source.node and isinstance(source.node.primitive, SliceScatter)):
             found.add(node.result)
     return found
 

@@ -26,7 +26,7 @@ from anyshape.kernel.loops import (
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
 from anyshape.ops.convolution import ConvolvePanels
-from anyshape.ops.joining import Overlay
+from anyshape.ops.joining import SliceScatter
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Convert
 from anyshape.ops.rules import replaced
@@ -37,15 +37,25 @@ from anyshape.schedule.attention import attention_kernel
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
-from anyshape.shapes import Checkpoint, Complaint, Size, Symbol, extent_of, loop_index, minimum, product, stride_of
+from anyshape.shapes import (
+    BindingPoint,
+    ErrorTemplate,
+    Size,
+    Symbol,
+    extent_of,
+    loop_index,
+    minimum,
+    product,
+    stride_of,
+)
 from anyshape.tensor import Sizes
 
 
 class Launch(NamedTuple):
     kernel: Kernel
-    complaint: Complaint | None = None  # What a check raises.
+    error_template: ErrorTemplate | None = None  # What a check raises.
     opaque: Node | None = None  # What a Python kernel runs.
-    checkpoint: Checkpoint | None = None  # What to test once the kernel has bound its symbols.
+    binding_point: BindingPoint | None = None  # What to test once the kernel has bound its symbols.
 
 
 def _pair_loops(graph: Graph) -> dict[Node, Node]:
@@ -84,10 +94,10 @@ class Lowering:
         for node in self._fusion.roots:
             self._elements.clear()
             if isinstance(node.primitive, Check):
-                complaint = replace(
-                    node.primitive.complaint(*node.args[1:]), at=node.at, subject=_name_behind(node.args[0])
+                error_template = replace(
+                    node.primitive.error_template(*node.args[1:]), at=node.at, subject=_name_behind(node.args[0])
                 )
-                yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), complaint)
+                yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), error_template)
             elif node.primitive.pattern is Pattern.OPAQUE:
                 yield from self._opaque(node)
             elif node.primitive.pattern is Pattern.READ:
@@ -148,28 +158,30 @@ class Lowering:
     def _opaque(self, node: Node) -> Iterator[Launch]:
         operands = tuple(self.placements[operand].buffer for operand in dict.fromkeys(node.operands))
         yield Launch(PythonKernel(operands, stores_results=False), opaque=node)
-        if node.checkpoint:
+        if node.binding_point:
             yield self._bind(node, None)
         results = tuple(self._place(result, result.sizes).buffer for result in node.results)
         yield Launch(PythonKernel(results, stores_results=True), opaque=node)
 
     def _bind(self, node: Node, source: Buffer | None) -> Launch:
-        assert node.checkpoint is not None
-        return Launch(BindKernel(tuple(node.checkpoint.symbols), source), checkpoint=node.checkpoint)
+        assert node.binding_point is not None
+        return Launch(BindKernel(tuple(node.binding_point.symbols), source), binding_point=node.binding_point)
 
     def _start_loop(self, start: Node) -> Iterator[Nest | Launch]:
-        assert start.checkpoint is not None
+        assert start.binding_point is not None
         (length, initial), results = start.args, self._other_end[start].results
         for first, carried, last in zip(initial, start.results, results, strict=False):
             yield self._copy(first, self._place(carried, carried.sizes))
             self.placements[last] = self.placements[carried]
         collected = tuple(self._place(result, result.sizes).buffer for result in results[len(initial) :])
-        yield Launch(LoopStartKernel(start.checkpoint.symbols[0], length, collected), checkpoint=start.checkpoint)
+        yield Launch(
+            LoopStartKernel(start.binding_point.symbols[0], length, collected), binding_point=start.binding_point
+        )
 
     def _end_loop(self, end: Node) -> Iterator[Nest | Launch]:
         (onward, collected, reverse), start = end.args, self._other_end[end]
-        assert start.checkpoint is not None
-        step, length = start.checkpoint.symbols[0], start.args[0]
+        assert start.binding_point is not None
+        step, length = start.binding_point.symbols[0], start.args[0]
         for value, result in zip(collected, end.results[len(onward) :], strict=True):
             yield self._copy(value, self.placements[result], length - 1 - step if reverse else step)
         # All that is carried on is computed before any that was carried in is overwritten.
@@ -190,7 +202,7 @@ class Lowering:
     def _patching(self, value: Value, carried: Value) -> Nest | None:
         """A step that only writes a slice of what it carries does so in place."""
         node = None if value in self.placements else value.node
-        if not (node and isinstance(node.primitive, Overlay) and node.args[0] is carried):
+        if not (node and isinstance(node.primitive, SliceScatter) and node.args[0] is carried):
             return None
         if self._readers[carried] != 1 or self._readers[value] != 1:
             return None

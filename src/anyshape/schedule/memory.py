@@ -25,7 +25,7 @@ class MemoryPlan(NamedTuple):
     late: dict[Buffer, LateBuffer]
 
     @property
-    def late_slots(self) -> int:
+    def dynamic_slots(self) -> int:
         return 1 + max((buffer.slot for buffer in self.late.values()), default=-1)
 
 
@@ -49,7 +49,7 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
             if symbols_of(bytes_of[buffer]).issubset(at_entry) and not in_branch[-1]:
                 plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
             else:
-                plan.late[buffer] = LateBuffer(late_free.pop() if late_free else plan.late_slots, bytes_of[buffer])
+                plan.late[buffer] = LateBuffer(late_free.pop() if late_free else plan.dynamic_slots, bytes_of[buffer])
         finished = [buffer for buffer in temporaries if last_use[buffer] == step]
         free += [plan.slot_of[buffer] for buffer in finished if buffer in plan.slot_of]
         late_free += [plan.late[buffer].slot for buffer in finished if buffer in plan.late]

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-from anyshape.interning import intern
 from anyshape.shapes.bounds import is_nonnegative, lies_below
 from anyshape.shapes.expr import (
     Atom,
@@ -24,6 +23,7 @@ from anyshape.shapes.expr import (
 )
 from anyshape.shapes.floats import call
 from anyshape.shapes.polynomial_division import divide, without
+from anyshape.support.interning import intern
 
 _LARGEST_COEFFICIENT = 1 << 62  # Generated code computes in 64 bits.
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anyshape.errors import Error
+from anyshape.introspect.frames import SourceLine
 from anyshape.shapes.conditions import Condition, symbols_in
 from anyshape.shapes.expr import Expr, Symbol, evaluate
 from anyshape.shapes.floats import Real, float_of
 from anyshape.shapes.wording import fix_for, plain
-from anyshape.source import SourceLine
 
 
 @dataclass(frozen=True)
-class Complaint:
+class ErrorTemplate:
     """An error whose message waits for the sizes of the call that fails."""
 
     error: type[Error]
@@ -59,7 +59,7 @@ class SizeCheck:
 
     condition: Condition
     at: SourceLine | None
-    complaint: Complaint | None = None
+    error_template: ErrorTemplate | None = None
     is_guess: bool = False  # A guard on data, which a new trace would only make again.
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ class SizeCheck:
 
 
 @dataclass(eq=False)
-class Checkpoint:
+class BindingPoint:
     """A place in mid-program where symbols get their values, and the checks that were waiting for them run."""
 
     symbols: list[Symbol] = field(default_factory=list)

@@ -9,10 +9,10 @@ from types import FrameType
 from typing import NamedTuple
 
 from anyshape.errors import ArgumentError, CheckError, Error, OutOfRangeError, UnsupportedError
+from anyshape.introspect.bytecode import running_instruction
 from anyshape.shapes.conditions import Comparison, Condition, negate
 from anyshape.shapes.environment import can_guard, guard, require
 from anyshape.shapes.messages import as_template
-from anyshape.spelling import running_instruction
 
 # Ours, each of which can be caught as the exception that the code names.
 _ERRORS: dict[str, type[Error]] = {

@@ -22,14 +22,14 @@ from dataclasses import replace
 from typing import Any
 
 from anyshape.errors import OR_BY_DYNAMO, DataDependentError, Error, ShapeError, UnsupportedError
+from anyshape.introspect.bytecode import tested_expression
+from anyshape.introspect.frames import user_line
 from anyshape.shapes.bounds import Range
-from anyshape.shapes.checks import Checkpoint, Complaint, SizeCheck
+from anyshape.shapes.checks import BindingPoint, ErrorTemplate, SizeCheck
 from anyshape.shapes.conditions import Condition, eq, holds, negate, symbols_in
 from anyshape.shapes.expr import Size, Symbol, evaluate, symbol, symbols_of
 from anyshape.shapes.knowledge import Knowledge
 from anyshape.shapes.wording import plain
-from anyshape.source import user_line
-from anyshape.spelling import tested_expression
 
 
 class ShapeEnvironment:
@@ -37,10 +37,10 @@ class ShapeEnvironment:
         self.examples: dict[Symbol, int] = {}
         self.origins: dict[Symbol, str] = {}  # What each symbol that has no example stands for.
         self.facts: list[Condition] = []  # Those that are tested at entry.
-        self._checkpoints = [Checkpoint()]
+        self._binding_points = [BindingPoint()]
         # In the order they were met: each is meaningful only where all before it hold.
-        self.checks = self._checkpoints[0].checks
-        self.entry_symbols = self._checkpoints[0].symbols
+        self.checks = self._binding_points[0].checks
+        self.entry_symbols = self._binding_points[0].symbols
         self._stages: dict[Symbol, int] = {}
         self._names: set[str] = set()
         self._last_guarded_stage = 0
@@ -57,28 +57,28 @@ class ShapeEnvironment:
         environment._stages.update(dict.fromkeys(symbols, 0))
         return environment
 
-    def new_symbol(self, wanted: Symbol, example: int | str, checkpoint: Checkpoint | None = None) -> Symbol:
+    def new_symbol(self, wanted: Symbol, example: int | str, binding_point: BindingPoint | None = None) -> Symbol:
         """`wanted`, renamed if it must be. For an unbacked one, give what it stands for in place of an example."""
         names = itertools.chain([wanted.text], (f"{wanted}_{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in self._names)
         self._names.add(name)
         new = symbol(name, wanted.low, wanted.high, wanted.is_float)
-        checkpoint = checkpoint or self._checkpoints[0]
-        checkpoint.symbols.append(new)
-        self._stages[new] = self._checkpoints.index(checkpoint)
+        binding_point = binding_point or self._binding_points[0]
+        binding_point.symbols.append(new)
+        self._stages[new] = self._binding_points.index(binding_point)
         if isinstance(example, str):
             self.origins[new] = example
         else:
             self.examples[new] = example
         return new
 
-    def new_checkpoint(self) -> Checkpoint:
-        self._checkpoints.append(Checkpoint())
-        return self._checkpoints[-1]
+    def new_binding_point(self) -> BindingPoint:
+        self._binding_points.append(BindingPoint())
+        return self._binding_points[-1]
 
     def open_branch(self) -> None:
         """What follows the newest checkpoint may not run."""
-        self._branches.append(len(self._checkpoints) - 1)
+        self._branches.append(len(self._binding_points) - 1)
 
     def close_branch(self) -> None:
         self._branches.pop()
@@ -102,7 +102,9 @@ class ShapeEnvironment:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
-        tested = {x.condition for stage in self._branches for x in self._checkpoints[stage].checks if x.complaint}
+        tested = {
+            x.condition for stage in self._branches for x in self._binding_points[stage].checks if x.error_template
+        }
         if condition in tested or negate(condition) in tested:
             return condition in tested
         if (values := self._values_of(symbols_in(condition))) is None:
@@ -117,27 +119,27 @@ class ShapeEnvironment:
             self._add_check(taken, None)
         return outcome
 
-    def assume(self, condition: Condition, complaint: Complaint | None = None) -> bool:
+    def assume(self, condition: Condition, error_template: ErrorTemplate | None = None) -> bool:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
-        if complaint and self._is_from_outside_branch(condition):
-            return self._require_in_branch(condition, complaint)
-        if not self._may_hold(condition, complaint):
+        if error_template and self._is_from_outside_branch(condition):
+            return self._require_in_branch(condition, error_template)
+        if not self._may_hold(condition, error_template):
             return False
-        if not self._add_check(condition, complaint):
+        if not self._add_check(condition, error_template):
             self.facts.append(condition)
         for consequence in self._knowledge.learn(condition):
-            self.assume(consequence, complaint)
+            self.assume(consequence, error_template)
         return True
 
-    def expect(self, condition: Condition, complaint: Complaint) -> bool:
+    def expect(self, condition: Condition, error_template: ErrorTemplate) -> bool:
         """For what is nearly always so: a guard if the example meets it, and a requirement if there is no example."""
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
         if not self.is_backed(symbols_in(condition)):
-            return self.assume(condition, complaint)
+            return self.assume(condition, error_template)
         return holds(condition, self.examples) and self.guard(condition)
 
     def take_as_given(self, condition: Condition) -> None:
@@ -154,7 +156,7 @@ class ShapeEnvironment:
             for guessed, usual in self._guesses:
                 if self.simplify(guessed) == size:
                     value = self.specialise(usual)
-                    checks = self._checkpoints[self._add_check(eq(size, value), None)].checks
+                    checks = self._binding_points[self._add_check(eq(size, value), None)].checks
                     checks[-1] = replace(checks[-1], is_guess=True)
                     return value
         if (values := self._values_of(symbols_of(size))) is None:
@@ -171,27 +173,29 @@ class ShapeEnvironment:
     def _is_from_outside_branch(self, condition: Condition) -> bool:
         return self._stage_of(condition) > self._knowledge.stage_of(symbols_in(condition))
 
-    def _require_in_branch(self, condition: Condition, complaint: Complaint) -> bool:
+    def _require_in_branch(self, condition: Condition, error_template: ErrorTemplate) -> bool:
         """A guard if the example meets it. If not, it is tested on entering the branch, and teaches nothing."""
         if not self.assume(condition):
-            self._add_check(condition, complaint)
+            self._add_check(condition, error_template)
         return True
 
     def _stage_of(self, condition: Condition) -> int:
         """The earliest at which failing it is an error."""
         return max([self._knowledge.stage_of(symbols_in(condition)), *self._branches])
 
-    def _may_hold(self, condition: Condition, complaint: Complaint | None) -> bool:
-        return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else complaint is not None
+    def _may_hold(self, condition: Condition, error_template: ErrorTemplate | None) -> bool:
+        return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else error_template is not None
 
-    def _add_check(self, condition: Condition, complaint: Complaint | None) -> int:
+    def _add_check(self, condition: Condition, error_template: ErrorTemplate | None) -> int:
         """Where the last of its symbols gets its value. Returns that stage."""
-        stage = self._stage_of(condition) if complaint else self._knowledge.stage_of(symbols_in(condition))
+        stage = self._stage_of(condition) if error_template else self._knowledge.stage_of(symbols_in(condition))
         if stage < self._last_guarded_stage:
-            complaint = None  # A guard that is tested later may yet say that the code which requires this never runs.
-        elif complaint is None:
+            error_template = (
+                None  # A guard that is tested later may yet say that the code which requires this never runs.
+            )
+        elif error_template is None:
             self._last_guarded_stage = stage
-        self._checkpoints[stage].checks.append(SizeCheck(condition, user_line(), complaint))
+        self._binding_points[stage].checks.append(SizeCheck(condition, user_line(), error_template))
         return stage
 
     def _data_dependent(self, cause: str, symbols: frozenset[Symbol], fix: str) -> Error:
@@ -274,11 +278,11 @@ def require(
     if condition is True:
         return
     environment = _current.get() if condition is False else current_environment()
-    complaint = Complaint(
+    error_template = ErrorTemplate(
         error, template, details, user_line(), condition, fix, environment.origins if environment else {}
     )
     if environment is None:
-        raise complaint.to_error({})
-    if not environment.assume(condition, complaint):
+        raise error_template.to_error({})
+    if not environment.assume(condition, error_template):
         environment.guard(condition)  # The caller may catch the error and go on.
-        raise complaint.to_error(environment.examples)
+        raise error_template.to_error(environment.examples)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anyshape.interning import intern
 from anyshape.shapes.bounds import is_nonnegative
 from anyshape.shapes.expr import Call, Size
+from anyshape.support.interning import intern
 
 LARGEST = 2**63 - 1
 LARGEST_NUMBER = 2**62  # Of an int among a call's arguments. A larger one is a constant.

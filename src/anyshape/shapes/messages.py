@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 from weakref import WeakKeyDictionary
 
-from anyshape.shapes.callers import is_writing_a_message
+from anyshape.introspect.callers import is_writing_a_message
 from anyshape.shapes.environment import ShapeEnvironment, current_environment
 
 _quoted: WeakKeyDictionary[ShapeEnvironment, list[object]] = WeakKeyDictionary()

@@ -15,17 +15,17 @@ from contextvars import ContextVar
 from typing import Any
 
 from anyshape.errors import DivisionByZeroError, NumberError
+from anyshape.introspect.callers import is_only_telling, wants_conditions
+from anyshape.introspect.frames import user_line
 from anyshape.shapes import conditions
 from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mod
-from anyshape.shapes.callers import is_only_telling, wants_conditions
-from anyshape.shapes.checks import Complaint
+from anyshape.shapes.checks import ErrorTemplate
 from anyshape.shapes.conditions import Condition, Junction, all_of, any_of, negate
 from anyshape.shapes.demands import truth_of
 from anyshape.shapes.environment import can_guard, current_environment, guard, known, require, simplify, specialise
 from anyshape.shapes.expr import Atom, Call, Size, Symbol, evaluate, product, terms_of
 from anyshape.shapes.floats import LARGEST, Real, bits_of, call, float_of
 from anyshape.shapes.messages import placeholder
-from anyshape.source import user_line
 
 Method = Callable[[Any, Any], Any]
 
@@ -314,7 +314,7 @@ def _indicator(condition: Condition) -> Size:
 def _expect(condition: Condition, template: str, *details: Any) -> bool:
     environment, fix = current_environment(), "compute it on tensors, where it gives NaN, infinity or wraps"
     return environment.expect(
-        condition, Complaint(NumberError, template, details, user_line(), False, fix, environment.origins)
+        condition, ErrorTemplate(NumberError, template, details, user_line(), False, fix, environment.origins)
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyshape.errors import ArgumentError, CheckError, Error
-from anyshape.shapes.callers import takes_conditions
+from anyshape.introspect.callers import takes_conditions
 from anyshape.shapes.conditions import Condition
 from anyshape.shapes.environment import can_guard, guard, known, require
 from anyshape.shapes.messages import as_template, compose

@@ -21,8 +21,8 @@ from anyshape.errors import (
     ShapeError,
     UnsupportedError,
 )
-from anyshape.observation import current_observations
 from anyshape.shapes import SymInt, product, specialise, to_user
+from anyshape.shapes.profiling import current_observations
 from anyshape.tensor.dlpack import export_array
 from anyshape.tensor.dtype import DEFAULT_FLOAT, NUMPYS_OWN, DType, from_numpy_dtype
 from anyshape.tensor.lookup import named_operator

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.cpython import capsule_name, capsule_pointer
 from anyshape.errors import ArgumentError
+from anyshape.system.cpython import capsule_name, capsule_pointer
 from anyshape.tensor import dlpack_layout as dlpack
 from anyshape.tensor.dtype import DType, is_bfloat16
 

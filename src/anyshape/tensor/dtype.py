@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.errors import UnsupportedError
-from anyshape.forking import cached_property
+from anyshape.system.forking import cached_property
 
 BOOLEAN, INTEGER, FLOATING = range(3)  # A higher category wins a promotion.
 

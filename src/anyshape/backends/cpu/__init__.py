@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from anyshape import settings
-from anyshape.backends.cpu.entry import entry_module
-from anyshape.backends.cpu.ir import Module
 from anyshape.backends.cpu.pool import shared_pool
-from anyshape.backends.cpu.target import Target, current_target
-from anyshape.backends.cpu.toolchain import IMPORTING, Library, cache_key, compile_module, compile_or_fetch
+from anyshape.backends.host.entry import entry_module
+from anyshape.backends.llvm.ir import Module
+from anyshape.backends.llvm.target import Target, current_target
+from anyshape.backends.llvm.toolchain import IMPORTING, Library, cache_key, compile_module, compile_or_fetch
 from anyshape.shapes import SizeCheck, Symbol
-from anyshape.timing import stage
+from anyshape.support.timing import stage
 
 if TYPE_CHECKING:
     from anyshape.schedule import Schedule

@@ -5,10 +5,10 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Mapping
 
-from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.abi import CACHE_LINE
-from anyshape.backends.cpu.ir import Function, Pointer, Value
-from anyshape.backends.cpu.sizes import SizeEmitter
+from anyshape.backends.host import abi
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.llvm.ir import Function, Pointer, Value
 from anyshape.kernel import Buffer
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, maximum, product

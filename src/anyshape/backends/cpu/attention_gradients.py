@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from anyshape.backends.cpu.attention import emit_softmax
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Pointer, Value, Variable
 from anyshape.backends.cpu.panels import pack, spare_elements
-from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.tiles import Left, Tile, share
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Scalar
 from anyshape.kernel.loops import AttentionGradientKernel
 from anyshape.shapes import Symbol, ceil_div, extent_of, round_up

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from anyshape.backends.cpu import elements
-from anyshape.backends.cpu.ir import Function, Pointer, Value, Variable
-from anyshape.backends.cpu.sizes import SizeEmitter
-from anyshape.backends.cpu.target import Target
+from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import identity_of
 from anyshape.kernel.loops import Store
 from anyshape.kernel.scalar import (

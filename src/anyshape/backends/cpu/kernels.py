@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 from anyshape.backends.cpu.attention import AttentionTasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
-from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, WITNESS, ContextLayout
 from anyshape.backends.cpu.elements import memory_type
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Function, Module, Pointer
-from anyshape.backends.cpu.live_matmul import LiveMatmulTasks
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
 from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
-from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.cpu.unpacked_matmul import LiveMatmulTasks
+from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
+from anyshape.backends.llvm.ir import Function, Module, Pointer
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
@@ -69,7 +69,7 @@ class Kernels:
         if isinstance(kernel, CheckKernel):
             failed = emitter.value(kernel.failed)
             with function.when(failed):
-                (context + WITNESS).store(emitter.value(kernel.witness))
+                (context + FAILING_VALUE).store(emitter.value(kernel.failing_value))
             function.leave(failed)
             return None
         tasks = _TASKS[type(kernel)](kernel, self._target)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.allocation import allocate_output, output_bytes, reserve_arena
-from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, WITNESS, ContextLayout
-from anyshape.backends.cpu.ir import Module, Value
 from anyshape.backends.cpu.kernels import Kernels
-from anyshape.backends.cpu.sequencer import Sequencer
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
+from anyshape.backends.host import abi
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
+from anyshape.backends.host.sequencer import Sequencer
+from anyshape.backends.llvm.ir import Module, Value
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel
 from anyshape.schedule import Schedule
@@ -20,7 +20,7 @@ _LEAST_CHUNK_WORK = 4000  # A few microseconds: less is not worth another thread
 
 class Launcher(Sequencer):
     def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, kernels: Kernels, threads: int):
-        super().__init__(module, schedule, layout, [*schedule.memory.late, *schedule.late_outputs])
+        super().__init__(module, schedule, layout, [*schedule.memory.late, *schedule.dynamic_outputs])
         self._kernels, self._threads = kernels, threads
 
     def _launch(self, number: int, kernel: Kernel) -> Value | int:
@@ -28,7 +28,7 @@ class Launcher(Sequencer):
         operands = self._operands(number, kernel)
         if tasks is None:
             with function.when(function.call(name, [self._context, operands], "i1")):
-                self._fail(number, (self._context + WITNESS).load())
+                self._fail(number, (self._context + FAILING_VALUE).load())
             return 1
         count = self._sizes.size(tasks.count)
         most = self._threads * CHUNKS_PER_THREAD if self._threads > 1 else 1
@@ -44,13 +44,13 @@ class Launcher(Sequencer):
         if symbols_of(tasks.scratch_bytes).isdisjoint(self._schedule.inner_symbols):
             return {}
         replaced = {word: (self._context + word).load() for word in (SCRATCH, SCRATCH_STRIDE)}
-        (self._context + SCRATCH).store(self._reserve(abi.LATE_SCRATCH, tasks.scratch_bytes * self._threads))
+        (self._context + SCRATCH).store(self._reserve(abi.DYNAMIC_SCRATCH, tasks.scratch_bytes * self._threads))
         (self._context + SCRATCH_STRIDE).store(self._sizes.size(tasks.scratch_bytes))
         return replaced
 
     def _memory_for(self, buffer: Buffer) -> Value:
         if late := self._schedule.memory.late.get(buffer):
-            return self._reserve(abi.LATE_SLOTS + late.slot, late.bytes)
+            return self._reserve(abi.DYNAMIC_SLOTS + late.slot, late.bytes)
         self._checked(output_bytes(self._schedule.outputs[buffer], buffer.dtype))
         return allocate_output(self._sizes, self._frame, self._schedule, buffer, self._leave_if)
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Pointer, Value, Variable
-from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
-from anyshape.backends.cpu.tiles import FEW_ROWS, Ahead, Left, Tile, share
+from anyshape.backends.cpu.tiles import FEW_ROWS, Left, Prefetch, Tile, share
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, index_value
 from anyshape.kernel.loops import MatmulKernel
 from anyshape.schedule.nests import count_of
@@ -109,7 +109,7 @@ class MatmulTasks(Tasks):
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
                 sums = all_sums + (slices > 1).select(start * tile.width, 0)
                 turn = (among_all * slices + position) & (together - 1)
-                ahead = Ahead(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles)
+                ahead = Prefetch(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
                 with (
                     function.when(position.equals(slices - 1)),

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
 from anyshape.backends.cpu.tiles import Tile
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.kernel import Scalar
 from anyshape.kernel.loops import loads_of
 from anyshape.shapes import Symbol, extent_of, mod, stride_of

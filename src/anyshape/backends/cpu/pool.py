@@ -12,10 +12,10 @@ import ctypes
 import os
 
 from anyshape import settings
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
-from anyshape.backends.cpu.private import LLVM_LOCK
-from anyshape.backends.cpu.target import Target, current_target
-from anyshape.backends.cpu.toolchain import Library, compile_or_fetch
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.private import LLVM_LOCK
+from anyshape.backends.llvm.target import Target, current_target
+from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
 
 # A kernel is called as kernel(context, operands, first task, end task, thread number).
 KERNEL_PARAMETERS = ("ptr", "ptr", "i64", "i64", "i64")

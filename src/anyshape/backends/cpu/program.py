@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from functools import reduce
 
-from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.allocation import allocate_output, first_output_word, output_bytes, reserve_arena
-from anyshape.backends.cpu.context import SCRATCH, SCRATCH_STRIDE, ContextLayout, enter_context
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
 from anyshape.backends.cpu.kernels import Kernels
 from anyshape.backends.cpu.launches import Launcher
-from anyshape.backends.cpu.sizes import CheckedSizeEmitter
-from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import THREADS
+from anyshape.backends.host import abi
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE, ContextLayout, enter_context
+from anyshape.backends.host.sizes import CheckedSizeEmitter
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.target import Target
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, round_up, symbols_of, total
 
@@ -55,7 +55,7 @@ class ProgramBuilder:
             with function.when(is_out_of_memory):
                 function.leave(abi.Status.OUT_OF_MEMORY)
 
-        outputs = [buffer for buffer in schedule.outputs if buffer not in schedule.late_outputs]
+        outputs = [buffer for buffer in schedule.outputs if buffer not in schedule.dynamic_outputs]
         for buffer in outputs:
             sizes.size(output_bytes(schedule.outputs[buffer], buffer.dtype))
         # The slots one after another, then each thread's scratch.
@@ -68,7 +68,7 @@ class ProgramBuilder:
         )
         (context + SCRATCH_STRIDE).store(reduce(Value.at_least, map(sizes.size, needs)))
         leave_if(sizes.overflowed)
-        arena = reserve_arena(frame, abi.EARLY_SLOTS, needed)
+        arena = reserve_arena(frame, abi.ENTRY_SLOTS, needed)
         leave_if(arena.equals(0))
         for word, start in zip([*range(layout.slots, layout.words), SCRATCH], starts, strict=True):
             (context + word).store((Pointer(arena, "i8") + start).address)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Pointer, Value
 from anyshape.backends.cpu.row_passes import emit_row, operations_in
-from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.llvm.ir import Pointer, Value
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import RowKernel
 from anyshape.kernel.rewrite import Rewriter

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
-from anyshape.backends.cpu.target import Target
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import identity_of
 from anyshape.kernel.loops import PrefixKernel, SortKernel
 from anyshape.shapes import ceil_div, extent_of

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.elements import memory_type
-from anyshape.backends.cpu.ir import Pointer, Value
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.shapes import Size, round_up, symbol
 from anyshape.tensor import DType
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anyshape.backends.cpu.abi import CACHE_LINE
 from anyshape.backends.cpu.elements import from_memory, memory_type, register_type
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
-from anyshape.backends.cpu.target import Target
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import Store
 from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
@@ -28,7 +28,7 @@ class Left(NamedTuple):
     pitch: Value | int = 1
 
 
-class Ahead(NamedTuple):
+class Prefetch(NamedTuple):
     """Memory to fetch meanwhile: `size` bytes, in several streams.
 
     A call takes the stretch number `part` of each stream, at the pace at which `parts` calls keep up with one.
@@ -57,14 +57,14 @@ class Tile:
         panel: Pointer,
         result: tuple[Pointer, Value | int],
         adds: Value | int = 0,
-        ahead: Ahead | None = None,
+        ahead: Prefetch | None = None,
     ) -> None:
         """`result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
         function = rows.function
         name = f"tile_{self.panel_dtype.short}_{self.width}{'_fetching' * bool(ahead)}"
         if name not in function.module.functions:
             self._define(function.module, name, bool(ahead))
-        function.call(name, [rows, *left, panel, *result, adds, *(ahead or Ahead(panel))])
+        function.call(name, [rows, *left, panel, *result, adds, *(ahead or Prefetch(panel))])
 
     def multiply_in_slices(
         self, rows: Value, table: Pointer, depth: Value, panel: Pointer, result: tuple[Pointer, Value | int]

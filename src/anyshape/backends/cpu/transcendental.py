@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-from anyshape.backends.cpu.ir import Value
+from anyshape.backends.llvm.ir import Value
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
 _EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934)

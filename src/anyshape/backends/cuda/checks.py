@@ -16,7 +16,7 @@ from anyshape.kernel.scalar import Reduce
 from anyshape.shapes import Symbol, ceil_div, extent_of, loop_index, minimum, product, symbol
 from anyshape.tensor import DType
 
-REPORT_NUMBER, REPORT_WITNESS = range(2)  # Its words. The first is zero, or the launch's number plus REPORT_BASE.
+REPORT_NUMBER, REPORT_FAILING_VALUE = range(2)  # Its words. The first is zero, or the launch's number plus REPORT_BASE.
 REPORT_BASE = 2
 WEIGHTS_LAUNCH = -1  # The number under which weights are compared.
 SAMPLE_COUNT = symbol("<samples>")
@@ -39,7 +39,7 @@ def check_variants(planner: Planner, kernel: CheckKernel) -> Iterator[Variant]:
     ):
         writer.assign(failed, writer.let("{} | {}", writer.read(failed), _in_any_lane(emitter, emitter.value(offends))))
     with writer.block(f"if {failed}"):
-        index, offender = _over_one_index(kernel.witness)
+        index, offender = _over_one_index(kernel.failing_value)
         _report(emitter, emitter.value(build.reduce("maximum", (index,), offender)))
     yield Variant(True, [emitter.routine("check", tasks)])
 
@@ -74,7 +74,7 @@ def _in_any_lane(emitter: Emitter, condition: Term) -> Term:
     return emitter.writer.let(f"tl.reduce({{}}, None, {emitter.combiner('maximum', DType.bool)})", in_use, span=0)
 
 
-def _report(emitter: Emitter, witness: Term) -> None:
+def _report(emitter: Emitter, failing_value: Term) -> None:
     is_first = emitter.writer.let_here(f"tl.load(report + {REPORT_NUMBER}, volatile=True) == 0")
-    emitter.writer.do(f"tl.store(report + {REPORT_WITNESS}, {witness}, mask={is_first})")
+    emitter.writer.do(f"tl.store(report + {REPORT_FAILING_VALUE}, {failing_value}, mask={is_first})")
     emitter.writer.do(f"tl.store(report + {REPORT_NUMBER}, {emitter.number(LAUNCH + REPORT_BASE)}, mask={is_first})")

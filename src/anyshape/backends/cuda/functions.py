@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from anyshape.backends.cuda import abi, toolchain
 from anyshape.backends.cuda.routines import Source, Target
-from anyshape.forking import process_lock
 from anyshape.gpu import Device, driver
+from anyshape.system.forking import process_lock
 
 _MOST_SHARED_BYTES = 8  # The driver's number for that attribute of a function.
 

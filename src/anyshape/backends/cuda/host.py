@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anyshape.backends.cpu.abi import ARENA, Status
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.checks import REPORT_NUMBER
 from anyshape.backends.cuda.routines import Target
+from anyshape.backends.host.abi import ARENA, Status
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 
 _MOST_TASKS = 2**31 - 1
 _OVERLAP_ATTRIBUTE = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -6,10 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from anyshape.backends.cpu.abi import LATE_SCRATCH, Status
-from anyshape.backends.cpu.context import ContextLayout
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value, Variable
-from anyshape.backends.cpu.sizes import SizeEmitter
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.attention import attention_variants
 from anyshape.backends.cuda.checks import check_variants
@@ -21,6 +17,10 @@ from anyshape.backends.cuda.routines import LAUNCH, PASSES, Routine, Source, Tar
 from anyshape.backends.cuda.rows import row_variants
 from anyshape.backends.cuda.scatters import scatter_variants
 from anyshape.backends.cuda.sequential import prefix_variants, sort_variants
+from anyshape.backends.host.abi import DYNAMIC_SCRATCH, Status
+from anyshape.backends.host.context import ContextLayout
+from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import Kernel, RowKernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
@@ -95,7 +95,7 @@ class Kernels:
             self._with_scratch.add(function.name)
             with function.when(sizes.overflows(scratch_bytes)):
                 function.leave(Status.OUT_OF_MEMORY)
-            scratch = host.reserve(LATE_SCRATCH, sizes.size(scratch_bytes))
+            scratch = host.reserve(DYNAMIC_SCRATCH, sizes.size(scratch_bytes))
 
         def launch(routine: Routine) -> None:
             with sizes.scope({PASSES: passes.get()}):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from anyshape.backends.cpu.abi import CLOCK, LATE_SLOTS
-from anyshape.backends.cpu.context import ContextLayout
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
-from anyshape.backends.cpu.sequencer import Sequencer
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.host import Host
 from anyshape.backends.cuda.kernels import Kernels
-from anyshape.backends.cuda.stretches import replayable_stretches
+from anyshape.backends.cuda.segments import replayable_stretches
+from anyshape.backends.host.abi import CLOCK, DYNAMIC_SLOTS
+from anyshape.backends.host.context import ContextLayout
+from anyshape.backends.host.sequencer import Sequencer
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import CheckKernel, Kernel, PythonKernel
 from anyshape.schedule import Schedule
@@ -51,7 +51,7 @@ class Launcher(Sequencer):
 
     def _memory_for(self, buffer: Buffer) -> Value:
         if late := self._schedule.memory.late.get(buffer):
-            return self._host.reserve(LATE_SLOTS + late.slot, self._checked(late.bytes))
+            return self._host.reserve(DYNAMIC_SLOTS + late.slot, self._checked(late.bytes))
         shape = self._schedule.outputs[buffer]
         self._checked(product(shape) * buffer.dtype.itemsize)
         words = self._function.stack("i64", len(shape) + 1)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import reduce
 
-from anyshape.backends.cpu.ir import Value
-from anyshape.backends.cpu.sizes import SizeEmitter
 from anyshape.backends.cuda.indices import is_uniform
+from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.llvm.ir import Value
 from anyshape.shapes import Size, Symbol, extent_of
 from anyshape.shapes.expr import Atom, Extremum, terms_of
 

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from anyshape.backends.cpu.abi import EARLY_SLOTS, SAMPLES, Status
-from anyshape.backends.cpu.context import ContextLayout, enter_context
-from anyshape.backends.cpu.ir import Function, Module, Pointer, Value
-from anyshape.backends.cpu.sizes import CheckedSizeEmitter, SizeEmitter
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.checks import SAMPLE_COUNT, WEIGHTS_LAUNCH, weights_check
 from anyshape.backends.cuda.emitter import ALIGNMENT
@@ -15,13 +11,17 @@ from anyshape.backends.cuda.host import Host, define_launch
 from anyshape.backends.cuda.kernels import Kernels
 from anyshape.backends.cuda.launches import Launcher, define_wait_and_tick
 from anyshape.backends.cuda.routines import LAUNCH, Target
+from anyshape.backends.host.abi import ENTRY_SLOTS, FINGERPRINT, Status
+from anyshape.backends.host.context import ContextLayout, enter_context
+from anyshape.backends.host.sizes import CheckedSizeEmitter, SizeEmitter
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, round_up, total
 
 
 class ProgramBuilder:
-    def __init__(self, schedule: Schedule, target: Target, hints: Mapping[Symbol, int], is_prepared: bool) -> None:
-        """`is_prepared` says that calls will bring samples of weights to compare."""
+    def __init__(self, schedule: Schedule, target: Target, hints: Mapping[Symbol, int], is_prepacked: bool) -> None:
+        """`is_prepacked` says that calls will bring samples of weights to compare."""
         self.module = Module()
         self._schedule, self._layout, self._target = schedule, ContextLayout(schedule), target
         self._kernels = Kernels(self.module, self._layout, target, hints)
@@ -29,15 +29,15 @@ class ProgramBuilder:
         define_wait_and_tick(self.module)
         launcher = Launcher(self.module, schedule, self._layout, self._kernels)
         launcher.emit()
-        self._define_run(is_prepared, has_checks=launcher.last_check is not None)
+        self._define_run(is_prepacked, has_checks=launcher.last_check is not None)
         self.sources = list(self._kernels.sources)
 
-    def _define_run(self, is_prepared: bool, has_checks: bool) -> None:
+    def _define_run(self, is_prepacked: bool, has_checks: bool) -> None:
         function = Function(self.module, "run", ["ptr"], "i64")
         host = Host(function, function.parameters[0])
         context, return_symbols = enter_context(host.frame, self._schedule, self._layout)
         waits = function.constant(has_checks, "i1")
-        if is_prepared:
+        if is_prepacked:
             waits |= self._compare_weights(host, is_last=not has_checks)
         self._place_slots(host, context)
         status = function.call("launch_all", [context, host.frame], "i64")
@@ -49,7 +49,7 @@ class ProgramBuilder:
 
     def _compare_weights(self, host: Host, is_last: bool) -> Value:
         """Returns whether there was anything to compare."""
-        function, samples = host.function, Pointer((host.frame + SAMPLES).of("ptr").load(), "i64")
+        function, samples = host.function, Pointer((host.frame + FINGERPRINT).of("ptr").load(), "i64")
         count = (samples + abi.SAMPLE_PAIR_COUNT).load()
         with function.when(count > 0):
             sizes = SizeEmitter(function, {SAMPLE_COUNT: count, LAUNCH: function.integer(WEIGHTS_LAUNCH)})
@@ -67,7 +67,7 @@ class ProgramBuilder:
         *starts, scratch, needed = (sizes.size(total(slots[:count])) for count in range(len(slots) + 1))
         with host.function.when(sizes.overflowed):
             host.function.leave(Status.OUT_OF_MEMORY)
-        arena = host.reserve(EARLY_SLOTS, needed)
+        arena = host.reserve(ENTRY_SLOTS, needed)
         (host.workspace + abi.FIXED_SCRATCH).store(arena + scratch)
         for slot, start in enumerate(starts):
             (context + (self._layout.slots + slot)).store(arena + start)

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
-from anyshape import cache as disk_cache
 from anyshape import settings
 from anyshape.backends.cuda.routines import Source, Target
 from anyshape.backends.cuda.writer import INDEX
+from anyshape.backends.llvm import cache as disk_cache
 from anyshape.errors import UnsupportedError
 
 _MOST_THREADS = 16

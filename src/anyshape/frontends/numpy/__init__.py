@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from anyshape.call.library import Frontend
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.numpy import functions, indexing, ordering, reductions, sizes, ufuncs  # noqa: F401
 from anyshape.frontends.numpy.factories import traced_factories
 from anyshape.frontends.numpy.operands import as_tensor, reading_arrays
 from anyshape.frontends.numpy.proxy import ArrayProxy, ScalarProxy
 from anyshape.graph import Tracer
-from anyshape.jit.frontend import Frontend
-from anyshape.runtime.exchange import Footprint, adopt_array, dense_array, footprint_of_array
+from anyshape.runtime.adapter import MemoryExtent, dense_array, memory_extent_of_array, output_as_array
 from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
 
@@ -46,11 +46,11 @@ class NumpyFrontend(Frontend):
     def pinned(self, tensor: Array) -> object:
         return tensor
 
-    def adopt(self, block: int, dtype: DType) -> Array:
-        return adopt_array(block, dtype)
+    def wrap_output(self, block: int, dtype: DType) -> Array:
+        return output_as_array(block, dtype)
 
-    def footprint(self, tensor: Array) -> Footprint:
-        return footprint_of_array(tensor, self.dtype_of(tensor))
+    def memory_extent(self, tensor: Array) -> MemoryExtent:
+        return memory_extent_of_array(tensor, self.dtype_of(tensor))
 
     def overwrite(self, target: Array, region: Sequence[Any], value: Array, records_grad: bool) -> None:
         reduce(getitem, region, target)[...] = value
@@ -58,10 +58,10 @@ class NumpyFrontend(Frontend):
     def stack(self, tensors: Sequence[Array]) -> Array:
         return np.stack(tensors)
 
-    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> ArrayProxy:
+    def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> ArrayProxy:
         return ArrayProxy(traced) if traced.ndim else ScalarProxy(traced)
 
-    def undress(self, value: Any) -> Tensor:
+    def unwrap(self, value: Any) -> Tensor:
         return value.traced if isinstance(value, ArrayProxy) else as_tensor(value)
 
     @contextmanager

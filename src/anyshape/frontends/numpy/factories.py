@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.containers import instances_in
 from anyshape.frontends.numpy.indexing import take
 from anyshape.frontends.numpy.operands import (
     as_dtype,
@@ -30,9 +29,10 @@ from anyshape.frontends.numpy.table import Function, offer
 from anyshape.ops.creation import Iota
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import require_valid_sizes
-from anyshape.patching import SharedPatch
 from anyshape.shapes import Symbolic, ceil_div, maximum, to_user
 from anyshape.shapes.numbers import value_of
+from anyshape.support.pytree import instances_in
+from anyshape.system.patching import SharedPatch
 from anyshape.tensor import Tensor
 
 

@@ -15,7 +15,7 @@ from anyshape.ops.creation import Iota
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.joining import cat, stack
 from anyshape.ops.rules import axes_of, axis_of
-from anyshape.ops.views import Stride
+from anyshape.ops.views import Slice
 from anyshape.shapes import any_of, eq, floor_div, ge, mod, require, to_user
 from anyshape.shapes.numbers import extremum
 from anyshape.tensor import Tensor
@@ -92,7 +92,7 @@ def _squeeze(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
 def flip(x: Tensor, axis: Any = None) -> Tensor:
     """A view, which PyTorch's is not."""
     for one in range(x.ndim) if axis is None else [axis_of(one, x.ndim) for one in listed(axis)]:
-        x = Stride.operator(x, one, x.sizes[one] - 1, x.sizes[one], -1)
+        x = Slice.operator(x, one, x.sizes[one] - 1, x.sizes[one], -1)
     return x
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.containers import instances_in
 from anyshape.errors import OutOfRangeError, UnsupportedError
 from anyshape.frontends.numpy.functions import flip
 from anyshape.frontends.numpy.operands import as_dtype, as_tensor
@@ -15,6 +14,7 @@ from anyshape.frontends.numpy.table import offers
 from anyshape.ops.creation import positions
 from anyshape.ops.rules import axis_of
 from anyshape.shapes import SymInt, eq, require
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import DType, Tensor
 
 

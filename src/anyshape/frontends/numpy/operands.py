@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.containers import instances_in
 from anyshape.errors import UnsupportedError
 from anyshape.ops.creation import Full
 from anyshape.ops.joining import stack
 from anyshape.ops.pointwise import convert
 from anyshape.shapes import Size, Symbolic, SymFloat, SymInt, all_of, ge, le, require
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import Array, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from anyshape.containers import instances_in
 from anyshape.errors import DataDependentError, DTypeError, UnsupportedError
 from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNC_METHODS, UFUNCS, Function
 from anyshape.shapes import SymInt
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
 from anyshape.tensor.conversion import Wrapper
 

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
+from anyshape.call.library import Frontend
+from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.autocast import Autocasts
-from anyshape.frontends.torch.devices import TorchAllocator
-from anyshape.frontends.torch.flow import refuse_if_history_is_lost
-from anyshape.frontends.torch.foreign import tensor_of
-from anyshape.frontends.torch.gradients import TorchAutograd, refuse_backward
-from anyshape.frontends.torch.libraries import optimiser_steps, teach_libraries
-from anyshape.frontends.torch.modes import intercepting
-from anyshape.frontends.torch.observing import Observer
-from anyshape.frontends.torch.proxy import ComplexProxy, Proxy, Translator, readable_dtype
-from anyshape.frontends.torch.stand_in import stand_in_for
-from anyshape.frontends.torch.tenants import TorchTenants
+from anyshape.frontends.torch.autograd.flow import refuse_if_history_is_lost
+from anyshape.frontends.torch.autograd.gradients import TorchAutograd, refuse_backward
+from anyshape.frontends.torch.interop.compiled_module import compile_module
+from anyshape.frontends.torch.interop.devices import TorchAllocator
+from anyshape.frontends.torch.interop.foreign import tensor_of
+from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
+from anyshape.frontends.torch.patches.libraries import optimiser_steps, teach_libraries
+from anyshape.frontends.torch.tracing.autocast import Autocasts
+from anyshape.frontends.torch.tracing.modes import intercepting
+from anyshape.frontends.torch.tracing.profiling import Observer
+from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import running_tracer
-from anyshape.jit.frontend import Frontend
+from anyshape.runtime.adapter import MemoryExtent, dlpack_capsule
 from anyshape.runtime.c_api import TensorFunctions
-from anyshape.runtime.exchange import Footprint, dlpack_capsule
-from anyshape.runtime.gate import TensorAccess
-from anyshape.runtime.watch import Watch
+from anyshape.runtime.guard_table import GuardTable
 from anyshape.tensor import Array, DType, Tensor
 
 
@@ -51,7 +51,7 @@ class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
     autograd = TorchAutograd()
     value_types = (torch.device, torch.dtype)
-    tenants = TorchTenants()
+    tenants = TorchKVCacheViews()
 
     def __init__(self) -> None:
         lend_allocator(TorchAllocator())
@@ -80,17 +80,17 @@ class TorchFrontend(Frontend):
             private.is_cuda_in_use() and private.current_gpu(),
         )  # fmt: skip
 
-    def watch_mode(self, watch: Watch, mode: Any) -> None:
+    def guard_mode(self, guards: GuardTable, mode: Any) -> None:
         has_grad, autocast, dtype, level, _, _ = mode
         if any(autocast) or private.count_function_modes() or private.is_cuda_in_use():
-            return super().watch_mode(watch, mode)
+            return super().guard_mode(guards, mode)
         # The usual case runs no Python.
-        watch.same(has_grad, torch.is_grad_enabled)
-        watch.same(False, private.is_any_autocast_enabled)
-        watch.same(dtype, torch.get_default_dtype)
-        watch.same(level, *private.FORWARD_AD_LEVEL)
-        watch.same(0, private.count_function_modes)
-        watch.same(False, *private.IS_CUDA_IN_USE)
+        guards.same(has_grad, torch.is_grad_enabled)
+        guards.same(False, private.is_any_autocast_enabled)
+        guards.same(dtype, torch.get_default_dtype)
+        guards.same(level, *private.FORWARD_AD_LEVEL)
+        guards.same(0, private.count_function_modes)
+        guards.same(False, *private.IS_CUDA_IN_USE)
 
     def settings(self) -> dict[str, object]:
         needs_grad, autocast, dtype, level, device, gpu = self.mode()
@@ -152,26 +152,26 @@ class TorchFrontend(Frontend):
     def pinned(self, tensor: torch.Tensor) -> object:
         return tensor.detach()
 
-    def adopt(self, block: int, dtype: DType) -> torch.Tensor:
+    def wrap_output(self, block: int, dtype: DType) -> torch.Tensor:
         return private.from_dlpack_capsule(dlpack_capsule(block))
 
-    def watch(self, watch: Watch, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
+    def guards(self, guards: GuardTable, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
         for tensor in tensors:
             # `p.data = ...` changes these and leaves the version as it was.
             if self.access:
-                watch.same_layout(tensor, self.access.functions)
+                guards.same_layout(tensor, self.access.functions)
             else:
-                watch.steady(lambda x: (x.data_ptr(), x.stride(), x.shape, x.dtype), tensor)
+                guards.steady(lambda x: (x.data_ptr(), x.stride(), x.shape, x.dtype), tensor)
             if counts_writes and not tensor.is_inference():  # Such a tensor has no version counter.
-                watch.steady(private.version_of, tensor)
+                guards.steady(private.version_of, tensor)
         if counts_writes:
-            watch.steady(_steps_taken, list(map(id, tensors)))
+            guards.steady(_steps_taken, list(map(id, tensors)))
 
-    def footprint(self, tensor: torch.Tensor) -> Footprint:
+    def memory_extent(self, tensor: torch.Tensor) -> MemoryExtent:
         dtype = readable_dtype(tensor)
         is_read_only = tensor.is_neg() or (tensor.is_inference() and not torch.is_inference_mode_enabled())
         strides = [step * dtype.itemsize for step in tensor.stride()]
-        return Footprint(tensor.data_ptr(), tensor.shape, strides, dtype, is_read_only)
+        return MemoryExtent(tensor.data_ptr(), tensor.shape, strides, dtype, is_read_only)
 
     def overwrite(self, target: torch.Tensor, region: Sequence[Any], value: torch.Tensor, records_grad: bool) -> None:
         with torch.set_grad_enabled(records_grad):
@@ -205,10 +205,10 @@ class TorchFrontend(Frontend):
     def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
         return torch.view_as_complex if isinstance(proxy, ComplexProxy) else None
 
-    def dress(self, traced: Tensor, needs_grad: bool, device: str) -> Proxy:
+    def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> Proxy:
         return Proxy(traced, needs_grad, torch.device(device))
 
-    def undress(self, value: torch.Tensor) -> Tensor:
+    def unwrap(self, value: torch.Tensor) -> Tensor:
         return Translator(running_tracer()).to_ours(value)
 
     def needs_grad(self, proxy: Any) -> bool:
@@ -223,10 +223,10 @@ class TorchFrontend(Frontend):
         why = "backward through the result of a saved program is not supported", "compile the original model to train"
         return lambda results, arguments: refuse_backward(results, needing_grad, [*arguments, *weights], why)
 
-    def stand_in(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
-        return stand_in_for(target, compile_function) if isinstance(target, torch.nn.Module) else None
+    def compiled_module(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
+        return compile_module(target, compile_function) if isinstance(target, torch.nn.Module) else None
 
-    def watched_attributes(self, has_history: bool) -> Sequence[str]:
+    def guarded_attributes(self, has_history: bool) -> Sequence[str]:
         return ("requires_grad",) if has_history or torch.is_grad_enabled() else ()
 
     def is_record(self, value: object) -> bool:

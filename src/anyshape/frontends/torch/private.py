@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from anyshape.versions import relying_on
+from anyshape.system.versions import relying_on
 
 with relying_on("torch", torch.__version__):
     from torch._ops import OpOverload, OpOverloadPacket

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anyshape.forking import cached_property
 from anyshape.graph import Graph, Value
-from anyshape.jit.halves import Half, halves_of
-from anyshape.jit.history import CallRecord, History, TraceRecord
+from anyshape.introspect.frames import SourceLine
+from anyshape.jit.history import CallRecord, History, VariantStats
 from anyshape.jit.report.arena import describe_arena
 from anyshape.jit.report.kernels import KernelGroup, kernel_groups
 from anyshape.runtime import Program
 from anyshape.schedule import Schedule
 from anyshape.shapes import Condition, SizeCheck
 from anyshape.shapes.wording import implies, plain
-from anyshape.source import SourceLine
+from anyshape.system.forking import cached_property
+from anyshape.training.joint_graph import Half, halves_of
 
 _MOST_COMPARED = 40  # Conditions. Each is compared with every other.
 
@@ -34,7 +34,7 @@ class ProgramFindings:
     number: int
     graph: Graph
     schedule: Schedule
-    traces: list[TraceRecord]
+    traces: list[VariantStats]
     calls: int
     profiled_calls: int
     nanoseconds: list[int]
@@ -78,18 +78,18 @@ class ProgramFindings:
     def shared_rules(self) -> list[Rule]:
         """Those of every trace, if there are several, and those that are tested in mid-program."""
         first, *others = self._rules.values() or [[]]
-        checks = (check for node in self.graph.nodes if node.checkpoint for check in node.checkpoint.checks)
+        checks = (check for node in self.graph.nodes if node.binding_point for check in node.binding_point.checks)
         shared = [rule for rule in first if others and all(rule in rules for rules in others)]
         return shared + [_rule(check, " in mid-program") for check in checks]
 
-    def own_rules(self, trace: TraceRecord) -> list[Rule]:
+    def own_rules(self, trace: VariantStats) -> list[Rule]:
         return [rule for rule in self._rules[trace] if rule not in self.shared_rules]
 
     @cached_property
-    def _rules(self) -> dict[TraceRecord, list[Rule]]:
+    def _rules(self) -> dict[VariantStats, list[Rule]]:
         return {trace: self._rules_of(trace) for trace in self.traces}
 
-    def _rules_of(self, trace: TraceRecord) -> list[Rule]:
+    def _rules_of(self, trace: VariantStats) -> list[Rule]:
         own = {id(check) for check in trace.checks[: trace.own_checks]}
         return [
             _rule(check, "", "a mark" if self.policy == "dynamic" else f'shapes="{self.policy}", or a mark')
@@ -142,7 +142,7 @@ def _describe_input(value: Value) -> str:
 
 
 def _rule(check: SizeCheck, suffix: str, origin: str | None = None) -> Rule:
-    kind, at = "requirement" if check.complaint else "guard", None if origin else check.at
+    kind, at = "requirement" if check.error_template else "guard", None if origin else check.at
     return Rule(kind + suffix, str(plain(check.condition)), at, origin or (at.short if at else "anyshape"))
 
 

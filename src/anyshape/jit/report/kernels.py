@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from anyshape.graph import Node, Value
+from anyshape.introspect.frames import SourceLine
 from anyshape.kernel.loops import LoopEndKernel, LoopStartKernel, RowKernel
 from anyshape.kernel.printer import format_kernel, kind_of
 from anyshape.schedule import Launch, Schedule
-from anyshape.source import SourceLine
 
 
 @dataclass
@@ -36,7 +36,7 @@ def kernel_groups(schedule: Schedule, nanoseconds: Sequence[int]) -> list[Kernel
         kind = "rows" if isinstance(launch.kernel, RowKernel) else kind_of(launch.kernel)
         operators = _summarise(nodes) or ("partial results" if isinstance(launch.kernel, RowKernel) else "")
         group = groups.setdefault(code, KernelGroup(kind, code, operators))
-        lines = [launch.complaint.at if launch.complaint else None, *(node.at for node in nodes)]
+        lines = [launch.error_template.at if launch.error_template else None, *(node.at for node in nodes)]
         group.lines += [line for line in dict.fromkeys(lines) if line and line not in group.lines]
         group.launches += 1
         group.nanoseconds += spent

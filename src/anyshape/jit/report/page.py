@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from anyshape.graph.printer import graph_lines
-from anyshape.jit.history import TraceRecord
+from anyshape.introspect.frames import SourceLine
+from anyshape.jit.history import VariantStats
 from anyshape.jit.report.findings import Findings, ProgramFindings, Rule
 from anyshape.jit.report.kernels import KernelGroup
 from anyshape.jit.report.markup import Content, Markup, tag, with_code
 from anyshape.jit.report.sources import excerpts
 from anyshape.jit.report.text import counted
 from anyshape.jit.report.timeline import colour_of, timeline
-from anyshape.source import SourceLine
-from anyshape.timing import describe_duration, describe_stages
+from anyshape.support.timing import describe_duration, describe_stages
 
 _LINES_IN_BLOCK = 100  # The browser lays out only the blocks that are in view.
 _LINKS_SHOWN = 3
@@ -100,7 +100,7 @@ def _program(program: ProgramFindings) -> Markup:
     )
 
 
-def _trace(trace: TraceRecord, rules: Sequence[Rule]) -> Iterator[Markup]:
+def _trace(trace: VariantStats, rules: Sequence[Rule]) -> Iterator[Markup]:
     yield _row("Compiled because", [tag("div.reason", with_code(reason)) for reason in trace.reasons])
     yield from map(_rule, rules)
     yield _row("Compile time", describe_stages(trace.seconds))

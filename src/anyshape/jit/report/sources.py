@@ -7,7 +7,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterable
 
-from anyshape.source import SourceLine
+from anyshape.introspect.frames import SourceLine
 
 
 def excerpts(lines: Iterable[SourceLine]) -> dict[str, list[tuple[int, str]]]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anyshape.jit.history import TraceRecord
+from anyshape.jit.history import VariantStats
 from anyshape.jit.report.findings import Findings, ProgramFindings, Rule
-from anyshape.timing import describe_duration, describe_stages
+from anyshape.support.timing import describe_duration, describe_stages
 
 _SLOWEST_SHOWN = 5
 _LABEL_WIDTH = 14
@@ -53,7 +53,7 @@ def _program_lines(program: ProgramFindings) -> Iterator[str]:
         yield from _labelled("slowest", slowest)
 
 
-def _trace_lines(trace: TraceRecord, rules: Sequence[Rule], indent: int) -> Iterator[str]:
+def _trace_lines(trace: VariantStats, rules: Sequence[Rule], indent: int) -> Iterator[str]:
     yield from _labelled("because", trace.reasons, indent)
     yield from _rule_lines(rules, indent)
     yield from _labelled("compile time", [describe_stages(trace.seconds)], indent)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from anyshape.jit.history import CallRecord
 from anyshape.jit.report.findings import Findings
 from anyshape.jit.report.markup import Markup, tag
-from anyshape.timing import describe_duration
+from anyshape.support.timing import describe_duration
 
 COLOURS = 6
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 1120, 150, 52, 10

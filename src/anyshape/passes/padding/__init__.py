@@ -73,7 +73,7 @@ class _Packer:
 
     def _copy(self, node: Node) -> None:
         args, kinds = map_values(node.args, self._as_padded), (result.type for result in node.results)
-        copy = self._tracer.append(node.primitive, args, *kinds, checkpoint=node.checkpoint)
+        copy = self._tracer.append(node.primitive, args, *kinds, binding_point=node.binding_point)
         self._padded.update(zip(node.results, copy.results, strict=True))
 
     def _as_padded(self, value: Value) -> Value:

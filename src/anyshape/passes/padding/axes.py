@@ -13,7 +13,7 @@ from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
 from anyshape.ops.reductions import Reduction
-from anyshape.ops.views import Clone, Contiguous, Detach, Expand, Permute, Reshape, StrictReshape, Stride, View
+from anyshape.ops.views import Clone, Contiguous, Detach, Expand, Permute, Reshape, Slice, StrictReshape, View
 from anyshape.shapes import Size, product, simplify
 from anyshape.shapes.polynomial_division import divide
 from anyshape.tensor import Sizes
@@ -21,7 +21,7 @@ from anyshape.tensor import Sizes
 IDENTITIES = (Clone, Contiguous, Detach)
 
 
-class Place(NamedTuple):
+class Source(NamedTuple):
     """An axis of the mask may have been merged with others: one step along it is `inner` steps along `axis`."""
 
     axis: int
@@ -31,8 +31,8 @@ class Place(NamedTuple):
 class Tokens(NamedTuple):
     """Where in a tensor the mask's axes are."""
 
-    batch: Place
-    position: Place
+    batch: Source
+    position: Source
 
     @property
     def axes(self) -> set[int]:
@@ -42,7 +42,7 @@ class Tokens(NamedTuple):
         return Tokens(*(place._replace(axis=place.axis + by) for place in self))
 
 
-LEADING = Tokens(Place(0), Place(1))
+LEADING = Tokens(Source(0), Source(1))
 
 
 def _quotient(size: Size, divisor: Size) -> Size | None:
@@ -58,7 +58,7 @@ def sizes_of(value: Value) -> Sizes:
     return tuple(map(simplify, value.sizes))
 
 
-def _stride_at(place: Place, sizes: Sizes) -> Size:
+def _stride_at(place: Source, sizes: Sizes) -> Size:
     return product(sizes[place.axis + 1 :]) * place.inner
 
 
@@ -105,7 +105,7 @@ def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) ->
             for place, extent in zip(tokens, extents, strict=True)
         )
         return batch and position and Tokens(batch, position)
-    if isinstance(primitive, Stride):
+    if isinstance(primitive, Slice):
         keeps_order = node.args[1] not in tokens.axes or node.args[-1] == 1
         return _common([first], found, sizes, 0) if keeps_order else None
     if isinstance(primitive, Matmul | Attention) and len(first.sizes) - 1 in tokens.axes:
@@ -124,11 +124,11 @@ def _common(operands: Sequence[Value], found: dict[Value, Tokens], sizes: Sizes,
     return candidates.pop() if len(candidates) == 1 else None
 
 
-def _place_of(stride: Size, extent: Size, sizes: Sizes) -> Place | None:
+def _place_of(stride: Size, extent: Size, sizes: Sizes) -> Source | None:
     for axis, size in enumerate(sizes):
         inner = _quotient(stride, product(sizes[axis + 1 :]))
         if inner is not None and _quotient(size, inner * extent) is not None:
-            return Place(axis, inner)
+            return Source(axis, inner)
     return None
 
 
@@ -137,7 +137,7 @@ def is_row_wise(node: Node, tokens: Tokens) -> bool:
     primitive = node.primitive
     if isinstance(primitive, Reduction | Softmax | LogSoftmax | Standardise):
         return tokens.axes.isdisjoint(node.args[1])
-    if isinstance(primitive, Stride | Concatenate):
+    if isinstance(primitive, Slice | Concatenate):
         return node.args[1] not in tokens.axes
     if isinstance(primitive, Matmul):
         return len(node.args[1].sizes) == 2

@@ -15,8 +15,8 @@ from anyshape.ops.indexing import Take
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.normalisation import Softmax
 from anyshape.ops.pointwise import Convert, Where, add, div, maximum, mul, sub
-from anyshape.ops.views import Stride
-from anyshape.passes.padding.axes import IDENTITIES, LEADING, Place, Tokens, follow_tokens, is_row_wise
+from anyshape.ops.views import Slice
+from anyshape.passes.padding.axes import IDENTITIES, LEADING, Source, Tokens, follow_tokens, is_row_wise
 from anyshape.shapes.bounds import bounds
 
 
@@ -120,9 +120,9 @@ class Demand:
 
     def _is_pick(self, node: Node) -> bool:
         tokens = self.tokens.get(node.operands[0]) if node.operands else None
-        if tokens and isinstance(node.primitive, Stride):
+        if tokens and isinstance(node.primitive, Slice):
             x, axis, _, length, _ = node.args
-            is_positions = tokens.position == Place(axis) and x.sizes[axis] == self._mask.sizes[1]
+            is_positions = tokens.position == Source(axis) and x.sizes[axis] == self._mask.sizes[1]
             return is_positions and bounds(length)[1] < math.inf and node.symbols <= self._at_entry
         is_subscript = isinstance(node.primitive, Take) and len(node.args[1]) == 2 and tokens == LEADING
         return is_subscript and node.args[0].sizes[:2] == self._mask.sizes and self.early.issuperset(node.args[1])
@@ -144,7 +144,7 @@ class Demand:
 
     def _is_by_heads(self, x: Value, axis: int) -> bool:
         """Whether the batch is its first axis and the positions are that one, with nothing merged into either."""
-        is_placed = len(x.sizes) > 2 and self.tokens.get(x) == Tokens(Place(0), Place(len(x.sizes) + axis))
+        is_placed = len(x.sizes) > 2 and self.tokens.get(x) == Tokens(Source(0), Source(len(x.sizes) + axis))
         return is_placed and (x.sizes[0], x.sizes[axis]) == self._mask.sizes
 
     def _as_spelled_out_mixer(self, last: Node) -> Mixer | None:

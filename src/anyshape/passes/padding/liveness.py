@@ -10,17 +10,17 @@ from anyshape.ops import PRIMITIVES
 from anyshape.ops.assertions import CheckAll
 from anyshape.ops.creation import Full, Iota, positions
 from anyshape.ops.indexing import Take
-from anyshape.ops.joining import Overlay
+from anyshape.ops.joining import SliceScatter
 from anyshape.ops.pointwise import convert, mul, truncated_quotient
 from anyshape.ops.reading import ReadNumbers
 from anyshape.ops.reductions import largest_over, sum_over
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import TruePositions
-from anyshape.ops.views import Expand, Stride
+from anyshape.ops.views import Expand, Slice
 from anyshape.ops.windows import Regroup
 from anyshape.passes.padding.axes import Tokens, in_five
 from anyshape.passes.padding.demand import Demand, Mixer
-from anyshape.shapes import Checkpoint, Size, Symbol, product
+from anyshape.shapes import BindingPoint, Size, Symbol, product
 from anyshape.shapes.polynomial_division import divide
 from anyshape.tensor import DType, Sizes, Tensor, TensorType
 
@@ -51,7 +51,7 @@ class LiveTokens:
         self.lengths = regroup(sum_over(convert(live, DType.int64), [1]), mask.sizes[:1])
         self.starts = self.lengths.cumsum(0) - self.lengths
         total = tracer.value_of(sum_over(self.lengths, [0]))
-        tracer.append(PRIMITIVES[ReadNumbers.operator], (total, "count", None), checkpoint=Checkpoint([count]))
+        tracer.append(PRIMITIVES[ReadNumbers.operator], (total, "count", None), binding_point=BindingPoint([count]))
         flat = TruePositions.operator(regroup(live, [product(mask.sizes)]), count)
         sequences = truncated_quotient(flat, mask.sizes[1])
         self._places = [sequences, flat - mul(sequences, mask.sizes[1])]
@@ -92,9 +92,9 @@ class LiveTokens:
             is_read = (tensor_of(flags) == 0) if is_inverted else (tensor_of(flags) != 0)
             wanted = wanted | self._any_in_token(is_read, node.result.sizes, demand.tokens[node.result])
         for node in demand.picks:
-            if isinstance(node.primitive, Stride):
+            if isinstance(node.primitive, Slice):
                 _, _, start, length, step = node.args
-                wanted = Overlay.operator(wanted, wanted.new_ones([self._extents[0], length]), 1, start, step)
+                wanted = SliceScatter.operator(wanted, wanted.new_ones([self._extents[0], length]), 1, start, step)
             else:
                 indices = list(map(tensor_of, node.args[1]))
                 marks = wanted.new_ones(node.result.sizes[: len(node.result.sizes) - len(node.args[0].sizes) + 2])

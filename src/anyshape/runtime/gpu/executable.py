@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from anyshape.backends import cpu
-from anyshape.backends.cpu import abi
-from anyshape.backends.cpu.abi import Status
-from anyshape.backends.cpu.toolchain import compile_module
 from anyshape.backends.cuda.abi import DRIVER_FUNCTIONS
 from anyshape.backends.cuda.checks import WEIGHTS_LAUNCH
 from anyshape.backends.cuda.functions import FunctionTable, target_of
 from anyshape.backends.cuda.program import ProgramBuilder
 from anyshape.backends.cuda.routines import Source
+from anyshape.backends.host import abi
+from anyshape.backends.host.abi import Status
+from anyshape.backends.llvm.toolchain import compile_module
 from anyshape.errors import OutOfMemoryError
 from anyshape.gpu import Device, DeviceArray, device_named, driver
 from anyshape.graph import Graph
@@ -24,8 +24,8 @@ from anyshape.runtime.callbacks import Memory
 from anyshape.runtime.executable import Built, Executable, Frame
 from anyshape.runtime.gpu.replays import Replays
 from anyshape.runtime.gpu.workspaces import Call, Workspace
+from anyshape.support.timing import stage
 from anyshape.tensor import Array, DType
-from anyshape.timing import stage
 
 _code_logger = logging.getLogger("anyshape.backends.cuda")
 
@@ -33,18 +33,18 @@ _code_logger = logging.getLogger("anyshape.backends.cuda")
 class GpuExecutable(Executable):
     """In its frames, each output's word is replaced by a `DeviceArray`."""
 
-    def __init__(self, graph: Graph, target: cpu.Target, is_prepared: bool) -> None:
-        self._device, self._is_prepared = device_named(graph.device), is_prepared
+    def __init__(self, graph: Graph, target: cpu.Target, is_prepacked: bool) -> None:
+        self._device, self._is_prepacked = device_named(graph.device), is_prepacked
         self._output_kinds = [(len(value.sizes), value.dtype) for value in graph.outputs]
         super().__init__(graph, target)
 
     def _variant(self) -> str:
-        return repr((target_of(self._device), self._is_prepared))
+        return repr((target_of(self._device), self._is_prepacked))
 
     def _compile(self, target: cpu.Target, caches_by_text: bool) -> tuple[bytes, Sequence[Any]]:
         schedule = self.schedule
         with stage("code generation"):
-            built = ProgramBuilder(schedule, target_of(self._device), self.graph.hints, self._is_prepared)
+            built = ProgramBuilder(schedule, target_of(self._device), self.graph.hints, self._is_prepacked)
         cpu.log_kernels(schedule, built.module)
         _code_logger.debug("Triton\n%s", "\n".join(source.text for source in built.sources))
         with stage("machine code"):
@@ -74,7 +74,7 @@ class GpuExecutable(Executable):
         failure = workspace.failure() if status == Status.DEVICE_FAILED and not failed else None
         if failed:
             status = Status.WEIGHTS_CHANGED if failed[0] == WEIGHTS_LAUNCH else Status.CHECK_FAILED
-            frame[abi.FAILED], frame[abi.WITNESS] = failed
+            frame[abi.FAILED], frame[abi.FAILING_VALUE] = failed
         elif not status:
             frame[self.outputs] = workspace.outputs
         workspace.release()
@@ -84,7 +84,7 @@ class GpuExecutable(Executable):
             raise failure
         return status, frame
 
-    def adopt(self, block: Any, dtype: DType) -> DeviceArray:
+    def wrap_output(self, block: Any, dtype: DType) -> DeviceArray:
         return block
 
     def _memory(self) -> Memory:

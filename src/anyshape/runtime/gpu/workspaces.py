@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from anyshape.backends.cuda import abi
-from anyshape.backends.cuda.checks import REPORT_BASE, REPORT_NUMBER, REPORT_WITNESS
+from anyshape.backends.cuda.checks import REPORT_BASE, REPORT_FAILING_VALUE, REPORT_NUMBER
 from anyshape.backends.cuda.functions import FunctionTable
 from anyshape.errors import Error
 from anyshape.gpu import Device, DeviceArray, allocator, driver
@@ -78,7 +78,7 @@ class Workspace:
                 pass
         driver.call("cuStreamSynchronize", self._stream)
         number, self._report[REPORT_NUMBER] = self._report[REPORT_NUMBER], 0
-        return (number - REPORT_BASE, self._report[REPORT_WITNESS]) if number else None
+        return (number - REPORT_BASE, self._report[REPORT_FAILING_VALUE]) if number else None
 
     def failure(self) -> BaseException:
         return self.error or driver.failure(self._words[abi.DRIVER_STATUS], "a compiled program")

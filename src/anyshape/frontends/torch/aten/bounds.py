@@ -9,8 +9,8 @@ import torch
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation, same_as_ours
 from anyshape.ops.arithmetic import clamp
 from anyshape.ops.pointwise import maximum, minimum, where
+from anyshape.system.versions import release_of
 from anyshape.tensor import Tensor
-from anyshape.versions import release_of
 
 
 def _fmax(x: Tensor, other: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from anyshape.frontends.torch.aten.table import NotTranslated, Translation, ours
-from anyshape.frontends.torch.devices import TORCH_DTYPES
-from anyshape.frontends.torch.proxy import Pairs
+from anyshape.frontends.torch.interop.devices import TORCH_DTYPES
+from anyshape.frontends.torch.tracing.proxy import Pairs
 from anyshape.ops.rules import broadcast, require_floating, require_same_dtype
 from anyshape.shapes import eq, require
 from anyshape.tensor import DType, Tensor, result_type

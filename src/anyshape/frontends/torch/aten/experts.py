@@ -8,7 +8,7 @@ from anyshape.frontends.torch.aten.table import NotTranslated, ours, translates
 from anyshape.graph import Tracer
 from anyshape.graph.flow import Derivative, Gradients
 from anyshape.graph.tracer import running_tracer
-from anyshape.ops.joining import Overlay
+from anyshape.ops.joining import SliceScatter
 from anyshape.ops.loops import Tensors, scan
 from anyshape.ops.reading import ReadNumbers
 from anyshape.ops.rules import require_floating, require_same_dtype
@@ -42,7 +42,7 @@ def _by_expert(x: Tensor, weights: Tensor, ends: Tensor, is_turned: bool) -> Ten
         first, count = ReadNumbers.operator(items[0], "rows", x.sizes[0])
         own = wide.narrow(0, first, count)
         product = (items[1] @ own.mT).mT if is_turned else own @ items[1]
-        return [Overlay.operator(carried[0], product.to(x.dtype), 0, first, 1)], []
+        return [SliceScatter.operator(carried[0], product.to(x.dtype), 0, first, 1)], []
 
     matrices = (weights.mT if is_turned else weights).to(wide.dtype)
     return scan(one_expert, [x.new_zeros([x.sizes[0], weights.sizes[2]])], [_runs(x, ends), matrices])[0][0]

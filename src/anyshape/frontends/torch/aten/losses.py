@@ -11,7 +11,7 @@ import torch
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.frontends.torch.aten.pointwise import log_sigmoid
 from anyshape.frontends.torch.aten.table import translates
-from anyshape.frontends.torch.replacing import replaces
+from anyshape.frontends.torch.patches.replacing import replaces
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.assertions import CheckAll
 from anyshape.ops.pointwise import convert, where

@@ -1,0 +1,185 @@
+"""A product whose right side is not packed in advance, as all are in training.
+
+A task is a block of rows and a group of panels. It takes the depth a slice at a time, so that each slice of the left
+side serves the whole group from the second-level cache. Its operands come from far away, in short runs that the
+processor does not foresee, so each tile fetches a share of what comes next.
+"""
+
+from __future__ import annotations
+
+from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.panels import pack, spare_elements
+from anyshape.backends.cpu.tasks import THREADS, Tasks
+from anyshape.backends.cpu.tiles import Left, Tile, share
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
+from anyshape.backends.llvm.target import Target
+from anyshape.kernel import Scalar, build, index_value
+from anyshape.kernel.loops import MatmulKernel, Store, loads_of
+from anyshape.kernel.scalar import indirect_values
+from anyshape.shapes import (
+    Size,
+    Symbol,
+    ceil_div,
+    extent_of,
+    is_negative,
+    maximum,
+    minimum,
+    round_up,
+    stride_of,
+    symbols_of,
+)
+from anyshape.tensor import DType
+
+_BLOCK_ROWS = 384  # Each block packs the right side again.
+_LEAST_BLOCK_ROWS = 96
+_GROUP_BYTES = 1536  # Of one row of a task's sums.
+_SLICE_BYTES = 32 << 10
+_MOST_STEPS = 256  # Of a slice, or that of the left side would not stay in the cache.
+_FEW_TILES = 4  # So few would hide nothing that they fetched.
+_SHALLOW = 512  # Up to this depth, a whole block of the left side stays in the cache.
+
+Span = tuple[Value, Value]
+
+
+class LiveMatmulTasks(Tasks):
+    def __init__(self, kernel: MatmulKernel, target: Target) -> None:
+        super().__init__()
+        assert isinstance(kernel.right, Scalar)
+        self._kernel, self._right, left = kernel, kernel.right, kernel.left
+        self._tile = tile = Tile(target, kernel.right.dtype, extent_of(kernel.column))
+        batches, rows, depth = extent_of(kernel.batch), extent_of(kernel.row), extent_of(kernel.inner)
+        self._panels = ceil_div(extent_of(kernel.column), tile.width)
+        self._steps = min(_SLICE_BYTES // tile.step_bytes, _MOST_STEPS)
+        self._slices = maximum(ceil_div(depth, self._steps), 1)
+        # Then a slice is copied, so that each step of a tile does not lie in another page.
+        self._is_transposed = left.step != 1 and left.stride == 1 and kernel.row not in symbols_of(left.offset)
+
+        most = _GROUP_BYTES // tile.step_bytes
+        group = most if self._is_transposed else 1 + (most - 1) * is_negative(_SHALLOW - depth)
+        sharing = ceil_div(THREADS, maximum(batches, 1))
+        even = ceil_div(ceil_div(rows, _BLOCK_ROWS), sharing) * sharing
+        self._blocks = minimum(even, ceil_div(rows, _LEAST_BLOCK_ROWS))
+        for_threads = ceil_div(2 * THREADS - 1, maximum(batches * self._blocks, 1))
+        self._groups = maximum(ceil_div(self._panels, group), minimum(for_threads, self._panels))
+
+        self._slice = self.reserve(self._steps * tile.width + spare_elements(tile), tile.dtype)
+        self._height = minimum(round_up(rows, target.lanes), _BLOCK_ROWS)
+        self._sums = self.reserve(self._height * tile.width * minimum(group, self._panels), tile.dtype)
+        self._table = self.reserve(self._height, DType.int64)
+        self._copy = self.reserve(self._height * (self._steps + 1) * self._is_transposed, tile.dtype)
+        self.count = batches * self._blocks * self._groups
+        self.work = batches * (rows + tile.height) * self._panels * (depth + 16) * tile.vectors
+
+    def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
+        kernel, function = self._kernel, emitter.function
+        sizes = self._groups, self._blocks, self._panels, extent_of(kernel.row)
+        groups, blocks, panels, rows = map(emitter.size, sizes)
+        with function.loop(first // groups, (end - 1) // groups + 1) as all_blocks:
+            batch = all_blocks // blocks
+            block = share(rows, all_blocks - batch * blocks, blocks)
+            with emitter.scope({kernel.batch: batch}):
+                self._find_rows(emitter, *block, scratch)
+                start, stop = (task - all_blocks * groups for task in (first, end))
+                with function.loop(start.at_least(0), stop.at_most(groups)) as group, emitter.scope():
+                    self._emit_task(emitter, block, share(panels, group, groups), scratch)
+
+    def _find_rows(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
+        kernel, lanes = self._kernel, emitter.target.lanes
+        table, offset = self._table.within(scratch, emitter).of("ptr"), self._left_offset
+        with emitter.loop(kernel.row, top, bottom, [index_value(offset)]) as row:
+            if self._is_transposed:
+                within = (row - top) & (lanes - 1)
+                address = self._copy.within(scratch, emitter) + ((row - top - within) * (self._steps + 1) + within)
+            else:
+                address = emitter.buffers[kernel.left.buffer] + emitter.size(offset)
+            (table + (row - top)).store(address.address)
+
+    @property
+    def _left_offset(self) -> Size:
+        return self._kernel.left.offset + self._kernel.row * self._kernel.left.stride
+
+    @property
+    def _left(self) -> Scalar:
+        return build.load(self._kernel.left.buffer, self._left_offset + self._kernel.inner * self._kernel.left.step)
+
+    def _copy_slice(self, emitter: Emitter, block: Span, steps: Span, scratch: Pointer) -> None:
+        """As strips, each a vector of rows wide."""
+        kernel, lanes, element = self._kernel, emitter.target.lanes, self._left
+        with emitter.loop(kernel.inner, *steps, ()) as step:
+            line = self._copy.within(scratch, emitter) + (step - steps[0]) * lanes
+
+            def copy() -> None:
+                assert emitter.lanes is not None
+                (line + (emitter.lanes.first - block[0]) * (self._steps + 1)).store(emitter.value(element).splat(lanes))
+
+            emitter.vector_loop(kernel.row, *block, copy, [element])
+
+    def _emit_task(self, emitter: Emitter, block: Span, panels: Span, scratch: Pointer) -> None:
+        kernel, tile, function = self._kernel, self._tile, emitter.function
+        (top, bottom), (first, end) = block, panels
+        depth, slices = emitter.size(extent_of(kernel.inner)), emitter.size(self._slices)
+        table, panel = self._table.within(scratch, emitter), self._slice.within(scratch, emitter)
+        tiles = (bottom - top + (tile.height - 1)) // tile.height
+        least, spare = (bottom - top) // tiles, bottom - top - (bottom - top) // tiles * tiles
+        with function.loop(0, slices) as position, emitter.scope():
+            steps, is_last = share(depth, position, slices), position.equals(slices - 1)
+            following = share(depth, is_last.select(0, position + 1), slices)
+            if self._is_transposed:
+                self._copy_slice(emitter, block, steps, scratch)
+            walk = (0, emitter.target.lanes) if self._is_transposed else (steps[0], emitter.size(kernel.left.step))
+            spans = {kernel.row: block, kernel.inner: following}
+            next_left = _Fetcher(emitter, self._left, spans, tiles * (end - first))
+            is_left_new = ~is_last & ((end - first > 1) | first.equals(0))
+            with function.loop(first, end) as number, emitter.scope():
+                column, ends_group = number * tile.width, number.equals(end - 1)
+                pack(emitter, tile, self._right, (kernel.inner, *steps), (kernel.column, column), panel)
+                next_column = (ends_group & ~is_last).select(first, number + 1) * tile.width
+                next_steps = ends_group.select(following[0], steps[0]), ends_group.select(following[1], steps[1])
+                spans = {kernel.inner: next_steps, kernel.column: (next_column, next_column + tile.width)}
+                next_right, cursor = _Fetcher(emitter, self._right, spans, tiles), Variable(top)
+                with function.loop(0, tiles) as part, emitter.scope():
+                    start = cursor.get()
+                    cursor.set(stop := start + least + (part < spare).cast("zext", "i64"))
+                    with function.when(tiles > _FEW_TILES):
+                        next_right.fetch_part()
+                        with function.when(is_left_new):
+                            next_left.fetch_part()
+                        with function.when(is_last):
+                            spans = {kernel.row: (start, stop), kernel.column: (column, column + tile.width)}
+                            _Fetcher(emitter, kernel.store, spans, 1).fetch_part()
+                    place = (number - first) * emitter.size(self._height) + (start - top)
+                    sums = self._sums.within(scratch, emitter) + (slices > 1).select(place * tile.width, 0)
+                    left = Left(table + (start - top), steps[1] - steps[0], *walk)
+                    tile.multiply(stop - start, left, panel, (sums, tile.width), position)
+                    with function.when(is_last), emitter.loop(kernel.row, start, stop, [kernel.store]) as row:
+                        tile.finish_row(emitter, kernel.store, kernel.column, column, sums + (row - start) * tile.width)
+
+
+class _Fetcher:
+    """Brings a rectangle of what an expression reads or stores into the second-level cache, in several parts."""
+
+    def __init__(self, emitter: Emitter, user: Scalar | Store, spans: dict[Symbol, Span], parts: Value | int) -> None:
+        self._emitter, self._spans = emitter, spans
+        places = [(load.buffer, load.offset) for load in loads_of(user)]
+        places += [(user.buffer, user.offset)] if isinstance(user, Store) else []
+        places = [
+            (buffer, at) for buffer, at in places if spans.keys() <= symbols_of(at) and not any(indirect_values(at))
+        ]
+        self._along, self._across = sorted(spans, key=lambda index: -sum(stride_of(at, index) == 1 for _, at in places))
+        self._places = [(buffer, at) for buffer, at in places if stride_of(at, self._along) == 1]
+        first, self._end = spans[self._across]
+        self._next, self._pace = Variable(first), (self._end - first + parts - 1) // parts
+
+    def fetch_part(self) -> None:
+        emitter, function, (start, stop) = self._emitter, self._emitter.function, self._spans[self._along]
+        if not self._places:
+            return
+        first = self._next.get()
+        self._next.set(end := (first + self._pace).at_most(self._end))
+        with function.loop(first, end) as across, emitter.scope({self._across: across, self._along: start}):
+            runs = [emitter.buffers[buffer] + emitter.size(offset) for buffer, offset in self._places]
+            line = CACHE_LINE // max(buffer.dtype.itemsize for buffer, _ in self._places)
+            with function.loop(0, stop - start, line) as along:
+                for run in runs:
+                    (run + along).prefetch()

@@ -1,0 +1,120 @@
+"""`launch_all(context, frame)`: every launch in order, with the loops around them and the memory that is found late.
+
+It returns a status, and leaves in the frame the number of the launch that failed. It runs on the host, wherever the
+kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from anyshape.backends.host import abi
+from anyshape.backends.host.clock import define_tick
+from anyshape.backends.host.context import SYMBOLS, ContextLayout
+from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.kernel import Buffer
+from anyshape.kernel.loops import BindKernel, Kernel, LoopEndKernel, LoopStartKernel, PythonKernel, buffers_of
+from anyshape.schedule import Launch, Schedule
+from anyshape.shapes import BindingPoint, Size
+
+
+class Sequencer:
+    def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, unallocated: Iterable[Buffer]):
+        self._schedule, self._layout, self._unallocated = schedule, layout, dict.fromkeys(unallocated)
+        self._function = function = Function(module, "launch_all", ["ptr", "ptr"], "i64")
+        self._context, self._frame = (Pointer(parameter, "i64") for parameter in function.parameters)
+        self._sizes = SizeEmitter(function, layout.read_symbols(self._context, schedule.symbols))
+        define_tick(module)
+
+    def emit(self) -> None:
+        self._tick(abi.CLOCK_SPARE, 1)
+        self._emit_until_loop_end(enumerate(self._schedule.launches))
+        for buffer in self._schedule.outputs:  # No kernel touches one that is certain to be empty.
+            self._allocate(buffer)
+        self._function.leave(abi.Status.DONE)
+
+    def _launch(self, number: int, kernel: Kernel) -> Value | int:
+        """Returns the number of its tasks."""
+        raise NotImplementedError
+
+    def _memory_for(self, buffer: Buffer) -> Value:
+        raise NotImplementedError
+
+    def _readable(self, source: Pointer, words: int) -> Pointer:
+        """The start of a buffer, where the host can read it."""
+        return source
+
+    def _tick(self, word: int, tasks: Value | int) -> None:
+        self._function.call("tick", [self._frame, word, tasks])
+
+    def _emit_until_loop_end(self, launches: Iterator[tuple[int, Launch]]) -> None:
+        for number, launch in launches:
+            kernel = launch.kernel
+            tasks: Value | int = 1
+            for buffer in buffers_of(kernel):
+                self._allocate(buffer)
+            if isinstance(kernel, LoopEndKernel):
+                return
+            if isinstance(kernel, LoopStartKernel):
+                with self._function.loop(0, self._sizes.size(kernel.length)) as step:
+                    (self._context + self._layout.word_of[kernel.step]).store(step)
+                    with self._sizes.scope({kernel.step: step}):
+                        self._test(number, launch.binding_point)
+                        self._emit_until_loop_end(launches)
+            elif isinstance(kernel, BindKernel):
+                self._bind(number, kernel, launch.binding_point)
+            elif isinstance(kernel, PythonKernel):
+                self._call_python(number, kernel)
+            else:
+                tasks = self._launch(number, kernel)
+            self._tick(abi.CLOCK_TOTALS + number, tasks)
+
+    def _operands(self, number: int, kernel: Kernel) -> Value:
+        """The places of its buffers in the context."""
+        places = [self._layout.place_of[buffer] for buffer in buffers_of(kernel) if not buffer.is_local]
+        self._function.module.define_integers(f"operands{number}", places)
+        return self._function.address_of(f"operands{number}")
+
+    def _call_python(self, number: int, kernel: PythonKernel) -> None:
+        function = self._function
+        addresses = function.stack("i64", len(kernel.buffers) + 1)
+        for position, buffer in enumerate(kernel.buffers):
+            (addresses + position).store((self._context + self._layout.place_of[buffer]).load())
+        with function.when(function.call("call_python", [number, self._context + SYMBOLS, addresses], "i64") > 0):
+            self._fail(number)
+
+    def _bind(self, number: int, kernel: BindKernel, binding_point: BindingPoint | None) -> None:
+        source = None
+        if kernel.source is not None:
+            address = (self._context + self._layout.place_of[kernel.source]).of("ptr").load()
+            source = self._readable(Pointer(address, "i64"), len(kernel.symbols))
+        for position, symbol in enumerate(kernel.symbols):
+            word = self._context + self._layout.word_of[symbol]
+            if source is not None:
+                word.store((source + position).load())
+            self._sizes.bind(symbol, word.load())
+        self._test(number, binding_point)
+
+    def _test(self, number: int, binding_point: BindingPoint | None) -> None:
+        for position, check in enumerate(binding_point.checks if binding_point else ()):
+            with self._function.when(~self._sizes.condition(check.condition)):
+                self._fail(number, position)
+
+    def _fail(self, number: int, failing_value: Value | int = 0) -> None:
+        (self._frame + abi.FAILED).store(number)
+        (self._frame + abi.FAILING_VALUE).store(failing_value)
+        self._function.leave(abi.Status.CHECK_FAILED)
+
+    def _allocate(self, buffer: Buffer) -> None:
+        if buffer in self._unallocated:
+            del self._unallocated[buffer]
+            (self._context + self._layout.place_of[buffer]).store(self._memory_for(buffer))
+
+    def _checked(self, size: Size) -> Value:
+        self._leave_if(self._sizes.overflows(size))
+        return self._sizes.size(size)
+
+    def _leave_if(self, is_out_of_memory: Value) -> None:
+        with self._function.when(is_out_of_memory):
+            self._function.leave(abi.Status.OUT_OF_MEMORY)

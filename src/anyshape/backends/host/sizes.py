@@ -1,0 +1,134 @@
+"""Code that evaluates sizes and conditions."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+
+from anyshape.backends.cpu import elements
+from anyshape.backends.llvm.ir import Function, Value
+from anyshape.shapes import Condition, Size, Symbol, is_nonnegative, symbols_of
+from anyshape.shapes.conditions import Junction
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum
+from anyshape.shapes.floats import FUNCTIONS, as_int64
+from anyshape.tensor import DType
+
+_PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
+
+
+class SizeEmitter:
+    """Remembers what it has emitted for as long as that code is certain to have run."""
+
+    def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
+        self.function = function
+        self.known: ChainMap[Hashable, Value] = ChainMap(dict(symbols.items()))
+        self._depth = dict.fromkeys(symbols, 0)  # How many scopes deep each symbol was bound.
+
+    @contextmanager
+    def scope(self, bindings: Mapping[Symbol, Value] | None = None) -> Iterator[None]:
+        """For code that may not run, or that runs with more symbols bound."""
+        outer = self.known, self._depth
+        self.known = self.known.new_child(dict((bindings or {}).items()))
+        self._depth = self._depth | dict.fromkeys(bindings or (), len(self.known.maps))
+        yield
+        self.known, self._depth = outer
+
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        """Until the end of the running scope."""
+        self.known[symbol] = value
+        self._depth = self._depth | {symbol: len(self.known.maps)}
+
+    def is_bound(self, symbols: frozenset[Symbol]) -> bool:
+        return symbols <= self._depth.keys()
+
+    def size(self, size: Size) -> Value:
+        if isinstance(size, int):
+            return self.function.integer(as_int64(size))
+        if size not in self.known:
+            self.known[size] = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
+        return self.known[size]
+
+    def overflows(self, size: Size) -> Value:
+        checked = CheckedSizeEmitter(self.function, {symbol: self.size(symbol) for symbol in symbols_of(size)})
+        checked.size(size)
+        return checked.overflowed
+
+    def condition(self, condition: Condition) -> Value:
+        if isinstance(condition, bool):
+            return self.function.constant(condition, "i1")
+        if isinstance(condition, Junction):
+            return reduce(Value.__and__ if condition.needs_all else Value.__or__, map(self.condition, condition.parts))
+        return self.size(condition.difference).compare(_PREDICATES[condition.relation], 0)
+
+    def _add(self, left: Value, right: Value) -> Value:
+        return left + right
+
+    def _multiply(self, left: Value, right: Value) -> Value:
+        return left * right
+
+    def _polynomial(self, size: Expr) -> Value:
+        """What changes least is combined first, so that LLVM can move it out of the loops."""
+
+        def depth(atom: Atom) -> int:
+            return max((self._depth[symbol] for symbol in atom.symbols), default=0)
+
+        terms = []
+        for monomial, c in sorted(size.terms, key=lambda term: max(map(depth, term[0]), default=0)):
+            factors: list[Size] = [*([c] if c != 1 or not monomial else []), *sorted(monomial, key=depth)]
+            terms.append(reduce(self._multiply, map(self.size, factors)))
+        return reduce(self._add, terms)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Call):
+            return self._call(atom)
+        left, right = map(self.size, atom.operands)
+        if isinstance(atom, Extremum):
+            return left.at_least(right) if atom.is_max else left.at_most(right)
+        numerator, divisor = atom.operands
+        is_safe = isinstance(divisor, int) and divisor > 0  # Any other could trap, if hoisted out of an empty loop.
+        if is_nonnegative(numerator) and is_nonnegative(divisor):
+            return left // (right if is_safe else right.equals(0).select(1, right))
+        quotient = left.binary("sdiv", right) if is_safe else elements.apply("div", DType.int64, left, right)
+        rest = left - quotient * right
+        return quotient - (rest.differs(0) & (rest.binary("xor", right) < 0)).cast("zext", "i64")
+
+    def _call(self, atom: Call) -> Value:
+        if atom.function == "fits":
+            return (~self.overflows(*atom.operands)).cast("zext", "i64")
+        name, operands = atom.function, [self.size(operand) for operand in atom.operands]
+        if name == "float":
+            return operands[0].cast("sitofp", "double").cast("bitcast", "i64")
+        x, other = (operands[position].cast("bitcast", "double") for position in (0, -1))
+        if name in ("min", "max"):  # As Python's: the first, unless the second beats it.
+            result = x.at_most(other) if name == "min" else x.at_least(other)
+        else:
+            result = elements.apply(name, DType.float64, *[x, other][: len(operands)])
+        if FUNCTIONS[name].result is int:
+            return self.function.call("llvm.fptosi.sat.i64.f64", [result], "i64")
+        return result.cast("zext" if result.element == "i1" else "bitcast", "i64")
+
+
+class CheckedSizeEmitter(SizeEmitter):
+    """For counts of bytes, in straight-line code: `overflowed` says whether any went beyond 63 bits."""
+
+    def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
+        super().__init__(function, symbols)
+        self.overflowed = function.constant(False, "i1")
+
+    def size(self, size: Size) -> Value:
+        if isinstance(size, int) and abs(size) >= 2**63:
+            self.overflowed = self.function.constant(True, "i1")
+        return super().size(size)
+
+    def _add(self, left: Value, right: Value) -> Value:
+        return self._checked("sadd", left, right)
+
+    def _multiply(self, left: Value, right: Value) -> Value:
+        return self._checked("smul", left, right)
+
+    def _checked(self, operation: str, left: Value, right: Value) -> Value:
+        pair = self.function.call(f"llvm.{operation}.with.overflow.i64", [left, right], "{i64, i1}")
+        self.overflowed |= self.function.emit(f"extractvalue {pair}, 1", "i1")
+        return self.function.emit(f"extractvalue {pair}, 0", "i64")

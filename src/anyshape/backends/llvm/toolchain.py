@@ -1,0 +1,137 @@
+"""IR text to object code, and object code to addresses. Nothing here needs a C compiler."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from anyshape import settings
+from anyshape.backends.llvm import cache as disk_cache
+from anyshape.backends.llvm.ir import Module
+from anyshape.backends.llvm.private import LLVM_LOCK, UnlockedEmission
+from anyshape.backends.llvm.target import Target, runnable_targets
+
+_library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 32
+_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1500
+
+# We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
+# child must not inherit half of one.
+os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
+atexit.register(LLVM_LOCK.__enter__)  # For good: a daemon thread must not be in LLVM while its globals are destroyed.
+# Held while a part of the compiler is first imported: a child would wait for ever for the rest of a module. A fork
+# takes it before the other, which a finaliser may need in mid-import.
+IMPORTING = threading.RLock()
+os.register_at_fork(before=IMPORTING.acquire, after_in_parent=IMPORTING.release, after_in_child=IMPORTING.release)
+
+
+class Library:
+    """Machine code that stays mapped for as long as this object lives."""
+
+    def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        while code:
+            start = len(code) - 8 - int.from_bytes(code[-8:], "little")
+            builder.add_object_img(code[start:-8])
+            code = code[:start]
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        with LLVM_LOCK:
+            number = next(_library_numbers)
+            self._handle = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"anyshape{number}")
+
+    def __getitem__(self, name: str) -> int:
+        return self._handle[name]
+
+
+def compile_module(module: Module, target: Target) -> bytes:
+    """Object files, each followed by its length. A large module is compiled in parts, side by side."""
+    *others, last = module.parts(min(settings.thread_count(), _MOST_PARTS), _LEAST_LINES_IN_PART)
+    with LLVM_LOCK:
+        jobs = []
+        for text in others:  # After a Ctrl-C these run on by themselves, so no later compilation gets their machines.
+            jobs.append(_Emission(text, _new_machine(target)))
+            jobs[-1].start()
+        objects = [job.result() for job in (_Emission(last, _machine(target)), *jobs)]
+    return b"".join(code + len(code).to_bytes(8, "little") for code in objects)
+
+
+class _Emission:
+    """One part's code, on a thread of its own once it is started."""
+
+    def __init__(self, text: str, machine: Any) -> None:
+        self._emission = UnlockedEmission(machine, _optimised(text, machine))
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with suppress(RuntimeError):  # With no thread to be had, `result` does the work.
+            (thread := threading.Thread(target=self._emission.run, name="anyshape compiler")).start()
+            self._thread = thread
+
+    def result(self) -> bytes:
+        if self._thread:
+            self._thread.join()
+        else:
+            self._emission.run()
+        return self._emission.take_code()
+
+
+def cache_key(target: Target, *parts: str) -> str | None:
+    return disk_cache.key_of(llvmlite.__version__, str(llvm.llvm_version_info), repr(target), *parts)
+
+
+def compile_or_fetch(module: Module, target: Target) -> bytes:
+    """Through the disk cache, by the module's text."""
+    code = disk_cache.get(key := cache_key(target, "module", str(module)))
+    if code is None:
+        disk_cache.put(key, code := compile_module(module, target))
+    return code
+
+
+def assembly_of(module: Module, target: Target) -> str:
+    """The same code as text. The target need not be one that this processor runs."""
+    with LLVM_LOCK:
+        return _machine(target).emit_assembly(_optimised(str(module), _machine(target)))
+
+
+def _optimised(text: str, machine: Any) -> Any:
+    """The IR is already vectorised and hoisted: a full pipeline would triple the time and gain nothing."""
+    parsed = llvm.parse_assembly(text, llvm.create_context())
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+    return parsed
+
+
+def _new_machine(target: Target) -> Any:
+    if target in runnable_targets().values():  # The other targets would cost megabytes of memory.
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
+
+
+_machine = cache(_new_machine)
+
+
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps 10 KB of each library that it has ever held, so it is retired, and goes with its last library."""
+    return llvm.create_lljit_compiler(_new_machine(next(iter(runnable_targets().values()))), use_jit_link=True)

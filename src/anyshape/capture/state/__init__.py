@@ -1,0 +1,1 @@
+"""The Python state that traced code reads and writes."""

@@ -1,0 +1,1 @@
+"""What makes the gradients of compiled code those of PyTorch."""

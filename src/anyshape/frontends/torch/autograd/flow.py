@@ -1,0 +1,111 @@
+"""Notes, while an operator is traced, where PyTorch's gradients would not follow the nodes that it leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshape.frontends.torch.autograd.derivatives import DERIVATIVES, note_fallback
+from anyshape.frontends.torch.interop.devices import tensors_in
+from anyshape.frontends.torch.tracing.fallback import Fallback
+from anyshape.frontends.torch.tracing.proxy import Pairs, Proxy, Translator
+from anyshape.graph import Tracer
+from anyshape.graph.flow import refusal
+from anyshape.graph.tracer import running_tracer
+from anyshape.support.pytree import unnested
+from anyshape.tensor import Tensor
+
+
+class OperatorCall:
+    """Made before the operator runs, with its arguments as we hold them."""
+
+    def __init__(self, tracer: Tracer, arguments: Sequence[Any]) -> None:
+        self._tracer, self._first_node = tracer, len(tracer.graph.nodes)
+        leaves = (x.parts if isinstance(x, Pairs) else x for x in unnested(arguments))
+        self._operands = [x for x in leaves if isinstance(x, Tensor)]
+        self._before = {(storage := tracer.alias_of(x).storage): storage.value for x in self._operands}
+
+    def note_results(self, results: Any, given: Sequence[Any], records: bool, is_hidden: bool) -> None:
+        """`given` are its arguments as PyTorch holds them. It `is_hidden` inside a function that we cannot see."""
+        tracer, given = self._tracer, unnested(given)
+        fresh = [x for x in unnested(results) if isinstance(x, Proxy) and not any(x is one for one in given)]
+        if is_hidden:
+            cause = "backward through an autograd function that is written in C++ is not supported in compiled code"
+            outputs = [tracer.value_of(result.traced) for result in fresh]
+            inputs = [*self._before.values(), *map(tracer.value_of, self._operands)]
+            # Its own backward may give a gradient to what a mask or an index was computed from.
+            earlier = [tracer.flow.derivatives.get(x) for x in inputs if not x.dtype.is_floating_point]
+            inputs += [x for derivative in earlier if derivative for x in derivative.inputs]
+            fix = "apply it outside the compiled code; if it is in Python, call `Function.apply` by that very name"
+            tracer.flow.refuse(list(dict.fromkeys(inputs)), outputs, cause, fix)
+        elif not records:
+            for result in fresh:
+                tracer.flow.stop(tracer.value_of(result.traced))
+                if (storage := tracer.alias_of(result.traced).storage) not in self._before:
+                    tracer.flow.stop(storage.value)  # After a write, the result is derived from that again.
+        elif fresh:
+            for operand in given:
+                refuse_if_history_is_lost(operand)
+
+    def note_derivative(self, name: str, result: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+        if name in DERIVATIVES:
+            DERIVATIVES[name](self._tracer, result, *args, **options)
+
+    def note_fallback(self, given: Sequence[Any]) -> None:
+        node = next(
+            node for node in self._tracer.graph.nodes[self._first_node :] if isinstance(node.primitive, Fallback)
+        )
+        note_fallback(self._tracer, node, list(map(needs_grad, tensors_in(given))))
+
+    def note_writes(self, name: str, targets: Sequence[Any], records: bool) -> None:
+        """A write that autograd does not record, as to a norm's statistics, leaves the tensor's history as it was."""
+        tracer = self._tracer
+        aliases = (tracer.alias_of(x.parts if isinstance(x, Pairs) else x) for x in unnested(targets))
+        recorded = [alias.storage for alias in aliases if records and not alias.is_detached]
+        for storage, old in self._before.items():
+            if storage.value is old or storage in recorded:
+                continue
+            if records and not targets and not name.startswith("aten::"):
+                cause = f"backward through what {name} writes in place is not supported"
+                tracer.flow.refuse(list(self._before.values()), [storage.value], cause, "return the value instead")
+            else:
+                tracer.flow.pass_on(storage.value, old)
+
+
+def needs_grad(value: object) -> bool:
+    if isinstance(value, Proxy) or not isinstance(value, torch.Tensor):
+        return isinstance(value, Proxy) and value.needs_grad
+    translator = Translator(running_tracer())
+    translator.to_ours(value)
+    return translator.reads_grad
+
+
+def refuse_if_history_is_lost(value: object) -> None:
+    """A detached tensor that was written to has a history of its own, but in the graph it is only a view."""
+    if isinstance(value, Proxy) and value.took_grad and value.traced._traced.alias.is_detached:
+        value.traced._traced.tracer.flow.refusal = refusal(
+            "backward through a write in place to a detached tensor is not supported in compiled code",
+            "clone() it before the write",
+        )
+
+
+def set_needs_grad(proxy: Proxy, wanted: bool) -> None:
+    if proxy.needs_grad and not wanted:
+        proxy.traced = proxy.traced.detach()
+    elif wanted and proxy.is_argument and not proxy.needs_grad:
+        proxy.traced._traced.tracer.flow.refusal = refusal(
+            "backward is not supported where compiled code makes its argument require grad",
+            "call requires_grad_() before the compiled function",
+        )
+    proxy.needs_grad = wanted
+
+
+def note_grad_fn(proxy: Proxy) -> None:
+    """Whoever asks for it may hang a hook on it, as a module's backward hooks do."""
+    if proxy.needs_grad:
+        proxy.traced._traced.tracer.flow.refusal = refusal(
+            "backward is not supported where compiled code reads `grad_fn`, as a module with a backward hook does",
+            "put the hook on a parameter, or on a result of the compiled code",
+        )

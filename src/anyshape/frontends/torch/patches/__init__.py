@@ -1,0 +1,1 @@
+"""The changes that anyshape makes to PyTorch and transformers."""

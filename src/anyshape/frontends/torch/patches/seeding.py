@@ -1,0 +1,74 @@
+"""Code that seeds, saves or restores PyTorch's generator. A trace follows it, and leaves the generator alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from anyshape.call.aliasing import RunEagerly
+from anyshape.frontends.torch.patches.replacing import replaces
+from anyshape.frontends.torch.tracing.fallback import Fallback
+from anyshape.graph import Tracer
+from anyshape.shapes.floats import as_int64
+
+
+@dataclass
+class _Seeding:
+    tracer: Tracer
+    saved: list[tuple[torch.Tensor, tuple[int | None, int]]] = field(default_factory=list)
+    has_moved: bool = False
+
+    def move(self, own_seed: int | None, draws: int) -> None:
+        if self.tracer.loops:
+            raise RunEagerly("the code sets PyTorch's generator inside scan or cond")
+        self.tracer.own_seed, self.tracer.draws, self.has_moved = own_seed, draws, True
+
+
+_current: ContextVar[_Seeding] = ContextVar("anyshape_torch_seeding")
+
+
+@contextmanager
+def following_seeds(tracer: Tracer) -> Iterator[None]:
+    token = _current.set(seeding := _Seeding(tracer))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+    if tracer.own_seed is not None:
+        raise RunEagerly("the code leaves PyTorch's generator seeded, which it would not inside `fork_rng()`")
+    for node in tracer.graph.nodes if seeding.has_moved else ():
+        if isinstance(node.primitive, Fallback) and node.primitive.may_draw:
+            raise RunEagerly(f"the code sets PyTorch's generator, from which {node.primitive} may draw")
+
+
+@replaces(torch.random.manual_seed)  # Importing Dynamo puts a wrapper around it in place of `torch.manual_seed`.
+def _manual_seed(original: Any, seed: Any) -> torch.Generator:
+    bits = torch.Generator().manual_seed(int(seed)).initial_seed()
+    _current.get().move(as_int64(bits), 0)
+    return torch.default_generator
+
+
+@replaces(torch.seed)
+def _seed(original: Any) -> int:
+    raise RunEagerly("the code calls torch.seed()")
+
+
+@replaces(torch.get_rng_state)
+def _get_state(original: Any) -> torch.Tensor:
+    seeding, state = _current.get(), original()
+    seeding.saved.append((state, (seeding.tracer.own_seed, seeding.tracer.draws)))
+    return state
+
+
+@replaces(torch.set_rng_state)
+def _set_state(original: Any, new_state: torch.Tensor) -> None:
+    seeding = _current.get()
+    place = next((place for state, place in seeding.saved if state is new_state), None)
+    if place is None:
+        raise RunEagerly("the code gives PyTorch's generator a state from outside")
+    seeding.move(*place)

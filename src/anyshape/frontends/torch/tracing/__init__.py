@@ -1,0 +1,1 @@
+"""The modes and traced tensors that turn PyTorch calls into a graph."""

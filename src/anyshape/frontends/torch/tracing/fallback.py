@@ -1,0 +1,259 @@
+"""An operator that we lack, which PyTorch runs in the middle of a program."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from anyshape.call.aliasing import RunEagerly
+from anyshape.dispatch import Schema
+from anyshape.errors import UnsupportedError
+from anyshape.frontends.torch import private
+from anyshape.frontends.torch.interop.devices import tensors_in
+from anyshape.frontends.torch.interop.foreign import array_of, tensor_of
+from anyshape.frontends.torch.tracing.autocast import Autocasts
+from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
+from anyshape.graph import Tracer
+from anyshape.graph.effects import call_opaque
+from anyshape.ops.opaque import Opaque
+from anyshape.runtime import BailOut
+from anyshape.shapes import SymBool, SymInt
+from anyshape.support.pytree import instances_in, map_leaves, unnested
+from anyshape.tensor import Tensor
+from anyshape.tensor.core import needs_data
+
+# The batch norms write to these, though their schemas do not say so.
+_WRITTEN_UNANNOUNCED = ("running_mean", "running_var")
+_PLAIN_NUMBERS = ("BoolType", "IntType", "FloatType")
+_READ_STRIDES = ("aten::as_strided", "aten::_reshape_alias", "aten::is_set_to", "aten::set", "aten::resize")
+# A dispatch mode runs with these off. PyTorch's kernels use them for conjugates and negations that are lazy.
+_LAZY_KEYS = (private.DispatchKey.Conjugate, private.DispatchKey.Negative, private.DispatchKey.ZeroTensor)
+
+
+@cache
+def _parameters(operator: Any) -> list[Any]:
+    return private.schema_of(operator).arguments
+
+
+@cache
+def _written_positions(operator: Any) -> tuple[int, ...]:
+    return tuple(
+        position
+        for position, parameter in enumerate(_parameters(operator))
+        if (parameter.alias_info and parameter.alias_info.is_write)
+        or (operator.namespace == "aten" and parameter.name in _WRITTEN_UNANNOUNCED)
+    )
+
+
+def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """What forbids a fallback, if anything does."""
+    name = private.schema_of(operator).name
+    if torch.Tag.inplace_view in operator.tags or any(name == x or name.startswith(f"{x}_") for x in _READ_STRIDES):
+        return "it depends on strides, which tensors inside compiled code do not have"
+    if instances_in((*args, *kwargs.values()), torch.Generator):
+        return "compiled code draws only from the default generator, so it cannot take `generator`"
+    if instances_in((*args, *kwargs.values()), torch.ScriptObject, torch.Stream):
+        return "it takes an object whose state a program cannot follow"
+    return None
+
+
+class Fallback(Opaque):
+    """Its results are every tensor and size that the operator returns anew, and then each tensor that it writes to."""
+
+    is_fallback = True
+    has_shape_rule = False
+
+    def __init__(self, theirs: Any, kinds: tuple[tuple[bool, torch.device], ...], autocast: Autocasts) -> None:
+        """`kinds` say, of each tensor that it takes, whether it is complex and where it lives."""
+        self.theirs, self._kinds, self._autocast = theirs, kinds, autocast
+        self.operator: Any = SimpleNamespace(schema=Schema.parse(str(private.schema_of(theirs))), name=theirs.__name__)
+        self.may_draw = theirs.namespace != "aten" or torch.Tag.nondeterministic_seeded in theirs.tags
+        # These are learned from the first run, which the trace makes.
+        self.outline: Any = None  # What it returns: the class of each result, or the position of a written tensor.
+        self.shared: list[tuple[int, int]] = []  # The positions of a result and of an argument that share memory.
+        self.devices: list[torch.device] = []  # Of its results.
+
+    @property
+    def _identity(self) -> Hashable:
+        return self.theirs, self._kinds, self._autocast, repr(self.outline)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fallback) and other._identity == self._identity
+
+    def __hash__(self) -> int:
+        return hash(self.theirs)
+
+    def written(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return []
+
+    def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        is_first, written_positions = self.outline is None, _written_positions(self.theirs)
+        # ATen's kernels neither keep nor change what they read, so a large weight need not be copied for them.
+        copies_all = is_first or self.theirs.namespace != "aten"
+        with self._eager_state():
+            given = self._given(arguments, range(len(arguments)) if copies_all else written_positions)
+            written = tensors_in([given[position] for position in written_positions])
+            returned = self._call(given)
+            outline = map_leaves(returned, lambda leaf: _outline_of(leaf, written))
+            fresh = [x for x, kind in zip(unnested(returned), unnested(outline), strict=True) if _is_new(kind)]
+            results = [x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=_wide(x)) for x in fresh] + written
+            arrays = list(map(as_array, results))
+            shared = list(_sharing(results[: len(fresh)], tensors_in(given)))
+            if is_first:
+                self._refuse_unannounced_writes(arguments, given, written)
+                self.outline, self.shared, self.devices = outline, shared, [x.device for x in results]
+        if outline != self.outline or not set(shared) <= set(self.shared):
+            raise BailOut(f"{self} returned other things than it did when traced")
+        # The program may reuse an argument's memory before it stores the results.
+        return [Tensor(array.copy() if shared else array) for array in arrays], []
+
+    def run_with_history(self, arguments: Sequence[Any], track: Callable[[int, torch.Tensor], Any]) -> list[Any]:
+        """Its node's results, from what `track` makes of each operand and its position."""
+        positions = itertools.count()
+        with self._eager_state(), torch.enable_grad():
+            copies = self._given(arguments, range(len(arguments)))
+            given = map_leaves(copies, lambda x: track(next(positions), x) if isinstance(x, torch.Tensor) else x)
+            pairs = zip(unnested(self._call(given)), unnested(self.outline), strict=True)
+        written = tensors_in([given[position] for position in _written_positions(self.theirs)])
+        return [x for x, kind in pairs if _is_new(kind)] + written
+
+    def _given(self, arguments: Sequence[Any], copied: Container[int]) -> list[Any]:
+        kinds = iter(self._kinds)
+
+        def convert(value: Any, copies: bool) -> Any:
+            if isinstance(value, tuple):
+                return [convert(item, copies) for item in value]
+            return from_parts(value, *next(kinds), copies) if isinstance(value, Tensor) else value
+
+        return [convert(value, at in copied) for at, value in enumerate(arguments)]
+
+    def _call(self, given: list[Any]) -> Any:
+        named = {p.name: value for p, value in zip(_parameters(self.theirs), given, strict=True) if p.kwarg_only}
+        return self.theirs(*given[: len(given) - len(named)], **named)
+
+    @contextmanager
+    def _eager_state(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for key in _LAZY_KEYS if self.outline is None else ():
+                stack.enter_context(private.excluding_key(key, False))
+            stack.enter_context(self._autocast.restored())
+            yield
+
+    def _refuse_unannounced_writes(self, arguments: Sequence[Any], given: list[Any], written: list[Any]) -> None:
+        before = instances_in(arguments, Tensor)
+        for old, new in zip(before, tensors_in(given), strict=True):
+            if not any(new is x for x in written) and old.numpy().tobytes() != as_array(new).tobytes():
+                raise UnsupportedError(
+                    f"the operator {self} writes to an argument, and its schema does not say so",
+                    fix="name the argument in `mutates_args`",
+                )
+
+
+def from_parts(value: Tensor, is_complex: bool, device: torch.device, copies: bool) -> torch.Tensor:
+    tensor = tensor_of(value.numpy())
+    if is_complex:  # Each pair must be adjacent, and NumPy gives an empty array strides of zero.
+        tensor = torch.view_as_complex(tensor.contiguous() if tensor.numel() else tensor.new_empty(tensor.shape))
+    return tensor.to(device, copy=copies)
+
+
+def _outline_of(leaf: Any, written: list[torch.Tensor]) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return None if leaf is None else type(leaf)
+    positions = (position for position, tensor in enumerate(written) if tensor is leaf)
+    return next(positions, ComplexProxy if leaf.is_complex() else Proxy)
+
+
+def _is_new(kind: Any) -> bool:
+    return isinstance(kind, type)
+
+
+def _wide(number: Any) -> torch.dtype | None:
+    if not isinstance(number, int | float):
+        raise UnsupportedError(f"an operator that returns a {type(number).__name__} is not supported")
+    return torch.float64 if isinstance(number, float) else None
+
+
+def as_array(tensor: torch.Tensor) -> Any:
+    if tensor.is_complex() and tensor.layout is torch.strided:
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    readable_dtype(tensor)
+    return array_of((tensor.clone() if private.is_zero_tensor(tensor) else tensor.resolve_neg()).cpu())
+
+
+def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> Iterator[tuple[int, int]]:
+    for (number, result), (position, argument) in itertools.product(enumerate(results), enumerate(given)):
+        if result.untyped_storage() is argument.untyped_storage():
+            yield number, position
+
+
+class FallbackCall:
+    """Records one in the trace. Its writes are left to the caller."""
+
+    def __init__(self, tracer: Tracer, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if any(result.real_type.kind() in _PLAIN_NUMBERS for result in private.schema_of(operator).returns):
+            raise needs_data(f"turning the result of {operator.name()} into a Python value")
+        self._tracer, self._operator = tracer, operator
+        self.translator = Translator(tracer, takes_pairs=True)
+        parameters = _parameters(operator)
+        self.given = [*args, *(kwargs.get(p.name, _default_of(p)) for p in parameters[len(args) :])]
+        self.targets = tensors_in([self.given[position] for position in _written_positions(operator)])
+        self.arguments = list(map(self._to_ours, self.given))
+        self._operands = instances_in(self.arguments, Tensor)
+        self._refuse_overlap()
+
+    def record(self, autocast: Autocasts, needs_grad: bool) -> tuple[Any, list[Tensor]]:
+        """What the operator returns, and the new value of each target."""
+        kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in tensors_in(self.given))
+        primitive = Fallback(self._operator, kinds, autocast)
+        with self._keeping_the_generator(primitive.may_draw):
+            results = call_opaque(self._tracer, primitive, self.arguments)
+        for number, position in primitive.shared:
+            result, argument = (self._tracer.alias_of(x).storage for x in (results[number], self._operands[position]))
+            result.may_be_view_of(argument)
+        remaining, devices = iter(results), iter(primitive.devices)
+
+        def to_torch(kind: Any) -> Any:
+            if not _is_new(kind):
+                return None if kind is None else self.targets[kind]
+            result, device = next(remaining), next(devices)
+            return kind(result, needs_grad, device) if issubclass(kind, Proxy) else result.item()
+
+        return map_leaves(primitive.outline, to_torch), list(remaining)
+
+    def _to_ours(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(self._to_ours, value))
+        if isinstance(value, torch.Tensor):
+            return self.translator.traced(value)
+        return bool(value) if isinstance(value, SymBool) else value.size if isinstance(value, SymInt) else value
+
+    def _refuse_overlap(self) -> None:
+        """The operator gets each argument apart from the others. ATen's own refuse an overlap that would matter."""
+        storages = [self._tracer.alias_of(operand).storage.perhaps_shared for operand in self._operands]
+        for target in self.targets if self._operator.namespace != "aten" else ():
+            own = self._tracer.alias_of(self.translator.traced(target)).storage.perhaps_shared
+            if sum(other is own for other in storages) > 1:
+                raise RunEagerly(f"{self._operator.name()} writes to memory that another of its arguments may share")
+
+    @contextmanager
+    def _keeping_the_generator(self, may_draw: bool) -> Iterator[None]:
+        """The trace's own run must not use up random numbers, or a first call would differ from the next."""
+        generators = [torch.default_generator, *torch.cuda.default_generators] if may_draw else []
+        states = [generator.clone_state() for generator in generators]
+        try:
+            yield
+        finally:
+            with private.without_function_modes(), private.without_dispatch_modes():
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state.get_state())
+
+
+def _default_of(parameter: Any) -> Any:
+    return None if parameter.name == "memory_format" and "Optional" in str(parameter.type) else parameter.default_value

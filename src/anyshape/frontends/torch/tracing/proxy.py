@@ -1,0 +1,187 @@
+"""The torch tensors without data that the user's code is traced with, and the translation of values both ways."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anyshape.errors import OutOfMemoryError, UnsupportedError
+from anyshape.frontends.torch import private
+from anyshape.frontends.torch.interop.devices import CPU, TORCH_DTYPES
+from anyshape.graph import Tracer
+from anyshape.graph.tracer import escaped_tensor
+from anyshape.ops.rules import axis_of
+from anyshape.shapes import product, to_user
+from anyshape.tensor import DType, Sizes, Tensor, TensorType
+from anyshape.tensor.dtype import unsupported_dtype
+
+_OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+class Proxy(torch.Tensor):
+    __torch_function__ = private.no_torch_function
+    traced: Tensor
+    is_argument = False
+    _needs_grad: bool
+    # Shared with its views: whether something that needs gradients was written to their memory.
+    _took_grad: list[bool]
+
+    @staticmethod
+    def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool, device: torch.device) -> Proxy:
+        traced._traced.tracer.run_on(str(device))
+        sizes, dtype = cls._appearance(traced)
+        strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # Nominal.
+        shape = [to_user(size) for size in sizes]
+        if math.prod(size or 1 for size in sizes if isinstance(size, int)) >= 2**63:
+            raise OutOfMemoryError(f"the size of a tensor of shape {shape} overflows", fix="use smaller sizes")
+        self = private.make_wrapper_subclass(cls, shape, strides, 0, dtype=dtype, device=device, storage_size=0)
+        self.traced, self._needs_grad, self._took_grad = traced, needs_grad, [False]
+        return self
+
+    @staticmethod
+    def _appearance(traced: Tensor) -> tuple[Sizes, torch.dtype]:
+        return traced.sizes, TORCH_DTYPES[traced.dtype]
+
+    def rebind(self, traced: Tensor) -> None:
+        """Stands for another tensor from now on, as after `unsqueeze_`."""
+        other = type(self)(traced, False, self.device)
+        with private.without_function_modes(), private.without_dispatch_modes():
+            self.data = other
+        self.traced = traced
+
+    @property
+    def needs_grad(self) -> bool:
+        return (self._needs_grad or self.took_grad) and self.traced.dtype.is_floating_point
+
+    @needs_grad.setter
+    def needs_grad(self, value: bool) -> None:
+        self._needs_grad, self._took_grad = value, self._took_grad if value else [False]
+
+    @property
+    def took_grad(self) -> bool:
+        return self._took_grad[0]
+
+    def take_grad(self) -> None:
+        self._took_grad[0] = True
+
+    def link_if_view_of(self, source: Proxy) -> None:
+        if self.traced._traced.alias.storage is source.traced._traced.alias.storage:
+            self._took_grad = source._took_grad
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise escaped_tensor()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.traced)
+
+
+@dataclass
+class Pairs:
+    """A complex tensor as a real one with one more axis, last, for the real and the imaginary part."""
+
+    parts: Tensor
+
+    @property
+    def real(self) -> Tensor:
+        return self.parts.select(-1, 0)
+
+    @property
+    def imag(self) -> Tensor:
+        return self.parts.select(-1, 1)
+
+    def axis(self, dim: int, added: int = 0) -> int:
+        return axis_of(dim, self.parts.ndim - 1 + added)
+
+
+class ComplexProxy(Proxy):
+    """`traced` holds pairs."""
+
+    @staticmethod
+    def _appearance(traced: Tensor) -> tuple[Sizes, torch.dtype]:
+        if traced.dtype not in (DType.float32, DType.float64):
+            raise unsupported_dtype(f"of complex numbers made of {traced.dtype}")
+        return traced.sizes[:-1], TORCH_DTYPES[traced.dtype].to_complex()
+
+
+def our_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _OUR_DTYPES:
+        raise unsupported_dtype(dtype)
+    return _OUR_DTYPES[dtype]
+
+
+def readable_dtype(tensor: torch.Tensor) -> DType:
+    """Refuses a tensor whose memory is not plainly its elements."""
+    if isinstance(tensor, Proxy):
+        raise escaped_tensor()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
+        type(tensor) is not torch.Tensor
+        and type(tensor).__torch_function__ is not torch.nn.Parameter.__torch_function__
+    ):
+        raise UnsupportedError(f"tensors of the subclass {type(tensor).__name__} are not supported")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise UnsupportedError(f"tensors on the device {tensor.device} are not supported", fix="move them to the cpu")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnsupportedError("sparse and nested tensors are not supported", fix="convert them with to_dense()")
+    return our_dtype(tensor.dtype)
+
+
+class Translator:
+    """Translates the arguments of one operator, and then its results."""
+
+    def __init__(self, tracer: Tracer, takes_pairs: bool = False) -> None:
+        self._tracer, self._takes_pairs = tracer, takes_pairs
+        self._originals: dict[int, torch.Tensor] = {}
+        self.dtypes: set[DType] = set()
+        self.reads_grad = False
+
+    def to_ours(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if isinstance(value, ComplexProxy) and not self._takes_pairs:
+                raise unsupported_dtype(value.dtype)
+            traced = value.traced if isinstance(value, Proxy) else self._lift(value)
+            self._originals[id(traced)] = value
+            self.dtypes.add(traced.dtype)
+            if isinstance(value, Proxy):
+                self.reads_grad |= value.needs_grad
+            else:
+                self.reads_grad |= value.requires_grad or self._tracer.alias_of(traced).storage.records_grad
+            return Pairs(traced) if isinstance(value, ComplexProxy) else traced
+        if isinstance(value, list | tuple):
+            return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
+        if isinstance(value, slice):
+            return slice(*self.to_ours((value.start, value.stop, value.step)))
+        if isinstance(value, torch.dtype) and not (value.is_complex and self._takes_pairs):
+            self.dtypes.add(our_dtype(value))
+            return our_dtype(value)
+        if isinstance(value, torch.device):  # Only the proxies know where their tensors live.
+            return str(CPU if value.type == "cuda" else value)
+        return str(value).removeprefix("torch.") if isinstance(value, torch.layout) else value
+
+    def traced(self, tensor: torch.Tensor) -> Tensor:
+        """For a complex one, its pairs."""
+        ours = self.to_ours(tensor)
+        return ours.parts if isinstance(ours, Pairs) else ours
+
+    def to_torch(self, value: Any, needs_grad: bool, device: torch.device) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.to_torch(item, needs_grad, device) for item in value]
+        if isinstance(value, Pairs):
+            return ComplexProxy(value.parts, needs_grad, device)
+        if not isinstance(value, Tensor):
+            return value
+        original = self._originals.get(id(value))  # It was written in place, or handed back unchanged.
+        if original is not None and original.device == device:
+            return original
+        return Proxy(value if original is None else value.clone(), needs_grad, device)
+
+    def _lift(self, tensor: torch.Tensor) -> Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UnsupportedError("a lazy module has no weights yet", fix="call the model once before compiling it")
+        kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
+        self._tracer.run_on(str(tensor.device))
+        # A tensor made under inference mode has no version counter.
+        return self._tracer.add_weight(tensor, kind, id(tensor), tensor.is_inference(), tensor.is_contiguous())

@@ -1,0 +1,1 @@
+"""All that reads or rewrites the frames and the bytecode of running Python."""

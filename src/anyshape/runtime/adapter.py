@@ -1,0 +1,170 @@
+"""How programs read and return the tensors of each library."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anyshape.gpu import DeviceArray, device_named
+from anyshape.runtime.guard_table import GuardTable
+from anyshape.system.cpython import new_capsule
+from anyshape.tensor import Array, DType
+from anyshape.tensor import dlpack_layout as dlpack
+from anyshape.tensor.dtype import from_numpy_dtype
+from anyshape.tensor.options import CPU
+
+
+class MemoryExtent:
+    """Where a tensor's elements lie. Strides are in bytes, and `start` and `stop` enclose every element."""
+
+    __slots__ = ("address", "dtype", "is_read_only", "shape", "start", "stop", "strides")
+
+    def __init__(
+        self, address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType, is_read_only: bool
+    ) -> None:
+        self.address, self.shape, self.strides, self.dtype = address, shape, strides, dtype
+        self.is_read_only = is_read_only
+        self.start = self.stop = address
+        if 0 not in shape:
+            reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+            self.start += sum(reach for reach in reaches if reach < 0)
+            self.stop += sum(reach for reach in reaches if reach > 0) + dtype.itemsize
+
+    def meets(self, other: MemoryExtent) -> bool:
+        return max(self.start, other.start) < min(self.stop, other.stop)
+
+    @property
+    def is_row_major(self) -> bool:
+        axes = enumerate(zip(self.shape, self.strides, strict=True))
+        item = self.dtype.itemsize
+        return 0 in self.shape or all(n == 1 or step == math.prod(self.shape[i + 1 :]) * item for i, (n, step) in axes)
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether two elements may lie in one place."""
+        reach = 0
+        for step, size in sorted((abs(step), n) for step, n in zip(self.strides, self.shape, strict=True) if n != 1):
+            if step <= reach:
+                return 0 not in self.shape
+            reach += step * (size - 1)
+        return False
+
+
+class TensorAdapter:
+    sees_every_write = False  # Whether `places` differs after a write, too.
+
+    def device_of(self, tensor: Any) -> str:
+        return CPU
+
+    def can_read(self, tensor: Any) -> bool:
+        return self.device_of(tensor) == CPU
+
+    def from_array(self, array: Array) -> Any:
+        raise NotImplementedError
+
+    def from_device(self, array: DeviceArray) -> Any:
+        """Takes over an array that was just allocated."""
+        raise NotImplementedError
+
+    def placed(self, array: Array, device: str) -> Any:
+        if device == CPU:
+            return self.from_array(array)
+        return self.from_device(DeviceArray.upload(device_named(device), array, from_numpy_dtype(array.dtype)))
+
+    def flat_memory(self, address: int, length: int, dtype: DType) -> tuple[int, object]:
+        """Where a program is to read the memory of some tensors, and what keeps it there."""
+        return address, None
+
+    def dtype_of(self, tensor: Any) -> DType:
+        """Raises for a tensor that no program can read."""
+        raise NotImplementedError
+
+    def address(self, tensor: Any) -> int:
+        raise NotImplementedError
+
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return list(map(self.address, tensors))
+
+    def dense(self, tensor: Any) -> Any:
+        """The tensor itself if its elements lie in row-major order, and otherwise a copy whose do."""
+        raise NotImplementedError
+
+    def pinned(self, tensor: Any) -> object:
+        """Something that keeps the tensor's present memory alive, even if the tensor is given other memory."""
+        raise NotImplementedError
+
+    def wrap_output(self, block: Any, dtype: DType) -> Any:
+        """Takes over an output that a program allocated."""
+        raise NotImplementedError
+
+    def guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
+        """Adds probes that fail once any of the tensors has been moved or reshaped, or perhaps written."""
+        guards.steady(self.stamps if counts_writes else self.places, tensors)
+
+    def stamps(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
+        """Something that differs once any of the tensors has been written, moved or reshaped."""
+        raise NotImplementedError
+
+    def places(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
+        """The same, but blind to writes."""
+        return None
+
+    def negates(self, tensor: Any) -> bool:
+        """Whether its elements are those in its memory with the other sign."""
+        return False
+
+    def memory_extent(self, tensor: Any) -> MemoryExtent:
+        raise NotImplementedError
+
+    def copy_as_array(self, tensor: Any) -> Array:
+        dense = self.dense(tensor)
+        return copy_of_memory(self.device_of(dense), self.address(dense), dense.shape, self.dtype_of(dense))
+
+
+def copy_of_memory(device: str, address: int, shape: Sequence[int], dtype: DType) -> Array:
+    if device == CPU:
+        return array_at(address, shape, dtype).copy()
+    return DeviceArray(device_named(device), address, shape, dtype, None).read()
+
+
+def array_at(address: int, shape: Sequence[int], dtype: DType) -> Array:
+    """It does not keep the memory alive."""
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape)
+
+
+def memory_extent_of_array(array: Array, dtype: DType) -> MemoryExtent:
+    is_read_only = not (array.flags.writeable and array.dtype.isnative)
+    return MemoryExtent(array.ctypes.data, array.shape, array.strides, dtype, is_read_only)
+
+
+def dlpack_capsule(block: int) -> object:
+    """Whoever consumes it frees the block."""
+    return new_capsule(block, dlpack.VERSIONED_CAPSULE, None)
+
+
+class _Exported:
+    def __init__(self, block: int) -> None:
+        self._block = block
+
+    def __dlpack__(self, **options: Any) -> object:
+        return dlpack_capsule(self._block)
+
+
+def output_as_array(block: int, dtype: DType) -> Array:
+    exported: Any = _Exported(block)
+    if dtype is not DType.bfloat16:
+        return np.from_dlpack(exported)
+    # NumPy's DLPack knows no bfloat16.
+    ctypes.c_uint8.from_address(block + 8 * dlpack.TENSOR + dlpack.TYPE_CODE_BYTE).value = dlpack.UNSIGNED
+    return np.from_dlpack(exported).view(dtype.numpy)
+
+
+def dense_array(array: Array) -> Array:
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")

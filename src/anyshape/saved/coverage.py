@@ -1,0 +1,100 @@
+"""Finds the sizes that only a Python branch keeps a trace from serving, and traces there too.
+
+A file has no Python to fall back on. Most such branches, like transformers' `length > 1`, lead to the same graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from anyshape.capture.examples import Example
+from anyshape.capture.recorder import Captured
+from anyshape.shapes import SizeCheck, Symbol, evaluate
+from anyshape.shapes.conditions import comparisons_of, holds, symbols_in
+from anyshape.shapes.expr import atoms_of, terms_of
+from anyshape.shapes.floats import bits_of
+from anyshape.shapes.knowledge import Knowledge
+
+_MOST_ATTEMPTS = 16
+_SMALL_SIZES = range(1, 17)
+
+Values = Mapping[Symbol, int]
+
+
+def covering(recordings: Sequence[Captured], record: Callable[[Example], Captured]) -> list[Captured]:
+    """The recordings, and more that have the same graphs."""
+    found, attempts = list(recordings), 0
+    refused: list[Captured] = []
+    for recording in found:  # It grows.
+        for values in _across_guards(recording):
+            if attempts == _MOST_ATTEMPTS or any(_serves(other, recording, values) for other in (*found, *refused)):
+                continue
+            attempts += 1
+            with suppress(Exception):  # The code does not run at those sizes, so there is nothing to cover.
+                new = record(_example_at(recording, values))
+                is_harmless = new.graph.fingerprint() == recording.graph.fingerprint()
+                (found if is_harmless else refused).append(new)
+    return found
+
+
+def _all_hold(checks: Sequence[SizeCheck], values: Values) -> bool:
+    try:
+        return all(holds(check.condition, values) for check in checks)
+    except ZeroDivisionError:
+        return False
+
+
+def _serves(other: Captured, recording: Captured, values: Values) -> bool:
+    is_alike = other.signature == recording.signature and other.graph.symbols == recording.graph.symbols
+    return is_alike and _all_hold(other.checks, values)
+
+
+def _across_guards(recording: Captured) -> Iterator[Values]:
+    """For each guard, values that fail it, and meet the graph's facts and the checks before it."""
+    graph, example, checks = recording.graph, recording.example, recording.checks
+    numbers = (example.numbers[position] for position in recording.number_order)
+    sizes = (size for position in recording.input_order for size in example.shapes[position])
+    seen = dict(
+        zip(graph.symbols, [*sizes, *(bits_of(n) if type(n) is float else int(n) for n in numbers)], strict=True)
+    )
+    knowledge, facts = Knowledge(dict.fromkeys(graph.symbols, 0)), [SizeCheck(fact, None) for fact in graph.facts]
+    for fact in graph.facts:
+        knowledge.learn(fact)
+
+    def moved(symbol: Symbol, value: int) -> Values:
+        """Sizes that the facts tie to this one follow it."""
+        free = seen | {symbol: value}
+        return {size: evaluate(knowledge.simplify(size), free) for size in graph.symbols}
+
+    for position, guard in enumerate(checks):
+        if guard.error_template or guard.condition in graph.facts:
+            continue
+        symbols = sorted((s for s in symbols_in(knowledge.reduce(guard.condition)) if not s.is_float), key=str)
+        for symbol, value in itertools.product(symbols, _turning_points(guard, seen)):
+            with suppress(ZeroDivisionError):
+                values = moved(symbol, value)
+                is_possible = all(size.low <= n <= size.high for size, n in values.items())
+                if is_possible and not _all_hold([guard], values) and _all_hold([*checks[:position], *facts], values):
+                    yield values
+                    break
+
+
+def _turning_points(guard: SizeCheck, seen: Values) -> list[int]:
+    """Where a guard is likely to change its answer: small sizes, and next to its constants and the sizes seen."""
+    differences = [comparison.difference for comparison in comparisons_of(guard.condition)]
+    parts = [*differences, *(operand for size in differences for atom in atoms_of(size) for operand in atom.operands)]
+    landmarks = [*(abs(c) for part in parts for _, c in terms_of(part)), *map(seen.get, symbols_in(guard.condition))]
+    near = (n + step for n in sorted(filter(None, landmarks)) if abs(n) < 2**31 for step in (1, 0, -1))
+    return list(dict.fromkeys([*_SMALL_SIZES, *(n for n in near if n), 0]))
+
+
+def _example_at(recording: Captured, values: Values) -> Example:
+    example, following = recording.example, map(values.__getitem__, recording.graph.symbols)
+    shapes, numbers = list(example.shapes), list(example.numbers)
+    for position in recording.input_order:
+        shapes[position] = tuple(next(following) for _ in shapes[position])
+    for position, value in zip(recording.number_order, following, strict=True):
+        numbers[position] = numbers[position] if type(numbers[position]) is float else value
+    return example._replace(shapes=shapes, numbers=numbers)

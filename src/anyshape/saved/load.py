@@ -1,0 +1,154 @@
+"""`load`: a saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from anyshape.archive import Container, ContainerFile
+from anyshape.archive.description import describe_calls
+from anyshape.archive.structures import leaves_of
+from anyshape.errors import (
+    ArchiveError,
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    SettingError,
+    ShapeError,
+    UnsupportedError,
+)
+from anyshape.gpu import device_named
+from anyshape.graph import current_tracer
+from anyshape.introspect.frames import user_line, without_machinery
+from anyshape.jit.loaded_trace import LoadedTrace
+from anyshape.saved.coercion import Mismatch
+from anyshape.saved.plan import Plan, PlanBuilder, uses_of
+from anyshape.support.timing import stage, timed_compilation
+from anyshape.system.forking import process_lock
+from anyshape.tensor import Array, Tensor, TensorType
+from anyshape.tensor.options import CPU
+
+
+def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
+    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python.
+
+    It runs on the device, such as "cuda", wherever it was traced. Its results go to where its arguments came from.
+    """
+    require_path(path, "load(path)")
+    with naming_the_file(path):
+        return LoadedFunction(ContainerFile(path), str(device))
+
+
+def require_path(path: object, usage: str) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"the path must be text or a Path, not {type(path).__name__}", fix=f"call {usage}")
+
+
+@contextmanager
+def naming_the_file(path: str | os.PathLike[str], failure: str = "cannot load") -> Iterator[None]:
+    try:
+        yield
+    except ArchiveError as error:
+        error.args = (cause := f"{failure} {os.fspath(path)}: {error.cause}",)
+        error.cause = cause
+        raise
+
+
+class LoadedFunction:
+    """Takes the arguments of the function that was saved, as arrays, tensors or nested lists."""
+
+    eager_calls = 0
+
+    def __init__(self, source: ContainerFile | Container, device: str = CPU) -> None:
+        """The weights of a file are let go once they are prepared. It is read again if they are asked for."""
+        self._source, self._lock = source, process_lock()
+        self.device = CPU if device.partition(":")[0] == CPU else device_named(device).name
+        self.fallbacks: list[str] = []
+        with timed_compilation("loading"):
+            builder = PlanBuilder(self.device)
+            with stage("reading and verifying"):
+                container = self._read(builder.verify)
+            try:
+                self._start(builder.finish(), container.tensors)
+            except Exception as error:
+                if isinstance(error, OSError | MemoryError | UnsupportedError | SettingError | DeviceError):
+                    raise
+                cause = error.cause if isinstance(error, Error) else repr(error)
+                raise ArchiveError(f"its graph cannot be compiled: {cause}") from error
+
+    def container(self) -> Container:
+        """What a file would hold, with the state as it is now."""
+        with naming_the_file(getattr(self._source, "path", "the program"), "cannot read the weights again from"):
+            container = self._read()
+        with self._lock:
+            container.tensors.update((name, x.to(CPU, copy=True).numpy()) for name, x in self._state.items())
+        return container
+
+    def _read(self, meanwhile: Callable[[str, dict[str, TensorType]], None] = lambda *_: None) -> Container:
+        if isinstance(source := self._source, ContainerFile):
+            return source.read(meanwhile)
+        meanwhile(source.document, source.types)
+        return Container(source.document, dict(source.tensors))
+
+    def _start(self, plan: Plan, tensors: dict[str, Any]) -> None:
+        contents = self._contents = plan.contents
+        self.programs = plan.programs
+        self.__name__ = contents.name
+        self._state = {name: Tensor(tensors[name]).to(self.device) for name in contents.state}
+        uses = uses_of(contents, plan.programs)
+        returned = (leaf.which for trace, *_ in uses for leaf in leaves_of(trace.result) if leaf.kind == "tensor")
+        kept = {name: Tensor(tensors[name]) for name in returned} | self._state
+        tensors |= {name: x._resident for name, x in self._state.items() if x._resident}
+        pairs = zip(uses, plan.weights.tables(tensors), strict=True)
+        self._traces = [LoadedTrace(*use, contents.parameters, table, kept) for use, table in pairs]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_tracer() is not None:
+            raise UnsupportedError("compiled code cannot call a loaded function", fix="call it outside")
+        try:
+            named = self._contents.parameters.bind(args, kwargs)
+            if not self._state:
+                return self._serve(named)
+            with self._lock:
+                return self._serve(named)
+        except Error as error:
+            if isinstance(error, ShapeError | ArgumentError | DTypeError) and not isinstance(error, IndexError):
+                error.because += ("it was saved for:", *(f"  {line}" for line in describe_calls(self._contents)))
+            error.at = error.at or user_line()
+            error.__traceback__ = without_machinery(error.__traceback__, False)
+            raise
+
+    def _serve(self, named: dict[str, Any]) -> Any:
+        closest: Mismatch | None = None
+        tried: list[LoadedTrace] = []
+        for may_convert in (False, True):
+            for trace in self._traces:
+                try:
+                    if trace not in tried:
+                        matched = trace.matcher.match(named, may_convert)
+                        tried.append(trace)
+                        return trace.run(matched)
+                except Mismatch as mismatch:
+                    if (may_convert or trace in tried) and (closest is None or mismatch.progress > closest.progress):
+                        closest = mismatch
+        assert closest is not None
+        raise closest.error(closest.cause, fix=closest.fix) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (*self.container(), self.device)
+
+    def __repr__(self) -> str:
+        return f"<loaded {self.__name__}>"
+
+    def __str__(self) -> str:
+        return "\n".join(describe_calls(self._contents))
+
+
+def _unpickled(document: str, tensors: dict[str, Array], device: str = CPU) -> LoadedFunction:
+    """Arrays that were pickled out of band are read-only, or are still the sender's."""
+    return LoadedFunction(
+        Container(document, {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}), device
+    )

@@ -1,0 +1,1 @@
+"""General data structures and timing, which know nothing of tensors."""

@@ -1,0 +1,33 @@
+"""One object for each distinct value, so that equality is identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from anyshape.system.forking import process_lock
+
+T = TypeVar("T")
+
+_objects: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_lock = process_lock()
+
+
+def intern(make: Callable[..., T], *parts: Hashable) -> T:
+    """The one live result of `make(*parts)`."""
+    key = (make, parts)
+    found = _objects.get(key)
+    if found is None:
+        with _lock:
+            found = _objects.get(key)
+            if found is None:
+                found = _objects[key] = make(*parts)
+    return found
+
+
+def recipes() -> dict[int, tuple[Any, ...]]:
+    """By the identity of each live object, the arguments of `intern` that give it."""
+    with _lock:
+        entries: list[tuple[Any, Any]] = list(_objects.items())
+    return {id(found): (make, *parts) for (make, parts), found in entries}

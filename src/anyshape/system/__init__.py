@@ -1,0 +1,1 @@
+"""What anyshape needs of the interpreter and the operating system."""

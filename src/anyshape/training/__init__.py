@@ -1,0 +1,1 @@
+"""The forward and backward graphs of a captured function, and their link to a library's autograd."""

@@ -1,0 +1,161 @@
+"""The two graphs that train a traced function: a forward that also gives what it saves, and a backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from anyshape.call.library import Frontend, frontend_of
+from anyshape.capture.redirection import size_aware_builtins
+from anyshape.capture.state.discovery import Reachable
+from anyshape.capture.state.guards import StateGuards
+from anyshape.errors import UnsupportedError
+from anyshape.graph import Graph, Node, Tracer, Value
+from anyshape.graph.differentiation import Differentiation
+from anyshape.graph.flow import Flow
+from anyshape.graph.loop_gradients import grouped_by_loop
+from anyshape.passes.min_cut_partition import (
+    beneath_views,
+    choose_saved,
+    lying_channels_last,
+    with_recomputation,
+    with_saved_outputs,
+)
+from anyshape.passes.redundancy import remove_dead_code
+from anyshape.passes.transpose_matmuls import transpose_matmuls
+from anyshape.runtime import Program, Weight
+from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
+from anyshape.system.forking import cached_property, process_lock
+
+MOST_HALVES = 16  # Of one program. A backward is compiled for each set of outputs that it starts from.
+
+
+class Half(NamedTuple):
+    kind: Literal["forward", "backward"]
+    program: Program
+
+
+_halves: weakref.WeakKeyDictionary[Program, dict[Hashable, Half]] = weakref.WeakKeyDictionary()
+_lock = process_lock()
+
+
+def halves_of(program: Program) -> list[Half]:
+    return list(_halves.get(program, {}).values())
+
+
+def compiled_half(program: Program, kind: Literal["forward", "backward"], graph: Graph) -> Program:
+    """Traces that share a program share its halves, too."""
+    fingerprint = graph.fingerprint()
+    half = _halves.get(program, {}).get(fingerprint) or Half(kind, Program(graph))
+    with _lock:
+        others = [pair for pair in _halves.get(program, {}).items() if pair[1] is not half]
+        _halves[program] = dict([*others, (fingerprint, half)][-MOST_HALVES:])
+    return half.program
+
+
+class BackwardHalf(NamedTuple):
+    """The graph's inputs are what it takes from the forward, the outputs' gradients, and perhaps a seed."""
+
+    graph: Graph
+    checks: Sequence[SizeCheck]
+    weights: list[Weight]  # Tensors that only the user's own derivatives read.
+    taken: list[Value]
+    reached: list[int]  # The leaves whose gradients it gives.
+    seeder: Frontend | None
+    state_guards: StateGuards  # Of what the user's own derivatives can read.
+
+
+class Halves:
+    def __init__(self, graph: Graph, flow: Flow, leaves: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self._graph, self._flow, self._leaves, self._outputs = graph, flow, leaves, outputs
+        outermost = (part for part in grouped_by_loop(graph.nodes) if isinstance(part, Node))
+        bound = (symbol for node in outermost if node.binding_point for symbol in node.binding_point.symbols)
+        self.symbols = (*graph.symbols, *bound)
+
+    @cached_property
+    def _turned(self) -> set[Value]:
+        return lying_channels_last(self._graph)
+
+    def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> tuple[list[Value], list[Value]]:
+        """What serves every backward, whichever outputs it starts from: values to store, and arguments to keep.
+
+        The caller may overwrite an argument that no derivative reads, so nothing is recomputed from such a one.
+        """
+        with self._tracing({}) as tracer:
+            rehearsal = Differentiation(tracer, self._flow, is_rehearsal=True)
+            self._differentiate(rehearsal, range(len(self._outputs)))
+        graph = remove_dead_code(replace(tracer.graph, outputs=[*tracer.graph.outputs, *rehearsal.also_read]))
+        own = {*graph.inputs, *graph.weights, *(result for node in tracer.graph.nodes for result in node.results)}
+        read = [*(x for node in graph.nodes for x in node.operands), *graph.outputs]
+        read = [value for value in dict.fromkeys(read) if value not in own]
+        kept = [source for source in dict.fromkeys(map(beneath_views, read)) if source in arguments]
+        saved = choose_saved(self._graph, read, {*kept, *weights}, self._flow.regions)
+        return [value for value in saved if value not in kept and value not in weights], kept
+
+    def forward(self, saved: Sequence[Value]) -> Graph:
+        """Its weights change at every step, so nothing is prepared from them."""
+        return replace(with_saved_outputs(self._graph, saved, self._turned), unfoldable=set(self._graph.weights))
+
+    def backward(
+        self, frontend: Frontend, starts: Sequence[int], given: Collection[Value], sizes: Mapping[Symbol, int]
+    ) -> BackwardHalf:
+        """From the outputs at `starts`. The sizes are examples, for a user's derivative that branches on them."""
+        if self._flow.refusal:
+            self._flow.refusal()
+        state = Reachable([code for derivative in self._flow.derivatives.values() for code in derivative.code])
+        with self._tracing(sizes) as tracer:
+            try:
+                with frontend.tracing(tracer), size_aware_builtins(state.user_functions):
+                    reached = self._differentiate(Differentiation(tracer, self._flow), starts)
+            finally:
+                changed = [(place, place.describe_change()) for place in state.places if place.has_changed()]
+                for place, _ in changed:
+                    place.write(place.contents)
+            if changed or tracer.commits:
+                raise UnsupportedError(
+                    "a custom backward that changes anything outside it is not supported in compiled code",
+                    because=[change for _, change in changed],
+                    fix="apply that function outside the compiled code",
+                )
+            graph, taken = with_recomputation(
+                remove_dead_code(tracer.graph), given, self._turned, tracer.environment.simplify
+            )
+        graph = remove_dead_code(transpose_matmuls(graph))
+        graph.unfoldable = set(graph.weights)
+        weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
+        seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
+        checks, state_guards = tracer.environment.checks, StateGuards(state.places, state.arrays)
+        return BackwardHalf(graph, checks, weights, taken, reached, seeder, state_guards)
+
+    def _differentiate(self, differentiation: Differentiation, starts: Sequence[int]) -> list[int]:
+        tracer = differentiation.tracer
+        tracer.graph.inputs += [Value(self._outputs[at].type, name=f"gradient{at}") for at in starts]
+        seeds = [(self._outputs[at], tracer.tensor_of(x)) for at, x in zip(starts, tracer.graph.inputs, strict=True)]
+        gradients = differentiation.gradients(self._graph.nodes, self._leaves, seeds)
+        tracer.finish([gradient for gradient in gradients if gradient is not None])
+        return [at for at, gradient in enumerate(gradients) if gradient is not None]
+
+    @contextmanager
+    def _tracing(self, examples: Mapping[Symbol, int]) -> Iterator[Tracer]:
+        """With all that the forward's graph relies on."""
+        graph, environment = self._graph, ShapeEnvironment()
+        for symbol in self.symbols:
+            environment.new_symbol(symbol, examples.get(symbol, "a size of the forward"))
+        in_loops = environment.new_binding_point()
+        for symbol in graph.inner_symbols:
+            if symbol not in self.symbols:
+                environment.new_symbol(symbol, "found in a loop", in_loops)
+        passed = (
+            node.binding_point.checks
+            for node in grouped_by_loop(graph.nodes)
+            if isinstance(node, Node) and node.binding_point
+        )
+        for fact in (*graph.facts, *(check.condition for checks in passed for check in checks)):
+            environment.take_as_given(fact)
+        environment.facts += graph.facts
+        tracer = Tracer(environment, Graph(self.symbols, hints=graph.hints, made_by="autograd", device=graph.device))
+        with tracer.active():
+            yield tracer

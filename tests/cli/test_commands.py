@@ -1,0 +1,146 @@
+"""`anyshape export`, `inspect`, `run` and `cache`."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+import transformers
+from support import assert_close
+from typer.testing import CliRunner
+
+import anyshape
+from anyshape.cli.main import app
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+
+
+def command(*words, status=0):
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    config = transformers.BertConfig(vocab_size=50, max_position_embeddings=64, **SMALL)
+    (model := transformers.BertForSequenceClassification(config).eval()).save_pretrained(folder)
+    sets = "--inputs", "input_ids,attention_mask", "--inputs", "input_ids"
+    return model, folder, command("export", folder, "-o", folder / "model.anyshape", *sets)
+
+
+@pytest.mark.parametrize(("source", "target"), [("npz", "safetensors"), ("safetensors", "npz")])
+def test_an_exported_classifier_runs_on_files(classifier, tmp_path, source, target):
+    model, folder, said = classifier
+    assert said.count(": error ") == 12 and "warning" not in said and "input_ids.shape[1] <= 64" in said
+    ids = torch.randint(50, (3, 11))
+    inputs, output = tmp_path / f"in.{source}", tmp_path / f"out.{target}"
+    if source == "npz":
+        np.savez(inputs, ids.int().numpy(), attention_mask=(mask := ids > 9).numpy())
+    else:
+        safetensors.torch.save_file({"input_ids": ids}, inputs)
+        mask = None
+    assert command("run", folder / "model.anyshape", inputs, "-o", output) == "logits: float32[3, 2]\n"
+    read = np.load if target == "npz" else safetensors.numpy.load_file
+    assert_close(dict(read(output)), dict(model(ids, mask)))
+
+
+def test_inspect(classifier):
+    folder = classifier[1]
+    said = command("inspect", folder / "model.anyshape", "--graph")
+    tensors = safetensors.numpy.load_file(folder / "model.anyshape")
+    assert f"{len(tensors)} tensors, {sum(x.size for x in tensors.values()):,} elements" in said
+    assert "forward(input_ids=int64[?, ?])" in said and "attention 2" in said and "= matmul(" in said
+
+
+def test_export_of_a_decoder_and_of_an_image_model(tmp_path):
+    decoder = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
+    vision = transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SMALL))
+    ids = torch.randint(50, (4, 6))
+    calls = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, {"pixel_values": torch.randn(4, 3, 8, 8)}
+    for model, inputs in zip([decoder, vision], calls, strict=True):
+        model.eval().save_pretrained(tmp_path / model.config.model_type)
+        assert "warning" not in command("export", tmp_path / model.config.model_type, "-o", tmp_path / "file")
+        assert_close(anyshape.load(tmp_path / "file")(**inputs)[0], model(**inputs)[0])
+
+
+@pytest.mark.slow
+def test_export_of_an_encoder_and_decoder(tmp_path):
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    (model := transformers.T5ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    assert "warning" not in command("export", tmp_path, "-o", tmp_path / "file")
+    ids = torch.randint(50, (4, 6))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "decoder_input_ids": ids[:, :2]}
+    assert_close(anyshape.load(tmp_path / "file")(**inputs).logits, model(**inputs).logits)
+
+
+def test_an_export_that_differs_from_eager_leaves_the_earlier_file(classifier, tmp_path):
+    (path := tmp_path / "file").write_text("earlier")
+    said = command("export", classifier[1], "-o", path, "--no-head", "--tolerance", "0", status=1)
+    assert "last_hidden_state differs from eager by" in said
+    assert [one.read_text() for one in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_run_takes_numbers_and_names_the_parts_of_a_result(saved, tmp_path):
+    path = saved(lambda x, k: (x * k, {"rows": x.shape[0]}), (torch.ones(2).bfloat16(), 3))
+    safetensors.torch.save_file(
+        {"x": (x := torch.randn(4).bfloat16()), "k": torch.tensor(5)}, tmp_path / "in.safetensors"
+    )
+    command("run", path, tmp_path / "in.safetensors", "-o", tmp_path / "out.safetensors")
+    results = safetensors.torch.load_file(tmp_path / "out.safetensors")
+    assert_close(dict(sorted(results.items())), {"output.0": x * 5, "output.1.rows": torch.tensor(4)})
+    assert "bfloat16, which .npz" in command(
+        "run", path, tmp_path / "in.safetensors", "-o", tmp_path / "o.npz", status=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("export . -o out", "cannot load the model '.'"),
+        ("export MODEL -o absent/out", "its folder does not exist"),
+        ("export MODEL -o out --inputs pixels", "cannot make up the input 'pixels'"),
+        ("export MODEL -o out --inputs attention_mask", "the model does not run on attention_mask"),
+        ("inspect absent", "No such file or directory: 'absent'"),
+        ("inspect MODEL/model.safetensors", "a plain safetensors checkpoint"),
+        ("run good.npz good.npz -o out.npz", "a zip archive"),
+        ("run FILE absent.npz -o out.npz", "No such file"),
+        ("run FILE text.npz -o out.npz", "cannot read text.npz: it is not what numpy.savez writes"),
+        ("run FILE text.safetensors -o out.npz", "cannot read text.safetensors"),
+        ("run FILE objects.npz -o out.npz", "cannot read objects.npz"),
+        ("run FILE good.npz -o out.txt", "must end in .npz or .safetensors"),
+        ("run FILE good.npz -o good.npz", "would destroy"),
+        ("run FILE misspelt.npz -o out.npz", "did you mean 'input_ids'"),
+        ("run FILE long.npz -o out.npz", "input_ids.shape[1] <= 64"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_no_file(classifier, tmp_path, monkeypatch, words, cause):
+    monkeypatch.chdir(tmp_path)
+    for name, arrays in {"good": [[1]], "long": [[1] * 65], "objects": [None]}.items():
+        np.savez(name, input_ids=arrays)
+    np.savez("misspelt", input_id=[[1]])
+    for name in "text.npz", "text.safetensors":
+        (tmp_path / name).write_text("input_ids")
+    before = set(tmp_path.iterdir())
+    words = [
+        word.replace("FILE", "MODEL/model.anyshape").replace("MODEL", str(classifier[1])) for word in words.split()
+    ]
+    assert cause in command(*words, status=1).partition("error: ")[2]
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("name", ["export", "inspect", "run", "cache"])
+def test_help_and_wrong_usage(name):
+    assert "Usage" in command(name, "--help") and "No such option" in command(name, "--nonsense", status=2)
+
+
+def test_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("ANYSHAPE_CACHE_MB", "7")
+    anyshape.compile(lambda x: x + 1)(np.ones(2))
+    assert (count := len(list(tmp_path.glob("code/*/*"))))
+    assert f"folder   {tmp_path / 'code'}\nentries  {count}\nsize     0.0 MB of at most 7 MB" in command("cache")
+    assert "entries  0" in command("cache", "--clear") and not list(tmp_path.glob("code/*/*"))
