@@ -39,7 +39,7 @@ def test_a_child_forked_during_a_compilation_can_compile(run_after_prelude):
     run_after_prelude(script, threads=2)
 
 
-@pytest.mark.parametrize("where", ["schedule:schedule", "runtime.program:executable_of", "interning:_lock"])
+@pytest.mark.parametrize("where", ["schedule:schedule", "runtime.program:executable_of", "support.interning:_lock"])
 def test_a_child_does_not_wait_for_a_thread_that_was_stopped_in_a_compilation(run_after_prelude, where):
     script = """
         module, name = sys.argv[1].split(":")
