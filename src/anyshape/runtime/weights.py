@@ -46,11 +46,22 @@ class MemoryExtents:
 
 
 class Table:
-    """The addresses of a program's weights, and the words that each call compares. `memory` keeps them alive."""
+    """The addresses of a program's weights, and the fingerprint that each call compares. `memory` keeps them alive.
 
-    def __init__(self, addresses: array[int], samples: array[int], memory: object) -> None:
-        self._memory = addresses, samples, memory
-        self.table, self.samples = address_of(addresses), address_of(samples)
+    `summary` is the address of the three words that the native trampoline reads: the addresses of the guard table
+    (0 if there are no guards), of the weight table and of the fingerprint.
+    """
+
+    def __init__(self, addresses: array[int], fingerprint: array[int], memory: object, guard_table: int = 0) -> None:
+        self.table, self.samples = address_of(addresses), address_of(fingerprint)
+        summary = array("q", [guard_table, self.table, self.samples])
+        self.summary = address_of(summary)
+        self._memory = addresses, fingerprint, summary, memory
+
+    @property
+    def prepacked(self) -> Table:
+        """Returns this table, so that fixed weights can be read like a `Binding`."""
+        return self
 
     def current(self, stale: Table | None = None) -> Table:
         return self
@@ -123,9 +134,7 @@ class Prepacked(Table):
             self._results.update(zip(missing, run_prepacking(executable, addresses, Block([executable])), strict=True))
         addresses.extend(address_of_array(self._results[value]) for value in prepacking.outputs)
         finish_prepacking(prepacking)
-        summary = array("q", [self.guards.address, address_of(addresses), address_of(samples)])
-        super().__init__(addresses, samples, (memory, pairs, summary))
-        self.summary = address_of(summary)  # All that a gate needs.
+        super().__init__(addresses, samples, (memory, pairs), self.guards.address)
 
     def is_current(self) -> bool:
         try:
