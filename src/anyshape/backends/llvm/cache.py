@@ -32,10 +32,10 @@ _CHECKSUM_BYTES = 16
 
 
 def _digest_of_our_code() -> str | None:
-    """A version number would stay the same in a checkout that is being edited."""
+    """Hashes the whole package, since a version number would stay the same in a checkout that is being edited."""
     digest, found = xxhash.xxh3_128(), False
     try:
-        for folder, folders, names in os.walk(os.path.dirname(__file__)):
+        for folder, folders, names in os.walk(os.path.dirname(settings.__file__)):
             folders[:] = sorted(name for name in folders if name != "__pycache__")
             for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
                 with open(os.path.join(folder, name), "rb", buffering=0) as file:
