@@ -1,8 +1,7 @@
 """NVIDIA GPUs, through their driver alone: devices, their memory, and arrays in it."""
 
-from anyshape.gpu.arrays import DeviceArray
+from anyshape.gpu.arrays import DeviceArray, share
 from anyshape.gpu.devices import Device, device_at
-from anyshape.gpu.dlpack import share
 from anyshape.gpu.memory import Allocator, allocator, device_named, lend_allocator
 from anyshape.tensor.conversion import DEVICE_IMPORTERS
 from anyshape.tensor.dlpack_layout import DEVICE_CUDA

@@ -1,4 +1,7 @@
-"""An array in a GPU's memory: views of it, and copies to and from the host."""
+"""An array in a GPU's memory: views of it, copies to and from the host, and DLPack.
+
+NumPy makes and owns the DLPack capsules, for an array that it is told is on the host.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,14 @@ from typing import Any
 import numpy as np
 
 from anyshape.gpu import driver
-from anyshape.gpu.devices import Device
+from anyshape.gpu.devices import Device, device_at
 from anyshape.gpu.memory import allocator
 from anyshape.tensor import Array, DType
-from anyshape.tensor.dlpack_layout import DEVICE_CUDA
+from anyshape.tensor.dlpack import device_field, export_array, import_array
+from anyshape.tensor.dlpack_layout import DEVICE_CPU, DEVICE_CUDA
+from anyshape.tensor.dtype import from_numpy_dtype
+
+_DEFAULT_STREAM = 1  # DLPack's number for it.
 
 
 class DeviceArray:
@@ -71,10 +78,18 @@ class DeviceArray:
         self._transfer("cuMemcpyDtoHAsync_v2", target.ctypes.data, self.address, target.nbytes)
         return target
 
-    def __dlpack__(self, **options: Any) -> object:
-        from anyshape.gpu.dlpack import export
-
-        return export(self, **options)
+    def __dlpack__(self, stream: int | None = None, max_version: Any = None, **options: Any) -> object:
+        if options.get("copy") or options.get("dl_device") not in (None, (DEVICE_CUDA, self.device.ordinal)):
+            raise BufferError("a tensor on a GPU is exported only where it lies: use cpu() or clone() first")
+        if stream != -1 and (stream or _DEFAULT_STREAM) != (allocator().stream(self.device) or _DEFAULT_STREAM):
+            self.device.synchronise()
+        size = self.dtype.itemsize
+        strides = tuple(step * size for step in self.strides)
+        layout = {"version": 3, "data": (self.address or 1, False), "shape": self.shape, "strides": strides}
+        facade = np.asarray(_Unreadable(self, layout | {"typestr": f"<u{size}"})).view(self.dtype.numpy)
+        capsule = export_array(facade, max_version=max_version)
+        device_field(capsule)[:] = DEVICE_CUDA, self.device.ordinal
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DEVICE_CUDA, self.device.ordinal
@@ -86,3 +101,27 @@ class DeviceArray:
             with self.device:
                 driver.call(function, target, source, size, stream)
                 driver.call("cuStreamSynchronize", stream)
+
+
+class _Unreadable:
+    """Holds what has a GPU's address, and keeps it from being printed."""
+
+    def __init__(self, owner: object, interface: dict[str, Any] | None = None) -> None:
+        self._owner, self.__array_interface__ = owner, interface
+
+
+class _AsIfOnHost:
+    def __init__(self, source: Any, stream: int) -> None:
+        self._source, self._stream = source, stream
+
+    def __dlpack__(self, **options: Any) -> object:
+        capsule = self._source.__dlpack__(stream=self._stream, max_version=options.get("max_version"))
+        device_field(capsule)[:] = DEVICE_CPU, 0
+        return capsule
+
+
+def share(source: Any, ordinal: int) -> DeviceArray:
+    device = device_at(ordinal)
+    facade = import_array(_AsIfOnHost(source, allocator().stream(device) or _DEFAULT_STREAM), type(source).__name__)
+    strides, dtype = [step // facade.itemsize for step in facade.strides], from_numpy_dtype(facade.dtype)
+    return DeviceArray(device, facade.ctypes.data, facade.shape, dtype, _Unreadable(facade), strides)

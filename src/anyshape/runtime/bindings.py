@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol, cast
 
+from anyshape.graph import Graph, Value
+from anyshape.runtime.adapter import TensorAdapter
+from anyshape.runtime.executable import Executable
 from anyshape.runtime.weights import Prepacked, Table, Weight, finish_prepacking
 from anyshape.support.timing import stage
 from anyshape.system.forking import process_lock
 
-if TYPE_CHECKING:
-    from anyshape.runtime.program import Program
+
+class Bindable(Protocol):
+    """The part of a `Program` that a binding uses."""
+
+    prepacking: Graph
+
+    def prepacker(self, outputs: tuple[Value, ...], /) -> Executable | None: ...
+    def adapter_for(self, library: TensorAdapter, device: str, /) -> TensorAdapter: ...
 
 
 class Bindings:
@@ -21,7 +30,7 @@ class Bindings:
         self.lock = process_lock()
         self._each: weakref.WeakValueDictionary[Hashable, Binding] = weakref.WeakValueDictionary()
 
-    def bind(self, program: Program, weights: Sequence[Weight]) -> Binding:
+    def bind(self, program: Bindable, weights: Sequence[Weight]) -> Binding:
         weights = [Weight(program.adapter_for(own, own.device_of(x)), x) for own, x in weights]
         key = id(program), *(id(part) for weight in weights for part in weight)
         with self.lock:
@@ -40,7 +49,7 @@ class Bindings:
 
 
 class Binding:
-    def __init__(self, program: Program, weights: Sequence[Weight], family: Bindings) -> None:
+    def __init__(self, program: Bindable, weights: Sequence[Weight], family: Bindings) -> None:
         self._program, self._weights, self._family = program, weights, family
         self.prepacked: Prepacked | None = None
 
@@ -52,9 +61,8 @@ class Binding:
         graph = self._program.prepacking
         with self._family.lock:
             finish_prepacking(graph)  # A GPU may still be reading the old copy.
-            others = self._family.drop_stale(
-                stale.meets if isinstance(stale, Prepacked) and stale is self.prepacked else _none
-            )
+            is_ours = isinstance(stale, Prepacked) and stale is self.prepacked
+            others = self._family.drop_stale(cast(Prepacked, stale).meets if is_ours else lambda _: False)
             if self.prepacked is not None:  # Another thread has prepared it meanwhile.
                 return self.prepacked
             for (adapter, tensor), value in zip(self._weights, graph.weights, strict=True):
@@ -65,7 +73,3 @@ class Binding:
             if others:
                 self._family.drop_stale(fresh.disagrees_with)
             return fresh
-
-
-def _none(prepacked: Prepacked) -> bool:
-    return False
