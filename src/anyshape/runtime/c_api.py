@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyshape.backends import cpu
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.target import current_target
 from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
 from anyshape.support.timing import stage
 from anyshape.system.cpython import PY_EQ, capsule_pointer
@@ -39,7 +39,7 @@ def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> L
     names = set(re.findall(r"@(_?Py\w+)", str(module)))
     api = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names}
     with stage("machine code"):
-        return Library(compile_or_fetch(module, cpu.current_target()), exports, api | imports)
+        return Library(compile_or_fetch(module, current_target()), exports, api | imports)
 
 
 def words_at(address: Value) -> Pointer:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import json
+import logging
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from anyshape import settings
 from anyshape.backends import cpu
+from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.host import abi
+from anyshape.backends.host.entry import NativeFunction
 from anyshape.backends.llvm import cache
+from anyshape.backends.llvm.ir import Module
+from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.toolchain import IMPORTING, cache_key, compile_module, compile_or_fetch
 from anyshape.errors import OutOfMemoryError
 from anyshape.graph import Graph
 from anyshape.runtime.adapter import output_as_array
@@ -40,22 +46,16 @@ class Built(NamedTuple):
     fallible: list[int]  # The numbers of the launches that can fail. Their order is that of the graph.
     sources: Sequence[Any]  # Of the kernels that run on a GPU.
 
-    def encode(self) -> bytes:
-        return json.dumps(self[1:]).encode() + b"\n" + self.code
-
-    @staticmethod
-    def decode(data: bytes) -> Built:
-        line, _, code = data.partition(b"\n")
-        return Built(code, *json.loads(line))
-
 
 class Executable:
-    def __init__(self, graph: Graph, target: cpu.Target, spelling: str | None = None) -> None:
+    _logger = logging.getLogger("anyshape.backends.cpu")
+
+    def __init__(self, graph: Graph, target: Target, spelling: str | None = None) -> None:
         """`spelling` is that of an earlier executable of the same graph."""
         self.graph, self.target, self.spelling = graph, target, spelling
         self._callbacks = Callbacks(self.schedule, self._memory()) if graph.calls_python else None
-        built = self._built(target)
-        self.run = self._link(built, target, {"call_python": self._callbacks.address} if self._callbacks else {})
+        built = self._built()
+        self.run = self._link(built, {"call_python": self._callbacks.address} if self._callbacks else {})
         self._fallible = built.fallible
         self._arenas, self.arena_parts = ArenaPool.shared(), abi.DYNAMIC_SLOTS + built.dynamic_slots
         self.inner_symbols = graph.inner_symbols
@@ -66,34 +66,50 @@ class Executable:
 
     @cached_property
     def schedule(self) -> Schedule:
-        with cpu.IMPORTING:
+        with IMPORTING:
             from anyshape.schedule import schedule  # Code from the cache needs none of it.
 
         with stage("scheduling"):
             return schedule(self.graph)
 
-    def _built(self, target: cpu.Target) -> Built:
-        key = cpu.key_of_graph(self._spell, target, self._variant())
-        if stored := cache.get(key):
-            return Built.decode(stored)
-        code, sources = self._compile(target, caches_by_text=key is None)
+    def _built(self) -> Built:
+        if stored := cache.get_record(key := self._cache_key()):
+            return Built(*stored)
+        module, sources = self._generate(self.schedule)
+        if self._logger.isEnabledFor(logging.INFO):
+            self._log(module, sources)
+        with stage("machine code"):
+            code = (compile_module if key else compile_or_fetch)(module, self.target)
         built = Built(code, self.schedule.memory.dynamic_slots, list(_fallible_launches(self.schedule)), sources)
-        cache.put(key, built.encode())
+        cache.put_record(key, built)
         return built
 
-    def _spell(self) -> str | None:
-        self.spelling = self.spelling or cache_key_text(self.graph)
-        return self.spelling
+    def _cache_key(self) -> str | None:
+        """Returns the key in the disk cache. There is none while code is logged, since a hit would show nothing."""
+        if not settings.cache_bytes() or self._logger.isEnabledFor(logging.INFO):
+            return None
+        device = self._device_key()
+        with stage("cache"):
+            self.spelling = self.spelling or cache_key_text(self.graph)
+            return self.spelling and cache_key(self.target, "graph", device, self.spelling)
 
-    def _variant(self) -> str:
-        """What else its code depends on."""
-        return str(cpu.shared_pool().threads)
+    def _device_key(self) -> str:
+        """Returns what the code depends on besides the graph and the host's target."""
+        return str(shared_pool().threads)
 
-    def _compile(self, target: cpu.Target, caches_by_text: bool) -> tuple[bytes, Sequence[Any]]:
-        return cpu.compile_schedule(self.schedule, target, caches_by_text), ()
+    def _generate(self, schedule: Schedule) -> tuple[Module, Sequence[Any]]:
+        """Returns the LLVM module, and the sources of any GPU kernels."""
+        return cpu.generate_module(schedule, self.target), ()
 
-    def _link(self, built: Built, target: cpu.Target, imports: dict[str, int]) -> cpu.NativeFunction:
-        return cpu.link_schedule(built.code, target, imports)
+    def _log(self, module: Module, sources: Sequence[Any]) -> None:
+        from anyshape.kernel.printer import format_kernel
+
+        kernels = dict.fromkeys(format_kernel(launch.kernel) for launch in self.schedule.launches)
+        self._logger.info("kernels\n%s", "\n".join(kernels))
+        self._logger.debug("LLVM IR\n%s", module)
+
+    def _link(self, built: Built, imports: dict[str, int]) -> NativeFunction:
+        return cpu.link_schedule(built.code, self.target, imports)
 
     def _memory(self) -> Memory:
         return Memory()
@@ -103,7 +119,7 @@ class Executable:
         return output_as_array(block, dtype)
 
     def call(
-        self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
+        self, function: NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
     ) -> tuple[int, Frame]:
         """`function` is `run` or an entry to it; `inputs` are symbols, then addresses. Gives status and frame."""
         arena = self._arenas.take(self.arena_parts)

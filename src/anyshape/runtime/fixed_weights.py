@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from anyshape.backends import cpu
+from anyshape.backends.llvm.target import current_target
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Value
 from anyshape.passes.prepacking import independent_parts, into_given_memory
@@ -61,7 +61,7 @@ class FixedWeights:
             for part in independent_parts(program.prepacking):
                 number = numbers.setdefault(part.fingerprint(), len(numbers))
                 if number == len(self._executables):
-                    self._executables.append(executable_of(into_given_memory(part), cpu.current_target()))
+                    self._executables.append(executable_of(into_given_memory(part), current_target()))
                 job = _Job(number, tuple(named[value] for value in part.weights))
                 origins.update((value, (job, position)) for position, value in enumerate(part.outputs))
             self._origins.append([origins[value] for value in program.prepacking.outputs])

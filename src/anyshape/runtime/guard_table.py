@@ -115,8 +115,7 @@ def _library() -> Library:
     with function.repeat_while(lambda: probe().load().differs(_Kind.END)):
         kind, holds = probe().load(), Variable(function.integer(0))
         # After a large model has run, none of these objects is in the cache.
-        ahead = (probe() + (_AHEAD * _PROBE_WORDS + _SUBJECT)).of("ptr").load()
-        function.call("llvm.prefetch.p0", [ahead, *(function.constant(flag, "i32") for flag in (0, 3, 1))])
+        words_at((probe() + (_AHEAD * _PROBE_WORDS + _SUBJECT)).of("ptr").load()).prefetch(level=1)
         tests = {"dict_holds": kind.equals(_Kind.DICT), "tensor_holds": kind.equals(_Kind.TENSOR)}
         for name, applies in (tests | {"call_holds": kind > _Kind.TENSOR}).items():
             with function.when(applies):

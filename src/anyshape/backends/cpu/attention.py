@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.panels import pack, spare_elements
-from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
 from anyshape.backends.cpu.tiles import Tile, share
-from anyshape.backends.cpu.transcendental import LOG2_E, exp2_of_nonpositive
+from anyshape.backends.host.context import THREADS
+from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.transcendental import LOG2_E, exp2_of_nonpositive
 from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
 

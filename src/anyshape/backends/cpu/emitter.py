@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from anyshape.backends.cpu import elements
 from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import identity_of

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from anyshape.backends.cpu.attention import AttentionTasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
-from anyshape.backends.cpu.elements import memory_type
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
@@ -16,6 +15,7 @@ from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.unpacked_matmul import LiveMatmulTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
+from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, loops

@@ -9,8 +9,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
 from anyshape.backends.cpu.tiles import FEW_ROWS, Left, Prefetch, Tile, share
+from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, index_value

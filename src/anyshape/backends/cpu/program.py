@@ -7,10 +7,9 @@ from functools import reduce
 from anyshape.backends.cpu.allocation import allocate_output, first_output_word, output_bytes, reserve_arena
 from anyshape.backends.cpu.kernels import Kernels
 from anyshape.backends.cpu.launches import Launcher
-from anyshape.backends.cpu.tasks import THREADS
 from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
-from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE, ContextLayout, enter_context
+from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE, THREADS, ContextLayout, enter_context
 from anyshape.backends.host.sizes import CheckedSizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.backends.llvm.target import Target

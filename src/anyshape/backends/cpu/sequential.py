@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import identity_of

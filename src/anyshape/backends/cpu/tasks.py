@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyshape.backends.cpu.elements import memory_type
 from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Pointer, Value
-from anyshape.shapes import Size, round_up, symbol
+from anyshape.shapes import Size, round_up
 from anyshape.tensor import DType
 
 if TYPE_CHECKING:
     from anyshape.backends.cpu.emitter import Emitter
 
-THREADS = symbol("threads", low=1)
 CHUNKS_PER_THREAD = 4  # Enough for a thread that starts late, or runs slowly, to be made up for.
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anyshape.backends.cpu.elements import from_memory, memory_type, register_type
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.elements import from_memory, memory_type, register_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import Store
@@ -116,7 +116,7 @@ class Tile:
         right = Variable(panel)
         if streams:
             start, size, part, parts = ahead
-            apart, pace = size // streams, _quotient_up(-(-self.step_bytes // streams), parts)
+            apart, pace = size // streams, (parts + (self.step_bytes - 1) // streams) // parts
             fetched = Variable((Pointer(start, "i8") + part * pace * length * runs).address)
         with function.when(length > 0), function.loop(0, runs) as run:
             starts = [(Pointer(table, "ptr") + (pitch * row + run)).load() for row in range(height)]
@@ -145,10 +145,6 @@ class Tile:
         for key, variable in sums.items():
             places[key].store(variable.get())
         function.leave()
-
-
-def _quotient_up(total: int, parts: Value) -> Value:
-    return (parts + (total - 1)) // parts
 
 
 def _opaque(value: Value) -> Value:

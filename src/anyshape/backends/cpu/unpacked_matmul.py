@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.panels import pack, spare_elements
-from anyshape.backends.cpu.tasks import THREADS, Tasks
+from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.tiles import Left, Tile, share
 from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Scalar, build, index_value

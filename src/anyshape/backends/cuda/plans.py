@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from anyshape.backends.cuda.alignment import multiples_needed
 from anyshape.backends.cuda.emitter import Emitter
-from anyshape.backends.cuda.indices import WIDE_READ
+from anyshape.backends.cuda.indices import WIDE_READ, is_uniform
 from anyshape.backends.cuda.routines import Option, Target, reachable
 from anyshape.kernel import Buffer, Scalar
-from anyshape.shapes import Condition, Size, Symbol, mod, product
-from anyshape.shapes.expr import Monomial
+from anyshape.kernel.scalar import Load
+from anyshape.shapes import Condition, Size, Symbol, extent_of, mod, product, stride_of
+from anyshape.shapes.expr import Monomial, terms_of
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Planner(NamedTuple):
     def by_alignment(self, *operands: tuple[Scalar, Sequence[Symbol]]) -> Iterator[tuple[Condition, Planner]]:
         """One for the sizes at which the operands can be read wide, and one for the rest."""
         options = [Option(self._replace(reads_wide=False))]
-        if (multiples := multiples_needed(operands)) is not None:
+        if (multiples := _multiples_needed(operands)) is not None:
             limits = [(mod(product(multiple), WIDE_READ), 0) for multiple in multiples]
             options.insert(0, Option(self._replace(multiples=multiples), limits, needs_limits=True))
         return self.choose(options)
@@ -40,3 +40,25 @@ class Planner(NamedTuple):
     def stages(self, wanted: int, bytes_each: int, reserved: int = 0) -> int:
         """As many of a pipeline's stages as the shared memory holds."""
         return max(1, min(wanted, (self.target.shared_bytes - reserved) // bytes_each))
+
+
+def _multiples_needed(operands: Iterable[tuple[Scalar, Sequence[Symbol]]]) -> list[Monomial] | None:
+    """Returns the products of sizes that must be multiples of `WIDE_READ`, or None if no sizes would do.
+
+    Each operand comes with the indices that run along its tile. Half-precision operands are prefetched only if they can
+    be read 16 bytes at a time.
+    """
+    needed: set[Monomial] = set()
+    for operand, indices in operands:
+        if not isinstance(operand, Load):
+            return None
+        if operand.dtype.itemsize > 2:
+            continue
+        along = next((index for index in indices if stride_of(operand.offset, index) == 1), None)
+        if along is None:
+            return None
+        for monomial, c in (*terms_of(operand.offset - along), *terms_of(extent_of(along))):
+            if c % WIDE_READ:
+                needed.add(tuple(filter(is_uniform, monomial)))
+    least = [one for one in needed if not any(set(other) < set(one) for other in needed)]
+    return None if () in needed else sorted(least, key=repr)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import importlib.metadata
-import json
 import linecache
 import os
 import warnings
@@ -27,14 +26,6 @@ class Binary(NamedTuple):
     threads: int
     shared_bytes: int
 
-    def encode(self) -> bytes:
-        return json.dumps(self[1:]).encode() + b"\n" + self.code
-
-    @staticmethod
-    def decode(data: bytes) -> Binary:
-        line, _, code = data.partition(b"\n")
-        return Binary(code, *json.loads(line))
-
 
 @cache
 def triton_version() -> str:
@@ -51,14 +42,14 @@ def with_indices(source: Source, bits: int) -> Source:
 def binaries_of(sources: Sequence[Source], target: Target) -> list[Binary]:
     """Through the disk cache. Most of a compilation runs without the GIL, so threads share the rest."""
     keys = [disk_cache.key_of("triton", triton_version(), repr(target), repr(source)) for source in sources]
-    found = {at: Binary.decode(data) for at, key in enumerate(keys) if (data := disk_cache.get(key))}
+    found = {at: Binary(*stored) for at, key in enumerate(keys) if (stored := disk_cache.get_record(key))}
     if missing := [at for at in range(len(sources)) if at not in found]:
         functions = {at: function_of(sources[at]) for at in missing}
         # Triton swaps the filters of warnings as it parses, and threads would put back each other's.
         with warnings.catch_warnings(), ThreadPoolExecutor(min(settings.thread_count(), _MOST_THREADS)) as pool:
             compiled = pool.map(lambda at: compile_function(functions[at], sources[at], target), missing)
             for at, binary in zip(missing, compiled, strict=True):
-                disk_cache.put(keys[at], found.setdefault(at, binary).encode())
+                disk_cache.put_record(keys[at], found.setdefault(at, binary))
     return [found[at] for at in range(len(sources))]
 
 

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from anyshape.backends.cpu.tasks import THREADS
 from anyshape.backends.host import abi
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.schedule import Schedule
-from anyshape.shapes import Symbol
+from anyshape.shapes import Symbol, symbol
 
 SCRATCH, SCRATCH_STRIDE, FAILING_VALUE, SYMBOLS = range(4)
+THREADS = symbol("threads", low=1)  # The size of the CPU's thread pool.
 
 
 class ContextLayout:

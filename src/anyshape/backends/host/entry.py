@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 
 from anyshape.backends.host import abi
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer
+from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
 from anyshape.shapes import SizeCheck, Symbol
+from anyshape.support.timing import stage
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-def entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
+class NativeFunction:
+    """`call(frame address)` returns a status. It runs without the GIL."""
+
+    def __init__(self, code: bytes, name: str, target: Target, imports: dict[str, int], callee: object = None) -> None:
+        with stage("machine code"):
+            self._library = Library(code, [name], imports)
+        self._callee = callee  # Its code must stay mapped.
+        self.target = target
+        self.address = self._library[name]
+        self.call: Callable[[int], int] = _SIGNATURE(self.address)
+
+
+def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> NativeFunction:
+    with stage("machine code"):
+        code = compile_or_fetch(_entry_module(symbols, checks), run.target)
+    return NativeFunction(code, "entry", run.target, {"run": run.address}, run)
+
+
+def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
     module = Module()
     function = Function(module, "entry", ["ptr"], "i64")
     frame = Pointer(function.parameters[0], "i64")

@@ -6,10 +6,10 @@ kernels do.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator
 
 from anyshape.backends.host import abi
-from anyshape.backends.host.clock import define_tick
 from anyshape.backends.host.context import SYMBOLS, ContextLayout
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
@@ -25,7 +25,7 @@ class Sequencer:
         self._function = function = Function(module, "launch_all", ["ptr", "ptr"], "i64")
         self._context, self._frame = (Pointer(parameter, "i64") for parameter in function.parameters)
         self._sizes = SizeEmitter(function, layout.read_symbols(self._context, schedule.symbols))
-        define_tick(module)
+        _define_tick(module)
 
     def emit(self) -> None:
         self._tick(abi.CLOCK_SPARE, 1)
@@ -118,3 +118,15 @@ class Sequencer:
     def _leave_if(self, is_out_of_memory: Value) -> None:
         with self._function.when(is_out_of_memory):
             self._function.leave(abi.Status.OUT_OF_MEMORY)
+
+
+def _define_tick(module: Module) -> None:
+    """`tick(frame, word, tasks)` adds the time since the last tick to a word of the call's clock, if any task ran."""
+    function = Function(module, "tick", ["ptr", "i64", "i64"], "void")
+    frame, (word, tasks) = Pointer(function.parameters[0], "i64"), function.parameters[1:]
+    with function.when((frame + abi.CLOCK).load().differs(0)), function.when(tasks > 0):
+        clock, timespec = Pointer((frame + abi.CLOCK).of("ptr").load(), "i64"), function.stack("i64", 2)
+        function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, "i32"), timespec], "i32")
+        now = timespec.load() * 10**9 + (timespec + 1).load()
+        (clock + word).store((clock + word).load() + now - (clock + abi.CLOCK_LAST).load())
+        (clock + abi.CLOCK_LAST).store(now)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 
-from anyshape.backends.cpu import elements
+from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Function, Value
 from anyshape.shapes import Condition, Size, Symbol, is_nonnegative, symbols_of
 from anyshape.shapes.conditions import Junction

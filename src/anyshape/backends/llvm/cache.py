@@ -7,6 +7,7 @@ shelves keeps to its share of the limit, so that making room never reads a long 
 from __future__ import annotations
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -103,6 +104,16 @@ def put(key: str | None, data: bytes) -> None:
         total -= kept[-1].size
         with suppress(OSError):
             os.unlink(kept.pop().path)
+
+
+def get_record(key: str | None) -> list[Any] | None:
+    line, _, code = (get(key) or b"").partition(b"\n")
+    return [code, *json.loads(line)] if line else None
+
+
+def put_record(key: str | None, record: tuple[Any, ...]) -> None:
+    """Stores machine code, which is the first field, with the other fields as JSON."""
+    put(key, json.dumps(record[1:]).encode() + b"\n" + record[0])
 
 
 def entries() -> list[Entry]:

@@ -8,7 +8,6 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from anyshape.backends import cpu
 from anyshape.backends.cuda.abi import DRIVER_FUNCTIONS
 from anyshape.backends.cuda.checks import WEIGHTS_LAUNCH
 from anyshape.backends.cuda.functions import FunctionTable, target_of
@@ -16,7 +15,9 @@ from anyshape.backends.cuda.program import ProgramBuilder
 from anyshape.backends.cuda.routines import Source
 from anyshape.backends.host import abi
 from anyshape.backends.host.abi import Status
-from anyshape.backends.llvm.toolchain import compile_module
+from anyshape.backends.host.entry import NativeFunction
+from anyshape.backends.llvm.ir import Module
+from anyshape.backends.llvm.target import Target
 from anyshape.errors import OutOfMemoryError
 from anyshape.gpu import Device, DeviceArray, device_named, driver
 from anyshape.graph import Graph
@@ -24,42 +25,43 @@ from anyshape.runtime.callbacks import Memory
 from anyshape.runtime.executable import Built, Executable, Frame
 from anyshape.runtime.gpu.replays import Replays
 from anyshape.runtime.gpu.workspaces import Call, Workspace
+from anyshape.schedule import Schedule
 from anyshape.support.timing import stage
 from anyshape.tensor import Array, DType
-
-_code_logger = logging.getLogger("anyshape.backends.cuda")
 
 
 class GpuExecutable(Executable):
     """In its frames, each output's word is replaced by a `DeviceArray`."""
 
-    def __init__(self, graph: Graph, target: cpu.Target, is_prepacked: bool) -> None:
+    _logger = logging.getLogger("anyshape.backends.cuda")
+
+    def __init__(self, graph: Graph, target: Target, is_prepacked: bool) -> None:
         self._device, self._is_prepacked = device_named(graph.device), is_prepacked
         self._output_kinds = [(len(value.sizes), value.dtype) for value in graph.outputs]
         super().__init__(graph, target)
 
-    def _variant(self) -> str:
+    def _device_key(self) -> str:
         return repr((target_of(self._device), self._is_prepacked))
 
-    def _compile(self, target: cpu.Target, caches_by_text: bool) -> tuple[bytes, Sequence[Any]]:
-        schedule = self.schedule
+    def _generate(self, schedule: Schedule) -> tuple[Module, Sequence[Any]]:
         with stage("code generation"):
             built = ProgramBuilder(schedule, target_of(self._device), self.graph.hints, self._is_prepacked)
-        cpu.log_kernels(schedule, built.module)
-        _code_logger.debug("Triton\n%s", "\n".join(source.text for source in built.sources))
-        with stage("machine code"):
-            return compile_module(built.module, target), built.sources
+        return built.module, built.sources
 
-    def _link(self, built: Built, target: cpu.Target, imports: dict[str, int]) -> cpu.NativeFunction:
+    def _log(self, module: Module, sources: Sequence[Any]) -> None:
+        super()._log(module, sources)
+        self._logger.debug("Triton\n%s", "\n".join(source.text for source in sources))
+
+    def _link(self, built: Built, imports: dict[str, int]) -> NativeFunction:
         sources = [Source(name, text, tuple(types), *options) for name, text, types, *options in built.sources]
         with stage("GPU code"):
             self._functions = FunctionTable(self._device, sources)
         self._replays = Replays(self._device)
         imports |= {name: driver.address_of(name) for name in DRIVER_FUNCTIONS} | {"functions": self._functions.address}
-        return cpu.NativeFunction(built.code, "run", target, imports)
+        return NativeFunction(built.code, "run", self.target, imports)
 
     def call(
-        self, function: cpu.NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
+        self, function: NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
     ) -> tuple[int, Frame]:
         workspace = Workspace.take(self._device)
         identity = ctypes.string_at(weights, 8 * len(self.graph.weights)), *inputs[: len(self.graph.symbols)]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu.transcendental import FLOAT32_FUNCTIONS
 from anyshape.backends.llvm.ir import Value, widened
 from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.transcendental import FLOAT32_FUNCTIONS
 from anyshape.tensor import DType
 
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt", "abs": "fabs"}
