@@ -19,13 +19,13 @@ attention = anyshape.scaled_dot_product_attention
 
 
 def guarded(array, side):
-    """A read-only copy whose first or last byte is next to a guard page. An empty one points into a guard page."""
-    room = -(-array.nbytes // PAGE) * PAGE
-    pages = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, pages, PAGE + (room - array.nbytes if side == "end" else 0))
+    """Returns a read-only copy whose first or last byte is next to a guard page. An empty one points into one."""
+    capacity = -(-array.nbytes // PAGE) * PAGE
+    pages = np.frombuffer(mmap.mmap(-1, capacity + 2 * PAGE), np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, pages, PAGE + (capacity - array.nbytes if side == "end" else 0))
     copy[...] = array
     assert mprotect(pages.ctypes.data, len(pages), PROT_NONE) == 0
-    assert not room or mprotect(pages.ctypes.data + PAGE, room, mmap.PROT_READ) == 0
+    assert not capacity or mprotect(pages.ctypes.data + PAGE, capacity, mmap.PROT_READ) == 0
     tensor = anyshape.from_dlpack(copy)
     assert not array.size or np.asarray(tensor).ctypes.data == copy.ctypes.data
     return tensor

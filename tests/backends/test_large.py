@@ -19,7 +19,7 @@ def x():
 
 
 def compiled(function, *arguments):
-    """Compiled at a tiny size, and then called."""
+    """Compiles the function at a tiny size, and then calls it."""
     fast = anyshape.compile(function)
     fast(*(torch.zeros([3] * x.dim(), dtype=x.dtype) for x in arguments))
     result = fast(*arguments)

@@ -11,8 +11,7 @@ from fuzz.guards import Guards
 from fuzz.oracle import outcome_of, track_gradients
 
 import anyshape
-from anyshape.backends.cpu import launches, matmul
-from anyshape.backends.cpu import unpacked_matmul as live_matmul
+from anyshape.backends.cpu import launches, matmul, unpacked_matmul
 from anyshape.backends.cpu.program import ProgramBuilder
 from anyshape.backends.llvm import toolchain
 from anyshape.backends.llvm.target import BASELINES
@@ -40,7 +39,7 @@ _LOW_LIMITS = {
     choices.Choices: {"part": 5},
     launches: {"_LEAST_CHUNK_WORK": 1},
     matmul: {"_SLICE_BYTES": 768, "_BLOCK_ROWS": (8, 16)},
-    live_matmul: {"_BLOCK_ROWS": 32, "_LEAST_BLOCK_ROWS": 16, "_MOST_STEPS": 5, "_SHALLOW": 8, "_GROUP_BYTES": 512},
+    unpacked_matmul: {"_BLOCK_ROWS": 32, "_LEAST_BLOCK_ROWS": 16, "_MOST_STEPS": 5, "_SHALLOW": 8, "_GROUP_BYTES": 512},
 }
 
 
@@ -95,7 +94,7 @@ def _make_calls(case, expectations, memory):
         _compare(number, outcome, expectation, arguments.get(case.padding))
         if number % 3 == 2 and all(step.kind != "write" for step in case.steps):
             kept.append((number, outcome, expectation, arguments.get(case.padding)))
-        del outcome  # A tensor grows where it lies only if nothing else shows its memory.
+        del outcome  # A KV cache grows in place only if no other tensor views its memory.
     for earlier in kept:  # No later call may have changed them.
         _compare(*earlier)
     if case.emits_aarch64:
@@ -134,7 +133,7 @@ def _wrong_apart_from_padding(expectation, name, got, mask):
 
 
 def _paddings(result, mask):
-    """Each way in which a result could be zeroed: not at all, or with the mask's axes anywhere among its own."""
+    """Yields each way in which a result could be zeroed: not at all, or with the mask's axes anywhere among its own."""
     yield torch.zeros_like(result, dtype=torch.bool)
     if not mask.numel() or result.numel() % mask.numel():
         return

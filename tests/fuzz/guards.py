@@ -40,10 +40,10 @@ class Guards:
         self._callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(self._address_of_new)
 
     def take(self, size):
-        room = PAGE << (size // PAGE).bit_length()
-        pages = _idle[room].pop() if _idle[room] else _between_guards(room)
+        capacity = PAGE << (size // PAGE).bit_length()
+        pages = _idle[capacity].pop() if _idle[capacity] else _between_guards(capacity)
         pages.fill(_POISON)
-        start = room - size if self._side == "end" else 0
+        start = capacity - size if self._side == "end" else 0
         self._taken.append((pages, pages[:start] if start else pages[size:], pages.ctypes.data + start))
         return pages[start : start + size]
 
@@ -57,14 +57,14 @@ class Guards:
         return torch.frombuffer(self.take(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape).detach()
 
     def release(self):
-        """Gives whether every canary is intact."""
+        """Returns whether every canary is intact."""
         taken, self._taken = self._taken, []
         for pages, _, _ in taken:
             _idle[len(pages)].append(pages)
         return all(canary.min() == _POISON for _, canary, _ in taken)
 
     def install(self, patch):
-        """Into whatever is compiled while the patch lasts."""
+        """Installs the guard pages into whatever is compiled while the patch lasts."""
         link, describe_output = cpu.link_schedule, allocation._describe_output
         imports = {"guarded": ctypes.cast(self._callback, ctypes.c_void_p).value}
 
@@ -90,6 +90,6 @@ class Guards:
         patch.setattr(cpu, "link_schedule", lambda code, target, own: link(code, target, own | imports))
         patch.setattr(anyshape.schedule, "plan_memory", unshared_plan)
         patch.setattr(Launcher, "_reserve", lambda launcher, part, size: guarded(launcher._checked(size)))
-        patch.setattr(Launcher, "_take_late_scratch", guarded_scratch)
+        patch.setattr(Launcher, "_take_dynamic_scratch", guarded_scratch)
         patch.setattr(allocation, "_describe_output", guarded_output)
         patch.setattr(weights.Block, "take", lambda block, value: self.take(weights._bytes_of(value)))

@@ -29,7 +29,7 @@ def install(monkeypatch):
 
 
 def _tensor_by_way_of_the_host(*args, make=torch.tensor, **options):
-    """PyTorch's own reaches our fallback below the Python key, which it does not expect while we trace."""
+    """PyTorch's own version reaches our fallback below the Python key, which it does not expect while we trace."""
     if torch.device(device := options.get("device") or "cpu").type != "cuda":
         return make(*args, **options)
     return make(*args, **options | {"device": "cpu"}).to(device)

@@ -240,7 +240,7 @@ class Simulator:
             patches.restore()
 
     def _complete_the_interpreter(self, patches):
-        """It lacks libdevice and rounding to bfloat16, and reduces one element at a time."""
+        """Patches Triton's interpreter, which lacks libdevice and rounding to bfloat16, and reduces one by one."""
         builder = interpreter.interpreter_builder
         for name, function in _LIBDEVICE.items():
             patches.set_attr(libdevice, name, _elementwise(function))
@@ -269,7 +269,7 @@ class Simulator:
 
 
 def _hasten_the_interpreter(patches):
-    """It tests each sum for overflow and drops the answer, and it builds the same few types again and again."""
+    """The interpreter tests each sum for overflow and drops the answer, and keeps rebuilding the same few types."""
     builder = interpreter.interpreter_builder
     patches.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     patches.set_attr(tl.block_type, "__init__", _describe_block)
@@ -314,7 +314,7 @@ def _convert_bfloat16(data, source, target, rounding):
 
 
 def _binary(left, right, operation):
-    """The interpreter's own gives a comparison the type of its operands."""
+    """The interpreter's own version gives a comparison the type of its operands."""
     data = operation(left.data, right.data)
     if data.dtype == bool:
         return interpreter.TensorHandle(data, tl.int1)

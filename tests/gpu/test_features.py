@@ -1,4 +1,4 @@
-"""Training, draws, branches, padding and generating, with PyTorch's tensors on a GPU. Eager runs on the CPU."""
+"""Training, RNG, branches, padding and generating, with PyTorch's tensors on a GPU. Eager runs on the CPU."""
 
 import copy
 

@@ -68,12 +68,12 @@ class DeviceArray:
         return DeviceArray(self.device, address, shape, self.dtype, self.owner, strides)
 
     def write(self, array: Array) -> None:
-        """Over an array that is row-major."""
+        """Copies a host array over this one, which must be row-major."""
         source = np.asarray(array, self.dtype.numpy, order="C")
         self._transfer("cuMemcpyHtoDAsync_v2", self.address, source.ctypes.data, source.nbytes)
 
     def read(self) -> Array:
-        """A copy on the host, of an array that is row-major."""
+        """Returns a host copy of this array, which must be row-major."""
         target = np.empty(self.shape, self.dtype.numpy)
         self._transfer("cuMemcpyDtoHAsync_v2", target.ctypes.data, self.address, target.nbytes)
         return target
@@ -104,7 +104,7 @@ class DeviceArray:
 
 
 class _Unreadable:
-    """Holds what has a GPU's address, and keeps it from being printed."""
+    """Holds an object that has a GPU's address, and keeps it from being printed, which would read that memory."""
 
     def __init__(self, owner: object, interface: dict[str, Any] | None = None) -> None:
         self._owner, self.__array_interface__ = owner, interface

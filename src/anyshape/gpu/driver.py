@@ -32,7 +32,7 @@ def address_of(name: str) -> int:
 
 @cache
 def function(name: str, arity: int) -> Callable[..., int]:
-    """It returns the driver's status, and runs without the GIL."""
+    """Returns a driver function, which runs without the GIL and returns the driver's status."""
     return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * arity)(address_of(name))
 
 
@@ -42,7 +42,7 @@ def call(name: str, *words: int) -> None:
 
 
 def query(name: str, *words: int) -> int:
-    """For a function whose first argument is where it leaves its answer."""
+    """Calls a driver function whose first argument is an out-parameter, and returns that value."""
     answer = ctypes.c_uint64()
     call(name, ctypes.addressof(answer), *words)
     return answer.value

@@ -1,6 +1,6 @@
 """Where device memory and the current stream come from: a library that is using the GPU, or else the driver.
 
-Memory is ordered by the stream. It may be let go as soon as the work that uses it has been queued.
+Memory is ordered by the stream. It may be freed as soon as the work that uses it has been queued.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _RELEASE_THRESHOLD = 4  # The driver's number for that attribute.
 
 
 class Allocator:
-    """This one takes from a pool of our own, on the default stream."""
+    """The default allocator, which takes memory from a pool of our own, on the default stream."""
 
     def is_active(self) -> bool:
         return True
@@ -36,7 +36,7 @@ class Allocator:
         return 0
 
     def allocate(self, device: Device, shape: Sequence[int], dtype: DType) -> tuple[int, Any]:
-        """The address, aligned to 256 bytes, and what keeps the memory alive."""
+        """Returns the address, aligned to 256 bytes, and an object that keeps the memory alive."""
         size = math.prod(shape) * dtype.itemsize
         if size >= 2**63:
             raise driver.out_of_memory()
@@ -69,7 +69,7 @@ _allocators = [Allocator()]
 
 
 def lend_allocator(lent: Allocator) -> None:
-    """Two pools on one GPU would each hold memory that the other lacks."""
+    """Prefers a library's allocator to ours, since two pools on one GPU would each hold memory that the other lacks."""
     _allocators.insert(0, lent)
 
 

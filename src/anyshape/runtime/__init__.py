@@ -1,4 +1,4 @@
-"""Programs, built from graphs: entry guards, arenas and prepared weights."""
+"""Programs, built from graphs: entry guards, arenas and prepacked weights."""
 
 from anyshape.runtime.adapter import TensorAdapter
 from anyshape.runtime.callbacks import BailOut

@@ -1,4 +1,4 @@
-"""How programs read and return the tensors of each library."""
+"""Tensor adapters, through which programs read and return the tensors of each library."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class MemoryExtent:
 
     @property
     def has_repeats(self) -> bool:
-        """Whether two elements may lie in one place."""
+        """Returns whether two elements may share an address, as in an expanded tensor."""
         reach = 0
         for step, size in sorted((abs(step), n) for step, n in zip(self.strides, self.shape, strict=True) if n != 1):
             if step <= reach:
@@ -67,7 +67,7 @@ class TensorAdapter:
         raise NotImplementedError
 
     def from_device(self, array: DeviceArray) -> Any:
-        """Takes over an array that was just allocated."""
+        """Wraps a newly allocated GPU array as a tensor, which then owns the memory."""
         raise NotImplementedError
 
     def placed(self, array: Array, device: str) -> Any:
@@ -76,11 +76,11 @@ class TensorAdapter:
         return self.from_device(DeviceArray.upload(device_named(device), array, from_numpy_dtype(array.dtype)))
 
     def flat_memory(self, address: int, length: int, dtype: DType) -> tuple[int, object]:
-        """Where a program is to read the memory of some tensors, and what keeps it there."""
+        """Returns the address at which a program reads this range of memory, and an object that keeps it alive."""
         return address, None
 
     def dtype_of(self, tensor: Any) -> DType:
-        """Raises for a tensor that no program can read."""
+        """Returns the tensor's dtype, or raises if no program can read the tensor."""
         raise NotImplementedError
 
     def address(self, tensor: Any) -> int:
@@ -90,31 +90,31 @@ class TensorAdapter:
         return list(map(self.address, tensors))
 
     def dense(self, tensor: Any) -> Any:
-        """The tensor itself if its elements lie in row-major order, and otherwise a copy whose do."""
+        """Returns the tensor itself if it is contiguous, and otherwise a contiguous copy."""
         raise NotImplementedError
 
     def pinned(self, tensor: Any) -> object:
-        """Something that keeps the tensor's present memory alive, even if the tensor is given other memory."""
+        """Returns an object that keeps the tensor's present memory alive, even if the tensor is given other memory."""
         raise NotImplementedError
 
     def wrap_output(self, block: Any, dtype: DType) -> Any:
-        """Takes over an output that a program allocated."""
+        """Wraps an output that a program allocated as a tensor, which then owns the memory."""
         raise NotImplementedError
 
-    def guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
-        """Adds probes that fail once any of the tensors has been moved or reshaped, or perhaps written."""
+    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
+        """Adds guards that fail once a tensor is moved or reshaped, or with `counts_writes`, written."""
         guards.steady(self.stamps if counts_writes else self.places, tensors)
 
     def stamps(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
-        """Something that differs once any of the tensors has been written, moved or reshaped."""
+        """Returns a value that changes once any of the tensors has been written, moved or reshaped."""
         raise NotImplementedError
 
     def places(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
-        """The same, but blind to writes."""
+        """Returns a value like `stamps`, except that writes need not change it."""
         return None
 
     def negates(self, tensor: Any) -> bool:
-        """Whether its elements are those in its memory with the other sign."""
+        """Returns whether the tensor is lazily negated, so that its memory holds the opposite signs."""
         return False
 
     def memory_extent(self, tensor: Any) -> MemoryExtent:
@@ -132,7 +132,7 @@ def copy_of_memory(device: str, address: int, shape: Sequence[int], dtype: DType
 
 
 def array_at(address: int, shape: Sequence[int], dtype: DType) -> Array:
-    """It does not keep the memory alive."""
+    """Returns a NumPy view of host memory. The view does not keep the memory alive."""
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
     return np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape)
 
@@ -143,7 +143,7 @@ def memory_extent_of_array(array: Array, dtype: DType) -> MemoryExtent:
 
 
 def dlpack_capsule(block: int) -> object:
-    """Whoever consumes it frees the block."""
+    """Returns a DLPack capsule for a program's output. Whoever consumes the capsule frees the block."""
     return new_capsule(block, dlpack.VERSIONED_CAPSULE, None)
 
 

@@ -17,7 +17,7 @@ _free.restype = None
 
 
 class Arena:
-    """Two words for each of its parts: the memory's address and its size. Generated code grows each."""
+    """An arena holds an address and a size for each of its parts. Generated code grows each part as needed."""
 
     def __init__(self) -> None:
         self._words = words = array("q")
@@ -43,14 +43,14 @@ class Arena:
 
 
 class ArenaPool:
-    """All programs share one. It is freed with the last of them."""
+    """All programs share one pool of arenas, which is freed with the last of them."""
 
     _shared: weakref.ref[ArenaPool] | None = None
 
     def __init__(self) -> None:
         self.idle: list[Arena] = []
         self._calls = count(1)
-        self._last_freed = -2 * _PERIOD  # The call at which a large arena last was.
+        self._last_freed = -2 * _PERIOD  # The call at which a large arena was last freed.
 
     @classmethod
     def shared(cls) -> ArenaPool:
@@ -68,7 +68,7 @@ class ArenaPool:
         return arena
 
     def give_back(self, arena: Arena) -> None:
-        """A large one is freed at once, unless large calls keep coming. Then it is freed once in each period."""
+        """A large arena is freed at once, unless large calls keep coming. Then it is freed once in each period."""
         call = next(self._calls)
         if arena.is_small() or call - self._last_freed < 2 * _PERIOD:
             self.idle.append(arena)

@@ -1,10 +1,10 @@
-"""Programs joined to weights that may change. Those of one function share whatever they prepare alike."""
+"""Programs joined to weights that may change. A function's programs share identical prepacked weights."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol, cast
+from typing import Protocol
 
 from anyshape.graph import Graph, Value
 from anyshape.runtime.adapter import TensorAdapter
@@ -24,7 +24,7 @@ class Bindable(Protocol):
 
 
 class Bindings:
-    """Those of one compiled function, for as long as its traces use them."""
+    """Holds the bindings of one compiled function, for as long as its variants use them."""
 
     def __init__(self) -> None:
         self.lock = process_lock()
@@ -37,7 +37,7 @@ class Bindings:
             return self._each.setdefault(key, Binding(program, weights, self))
 
     def drop_stale(self, is_suspect: Callable[[Prepacked], bool]) -> list[Prepacked]:
-        """Frees old copies before new ones are made, and gives what is left. A suspect counts as stale."""
+        """Frees stale or suspect prepacked weights before new ones are made, and returns those that are left."""
         kept = []
         for binding in self._each.values():
             prepacked = binding.prepacked
@@ -54,21 +54,21 @@ class Binding:
         self.prepacked: Prepacked | None = None
 
     def current(self, stale: Table | None = None) -> Prepacked | None:
-        """None if a weight no longer has the shape, dtype and device that were traced."""
+        """Returns the weights, prepacked again if stale, or None if one lacks the traced shape, dtype or device."""
         if (prepacked := self.prepacked) is not None and prepacked is not stale and prepacked.is_current():
             return prepacked
         del prepacked
         graph = self._program.prepacking
         with self._family.lock:
             finish_prepacking(graph)  # A GPU may still be reading the old copy.
-            is_ours = isinstance(stale, Prepacked) and stale is self.prepacked
-            others = self._family.drop_stale(cast(Prepacked, stale).meets if is_ours else lambda _: False)
-            if self.prepacked is not None:  # Another thread has prepared it meanwhile.
+            is_suspect = stale.meets if isinstance(stale, Prepacked) and stale is self.prepacked else lambda _: False
+            others = self._family.drop_stale(is_suspect)
+            if self.prepacked is not None:  # Another thread has prepacked them meanwhile.
                 return self.prepacked
             for (adapter, tensor), value in zip(self._weights, graph.weights, strict=True):
                 if not adapter.can_read(tensor) or (tuple(tensor.shape), adapter.dtype_of(tensor)) != value.type:
                     return None
-            with stage("preparing weights"):
+            with stage("prepacking weights"):
                 self.prepacked = fresh = Prepacked(graph, self._program.prepacker, self._weights, others)
             if others:
                 self._family.drop_stale(fresh.disagrees_with)

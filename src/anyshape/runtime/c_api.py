@@ -16,7 +16,7 @@ from anyshape.tensor import dlpack_layout as dlpack
 
 
 class TensorFunctions(NamedTuple):
-    """Their addresses. Each gives zero, or sets an exception."""
+    """The addresses of a tensor type's DLPack C functions. Each returns zero, or sets an exception."""
 
     view: int  # (object, DLTensor to fill)
     wrap_output: int  # (managed tensor, where to put the object)
@@ -35,7 +35,7 @@ class TensorFunctions(NamedTuple):
 
 
 def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> Library:
-    """Its code may call Python's C API by name."""
+    """Compiles and links a module, whose code may call Python's C API by name."""
     names = set(re.findall(r"@(_?Py\w+)", str(module)))
     api = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names}
     with stage("machine code"):
@@ -43,7 +43,7 @@ def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> L
 
 
 def words_at(address: Value) -> Pointer:
-    """`address` is a pointer or an integer."""
+    """Returns a pointer to 64-bit words at `address`, which is a pointer or an integer."""
     return Pointer(address if address.element == "ptr" else address.cast("inttoptr", "ptr"), "i64")
 
 
@@ -57,6 +57,6 @@ def leave_if(condition: Value, result: int = 0) -> None:
 
 
 def are_equal(one: Value, other: Pointer) -> Value:
-    """1 or 0, or -1 with an exception."""
+    """Emits Python's `one == other`. The result is 1 or 0, or -1 with an exception set."""
     operands = one, other, one.function.constant(PY_EQ, "i32")
     return one.function.call("PyObject_RichCompareBool", operands, "i32").cast("sext", "i64")

@@ -15,7 +15,7 @@ from anyshape.tensor import DType
 
 
 def cache_key_text(graph: Graph) -> str | None:
-    """None if it has a primitive that our own code does not define. Sizes are not printed, since names can clash."""
+    """Returns None if the graph has a user's primitive. Sizes are numbered, not printed, since names can clash."""
     if not all(node.primitive in BUILT_IN_PRIMITIVES for node in graph.nodes):
         return None
     values = [*graph.inputs, *graph.weights, *(result for node in graph.nodes for result in node.results)]
@@ -25,28 +25,28 @@ def cache_key_text(graph: Graph) -> str | None:
     def formula(size: Expr) -> Any:
         if isinstance(size, Symbol):
             return size.text, size.low, size.high, size.is_float
-        return (type(size).__name__, size.text, spell(size.operands)) if isinstance(size, Atom) else spell(size.terms)
+        return (type(size).__name__, size.text, encode(size.operands)) if isinstance(size, Atom) else encode(size.terms)
 
-    def spell(item: Any) -> Any:
+    def encode(item: Any) -> Any:
         if isinstance(item, tuple | list):
-            return list(map(spell, item))
+            return list(map(encode, item))
         if isinstance(item, Expr) and item not in numbers:
             formulas.append(formula(item))
             numbers[item] = len(numbers)
         if isinstance(item, Value | Expr):
             return (numbers[item],)
         if isinstance(item, Real):
-            return "real", spell(item.bits)
+            return "real", encode(item.bits)
         if isinstance(item, Comparison):
-            return item.relation, spell(item.difference)
+            return item.relation, encode(item.difference)
         if isinstance(item, Junction):
-            return item.needs_all, spell(item.parts)
+            return item.needs_all, encode(item.parts)
         if type(item) is float:
             return "float", bits_of(item)  # Every NaN prints alike.
         return ("dtype", item.name) if isinstance(item, DType) else item
 
     nodes = [(node.primitive.operator.full_name, node.args, len(node.results)) for node in graph.nodes]
-    checkpoints = [
+    binding_points = [
         (
             number,
             node.binding_point.symbols,
@@ -57,5 +57,5 @@ def cache_key_text(graph: Graph) -> str | None:
     ]
     types = [(value.sizes, value.dtype, value in graph.unfoldable) for value in values]
     hints = [graph.hints.get(symbol) for symbol in (*graph.symbols, *graph.inner_symbols)]
-    whole = spell([graph.symbols, graph.facts, len(graph.inputs), types, nodes, checkpoints, hints, graph.outputs])
+    whole = encode([graph.symbols, graph.facts, len(graph.inputs), types, nodes, binding_points, hints, graph.outputs])
     return hashlib.blake2b(ascii((whole, graph.outputs_in_place, formulas)).encode()).hexdigest()

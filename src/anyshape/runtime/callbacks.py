@@ -30,7 +30,7 @@ class BailOut(Exception):
 
 
 class Memory:
-    """That of the program's buffers."""
+    """Reads and writes the program's buffers, which are on the host unless a subclass says otherwise."""
 
     def read(self, address: int, shape: Sequence[int], dtype: DType) -> Array:
         return array_at(address, shape, dtype)
@@ -73,7 +73,7 @@ class Callbacks:
         self.address = ctypes.cast(self._function, ctypes.c_void_p).value or 0
 
     def take_error(self) -> Any:
-        """What an operator raised during this thread's last call, if one did."""
+        """Returns and clears what an operator raised during this thread's last call, or None."""
         vars(self._pending).pop("results", None)
         return vars(self._pending).pop("error", None)
 

@@ -39,20 +39,20 @@ def address_of(words: array[int]) -> int:
 
 
 class Built(NamedTuple):
-    """All that a call needs of a schedule, so that code from the cache runs without one."""
+    """Holds all that a call needs of a schedule, so that code from the cache runs without one."""
 
     code: bytes
     dynamic_slots: int
     fallible: list[int]  # The numbers of the launches that can fail. Their order is that of the graph.
-    sources: Sequence[Any]  # Of the kernels that run on a GPU.
+    sources: Sequence[Any]  # The Triton sources of the kernels that run on a GPU.
 
 
 class Executable:
     _logger = logging.getLogger("anyshape.backends.cpu")
 
-    def __init__(self, graph: Graph, target: Target, spelling: str | None = None) -> None:
-        """`spelling` is that of an earlier executable of the same graph."""
-        self.graph, self.target, self.spelling = graph, target, spelling
+    def __init__(self, graph: Graph, target: Target, key_text: str | None = None) -> None:
+        """`key_text` is the graph's `cache_key_text`, if an earlier executable has already computed it."""
+        self.graph, self.target, self.key_text = graph, target, key_text
         self._callbacks = Callbacks(self.schedule, self._memory()) if graph.calls_python else None
         built = self._built()
         self.run = self._link(built, {"call_python": self._callbacks.address} if self._callbacks else {})
@@ -62,7 +62,7 @@ class Executable:
         allocated = len(graph.outputs) - graph.outputs_in_place
         self._after_inputs = [0] * (allocated + len(self.inner_symbols))
         first_output = abi.HEADER_WORDS + len(graph.symbols) + len(graph.inputs)
-        self.outputs = slice(first_output, first_output + allocated)  # Of a frame.
+        self.outputs = slice(first_output, first_output + allocated)  # The outputs' words in a frame.
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -90,8 +90,8 @@ class Executable:
             return None
         device = self._device_key()
         with stage("cache"):
-            self.spelling = self.spelling or cache_key_text(self.graph)
-            return self.spelling and cache_key(self.target, "graph", device, self.spelling)
+            self.key_text = self.key_text or cache_key_text(self.graph)
+            return self.key_text and cache_key(self.target, "graph", device, self.key_text)
 
     def _device_key(self) -> str:
         """Returns what the code depends on besides the graph and the host's target."""
@@ -115,15 +115,15 @@ class Executable:
         return Memory()
 
     def wrap_output(self, block: Any, dtype: DType) -> Any:
-        """An output as an array, where it lies."""
+        """Wraps an output as an array on the program's device, without copying it."""
         return output_as_array(block, dtype)
 
     def call(
-        self, function: NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
+        self, function: NativeFunction, weights: int, fingerprint: int, inputs: Sequence[int], clock: int = 0
     ) -> tuple[int, Frame]:
-        """`function` is `run` or an entry to it; `inputs` are symbols, then addresses. Gives status and frame."""
+        """`function` is `run` or an entry to it; `inputs` are symbols, then addresses. Returns status and frame."""
         arena = self._arenas.take(self.arena_parts)
-        frame = array("q", [arena.address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
+        frame = array("q", [arena.address, weights, fingerprint, 0, 0, clock, *inputs, *self._after_inputs])
         status = function.call(frame.buffer_info()[0])
         self._arenas.give_back(arena)
         return status, frame

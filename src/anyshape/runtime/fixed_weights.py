@@ -1,7 +1,7 @@
 """Weights that nobody else can reach, such as those of a file.
 
-They are prepared once, a part at a time, and each is let go when nothing more needs it. So a model is never in memory
-twice, and programs share what they prepare alike.
+They are prepacked once, a part at a time, and each is freed when nothing more needs it. So a model is never in memory
+twice, and programs share identical prepacked weights.
 """
 
 from __future__ import annotations
@@ -47,13 +47,13 @@ class _Job(NamedTuple):
 
 
 class FixedWeights:
-    """How to make a table for each use of a program with some weights. It holds none of their data."""
+    """Plans a weight table for each pair of a program and its named weights. It holds none of their data."""
 
     def __init__(self, uses: Sequence[tuple[Program, Sequence[NamedWeight]]]) -> None:
         self._uses = uses
         self._executables: list[Executable] = []
-        self._origins: list[list[tuple[_Job, int]]] = []  # Of each use's prepared weights: a job, and its output.
-        self._read_directly: dict[NamedWeight, str] = {}  # With the device that reads it.
+        self._origins: list[list[tuple[_Job, int]]] = []  # For each use, the job and output of each prepacked weight.
+        self._read_directly: dict[NamedWeight, str] = {}  # Weights read without prepacking, and the reader's device.
         numbers: dict[Hashable, int] = {}
         for program, weights in uses:
             named = dict(zip(program.prepacking.weights, weights, strict=True))
@@ -69,9 +69,9 @@ class FixedWeights:
             self._read_directly.update(dict.fromkeys(direct, program.graph.device))
 
     def tables(self, arrays: dict[str, Held]) -> list[Table]:
-        """It takes arrays out of the dict as it has done with them."""
+        """Returns a table for each use. Each array is removed from the dict once it has been prepacked."""
         read_directly = {weight: weight.read(arrays, device) for weight, device in self._read_directly.items()}
-        with stage("preparing weights"):
+        with stage("prepacking weights"):
             results = _run({job: self._executables[job.executable] for own in self._origins for job, _ in own}, arrays)
         tables = []
         for (program, weights), origins in zip(self._uses, self._origins, strict=True):

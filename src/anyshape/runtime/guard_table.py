@@ -1,4 +1,4 @@
-"""A list of things in Python's memory that must stay as they are, which native code compares in one sweep."""
+"""The guard table: guards on Python objects and tensors, all of which one native call checks."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from anyshape.system import cpython
 from anyshape.system.cpython import TUPLE_ITEMS, TUPLE_LENGTH
 from anyshape.tensor import dlpack_layout as dlpack
 
-UNCHANGED, RAISED = -1, -2  # What a sweep gives, other than the number of the first probe that failed.
+UNCHANGED, RAISED = -1, -2  # A guard check returns one of these, or the number of the first guard that failed.
 
-_KIND, _SUBJECT, _EXPECTED, _FIRST, _SECOND, _PROBE_WORDS = range(6)
-_AHEAD = 16  # Probes.
-_TAIL = array("q", [0] * (_AHEAD + 1) * _PROBE_WORDS)  # The end, and room to look ahead.
-_SWEEP = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_KIND, _SUBJECT, _EXPECTED, _FIRST, _SECOND, _GUARD_WORDS = range(6)
+_AHEAD = 16  # How many guards ahead the check prefetches.
+_TAIL = array("q", [0] * (_AHEAD + 1) * _GUARD_WORDS)  # The end marker, and padding for the prefetch.
+_CHECK = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _VIEW = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 
 
@@ -35,33 +35,33 @@ class _Kind(IntEnum):
 
 
 class GuardTable:
-    """Add all the probes before the first sweep. It keeps alive whatever they name."""
+    """Add all the guards before the first check. The table keeps alive whatever they refer to."""
 
     def __init__(self) -> None:
         self._words = array("q", _TAIL)
         self._kept: list[object] = []
-        self._sweep = _SWEEP(check_guards_address())
+        self._check = _CHECK(check_guards_address())
 
     def __len__(self) -> int:
-        return (len(self._words) - len(_TAIL)) // _PROBE_WORDS
+        return (len(self._words) - len(_TAIL)) // _GUARD_WORDS
 
     @property
     def address(self) -> int:
         return self._words.buffer_info()[0]
 
     def first_failure(self) -> int:
-        """The number of a probe, or `UNCHANGED`. It raises what a probe raises."""
-        return self._sweep(self.address)
+        """Returns the number of the first guard that fails, or `UNCHANGED`. It raises what a guard raises."""
+        return self._check(self.address)
 
     def same(self, expected: object, read: Callable[..., object], *arguments: object) -> None:
-        """`read(*arguments) is expected`, for up to two arguments."""
+        """Guards that `read(*arguments) is expected`, for up to two arguments."""
         self._add(*self._call(_Kind.SAME, expected, read, arguments))
 
     def equal(self, expected: object, read: Callable[..., object], *arguments: object) -> None:
         self._add(*self._call(_Kind.EQUAL, expected, read, arguments))
 
     def steady(self, read: Callable[..., object], *arguments: object) -> None:
-        """`read(*arguments)` stays equal to what it is now."""
+        """Guards that `read(*arguments)` stays equal to its present value."""
         self.equal(read(*arguments), read, *arguments)
 
     def same_items(self, iterable: object, items: Sequence[object]) -> None:
@@ -72,7 +72,7 @@ class GuardTable:
         self._add(_Kind.DICT, id(mapping), id(expected), -1, 0)
 
     def same_layout(self, tensor: object, functions: TensorFunctions) -> None:
-        """Its address, device, dtype, shape and strides stay as they are now."""
+        """Guards that the tensor keeps its present address, device, dtype, shape and strides."""
         view = (ctypes.c_int64 * dlpack.TENSOR_WORDS)()
         _VIEW(functions.view)(tensor, view)
         axes = ctypes.c_int64 * (view[dlpack.RANK_AND_DTYPE] & 0xFFFFFFFF)
@@ -83,63 +83,66 @@ class GuardTable:
         self._add(_Kind.TENSOR, id(tensor), expected.buffer_info()[0], functions.view, 0)
 
     def replace(self, number: int, expected: object, read: Callable[[], object]) -> None:
-        """Puts `same(expected, read)` in place of a probe. Other threads may be sweeping."""
-        probe = array("q", self._call(_Kind.SAME, expected, read, ()))
-        self._words[number * _PROBE_WORDS : (number + 1) * _PROBE_WORDS] = probe
+        """Puts `same(expected, read)` in place of a guard. Other threads may be checking the table."""
+        guard = array("q", self._call(_Kind.SAME, expected, read, ()))
+        self._words[number * _GUARD_WORDS : (number + 1) * _GUARD_WORDS] = guard
 
     def _call(self, kind: _Kind, expected: object, read: object, arguments: Sequence[object]) -> list[int]:
         self._kept += expected, read, arguments
-        return [kind, id(read), id(expected), *map(id, arguments), 0, 0][:_PROBE_WORDS]
+        return [kind, id(read), id(expected), *map(id, arguments), 0, 0][:_GUARD_WORDS]
 
-    def _add(self, *probe: int) -> None:
-        self._words[-len(_TAIL) : -len(_TAIL)] = array("q", probe)
+    def _add(self, *guard: int) -> None:
+        self._words[-len(_TAIL) : -len(_TAIL)] = array("q", guard)
 
 
 def check_guards_address() -> int:
-    """Of `sweep(probes)`, which needs the GIL."""
-    return _library()["sweep"]
+    """Returns the address of the native `check_guards(table)`, which needs the GIL."""
+    return _library()["check_guards"]
 
 
 @cache
 def _library() -> Library:
     module = Module()
-    _define_dict_probe(module)
-    _define_tensor_probe(module)
-    _define_call_probe(module)
-    function = Function(module, "sweep", ["ptr"], "i64")
+    _define_dict_guard(module)
+    _define_tensor_guard(module)
+    _define_call_guard(module)
+    function = Function(module, "check_guards", ["ptr"], "i64")
     number = Variable(function.integer(0))
 
-    def probe() -> Pointer:
-        return words_at(function.parameters[0]) + number.get() * _PROBE_WORDS
+    def guard() -> Pointer:
+        return words_at(function.parameters[0]) + number.get() * _GUARD_WORDS
 
-    with function.repeat_while(lambda: probe().load().differs(_Kind.END)):
-        kind, holds = probe().load(), Variable(function.integer(0))
+    with function.repeat_while(lambda: guard().load().differs(_Kind.END)):
+        kind, holds = guard().load(), Variable(function.integer(0))
         # After a large model has run, none of these objects is in the cache.
-        words_at((probe() + (_AHEAD * _PROBE_WORDS + _SUBJECT)).of("ptr").load()).prefetch(level=1)
+        words_at((guard() + (_AHEAD * _GUARD_WORDS + _SUBJECT)).of("ptr").load()).prefetch(level=1)
         tests = {"dict_holds": kind.equals(_Kind.DICT), "tensor_holds": kind.equals(_Kind.TENSOR)}
         for name, applies in (tests | {"call_holds": kind > _Kind.TENSOR}).items():
             with function.when(applies):
-                holds.set(function.call(name, [probe()], "i64"))
+                holds.set(function.call(name, [guard()], "i64"))
         with function.when(holds.get() < 1):
             function.leave(holds.get().equals(0).select(number.get(), RAISED))
         number.set(number.get() + 1)
     function.leave(UNCHANGED)
-    return linked(module, ["sweep"], {})
+    return linked(module, ["check_guards"], {})
 
 
-def _probe_function(module: Module, name: str) -> tuple[Function, Pointer, Value, Pointer]:
-    """It gives 1 if the probe holds, 0 if not, and -1 with an exception. With it come the probe's first parts."""
+def _guard_function(module: Module, name: str) -> tuple[Function, Pointer, Value, Pointer]:
+    """Starts a function that returns 1 if a guard holds, 0 if not, and -1 with an exception set.
+
+    Returns the function, the guard's words, its subject and its expected value.
+    """
     function = Function(module, name, ["ptr"], "i64")
-    probe = words_at(function.parameters[0])
-    return function, probe, (probe + _SUBJECT).of("ptr").load(), words_at((probe + _EXPECTED).load())
+    guard = words_at(function.parameters[0])
+    return function, guard, (guard + _SUBJECT).of("ptr").load(), words_at((guard + _EXPECTED).load())
 
 
-def _define_dict_probe(module: Module) -> None:
-    """It remembers the version at which it last found the items unchanged."""
-    function, probe, mapping, expected = _probe_function(module, "dict_holds")
+def _define_dict_guard(module: Module) -> None:
+    """A dict's guard remembers the dict's version when its items last matched, and skips them while that lasts."""
+    function, guard, mapping, expected = _guard_function(module, "dict_holds")
     version = None if (word := cpython.dict_version_word()) is None else (words_at(mapping) + word).load()
     if version:
-        leave_if(version.equals((probe + _FIRST).load()), 1)
+        leave_if(version.equals((guard + _FIRST).load()), 1)
     length = (expected + TUPLE_LENGTH).load()
     leave_if((function.call("PyDict_Size", [mapping], "i64") * 2).differs(length))
     found = function.stack("i64", 3)
@@ -149,14 +152,14 @@ def _define_dict_probe(module: Module) -> None:
         pair = expected + (position + TUPLE_ITEMS)
         leave_if((found + 1).load().differs(pair.load()) | (found + 2).load().differs((pair + 1).load()))
     if version:
-        (probe + _FIRST).store(version)
+        (guard + _FIRST).store(version)
     function.leave(1)
 
 
-def _define_tensor_probe(module: Module) -> None:
-    function, probe, tensor, expected = _probe_function(module, "tensor_holds")
+def _define_tensor_guard(module: Module) -> None:
+    function, guard, tensor, expected = _guard_function(module, "tensor_holds")
     view = function.stack("i64", dlpack.TENSOR_WORDS)
-    leave_if(call_at(function, (probe + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
+    leave_if(call_at(function, (guard + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
     for word in dlpack.DATA, dlpack.DEVICE, dlpack.RANK_AND_DTYPE, dlpack.BYTE_OFFSET:
         leave_if((view + word).load().differs((expected + word).load()))
     with function.loop(0, (view + dlpack.RANK_AND_DTYPE).load() & 0xFFFFFFFF) as axis:
@@ -165,11 +168,11 @@ def _define_tensor_probe(module: Module) -> None:
     function.leave(1)
 
 
-def _define_call_probe(module: Module) -> None:
-    function, probe, read, expected = _probe_function(module, "call_holds")
-    kind, arguments, count = probe.load(), function.stack("i64", 2), function.integer(0)
-    for position, word in enumerate([_FIRST, _SECOND]):  # Copied, since the probe may be replaced during the call.
-        (arguments + position).store(argument := (probe + word).load())
+def _define_call_guard(module: Module) -> None:
+    function, guard, read, expected = _guard_function(module, "call_holds")
+    kind, arguments, count = guard.load(), function.stack("i64", 2), function.integer(0)
+    for position, word in enumerate([_FIRST, _SECOND]):  # Copied, since the guard may be replaced during the call.
+        (arguments + position).store(argument := (guard + word).load())
         count = count + argument.differs(0).cast("zext", "i64")
     found = function.call("PyObject_Vectorcall", [read, arguments, count, function.constant(0, "ptr")], "ptr")
     leave_if(found.equals(0), -1)

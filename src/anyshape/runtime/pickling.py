@@ -32,7 +32,7 @@ def store(key: str | None, item: object) -> None:
 
 
 def fetch(key: str | None) -> Any:
-    """None for a miss. Each executable gets its code as a new one would: from the cache, or by compiling."""
+    """Returns the stored item, or None. Each executable in it gets its code from the cache, or by compiling."""
     if stored := cache.get(key):
         with collector_paused():
             return pickle.loads(stored)
@@ -53,14 +53,14 @@ class _Pickler(pickle.Pickler):
         if kind is Real:
             return Real, (item.bits,)
         if kind is Executable:
-            return Executable, (item.graph, item.target, item.spelling)
+            return Executable, (item.graph, item.target, item.key_text)
         if issubclass(kind, Primitive) and item in BUILT_IN_PRIMITIVES:
             return _primitive, (item.operator,)
         return NotImplemented
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
-    """Atoms that are spelled alike may be in another order in this process."""
+    """Builds the polynomial again, since atoms that print alike may sort in another order in this process."""
     return total(product(monomial) * scale for monomial, scale in terms)
 
 

@@ -18,7 +18,7 @@ class Profile:
 
     @contextmanager
     def measuring(self) -> Iterator[int]:
-        """Gives the address of one call's own clock, since other threads may be running the program too."""
+        """Yields the address of one call's own clock, since other threads may be running the program too."""
         words = array("q", bytes(8 * (abi.CLOCK_TOTALS + len(self.nanoseconds))))
         yield words.buffer_info()[0]
         if words[abi.CLOCK_LAST]:  # Or else a guard turned the call away.

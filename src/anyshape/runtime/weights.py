@@ -1,4 +1,4 @@
-"""A program's weights, and what was prepared from them."""
+"""A program's weights, what was prepacked from them, and the fingerprint that notices writes to them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from anyshape.system.forking import cached_property
 from anyshape.tensor import Array, DType
 from anyshape.tensor.options import CPU
 
-_SAMPLES_PER_WEIGHT = 3
+_FINGERPRINT_WORDS = 3  # For each weight.
 NO_FINGERPRINT = array("q", [0, 0, 0])  # For the host, or for a GPU.
 CHANGED_FINGERPRINT = array("q", [1, address_of(NO_FINGERPRINT), 1])  # For the host.
 
@@ -72,11 +72,11 @@ def address_of_array(x: Array | DeviceArray) -> int:
 
 
 class Block:
-    """Memory for all that some preparations give. NumPy asks for huge pages, and the weights then stream faster."""
+    """One allocation for the outputs of some prepackers. NumPy asks for huge pages, so the weights stream faster."""
 
     def __init__(self, executables: Iterable[Executable]) -> None:
-        room = sum(_bytes_of(value) + CACHE_LINE for one in executables for value in one.graph.inputs)
-        self._rest = np.empty(room, np.uint8)
+        size = sum(_bytes_of(value) + CACHE_LINE for one in executables for value in one.graph.inputs)
+        self._rest = np.empty(size, np.uint8)
 
     def take(self, value: Value) -> Array:
         start = -self._rest.ctypes.data % CACHE_LINE
@@ -98,7 +98,7 @@ def run_prepacking(executable: Executable, addresses: array[int], block: Block) 
 
 
 class Prepacked(Table):
-    """Immutable, so a call that is running keeps a whole and living set while another thread prepares anew."""
+    """Prepacked weights and their guards. It is immutable, so a running call is safe while a thread prepacks anew."""
 
     def __init__(
         self,
@@ -107,13 +107,13 @@ class Prepacked(Table):
         weights: Sequence[Weight],
         others: Sequence[Prepacked],
     ) -> None:
-        """It takes from `others` what they have prepared in the same way from the same weights."""
+        """Reuses whatever `others` have prepacked in the same way from the same weights."""
         groups: dict[tuple[TensorAdapter, bool], list[Any]] = defaultdict(list)
         for (adapter, tensor), value in zip(weights, prepacking.weights, strict=True):
             groups[adapter, value not in prepacking.unfoldable].append(tensor)
         self.guards = GuardTable()
         for (adapter, counts_writes), tensors in groups.items():
-            adapter.guards(self.guards, tensors, counts_writes)
+            adapter.add_guards(self.guards, tensors, counts_writes)
 
         self._places = [(own.addresses, tensors, own.addresses(tensors)) for (own, _), tensors in groups.items()]
         self._graph, self._weights = prepacking, weights
@@ -124,9 +124,11 @@ class Prepacked(Table):
             addresses.append(adapter.address(dense))
             if dense is not tensor and value in prepacking.unfoldable and not adapter.sees_every_write:
                 self.guards.same(True, bool)  # Always fails, since nothing would say when the copy has gone stale.
-        sampled = _sample(prepacking, addresses)
-        self._words = {id(weights[position].tensor): [word for _, word in own] for position, own in sampled.items()}
-        samples, pairs = _table_of_samples(prepacking, [pair for own in sampled.values() for pair in own])
+        fingerprints = _fingerprints(prepacking, addresses)
+        self._words = {
+            id(weights[position].tensor): [word for _, word in own] for position, own in fingerprints.items()
+        }
+        fingerprint, pairs = _fingerprint_table(prepacking, [pair for own in fingerprints.values() for pair in own])
 
         self._results = self._borrow(others)
         missing = tuple(value for value in prepacking.outputs if value not in self._results)
@@ -134,7 +136,7 @@ class Prepacked(Table):
             self._results.update(zip(missing, run_prepacking(executable, addresses, Block([executable])), strict=True))
         addresses.extend(address_of_array(self._results[value]) for value in prepacking.outputs)
         finish_prepacking(prepacking)
-        super().__init__(addresses, samples, (memory, pairs), self.guards.address)
+        super().__init__(addresses, fingerprint, (memory, pairs), self.guards.address)
 
     def is_current(self) -> bool:
         try:
@@ -143,18 +145,18 @@ class Prepacked(Table):
             return False
 
     def meets(self, other: Prepacked) -> bool:
-        """Whether the two were prepared from a common weight."""
+        """Returns whether the two were prepacked from a common weight."""
         return other is self or not self._words.keys().isdisjoint(other._words)
 
     def disagrees_with(self, other: Prepacked) -> bool:
-        """Whether the samples of a common weight differ."""
+        """Returns whether the two hold different fingerprints of a common weight."""
         return any(self._words.get(tensor, words) != words for tensor, words in other._words.items())
 
     def _borrow(self, others: Sequence[Prepacked]) -> dict[Value, Array | DeviceArray]:
         formulas: dict[Hashable, int] = {}
         available: dict[int, Array | DeviceArray] = {}
         for other in others:
-            # Asked after our own watch was set, so that no write can fall between the two.
+            # This is asked after our own guards were added, so that no write can fall between the two.
             if other._graph.device == self._graph.device and other.is_current() and not self.disagrees_with(other):
                 numbers = other._numbered(formulas)
                 available.update((numbers[value], result) for value, result in other._results.items())
@@ -172,7 +174,7 @@ class Prepacked(Table):
         return numbers
 
     def is_in_place(self) -> bool:
-        """Whether it is safe to read, if perhaps stale. A storage that is resized gives up its memory."""
+        """Returns whether the weights are safe to read, even if stale. A resized storage gives up its memory."""
         return all(read(tensors) == addresses for read, tensors, addresses in self._places)
 
     @cached_property
@@ -181,25 +183,25 @@ class Prepacked(Table):
 
 
 def finish_prepacking(prepacking: Graph) -> None:
-    """Calls may come on any stream of a GPU."""
+    """Waits for the whole GPU, since calls may come on any of its streams."""
     if prepacking.is_on_gpu:
         device_named(prepacking.device).synchronise()
 
 
-def _sample(prepacking: Graph, addresses: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
-    """A few words of each weight that was prepared from, with their addresses, for every call to compare.
+def _fingerprints(prepacking: Graph, addresses: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
+    """Returns the fingerprint of each weight that prepacking reads: a few (address, word) pairs that calls compare.
 
     They notice a write that no version counter saw, such as `p.data.add_()`, if it changed the whole weight.
     """
     read = {operand for node in prepacking.nodes for operand in node.operands}
-    sampled = {}
+    fingerprints = {}
     for position, (value, address) in enumerate(zip(prepacking.weights, addresses, strict=True)):
         last = _bytes_of(value) - 8
         if value in read and last >= 0:
-            offsets = (last * sample // (_SAMPLES_PER_WEIGHT - 1) for sample in range(_SAMPLES_PER_WEIGHT))
+            offsets = (last * number // (_FINGERPRINT_WORDS - 1) for number in range(_FINGERPRINT_WORDS))
             places = (address + (offset // 8 * 8 if prepacking.is_on_gpu else offset) for offset in offsets)
-            sampled[position] = [(place, _word_at(prepacking.device, place)) for place in places]
-    return sampled
+            fingerprints[position] = [(place, _word_at(prepacking.device, place)) for place in places]
+    return fingerprints
 
 
 def _word_at(device: str, address: int) -> int:
@@ -208,8 +210,8 @@ def _word_at(device: str, address: int) -> int:
     return int(copy_of_memory(device, address, (), DType.int64))
 
 
-def _table_of_samples(prepacking: Graph, found: Sequence[tuple[int, int]]) -> tuple[array[int], DeviceArray | None]:
-    """With it comes the copy that it names on a GPU."""
+def _fingerprint_table(prepacking: Graph, found: Sequence[tuple[int, int]]) -> tuple[array[int], DeviceArray | None]:
+    """Returns the words that `abi.FINGERPRINT` points at, and on a GPU the device copy of the pairs that they name."""
     if not prepacking.is_on_gpu:
         return array("q", [len(found), *(word for pair in found for word in pair)]), None
     pairs = DeviceArray.upload(device_named(prepacking.device), np.array(found, np.int64), DType.int64)

@@ -1,4 +1,4 @@
-"""Code that finds a call its memory: the arena, and a new allocation for each output."""
+"""Code that allocates a call's memory: the arena, and a new allocation for each output."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def output_bytes(sizes: Sizes, dtype: DType) -> Size:
 
 
 def _allocate(size: Value) -> Value:
-    """`malloc`. A large block asks for huge pages, which are several times as quick to touch for the first time."""
+    """Emits a `malloc`. A large block asks for huge pages, which are several times as quick to touch at first."""
     module = size.function.module
     if "allocate_block" not in module.functions:
         function = Function(module, "allocate_block", ["i64"], "ptr")
@@ -39,7 +39,7 @@ def _allocate(size: Value) -> Value:
 
 
 def reserve_arena(frame: Pointer, part: int, needed: Value) -> Value:
-    """The part's first aligned byte, or null. `needed` includes room to align."""
+    """Grows a part of the arena, and returns its first aligned byte, or null. `needed` includes alignment padding."""
     function, arena = needed.function, Pointer((frame + abi.ARENA).of("ptr").load(), "i64") + 2 * part
     address, capacity = arena.of("ptr"), arena + 1
     with function.when(capacity.load() < needed):

@@ -18,7 +18,7 @@ from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
 
 _LEAST_BLOCK_QUERIES = 32  # Each block packs the keys and values again.
-_VECTORS_IN_A_SLICE = 32  # Of the sum of a row's weights. The roundings of a chain grow with its length.
+_VECTORS_IN_A_SLICE = 32  # A row's weights are summed in slices, since rounding errors grow with a chain's length.
 
 
 class _Workspace(NamedTuple):
@@ -73,7 +73,7 @@ class AttentionTasks(Tasks):
                 self._emit_tile(emitter, space, start, stop)
 
     def _count(self, emitter: Emitter, index: Symbol) -> Value:
-        """Of the running head's queries or keys."""
+        """Returns how many queries or keys the current head has."""
         extent, length = emitter.size(extent_of(index)), self._kernel.length
         return extent if length is None else emitter.value(length).at_most(extent)
 

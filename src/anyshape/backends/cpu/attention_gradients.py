@@ -166,7 +166,7 @@ class AttentionGradientTasks(Tasks):
         emitter.nest([index], lambda: emitter.put(row, emitter.value(element)), [element])
 
     def _rows(self, first: Pointer, stride: Value | int) -> Pointer:
-        """A table of one tile's."""
+        """Returns a table of the addresses of one tile's rows."""
         table = first.address.function.stack("ptr", self._tile.height)
         for row in range(self._tile.height):
             (table + row).store((first + stride * row).address)

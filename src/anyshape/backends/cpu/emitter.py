@@ -73,11 +73,11 @@ class Emitter(SizeEmitter):
         pointer.store(elements.to_memory(value, dtype, self.target), mask)
 
     def prefetch(self, buffer: Buffer, offset: Size) -> None:
-        """Of elements that are adjacent along the running vector loop."""
+        """Prefetches elements that are adjacent along the current vector loop."""
         self._locate(buffer, offset)[0].prefetch()
 
     def get(self, row: Pointer) -> Value:
-        """The elements of a row at the index of the running vector loop."""
+        """Loads the elements of a row at the index of the current vector loop."""
         assert self.lanes is not None
         return (row + self.lanes.first).load(self.target.lanes, self.mask)
 
@@ -94,7 +94,7 @@ class Emitter(SizeEmitter):
         return self.lanes.mask if self.lanes else None
 
     def nest(self, loops: Sequence[Symbol], body: Callable[[], None], uses: Sequence[Scalar | Store]) -> None:
-        """The last loop is a vector loop, unless an enclosing one already is."""
+        """Emits a loop nest. The last loop is a vector loop, unless an enclosing one already is."""
         if not loops:
             body()
         elif len(loops) == 1 and self.lanes is None:
@@ -125,7 +125,7 @@ class Emitter(SizeEmitter):
         uses: Sequence[Scalar | Store] = (),
         is_whole: bool = False,
     ) -> None:
-        """Whole vectors, then a masked one for the rest, unless `is_whole` says that there is none."""
+        """Loops over whole vectors, then a masked one for the rest, unless `is_whole` says that there is none."""
         function, width = self.function, self.target.lanes
 
         def step(first: Value, mask: Value | None) -> None:
@@ -143,7 +143,7 @@ class Emitter(SizeEmitter):
 
     @contextmanager
     def _entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
-        """An empty loop hoists nothing: what its body would read need not exist."""
+        """Hoists a loop's invariants, but only if the loop runs: what an empty loop's body reads need not exist."""
         with self.function.when(stop > start), self.scope():
             seen: set[Scalar] = set()
             for use in uses:
@@ -183,7 +183,7 @@ class Emitter(SizeEmitter):
         return self.value(atom.value).intrinsic("umin", self.size(extent_of(atom) - 1))
 
     def _locate(self, buffer: Buffer, offset: Size) -> tuple[Pointer, int]:
-        """Where the elements lie, and in how many lanes: none if the offset is the same for all."""
+        """Returns the elements' pointer and their number of lanes, which is 0 if the offset is the same for all."""
         base, width = self.buffers[buffer], self.target.lanes
         stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
         if stride == 0:
@@ -249,7 +249,7 @@ class Emitter(SizeEmitter):
         return result.get()
 
     def reduce(self, scalar: Reduce, before: Callable[[], None] | None = None, uses: Sequence[Store] = ()) -> Value:
-        """Side by side if it differs between the lanes of a vector loop; otherwise its own last loop is one.
+        """Emits one reduction per lane if it varies along a vector loop, and otherwise vectorises its own last loop.
 
         `before` runs at the start of each step.
         """

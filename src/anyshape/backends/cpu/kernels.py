@@ -13,7 +13,7 @@ from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
 from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
 from anyshape.backends.cpu.tasks import Tasks
-from anyshape.backends.cpu.unpacked_matmul import LiveMatmulTasks
+from anyshape.backends.cpu.unpacked_matmul import UnpackedMatmulTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer
@@ -24,7 +24,7 @@ from anyshape.kernel.rewrite import with_numbered_buffers
 
 
 def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
-    return (MatmulTasks if isinstance(kernel.right, Buffer) else LiveMatmulTasks)(kernel, target)
+    return (MatmulTasks if isinstance(kernel.right, Buffer) else UnpackedMatmulTasks)(kernel, target)
 
 
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
@@ -48,7 +48,7 @@ class Kernels:
         self.defined: dict[Kernel, KernelFunction] = {}
 
     def function_for(self, kernel: Kernel) -> KernelFunction:
-        """It finds its buffers in the order of `buffers_of`."""
+        """Returns the kernel's function, which takes its buffers in the order of `buffers_of`."""
         kernel, shared = with_numbered_buffers(kernel)
         if kernel not in self.defined:
             name = f"{type(kernel).__name__}{len(self.defined)}"

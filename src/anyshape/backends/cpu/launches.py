@@ -33,14 +33,14 @@ class Launcher(Sequencer):
         count = self._sizes.size(tasks.count)
         most = self._threads * CHUNKS_PER_THREAD if self._threads > 1 else 1
         chunks = (self._sizes.size(tasks.work) // _LEAST_CHUNK_WORK).at_most(most).at_most(count)
-        usual_scratch = self._take_late_scratch(tasks)
+        usual_scratch = self._take_dynamic_scratch(tasks)
         function.call("parallel", [function.address_of(name), self._context, operands, count, chunks])
         for word, value in usual_scratch.items():
             (self._context + word).store(value)
         return count
 
-    def _take_late_scratch(self, tasks: Tasks) -> dict[int, Value]:
-        """Returns the words of the context that it replaced."""
+    def _take_dynamic_scratch(self, tasks: Tasks) -> dict[int, Value]:
+        """Reserves scratch whose size is found in mid-program, and returns the context's words that it replaced."""
         if symbols_of(tasks.scratch_bytes).isdisjoint(self._schedule.inner_symbols):
             return {}
         replaced = {word: (self._context + word).load() for word in (SCRATCH, SCRATCH_STRIDE)}
@@ -49,8 +49,8 @@ class Launcher(Sequencer):
         return replaced
 
     def _memory_for(self, buffer: Buffer) -> Value:
-        if late := self._schedule.memory.late.get(buffer):
-            return self._reserve(abi.DYNAMIC_SLOTS + late.slot, late.bytes)
+        if dynamic := self._schedule.memory.late.get(buffer):
+            return self._reserve(abi.DYNAMIC_SLOTS + dynamic.slot, dynamic.bytes)
         self._checked(output_bytes(self._schedule.outputs[buffer], buffer.dtype))
         return allocate_output(self._sizes, self._frame, self._schedule, buffer, self._leave_if)
 

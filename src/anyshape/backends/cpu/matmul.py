@@ -20,7 +20,7 @@ from anyshape.schedule.nests import count_of
 from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum
 from anyshape.tensor import DType
 
-_BLOCK_BYTES = 256 << 10  # Of the left side. It stays in the second-level cache while the panels stream past.
+_BLOCK_BYTES = 256 << 10  # A block of the left side stays in the second-level cache while the panels stream past.
 _BLOCK_ROWS = 96, 192  # Fewer would not pay for bringing a panel in, and more would crowd the cache with their sums.
 _SLICE_BYTES = 32 << 10
 _SLICES_FETCHED_TOGETHER = 4  # For few rows. Streams that lie pages apart get a tenth more out of memory.
@@ -67,7 +67,7 @@ class MatmulTasks(Tasks):
                     self._emit_task(emitter, top, bottom, panel, batch * panels + panel, scratch)
 
     def _find_runs(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
-        """Fills the table of their addresses."""
+        """Fills the table with the address of each run of the block's rows."""
         kernel, left = self._kernel, self._kernel.left
         entry = Variable(self._table.within(scratch, emitter).address)
         zeros, offset = self._zeros.within(scratch, emitter), left.offset + kernel.row * left.stride

@@ -14,7 +14,7 @@ _STRIP = 128  # Steps of a transposed side that are read at a time.
 
 
 def spare_elements(tile: Tile) -> int:
-    """How far beyond the end of a panel `pack` may write."""
+    """Returns how many elements beyond the end of a panel `pack` may write."""
     return tile.target.lanes * tile.width
 
 
@@ -44,7 +44,7 @@ def pack(
 
 
 def lies_along(element: Scalar, index: Symbol, other: Symbol) -> bool:
-    """Whether more of what it reads is adjacent along `index` than along the `other`."""
+    """Returns whether more of the element's loads are contiguous along `index` than along `other`."""
     offsets = [load.offset for load in loads_of(element)]
     return sum(stride_of(at, index) == 1 for at in offsets) > sum(stride_of(at, other) == 1 for at in offsets)
 
@@ -57,7 +57,7 @@ def _pack_transposed(
     columns: tuple[Symbol, Value, Value],
     panel: Pointer,
 ) -> None:
-    """Reads along memory and turns squares over in registers, which is several times as fast as gathering."""
+    """Reads along memory and transposes squares in registers, which is several times as fast as gathering."""
     function, lanes = emitter.function, tile.target.lanes
     (inner, first, end), (column, start, stop) = steps, columns
     strip = function.stack("float", lanes * _STRIP)

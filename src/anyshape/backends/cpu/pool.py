@@ -172,7 +172,7 @@ _pools: list[Pool] = []
 
 
 def shared_pool() -> Pool:
-    """Started by the first compilation."""
+    """Returns the process's thread pool, which the first compilation starts."""
     with LLVM_LOCK:
         if not _pools:
             _pools.append(Pool())

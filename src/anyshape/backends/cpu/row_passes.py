@@ -35,7 +35,7 @@ def _cost_of_function(scalar: object) -> int:
 
 
 def emit_row(emitter: Emitter, kernel: RowKernel) -> None:
-    """A reduction of what the last nest stored runs in its loop, where the waits of its one long chain are hidden."""
+    """Emits a row's nests. A reduction of what a nest stores joins that nest's loop, which hides its latency."""
     fetched, pending = _streams_to_fetch(kernel), list(enumerate(kernel.nests))
     while pending:
         position, nest = pending.pop(0)

@@ -53,7 +53,7 @@ class RowTasks(Tasks):
             emitter.vector_loop(loop, start.at_least(0), stop.at_most(length), store, [nest.store], is_whole)
 
     def _emit_side_by_side(self, emitter: Emitter, first: Value, end: Value, places: dict[Buffer, Pointer]) -> None:
-        """A local buffer holds a vector for each element of a row."""
+        """Runs one row in each lane, so a local buffer holds a vector for each element of a row."""
         row, lanes = self._kernel.row, self._together
         interleave = Rewriter(relocate=lambda buffer, at: (buffer, at * lanes + row if buffer.is_local else at))
         nests = interleave(self._kernel.nests)

@@ -121,7 +121,7 @@ def _insert(keys: Pointer, best: Pointer, start: Value, stop: Value, count: Valu
 
 
 def _merge(keys: Pointer, source: Pointer, target: Pointer, start: Value, middle: Value, stop: Value) -> None:
-    """With no branch on the keys, which would be mispredicted half of the time."""
+    """Merges two sorted runs with no branch on the keys, which would be mispredicted half of the time."""
     function = start.function
     left, right = Variable(start), Variable(middle)
     with function.loop(start, stop) as place:

@@ -29,7 +29,7 @@ class Tasks:
         raise NotImplementedError
 
     def reserve(self, count: Size, dtype: DType) -> Scratch:
-        """Room for `count` elements, for each thread."""
+        """Reserves scratch memory for `count` elements on each thread."""
         start = self.scratch_bytes
         self.scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
         return Scratch(start, dtype)

@@ -13,7 +13,7 @@ from anyshape.kernel.loops import Store
 from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
-FEW_ROWS = 2  # A tile of no more only waits for memory.
+FEW_ROWS = 2  # A tile with no more rows than this is bound by memory.
 _LONGEST_CHAIN = 64  # Terms that are added one after another. The roundings of a chain grow with its length.
 
 
@@ -31,7 +31,7 @@ class Left(NamedTuple):
 class Prefetch(NamedTuple):
     """Memory to fetch meanwhile: `size` bytes, in several streams.
 
-    A call takes the stretch number `part` of each stream, at the pace at which `parts` calls keep up with one.
+    A call takes piece number `part` of each stream, at the pace at which `parts` calls keep up with one.
     """
 
     start: Pointer
@@ -59,7 +59,7 @@ class Tile:
         adds: Value | int = 0,
         ahead: Prefetch | None = None,
     ) -> None:
-        """`result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
+        """Emits `result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
         function = rows.function
         name = f"tile_{self.panel_dtype.short}_{self.width}{'_fetching' * bool(ahead)}"
         if name not in function.module.functions:
@@ -69,7 +69,7 @@ class Tile:
     def multiply_in_slices(
         self, rows: Value, table: Pointer, depth: Value, panel: Pointer, result: tuple[Pointer, Value | int]
     ) -> None:
-        """`result = left @ panel`, for rows of one run each, which may be long."""
+        """Emits `result = left @ panel`, for rows of one run each, which may be long."""
         with rows.function.loop(0, depth.at_least(1), _LONGEST_CHAIN) as skipped:
             left = Left(table, (depth - skipped).at_most(_LONGEST_CHAIN), skipped)
             self.multiply(rows, left, panel + skipped * self.width, result, adds=skipped)
@@ -152,5 +152,5 @@ def _opaque(value: Value) -> Value:
 
 
 def share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:
-    """The start and the end of one of several even parts: 7 rows run as 3 and 4, not as 6 and 1."""
+    """Returns the start and the end of one of several even parts: 7 rows run as 3 and 4, not as 6 and 1."""
     return total * part // parts, total * (part + 1) // parts

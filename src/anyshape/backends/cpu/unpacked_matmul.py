@@ -1,8 +1,8 @@
-"""A product whose right side is not packed in advance, as all are in training.
+"""A matmul whose right side is not prepacked, which is true of every matmul in training.
 
 A task is a block of rows and a group of panels. It takes the depth a slice at a time, so that each slice of the left
 side serves the whole group from the second-level cache. Its operands come from far away, in short runs that the
-processor does not foresee, so each tile fetches a share of what comes next.
+processor does not predict, so each tile prefetches a share of what comes next.
 """
 
 from __future__ import annotations
@@ -34,16 +34,16 @@ from anyshape.tensor import DType
 
 _BLOCK_ROWS = 384  # Each block packs the right side again.
 _LEAST_BLOCK_ROWS = 96
-_GROUP_BYTES = 1536  # Of one row of a task's sums.
+_GROUP_BYTES = 1536  # The size of one row of a task's sums.
 _SLICE_BYTES = 32 << 10
-_MOST_STEPS = 256  # Of a slice, or that of the left side would not stay in the cache.
-_FEW_TILES = 4  # So few would hide nothing that they fetched.
+_MOST_STEPS = 256  # In a slice. With more, the left side's slice would not stay in the cache.
+_FEW_TILES = 4  # So few tiles could not hide the latency of a prefetch.
 _SHALLOW = 512  # Up to this depth, a whole block of the left side stays in the cache.
 
 Span = tuple[Value, Value]
 
 
-class LiveMatmulTasks(Tasks):
+class UnpackedMatmulTasks(Tasks):
     def __init__(self, kernel: MatmulKernel, target: Target) -> None:
         super().__init__()
         assert isinstance(kernel.right, Scalar)
@@ -105,7 +105,7 @@ class LiveMatmulTasks(Tasks):
         return build.load(self._kernel.left.buffer, self._left_offset + self._kernel.inner * self._kernel.left.step)
 
     def _copy_slice(self, emitter: Emitter, block: Span, steps: Span, scratch: Pointer) -> None:
-        """As strips, each a vector of rows wide."""
+        """Copies a slice of a transposed left side as strips, each a vector of rows wide."""
         kernel, lanes, element = self._kernel, emitter.target.lanes, self._left
         with emitter.loop(kernel.inner, *steps, ()) as step:
             line = self._copy.within(scratch, emitter) + (step - steps[0]) * lanes
@@ -130,7 +130,7 @@ class LiveMatmulTasks(Tasks):
                 self._copy_slice(emitter, block, steps, scratch)
             walk = (0, emitter.target.lanes) if self._is_transposed else (steps[0], emitter.size(kernel.left.step))
             spans = {kernel.row: block, kernel.inner: following}
-            next_left = _Fetcher(emitter, self._left, spans, tiles * (end - first))
+            next_left = _Prefetcher(emitter, self._left, spans, tiles * (end - first))
             is_left_new = ~is_last & ((end - first > 1) | first.equals(0))
             with function.loop(first, end) as number, emitter.scope():
                 column, ends_group = number * tile.width, number.equals(end - 1)
@@ -138,7 +138,7 @@ class LiveMatmulTasks(Tasks):
                 next_column = (ends_group & ~is_last).select(first, number + 1) * tile.width
                 next_steps = ends_group.select(following[0], steps[0]), ends_group.select(following[1], steps[1])
                 spans = {kernel.inner: next_steps, kernel.column: (next_column, next_column + tile.width)}
-                next_right, cursor = _Fetcher(emitter, self._right, spans, tiles), Variable(top)
+                next_right, cursor = _Prefetcher(emitter, self._right, spans, tiles), Variable(top)
                 with function.loop(0, tiles) as part, emitter.scope():
                     start = cursor.get()
                     cursor.set(stop := start + least + (part < spare).cast("zext", "i64"))
@@ -148,7 +148,7 @@ class LiveMatmulTasks(Tasks):
                             next_left.fetch_part()
                         with function.when(is_last):
                             spans = {kernel.row: (start, stop), kernel.column: (column, column + tile.width)}
-                            _Fetcher(emitter, kernel.store, spans, 1).fetch_part()
+                            _Prefetcher(emitter, kernel.store, spans, 1).fetch_part()
                     place = (number - first) * emitter.size(self._height) + (start - top)
                     sums = self._sums.within(scratch, emitter) + (slices > 1).select(place * tile.width, 0)
                     left = Left(table + (start - top), steps[1] - steps[0], *walk)
@@ -157,7 +157,7 @@ class LiveMatmulTasks(Tasks):
                         tile.finish_row(emitter, kernel.store, kernel.column, column, sums + (row - start) * tile.width)
 
 
-class _Fetcher:
+class _Prefetcher:
     """Brings a rectangle of what an expression reads or stores into the second-level cache, in several parts."""
 
     def __init__(self, emitter: Emitter, user: Scalar | Store, spans: dict[Symbol, Span], parts: Value | int) -> None:

@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs: Triton kernels, and host code from the CPU's back end that launches them."""
+"""The back end for NVIDIA GPUs: Triton kernels, and LLVM host code that launches them."""

@@ -1,6 +1,6 @@
 """How Python and a GPU program's host code talk. The frame is the CPU's, but its arena word points at a workspace.
 
-In the table of samples, the count for the host is zero. After it come the GPU's address of the pairs, and their count.
+In the weight fingerprint, the host's count is zero. After it come the GPU's address of the pairs, and their count.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ EVENT = 2  # Recorded behind the last check.
 RESERVE = 3  # `reserve(bytes, part)`: new memory for a part of the arena.
 NEW_OUTPUT = 4  # `new_output(address of its sizes, position)`
 LOAD = 5  # `load(unused, entry)`: fills an entry of the table of functions.
-BEGIN_STRETCH = 6  # `begin_stretch(unused, its first launch)` answers with one of the three below.
+BEGIN_SEGMENT = 6  # `begin_segment(unused, its first launch)` answers with one of the three below.
 END_CAPTURE = 7  # `end_capture(unused, unused)`: launches what was captured.
 DRIVER_STATUS = 8  # Out.
 FIXED_SCRATCH = 9  # For kernels whose need does not depend on the sizes. It lies in the arena, after the slots.
@@ -20,7 +20,7 @@ PARTS = 10  # Then two words for each part of the arena: its address and its byt
 
 LAUNCH_EACH, CAPTURING, REPLAYED = range(3)
 
-SAMPLE_PAIRS, SAMPLE_PAIR_COUNT = 1, 2
+FINGERPRINT_PAIRS, FINGERPRINT_PAIR_COUNT = 1, 2
 
 # The table of functions has two entries for each source: with indices of 32 bits, and of 64.
 FUNCTION_HANDLE, FUNCTION_THREADS, FUNCTION_SHARED_BYTES, FUNCTION_WORDS = range(4)

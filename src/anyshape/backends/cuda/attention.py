@@ -46,7 +46,7 @@ def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Va
 
 
 def _options(planner: Planner, kernel: AttentionKernel) -> Iterator[Option[tuple[AttentionKernel, Tile, bool]]]:
-    """Each is a form of the kernel, its tile, and whether it takes the keys in parts."""
+    """Yields options, each a form of the kernel, its tile, and whether it takes the keys in parts."""
     grouped, queries, keys = with_groups_as_queries(kernel), extent_of(kernel.query), extent_of(kernel.key)
     width = max(piece_width(kernel, index) for index in (kernel.feature, kernel.column))
     table = (TILES if planner.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
@@ -126,7 +126,7 @@ class _Attention:
             return self._emitter.operand(self._kernel.queries)
 
     def _bias(self, start: Term, lowest: Term) -> Term:
-        """It also hides the keys beyond the last."""
+        """Returns the bias for a tile of keys, with `lowest` for the keys beyond the last."""
         emitter, key, bias = self._emitter, self._kernel.key, self._kernel.bias
         exists = Mask(emitter.writer.let("{} < {}", start, emitter.size(extent_of(key))))
         with emitter.scope(exists), emitter.tile(Lanes(key, COLUMNS, self._tile.keys, start)):

@@ -28,7 +28,7 @@ _PARTS_FOR_A_PROCESSOR = 2
 
 
 class Parts:
-    """Too few tasks to fill the GPU each take a part of the keys, and a second routine joins what they found."""
+    """Splits the keys among tasks when too few would fill the GPU. A second routine joins the partial results."""
 
     def __init__(self, planner: Planner, kernel: AttentionKernel, tile: Tile) -> None:
         self._planner, self._kernel, keys = planner, kernel, extent_of(kernel.key)

@@ -14,7 +14,7 @@ from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import Size, Symbol, ceil_div, extent_of, maximum
 from anyshape.tensor import DType
 
-_WIDEST_BYTES = 256  # Of the piece of a head that a tile holds.
+_WIDEST_BYTES = 256  # The widest piece of a head that a tile holds.
 
 
 class Tile(NamedTuple):
@@ -38,7 +38,7 @@ def tasks_of(kernel: AttentionKernel, tile: Tile) -> Size:
 
 
 def locate(emitter: Emitter, kernel: AttentionKernel, task: Term, queries: int) -> tuple[Lanes, Lanes, Lanes]:
-    """The head, the block of so many queries, and the piece of the columns."""
+    """Returns the lanes of a task's head, of its block of `queries` queries, and of its piece of the columns."""
     writer, width = emitter.writer, piece_width(kernel, kernel.column)
     task, piece = emitter.divided(task, emitter.size(maximum(pieces_of(kernel), 1)))
     head, block = emitter.divided(task, emitter.size(maximum(ceil_div(extent_of(kernel.query), queries), 1)))
@@ -56,7 +56,7 @@ def exp(emitter: Emitter, nonpositive: Term, dtype: DType) -> Term:
 
 
 def finite_peak(emitter: Emitter, peak: Term) -> Term:
-    """What is taken from the scores. If all are hidden they stay so."""
+    """Returns what to subtract from the scores: their peak, or 0 if all are masked, so that they stay masked."""
     return emitter.writer.let("tl.where({0} == float('-inf'), 0, {0})", peak)
 
 

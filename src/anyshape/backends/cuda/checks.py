@@ -1,4 +1,4 @@
-"""Checks on data. The first to fail leaves its number and its witness in a report, which lies in the host's memory."""
+"""Checks on data. The first to fail leaves its number and its failing value in a report in host memory."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from anyshape.kernel.scalar import Reduce
 from anyshape.shapes import Symbol, ceil_div, extent_of, loop_index, minimum, product, symbol
 from anyshape.tensor import DType
 
-REPORT_NUMBER, REPORT_FAILING_VALUE = range(2)  # Its words. The first is zero, or the launch's number plus REPORT_BASE.
+REPORT_NUMBER, REPORT_FAILING_VALUE = range(2)  # The first word is zero, or the launch's number plus REPORT_BASE.
 REPORT_BASE = 2
 WEIGHTS_LAUNCH = -1  # The number under which weights are compared.
-SAMPLE_COUNT = symbol("<samples>")
+PAIR_COUNT = symbol("<fingerprint pairs>")
 
 _WIDTH = 1024
 _MOST_TASKS = 512
@@ -45,23 +45,23 @@ def check_variants(planner: Planner, kernel: CheckKernel) -> Iterator[Variant]:
 
 
 def weights_check(target: Target) -> Routine:
-    """Its one buffer holds pairs of an address and the word that is expected there."""
-    pairs, sample = Buffer(0, DType.int64), loop_index("sample", SAMPLE_COUNT)
+    """Returns the routine that compares the weight fingerprint. Its buffer holds (address, expected word) pairs."""
+    pairs, pair = Buffer(0, DType.int64), loop_index("pair", PAIR_COUNT)
     emitter = Emitter(target, [pairs])
     writer = emitter.writer
-    with emitter.tile(Lanes(sample, COLUMNS, 128, writer.let("{} * 128", emitter.task()))):
-        address, expected = emitter.load(pairs, sample * 2), emitter.load(pairs, sample * 2 + 1)
+    with emitter.tile(Lanes(pair, COLUMNS, 128, writer.let("{} * 128", emitter.task()))):
+        address, expected = emitter.load(pairs, pair * 2), emitter.load(pairs, pair * 2 + 1)
         found = writer.let_here(
             "tl.load({}.to(tl.pointer_type(tl.int64)), mask={}, other=0)", address, emitter.masks[0].term
         )
         differs = _in_any_lane(emitter, writer.let("{} != {}", found, expected))
     with writer.block(f"if {differs}"):
         _report(emitter, emitter.constant(0, DType.int64))
-    return emitter.routine("compare_weights", ceil_div(SAMPLE_COUNT, 128))
+    return emitter.routine("compare_weights", ceil_div(PAIR_COUNT, 128))
 
 
 def _over_one_index(greatest: Scalar) -> tuple[Symbol, Scalar]:
-    """The elements that it is the maximum of."""
+    """Returns one flat index, and the elements along it of which `greatest` is the maximum."""
     if not isinstance(greatest, Reduce) or greatest.function != "maximum":
         return loop_index("element", 1), greatest
     extents = [extent_of(index) for index in greatest.indices]

@@ -46,7 +46,7 @@ def _copier(device: Device, rank: int, itemsize: int) -> Function:
 
 
 def copy_array(target: DeviceArray, source: DeviceArray) -> None:
-    """They have one shape and dtype, and do not overlap."""
+    """Copies `source` to `target`. They must have the same shape and dtype, and must not overlap."""
     device, count = target.device, math.prod(target.shape)
     if not count:
         return

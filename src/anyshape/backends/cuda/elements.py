@@ -29,7 +29,7 @@ def memory_type(dtype: DType) -> str:
 
 
 def pointer_type(dtype: DType) -> str:
-    """As a kernel's signature spells it."""
+    """Returns the pointer type as it is written in a Triton kernel's signature."""
     return "*" + _IN_SIGNATURES.get(dtype, dtype.short)
 
 
@@ -55,7 +55,7 @@ def cast(writer: Writer, value: Term, source: DType, dtype: DType) -> Term:
 
 
 def apply(writer: Writer, name: str, dtype: DType, *operands: Term) -> Term:
-    """`dtype` is that of the operands."""
+    """Emits an elementwise function. `dtype` is that of the operands."""
     if name in ("div", "fmod") and not dtype.is_floating_point:
         return _divide_integers(writer, name, dtype, *operands)
     return writer.let(template_of(name, dtype), *operands)
@@ -84,12 +84,12 @@ def template_of(name: str, dtype: DType) -> str:
 
 
 def normal_exp2(writer: Writer, x: Term) -> Term:
-    """Of a float32, with zero for a denormal result. That is one instruction, where Triton's own is five."""
+    """Returns `2**x` for a float32, with zero for a denormal result. It is one instruction, and Triton's is five."""
     return writer.let("tl.inline_asm_elementwise('ex2.approx.ftz.f32 $0, $1;', '=f,f', [{}], tl.float32, True, 1)", x)
 
 
 def one_plus_erf(writer: Writer, x: Term) -> Term:
-    """Of a float32, as in GELU. A sum with one needs no care near zero, so this takes a third of erf's instructions."""
+    """Returns GELU's `1 + erf(x)` for a float32. It needs no care near zero, so takes a third of erf's instructions."""
     magnitude = writer.let("tl.abs({})", x)
     total, *lower = (constant(writer, coefficient, DType.float32) for coefficient in reversed(_LOG2_ERFC))
     for coefficient in lower:
@@ -99,7 +99,7 @@ def one_plus_erf(writer: Writer, x: Term) -> Term:
 
 
 def _divide_integers(writer: Writer, name: str, dtype: DType, x: Term, divisor: Term) -> Term:
-    """On magnitudes: Triton takes consecutive numbers to share a quotient as positive ones do.
+    """Divides magnitudes, since Triton assumes that consecutive numbers share a quotient as positive ones do.
 
     A zero divisor has been refused, but may sit in an idle lane.
     """

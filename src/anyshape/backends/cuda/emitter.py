@@ -47,7 +47,7 @@ class Emitter(IndexEmitter):
         self._combiners: dict[str, str] = {}
 
     def reserve(self, buffer: Buffer, count: Size) -> None:
-        """Gives a buffer room in the scratch memory, which the routines of one kernel share."""
+        """Places a buffer in the scratch memory, which the routines of one kernel share."""
         start = self.address(Term("scratch"), self._scratch_bytes)
         self._pointers[buffer] = self.writer.let(
             f"{{}}.to(tl.pointer_type({elements.memory_type(buffer.dtype)}))", start
@@ -74,7 +74,7 @@ class Emitter(IndexEmitter):
         return elements.constant(self.writer, number, dtype)
 
     def combiner(self, function: str, dtype: DType) -> str:
-        """The name of a function of two elements, for a reduction or a scan."""
+        """Returns the name of a function of two elements, for a reduction or a scan."""
         name = f"{function}_{dtype.short}"
         self._combiners[name] = elements.template_of(function, dtype).format("x", "y")
         return name
@@ -84,14 +84,14 @@ class Emitter(IndexEmitter):
         return self.writer.let("tl.where({}, {}, {})", mask, value, other) if mask else value
 
     def operand(self, scalar: Scalar) -> Term:
-        """A whole tile for a matrix product, with zeros in the idle lanes."""
+        """Returns a whole tile for a matrix product, with zeros in the idle lanes."""
         value = self.value(scalar)
         if not (isinstance(scalar, Load) and value.span == ROWS | COLUMNS):
             value = self.or_else(self.masks, value, self.constant(0, scalar.dtype))
         return self.spread(value, ROWS | COLUMNS)
 
     def place(self, buffer: Buffer, offset: Size, span: int = 0, is_read: bool = False) -> tuple[Term, Term | None]:
-        """An address for each lane, and which of them may be touched."""
+        """Returns an address for each lane, and the mask of those that may be touched."""
         address = self.address(self._pointers[buffer], offset)
         masks = self.masks_for(address.span) if is_read else list(self.masks)
         # A failed check does not stop the kernels behind it, and an empty axis has no index to be clamped to.
@@ -123,7 +123,7 @@ class Emitter(IndexEmitter):
             self.writer.do(f"tl.store({address}, {bits}{f', mask={mask}' if mask else ''})")
 
     def _body(self) -> list[str]:
-        """Indices are worked out while the kernel before this one still runs."""
+        """Returns the kernel's lines. Where launches overlap, indices are computed while the previous kernel runs."""
         lines = self.writer.lines
         if not self.target.overlaps_launches:
             return lines
@@ -180,7 +180,7 @@ class Emitter(IndexEmitter):
         return self.writer.let("tl.where({}, {}, {})", condition, *arms)
 
     def _reduce(self, scalar: Reduce) -> Term:
-        """Its last loop runs along an axis that nothing else in it varies along, if there is one."""
+        """Emits a reduction. Its last loop runs along an axis that nothing else in it varies along, if there is one."""
         writer, (body,), function, dtype = self.writer, scalar.operands, scalar.function, scalar.dtype
         span = self.span_of(scalar.symbols)
         masks = self.masks_for(span)

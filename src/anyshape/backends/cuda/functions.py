@@ -20,7 +20,7 @@ def target_of(device: Device) -> Target:
 
 
 class Function:
-    """It stays loaded for as long as this object lives."""
+    """A kernel on a GPU, which stays loaded for as long as this object lives."""
 
     def __init__(self, device: Device, name: str, binary: toolchain.Binary) -> None:
         code, text = ctypes.create_string_buffer(binary.code), ctypes.create_string_buffer(name.encode())
@@ -54,7 +54,7 @@ def load_functions(device: Device, sources: Sequence[Source]) -> list[Function]:
 
 
 class FunctionTable:
-    """Those with indices of 32 bits are loaded at once, so that no shape waits. The others are when first launched."""
+    """Kernels with 32-bit indices are loaded at once, so that no shape waits, and 64-bit ones when first launched."""
 
     def __init__(self, device: Device, sources: Sequence[Source]) -> None:
         self._device, self._sources = device, sources

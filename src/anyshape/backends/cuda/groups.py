@@ -1,4 +1,4 @@
-"""Heads that share their keys and values become one head with more queries, which reads them once."""
+"""Grouped-query attention: heads that share keys and values become one with more queries, which reads them once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from anyshape.shapes.expr import FloorDiv, atoms_of
 
 
 def with_groups_as_queries(kernel: AttentionKernel) -> AttentionKernel:
-    """The same kernel if nothing is shared."""
+    """Returns the grouped kernel, or the same kernel if nothing is shared."""
     heads, queries = extent_of(kernel.head), extent_of(kernel.query)
     shared = kernel.keys, kernel.values
     atoms = (atom for load in loads_of(shared) for atom in atoms_of(load.offset) if isinstance(atom, FloorDiv))

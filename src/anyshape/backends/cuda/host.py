@@ -15,7 +15,7 @@ _OVERLAP_ATTRIBUTE = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
 class Host:
-    """For a function that returns a status. Whatever fails here leaves it."""
+    """Emits calls into a host function that returns a status. A call that fails returns from that function."""
 
     def __init__(self, function: Function, frame: Value) -> None:
         self.function, self.frame = function, Pointer(frame, "i64")
@@ -25,7 +25,7 @@ class Host:
         return (self.workspace + number).load()
 
     def call(self, name: str, *arguments: Value | Pointer | int) -> None:
-        """Another host function, which takes the frame first."""
+        """Calls another host function, which takes the frame first."""
         status = self.function.call(name, [self.frame, *arguments], "i64")
         with self.function.when(status.differs(Status.DONE)):
             self.function.leave(status)
@@ -43,7 +43,7 @@ class Host:
         return answer
 
     def reserve(self, part: int, size: Value) -> Value:
-        """The address of a part of the arena. What it held is lost if it has to grow."""
+        """Returns the address of a part of the arena. What it held is lost if it has to grow."""
         address = self.workspace + (abi.PARTS + 2 * part)
         with self.function.when((address + 1).load() < size):
             address.store(self.call_back(abi.RESERVE, size, part))
@@ -68,7 +68,7 @@ class Host:
 
 
 def define_launch(module: Module, target: Target) -> None:
-    """`launch(frame, entry of the table of functions, tasks, parameters, their count)`"""
+    """Defines `launch(frame, entry of the table of functions, tasks, parameters, their count)`."""
     function = Function(module, "launch", ["ptr", "i64", "i64", "ptr", "i64"], "i64")
     frame, number, tasks, words, count = function.parameters
     host = Host(function, frame)

@@ -17,7 +17,7 @@ from anyshape.shapes.bounds import bounds
 from anyshape.shapes.expr import Atom, Extremum, Monomial, atoms_of, terms_of
 from anyshape.shapes.floats import as_int64
 
-WIDE_READ = 8  # The halves in 16 bytes.
+WIDE_READ = 8  # The half-precision elements in 16 bytes.
 _ZERO = Term("0")
 
 
@@ -37,7 +37,7 @@ class Lanes(NamedTuple):
 
 
 def is_uniform(size: Size) -> bool:
-    """Whether it is the same throughout a launch, so that the host can compute it."""
+    """Returns whether a size is the same throughout a launch, so that the host can compute it."""
     return not any(isinstance(atom, Symbol) and atom.extent is not None for atom in atoms_of(size))
 
 
@@ -50,18 +50,18 @@ class IndexEmitter:
         self.widths = {ROWS: 1, COLUMNS: 1}
         self.masks: tuple[Mask, ...] = ()
         self.known: ChainMap[Hashable, Term] = ChainMap()
-        self._summands: dict[Symbol, tuple[Term, ...]] = {}  # Of each index that is bound.
+        self._summands: dict[Symbol, tuple[Term, ...]] = {}  # The terms that add up to each bound index.
         self._fitting, self._multiples = fitting, multiples
 
     def task(self) -> Term:
         return self.writer.let(f"tl.program_id(0).to({INDEX})")
 
     def number(self, size: Size) -> Term:
-        """A uniform size, as an int64."""
+        """Returns a uniform size as an int64 parameter of the kernel."""
         return self.numbers.setdefault(size, Term(f"n{len(self.numbers)}"))
 
     def size(self, size: Size) -> Term:
-        """A small constant stays a literal."""
+        """Returns a size in the type of indices, except that a small constant stays a literal."""
         self.evaluated[size] = None
         if isinstance(size, int):
             return self._literal(size)
@@ -84,7 +84,7 @@ class IndexEmitter:
         return base
 
     def divided(self, number: Term, divisor: Term) -> tuple[Term, Term]:
-        """The quotient and the remainder, of a number that is not negative by one that is positive."""
+        """Returns the quotient and the remainder of a number that is not negative by one that is positive."""
         return self.writer.let("{} // {}", number, divisor), self.writer.let("{} % {}", number, divisor)
 
     def shape(self, span: int) -> list[int]:
@@ -104,7 +104,7 @@ class IndexEmitter:
         return reduce(lambda left, right: self.writer.let("{} & {}", left, right), terms) if terms else None
 
     def masks_for(self, span: int) -> list[Mask]:
-        """Those that matter to a value which varies along these axes."""
+        """Returns the masks that matter to a value which varies along these axes."""
         span = reduce(or_, (mask.term.span for mask in self.masks if not mask.is_edge), span)
         return [mask for mask in self.masks if not mask.is_edge or mask.term.span & span]
 
@@ -124,7 +124,7 @@ class IndexEmitter:
 
     @contextmanager
     def tile(self, *all_lanes: Lanes) -> Iterator[None]:
-        """Each start is a multiple of its width, and lies below the extent."""
+        """Binds indices to lanes. Each start must be a multiple of its width, and lie below the extent."""
         with self.scope():
             for index, axis, width, start in all_lanes:
                 extent = extent_of(index)
@@ -157,14 +157,14 @@ class IndexEmitter:
 
     @contextmanager
     def nest(self, loops: Sequence[Symbol], axis: int, width: int) -> Iterator[None]:
-        """The last loop runs along the axis."""
+        """Emits a loop nest, whose last loop runs along the axis."""
         with ExitStack() as stack:
             for index in loops:
                 stack.enter_context(self.across(index, axis if index is loops[-1] else 0, width))
             yield
 
     def _greatest(self, limit: Term) -> Term:
-        """Of the lanes in use."""
+        """Returns the greatest limit among the lanes in use."""
         if limit.span and (mask := self.all_of(self.masks_for(limit.span))):
             limit = self.writer.let("tl.where({}, {}, 0)", mask, limit)
         return self.writer.let("tl.max({})", limit, span=0) if limit.span else limit
@@ -178,7 +178,7 @@ class IndexEmitter:
         return reduce(lambda left, right: self.writer.let("{} + {}", left, right), terms)
 
     def _products(self, size: Size) -> list[Term]:
-        """The terms of a sum, with each tile's start apart from its lanes. Equal sums give equal code."""
+        """Returns the terms of a sum, with each tile's start apart from its lanes. Equal sums give equal code."""
 
         def order(term: Term) -> tuple[int, int, str]:
             return term.depth, term.span, term.text
@@ -227,7 +227,7 @@ class IndexEmitter:
 
 
 def power_of_two(count: float, least: int, most: int) -> int:
-    """The first that holds the count, within these limits."""
+    """Returns the least power of two that holds the count, within these limits."""
     return most if count >= most else max(least, 1 << math.ceil(math.log2(max(count, 1))))
 
 

@@ -46,7 +46,7 @@ class Kernels:
         self.sources: dict[Source, int] = {}
 
     def function_for(self, kernel: Kernel) -> str:
-        """It takes the frame, the context, the places of the buffers in the order of `buffers_of`, and its number."""
+        """Names a host function of the frame, the context, the places of `buffers_of` and the launch number."""
         if kernel not in self._known:
             numbered, buffers = with_numbered_buffers(kernel)
             if numbered not in self._names:
@@ -56,7 +56,7 @@ class Kernels:
         return self._known[kernel]
 
     def needs_scratch(self, kernel: Kernel) -> bool:
-        """Beyond what is fixed."""
+        """Returns whether the kernel needs scratch memory whose size is not a constant."""
         return self.function_for(kernel) in self._with_scratch
 
     def launch(self, host: Host, sizes: SizeEmitter, routine: Routine, pointers: Iterable[Value], wide: Value) -> None:

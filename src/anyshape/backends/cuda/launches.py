@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.host import Host
 from anyshape.backends.cuda.kernels import Kernels
-from anyshape.backends.cuda.segments import replayable_stretches
+from anyshape.backends.cuda.segments import replayable_segments
 from anyshape.backends.host.abi import CLOCK, DYNAMIC_SLOTS
 from anyshape.backends.host.context import ContextLayout
 from anyshape.backends.host.sequencer import Sequencer
@@ -26,32 +26,32 @@ class Launcher(Sequencer):
         self._kernels, self._host = kernels, Host(self._function, self._frame.address)
         checks = (number for number, launch in enumerate(schedule.launches) if isinstance(launch.kernel, CheckKernel))
         self.last_check = max(checks, default=None)
-        self._stretches = {run[0]: run[-1] for run in replayable_stretches(schedule, kernels.needs_scratch)}
-        self._open_stretch, self._end_of_stretch = ExitStack(), -1
+        self._segments = {run[0]: run[-1] for run in replayable_segments(schedule, kernels.needs_scratch)}
+        self._open_segment, self._end_of_segment = ExitStack(), -1
 
     def _launch(self, number: int, kernel: Kernel) -> int:
         host = self._host
-        if number in self._stretches:
-            self._end_of_stretch = self._stretches[number]
-            self._open_stretch.enter_context(self._unless_replayed(number))
+        if number in self._segments:
+            self._end_of_segment = self._segments[number]
+            self._open_segment.enter_context(self._unless_replayed(number))
         host.call(self._kernels.function_for(kernel), self._context, self._operands(number, kernel), number)
-        if number == self._end_of_stretch:
-            self._open_stretch.close()
+        if number == self._end_of_segment:
+            self._open_segment.close()
         if number == self.last_check:
             host.call_driver("cuEventRecord", host.word(abi.EVENT), host.word(abi.STREAM))
         return 1
 
     @contextmanager
     def _unless_replayed(self, first: int) -> Iterator[None]:
-        way = self._host.call_back(abi.BEGIN_STRETCH, 0, first)
+        way = self._host.call_back(abi.BEGIN_SEGMENT, 0, first)
         with self._function.when(way.differs(abi.REPLAYED)):
             yield
             with self._function.when(way.equals(abi.CAPTURING)):
                 self._host.call_back(abi.END_CAPTURE, 0, 0)
 
     def _memory_for(self, buffer: Buffer) -> Value:
-        if late := self._schedule.memory.late.get(buffer):
-            return self._host.reserve(DYNAMIC_SLOTS + late.slot, self._checked(late.bytes))
+        if dynamic := self._schedule.memory.late.get(buffer):
+            return self._host.reserve(DYNAMIC_SLOTS + dynamic.slot, self._checked(dynamic.bytes))
         shape = self._schedule.outputs[buffer]
         self._checked(product(shape) * buffer.dtype.itemsize)
         words = self._function.stack("i64", len(shape) + 1)

@@ -50,7 +50,7 @@ _BAND = 8  # Tiles are visited down bands of so many, so that running tasks shar
 
 
 class _Factors(NamedTuple):
-    """They are summed over the taps, if it is a convolution, and `along` each run."""
+    """The two operands. Their product is summed over a convolution's taps, and `along` each run."""
 
     left: Scalar
     right: Scalar
@@ -126,7 +126,7 @@ def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: T
 
 @contextmanager
 def _steps(emitter: Emitter, taps: Sequence[Symbol], along: Symbol, depth: int) -> Iterator[Term]:
-    """One loop, so that one pipeline runs through all the taps. Gives where each step starts in its run."""
+    """Emits one loop, so that one pipeline runs through all the taps. Yields where each step starts in its run."""
     writer, length, values = emitter.writer, extent_of(along), {}
     if not taps:
         with writer.loop(0, emitter.size(length), depth) as start:

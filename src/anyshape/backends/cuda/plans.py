@@ -1,4 +1,4 @@
-"""What the code for one kernel is planned with."""
+"""The planner, which chooses the variants of one kernel and makes their emitters."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Planner(NamedTuple):
         return reachable(options, self.hints)
 
     def by_alignment(self, *operands: tuple[Scalar, Sequence[Symbol]]) -> Iterator[tuple[Condition, Planner]]:
-        """One for the sizes at which the operands can be read wide, and one for the rest."""
+        """Yields a planner for the sizes at which the operands can be read 16 bytes at a time, and one for the rest."""
         options = [Option(self._replace(reads_wide=False))]
         if (multiples := _multiples_needed(operands)) is not None:
             limits = [(mod(product(multiple), WIDE_READ), 0) for multiple in multiples]
@@ -38,7 +38,7 @@ class Planner(NamedTuple):
         return self.choose(options)
 
     def stages(self, wanted: int, bytes_each: int, reserved: int = 0) -> int:
-        """As many of a pipeline's stages as the shared memory holds."""
+        """Returns as many of the wanted pipeline stages as the shared memory holds."""
         return max(1, min(wanted, (self.target.shared_bytes - reserved) // bytes_each))
 
 

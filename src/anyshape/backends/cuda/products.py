@@ -6,7 +6,7 @@ from anyshape.backends.cuda.emitter import Emitter
 from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term, Writer
 from anyshape.tensor import DType
 
-LEAST_SIDE = 16  # Of an operand.
+LEAST_SIDE = 16  # The shortest side that an operand's tile may have.
 # Pairs of the thirds of two factors, smallest product first. The three that are left out lie below float32's last bit.
 _CORRECTIONS = (2, 0), (0, 2), (1, 1), (1, 0), (0, 1)
 
@@ -28,8 +28,8 @@ def multiply_add(writer: Writer, left: Term, right: Term, total: Term, dtype: DT
 
 
 def _thirds(writer: Writer, x: Term) -> list[Term]:
-    """Three bfloat16 whose sum is a float32, cut from its bits: conversions are slow, and could round to infinity."""
-    rest, thirds = writer.let("{} + 0.0", x), []  # Now even the upper half of a NaN is one.
+    """Cuts a float32's bits into three bfloat16 that sum to it. Conversions are slow, and could round to infinity."""
+    rest, thirds = writer.let("{} + 0.0", x), []  # After this, even the upper half of a NaN is a NaN.
     for rounding in "", " + 0x8000", "":
         bits = writer.let(f"{{}}.to(tl.uint32, bitcast=True){rounding}", rest)
         thirds.append(writer.let("({} >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)", bits))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from anyshape.backends.cuda import abi
-from anyshape.backends.cuda.checks import SAMPLE_COUNT, WEIGHTS_LAUNCH, weights_check
+from anyshape.backends.cuda.checks import PAIR_COUNT, WEIGHTS_LAUNCH, weights_check
 from anyshape.backends.cuda.emitter import ALIGNMENT
 from anyshape.backends.cuda.host import Host, define_launch
 from anyshape.backends.cuda.kernels import Kernels
@@ -21,7 +21,7 @@ from anyshape.shapes import Symbol, round_up, total
 
 class ProgramBuilder:
     def __init__(self, schedule: Schedule, target: Target, hints: Mapping[Symbol, int], is_prepacked: bool) -> None:
-        """`is_prepacked` says that calls will bring samples of weights to compare."""
+        """`is_prepacked` says that calls will bring a weight fingerprint to compare."""
         self.module = Module()
         self._schedule, self._layout, self._target = schedule, ContextLayout(schedule), target
         self._kernels = Kernels(self.module, self._layout, target, hints)
@@ -48,12 +48,12 @@ class ProgramBuilder:
         function.leave(status)
 
     def _compare_weights(self, host: Host, is_last: bool) -> Value:
-        """Returns whether there was anything to compare."""
-        function, samples = host.function, Pointer((host.frame + FINGERPRINT).of("ptr").load(), "i64")
-        count = (samples + abi.SAMPLE_PAIR_COUNT).load()
+        """Launches the comparison of the weight fingerprint, and returns whether there was anything to compare."""
+        function, fingerprint = host.function, Pointer((host.frame + FINGERPRINT).of("ptr").load(), "i64")
+        count = (fingerprint + abi.FINGERPRINT_PAIR_COUNT).load()
         with function.when(count > 0):
-            sizes = SizeEmitter(function, {SAMPLE_COUNT: count, LAUNCH: function.integer(WEIGHTS_LAUNCH)})
-            pointers = (samples + abi.SAMPLE_PAIRS).load(), function.integer(0)
+            sizes = SizeEmitter(function, {PAIR_COUNT: count, LAUNCH: function.integer(WEIGHTS_LAUNCH)})
+            pointers = (fingerprint + abi.FINGERPRINT_PAIRS).load(), function.integer(0)
             self._kernels.launch(host, sizes, weights_check(self._target), pointers, function.constant(False, "i1"))
             if is_last:
                 host.call_driver("cuEventRecord", host.word(abi.EVENT), host.word(abi.STREAM))

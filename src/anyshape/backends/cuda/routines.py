@@ -21,18 +21,18 @@ class Target(NamedTuple):
 
     @property
     def overlaps_launches(self) -> bool:
-        """Whether a kernel can be set up while the one before it runs."""
+        """Returns whether a kernel can be set up while the one before it runs."""
         return self.architecture >= 90
 
 
 class Source(NamedTuple):
-    """Its parameters are the buffers, the scratch memory, the report of a failed check, and then the numbers."""
+    """A Triton function. Its parameters are the buffers, the scratch memory, a failed check's report, and numbers."""
 
     name: str
     text: str
     types: tuple[str, ...]
     warps: int
-    stages: int  # Of the pipeline that fetches tiles ahead.
+    stages: int  # The depth of the pipeline that prefetches tiles.
     registers: int | None = None  # The most for each thread, so that more tasks fit on a processor.
 
 
@@ -59,7 +59,7 @@ class Option(NamedTuple, Generic[T]):
 
 
 def reachable(options: Sequence[Option[T]], hints: Mapping[Symbol, int]) -> Iterator[tuple[Condition, T]]:
-    """The first that holds is taken, and the last always holds. Hints drop those that they make unlikely."""
+    """Yields the options to try in order, of which the last always holds. Hints drop those that they make unlikely."""
     for option in options:
         condition = all_of(*(le(size, limit) for size, limit in option.limits))
         likely = [(hinted(size, hints), limit) for size, limit in option.limits]

@@ -19,8 +19,8 @@ from anyshape.shapes import Size, Symbol, ceil_div, extent_of, loop_index, maxim
 from anyshape.shapes.bounds import bounds
 
 _POINTWISE_TILE = 1024
-_SERIAL_REDUCTION = 32  # One of no more steps runs in each lane by itself.
-_LONGEST_ROW = 8192  # That stays in registers.
+_SERIAL_REDUCTION = 32  # A reduction of no more steps runs in each lane by itself.
+_LONGEST_ROW = 8192  # The longest row that stays in registers.
 _ROW_TILE = 512  # Shorter rows share a task.
 
 

@@ -1,4 +1,4 @@
-"""Stores that may meet. The last one stays, as on a CPU; those that combine do so in any order."""
+"""Scatters, whose stores may collide. The last one stays, as on a CPU; those that combine do so in any order."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _atomically(planner: Planner, flat: Symbol, store: Store) -> Routine:
 
 
 def _swap_until_done(emitter: Emitter, store: Store, function: str) -> None:
-    """A swap takes no mask, so idle lanes swap a word of the scratch memory."""
+    """Emits a compare-and-swap loop. A swap takes no mask, so idle lanes swap a word of the scratch memory."""
     writer, dtype, wide = emitter.writer, store.buffer.dtype, store.buffer.dtype.arithmetic
     spare, bits = Buffer(-1, dtype), f"tl.int{8 * dtype.itemsize}"
     emitter.reserve(spare, 1)
@@ -91,7 +91,7 @@ def _swap_until_done(emitter: Emitter, store: Store, function: str) -> None:
 
 
 def _in_order(planner: Planner, flat: Symbol, store: Store) -> Routine:
-    """No instruction swaps a single byte."""
+    """Combines the elements one at a time, since no atomic instruction swaps a single byte."""
     emitter, buffer = planner.emitter(), store.buffer
     with emitter.across(flat, 0, 1):
         operands = emitter.load(buffer, store.offset), emitter.value(store.value)

@@ -1,4 +1,4 @@
-"""Finds the runs of launches that a CUDA graph can stand for: the same sizes and the same arena give the same ones."""
+"""Finds graph segments: runs of launches that a CUDA graph can replay, since the sizes and the arena determine them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SHORTEST = 12  # Finding and launching a graph costs as much as a few launches.
 _COMPUTING = loops.RowKernel | loops.MatmulKernel | loops.AttentionKernel | loops.PrefixKernel
 
 
-def replayable_stretches(schedule: Schedule, needs_scratch: Callable[[Kernel], bool]) -> Iterator[range]:
+def replayable_segments(schedule: Schedule, needs_scratch: Callable[[Kernel], bool]) -> Iterator[range]:
     steady = {*schedule.weights, *schedule.memory.slot_of}
     depth, flags = 0, []
     for launch in schedule.launches:

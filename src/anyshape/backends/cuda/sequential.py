@@ -72,7 +72,7 @@ def sort_variants(planner: Planner, kernel: SortKernel) -> Iterator[Variant]:
 
 
 def _sorter(planner: Planner, kernel: SortKernel) -> tuple[Emitter, Size]:
-    """With the size of one copy."""
+    """Returns an emitter with scratch for two copies of the keys and their order, and the size of one copy."""
     emitter, count = planner.emitter(), _lines_of(kernel) * extent_of(kernel.position)
     emitter.reserve(_KEYS, count * 2)
     emitter.reserve(_ORDER, count * 2)
@@ -81,7 +81,7 @@ def _sorter(planner: Planner, kernel: SortKernel) -> tuple[Emitter, Size]:
 
 @contextmanager
 def _piece_of_line(emitter: Emitter, kernel: SortKernel, index: Symbol, width: int) -> Iterator[Size]:
-    """Gives where the task's line starts in a copy."""
+    """Yields where the task's line starts in a copy."""
     line = loop_index("line", _lines_of(kernel))
     number, piece = emitter.divided(emitter.task(), emitter.size(maximum(ceil_div(extent_of(index), width), 1)))
     lanes = Lanes(index, COLUMNS, width, emitter.writer.let(f"{{}} * {width}", piece))

@@ -40,7 +40,7 @@ def with_indices(source: Source, bits: int) -> Source:
 
 
 def binaries_of(sources: Sequence[Source], target: Target) -> list[Binary]:
-    """Through the disk cache. Most of a compilation runs without the GIL, so threads share the rest."""
+    """Compiles the sources that the disk cache lacks, in threads, since most of a compilation runs without the GIL."""
     keys = [disk_cache.key_of("triton", triton_version(), repr(target), repr(source)) for source in sources]
     found = {at: Binary(*stored) for at, key in enumerate(keys) if (stored := disk_cache.get_record(key))}
     if missing := [at for at in range(len(sources)) if at not in found]:
@@ -54,7 +54,7 @@ def binaries_of(sources: Sequence[Source], target: Target) -> list[Binary]:
 
 
 def function_of(source: Source) -> Any:
-    """The text is made of our own words and numbers alone. Triton reads it back through `linecache`."""
+    """Executes a source, which holds only our own words and numbers. Triton reads it back through `linecache`."""
     name = f"{os.sep}anyshape-{hashlib.blake2b(source.text.encode(), digest_size=8).hexdigest()}.py"
     linecache.cache[name] = (len(source.text), None, source.text.splitlines(keepends=True), name)
     namespace: dict[str, Any] = {"__name__": "anyshape_kernels"}

@@ -17,7 +17,7 @@ INDEX = "INDEX"  # Stands for the type of indices, which is chosen when the text
 class Term(NamedTuple):
     text: str
     span: int = 0  # The axes along which it varies.
-    depth: int = 0  # Of the block that defines it.
+    depth: int = 0  # The nesting depth of the block that defines it.
 
     def __str__(self) -> str:
         return self.text
@@ -39,15 +39,15 @@ class Writer:
         return self._blocks[0].lines
 
     def let(self, template: str, *operands: Term, span: int | None = None) -> Term:
-        """A value that is safe to compute anywhere: once, in the outermost block that has its operands."""
+        """Defines a value that is safe to compute anywhere: once, in the outermost block that has its operands."""
         return self._define(max((operand.depth for operand in operands), default=0), template, operands, span)
 
     def let_here(self, template: str, *operands: Term, span: int | None = None) -> Term:
-        """One that must stay in the open block, such as a load."""
+        """Defines a value that must stay in the open block, such as a load."""
         return self._define(len(self._blocks) - 1, template, operands, span)
 
     def variable(self, initial: Term) -> Term:
-        """What is computed from it is right only until the next `assign`: read it through `read`."""
+        """Defines a variable. Read it through `read`, since what is computed from it is stale after an `assign`."""
         variable = Term(f"v{next(self._numbers)}", initial.span, len(self._blocks) - 1)
         self.assign(variable, initial)
         return variable
@@ -62,7 +62,7 @@ class Writer:
         self._blocks[-1].lines.append(statement)
 
     def remember(self, key: Hashable, value: Term) -> None:
-        """Until the open block ends."""
+        """Remembers a value until the open block ends."""
         self._blocks[-1].known[key] = value
 
     def recall(self, key: Hashable) -> Term | None:

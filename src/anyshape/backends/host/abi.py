@@ -14,15 +14,15 @@ CACHE_LINE = 64  # In bytes. Every buffer starts on one.
 
 ARENA = 0  # In: the address of two words for each part of the arena: its address and its bytes. The program grows it.
 WEIGHTS = 1  # In: the address of a table of addresses.
-FINGERPRINT = 2  # In: the address of a count, and that many pairs of an address and the word expected there.
+FINGERPRINT = 2  # In: the address of the weight fingerprint: a count, then that many (address, expected word) pairs.
 FAILED = 3  # Out: which requirement or which launch failed.
-FAILING_VALUE = 4  # Out: the element that failed a check, or which check of a checkpoint failed.
+FAILING_VALUE = 4  # Out: the element that failed a check, or which check of a binding point failed.
 CLOCK = 5  # In: zero, or the address of the words in which to time each launch.
 HEADER_WORDS = 6
 
 CLOCK_LAST, CLOCK_SPARE, CLOCK_TOTALS = range(3)  # The time of the last tick, a word for the first, then nanoseconds.
 
-ENTRY_SLOTS, DYNAMIC_SCRATCH, DYNAMIC_SLOTS = range(3)  # The parts of an arena. Each late slot is one.
+ENTRY_SLOTS, DYNAMIC_SCRATCH, DYNAMIC_SLOTS = range(3)  # The parts of an arena. Each dynamic slot is one more.
 
 
 class Status(IntEnum):

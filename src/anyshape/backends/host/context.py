@@ -33,7 +33,7 @@ class ContextLayout:
 
 
 def enter_context(frame: Pointer, schedule: Schedule, layout: ContextLayout) -> tuple[Pointer, Callable[[], None]]:
-    """Fills a new one from the frame. With it comes what hands back the symbols that were bound in mid-program."""
+    """Returns a context filled from the frame, and a function that copies back the symbols bound in mid-program."""
     context = frame.address.function.stack("i64", layout.words)
     inputs, inner_count = frame + (abi.HEADER_WORDS + len(schedule.symbols)), len(schedule.inner_symbols)
     inner = inputs + (len(schedule.inputs) + len(schedule.outputs)), context + (SYMBOLS + len(schedule.symbols))

@@ -1,4 +1,4 @@
-"""The way into a program for one trace: its guards and requirements, in native code."""
+"""A variant's native entry into a program: it tests size guards, requirements and the weight fingerprint."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 class NativeFunction:
-    """`call(frame address)` returns a status. It runs without the GIL."""
+    """Linked host code. `call(frame address)` runs it without the GIL, and returns a status."""
 
     def __init__(self, code: bytes, name: str, target: Target, imports: dict[str, int], callee: object = None) -> None:
         with stage("machine code"):
@@ -44,9 +44,9 @@ def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Mod
             (frame + abi.FAILED).store(number)
             function.leave(abi.Status.REQUIREMENT_FAILED if check.error_template else abi.Status.GUARD_FAILED)
 
-    samples = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
-    with function.loop(0, samples.load()) as sample:
-        pair = samples + (sample * 2 + 1)
+    fingerprint = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
+    with function.loop(0, fingerprint.load()) as position:
+        pair = fingerprint + (position * 2 + 1)
         with function.when(Pointer(pair.of("ptr").load(), "i64").load().differs((pair + 1).load())):
             function.leave(abi.Status.WEIGHTS_CHANGED)
     function.leave(function.call("run", [frame], "i64"))

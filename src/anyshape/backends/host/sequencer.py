@@ -1,4 +1,4 @@
-"""`launch_all(context, frame)`: every launch in order, with the loops around them and the memory that is found late.
+"""`launch_all(context, frame)`: every launch in order, with its loops and its dynamically sized buffers.
 
 It returns a status, and leaves in the frame the number of the launch that failed. It runs on the host, wherever the
 kernels do.
@@ -35,14 +35,14 @@ class Sequencer:
         self._function.leave(abi.Status.DONE)
 
     def _launch(self, number: int, kernel: Kernel) -> Value | int:
-        """Returns the number of its tasks."""
+        """Emits the launch of a kernel, and returns the number of its tasks."""
         raise NotImplementedError
 
     def _memory_for(self, buffer: Buffer) -> Value:
         raise NotImplementedError
 
     def _readable(self, source: Pointer, words: int) -> Pointer:
-        """The start of a buffer, where the host can read it."""
+        """Returns the first words of a buffer, in memory that the host can read."""
         return source
 
     def _tick(self, word: int, tasks: Value | int) -> None:
@@ -71,7 +71,7 @@ class Sequencer:
             self._tick(abi.CLOCK_TOTALS + number, tasks)
 
     def _operands(self, number: int, kernel: Kernel) -> Value:
-        """The places of its buffers in the context."""
+        """Returns the address of a table of the positions of the kernel's buffers in the context."""
         places = [self._layout.place_of[buffer] for buffer in buffers_of(kernel) if not buffer.is_local]
         self._function.module.define_integers(f"operands{number}", places)
         return self._function.address_of(f"operands{number}")

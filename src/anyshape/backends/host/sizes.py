@@ -19,7 +19,7 @@ _PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
 
 
 class SizeEmitter:
-    """Remembers what it has emitted for as long as that code is certain to have run."""
+    """Emits code for sizes, and reuses each result for as long as that code is certain to have run."""
 
     def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
         self.function = function
@@ -28,7 +28,7 @@ class SizeEmitter:
 
     @contextmanager
     def scope(self, bindings: Mapping[Symbol, Value] | None = None) -> Iterator[None]:
-        """For code that may not run, or that runs with more symbols bound."""
+        """Opens a scope for code that may not run, or that runs with more symbols bound."""
         outer = self.known, self._depth
         self.known = self.known.new_child(dict((bindings or {}).items()))
         self._depth = self._depth | dict.fromkeys(bindings or (), len(self.known.maps))
@@ -36,7 +36,7 @@ class SizeEmitter:
         self.known, self._depth = outer
 
     def bind(self, symbol: Symbol, value: Value) -> None:
-        """Until the end of the running scope."""
+        """Binds a symbol until the end of the current scope."""
         self.known[symbol] = value
         self._depth = self._depth | {symbol: len(self.known.maps)}
 
@@ -111,7 +111,7 @@ class SizeEmitter:
 
 
 class CheckedSizeEmitter(SizeEmitter):
-    """For counts of bytes, in straight-line code: `overflowed` says whether any went beyond 63 bits."""
+    """Emits byte counts, in straight-line code only. `overflowed` says whether any went beyond 63 bits."""
 
     def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
         super().__init__(function, symbols)

@@ -1,7 +1,7 @@
 """The disk cache of machine code. Whatever goes wrong with it only makes a compilation slower.
 
 An entry is a file named by its key, which appears whole or not at all, so processes need no lock. Each of sixteen
-shelves keeps to its share of the limit, so that making room never reads a long list.
+shards keeps to its share of the limit, so that eviction never reads a long list.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from anyshape.system.files import replacing
 
 logger = logging.getLogger(__name__)
 
-_SHELVES = "0123456789abcdef"
-_MOST_ENTRIES_ON_A_SHELF = 256
+_SHARDS = "0123456789abcdef"
+_MOST_ENTRIES_IN_A_SHARD = 256
 _OUR_FILE = re.compile(r"[0-9a-f]{64}|(?P<unfinished>\.[0-9a-f]{48}\.[0-9a-f]{12}\.partial)")
 _SECONDS_TO_FINISH = 600  # After these, the writer of an unfinished entry is taken to be dead.
 _CHECKSUM_BYTES = 16
@@ -47,7 +47,7 @@ def _digest_of_our_code() -> str | None:
     return digest.hexdigest() if found else None
 
 
-_OUR_CODE = _digest_of_our_code()  # Now, since an upgrade may replace the files while this process runs.
+_OUR_CODE = _digest_of_our_code()  # At import, since an upgrade may replace the files while this process runs.
 
 
 class Entry(NamedTuple):
@@ -57,7 +57,7 @@ class Entry(NamedTuple):
 
 
 def key_of(*parts: str) -> str | None:
-    """None when nothing is to be cached."""
+    """Returns the key for these parts and this build of anyshape, or None when nothing is to be cached."""
     if _OUR_CODE is None or not settings.cache_bytes():
         return None
     return hashlib.blake2b(ascii([_OUR_CODE, *parts]).encode(), digest_size=32).hexdigest()
@@ -87,20 +87,20 @@ def get(key: str | None) -> bytes | None:
 
 
 def put(key: str | None, data: bytes) -> None:
-    share = settings.cache_bytes() // len(_SHELVES)
+    share = settings.cache_bytes() // len(_SHARDS)
     if key is None or _CHECKSUM_BYTES + len(data) > share:
         return
-    shelf = folder() / key[0]
+    shard = folder() / key[0]
     try:
-        for level in (shelf.parents[1], shelf.parent, shelf):
+        for level in (shard.parents[1], shard.parent, shard):
             level.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(shelf / key, is_private=True) as file:
+        with replacing(shard / key, is_private=True) as file:
             file.write(_checksum(key, data) + data)
     except OSError as error:
         logger.warning("cannot store an entry: %s", error)
-    kept = sorted(_entries_on(shelf), reverse=True)
+    kept = sorted(_entries_in(shard), reverse=True)
     total = sum(entry.size for entry in kept)
-    while total > share or len(kept) > _MOST_ENTRIES_ON_A_SHELF:
+    while total > share or len(kept) > _MOST_ENTRIES_IN_A_SHARD:
         total -= kept[-1].size
         with suppress(OSError):
             os.unlink(kept.pop().path)
@@ -117,7 +117,7 @@ def put_record(key: str | None, record: tuple[Any, ...]) -> None:
 
 
 def entries() -> list[Entry]:
-    return [entry for shelf in _SHELVES for entry in _entries_on(folder() / shelf)]
+    return [entry for shard in _SHARDS for entry in _entries_in(folder() / shard)]
 
 
 def clear() -> None:
@@ -132,15 +132,15 @@ def _checksum(key: str, data: bytes) -> bytes:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """An entry is code that will run. Root's count too, as in an image that was built with a warm cache."""
+    """An entry is code that will run. Root's files are trusted too, as in an image that was built with a warm cache."""
     is_private = status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return is_private and stat.S_ISREG(status.st_mode)
 
 
-def _entries_on(shelf: Path) -> Iterator[Entry]:
-    with suppress(OSError), os.scandir(shelf) as files:
+def _entries_in(shard: Path) -> Iterator[Entry]:
+    with suppress(OSError), os.scandir(shard) as files:
         for file in files:
-            with suppress(OSError):  # Another process may be making room too.
+            with suppress(OSError):  # Another process may be evicting too.
                 ours, status = _OUR_FILE.fullmatch(file.name), file.stat(follow_symlinks=False)
                 if ours and not (ours["unfinished"] and time.time() - status.st_mtime < _SECONDS_TO_FINISH):
                     yield Entry(status.st_mtime, status.st_size, file.path)

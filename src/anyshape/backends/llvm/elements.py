@@ -86,7 +86,7 @@ def cast(value: Value, source: DType, dtype: DType, target: Target) -> Value:
 
 
 def apply(name: str, dtype: DType, *operands: Value) -> Value:
-    """`dtype` is that of the operands."""
+    """Emits an elementwise function. `dtype` is that of the operands."""
     x, other = operands[0], operands[-1]
     name = _ON_BOOLS.get(name, name) if dtype is DType.bool else name
     order = "o" if dtype.is_floating_point else "s" if dtype.is_signed else "u"

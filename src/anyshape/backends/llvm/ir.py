@@ -40,7 +40,7 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        """How the type is spelled in the name of an intrinsic."""
+        """Returns the type as it is written in the name of an intrinsic."""
         return (f"v{self.lanes}" if self.lanes else "") + _INTRINSIC_SUFFIX.get(self.element, self.element)
 
     def like(self, other: Operand) -> Value:
@@ -66,7 +66,7 @@ class Value:
         return self.binary("fdiv", other)
 
     def __floordiv__(self, other: Operand) -> Value:
-        """For a dividend that is not negative and a divisor that is positive."""
+        """The dividend must not be negative, and the divisor must be positive."""
         return self.binary("udiv", other)
 
     def __and__(self, other: Operand) -> Value:
@@ -104,7 +104,7 @@ class Value:
         return self.function.emit(f"select {condition}, {first}, {second}", typed.element, first.lanes)
 
     def at_most(self, limit: Operand) -> Value:
-        """Keeps a NaN in `self`, and is one instruction."""
+        """Returns the minimum, in one instruction. A NaN in `self` is kept."""
         return (self > limit).select(limit, self)
 
     def at_least(self, limit: Operand) -> Value:
@@ -118,7 +118,7 @@ class Value:
         return self.function.call(f"llvm.{name}.{operands[0].suffix}", operands, self.element, operands[0].lanes)
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Value:
-        """One instruction where the processor has it, and never a library call."""
+        """Returns `self * factor + addend`: one instruction where the processor has it, and never a library call."""
         return self.intrinsic("fmuladd", factor, addend)
 
     def splat(self, lanes: int) -> Value:
@@ -192,11 +192,11 @@ class Pointer:
 
     def clear(self, size_in_bytes: Value | int) -> None:
         function = self.address.function
-        zero, is_unfoldable = function.constant(0, "i8"), function.constant(False, "i1")
-        function.call("llvm.memset.p0.i64", [self, zero, size_in_bytes, is_unfoldable])
+        zero, is_volatile = function.constant(0, "i8"), function.constant(False, "i1")
+        function.call("llvm.memset.p0.i64", [self, zero, size_in_bytes, is_volatile])
 
     def prefetch(self, level: int = 2) -> None:
-        """Into that level of the cache. The address need not exist."""
+        """Prefetches into that level of the cache. The address need not exist."""
         function = self.address.function
         function.call("llvm.prefetch.p0", [self, *(function.constant(option, "i32") for option in (0, 4 - level, 1))])
 
@@ -251,7 +251,7 @@ class Function:
         return value
 
     def constant(self, number: float, element: str, lanes: int = 0) -> Value:
-        if element in _INTRINSIC_SUFFIX:  # LLVM spells every float as the bits of the equal double.
+        if element in _INTRINSIC_SUFFIX:  # LLVM writes every float as the bits of the equal double.
             text = "0x" + struct.pack(">d", np.float32(number) if element == "float" else number).hex()
         else:
             text = "null" if element == "ptr" else str(bool(number)).lower() if element == "i1" else str(int(number))
@@ -331,7 +331,7 @@ class Module:
         return self._text_of(list(self.functions.values()))
 
     def parts(self, most: int, least_lines: int) -> list[str]:
-        """Texts of about equal length that can be compiled apart, and linked."""
+        """Splits the module into texts of about equal length that can be compiled apart, and linked."""
         count = max(min(most, sum(map(len, self.functions.values())) // least_lines), 1)
         groups: list[list[Function]] = [[] for _ in range(count)]
         for function in sorted(self.functions.values(), key=len, reverse=True):

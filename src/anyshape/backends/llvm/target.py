@@ -15,11 +15,11 @@ from anyshape.tensor import DType
 
 
 class TileShape(NamedTuple):
-    """Its sums, a row of the right side and one broadcast must fit in the registers."""
+    """The shape of a register tile. Its sums, a row of the right side and one broadcast must fit in the registers."""
 
     rows: int
     vectors: int
-    cost: float = 1  # Of each product, beside the best shape's.
+    cost: float = 1  # The cost of each product, relative to the best shape's.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Target:
     triple: str
     cpu: str
     features: str
-    lanes: int  # Of float32 in one register.
+    lanes: int  # How many float32 one register holds.
     tiles: tuple[TileShape, ...]  # The first serves when the number of columns is not known.
 
     @property
@@ -69,7 +69,7 @@ BASELINES = {
 
 @cache
 def runnable_targets() -> dict[str, Target]:
-    """What this processor can run, best first. The best is tuned for it; the rest use no more than they name."""
+    """Returns the targets that this processor runs, best first. Only the best is tuned beyond its named features."""
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     architecture = triple.partition("-")[0].replace("arm64", "aarch64")
     targets: dict[str, Target] = {}

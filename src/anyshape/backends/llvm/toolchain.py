@@ -56,7 +56,7 @@ class Library:
 
 
 def compile_module(module: Module, target: Target) -> bytes:
-    """Object files, each followed by its length. A large module is compiled in parts, side by side."""
+    """Returns object files, each followed by its length. A large module is compiled in parts, in parallel."""
     *others, last = module.parts(min(settings.thread_count(), _MOST_PARTS), _LEAST_LINES_IN_PART)
     with LLVM_LOCK:
         jobs = []
@@ -68,7 +68,7 @@ def compile_module(module: Module, target: Target) -> bytes:
 
 
 class _Emission:
-    """One part's code, on a thread of its own once it is started."""
+    """Emits the machine code of one part of a module, on a thread of its own if `start` is called."""
 
     def __init__(self, text: str, machine: Any) -> None:
         self._emission = UnlockedEmission(machine, _optimised(text, machine))
@@ -92,7 +92,7 @@ def cache_key(target: Target, *parts: str) -> str | None:
 
 
 def compile_or_fetch(module: Module, target: Target) -> bytes:
-    """Through the disk cache, by the module's text."""
+    """Compiles a module through the disk cache, with the module's text as the key."""
     code = disk_cache.get(key := cache_key(target, "module", str(module)))
     if code is None:
         disk_cache.put(key, code := compile_module(module, target))
@@ -100,7 +100,7 @@ def compile_or_fetch(module: Module, target: Target) -> bytes:
 
 
 def assembly_of(module: Module, target: Target) -> str:
-    """The same code as text. The target need not be one that this processor runs."""
+    """Returns the module's machine code as assembly. The target need not be one that this processor runs."""
     with LLVM_LOCK:
         return _machine(target).emit_assembly(_optimised(str(module), _machine(target)))
 

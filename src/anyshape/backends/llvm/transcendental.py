@@ -53,7 +53,7 @@ def exp(x: Value) -> Value:
 
 
 def exp2_of_nonpositive(x: Value) -> Value:
-    """Exactly zero below -126.5, so that masked scores leave no denormals."""
+    """Returns `2**x`, and exactly zero below -126.5, so that masked scores leave no denormals."""
     x = x.at_least(-127.0)
     shifted = x + (_ROUNDER + 127)
     scale = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "float")

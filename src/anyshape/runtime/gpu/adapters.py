@@ -56,12 +56,12 @@ class _Resident(_Adapter):
     def wrap_output(self, block: Any, dtype: DType) -> Any:
         return self._library.from_device(block)
 
-    def guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
-        self._library.guards(guards, tensors, counts_writes)
+    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
+        self._library.add_guards(guards, tensors, counts_writes)
 
 
 class _Uploaded(_Adapter):
-    """A weight is compared whole at each call, which costs less than copying it again."""
+    """Adapts host tensors. A weight is hashed whole at each call, which costs less than uploading it again."""
 
     sees_every_write = True
 
@@ -91,5 +91,5 @@ class _Uploaded(_Adapter):
 
 
 @cache
-def adapted(library: TensorAdapter, home: str, device: str) -> TensorAdapter:
-    return (_Uploaded if home == CPU else _Resident)(library, device)
+def adapted(library: TensorAdapter, source_device: str, device: str) -> TensorAdapter:
+    return (_Uploaded if source_device == CPU else _Resident)(library, device)

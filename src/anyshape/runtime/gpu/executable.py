@@ -61,13 +61,13 @@ class GpuExecutable(Executable):
         return NativeFunction(built.code, "run", self.target, imports)
 
     def call(
-        self, function: NativeFunction, weights: int, samples: int, inputs: Sequence[int], clock: int = 0
+        self, function: NativeFunction, weights: int, fingerprint: int, inputs: Sequence[int], clock: int = 0
     ) -> tuple[int, Frame]:
         workspace = Workspace.take(self._device)
         identity = ctypes.string_at(weights, 8 * len(self.graph.weights)), *inputs[: len(self.graph.symbols)]
         call = Call(self._output_kinds, self._functions, None if clock else self._replays, identity)
         address = workspace.begin(self.arena_parts, call)
-        words = array("q", [address, weights, samples, 0, 0, clock, *inputs, *self._after_inputs])
+        words = array("q", [address, weights, fingerprint, 0, 0, clock, *inputs, *self._after_inputs])
         with self._device:
             status = function.call(words.buffer_info()[0])
             # A check that failed on the GPU is the cause of whatever the host met afterwards.

@@ -1,4 +1,4 @@
-"""CUDA graphs of the stretches of a program that touch only its arena and its weights.
+"""CUDA graphs of the segments of a program that touch only its arena and its weights.
 
 A graph is kept under every number and address that its launches were made from, so it owns no tensor's memory and is
 right whenever it is found. It is captured only for a call that has come before: a new shape never waits for one.
@@ -18,7 +18,7 @@ MOST_GRAPHS = 256  # For each program.
 _MOST_COUNTED = 1 << 14
 _CALLS_TO_CAPTURE = 3
 _CALLS_TO_REPLACE = 32  # Once the cache is full, so that many shapes in turn do not keep capturing.
-_OLDEST_DRIVER = 12030  # That keeps overlapping launches in a graph.
+_OLDEST_DRIVER = 12030  # The first that keeps overlapping launches in a graph.
 
 
 class Replays:
@@ -50,7 +50,7 @@ class Replays:
             return True
 
     def add(self, key: Hashable, graph: int, stream: int) -> None:
-        """And launches it."""
+        """Instantiates a captured graph, stores it under the key, and launches it."""
         ready = driver.query("cuGraphInstantiateWithFlags", graph, 0)
         with self._lock:
             if key in self._graphs or len(self._graphs) >= MOST_GRAPHS:

@@ -30,14 +30,14 @@ class Call(NamedTuple):
     outputs: Sequence[tuple[int, DType]]  # Their ranks and dtypes.
     functions: FunctionTable
     replays: Replays | None
-    identity: Hashable  # Of its sizes and the addresses of its weights.
+    identity: Hashable  # Its sizes and the addresses of its weights.
 
 
 _idle: dict[Device, list[Workspace]] = defaultdict(list)
 
 
 class Workspace:
-    """Take it, use it inside `with device:`, and release it."""
+    """Take a workspace, use it inside `with device:`, and release it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -46,7 +46,7 @@ class Workspace:
             event = driver.query("cuEventCreate", _UNTIMED)
             self._capture_stream = driver.query("cuStreamCreate", _NON_BLOCKING)
         self._report[REPORT_NUMBER] = 0
-        served = self._reserve, self._new_output, self._load, self._begin_stretch, self._end_capture
+        served = self._reserve, self._new_output, self._load, self._begin_segment, self._end_capture
         self._callbacks = list(map(self._guarded, served))
         addresses = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
         self._header = [ctypes.addressof(self._report), event, *addresses, 0, 0]
@@ -66,13 +66,13 @@ class Workspace:
             return Workspace(device)
 
     def begin(self, parts: int, call: Call) -> int:
-        """Returns the address of its words."""
+        """Starts a call, and returns the address of the workspace's words."""
         self._call, self._stream, self.outputs = call, allocator().stream(self._device), [None] * len(call.outputs)
         self._words = array("q", [self._stream, *self._header, *[0, 0] * parts])
         return self._words.buffer_info()[0]
 
     def failed_check(self) -> tuple[int, int] | None:
-        """Waits for what was launched. Gives the number of the launch, and its witness."""
+        """Waits for what was launched. Returns the launch number and the failing value, if a check failed."""
         if self._captured is not None:
             with suppress(Error), self._finished_capture():
                 pass
@@ -115,7 +115,7 @@ class Workspace:
         self._call.functions.load(entry)
         return 0
 
-    def _begin_stretch(self, _: int, first: int) -> int:
+    def _begin_segment(self, _: int, first: int) -> int:
         replays, key = self._call.replays, (first, self._words[abi.PARTS], self._call.identity)
         if replays is None or is_capturing(self._stream):
             return abi.LAUNCH_EACH
