@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.backends.cpu import current_target
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Variable
+from anyshape.backends.llvm.target import current_target
 from anyshape.backends.llvm.toolchain import Library, compile_module
 
 _SUMS = 12  # Enough to hide an instruction's latency, and few enough for the registers.

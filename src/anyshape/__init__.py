@@ -15,7 +15,7 @@ with _collector_paused():  # It would take a fifth of the time.
     from anyshape.saved.load import load
 
 from anyshape.autograd import grad, register_derivative, value_and_grad
-from anyshape.backends.cpu import IMPORTING as _IMPORTING
+from anyshape.backends.llvm.toolchain import IMPORTING as _IMPORTING
 from anyshape.capture.marks import mark_dynamic, mark_static, mark_unbacked
 from anyshape.capture.scan import scan
 from anyshape.dispatch import Schema, define

@@ -17,6 +17,7 @@ import anyshape
 from anyshape import settings
 from anyshape.backends import cpu
 from anyshape.backends.llvm import cache, toolchain
+from anyshape.backends.llvm.target import runnable_targets
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +93,7 @@ def test_the_key_holds_hints_the_processor_the_threads_and_both_versions(compila
         (cache, "_OUR_CODE", "another"),
         (toolchain.llvm, "llvm_version_info", (99, 0, 0)),
         (cpu.pool.shared_pool(), "threads", cpu.pool.shared_pool().threads + 1),
-        *((settings, "cpu_target", lambda name=name: name) for name in list(cpu.target.runnable_targets())[1:]),
+        *((settings, "cpu_target", lambda name=name: name) for name in list(runnable_targets())[1:]),
     ]
     for change in changes:
         with monkeypatch.context() as patch:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from anyshape.backends import cpu
 from anyshape.backends.host.abi import FAILED, Status
+from anyshape.backends.host.entry import compile_entry
+from anyshape.backends.llvm.target import Target, current_target
 from anyshape.graph import Graph, Value
 from anyshape.passes import optimise, pack_weights, split_off_prepacking
 from anyshape.passes.kv_cache import append_in_place
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from anyshape.schedule import Schedule
 
 
-def executable_of(graph: Graph, target: cpu.Target, is_prepacked: bool = False) -> Executable:
+def executable_of(graph: Graph, target: Target, is_prepacked: bool = False) -> Executable:
     if not graph.is_on_gpu:
         return Executable(graph, target)
     from anyshape.runtime.gpu.executable import GpuExecutable
@@ -43,7 +44,7 @@ class Program:
 
         One that `waits` gets its machine code when that is first needed: training may run only its halves.
         """
-        self._target = target = cpu.current_target()
+        self._target = target = current_target()
         with stage("passes"):
             self.graph = optimise(traced)
             packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
@@ -105,7 +106,7 @@ class Entry:
         self.checks = checks
         self.main = program._main
         self.outputs, self.sizes = self.main.outputs, self.main.sizes
-        self._function = cpu.compile_entry(self.main.run, program.graph.symbols, checks)
+        self._function = compile_entry(self.main.run, program.graph.symbols, checks)
         self.address, self.binding = self._function.address, weights
         self._seen: weakref.ref[Table] | None = None  # What the last call was prepared with.
         self._is_settled = False  # Whether the one before it was, too.

@@ -29,7 +29,7 @@ def test_the_whole_text_of_a_report():
     text = re.sub(r"[\d.]+ (s|ms|us|ns)\b", "T", str(fast.explain()))
     text = re.sub(r"py:(\d+)", lambda line: f"py:+{int(line[1]) - pool.__code__.co_firstlineno}", text)
     requirement = "weights.shape[0] == x.shape[1]  # test_report.py:+3: return (x @ weights).exp() @ weights.T"
-    stages = "T (tracing T, passes T, scheduling T, code generation T, machine code T, preparing weights T)"
+    stages = "T (tracing T, passes T, scheduling T, code generation T, machine code T, prepacking weights T)"
     assert text.splitlines() == [
         "pool: 2 programs, 3 native calls, 0 uncompiled calls",
         "",

@@ -155,7 +155,7 @@ class TorchFrontend(Frontend):
     def wrap_output(self, block: int, dtype: DType) -> torch.Tensor:
         return private.from_dlpack_capsule(dlpack_capsule(block))
 
-    def guards(self, guards: GuardTable, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
+    def add_guards(self, guards: GuardTable, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
         for tensor in tensors:
             # `p.data = ...` changes these and leaves the version as it was.
             if self.access:
