@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.panels import pack, spare_elements
-from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, THREADS, Tasks
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
 from anyshape.backends.cpu.tiles import Tile, share
-from anyshape.backends.cpu.transcendental import LOG2_E, exp2_of_nonpositive
+from anyshape.backends.host.context import THREADS
+from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.transcendental import LOG2_E, exp2_of_nonpositive
 from anyshape.kernel.loops import AttentionKernel
 from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
 
 _LEAST_BLOCK_QUERIES = 32  # Each block packs the keys and values again.
-_VECTORS_IN_A_SLICE = 32  # Of the sum of a row's weights. The roundings of a chain grow with its length.
+_VECTORS_IN_A_SLICE = 32  # A row's weights are summed in slices, since rounding errors grow with a chain's length.
 
 
 class _Workspace(NamedTuple):
@@ -72,7 +73,7 @@ class AttentionTasks(Tasks):
                 self._emit_tile(emitter, space, start, stop)
 
     def _count(self, emitter: Emitter, index: Symbol) -> Value:
-        """Of the running head's queries or keys."""
+        """Returns how many queries or keys the current head has."""
         extent, length = emitter.size(extent_of(index)), self._kernel.length
         return extent if length is None else emitter.value(length).at_most(extent)
 

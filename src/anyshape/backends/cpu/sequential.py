@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from anyshape.backends.cpu import elements
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import identity_of
@@ -121,7 +121,7 @@ def _insert(keys: Pointer, best: Pointer, start: Value, stop: Value, count: Valu
 
 
 def _merge(keys: Pointer, source: Pointer, target: Pointer, start: Value, middle: Value, stop: Value) -> None:
-    """With no branch on the keys, which would be mispredicted half of the time."""
+    """Merges two sorted runs with no branch on the keys, which would be mispredicted half of the time."""
     function = start.function
     left, right = Variable(start), Variable(middle)
     with function.loop(start, stop) as place:

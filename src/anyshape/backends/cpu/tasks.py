@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from anyshape.backends.cpu.elements import memory_type
 from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Pointer, Value
-from anyshape.shapes import Size, round_up, symbol
+from anyshape.shapes import Size, round_up
 from anyshape.tensor import DType
 
 if TYPE_CHECKING:
     from anyshape.backends.cpu.emitter import Emitter
 
-THREADS = symbol("threads", low=1)
 CHUNKS_PER_THREAD = 4  # Enough for a thread that starts late, or runs slowly, to be made up for.
 
 
@@ -30,7 +29,7 @@ class Tasks:
         raise NotImplementedError
 
     def reserve(self, count: Size, dtype: DType) -> Scratch:
-        """Room for `count` elements, for each thread."""
+        """Reserves scratch memory for `count` elements on each thread."""
         start = self.scratch_bytes
         self.scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
         return Scratch(start, dtype)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from anyshape.backends.cpu.elements import from_memory, memory_type, register_type
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.elements import from_memory, memory_type, register_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import Store
 from anyshape.shapes import Size, Symbol, extent_of, mod
 from anyshape.tensor import DType
 
-FEW_ROWS = 2  # A tile of no more only waits for memory.
+FEW_ROWS = 2  # A tile with no more rows than this is bound by memory.
 _LONGEST_CHAIN = 64  # Terms that are added one after another. The roundings of a chain grow with its length.
 
 
@@ -31,7 +31,7 @@ class Left(NamedTuple):
 class Prefetch(NamedTuple):
     """Memory to fetch meanwhile: `size` bytes, in several streams.
 
-    A call takes the stretch number `part` of each stream, at the pace at which `parts` calls keep up with one.
+    A call takes piece number `part` of each stream, at the pace at which `parts` calls keep up with one.
     """
 
     start: Pointer
@@ -59,7 +59,7 @@ class Tile:
         adds: Value | int = 0,
         ahead: Prefetch | None = None,
     ) -> None:
-        """`result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
+        """Emits `result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
         function = rows.function
         name = f"tile_{self.panel_dtype.short}_{self.width}{'_fetching' * bool(ahead)}"
         if name not in function.module.functions:
@@ -69,7 +69,7 @@ class Tile:
     def multiply_in_slices(
         self, rows: Value, table: Pointer, depth: Value, panel: Pointer, result: tuple[Pointer, Value | int]
     ) -> None:
-        """`result = left @ panel`, for rows of one run each, which may be long."""
+        """Emits `result = left @ panel`, for rows of one run each, which may be long."""
         with rows.function.loop(0, depth.at_least(1), _LONGEST_CHAIN) as skipped:
             left = Left(table, (depth - skipped).at_most(_LONGEST_CHAIN), skipped)
             self.multiply(rows, left, panel + skipped * self.width, result, adds=skipped)
@@ -116,7 +116,7 @@ class Tile:
         right = Variable(panel)
         if streams:
             start, size, part, parts = ahead
-            apart, pace = size // streams, _quotient_up(-(-self.step_bytes // streams), parts)
+            apart, pace = size // streams, (parts + (self.step_bytes - 1) // streams) // parts
             fetched = Variable((Pointer(start, "i8") + part * pace * length * runs).address)
         with function.when(length > 0), function.loop(0, runs) as run:
             starts = [(Pointer(table, "ptr") + (pitch * row + run)).load() for row in range(height)]
@@ -147,14 +147,10 @@ class Tile:
         function.leave()
 
 
-def _quotient_up(total: int, parts: Value) -> Value:
-    return (parts + (total - 1)) // parts
-
-
 def _opaque(value: Value) -> Value:
     return value.function.emit(f"freeze {value}", value.element)
 
 
 def share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:
-    """The start and the end of one of several even parts: 7 rows run as 3 and 4, not as 6 and 1."""
+    """Returns the start and the end of one of several even parts: 7 rows run as 3 and 4, not as 6 and 1."""
     return total * part // parts, total * (part + 1) // parts

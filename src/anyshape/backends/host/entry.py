@@ -1,16 +1,40 @@
-"""The way into a program for one trace: its guards and requirements, in native code."""
+"""A variant's native entry into a program: it tests size guards, requirements and the weight fingerprint."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 
 from anyshape.backends.host import abi
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer
+from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
 from anyshape.shapes import SizeCheck, Symbol
+from anyshape.support.timing import stage
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
-def entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
+class NativeFunction:
+    """Linked host code. `call(frame address)` runs it without the GIL, and returns a status."""
+
+    def __init__(self, code: bytes, name: str, target: Target, imports: dict[str, int], callee: object = None) -> None:
+        with stage("machine code"):
+            self._library = Library(code, [name], imports)
+        self._callee = callee  # Its code must stay mapped.
+        self.target = target
+        self.address = self._library[name]
+        self.call: Callable[[int], int] = _SIGNATURE(self.address)
+
+
+def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> NativeFunction:
+    with stage("machine code"):
+        code = compile_or_fetch(_entry_module(symbols, checks), run.target)
+    return NativeFunction(code, "entry", run.target, {"run": run.address}, run)
+
+
+def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
     module = Module()
     function = Function(module, "entry", ["ptr"], "i64")
     frame = Pointer(function.parameters[0], "i64")
@@ -20,9 +44,9 @@ def entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Modu
             (frame + abi.FAILED).store(number)
             function.leave(abi.Status.REQUIREMENT_FAILED if check.error_template else abi.Status.GUARD_FAILED)
 
-    samples = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
-    with function.loop(0, samples.load()) as sample:
-        pair = samples + (sample * 2 + 1)
+    fingerprint = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
+    with function.loop(0, fingerprint.load()) as position:
+        pair = fingerprint + (position * 2 + 1)
         with function.when(Pointer(pair.of("ptr").load(), "i64").load().differs((pair + 1).load())):
             function.leave(abi.Status.WEIGHTS_CHANGED)
     function.leave(function.call("run", [frame], "i64"))

@@ -1,4 +1,4 @@
-"""`launch_all(context, frame)`: every launch in order, with the loops around them and the memory that is found late.
+"""`launch_all(context, frame)`: every launch in order, with its loops and its dynamically sized buffers.
 
 It returns a status, and leaves in the frame the number of the launch that failed. It runs on the host, wherever the
 kernels do.
@@ -6,10 +6,10 @@ kernels do.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator
 
 from anyshape.backends.host import abi
-from anyshape.backends.host.clock import define_tick
 from anyshape.backends.host.context import SYMBOLS, ContextLayout
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
@@ -25,7 +25,7 @@ class Sequencer:
         self._function = function = Function(module, "launch_all", ["ptr", "ptr"], "i64")
         self._context, self._frame = (Pointer(parameter, "i64") for parameter in function.parameters)
         self._sizes = SizeEmitter(function, layout.read_symbols(self._context, schedule.symbols))
-        define_tick(module)
+        _define_tick(module)
 
     def emit(self) -> None:
         self._tick(abi.CLOCK_SPARE, 1)
@@ -35,14 +35,14 @@ class Sequencer:
         self._function.leave(abi.Status.DONE)
 
     def _launch(self, number: int, kernel: Kernel) -> Value | int:
-        """Returns the number of its tasks."""
+        """Emits the launch of a kernel, and returns the number of its tasks."""
         raise NotImplementedError
 
     def _memory_for(self, buffer: Buffer) -> Value:
         raise NotImplementedError
 
     def _readable(self, source: Pointer, words: int) -> Pointer:
-        """The start of a buffer, where the host can read it."""
+        """Returns the first words of a buffer, in memory that the host can read."""
         return source
 
     def _tick(self, word: int, tasks: Value | int) -> None:
@@ -71,7 +71,7 @@ class Sequencer:
             self._tick(abi.CLOCK_TOTALS + number, tasks)
 
     def _operands(self, number: int, kernel: Kernel) -> Value:
-        """The places of its buffers in the context."""
+        """Returns the address of a table of the positions of the kernel's buffers in the context."""
         places = [self._layout.place_of[buffer] for buffer in buffers_of(kernel) if not buffer.is_local]
         self._function.module.define_integers(f"operands{number}", places)
         return self._function.address_of(f"operands{number}")
@@ -118,3 +118,15 @@ class Sequencer:
     def _leave_if(self, is_out_of_memory: Value) -> None:
         with self._function.when(is_out_of_memory):
             self._function.leave(abi.Status.OUT_OF_MEMORY)
+
+
+def _define_tick(module: Module) -> None:
+    """`tick(frame, word, tasks)` adds the time since the last tick to a word of the call's clock, if any task ran."""
+    function = Function(module, "tick", ["ptr", "i64", "i64"], "void")
+    frame, (word, tasks) = Pointer(function.parameters[0], "i64"), function.parameters[1:]
+    with function.when((frame + abi.CLOCK).load().differs(0)), function.when(tasks > 0):
+        clock, timespec = Pointer((frame + abi.CLOCK).of("ptr").load(), "i64"), function.stack("i64", 2)
+        function.call("clock_gettime", [function.constant(time.CLOCK_MONOTONIC, "i32"), timespec], "i32")
+        now = timespec.load() * 10**9 + (timespec + 1).load()
+        (clock + word).store((clock + word).load() + now - (clock + abi.CLOCK_LAST).load())
+        (clock + abi.CLOCK_LAST).store(now)
