@@ -8,7 +8,7 @@ from anyshape.introspect.frames import SourceLine, user_line
 
 
 class Error(Exception):
-    """Names the user's line, the cause and, where there is one, the fix."""
+    """The base of anyshape's errors. Its message names the user's line, the cause and any fix."""
 
     def __init__(
         self, cause: str, *, at: SourceLine | None = None, because: Sequence[str] = (), fix: str | None = None
@@ -69,7 +69,7 @@ class SchemaError(Error, RuntimeError, ValueError):
     """A malformed operator schema, or a definition that conflicts with another."""
 
 
-# Ends the fix of a DataDependentError.
+# The last suggestion in the fix of a DataDependentError.
 OR_BY_DYNAMO = 'or use torch.compile(model, backend="anyshape")'
 
 

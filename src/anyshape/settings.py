@@ -1,4 +1,4 @@
-"""What the environment says about how to run."""
+"""Settings that come from environment variables and from the process's CPU limits."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ DEFAULT_CACHE_MEGABYTES = 512
 
 
 def thread_count() -> int:
-    """`ANYSHAPE_NUM_THREADS` if set, else the CPUs that this process may use, and no more than `OMP_NUM_THREADS`."""
+    """Returns `ANYSHAPE_NUM_THREADS` if set, else the CPUs this process may use, capped by `OMP_NUM_THREADS`."""
     text = os.environ.get("ANYSHAPE_NUM_THREADS", "").strip()
     if text:
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise SettingError(f"ANYSHAPE_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
         return int(text)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Ray, torchrun and joblib tell each worker its share in this way. One that OpenMP would ignore is ignored.
+    # Ray, torchrun and joblib set this to each worker's share. A value that OpenMP would ignore is ignored.
     share = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     allowed = min(allowed, int(share) or allowed) if share.isdecimal() else allowed
     # Rounded down: threads that spin past the quota get the whole group throttled.
@@ -29,12 +29,12 @@ def thread_count() -> int:
 
 
 def cpu_target() -> str | None:
-    """The instruction set that `ANYSHAPE_CPU_TARGET` asks for in place of the host's best."""
+    """Returns the instruction set that `ANYSHAPE_CPU_TARGET` asks for in place of the host's best."""
     return os.environ.get("ANYSHAPE_CPU_TARGET", "").strip().lower() or None
 
 
 def cache_folder() -> Path:
-    """`ANYSHAPE_CACHE_DIR` if set, else the user's own."""
+    """Returns `ANYSHAPE_CACHE_DIR` if set, else the user's cache folder."""
     if text := os.environ.get("ANYSHAPE_CACHE_DIR"):
         return Path(os.path.expanduser(text))
     import platformdirs
@@ -43,7 +43,7 @@ def cache_folder() -> Path:
 
 
 def cache_bytes() -> int:
-    """The most that the disk cache may hold. Zero turns it off."""
+    """Returns the size limit of the disk cache. Zero turns the cache off."""
     text = os.environ.get("ANYSHAPE_CACHE_MB", "").strip() or str(DEFAULT_CACHE_MEGABYTES)
     if not text.isdecimal():
         raise SettingError(f"ANYSHAPE_CACHE_MB must be a whole number of megabytes, or 0 for no cache, not {text!r}")
@@ -51,7 +51,7 @@ def cache_bytes() -> int:
 
 
 def cpu_quota(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The tightest CPU limit, in cores, on this process's control group or any group above it."""
+    """Returns the tightest CPU limit, in cores, on this process's control group or any group above it."""
     return min(map(_quota_of, _control_groups(mount, membership)), default=math.inf)
 
 

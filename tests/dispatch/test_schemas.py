@@ -64,7 +64,7 @@ def test_what_is_read_from_an_unparsed_schema_agrees_with_the_parser():
         ("t::f((int, (str, t))[] x, ...) -> ((int, t))", "t::f((int, (str, t))[] x, ...) -> ((int, t))"),
     ],
 )  # fmt: skip
-def test_a_schema_prints_in_one_spelling_that_means_the_same(written, printed):
+def test_a_schema_prints_in_one_form_that_means_the_same(written, printed):
     assert str(Schema.parse(written)) == printed
     assert Schema.parse(written) == Schema.parse(printed)
     assert hash(Schema.parse(written)) == hash(Schema.parse(printed))

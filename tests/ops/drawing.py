@@ -39,7 +39,7 @@ class Draw:
     def __init__(self, setting, takes_numbers):
         self.dtype, self.shape, self.layout, self.values, seed = setting
         self.rank, self.takes_numbers, self.x = len(self.shape), takes_numbers, None
-        # Apart, so that other sizes give the same choices.
+        # A separate generator, so that other sizes give the same choices.
         self._choices, self._data = random.Random(seed), np.random.default_rng(seed)
 
     def pick(self, *choices):
@@ -77,7 +77,7 @@ class Draw:
         return x[:1].expand(x.shape) if self.layout == "expanded" and x.ndim else x
 
     def indices(self, size, *shape, distinct_along=None):
-        """Below `size`, but for a rare sample."""
+        """Draws indices below `size`, but for a rare sample."""
         data = self._data.integers(0, max(size, 1), shape)
         if distinct_along is not None and shape:
             data = self._data.random(shape).argsort(distinct_along)
@@ -87,7 +87,7 @@ class Draw:
         return self.tensor(*shape, dtype=torch.bool)
 
     def partner_shape(self):
-        """One that broadcasts with the first tensor's, but for a rare sample."""
+        """Draws a shape that broadcasts with the first tensor's, but for a rare sample."""
         shape = self.shape
         return self.rarely((2, 4), self.pick(shape, shape, shape, shape[1:], (*shape[:-1], 1), (), (2, *shape)))
 
@@ -102,7 +102,7 @@ class Draw:
         return self.pick(tensor, tensor, self.number()) if self.takes_numbers else tensor
 
     def axis(self):
-        """In range, but for a rare sample."""
+        """Draws a dimension that is in range, but for a rare sample."""
         span = max(self.rank, 1)
         return self.rarely(span, self.pick(*range(-span, span)))
 
@@ -207,7 +207,7 @@ def with_tensors(arguments, tensors):
 
 
 def copied(arguments):
-    """With the same strides."""
+    """Copies a tensor, with the same strides."""
 
     def copy(x):
         return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())

@@ -128,7 +128,7 @@ def attention_is_defined(query, key, value, attn_mask=None, is_causal=False, **_
 
 
 def images(rank):
-    """With so many axes after the channels: batched, not batched, and empty."""
+    """Returns shapes with so many axes after the channels: batched, not batched, and empty."""
     spaces = [(3, 5, 4), (5, 3, 3), (3, 1, 5), (7, 4, 3)]
     return [(*lead, *space[:rank]) for lead, space in zip([(2, 4), (1, 2), (1, 1), (2,)], spaces, strict=True)] + [
         (0, 2, 3, 3, 3)[: rank + 2]

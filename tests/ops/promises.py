@@ -32,7 +32,7 @@ REFUSALS = (RuntimeError, IndexError, ValueError, AssertionError)
 
 
 def public_operators():
-    """Those with a result to compare. `backward` has none, and every gradient here comes from its engine."""
+    """Returns the operators with a result to compare. `backward` has none, but makes every gradient here."""
     public = [operator for operator in all_operators() if operator.schema.name.startswith("anyshape::")]
     return [operator for operator in public if operator.name != "backward"]
 
@@ -74,7 +74,7 @@ class Subject:
         return [Setting(*one, seed + i) for i, one in enumerate(chosen)]
 
     def sample(self, setting):
-        """None if the entry drops it."""
+        """Draws a sample, or returns None if the entry drops it."""
         if self.writes and setting.layout == "expanded":  # PyTorch lets a few operators write to one, and warns.
             setting = setting._replace(layout="stepped")
         arguments = draw(self.operator, self.entry.recipes, setting)
@@ -85,7 +85,7 @@ class Subject:
         return ((setting, arguments) for setting, arguments in drawn if arguments is not None)
 
     def ours(self, arguments):
-        """The result, or the error."""
+        """Returns the result, or the error."""
         try:
             return self.call(self.operator, arguments)
         except anyshape.Error as error:
@@ -118,7 +118,7 @@ def _shares_memory(result, arguments):
 
 
 def check_against_pytorch(subject):
-    """Values, dtypes, writes, aliasing and refusals."""
+    """Checks values, dtypes, writes, aliasing and refusals."""
     oracle, valid = subject.oracle(), []
     for setting, arguments in subject.samples(75):
         theirs, ours = copied(arguments), for_anyshape(arguments)
@@ -164,7 +164,7 @@ def _refused_with_elements(subject, oracle, setting):
 
 
 def check_shape_rule(subject):
-    """On Meta tensors, which have no data."""
+    """Checks the operator on Meta tensors, which have no data."""
     compared = 0
     for _, arguments in subject.samples(30):
         with subject.noting(arguments):
@@ -189,7 +189,7 @@ def passed_for(samples):
 
 
 def compiled_for(subject, samples):
-    """One function for them all."""
+    """Makes one function that runs all the samples."""
     constants = [mapped(for_anyshape(arguments), anyshape.Tensor, lambda _: ...) for arguments in samples]
     operator, required, writes = subject.operator, tuple(subject.required), subject.writes
 
@@ -219,7 +219,7 @@ def at_other_sizes(subject, setting, arguments, numbers_may_differ):
 
 
 def check_compiled(subject):
-    """Against the eager kernels, at two sets of sizes."""
+    """Checks compiled code against the eager kernels, at two sets of sizes."""
     valid, invalid = [], []
     count = 60 if subject.thorough else 1 if subject.entry.slow_to_compile else 2
     for setting, arguments in subject.samples(75):
@@ -251,7 +251,7 @@ def _floats_in(value):
 
 
 def _smooth_samples(subject, values):
-    """Those that are float64 throughout, with finite results, and each with a weight for every result."""
+    """Returns the samples that are float64 throughout, with finite results, and each with a weight for every result."""
     for setting in subject.settings(30, [torch.float64], [values]):
         if values == "spread" and setting.layout == "expanded":  # Its rows tie.
             continue
@@ -267,7 +267,7 @@ def _smooth_samples(subject, values):
 
 
 def _weighted_sum(subject, function, arguments):
-    """As a function of a list: the floating-point arguments, and then the weights."""
+    """Returns the operator as a function of a list: the floating-point arguments, and then the weights."""
 
     def total(variables):
         remaining = iter(variables)
@@ -303,7 +303,7 @@ def _is_differentiable(subject):
 
 
 def check_derivatives(subject):
-    """Of first and second order, against central differences along a random direction."""
+    """Checks first and second derivatives against central differences along a random direction."""
     generator, checked = np.random.default_rng(0), 0
     for arguments, weights in _smooth_samples(subject, "spread"):
         if checked == 2 and not subject.thorough:

@@ -14,7 +14,7 @@ both_ways = pytest.mark.parametrize("wrap", [lambda function: function, anyshape
 
 @pytest.fixture
 def define(define):
-    """Also takes the kernels, by their keys."""
+    """Defines operators, with kernels given by their keys."""
 
     def define_with(schema, **kernels):
         operator = define(f"custom::{schema}")

@@ -1,4 +1,4 @@
-"""Every operator that makes or moves a tensor spells the tensor options one way, through one adapter."""
+"""Every operator that makes or moves a tensor takes the tensor options one way, through one adapter."""
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ every_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda opera
 
 
 def plain_samples(operator):
-    """Valid ones that give no option, as PyTorch takes them."""
+    """Returns valid arguments that give no option, as PyTorch takes them."""
     subject = Subject(operator)
     samples = [{name: one[name] for name in one if name not in NAMES} for _, one in subject.samples(40)]
     samples = list(filter(subject.accepts, samples))

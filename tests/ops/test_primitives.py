@@ -85,7 +85,7 @@ def test_shifts_by_any_count_are_pytorchs(dtype):
 
 
 def test_random_bits_are_splitmix64():
-    """Its first three outputs from the seed 1234567."""
+    """Checks the generator's first three outputs from the seed 1234567."""
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423 - 2**64]
     for function in random_bits, anyshape.compile(random_bits):
         assert function(anyshape.tensor(1234567), anyshape.arange(1, 4)).tolist() == published

@@ -39,7 +39,7 @@ def test_every_entry_names_an_operator_and_its_arguments():
 
 
 def test_every_primitive_is_reached():
-    """By the samples of a public operator, or else by a test of its own: in test_primitives.py, or test_padding.py."""
+    """A primitive is tested by a public operator's samples, or else in test_primitives.py or test_padding.py."""
     reached = set()
 
     def watch(operator):

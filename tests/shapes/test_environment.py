@@ -199,14 +199,14 @@ def test_a_failed_requirement_leaves_a_guard_for_code_that_catches_it():
     assert [(check.condition, check.error_template) for check in environment.checks] == [(ne(a, b), None)]
 
 
-def test_a_complaint_shows_the_failing_calls_sizes_and_the_users_line():
+def test_an_error_template_shows_the_failing_calls_sizes_and_the_users_line():
     with tracing(a=4, b=4, c=1) as environment:
         require(eq(a, b), "{} is not {}", 2 * a, 2 * b)
     message = str(environment.checks[0].error_template.to_error({a: 5, b: 6, c: 1}))
     assert "test_environment.py" in message and "10 is not 12" in message and "a is 5, b is 6" in message
 
 
-def test_a_complaint_names_a_size_that_has_no_value():
+def test_an_error_template_names_a_size_that_has_no_value():
     with pytest.raises(ShapeError, match=r"bad shape \[a \+ 1, 3\]"):
         require(False, "bad shape {}", (a + 1, 3))
 

@@ -19,7 +19,7 @@ from anyshape.tensor.options import META
 
 
 def steps_behind(edge: Edge) -> list[Step]:
-    """Oldest first."""
+    """Returns every step that the edge depends on, oldest first."""
     found, pending = {edge.step}, [edge.step]
     while pending:
         for earlier in pending.pop().inputs:
@@ -30,7 +30,7 @@ def steps_behind(edge: Edge) -> list[Step]:
 
 
 def propagate(root: Edge, seed: Tensor, targets: Collection[Step], release: bool = False) -> dict[Step, Tensor]:
-    """The gradient that reaches each target. Steps that lead to none of them are not run."""
+    """Returns the gradient that reaches each target. Steps that lead to none of them are not run."""
     useful: dict[Step, None] = {}
     for step in steps_behind(root):
         if step in targets or any(edge.step in useful for edge in step.inputs):
@@ -56,7 +56,7 @@ def propagate(root: Edge, seed: Tensor, targets: Collection[Step], release: bool
 
 
 def _fitted(gradient: Tensor, kind: TensorType) -> Tensor:
-    """Sums over the axes along which the tensor was broadcast."""
+    """Fits a gradient to its tensor's type, by summing over the broadcast axes and converting the dtype."""
     if gradient.sizes != kind.sizes:
         added = gradient.ndim - len(kind.sizes)
         pairs = enumerate(zip((1,) * added + kind.sizes, gradient.sizes, strict=True))
@@ -96,7 +96,7 @@ def backward(x: Tensor, gradient: Tensor | None, retain_graph: bool | None, crea
 
 
 def _accumulated(total: Tensor | None, gradient: Tensor, in_place: bool) -> Tensor:
-    """In place where it can be, as in PyTorch: an optimiser may hold on to `grad`."""
+    """Adds a gradient to `grad`, in place if allowed, as in PyTorch: an optimiser may hold a reference to it."""
     if total is None:
         return gradient.clone()
     return total.add_(gradient) if in_place else total + gradient

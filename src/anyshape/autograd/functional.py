@@ -16,7 +16,7 @@ from anyshape.tensor.modes import GradMode, enable_grad, is_grad_enabled
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that gives the gradient of `function`, whose result has one element.
+    """Returns a function that computes the gradient of `function`, whose result has one element.
 
     It is taken for the positional argument `argnums`, or for each of several, and has that argument's structure:
     a tensor, or nested tuples, lists, dicts and dataclasses of them. With `has_aux`, `function` returns a pair, and
@@ -35,7 +35,7 @@ def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """As `grad`, but gives `(what the function returned, gradient)`."""
+    """Behaves as `grad`, but the new function returns `(what the function returned, gradient)`."""
     if not callable(function):
         raise ArgumentError(f"grad takes a function, not {type(function).__name__}", fix="on a tensor, use backward()")
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -68,7 +68,7 @@ def _same(value: Any) -> Any:
 
 
 class _Variables:
-    """Stand-ins for the arguments, so that one passed twice, or also captured, gets each use's own gradient."""
+    """Fresh aliases of the arguments, so that a tensor passed twice, or also captured, has a gradient for each use."""
 
     def __init__(self) -> None:
         self._outer_grad = is_grad_enabled()
@@ -104,7 +104,7 @@ class _Variables:
         return gradient_for
 
     def outside(self, value: Any) -> Any:
-        """A result keeps its history only if something outside can use it."""
+        """Detaches a result, unless autograd outside this call can use its history."""
         is_ours_alone = isinstance(value, Tensor) and value.requires_grad and not self._is_tracked_outside(value)
         return value.detach() if is_ours_alone else value
 

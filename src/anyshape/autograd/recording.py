@@ -39,7 +39,7 @@ def register_derivative(operator: Operator, derivative: Callable[..., Any]) -> N
 
 
 def _tensors_in(arguments: Sequence[Any]) -> Iterator[tuple[int, int | None, Tensor]]:
-    """Each with its argument's position, and its own in that argument if it is a list."""
+    """Yields `(argument position, index in the list or None, tensor)` for each tensor argument."""
     for position, argument in enumerate(arguments):
         if isinstance(argument, Tensor):
             yield position, None, argument

@@ -19,17 +19,17 @@ class Step:
     def __init__(self, inputs: Sequence[Edge], result_count: int = 1) -> None:
         self.inputs = inputs
         self.result_count = result_count
-        self.serial = next(_serial_numbers)  # Always above those of its inputs.
+        self.serial = next(_serial_numbers)  # Always greater than the serial numbers of its inputs.
 
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        """From those of its results, of which at least one is given, to those of the inputs that are wanted."""
+        """Maps the results' gradients, of which at least one is given, to the gradients of the wanted inputs."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
     def release(self) -> None:
-        """Lets go of what was saved for `backward`."""
+        """Frees the tensors that were saved for `backward`."""
 
 
 class Leaf(Step):
@@ -52,7 +52,7 @@ class Edge(NamedTuple):
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    """For a tensor that requires grad."""
+    """Returns the edge of a tensor that requires grad, and creates it on a leaf's first use."""
     if tensor._history is None:
         attach(tensor, Leaf(tensor))
     return tensor._history
@@ -64,7 +64,7 @@ def attach(tensor: Tensor, step: Step, result: int = 0) -> Tensor:
 
 
 class Saved:
-    """A tensor as a step saw it."""
+    """A tensor that a step saved for backward, with its write count at that time."""
 
     __slots__ = ("_history", "_twin", "_writes")
 
@@ -74,7 +74,7 @@ class Saved:
         self._history = tensor._history if keeps_values else None
 
     def restore(self, operator: str) -> Tensor:
-        """Overwriting it is an error only if the derivative goes on to read it."""
+        """Returns the tensor. If it was overwritten, the error comes only when the derivative reads it."""
         if isinstance(self._twin, Unreadable):
             return self._twin
         if self._twin._memory.writes != self._writes:
@@ -86,7 +86,7 @@ class Saved:
 
 
 class Unreadable(Tensor):
-    """Has a shape and a dtype. Any operator that it is passed to raises."""
+    """A saved tensor whose values are gone. It has a shape and a dtype, and any operator on it raises."""
 
     __slots__ = ("_cause",)
 

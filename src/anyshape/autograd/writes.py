@@ -1,4 +1,4 @@
-"""Writes in place. The tensor that owns the memory gets a new history, and its views are derived from that again."""
+"""Autograd for in-place writes. The base tensor gets a new history, and its views are derived from that again."""
 
 from __future__ import annotations
 
@@ -55,18 +55,18 @@ def record_write(target: Tensor, source: Tensor) -> Tensor:
             fix="write under anyshape.no_grad(), or to a clone()",
         )
     step = _WriteStep(base, views, source) if base.dtype.is_floating_point else None
-    followers = _following(base)
+    dependents = _views_sharing_history(base)
     overwrite.redispatch(target._keys | source._keys, Key.AutogradOther, [target, source])
     if step is not None:
         attach(base, step)
-        for view in followers:
+        for view in dependents:
             assert view._origin is not None
             attach(view, PrimitiveStep(view._origin.primitive, (view._origin.source, *view._origin.options), view))
     return target
 
 
-def _following(base: Tensor) -> list[Tensor]:
-    """The living views that share the base's history, each after its source."""
+def _views_sharing_history(base: Tensor) -> list[Tensor]:
+    """Returns the live views that share the base's history, each after its source."""
     found = {id(base): base}
     for view in list((base._memory.views or {}).values()):
         origin = view._origin

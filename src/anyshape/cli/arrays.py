@@ -51,7 +51,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def flattened(result: Any) -> dict[str, Array]:
-    """The tensors and numbers in a result, each under its path. One that is not in a dict is `output`."""
+    """Maps each path in a result to its tensor or number. Paths start with `output` unless the result is a dict."""
     pairs = list(_leaves("" if isinstance(result, Mapping) else ".output", result))
     if len(arrays := dict(pairs)) < len(pairs):
         raise ArgumentError("two parts of the result would have the same name", fix="use anyshape.load() from Python")

@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from anyshape.frontends.torch.interop.hub import HubModel
 
 _PROMPT = 32
-_SETTLING = 0.1  # Seconds. Each contender's threads spin for a while after a call.
+_SETTLING = 0.1  # Seconds to wait, since each library's threads spin for a while after a call.
 
 
 class _Case(NamedTuple):
     title: str
-    call: Callable[[Any], Any]  # Of either model.
-    error_of: Callable[[Any], float]  # Of the compiled model's result.
+    call: Callable[[Any], Any]  # Takes the eager or the compiled model.
+    error_of: Callable[[Any], float]  # Takes the compiled model's result.
 
 
 def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds: int, tolerance: float) -> None:
@@ -87,9 +87,9 @@ def _forward_cases(hub: HubModel, shapes: Sequence[tuple[int, int]]) -> list[_Ca
 
 def _generation_case(hub: HubModel, tokens: int) -> _Case:
     hub.choose_greedily()
-    room = getattr(hub.model.config, "max_position_embeddings", None) or 2 * _PROMPT + tokens
-    prompt = hub.inputs(1, length := min(_PROMPT, room // 2))["input_ids"]
-    tokens = min(tokens, room - length)
+    context = getattr(hub.model.config, "max_position_embeddings", None) or 2 * _PROMPT + tokens
+    prompt = hub.inputs(1, length := min(_PROMPT, context // 2))["input_ids"]
+    tokens = min(tokens, context - length)
     generate = partial(hub.generate, prompt=prompt, tokens=tokens)
     return _Case(f"generate {tokens} after {length}", generate, partial(hub.error_of_choices, prompt, tokens))
 

@@ -32,7 +32,7 @@ def describe(inputs: Inputs) -> str:
 
 
 def relative_error(actual: Array | None, expected: Array) -> float:
-    """NaN and infinity must be where eager has them."""
+    """Returns the relative L2 error, or infinity if the type or any NaN or infinity differs from eager's."""
     if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return np.inf
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)

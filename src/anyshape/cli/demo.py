@@ -47,7 +47,7 @@ def run_demo(name: str) -> None:
     batches = [encoder.tokenize(texts) for texts in BATCHES]
     fast = compile(encoder.model)
     compile_seconds = _timed(fast, batches[0])[0]
-    # One contender at a time: each one's threads spin for a while after a call.
+    # Time one library at a time, since its threads spin for a while after a call.
     ours, eager = ([_median(model, batch) for batch in batches] for model in (fast, encoder.model))
 
     table = Table(

@@ -17,7 +17,7 @@ from anyshape.saved.load import load
 from anyshape.saved.save import save
 from anyshape.tensor import Array
 
-# Batches and lengths. The file is also checked at shapes that no trace has seen.
+# (batch, length) pairs. The file is also checked at shapes that no trace has seen.
 _TRACED, _UNSEEN = ((2, 9), (1, 1)), ((1, 7), (3, 17), (5, 40), (1, 512))
 
 
@@ -39,14 +39,14 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
                     except Exception as error:
                         if shape == _TRACED[0]:
                             raise ArgumentError(f"the model does not run on {describe(inputs)}: {error}") from None
-                        continue  # The model itself has no answer at this shape.
+                        continue  # The eager model does not run at this shape either.
                     if shape in _TRACED:
                         hub.run(fast, inputs)
         with step("Saving"):
             try:
                 save(fast, unchecked := Path(folder) / output.name)
             except Error as refusal:
-                refusal.at = None  # No line of the user's called this.
+                refusal.at = None  # There is no user line to point at.
                 raise
             loaded = load(unchecked)
         typer.echo("Checking the file against eager PyTorch", err=True)
@@ -57,7 +57,7 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
 
 
 def _is_served(loaded: Any, inputs: Inputs, expected: dict[str, Array], tolerance: float) -> bool:
-    """Raises if it is served wrongly."""
+    """Returns whether the file accepts the inputs, and raises if its results are wrong."""
     try:
         actual = flattened(loaded(**inputs))
     except ShapeError as refusal:

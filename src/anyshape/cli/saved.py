@@ -40,7 +40,7 @@ def run_file(path: Path, inputs: Path, output: Path, device: str) -> None:
         raise ArgumentError(f"writing to {output} would destroy what this command reads", fix="choose another name")
     named = read_arrays(inputs)
     positional: list[Array] = []
-    while (name := f"arr_{len(positional)}") in named:  # As numpy.savez names its positional arguments.
+    while (name := f"arr_{len(positional)}") in named:  # numpy.savez names its positional arguments so.
         positional.append(named.pop(name))
     arrays = flattened(load(path, device=device)(*positional, **named))
     write_arrays(output, arrays)

@@ -1,4 +1,4 @@
-"""Schemas, keys, tables and calls. Knows no particular operator."""
+"""The dispatcher: schemas, dispatch keys, kernel tables and calls. It knows no particular operator."""
 
 from anyshape.dispatch.keys import Alias, Key, adjust_keys, local_keys
 from anyshape.dispatch.operator import Operator, all_operators, define, define_built_in, find_operator

@@ -48,7 +48,7 @@ def _float(value: Any) -> float:
 
 
 def _or_its_element(convert: Converter) -> Converter:
-    """As in PyTorch, a tensor with no axes stands for its number."""
+    """Extends a converter to accept a 0-d tensor in place of a number, as PyTorch does."""
     return lambda value: convert(value.item() if getattr(value, "ndim", None) == 0 else value)
 
 
@@ -99,7 +99,7 @@ def _converter(kind: Type, numbers_as_tensors: bool) -> Converter:
 
 
 def _ready_types(kind: Type, numbers_as_tensors: bool) -> frozenset[type]:
-    """The classes whose own instances the converter would return as they are."""
+    """Returns the classes whose exact instances need no conversion."""
     if kind.name == "?" and kind.element is not None:
         return _ready_types(kind.element, numbers_as_tensors) | {type(None)}
     numbers = PYTHON_TYPES["Scalar"] if numbers_as_tensors and kind.name == "Tensor" else ()
@@ -107,7 +107,7 @@ def _ready_types(kind: Type, numbers_as_tensors: bool) -> frozenset[type]:
 
 
 def describe(value: Any) -> str:
-    """The class of a value, for an error message. Another library's `Tensor` must not read as ours."""
+    """Names the class of a value for an error message, so that another library's `Tensor` does not read as ours."""
     package, name = type(value).__module__.partition(".")[0], type(value).__name__
     if isinstance(value, tuple | list):
         return f"{name} of {', '.join(dict.fromkeys(map(describe, value))) or 'nothing'}"
@@ -131,21 +131,21 @@ class Binder:
         self.ready_types = [_ready_types(argument.type, numbers_as_tensors) for argument in arguments]
         self.defaults = tuple(map(self._default, arguments, self.converters))
         self._position_of = {argument.name: i for i, argument in enumerate(arguments)}
-        # A call that gives this many by position needs no others.
+        # A call with this many positional arguments needs no others.
         self._enough = max((i + 1 for i, argument in enumerate(arguments) if not argument.has_default), default=0)
         positional = [argument.type for argument in arguments if not argument.keyword_only]
         self._positional = len(positional)
-        # As in PyTorch, `x.view(2, 3)` stands for `x.view([2, 3])` when the list is all there is to give.
+        # As in PyTorch, `x.view(2, 3)` means `x.view([2, 3])` if the list is the only non-tensor positional argument.
         others = [str(kind) for kind in positional if kind.name != "Tensor"]
         self._spreads = others in (["int[]"], ["SymInt[]"]) and positional[-1].name == "[]"
-        # So many arguments by position, and the remaining defaults, are a whole call.
+        # This many positional arguments, with the remaining defaults, make a complete call.
         self.usual_count = None if self._spreads or self._enough > self._positional else self._positional
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self.convert(self.complete(args, kwargs))
 
     def complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """One value for each argument, not yet converted."""
+        """Returns one unconverted value for each argument of the schema."""
         last = self._positional - 1
         if self._spreads and len(args) > last and not isinstance(args[last], tuple | list):
             args = (*args[:last], args[last:])
@@ -154,7 +154,7 @@ class Binder:
         return self.fill(args, kwargs)
 
     def fill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """The leading values, keyword-only ones too, followed by the named ones and the defaults."""
+        """Appends the keyword arguments and the defaults to `args`, which may include keyword-only arguments."""
         count = len(args)
         values = [*args, *self.defaults[count:]]
         for name, value in kwargs.items():
@@ -176,7 +176,7 @@ class Binder:
             raise self.mismatch(values) from None
 
     def mismatch(self, values: Sequence[Any]) -> BindingError:
-        """The error for values of which one does not convert."""
+        """Returns the error that names the first value which does not convert."""
         for argument, convert, value in zip(self.schema.arguments, self.converters, values, strict=True):
             try:
                 convert(value)

@@ -1,4 +1,4 @@
-"""Whether a change to a schema keeps saved programs loading. The verdicts are PyTorch's, blind spots included."""
+"""Decides whether a schema change keeps saved programs loading. The verdicts are PyTorch's, blind spots included."""
 
 from __future__ import annotations
 
@@ -85,12 +85,12 @@ def _paired(new: Schema, old: Schema) -> Iterator[tuple[Argument, Argument]]:
 
 
 def _stored(kind: Type) -> Type:
-    """The type as a file sees it, without marks."""
+    """Returns the type as a file sees it, without marks."""
     name = "int" if kind.name in _STORED_AS_INT else kind.name
     return Type(name, kind.element and _stored(kind.element), items=tuple(map(_stored, kind.items)))
 
 
 def _marks(kind: Type, depth: int = 0) -> set[tuple[int, int | str]]:
-    """The fixed lengths and the alias marks, each with the number of lists around it."""
+    """Returns the fixed lengths and the alias marks, each with the number of lists around it."""
     own = {(depth, mark) for mark in (kind.length, kind.alias) if mark is not None}
     return own | _marks(kind.element, depth + (kind.name == "[]")) if kind.element else own

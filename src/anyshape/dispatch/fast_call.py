@@ -1,4 +1,4 @@
-"""Writes the function that an eager call enters: binding and dispatch, unrolled over the schema's arguments.
+"""Generates the function that an eager call enters: binding and dispatch, unrolled over the schema's arguments.
 
 The generated text depends only on how many arguments there are and which hold tensors. Names, defaults and
 converters reach it as values, so nothing that a user wrote is ever compiled.
@@ -44,16 +44,16 @@ def make(binder, table, run, mismatched):
 def fast_call(
     binder: Binder, table: Table, run: Callable[[int, list[Any]], Any], mismatched: Callable[[list[Any]], Any]
 ) -> Callable[..., Any]:
-    """`run(keys, arguments)` takes over where the selected entry is not a plain kernel.
+    """Returns the entry function. It calls `run(keys, arguments)` if the selected entry is not a plain kernel.
 
-    `mismatched(arguments)` does where one of them is not of the schema's type.
+    It calls `mismatched(arguments)` if an argument is not of the schema's type.
     """
     key_readers = tuple(_key_reader(argument.type, binder.numbers_as_tensors) for argument in binder.schema.arguments)
     return _maker(key_readers, binder.usual_count)(binder, table, run, mismatched)
 
 
 def _key_reader(kind: Type, numbers_as_tensors: bool) -> str:
-    """The cheapest expression for the key set of a value of this type; empty if it holds no tensor."""
+    """Returns the cheapest source text that reads the key set of such a value, or "" if it holds no tensor."""
     if kind.base != "Tensor":
         return ""
     if "[" in str(kind):

@@ -23,7 +23,7 @@ class Key(IntEnum):
     AutogradCPU = 7
     AutogradCUDA = 8
     AutogradMeta = 9
-    Placement = 10  # Of tensors on a GPU. It decides where the result lives.
+    Placement = 10  # Tensors on a GPU have it. It decides the result's device.
 
     @property
     def bit(self) -> int:
@@ -31,7 +31,7 @@ class Key(IntEnum):
 
     @property
     def below(self) -> int:
-        """The set of every key of lower priority."""
+        """Returns the set of every key of lower priority."""
         return max(self.bit - 1, 0)
 
 
@@ -71,12 +71,12 @@ def covered_by(key: Key | Alias) -> frozenset[Key]:
 
 
 def autograd_key_of(key: Key | Alias) -> Key | None:
-    """Only a backend has one."""
+    """Returns the autograd key of a backend key, and None for any other key."""
     return AUTOGRAD_KEY_OF.get(key) if isinstance(key, Key) else None
 
 
 def keys_of(value: object) -> int:
-    """The key set of a tensor, or of all the tensors in a tuple. That of anything else is empty."""
+    """Returns the key set of a tensor, or of all the tensors in a tuple. Anything else has an empty set."""
     if type(value) is not tuple:
         return getattr(value, "_keys", 0)
     keys = 0

@@ -18,7 +18,7 @@ from anyshape.errors import ArgumentError, SchemaError
 from anyshape.system.forking import cached_property
 
 _operators: dict[str, Operator] = {}
-# Each calls a user's operator on another library's tensors, or gives NotImplemented if the arguments hold none.
+# Each calls a user's operator on another library's tensors, or returns NotImplemented if the arguments hold none.
 foreign_callers: list[Callable[[Operator, list[Any]], Any]] = []
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
 _OURS = "anyshape::", "prim::"
@@ -36,11 +36,11 @@ class Operator:
         __slots__ = ("__call__", "__dict__", "__weakref__")
 
     def __init__(self, full_name: str, text: str, numbers_as_tensors: bool) -> None:
-        """A process uses few of the operators, so all that is made from the text waits until it is needed."""
+        """Stores the schema text. Parsing and tables wait for first use, since a process uses few operators."""
         self.full_name, self.name = full_name, full_name.partition("::")[2]
         self._text, self._numbers_as_tensors = text, numbers_as_tensors
         self._provided: list[tuple[Key | Alias, Kernel]] | None = []  # None once there is a table.
-        self._may_be_traced = False  # Until it is, a new kernel makes nothing stale.
+        self._may_be_traced = False  # Until it may be, a new kernel invalidates no trace.
         self._derivative: Kernel | None = None
         self.__call__ = self._first_call  # type: ignore[method-assign]
 
@@ -52,7 +52,7 @@ class Operator:
 
     @cached_property
     def call(self) -> Callable[..., Any]:
-        """The same as calling the operator, for a caller that counts nanoseconds."""
+        """The function behind `__call__`, for hot paths that want to skip its lookup."""
         return fast_call(self._binder, self._table, self._run, self._mismatched)
 
     @cached_property
@@ -82,12 +82,12 @@ class Operator:
 
     @property
     def takes_tensor_first(self) -> bool:
-        """Read from the text, which need not have been parsed."""
+        """Whether the first argument is a tensor. It is read from the text, to avoid parsing the schema."""
         return _TENSOR_FIRST.match(self._text) is not None
 
     @property
     def __signature__(self) -> Signature:
-        """For `inspect`, and so for an operator that is registered as the kernel of another."""
+        """The signature that `inspect` sees, which lets an operator be registered as the kernel of another."""
         parameters = []
         for argument, default in zip(self.schema.arguments, self._binder.defaults, strict=True):
             kind = Parameter.KEYWORD_ONLY if argument.keyword_only else Parameter.POSITIONAL_OR_KEYWORD
@@ -98,13 +98,13 @@ class Operator:
 
     @property
     def __wrapped__(self) -> tuple[Kernel, ...]:
-        """The user's functions that tracing runs. Compiled code watches the state that they read."""
+        """The user's functions that tracing runs. State guards cover the state that they read."""
         traced = (kernel for key, kernel in self.kernels().items() if key not in (Key.CPU, Key.CUDA, Key.Custom))
-        return tuple(filter(None, [*(getattr(kernel, "users_own", None) for kernel in traced), self._derivative]))
+        return tuple(filter(None, [*(getattr(kernel, "user_kernel", None) for kernel in traced), self._derivative]))
 
     @property
     def derivative(self) -> Kernel | None:
-        """Set by `register_derivative`."""
+        """The function given to `register_derivative`, if any."""
         return self._derivative
 
     @derivative.setter
@@ -113,7 +113,7 @@ class Operator:
         self._note_change()
 
     def bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """The values that a kernel would get for this call."""
+        """Returns the values that a kernel would get for this call."""
         return self._binder(args, kwargs)
 
     def call_bound(self, arguments: Iterable[Any]) -> Any:
@@ -132,28 +132,28 @@ class Operator:
         return self._run(keys & _BELOW[below], arguments)
 
     def register(self, key: Key | Alias | str, kernel: Kernel) -> Handle:
-        """The newest kernel of a key serves it, until its handle is removed."""
+        """Registers a kernel. The newest kernel of a key serves that key until its handle is removed."""
         key = as_key(key)
         if not callable(kernel):
             given = type(kernel).__name__
             raise ArgumentError(f"the {key.name} kernel of {self.schema.full_name} must be callable, not {given}")
         if is_built_in(kernel):
             with registration_lock:
-                self._may_be_traced |= isinstance(key, Alias)  # Autograd's keys can reach it unseen.
+                self._may_be_traced |= isinstance(key, Alias)  # Autograd keys can run it without going through `_run`.
                 return self._table.add(key, kernel)
         checked = checked_kernel(self.schema, key.name, kernel)
 
-        def watched(*arguments: Any) -> Any:
+        def tracked(*arguments: Any) -> Any:
             if local_keys.get()[0] & _TRACER:
                 self._may_be_traced = True
             return checked(*arguments)
 
-        vars(watched)["users_own"] = kernel
+        vars(tracked)["user_kernel"] = kernel
         with registration_lock:
-            return self._table.add(key, watched, self._note_change)
+            return self._table.add(key, tracked, self._note_change)
 
     def provide(self, key: Key | Alias, kernel: Kernel) -> None:
-        """Registers one of our own kernels for good, at no cost to a process that never uses the operator."""
+        """Registers a built-in kernel permanently, at no cost to a process that never uses the operator."""
         with registration_lock:
             self._may_be_traced |= isinstance(key, Alias)
             if self._provided is None:
@@ -162,15 +162,15 @@ class Operator:
                 self._provided.append((key, kernel))
 
     def has_kernel(self, key: Key | Alias | str) -> bool:
-        """Whether a kernel is registered for this very key."""
+        """Returns whether a kernel is registered for exactly this key."""
         return as_key(key) in self._table.registered
 
     def kernels(self) -> dict[Key | Alias, Kernel]:
-        """The newest kernel of each key that has one. Each takes every argument by position."""
+        """Returns the newest kernel of each key that has one. Each takes every argument by position."""
         return {key: handles[-1].function for key, handles in self._table.registered.items()}
 
     def table(self) -> dict[str, str]:
-        """For each runtime key, the registered key that serves it, or "fallback", "missing" or "ambiguous"."""
+        """Maps each runtime key to the registered key that serves it, or to "fallback", "missing" or "ambiguous"."""
         sources = zip(Key, self._table.sources, strict=True)
         return {key.name: source if isinstance(source, str) else source.name for key, source in sources}
 
@@ -199,18 +199,18 @@ class Operator:
             return kernel(*arguments)
         if (fallback := table.fallbacks[slot]) is not None:
             return fallback(self, keys, arguments)
-        raise table.refusal(Key(slot))
+        raise table.no_kernel_error(Key(slot))
 
 
 def define(text: str, numbers_as_tensors: bool = False) -> Operator:
-    """A new operator with no kernels. With `numbers_as_tensors`, its Tensor arguments may be Python numbers too."""
+    """Defines an operator with no kernels. With `numbers_as_tensors`, its Tensor arguments accept numbers too."""
     operator = Operator(Schema.parse(text).full_name, text, numbers_as_tensors)
     operator.__call__ = operator.call  # type: ignore[method-assign]  # Any fault in the schema shows here.
     return _enter(operator)
 
 
 def define_built_in(text: str, numbers_as_tensors: bool = False) -> Operator:
-    """Its schema is parsed when it is first used. The tests parse them all."""
+    """Defines an operator whose schema is parsed on first use. The tests parse every built-in schema."""
     return _enter(Operator(text.partition("(")[0], text, numbers_as_tensors))
 
 
@@ -233,21 +233,21 @@ def all_operators() -> list[Operator]:
 
 
 def is_overridden() -> bool:
-    """Whether a user's kernel is registered for one of our own operators."""
+    """Returns whether a user's kernel is registered for a built-in operator."""
     tables = (one._table for one in all_operators() if one._provided is None and one.full_name.startswith(_OURS))
     handles = (handle for table in tables for handles in list(table.registered.values()) for handle in handles)
-    return any(hasattr(handle.function, "users_own") for handle in handles)
+    return any(hasattr(handle.function, "user_kernel") for handle in handles)
 
 
 def _check_tensor_options(schema: Schema) -> None:
-    """A dtype or a device alone is an ordinary argument."""
+    """Requires tensor options in their standard form. A dtype or a device alone is an ordinary argument."""
     keywords = [argument for argument in schema.arguments if argument.keyword_only]
     takes_options = {"dtype", "device"} <= {argument.name for argument in keywords} or any(
         argument.name == "pin_memory" or (argument.name, argument.type.base) == ("layout", "Layout")
         for argument in schema.arguments
     )
-    spelled = [f"{argument.type} {argument.name}" for argument in keywords]
-    if takes_options and not any(spelled[i : i + len(_OPTIONS)] == _OPTIONS for i in range(len(spelled))):
+    declared = [f"{argument.type} {argument.name}" for argument in keywords]
+    if takes_options and not any(declared[i : i + len(_OPTIONS)] == _OPTIONS for i in range(len(declared))):
         raise SchemaError(
             f"{schema.full_name}: tensor options must be optional, keyword-only and adjacent",
             fix=f"write `*, {'=None, '.join(_OPTIONS)}=None`",

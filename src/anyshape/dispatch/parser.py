@@ -1,4 +1,4 @@
-"""Reads the text of a schema."""
+"""Parses the text of a schema."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Parser:
         self.text, self.position = text, 0
 
     def schema(self) -> tuple[str, str, tuple[Argument, ...], tuple[Argument, ...], bool]:
-        """The name, the overload, the arguments, the returns, and whether `...` ends the arguments."""
+        """Returns the name, the overload, the arguments, the returns, and whether `...` ends the arguments."""
         name = self.expect(f"{_NAME}::{_NAME}", "a name such as `namespace::name`")
         overload = self.expect(_NAME, "an overload name") if self.take(r"\.") else ""
         self.expect(r"\(", "`(`")
@@ -138,7 +138,7 @@ class Parser:
         return float(text) if kind.name in ("float", "complex") else value
 
     def literal(self, text: str) -> object:
-        """None for a word that is no value at all."""
+        """Returns the value of a literal, or None for a word that is not one."""
         if text[0] in "\"'":
             return re.sub(r"\\([0-7]{3}|.)", self.unescape, text[1:-1])
         if re.fullmatch(r"-?\d+", text):
@@ -185,6 +185,6 @@ def _depth_of(kind: Type) -> int:
 
 
 def _canonical_alias(text: str) -> str:
-    """`b | a!->*` and `a|b! -> *` say the same."""
+    """Normalises an alias annotation, so that `b | a!->*` and `a|b! -> *` compare equal."""
     sides = ["|".join(sorted(set(re.findall(r"\*|\w+", side)))) + "!" * ("!" in side) for side in text.split("->")]
     return " -> ".join(dict.fromkeys(sides))

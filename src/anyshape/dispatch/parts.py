@@ -14,7 +14,7 @@ CODES: dict[str, dict[str, int]] = {
     "Layout": {"strided": 0},
     "MemoryFormat": {"contiguous_format": 0, "preserve_format": 1, "channels_last": 2, "channels_last_3d": 3},
 }  # fmt: skip
-# The spellings that PyTorch's own parser knows, so the ones to print.
+# PyTorch's parser knows these dtypes only by their short names, so those are printed.
 SHORT_NAMES = {"int64": "long", "float32": "float"}
 ESCAPES = {"\\": "\\", '"': '"', "a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 _ESCAPED = str.maketrans(
@@ -43,7 +43,7 @@ class Type:
 
     @property
     def present(self) -> Type:
-        """The type of the value when it is not None."""
+        """Returns the type of the value when it is not None."""
         return self.element if self.name == "?" and self.element else self
 
     @property
@@ -58,7 +58,7 @@ class Argument:
     has_default: bool = False
     default: Any = field(default=None, compare=False)
     keyword_only: bool = False
-    # Stands for the default in comparisons, where 1, 1.0 and True must differ.
+    # Comparisons use this repr of the default, since 1, 1.0 and True must differ.
     exact_default: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from anyshape.system.forking import process_lock
 
-# Held by whatever changes the registry or a table. Calls take no lock.
+# Every change to the registry or a table holds this lock. Calls take no lock.
 registration_lock = process_lock()
 _revision = 0
 
 
 def revision() -> int:
-    """A trace holds for as long as this stays the same."""
+    """Returns a counter. A trace is valid for as long as the counter stays the same."""
     return _revision
 
 

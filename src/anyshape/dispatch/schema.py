@@ -39,11 +39,11 @@ class Schema:
         return f"{self.full_name}({', '.join(arguments)}) -> " + (returns if bare else f"({returns})")
 
     def is_backward_compatible_with(self, old: Schema) -> bool:
-        """Whether a runtime with this schema loads every program that was written for `old`."""
+        """Returns whether a runtime with this schema loads every program that was written for `old`."""
         return self.why_not_backward_compatible_with(old) is None
 
     def is_forward_compatible_with(self, old: Schema) -> bool:
-        """Whether a runtime with the schema `old` loads the programs that are written for this one."""
+        """Returns whether a runtime with the schema `old` loads the programs that are written for this one."""
         return self.why_not_forward_compatible_with(old) is None
 
     def why_not_backward_compatible_with(self, old: Schema) -> str | None:

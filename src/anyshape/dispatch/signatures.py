@@ -22,14 +22,14 @@ from anyshape.shapes.profiling import observe_results
 
 
 def is_built_in(kernel: Kernel) -> bool:
-    """Our own kernels are checked by the tests, so that neither an import nor a call pays for it."""
+    """Returns whether the kernel is anyshape's. The tests check those, so that no import or call pays for it."""
     if isinstance(kernel, partial):
         return is_built_in(kernel.func)
     return isinstance(kernel, FunctionType | MethodType) and str(kernel.__module__).partition(".")[0] == "anyshape"
 
 
 def checked_kernel(schema: Schema, key_name: str, kernel: Kernel) -> Kernel:
-    """Takes every argument by position, hands sizes over as users know them, and checks the results."""
+    """Wraps a user's kernel to take every argument by position, see sizes as `SymInt`, and have its results checked."""
     by_name = check_signature(schema, key_name, kernel)
     names = [argument.name for argument in schema.arguments]
 
@@ -50,7 +50,7 @@ def checked_kernel(schema: Schema, key_name: str, kernel: Kernel) -> Kernel:
 
 
 def check_signature(schema: Schema, key_name: str, kernel: Kernel) -> list[str]:
-    """Raises if the two disagree. Gives the names of the arguments that the kernel takes by keyword."""
+    """Raises if the kernel does not fit the schema. Returns the names of the arguments that it takes by keyword."""
     try:
         signature = inspect.signature(kernel)
     except (TypeError, ValueError):  # Some functions written in C have none.
@@ -60,18 +60,18 @@ def check_signature(schema: Schema, key_name: str, kernel: Kernel) -> list[str]:
     for position, (argument, parameter) in enumerate(zip(schema.arguments, parameters, strict=True), 1):
         annotation = parameter.annotation
         if annotation is not Parameter.empty and not annotations.accepts(annotation, argument.type):
-            cause = f"annotates argument {position}, `{argument.name}`, as {_spell(annotation)}"
+            cause = f"annotates argument {position}, `{argument.name}`, as {_annotation_text(annotation)}"
             raise _error(schema, key_name, f"{cause}, but the schema says {argument.type}")
     annotation, kinds = signature.return_annotation, tuple(result.type for result in schema.returns)
     if annotation is not Parameter.empty and not annotations.fits(annotation, kinds):
-        cause = f"annotates its return as {_spell(annotation)}"
+        cause = f"annotates its return as {_annotation_text(annotation)}"
         raise _error(schema, key_name, f"{cause}, but the schema says {_returns(schema)}")
     by_keyword = (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD)
     return [a.name for a, parameter in zip(schema.arguments, parameters, strict=True) if parameter.kind in by_keyword]
 
 
 def _pair(schema: Schema, key_name: str, signature: inspect.Signature) -> list[Parameter]:
-    """The parameter that takes each argument. Keyword-only parameters go by name, and the others by position."""
+    """Returns the parameter that takes each argument. Keyword-only ones match by name, and the others by position."""
     everything = signature.parameters.values()
     positional = [parameter for parameter in everything if parameter.kind <= Parameter.POSITIONAL_OR_KEYWORD]
     keywords = {parameter.name: parameter for parameter in everything if parameter.kind == Parameter.KEYWORD_ONLY}
@@ -109,7 +109,7 @@ def _globals_of(kernel: Any) -> dict[str, Any]:
     return getattr(kernel, "__globals__", None) or getattr(module, "__dict__", {})
 
 
-def _spell(annotation: Any) -> str:
+def _annotation_text(annotation: Any) -> str:
     return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
 
 

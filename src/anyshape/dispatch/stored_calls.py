@@ -1,4 +1,4 @@
-"""One call as a file holds it: by name, and without the arguments that equal their defaults."""
+"""An operator call as a file stores it: by argument name, and without the arguments that equal their defaults."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from anyshape.dispatch.schema import Schema
 
 
 def stored_call(schema: Schema, arguments: Sequence[Any]) -> dict[str, Any]:
-    """Leaving defaults out lets a reader load the call even if it has never heard of those arguments."""
+    """Returns the arguments by name. Omitting defaults lets a reader that lacks those arguments load the call."""
     return without_defaults(schema, Binder(schema).convert(arguments))
 
 
@@ -25,7 +25,7 @@ def without_defaults(schema: Schema, converted: Sequence[Any]) -> dict[str, Any]
 
 
 def why_not_loadable(stored: Mapping[str, Any], reader: Schema) -> str | None:
-    """A call loads when each of its values fits the reader's schema, and defaults fill the rest."""
+    """Returns None if each stored value fits the reader's schema and defaults fill the rest, else the reason."""
     binder = Binder(reader)
     try:
         binder.convert(binder.fill((), dict(stored)))
@@ -35,7 +35,7 @@ def why_not_loadable(stored: Mapping[str, Any], reader: Schema) -> str | None:
 
 
 def _identical(value: Any, default: Any) -> bool:
-    """Stricter than `==`: 1 and 1.0 promote differently, and 0.0 is not -0.0."""
+    """Compares more strictly than `==`, since 1 and 1.0 promote differently, and 0.0 is not -0.0."""
     if type(value) is not type(default):
         return False
     if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""Which kernel serves each key of an operator. Entries are computed at registration, never at a call."""
+"""The dispatch table: which kernel serves each key of an operator. It is computed at registration, never in a call."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Handle:
 
 
 def fallthrough(operator: Operator, keys: int, arguments: list[Any]) -> Any:
-    """As a kernel or a fallback: the key is skipped. Tables mask such keys out, so a call pays nothing for it."""
+    """Skips the key, as a kernel or a fallback. Tables mask such keys out, so a call pays nothing for it."""
     return operator.redispatch(keys, Key(keys.bit_length()), arguments)
 
 
@@ -86,8 +86,8 @@ class Table:
         if (autograd_key := autograd_key_of(changed)) is not None:
             self._fix_up(autograd_key)
 
-    def refusal(self, key: Key) -> UnsupportedError:
-        """The error of a call that selects a key with neither a kernel nor a fallback."""
+    def no_kernel_error(self, key: Key) -> UnsupportedError:
+        """Returns the error of a call that selects a key with neither a kernel nor a fallback."""
         if self.sources[key] == "ambiguous":
             return UnsupportedError(
                 f"the kernel of {self._operator_name} for {key.name} is ambiguous",
@@ -100,7 +100,7 @@ class Table:
         return UnsupportedError(f"the kernel of {self._operator_name} for {key.name} is missing", because=because)
 
     def _fix_up(self, autograd_key: Key) -> None:
-        """Whether the implicit composite serves an autograd key depends on that key's backend."""
+        """Recomputes an autograd key, since whether the implicit composite serves it depends on its backend key."""
         self._recompute(autograd_key)
 
     def _recompute(self, key: Key) -> None:

@@ -1,4 +1,4 @@
-"""Reads a kernel's Python annotations and compares them with a schema's types. What cannot be read passes."""
+"""Compares a kernel's Python annotations with a schema's types. An annotation that cannot be read is accepted."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Annotations:
         return typing.ForwardRef(value) if isinstance(value, str) else value  # A plain string has no `|`.
 
     def accepts(self, annotation: Any, kind: Type) -> bool:
-        """Whether a parameter so annotated takes the values of this type."""
+        """Returns whether a parameter with this annotation accepts values of this schema type."""
         choices = self._choices(annotation)
         if choices is None:
             return True
@@ -53,7 +53,7 @@ class Annotations:
         )
 
     def fits(self, annotation: Any, kinds: tuple[Type, ...]) -> bool:
-        """Whether everything that a function so annotated returns is what these results ask for."""
+        """Returns whether every value that this return annotation allows fits these result types."""
         return all(self._choice_fits_all(choice, kinds) for choice in self._choices(annotation) or ())
 
     def _choice_fits_all(self, choice: Choice, kinds: tuple[Type, ...]) -> bool:
@@ -74,7 +74,7 @@ class Annotations:
         return _is_sequence(choice, kind.length) and all(self.fits(item, (kind.element,)) for item in _items(choice))
 
     def _choices(self, annotation: Any) -> list[Choice] | None:
-        """None where the annotation allows anything."""
+        """Returns the members of the annotation's union, or None if it allows anything."""
         try:
             choices = self._flatten(annotation)
         except Exception:  # An annotation may be any text at all, or an alias of itself.
@@ -102,7 +102,7 @@ class Annotations:
 
 
 def _is_subclass(narrow: type, wide: type) -> bool:
-    if (narrow, wide) == (bool, int):  # Python says so, schemas do not.
+    if (narrow, wide) == (bool, int):  # A bool is an int in Python, but not in a schema.
         return False
     try:
         return issubclass(narrow, wide)

@@ -1,4 +1,4 @@
-"""What the user's code calls the thing that it is computing, so that messages can use the same words."""
+"""Reads the instruction that the user's code is running, and its source text, so that messages can quote it."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ _TAKES_TRUTH = ("bool", "check", "_check")
 
 
 def running_expression() -> str | None:
-    """The source of the expression that is being evaluated, or whose truth is being tested."""
+    """Returns the source of the expression that is being evaluated, or whose truth is being tested."""
     text = _running_source()
     return text and (_tested_argument(text) or text)
 
 
 def tested_expression() -> str | None:
-    """None where it is an operator that needs a decision, and not the user's code."""
+    """Returns the source of the user's running test, or None if an operator is asking and not the user's code."""
     _, steps, position = running_instruction()
     text = _running_source()
     return text and (text if _tests_truth(steps[position]) else _tested_argument(text))
 
 
 def _tests_truth(step: dis.Instruction) -> bool:
-    """From Python 3.13 on, a comparison can take its own result's truth."""
+    """Returns whether the instruction takes a truth value. From Python 3.13 on, a comparison can do so itself."""
     return step.opname.startswith(_TESTS_TRUTH) or (step.opname == "COMPARE_OP" and step.argrepr.startswith("bool("))
 
 
 def _tested_argument(text: str) -> str | None:
-    """The `x` of `bool(x)` or of `anyshape.check(x)`."""
+    """Returns the source of `x` in `bool(x)` or `anyshape.check(x)`."""
     try:
         call = ast.parse(text, mode="eval").body
     except SyntaxError:  # The file has changed since it was imported.
@@ -62,7 +62,7 @@ def _running_source() -> str | None:
 
 
 def assigned_names() -> list[str]:
-    """The variables that the running expression is about to be assigned to: one, several or none."""
+    """Returns the names of the variables, if any, that the running expression is about to be assigned to."""
     _, steps, position = running_instruction()
     following = [step for step in steps[position + 1 : position + 40] if step.opname != "COPY"]
     count = 1

@@ -1,4 +1,4 @@
-"""Tells whether the running code is about to hand a comparison or a message to `check` or its kin, or to a log."""
+"""Tells whether the running code is passing a value to `check` or a similar function, or to a print or a log."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ def wants_conditions(frame: FrameType) -> bool:
 
 
 def is_writing_a_message(frame: FrameType) -> bool:
-    """Whether the running instruction lies between the brackets of a call of `check`."""
+    """Returns whether the running instruction computes an argument of a call of `check`."""
     return any(first < start and end < last for (first, last), (start, end), _ in _calls_of({"check"}, frame))
 
 
 def is_only_telling(frame: FrameType) -> bool:
-    """Whether it lies in a statement that prints, logs or warns."""
+    """Returns whether the running instruction is part of a statement that prints, logs or warns."""
     calls = _calls_of(_TELLERS, frame)
     return any(first <= start and end <= last and is_unused for (first, last), (start, end), is_unused in calls)
 
 
 def _calls_of(names: Collection[str], frame: FrameType) -> Iterator[tuple[Span, Span, bool]]:
-    """The span of each call of these, that of the running instruction, and whether the call's result is dropped."""
+    """For each call of `names`, yields its span, the running instruction's span, and whether its result is unused."""
     if not any(name in names for name in frame.f_code.co_names):
         return
     steps = [(step, _span(step.positions)) for step in dis.get_instructions(frame.f_code)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Frames of these packages are machinery: an error points past them, at their caller.
+# Frames of these packages are "machinery": errors skip them and point at their caller.
 _MACHINERY = frozenset({"anyshape", "torch", "numpy", "contextlib", "functools"})
 _tracing_code: list[CodeType | None] = [None]
 _library_files: set[str] = set()
@@ -38,7 +38,7 @@ class SourceLine(NamedTuple):
 
 
 def starts_traces(function: F) -> F:
-    """The line that made the first call is no part of a trace, which serves calls from other lines too."""
+    """Marks the function at which `user_frame` stops. A trace serves other callers too, so it must not name one."""
     _tracing_code[0] = function.__code__
     return function
 
@@ -48,7 +48,7 @@ def _is_machinery(frame: FrameType) -> bool:
 
 
 def user_frame() -> FrameType | None:
-    """The innermost frame that is not machinery. A model made of a library's layers has only their `forward`."""
+    """Returns the innermost frame that is not machinery. In a trace with none, it is a library layer's `forward`."""
     frame: FrameType | None = sys._getframe(1)
     layer = None
     while frame is not None and _is_machinery(frame):
@@ -68,7 +68,7 @@ def user_line() -> SourceLine | None:
 
 
 def without_machinery(traceback: TracebackType | None, keeps_innermost: bool) -> TracebackType | None:
-    """With `keeps_innermost`, the frames below the user's last one stay, since they may hold the fault."""
+    """Drops machinery frames. `keeps_innermost` keeps those below the user's last, since they may hold the fault."""
     entries = []
     while traceback is not None:
         entries.append(traceback)

@@ -48,7 +48,7 @@ def add(x: Any, other: Any, alpha: Any) -> Tensor:
 
 @composite("anyshape::sub(Tensor x, Tensor other, *, Scalar alpha=1) -> Tensor", numbers_as_tensors=True)
 def sub(x: Any, other: Any, alpha: Any) -> Tensor:
-    return pointwise.sub(*_scaled(x, other, 1 if result_type([other]) is DType.bool else alpha))  # It refuses bool.
+    return pointwise.sub(*_scaled(x, other, 1 if result_type([other]) is DType.bool else alpha))  # It rejects bool.
 
 
 @composite("anyshape::addcmul(Tensor x, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor")
@@ -163,7 +163,7 @@ def logaddexp(x: Tensor, other: Tensor) -> Tensor:
     def formula(x: Tensor, other: Tensor) -> Tensor:
         require_floating("logaddexp", x)
         high, low = where(x > other, x, other), where(x > other, other, x)
-        return high + where(isinf(x) & (x == other), 0, low - high).exp().log1p()  # Infinities have no difference.
+        return high + where(isinf(x) & (x == other), 0, low - high).exp().log1p()  # inf - inf would be NaN.
 
     return widened(formula, x, other)
 
@@ -182,7 +182,7 @@ def tan(x: Tensor) -> Tensor:
 @composite("anyshape::sinh(Tensor x) -> Tensor")
 def sinh(x: Tensor) -> Tensor:
     def formula(x: Tensor) -> Tensor:
-        # By half the argument, which overflows no sooner than the result. expm1 keeps small results exact.
+        # Halving the argument overflows no sooner than the result does. expm1 keeps small results exact.
         up, down = (x / 2).expm1(), (x / -2).expm1()
         return (up - down) * ((up + down) / 2 + 1)
 
@@ -303,7 +303,7 @@ _define_logical("xor", pointwise.bitwise_xor)
 
 
 def _above_diagonal(name: str, x: Tensor) -> Tensor:
-    """How far each element lies to the right of the diagonal."""
+    """Returns how far each element lies to the right of the diagonal."""
     require(x.ndim >= 2, f"{name} needs a tensor with at least two axes, not shape {{}}", x.sizes)
     return positions(x.sizes[-2:], 1) - positions(x.sizes[-2:], 0)
 

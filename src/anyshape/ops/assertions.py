@@ -12,7 +12,7 @@ from anyshape.tensor import Array, DType
 
 @primitive("prim::check_all(Tensor holds, str message) -> ()")
 class CheckAll(Check):
-    """Of a bool tensor."""
+    """Raises unless every element of a bool tensor is true."""
 
     def reference(self, result: None, holds: Array, message: str) -> None:
         if not holds.all():

@@ -21,7 +21,7 @@ from anyshape.tensor import Array, DType, Tensor, TensorType, Typed
     "prim::attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float? scale, bool is_causal) -> Tensor"
 )
 class Attention(Primitive):
-    """A query whose scores are all minus infinity gets zeros. No scale means one over the root of the width."""
+    """Fused attention. A query whose scores are all -inf gets zeros. The default scale is `1 / sqrt(width)`."""
 
     pattern = Pattern.ATTENTION
 
@@ -81,7 +81,7 @@ def attention_weights(query: Tensor, key: Tensor, bias: Tensor | None, scale: fl
 
 
 def safe_softmax(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """A line that is all minus infinity gives zeros."""
+    """Computes softmax, but gives zeros for a line that is all -inf."""
     is_masked_out = (x == -math.inf).all(dim, True)
     return where(is_masked_out, 0, where(is_masked_out, 0, x).softmax(dim, dtype))
 
@@ -97,7 +97,7 @@ def attention_derivative(
     is_causal: bool,
     factors: Tensor | None = None,
 ) -> Tensor:
-    """`factors` multiply the weights, as dropout does."""
+    """Returns the gradient of the operand at `position`. `factors` multiply the weights, as dropout does."""
     weights = attention_weights(query, key, bias, scale, is_causal)
     if position == 2:
         return (weights if factors is None else weights * factors).mT @ gradient
@@ -132,7 +132,7 @@ def scaled_dot_product_attention(
 def attention_operands(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, grouped: bool
 ) -> list[Any]:
-    """As the primitive takes them."""
+    """Checks the query, key, value and mask, and converts them to what the primitive takes."""
     require_floating("attention", query)
     require_same_dtype("attention", query, key, value)
     if grouped:

@@ -27,18 +27,18 @@ _ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? bias, float? scale
 
 
 def _rows_first(axes: Sequence[Any]) -> Any:
-    """The sizes or the index of `[..., heads, rows, columns]`, in the other order."""
+    """Swaps the heads and the rows in the sizes or the index of `[..., heads, rows, columns]`."""
     return (*axes[:-3], axes[-2], axes[-3], axes[-1]) if len(axes) > 2 else tuple(axes)
 
 
 def exchanged(x: Tensor) -> Tensor:
-    """From either order of heads and rows to the other."""
+    """Swaps the head axis and the row axis."""
     return x.permute(_rows_first(range(x.ndim)))
 
 
 @primitive(f"prim::dropped_attention({_ARGUMENTS}, Tensor factors) -> Tensor")
 class DroppedAttention(Sequential):
-    """`factors` has one for each weight, by which it is multiplied after the softmax. A GPU takes it decomposed."""
+    """Attention whose weights are multiplied by `factors` after the softmax. It is decomposed for a GPU."""
 
     def shape(self, *args: Any) -> TensorType:
         plain = PRIMITIVES[Attention.operator].shape(*args[:-1])
@@ -66,7 +66,7 @@ class DroppedAttention(Sequential):
 
 @primitive(f"prim::attention_gradients(Tensor gradient, {_ARGUMENTS}, Tensor? factors) -> Tensor")
 class AttentionGradients(Sequential):
-    """Those of the queries, the keys and the values, one after the other in a vector. Only for a CPU."""
+    """The gradients of the queries, the keys and the values, concatenated in one vector. It is only for a CPU."""
 
     def shape(self, gradient: Typed, *args: Any) -> TensorType:
         return TensorType((total(map(product, _parts(gradient, *args[:3]))),), gradient.dtype)
@@ -112,7 +112,7 @@ class _Space:
     def scalars(
         self, queries: Source, keys: Source, values: Source, bias: Source | None, scale: Any, is_causal: bool
     ) -> tuple[Symbol, Symbol, Symbol, Symbol, Symbol, Scalar, Scalar, Scalar, Scalar | None, Scalar, bool]:
-        """The first fields of a kernel."""
+        """Returns the leading fields that both attention kernels take."""
         query, key, feature, column = self.query, self.key, self.feature, self.column
         return (
             self.head, query, key, feature, column,
@@ -122,10 +122,10 @@ class _Space:
 
 
 def attention_gradients(gradient: Tensor, *args: Any) -> list[Tensor]:
-    """Of the queries, the keys and the values, each with all of the result's heads."""
+    """Returns the gradients of the queries, the keys and the values, each with all of the result's heads."""
     flat, parts = AttentionGradients.operator(gradient, *args), _parts(gradient, *args[:3])
-    stretches = (Slice.operator(flat, 0, _start_of(parts, at), product(parts[at]), 1) for at in range(3))
-    return [exchanged(Regroup.operator(stretch, sizes)) for stretch, sizes in zip(stretches, parts, strict=True)]
+    slices = (Slice.operator(flat, 0, _start_of(parts, at), product(parts[at]), 1) for at in range(3))
+    return [exchanged(Regroup.operator(part, sizes)) for part, sizes in zip(slices, parts, strict=True)]
 
 
 def _parts(gradient: Typed, *operands: Typed) -> list[Sizes]:

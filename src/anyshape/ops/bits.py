@@ -32,7 +32,7 @@ class _OnWords(_OnIntegers):
 
 
 def _shifts_within(count: Scalar) -> tuple[Scalar, Scalar]:
-    """Whether the count is one that the processor takes, and the count made into one."""
+    """Returns whether the shift count is below the bit width and not negative, and a count that is safe to use."""
     most = constant(8 * count.dtype.itemsize - 1, count.dtype)
     fits = apply("eq", apply("and", count, most), count)
     return fits, select(fits, count, most)

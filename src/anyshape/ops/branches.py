@@ -1,6 +1,6 @@
 """`cond`: a choice between two bodies, each traced once, of which a call runs one.
 
-Each is a loop of one step or none, so the one that is not taken collects nothing. The result is the two joined.
+Each body is a loop of one step or none, so the one not taken collects nothing. The result concatenates the two.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from anyshape.tensor.modes import no_grad
 
 
 class BranchStart(LoopStart):
-    """A loop that may have no step. So nothing may leave its body, and its requirements wait until it is entered."""
+    """A loop of one step or none. So no value may escape its body, and its checks run only when it is entered."""
 
     operator = define_built_in("prim::branch_start(SymInt length, Tensor[] initial) -> (SymInt, Tensor[])")
 
@@ -29,7 +29,7 @@ PRIMITIVES[BranchStart.operator] = BranchStart()
 
 
 def cond(taken: Size, if_true: Callable[[], Tensors], if_false: Callable[[], Tensors]) -> list[Tensor]:
-    """For a trace. `taken` is 1 or 0."""
+    """Traces both branches, and returns the results of the one taken. `taken` is 1 or 0."""
     first, second = _collected(taken, if_true), _collected(1 - taken, if_false)
     message = "the branches of cond must return as many tensors, not {} and {}"
     require(len(first) == len(second), message, len(first), len(second), error=ArgumentError)

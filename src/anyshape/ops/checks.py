@@ -22,7 +22,7 @@ class Check(Primitive):
         return None
 
     def offends(self, *args: Any, **kwargs: Any) -> Scalar:
-        """`(element as int64, ...)`"""
+        """Takes `(element as int64, ...)`, and returns whether that element fails the check."""
         raise NotImplementedError
 
     def error_template(self, *args: Any, **kwargs: Any) -> ErrorTemplate:

@@ -41,7 +41,7 @@ regroup = Regroup.operator
     " SymInt[] sizes) -> Tensor"
 )
 class Convolution(Primitive):
-    """Of a batch, with no bias. The result's last axes have these sizes, and `x` is zero wherever it is overhung."""
+    """A batched convolution with no bias. `sizes` are the result's spatial sizes, and `x` is padded with zeros."""
 
     pattern = Pattern.DECOMPOSED
 
@@ -119,18 +119,18 @@ def _by_group(weight: Tensor, groups: Size) -> Tensor:
 
 
 def _rows(x: Tensor, weight: Tensor, groups: Size) -> Tensor:
-    """`[batch, group, channel, position]`, for a tensor with a channel for each row of the weight."""
+    """Reshapes a tensor with a channel for each row of the weight to `[batch, group, channel, position]`."""
     return regroup(x, (x.sizes[0], groups, floor_div(weight.sizes[0], groups), product(x.sizes[2:])))
 
 
 def _columns(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -> Tensor:
-    """`[batch, group, channel and tap, window]`. It is a view, which the matmul reads a panel at a time."""
+    """Returns im2col as a view, `[batch, group, channel and tap, window]`, which the matmul reads by panels."""
     patches = taps_first(windows_of(x, slides), len(slides))
     return regroup(patches, (x.sizes[0], groups, product(weight.sizes[1:]), product(s.windows for s in slides)))
 
 
 def _of_dense_weight(gradient: Tensor, x: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """With the channels last, the last axis's taps and the channels make one run, which is a product's columns."""
+    """Returns the weight's gradient. With channels last, the last axis's taps and the channels form the columns."""
     (batch, channels), outputs, rank, last = x.sizes[:2], gradient.sizes[1], len(slides), slides[-1]
     order, kernel = [0, *range(2, x.ndim), 1], [slide.size for slide in slides]
     padded = Pad.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], 0).permute(order)
@@ -154,9 +154,9 @@ def _grouped_product(matrices: Tensor, columns: Tensor) -> Tensor:
 
 
 def _over_flat_planes(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -> Tensor:
-    """Gives the matmul columns that are adjacent in memory, where `_columns` would have it divide and gather.
+    """Convolves by a matmul whose columns are contiguous. Those of `_columns` would need divisions and gathers.
 
-    The padded image is dealt into one plane for each remainder of the stride. In a flattened plane, a tap is a fixed
+    The padded image is split into one plane for each remainder of the stride. In a flattened plane, a tap is a fixed
     shift. The windows that this adds, which run over the end of a row, are cut from the result.
     """
     (batch, channels), rank = x.sizes[:2], len(slides)
@@ -188,7 +188,7 @@ def _over_flat_planes(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[
 
 
 def _depthwise(x: Tensor, weight: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """With one channel in a group, a matmul would use each panel that it packs for a single row."""
+    """Convolves by multiplying and summing. With one channel a group, a matmul would use each panel for one row."""
     (batch, channels), rank = x.sizes[:2], len(slides)
     patches = taps_first(windows_of(x, slides), rank)
     filters = regroup(weight, (channels, floor_div(weight.sizes[0], channels), *weight.sizes[2:], *[1] * rank))
@@ -198,7 +198,7 @@ def _depthwise(x: Tensor, weight: Tensor, slides: Sequence[Slide]) -> Tensor:
 
 
 def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
-    """Each position gives a patch, by a convolution of size one, and the patches are added where they overlap."""
+    """Convolves transposed: a 1x1 convolution makes a patch for each position, and overlapping patches are added."""
     (inputs, outputs, *kernel), rank = weight.sizes, len(slides)
     own_inputs, taps, ones = floor_div(inputs, groups), product(kernel), [1] * rank
     by_tap = regroup(weight, (groups, own_inputs, outputs, taps)).permute([0, 3, 2, 1])
@@ -216,7 +216,7 @@ def _layer(
     channels: Callable[[Sizes], Size],
     formula: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """What both directions share: the checks, the missing batch axis, the bias, and rounding once."""
+    """Does what convolution and its transpose share: the checks, a missing batch axis, the bias, and rounding once."""
     x, weight, bias = tensors
     message = f"{name} with a weight of shape {{}} in {{}} groups cannot take a tensor of shape {{}}"
     details = weight.sizes, groups, x.sizes

@@ -23,7 +23,7 @@ from anyshape.tensor import DType, Tensor
 
 
 def _sorted_rows(rows: Tensor) -> Tensor:
-    """Their order, by a stable sort of each column from the last to the first."""
+    """Returns the rows' lexicographic order, by a stable sort of each column from the last to the first."""
 
     def sort_by(carried: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         return [Take.operator(carried[0], [argsort(Take.operator(items[0], carried))])], []
@@ -32,7 +32,7 @@ def _sorted_rows(rows: Tensor) -> Tensor:
 
 
 def distinct(x: Tensor, dim: int | None, sorts: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The values, the inverse, the counts, and where each value first stands. Every NaN differs from the others."""
+    """Returns the unique values, the inverse, the counts and each value's first position. NaNs are all distinct."""
     if dim is None:
         items = x.detach().flatten()
         rows = items.unsqueeze(1)
@@ -64,7 +64,7 @@ def distinct(x: Tensor, dim: int | None, sorts: bool) -> tuple[Tensor, Tensor, T
 
 
 def _asked_for(found: tuple[Tensor, ...], return_inverse: bool, return_counts: bool) -> Any:
-    """As in PyTorch, the values alone come in no tuple."""
+    """Selects the requested results. As in PyTorch, the values alone are not wrapped in a tuple."""
     extras = [found[1]] * return_inverse + [found[2]] * return_counts
     return (found[0], *extras) if extras else found[0]
 
@@ -87,7 +87,7 @@ def _totals(bins: Size, index: Tensor, amounts: Tensor) -> Tensor:
 
 
 def repeated_positions(repeats: Tensor, output_size: Size | None = None) -> Tensor:
-    """Each position of a vector, as many times as its element says."""
+    """Returns each position `i` of the vector, repeated `repeats[i]` times."""
     require_indices("repeat_interleave", repeats)
     require(repeats.ndim == 1, "the repeats must be a vector, not shape {}", repeats.sizes)
     CheckAll.operator(repeats >= 0, "the repeats cannot be negative")
@@ -131,19 +131,19 @@ def bincount(x: Tensor, weights: Tensor | None, minlength: Size) -> Tensor:
     amounts = index.ones_like()
     if weights is not None:
         require_equal(x.sizes, weights.sizes, "shape {} has weights of shape {}", x.sizes, weights.sizes)
-        if not (can_guard(is_empty) and guard(is_empty)):  # With nothing to weigh, PyTorch gives int64.
+        if not (can_guard(is_empty) and guard(is_empty)):  # For an empty input, PyTorch gives int64.
             amounts = convert(weights.detach(), DType.float32 if weights.dtype is DType.float32 else DType.float64)
     CheckAll.operator(index >= 0, "bincount cannot count negative numbers")
     largest = read_size(index.pad([0, 1], value=-1).amax(), "largest")
     length = shapes.maximum(largest + 1, minlength)
-    if minlength != 0:  # Code that gives one nearly always means the number of classes.
+    if minlength != 0:  # Code that passes minlength nearly always means the number of classes.
         offer_guess(length, minlength)
     return _totals(length, index, amounts)
 
 
 @composite("anyshape::histc(Tensor x, SymInt bins=100, Scalar min=0, Scalar max=0) -> Tensor")
 def histc(x: Tensor, bins: Size, least: Any, most: Any) -> Tensor:
-    """Equal bounds stand for those of the data."""
+    """Computes a histogram. If `min` equals `max`, the range of the data is used."""
     require_floating("histc", x)
     require(gt(bins, 0), "histc needs at least one bin, not {}", bins)
     flat, (low, high) = x.detach().flatten(), (filled((), bound, DType.float64) for bound in (least, most))

@@ -71,7 +71,7 @@ class Iota(Primitive):
 
 
 def positions(sizes: Sizes, axis: int) -> Tensor:
-    """Each element's index along `axis`, shaped to broadcast against `sizes`."""
+    """Returns each element's index along `axis`, shaped to broadcast against `sizes`."""
     return Iota.operator(sizes[axis]).view([size if i == axis else 1 for i, size in enumerate(sizes)])
 
 
@@ -89,7 +89,7 @@ def _can_hold(dtype: DType, value: Expr | SymFloat) -> Condition:
 
 
 def filled(sizes: Sizes, value: Any, dtype: DType) -> Tensor:
-    """Refuses a number that the dtype cannot hold, as PyTorch does."""
+    """Returns a constant tensor. As in PyTorch, a value that the dtype cannot hold is an error."""
     low, high = dtype.limits
     if isinstance(value, Expr | SymFloat):
         shown = Real(value.bits) if isinstance(value, SymFloat) else value
@@ -168,7 +168,7 @@ def linspace(start: Any, end: Any, steps: Size, options: TensorOptions) -> Tenso
     first, last = (convert(filled((), bound, dtype), DType.float64) for bound in (start, end))
     index, gaps = convert(Iota.operator(steps), DType.float64), maximum(steps - 1, 1)
     step = div(last - first, gaps)
-    # From the nearer end, so that both are exact.
+    # Step from the nearer end, so that both ends are exact.
     return convert(where(less(index * 2, gaps), first + step * index, last - step * sub(gaps, index)), dtype)
 
 

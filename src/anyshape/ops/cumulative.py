@@ -1,4 +1,4 @@
-"""Running sums, products and extremes along an axis."""
+"""Cumulative sums, products, maxima and minima along an axis."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from anyshape.ops.pointwise import convert, maximum, where
 from anyshape.ops.reductions import NAMED_PAIR, Extreme, in_dtype_of_total
 from anyshape.ops.rules import axis_of, require_floating
 from anyshape.ops.searching import halvings
-from anyshape.ops.sequential import Cumulative, positions_of_records
+from anyshape.ops.sequential import Cumulative, positions_of_extremes
 from anyshape.shapes import require
 from anyshape.tensor import DType, Tensor
 
@@ -22,40 +22,40 @@ def _accumulating(name: str, x: Tensor, dtype: DType | None) -> Tensor:
     return in_dtype_of_total(x, dtype)
 
 
-def _running(x: Tensor, dim: int, function: str) -> Tensor:
+def _cumulative(x: Tensor, dim: int, function: str) -> Tensor:
     axis = axis_of(dim, x.ndim)
     return Cumulative.operator(x, axis, function) if x.ndim else x.clone()
 
 
 @composite("anyshape::cumsum(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")
 def cumsum(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
-    return _running(_accumulating("cumsum", x, dtype), dim, "add")
+    return _cumulative(_accumulating("cumsum", x, dtype), dim, "add")
 
 
 @composite("anyshape::cumprod(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")
 def cumprod(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
-    return _running(_accumulating("cumprod", x, dtype), dim, "mul")
+    return _cumulative(_accumulating("cumprod", x, dtype), dim, "mul")
 
 
-def _records(x: Tensor, dim: int, function: str) -> Extreme:
-    values = _running(x, dim, function)
-    index = positions_of_records(at_least_a_vector(x), at_least_a_vector(values), axis_of(dim, x.ndim))
+def _cumulative_extreme(x: Tensor, dim: int, function: str) -> Extreme:
+    values = _cumulative(x, dim, function)
+    index = positions_of_extremes(at_least_a_vector(x), at_least_a_vector(values), axis_of(dim, x.ndim))
     return Extreme(values, index.view(x.sizes))
 
 
 @composite(f"anyshape::cummax(Tensor x, int dim) -> {NAMED_PAIR}")
 def cummax(x: Tensor, dim: int) -> Extreme:
-    return _records(x, dim, "maximum")
+    return _cumulative_extreme(x, dim, "maximum")
 
 
 @composite(f"anyshape::cummin(Tensor x, int dim) -> {NAMED_PAIR}")
 def cummin(x: Tensor, dim: int) -> Extreme:
-    return _records(x, dim, "minimum")
+    return _cumulative_extreme(x, dim, "minimum")
 
 
 @composite("anyshape::logcumsumexp(Tensor x, int dim) -> Tensor")
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    """Each step doubles the span that an element has summed. One shift for a whole line would lose its small start."""
+    """Scans by doubling each element's span. Subtracting one maximum from a whole line would lose its small start."""
     require_floating("logcumsumexp", x)
     axis, lines = axis_of(dim, x.ndim), convert(at_least_a_vector(x), DType.float64)
 

@@ -24,19 +24,19 @@ Aliasing = Literal["never", "maybe", "always"]
 
 
 class Pattern(Enum):
-    """How a primitive reads its operands. This is all that fusion knows of it."""
+    """How a primitive reads its operands. Fusion and scheduling group primitives by it."""
 
-    POINTWISE = auto()  # Each at the result's own index, after broadcasting.
-    VIEW = auto()  # One element of one operand, with no arithmetic.
-    GATHER = auto()  # Any element of any operand.
-    CONCATENATE = auto()  # Each element at most once.
+    POINTWISE = auto()  # Reads each operand at the result's index, after broadcasting.
+    VIEW = auto()  # Reads one element of one operand, with no arithmetic.
+    GATHER = auto()  # Reads any element of any operand.
+    CONCATENATE = auto()  # Reads each element at most once.
     REDUCE = auto()
-    CHECK = auto()  # No result: it may raise.
+    CHECK = auto()  # Has no result, and may raise.
     MATMUL = auto()
     ATTENTION = auto()
-    SCATTER = auto()  # A copy of the first, with some elements stored over it.
-    SEQUENTIAL = auto()  # Each element once, in order along an axis.
-    READ = auto()  # No result: its elements become symbols.
+    SCATTER = auto()  # Copies the first operand, and overwrites some elements.
+    SEQUENTIAL = auto()  # Reads each element once, in order along an axis.
+    READ = auto()  # Has no tensor result: the operand's elements become symbols.
     LOOP = auto()  # The start or the end of a body that runs many times.
     OPAQUE = auto()  # Run by Python, on whole tensors.
     DECOMPOSED = auto()  # Recorded whole, and replaced by a pass.
@@ -56,7 +56,7 @@ def quietly(function: Callable[..., Any], *args: Any) -> Any:
 
 
 class Primitive:
-    """Each method takes the operator's arguments after its own. Only the tensors among them differ."""
+    """An operator that graphs record. Each method takes its own arguments and then the operator's."""
 
     pattern: Pattern
     operator: Operator
@@ -70,29 +70,29 @@ class Primitive:
         raise NotImplementedError
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
-        """`(result type, ...)`, with tensors as NumPy arrays. It is the eager kernel, and the oracle of the rest."""
+        """Takes `(result type, ...)` with NumPy arrays. It is the eager kernel, and the oracle of the others."""
         raise NotImplementedError
 
     def lower(self, *args: Any, **kwargs: Any) -> Scalar:
-        """`(result type, index, ...)`, with tensors as `Source`: the element of the result at that index."""
+        """Takes `(result type, index, ...)` with `Source` tensors, and returns the result's element there."""
         raise NotImplementedError
 
     def derivative(self, *args: Any, **kwargs: Any) -> Any:
-        """`(position, gradient, result, ...)`: the gradient of the argument there, or of each tensor in a list.
+        """Takes `(position, gradient, result, ...)`. Returns that argument's gradient, or one for each in a list.
 
         Autograd sums it over the axes that were broadcast, and converts its dtype.
         """
         raise NotImplementedError
 
     def decompose(self, *args: Any, **kwargs: Any) -> Tensor:
-        """The result in terms of other operators."""
+        """Returns the result in terms of other operators."""
         raise NotImplementedError
 
     def cpu_kernel(self) -> Callable[..., Any]:
         return self.run
 
     def run(self, *args: Any) -> Any:
-        # A shape rule sees only types, and costs more than the arithmetic on a small tensor.
+        # Cache the shape rule: it sees only types, and costs more than the arithmetic on a small tensor.
         call = (self, *map(_type_of, args))
         kind = _result_types.get(call)
         if kind is None:
@@ -155,7 +155,7 @@ def composite(schema: str, numbers_as_tensors: bool = False) -> Callable[[Callab
 
 
 def with_options(schema: str) -> Callable[[Callable[..., Tensor]], Operator]:
-    """The one adapter for tensor options. `OPTIONS` stands for them in the schema; the kernel gets them packed, last.
+    """Defines a composite with tensor options. `OPTIONS` marks them in the schema; the kernel gets them packed, last.
 
     An operator that makes a new tensor also takes `requires_grad`.
     """
@@ -174,8 +174,8 @@ def with_options(schema: str) -> Callable[[Callable[..., Tensor]], Operator]:
                 result = _run_placed(kernel, given, options) if is_placed else kernel(*given, options)
             return result.requires_grad_() if is_factory and args[-1] else result
 
-        spelled = OPTIONS_SCHEMA + ", bool requires_grad=False" * is_factory
-        return composite(schema.replace("OPTIONS", spelled))(unpacked)
+        options_text = OPTIONS_SCHEMA + ", bool requires_grad=False" * is_factory
+        return composite(schema.replace("OPTIONS", options_text))(unpacked)
 
     return decorate
 
@@ -188,7 +188,7 @@ def _run_placed(kernel: Callable[..., Tensor], given: list[Any], options: Tensor
 
 
 def _type_of(argument: Any) -> tuple[Any, ...]:
-    """All that a shape rule can tell of it."""
+    """Returns a hashable key of all that a shape rule can see of the argument."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.sizes
     return tuple(map(_type_of, argument)) if type(argument) is tuple else (type(argument), argument)

@@ -27,7 +27,7 @@ Label = str | int  # The axes under an ellipsis are numbered from its end, which
 
 @primitive("prim::diagonal(Tensor(a) x) -> Tensor(a)")
 class Diagonal(View):
-    """Of the last two axes."""
+    """The diagonal of the last two axes."""
 
     def shape(self, x: Typed) -> TensorType:
         require(eq(x.sizes[-2], x.sizes[-1]), "the sizes {} and {} differ, so they have no diagonal", *x.sizes[-2:])

@@ -23,7 +23,7 @@ _MASKS = (DType.bool, DType.uint8)
 
 @primitive("prim::take(Tensor x, Tensor[] indices) -> Tensor")
 class Take(Primitive):
-    """`x[*indices]`. The caller checks the indices; generated code clamps them all the same."""
+    """Computes `x[*indices]`. The caller checks the indices, and generated code clamps them as well."""
 
     pattern = Pattern.GATHER
 
@@ -43,7 +43,7 @@ class Take(Primitive):
 
 
 def indexed_position(index: Index, sizes: Sizes, table: Sizes, indices: tuple[Source, ...]) -> Index:
-    """Where the element at `index` of `table[*indices]`, whose shape is `sizes`, lies in the table."""
+    """Returns the index in the table of the element at `index` of `table[*indices]`, whose shape is `sizes`."""
     rank = len(index) - len(table) + len(indices)
     chosen = []
     for source, size in zip(indices, table, strict=False):
@@ -80,7 +80,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def along_axis(name: str, x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
-    """Checked indices for every axis, where `index` gives those along one."""
+    """Checks `index`, which selects along `dim`, and returns an index tensor for every axis."""
     require_indices(name, index)
     axis = axis_of(dim, x.ndim)
     message = f"cannot {name} along dimension {{}} of shape {{}} with indices of shape {{}}"
@@ -102,7 +102,7 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 class Selection(NamedTuple):
-    """`x[indices]` is `x.permute(leading)[*tensors].permute(order)`."""
+    """A plan for advanced indexing: `x[indices]` is `x.permute(leading)[*tensors].permute(order)`."""
 
     leading: list[int]
     tensors: list[Tensor]
@@ -145,7 +145,7 @@ def require_mask_fits(mask: Tensor, x: Tensor, axis: int) -> None:
 
 
 def true_positions(mask: Tensor) -> Tensor:
-    """Of the elements that are not zero, in the flattened tensor."""
+    """Returns the positions of the nonzero elements in the flattened tensor."""
     flat = convert(mask.detach(), DType.bool).flatten()
     return TruePositions.operator(flat, read_size(flat.sum(), "count", most=flat.sizes[0]))
 
@@ -155,7 +155,7 @@ def true_coordinates(mask: Tensor) -> list[Tensor]:
 
 
 def coordinates_of(places: Tensor, sizes: Sizes) -> list[Tensor]:
-    """From flat positions: one vector for each axis, and one for a tensor with none."""
+    """Unravels flat positions into one vector for each axis. A 0-d tensor gets one vector too."""
     coordinates = [places]
     for size in reversed(sizes[1:]):
         outer = truncated_quotient(coordinates[0], maximum(size, 1))

@@ -62,7 +62,7 @@ class Concatenate(Primitive):
 
 @primitive("prim::overlay(Tensor base, Tensor patch, int axis, SymInt start, SymInt step) -> Tensor")
 class SliceScatter(Primitive):
-    """`base`, with `patch` in place of the elements that `stride` would select."""
+    """`base` with `patch` in place of what `Slice` would select. Saved files call it `prim::overlay`."""
 
     pattern = Pattern.CONCATENATE
     derivative_reads_values = False
@@ -109,7 +109,7 @@ def stack(tensors: tuple[Tensor, ...], dim: int) -> Tensor:
 
 @composite('anyshape::pad(Tensor x, SymInt[] pad, str mode="constant", Scalar? value=None) -> Tensor')
 def pad(x: Tensor, amounts: Sizes, mode: str, value: Any) -> Tensor:
-    """Pairs of amounts, from the last axis backwards. A negative amount crops."""
+    """Pads by pairs of amounts, from the last axis backwards. A negative amount crops."""
     if mode != "constant":
         require(mode in _PADDINGS, "there is no padding mode {!r}", mode)
         require(value is None or is_constant(value, 0), "the padding mode {!r} takes no value", mode)

@@ -23,14 +23,14 @@ Step: TypeAlias = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 class LoopStart(Primitive):
-    """Gives the step's number, and what is carried into each step."""
+    """Starts a loop's body. It returns the step's number, and the tensors carried into that step."""
 
     pattern = Pattern.LOOP
     operator = define_built_in("prim::loop_start(SymInt length, Tensor[] initial) -> (SymInt, Tensor[])")
 
 
 class LoopEnd(Primitive):
-    """Gives what the last step carried out, and then each of `collected` from every step, stacked."""
+    """Ends a loop's body. It returns the final carried tensors, then each of `collected` stacked over the steps."""
 
     pattern = Pattern.LOOP
     operator = define_built_in("prim::loop_end(Tensor[] carried, Tensor[] collected, bool reverse) -> Tensor[]")
@@ -40,7 +40,7 @@ PRIMITIVES.update({kind.operator: kind() for kind in (LoopStart, LoopEnd)})
 
 
 def scan(step: Step, initial: Tensors, sequences: Tensors, reverse: bool = False) -> tuple[Tensors, Tensors]:
-    """`step(carried, items)` gives what to carry on, and what to collect. The sequences run along their first axes."""
+    """Loops over the sequences' first axes. `step(carried, items)` returns what to carry and what to collect."""
     length = length_of([x.sizes for x in sequences])
 
     def advance(carried: Tensors, number: Size) -> tuple[Tensors, Tensors]:

@@ -44,7 +44,7 @@ def nonzero_static(x: Tensor, size: Size, fill_value: int) -> Tensor:
     require_valid_sizes((size,))
     mask = convert(x.detach(), DType.bool).flatten()
     rank = mask.cumsum(0) - 1
-    row = where(mask & less(rank, size), rank, size)  # The others go to a spare row.
+    row = where(mask & less(rank, size), rank, size)  # All other elements go to a spare row.
     places = Scatter.operator(filled((size + 1,), -1, DType.int64), [row], Iota.operator(mask.sizes[0]), None)
     places = places.narrow(0, 0, size)
     return where(places.unsqueeze(1) < 0, fill_value, stack(coordinates_of(places, x.sizes), 1)).narrow(1, 0, x.ndim)
@@ -52,7 +52,7 @@ def nonzero_static(x: Tensor, size: Size, fill_value: int) -> Tensor:
 
 def _lower_count(rows: Size, columns: Size, offset: Size) -> Size:
     def of_rows_up_to(longest: Size) -> Size:
-        """The elements in rows of length 1, 2 and so on, each cut off at the last column."""
+        """Counts the elements in rows of length 1 to `longest`, each cut off at the last column."""
         longest = shapes.maximum(longest, 0)
         whole = shapes.minimum(longest, columns)
         return floor_div(whole * (whole + 1), 2) + (longest - whole) * columns

@@ -22,9 +22,9 @@ _MISMATCH = "cannot multiply matrices of shapes {} and {}"
 
 @primitive("prim::matmul(Tensor left, Tensor right) -> Tensor")
 class Matmul(Primitive):
-    """Of float32 or float64 tensors with two axes or more. Those before the last two broadcast.
+    """Multiplies float32 or float64 tensors with two axes or more. The axes before the last two broadcast.
 
-    For a GPU, a pass gives it the halves that its operands were converted from.
+    For a GPU, a pass gives it the half-precision tensors that its operands were converted from.
     """
 
     pattern = Pattern.MATMUL
@@ -71,7 +71,7 @@ class PackPanels(Primitive):
 
 @primitive("prim::matmul_panels(Tensor left, Tensor panels, int columns) -> Tensor")
 class MatmulPanels(Primitive):
-    """The panels may hold the halves that the right side was converted from."""
+    """Multiplies by a prepacked right operand, whose panels may still be in half precision."""
 
     pattern = Pattern.MATMUL
 
@@ -88,7 +88,7 @@ def unpacked(panels: Array, columns: int) -> Array:
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
-    """The product before it is rounded to half precision."""
+    """Returns the product before it is rounded to half precision."""
     require(left.ndim > 0 and right.ndim > 0, _MISMATCH, left.sizes, right.sizes)
     require_same_dtype("a matrix product", left, right)
     if left.dtype is DType.bool:
@@ -133,7 +133,7 @@ def _define_added_product(name: str, operand: str, multiply: Operator) -> None:
         result = multiply(convert(left, wide), convert(right, wide))
         require_broadcasts_to(x.sizes, result.sizes, "a bias")
         result = result if is_constant(alpha, 1) else result * filled((), alpha, wide)
-        # With no share in the result, not even a NaN in `x` shows.
+        # With beta == 0, `x` is ignored, and so are its NaNs.
         return convert(result if beta == 0 else result + convert(x, wide) * filled((), beta, wide), x.dtype)
 
     arguments = f"Tensor x, Tensor {operand}1, Tensor {operand}2, *, Scalar beta=1, Scalar alpha=1"

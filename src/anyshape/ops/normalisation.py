@@ -1,4 +1,4 @@
-"""Softmax and the norms. The first three are recorded whole, so that each can have a derivative of its own."""
+"""Softmax and the norms. Softmax, log-softmax and standardise are primitives, so that each has its own derivative."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Softmax(_OverAxes):
 
 
 def softmax_derivative(gradient: Tensor, weights: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """It sums to zero. What it sums to once rounded is taken off, or it would swamp the slope of a weight near one."""
+    """Returns the gradient, less its rounded sum. That should be 0, and would swamp the slope of a weight near 1."""
     slopes = weights * (gradient - sum_over(gradient * weights, axes))
     return slopes - weights * sum_over(slopes, axes).nan_to_num(0.0, 0.0, 0.0)
 
@@ -149,7 +149,7 @@ def rms_norm(x: Tensor, shape: Sizes, weight: Tensor | None, eps: float | None) 
 def batch_norm(
     x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """With the running statistics, as in evaluation."""
+    """Normalises with the running statistics, as in evaluation mode."""
 
     def per_channel(parameter: Tensor | None) -> Any:
         if parameter is None:

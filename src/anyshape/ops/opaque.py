@@ -14,10 +14,10 @@ from anyshape.tensor.modes import no_grad
 
 
 class Opaque(Primitive):
-    """Its node is pure: after the results come the new values of the arguments that it writes to."""
+    """A call of such an operator. Its node is pure: the new values of the written arguments follow the results."""
 
     pattern = Pattern.OPAQUE
-    is_fallback = False  # Whether it is another library's operator, which that library runs because we lack it.
+    is_fallback = False  # True for another library's operator that anyshape lacks, which that library runs.
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -45,7 +45,7 @@ class Opaque(Primitive):
         return instances_in([given for argument, given in pairs if argument.type.is_written], Tensor)
 
     def results_without_data(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-        """As `results`, from its Meta kernel, for arguments whose tensors have sizes of any kind."""
+        """Behaves as `results`, but runs the Meta kernel, so the tensors' sizes may be symbolic."""
         empty = map_instances(
             arguments, Tensor, lambda x: Tensor._without_data(TensorType(x.sizes, x.dtype), Key.Meta.bit)
         )
@@ -53,7 +53,7 @@ class Opaque(Primitive):
             return self.operator.call_bound(empty) if self.operator.schema.returns else None, self.written(empty)
 
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-        """What it returns, and the arguments that it wrote to. It gets copies, since it may keep or change them."""
+        """Calls the operator on copies, as it may keep or change them. Returns its results and written arguments."""
         copies = map_instances(arguments, Tensor, lambda x: Tensor(x.numpy().copy()))
         with no_grad():
             return self.operator.call_bound(copies), self.written(copies)

@@ -21,7 +21,7 @@ from anyshape.tensor.modes import is_tracing
 
 
 def picked_along(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """`gather`, for indices that are certain to be in range."""
+    """Gathers along an axis with no index check, for indices that are certain to be in range."""
     return Take.operator(x, [index if other == axis else positions(x.sizes, other) for other in range(x.ndim)])
 
 
@@ -100,7 +100,7 @@ def _define_median(name: str, skips_nan: bool) -> None:
         middle = along(flat.detach(), 0, False).values
         if not ((x.requires_grad or is_tracing()) and x.dtype.is_floating_point):  # A graph may get a backward later.
             return middle
-        ties = (flat == middle) | ((flat != flat) & (middle != middle))  # They share the gradient.
+        ties = (flat == middle) | ((flat != flat) & (middle != middle))  # Ties share the gradient.
         return middle + where(ties & flat.isfinite(), flat - flat.detach(), 0).sum() / ties.sum()
 
     composite(f"anyshape::{name}.all(Tensor x) -> Tensor")(of_all)

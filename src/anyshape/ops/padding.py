@@ -12,7 +12,7 @@ from anyshape.ops.windows import picked, require_image
 from anyshape.shapes import Size, all_of, any_of, ge, gt, le, lt, require
 from anyshape.tensor import Sizes, Tensor
 
-# (positions relative to the first element, the axis's size, before, after): where each element comes from.
+# Maps (positions relative to the first element, the axis's size, before, after) to the source positions.
 Rule = Callable[[Tensor, Size, Size, Size], Tensor]
 
 
@@ -47,7 +47,7 @@ def replication_pad(x: Tensor, amounts: Sizes) -> Tensor:
 @composite("anyshape::circular_pad(Tensor x, SymInt[] pad) -> Tensor")
 def circular_pad(x: Tensor, amounts: Sizes) -> Tensor:
     def wrapped(position: Tensor, length: Size, before: Size, after: Size) -> Tensor:
-        start, stop = shapes.maximum(before * -1, 0), length + shapes.minimum(after, 0)  # It is cropped first.
+        start, stop = shapes.maximum(before * -1, 0), length + shapes.minimum(after, 0)  # Cropping comes first.
         kept = stop - start
         fits = all_of(le(before, kept), le(after, kept), ge(kept, 0))
         require(fits, "cannot wrap {} and {} elements around an axis of size {}", before, after, length)

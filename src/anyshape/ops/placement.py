@@ -1,7 +1,7 @@
-"""Where the results of an operator live, once a tensor is on a GPU.
+"""Chooses the device of an operator's results when an argument is on a GPU.
 
-Such a tensor has the Placement key. The operator that the user called checks the devices, and all that it is made of
-then runs on the one that it chose, factories too.
+Such a tensor has the Placement key. The operator that the user called checks the devices and chooses one. Every
+operator that it calls then runs on that device, factories too.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from anyshape.tensor.options import CPU, META
 _chosen: ContextVar[str | None] = ContextVar("anyshape_chosen_device", default=None)
 chosen_device = _chosen.get
 
-# These take tensors from any devices. The result is on that of the first, unless they name another.
+# These take tensors on any devices. The result is on the first one's device, unless they name another.
 _MOVES = ("anyshape::to", "anyshape::type_as", "anyshape::copy_", "anyshape::backward", "prim::overwrite_")
 # These take indices from the host, as their second argument.
 _INDEXING = ("anyshape::index", "anyshape::index_put", "anyshape::index_put_")
@@ -48,7 +48,7 @@ def _place(operator: Operator, keys: int, arguments: list[Any]) -> Any:
     is_composite = any(map(operator.has_kernel, (Alias.CompositeImplicitAutograd, Alias.CompositeExplicitAutograd)))
     is_users = not name.startswith(("anyshape::", "prim::"))
     is_traced_whole = keys & Key.Tracer.bit and not is_composite
-    if name == "anyshape::backward" or (is_users and not is_traced_whole):  # It runs code that places its own results.
+    if name == "anyshape::backward" or (is_users and not is_traced_whole):  # These place their own results.
         return operator.redispatch(keys, Key.Placement, arguments)
     with placed_on(arguments[0].device if name in _MOVES else _common_device(name, arguments)):
         return operator.redispatch(keys, Key.Placement, arguments)

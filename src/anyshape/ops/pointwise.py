@@ -20,15 +20,15 @@ from anyshape.tensor.dtype import from_numpy_dtype
 
 class Domain(Enum):
     ANY = auto()
-    NUMBERS = auto()  # Refuses bool.
-    DIFFERENCES = auto()  # Refuses bool, even beside a number.
-    BITS = auto()  # Refuses floats.
+    NUMBERS = auto()  # Rejects bool.
+    DIFFERENCES = auto()  # Rejects a bool operand, even if the other is not bool.
+    BITS = auto()  # Rejects floats.
     REALS = auto()  # Computes in floats, whatever it is given.
     COMPARISON = auto()
 
 
 def element(operand: Any, result: TensorType, index: Index, dtype: DType) -> Scalar:
-    """A tensor or a number as `dtype`, broadcast to the result."""
+    """Returns the element of a tensor or a number at the result's index, broadcast and cast to `dtype`."""
     if isinstance(operand, Source):
         return cast(operand.at(broadcast_index(index, result.sizes, operand.sizes)), dtype)
     return constant(operand, dtype)
@@ -42,7 +42,7 @@ def _is_tensor(operand: Any) -> bool:
     return hasattr(operand, "dtype")
 
 
-# (gradient, result, *operands), for one operand.
+# Takes (gradient, result, *operands), and returns the gradient of one operand.
 Derivative = Callable[..., Tensor]
 
 
@@ -63,7 +63,7 @@ def _unless_beaten(gradient: Tensor, beaten: Tensor, tied: Tensor) -> Tensor:
 
 
 def _squared_distance(x: Tensor, y: Tensor) -> Tensor:
-    """One at the origin, where the gradient of an angle is taken to be zero."""
+    """Returns `x*x + y*y`, but 1 at the origin, where the gradient of atan2 is taken to be zero."""
     return where((x == 0) & (y == 0), 1, x * x + y * y)
 
 
@@ -126,7 +126,7 @@ class Elementwise(Primitive):
         return DEFAULT_FLOAT if self.domain is Domain.REALS and not dtype.is_floating_point else dtype
 
     def _entry(self, operand: Any, dtype: DType) -> DType:
-        """A number in half-precision arithmetic is not rounded first."""
+        """Returns the dtype that an operand is first cast to. A number is not rounded to half precision."""
         return dtype if _is_tensor(operand) or self.domain is Domain.COMPARISON else dtype.arithmetic
 
 
@@ -177,7 +177,7 @@ def _lower_truncated_quotient(x: Scalar, divisor: Scalar) -> Scalar:
 
 
 def _rounded_the_wrong_way(rest: Scalar, divisor: Scalar) -> Scalar:
-    """Whether a truncating division, which left `rest`, gave a quotient above the floor."""
+    """Returns whether a truncating division, which left `rest`, gave a quotient above the floor."""
     zero = constant(0, rest.dtype)
     return apply("and", apply("ne", rest, zero), apply("xor", apply("lt", rest, zero), apply("lt", divisor, zero)))
 
@@ -250,7 +250,7 @@ minimum = _define(
     lambda g, y, a, b: _unless_beaten(g, b > a, a == b),
 )  # fmt: skip
 
-# These four leave a zero divisor to the composites that call them.
+# These four do not check for a zero divisor. The composites that call them do.
 floored_quotient = _define(
     "prim::floor_divide", 2, Domain.NUMBERS, np.floor_divide, _lower_floored_quotient, _flat, _flat
 )
@@ -321,5 +321,5 @@ where: Operator = Where.operator
 
 
 def convert(x: Any, dtype: DType) -> Any:
-    """`x` itself if it is of that dtype already."""
+    """Converts `x` to the dtype, or returns `x` itself if it has that dtype already."""
     return x if x.dtype is dtype else Convert.operator(x, dtype)

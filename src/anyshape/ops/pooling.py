@@ -1,4 +1,4 @@
-"""The largest element or the average of each window, or of each of a given number of bins."""
+"""Max and average pooling, over sliding windows or over a given number of bins."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Peak(Primitive):
 
 
 def _place_of(peak: Tensor, x: Tensor, places: Tensor, axes: Axes) -> Tensor:
-    """As PyTorch chooses: the last NaN, or else the first of the largest."""
+    """Returns the index of the maximum as PyTorch chooses it: the last NaN, or else the first largest element."""
     is_nan = x != x
     is_chosen = (is_nan | (x == peak)) & (places >= 0)
     return abs(smallest_over(where(is_chosen, where(is_nan, -places, places), DType.int64.limits[1]), axes))
@@ -76,7 +76,7 @@ def _tap_axes(windows: Tensor, rank: int) -> Axes:
 
 
 def _largest(windows: Tensor, positions: Sequence[Tensor], sizes: Sizes, with_indices: bool) -> Any:
-    """`positions` tells where `[window, tap]` lies on each axis, and is negative for a tap that may not win."""
+    """Max-pools. `positions` locates each `[window, tap]` on each axis, and is negative for a tap that may not win."""
     places, *others = positions
     for position, size in zip(others, sizes[1:], strict=True):
         outer = places.view([*places.sizes, 1, 1])
@@ -143,7 +143,7 @@ def _average_pool(
 
 
 def _bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
-    """The positions of `[bin, tap]`, with -1 after a bin's end, and the size of each bin."""
+    """Returns the positions of `[bin, tap]`, with -1 after a bin's end, and the size of each bin."""
     divisor = shapes.maximum(count, 1)
     edges = mul(Iota.operator(count).unsqueeze(1), length)
     starts, ends = floored_quotient(edges, divisor), floored_quotient(add(edges, length + divisor - 1), divisor)

@@ -19,7 +19,7 @@ from anyshape.tensor.options import META
 
 @cache
 def _generator() -> np.random.Generator:
-    """Made at the first draw, since importing numpy.random is slow."""
+    """Returns the generator, which is made at the first draw because importing numpy.random is slow."""
     return np.random.default_rng()
 
 
@@ -51,7 +51,7 @@ def randn(size: Sizes, options: TensorOptions) -> Tensor:
 @with_options("anyshape::rand(SymInt[] size, *, OPTIONS) -> Tensor")
 def rand(size: Sizes, options: TensorOptions) -> Tensor:
     dtype = _floating("rand", options)
-    steps = 2 ** (dtype.finfo.nmant + 1)  # No finer, or rounding could give 1.
+    steps = 2 ** (dtype.finfo.nmant + 1)  # With finer steps, rounding could give 1.
     return _drawn("rand", size, dtype, options, lambda shape: _generator().integers(steps, size=shape) / steps)
 
 

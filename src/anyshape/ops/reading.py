@@ -14,7 +14,7 @@ from anyshape.tensor import DType, Tensor
 
 
 class ReadNumbers(Primitive):
-    """Of a vector of int64 or float64 whose length is fixed. With `most`, they are certain to lie in `[0, most]`."""
+    """Reads an int64 or float64 vector of fixed length. With `most`, its values are known to lie in `[0, most]`."""
 
     pattern = Pattern.READ
     operator = define_built_in("prim::read_numbers(Tensor x, str name, SymInt? most=None) -> Scalar[]")
@@ -36,14 +36,14 @@ ReadNumbers.operator.provide(Key.Meta, _refuse)
 
 
 def read_size(x: Tensor, name: str, most: Size | None = None) -> Size:
-    """The one integer in the tensor."""
+    """Reads the one integer in the tensor as a size."""
     (number,) = ReadNumbers.operator(convert(x, DType.int64).reshape(1), name, most)
     return number if type(number) is int else number.size
 
 
 @composite("prim::elements(Tensor x) -> Scalar[]")
 def elements(x: Tensor) -> list[Any]:
-    """In row-major order. How many there are must be known."""
+    """Returns the elements as numbers, in row-major order. The tensor's sizes are specialised."""
     count = product(map(specialise, x.sizes))
     wide = convert(x.detach(), DType.float64 if x.dtype.is_floating_point else DType.int64)
     numbers = ReadNumbers.operator(wide.reshape(count), "item", 1 if x.dtype is DType.bool else None) if count else []

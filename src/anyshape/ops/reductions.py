@@ -26,7 +26,7 @@ NAMED_PAIR = "(Tensor values, Tensor indices)"
 
 
 class Reduction(Primitive):
-    """Keeps the reduced axes, at size one. Over no elements it gives the identity."""
+    """A reduction that keeps the reduced axes at size one. Over no elements it gives the identity."""
 
     pattern = Pattern.REDUCE
 
@@ -57,7 +57,7 @@ class Reduction(Primitive):
 
 
 def _product_of_the_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Divides no zero out. It is exact through the second derivative."""
+    """Returns, for each element, the product of the others along the axes."""
     is_zero = x == 0
     nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
     other_zeros = sum_over(is_zero.long(), axes) - is_zero.long()
@@ -153,7 +153,7 @@ def _first_position(extreme: Operator, x: Tensor, dim: int | None, keepdim: bool
         axis_of(dim or 0, x.ndim)
         return _first_position(extreme, x.flatten(), 0, False).view([1] * (x.ndim if keepdim else 0))
     axis = axis_of(dim, x.ndim)
-    # A NaN is the extreme, and equals nothing.
+    # A NaN is the maximum and the minimum, but equals nothing.
     found = (x == extreme(x, axis, True)) | (x != x)
     return _reduced(where(found, positions(x.sizes, axis), x.sizes[axis]), (axis,), keepdim, smallest_over)
 
@@ -203,7 +203,7 @@ def var(x: Tensor, dim: Dims, correction: Any, keepdim: bool) -> Tensor:
 
 
 def _root(x: Tensor, degree: float) -> Tensor:
-    """Zero for zero. The power has no slope there, and the gradient is taken to be zero."""
+    """Returns the root of `x`. At zero, where the power has no slope, the gradient is taken to be zero."""
     return where(x == 0, 0, where(x == 0, 1, x) ** (1 / degree))
 
 

@@ -28,8 +28,8 @@ _SHARPNESS = -0.75
 
 class _Axis(NamedTuple):
     length: Size
-    size: Size  # Of the result.
-    factor: Any  # If given, it spaces the samples, and not the ratio of the two sizes.
+    size: Size  # The result's size.
+    factor: Any  # If given, it sets the sampling step in place of the ratio of the two sizes.
 
     def spacing(self, dtype: DType) -> Tensor:
         if self.factor is None:
@@ -40,7 +40,7 @@ class _Axis(NamedTuple):
         return convert(Iota.operator(self.size), dtype)
 
     def centres(self, dtype: DType, align_corners: bool = False) -> Tensor:
-        """Where each element of the result lies among those of the source."""
+        """Returns the position of each result element in the source's coordinates."""
         if align_corners:
             spacing = div(Full.operator((), self.length - 1, dtype), shapes.maximum(self.size - 1, 1))
             return self.steps(dtype) * spacing
@@ -84,23 +84,23 @@ def _split(axis: _Axis, centres: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _linear_taps(axis: _Axis, centres: Tensor) -> Taps:
-    is_kept = axis.has_size(axis.length)  # Whatever the factor.
+    is_kept = axis.has_size(axis.length)  # Such an axis is copied, whatever the factor.
     left, share = _split(axis, where(is_kept, axis.steps(centres.dtype), maximum(centres, 0)))
     return [(left, 1 - share), (where(is_kept, left, minimum(left + 1, axis.length - 1)), share)]
 
 
 def cubic_near(distance: Tensor, sharpness: float = _SHARPNESS) -> Tensor:
-    """Keys's filter, for distances up to 1."""
+    """Evaluates Keys's cubic filter for distances up to 1."""
     return (distance * (sharpness + 2) - (sharpness + 3)) * distance * distance + 1
 
 
 def cubic_far(distance: Tensor, sharpness: float = _SHARPNESS) -> Tensor:
-    """The same from 1 to 2."""
+    """Evaluates Keys's cubic filter for distances from 1 to 2."""
     return (((distance - 5) * distance + 8) * distance - 4) * sharpness
 
 
 def cubic_weights(share: Tensor) -> tuple[Tensor, ...]:
-    """Of the four elements around a position, which lies this far from the second to the third."""
+    """Returns the weights of the four elements around a position, which lies `share` past the second."""
     return cubic_far(share + 1), cubic_near(share), cubic_near(1 - share), cubic_far(2 - share)
 
 

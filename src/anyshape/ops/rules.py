@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 def axis_of(dim: int, rank: int) -> int:
-    """As in PyTorch, a tensor with no axes accepts 0 and -1."""
+    """Normalises a dimension. As in PyTorch, a tensor with no axes accepts 0 and -1."""
     span = max(rank, 1)
     if not -span <= dim < span:
         raise OutOfRangeError(
@@ -45,7 +45,7 @@ def existing_axis(x: Typed, dim: int) -> int:
 
 
 def axes_of(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    """Sorted. No dimensions at all means every one."""
+    """Normalises and sorts dimensions. None or an empty list means all of them."""
     axes = sorted(axis_of(dim, rank) for dim in dims or range(rank))
     if len(set(axes)) < len(axes):
         raise ArgumentError(f"a dimension appears twice in {list(dims or ())}")
@@ -80,14 +80,14 @@ def _broadcast_size(left: Size, right: Size, *shapes: Sizes) -> Size:
         "cannot broadcast shapes {} and {}: the sizes {} and {} differ, and neither is 1",
         *shapes, left, right,
     )  # fmt: skip
-    # Equality first: a first call with one token must not fix either size at 1.
+    # Try equality first, so that a first call with one token does not specialise either size to 1.
     if can_guard(eq(left, right)):
         if assume(eq(left, right)) or assume(eq(right, 1)):
             return simplify(left)
         assume(eq(left, 1))
     if known(eq(left, 1)) or known(ne(right, 1)):
         return right
-    # Only the data can tell which is 1. Kernels clamp the index of an operand whose size is spelled differently.
+    # Only the data can tell which is 1. Kernels clamp the index of an operand whose size is another expression.
     return left if known(ne(left, 1)) else maximum(left, right) * minimum(minimum(left, right), 1)
 
 
@@ -107,12 +107,12 @@ def require_equal(left: Sizes, right: Sizes, template: str, *details: object) ->
 
 
 def is_minus_one(size: Size) -> bool:
-    """Where that stands for "whatever fits". One that is read from data is taken for a size, and must be one."""
+    """Tests for the -1 that means "infer this size". A value read from data is taken for a size, and must be one."""
     return can_guard(eq(size, -1)) and guard(eq(size, -1))
 
 
 def is_constant(number: object, value: float) -> bool:
-    """Asks nothing of a symbolic number, which would cost a guard."""
+    """Returns whether a plain number equals `value`. A symbolic one is not compared, which would add a guard."""
     return type(number) in (bool, int, float) and number == value
 
 
@@ -121,7 +121,7 @@ def require_valid_sizes(sizes: Sizes) -> None:
 
 
 def require_tensors(name: str, *operands: object) -> None:
-    """For an operator that takes numbers in the place of some tensors, but not of these."""
+    """Rejects numbers in these operands, for an operator that accepts numbers in place of its other tensors."""
     if not all(isinstance(operand, Tensor) for operand in operands):
         raise ArgumentError(f"{name} was given a number where it needs a tensor")
 

@@ -58,7 +58,7 @@ class Scatter(Primitive):
         return updated
 
     def lower(self, result: TensorType, index: Index, base: Source, *_: Any) -> Scalar:
-        """The result before any value is stored."""
+        """Returns an element of the result before any value is stored."""
         return base.at(index)
 
     def destination(self, index: Index, base: Source, indices: tuple[Source, ...], values: Source) -> Index:
@@ -90,7 +90,7 @@ class Scatter(Primitive):
 
 
 def _product_of_the_others(base: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
-    """For each value, of all else that goes to its place. Divides no zero out."""
+    """Returns, for each value, the product of the base element and the other values that go to its place."""
 
     def at_its_place(start: Tensor, terms: Tensor, function: str) -> Tensor:
         return Take.operator(Scatter.operator(start, indices, terms, function), indices)
@@ -177,7 +177,7 @@ def index_put(x: Tensor, indices: tuple[Tensor | None, ...], values: Any, accumu
     values = values if isinstance(values, Tensor) else filled((), values, x.dtype)
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype is DType.bool and not values.ndim and not accumulate:
-        ((axis, mask),) = given  # One value under one mask needs no count of its places.
+        ((axis, mask),) = given  # One value under one mask needs no count of the true elements.
         require_mask_fits(mask, x, axis)
         return x.masked_fill(mask.view([*mask.sizes, *[1] * (x.ndim - axis - mask.ndim)]), values)
     values = values if values.ndim else values.to(x.dtype)
@@ -194,7 +194,7 @@ def index_put(x: Tensor, indices: tuple[Tensor | None, ...], values: Any, accumu
 
 
 def without_leading_ones(x: Tensor, rank: int) -> Tensor:
-    """An assignment drops them, where the value has more axes than its target."""
+    """Drops leading axes of size 1, as an assignment does when the value has more axes than its target."""
     while x.ndim > rank and assume(eq(x.sizes[0], 1)):
         x = x.squeeze(0)
     return x

@@ -16,17 +16,17 @@ from anyshape.ops.rules import require_equal, require_not_bool, require_tensors
 from anyshape.shapes import Size, floor_div, minimum, product, require, total
 from anyshape.tensor import DType, Tensor, result_type
 
-_MOST_HALVINGS = 40  # No memory holds a longer axis.
-_MOST_COMPARED = 32  # Comparing with so few is faster than searching them.
+_MOST_HALVINGS = 40  # No axis that fits in memory needs more.
+_MOST_COMPARED = 32  # Up to this many members, comparing with each is faster than a search.
 
 
 def halvings(length: Size) -> Tensor:
-    """A sequence for `scan`, with one step for each binary digit of the length."""
+    """Returns a sequence for `scan`, with one step for each binary digit of the length."""
     return Iota.operator(1 + total(minimum(floor_div(length, 2**digit), 1) for digit in range(1, _MOST_HALVINGS)))
 
 
 def bisect(table: Tensor, values: Tensor, is_before: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """How many entries come before each value: along the last axis of both, or in a table that is a vector."""
+    """Counts the entries before each value, along the last axis of both, or in a table that is a vector."""
     length, values = table.sizes[-1], values.detach()
     padded = table.detach().pad([0, 1])  # A search that has ended may look one past the end.
 

@@ -27,7 +27,7 @@ class Sequential(Primitive):
     pattern = Pattern.SEQUENTIAL
 
     def kernel(self, *args: Any, **kwargs: Any) -> Kernel:
-        """`(destination, ...)`, with tensors as `Source`. `destination` stores an element of the result."""
+        """Takes `(destination, ...)` with `Source` tensors. `destination` stores an element of the result."""
         raise NotImplementedError
 
 
@@ -51,25 +51,29 @@ class _Lines(NamedTuple):
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
 
-def _running_dtype(dtype: DType) -> DType:
+def _accumulator_dtype(dtype: DType) -> DType:
     return DType.float64 if dtype.is_floating_point else dtype
 
 
 @primitive("prim::running(Tensor x, int axis, str function) -> Tensor")
 class Cumulative(Sequential):
-    """Each element combined with all before it, by `add`, `mul`, `maximum` or `minimum`."""
+    """An inclusive scan by `add`, `mul`, `maximum` or `minimum`. Saved files call it `prim::running`."""
 
     def shape(self, x: Typed, axis: int, function: str) -> TensorType:
         return TensorType(x.sizes, x.dtype)
 
     def reference(self, result: TensorType, x: Array, axis: int, function: str) -> Array:
-        wide = _running_dtype(result.dtype)
+        wide = _accumulator_dtype(result.dtype)
         return UFUNCS[function].accumulate(convert_array(x, wide), axis, wide.numpy)
 
     def kernel(self, destination: Destination, x: Source, axis: int, function: str) -> Kernel:
         from anyshape.kernel.loops import PrefixKernel
 
-        lines, position, wide = _Lines.along(x.sizes, axis), loop_index("step", x.sizes[axis]), _running_dtype(x.dtype)
+        lines, position, wide = (
+            _Lines.along(x.sizes, axis),
+            loop_index("step", x.sizes[axis]),
+            _accumulator_dtype(x.dtype),
+        )
         total = cast(accumulated(wide, lines.row, lines.column, position), x.dtype)
         element = cast(x.at(lines.at(position)), wide)
         return PrefixKernel(
@@ -83,30 +87,33 @@ class Cumulative(Sequential):
         if function == "add":
             return from_the_end(gradient)
         if function == "mul":
-            # The first zero is counted as one, and the elements after it move nothing.
+            # The first zero is counted as one, and the elements after it have no gradient.
             zeros = Cumulative.operator((x == 0).long(), axis, "add")
             is_first_zero = (x == 0) & (zeros == 1)
             beyond = from_the_end(gradient * Cumulative.operator(where(is_first_zero, 1, x), axis, "mul"))
             return where(is_first_zero, beyond, from_the_end(gradient * result) / where(x == 0, 1, x))
-        return gradient.new_zeros(x.sizes).scatter_add(axis, positions_of_records(x, result, axis), gradient)
+        return gradient.new_zeros(x.sizes).scatter_add(axis, positions_of_extremes(x, result, axis), gradient)
 
 
-def positions_of_records(x: Tensor, records: Tensor, axis: int) -> Tensor:
-    """Where each running maximum or minimum was last met."""
+def positions_of_extremes(x: Tensor, extremes: Tensor, axis: int) -> Tensor:
+    """Returns the position at which each cumulative maximum or minimum was last met."""
     steps = named_operator("prim::iota")(x.sizes[axis]).view(replaced([1] * x.ndim, axis, x.sizes[axis]))
-    return Cumulative.operator(where((x == records) | (x != x), steps, 0), axis, "maximum")
+    return Cumulative.operator(where((x == extremes) | (x != x), steps, 0), axis, "maximum")
 
 
 @primitive("prim::order(Tensor x, int axis, bool descending, SymInt count) -> Tensor")
 class Argsort(Sequential):
-    """The positions of the first `count` in sorted order, for a count that the axis has. Stable; NaN is greatest."""
+    """The positions of the first `count` elements in sorted order. Saved files call it `prim::order`.
+
+    The axis must have that many. The sort is stable, and NaN is greatest.
+    """
 
     def shape(self, x: Typed, axis: int, descending: bool, count: Size) -> TensorType:
         return TensorType(replaced(x.sizes, axis, count), DType.int64)
 
     def reference(self, result: TensorType, x: Array, axis: int, descending: bool, count: int) -> Array:
         keys = x if x.dtype.kind in "iub" else convert_array(x, DType.float64)
-        if descending:  # Sorting the mirror image keeps equals in their order.
+        if descending:  # Sorting the reversed axis keeps equal elements in their order.
             order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(keys, axis), axis, kind="stable"), axis)
         else:
             order = np.argsort(keys, axis, kind="stable")
@@ -127,7 +134,7 @@ class Argsort(Sequential):
 
 
 def _sort_key(element: Scalar) -> Scalar:
-    """An int64 with the same order."""
+    """Returns an int64 key that sorts as the element does."""
     if not element.dtype.is_floating_point:
         return cast(element, DType.int64)
     number, zero = cast(element, DType.float64), constant(0, DType.float64)
@@ -138,7 +145,7 @@ def _sort_key(element: Scalar) -> Scalar:
 
 @primitive("prim::true_positions(Tensor mask, SymInt count) -> Tensor")
 class TruePositions(Sequential):
-    """Of a bool vector that has exactly `count` of them."""
+    """The positions of the true elements of a bool vector, which has exactly `count` of them."""
 
     def shape(self, mask: Typed, count: Size) -> TensorType:
         return TensorType((count,), DType.int64)
@@ -153,5 +160,5 @@ class TruePositions(Sequential):
         is_true, seen = mask.at((position,)), accumulated(DType.int64, position)
         store = destination((as_index(apply("sub", seen, index_value(1)), count),), index_value(position))
         # Another thread may have changed an argument since it was counted.
-        has_room = apply("and", is_true, apply("le", seen, index_value(count)))
-        return PrefixKernel(lines.row, lines.column, position, "add", cast(is_true, DType.int64), store, has_room)
+        is_in_bounds = apply("and", is_true, apply("le", seen, index_value(count)))
+        return PrefixKernel(lines.row, lines.column, position, "add", cast(is_true, DType.int64), store, is_in_bounds)

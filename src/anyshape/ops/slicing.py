@@ -37,7 +37,7 @@ def _from_either_end(position: Size, size: Size) -> Size:
 
 
 def _clamped_bound(bound: Size, size: Size) -> Size:
-    if isinstance(bound, int) and abs(bound) >= 1 << 62:  # How PyTorch spells an open end.
+    if isinstance(bound, int) and abs(bound) >= 1 << 62:  # PyTorch passes such a number for an open end.
         return size if bound > 0 else 0
     position = _from_either_end(bound, size)
     position = position if known(ge(position, 0)) else maximum(position, 0)
@@ -50,7 +50,7 @@ def slice_axis(x: Tensor, dim: int, start: Size | None, end: Size | None, step: 
     if isinstance(step, int) and step <= 0:
         raise ArgumentError(f"the step of a slice must be positive, not {step}", fix="use flip() to reverse an axis")
     require(ge(step, 1), "the step of a slice must be positive, not {}", step, error=ArgumentError)
-    size, step = simplify(x.sizes[axis]), maximum(step, 1)  # Spelled so that its sign is plain to kernels.
+    size, step = simplify(x.sizes[axis]), maximum(step, 1)  # The maximum lets kernels prove the step positive.
     first = 0 if start is None else _clamped_bound(start, size)
     stop = size if end is None else _clamped_bound(end, size)
     return Slice.operator(x, axis, first, ceil_div(maximum(stop - first, 0), step), step)
@@ -94,7 +94,7 @@ def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 @composite("anyshape::split.size(Tensor(a) x, SymInt split_size, int dim=0) -> Tensor(a)[]")
 def split(x: Tensor, piece: Size, dim: int) -> tuple[Tensor, ...]:
-    """Equal pieces, and a shorter last one."""
+    """Splits into equal pieces, of which the last may be shorter."""
     size = x.sizes[existing_axis(x, dim)]
     if not decide(ne(size, 0)):
         return split_with_sizes(x, [0], dim)

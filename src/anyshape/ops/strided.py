@@ -17,7 +17,7 @@ from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
 @primitive("prim::strided(Tensor(a) flat, SymInt offset, SymInt[] sizes, SymInt[] strides) -> Tensor(a)")
 class Strided(View):
-    """The caller sees to it that every element exists."""
+    """`as_strided` on a vector. The caller makes sure that every element exists."""
 
     def shape(self, flat: Typed, offset: Size, sizes: Sizes, strides: Sizes) -> TensorType:
         return TensorType(sizes, flat.dtype)

@@ -33,7 +33,7 @@ class DeclarePadding(Primitive):
 class RaggedAttention(Primitive):
     """Attention within each of the sequences that lie end to end in a batch of one.
 
-    The bias has a batch for each sequence, and room for the longest.
+    The bias has a batch for each sequence, padded to the longest.
     """
 
     pattern = Pattern.ATTENTION

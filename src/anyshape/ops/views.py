@@ -29,7 +29,7 @@ class View(Primitive):
         return x.at(self.source_index(index, result.sizes, x.sizes, *args))
 
     def source_index(self, *args: Any, **kwargs: Any) -> Index:
-        """`(index, result sizes, source sizes, ...)`: where an element of the result lies in the source."""
+        """Takes `(index, result sizes, source sizes, ...)`. Returns where that result element is in the source."""
         raise NotImplementedError
 
 
@@ -37,7 +37,7 @@ class Rearrangement(View):
     """A view that shows every element exactly once."""
 
     def result_index(self, *args: Any, **kwargs: Any) -> Index:
-        """`(index, result sizes, source sizes, ...)`: where an element of the source lies in the result."""
+        """Takes `(index, result sizes, source sizes, ...)`. Returns where that source element is in the result."""
         raise NotImplementedError
 
 
@@ -124,7 +124,7 @@ class Expand(View):
 
 @primitive("prim::stride(Tensor(a) x, int axis, SymInt start, SymInt length, SymInt step) -> Tensor(a)")
 class Slice(View):
-    """`length` elements, `step` apart. The caller sees to it that they exist."""
+    """`length` elements, `step` apart, which the caller makes sure exist. Saved files call it `prim::stride`."""
 
     def shape(self, x: Typed, axis: int, start: Size, length: Size, step: Size) -> TensorType:
         return TensorType(replaced(x.sizes, axis, length), x.dtype)
@@ -149,7 +149,7 @@ def strided_key(axis: int, start: int, length: int, step: int) -> tuple[slice, .
 
 
 class _Identity(Primitive):
-    """Graph values have no memory of their own, so only the tracer's record of aliases tells these apart."""
+    """Returns its operand. Graph values have no memory, so only the tracer's aliases tell the subclasses apart."""
 
     pattern = Pattern.DECOMPOSED
     derivative_reads_values = False

@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 def _lies_within(*places: tuple[Size, Size]) -> Scalar:
-    """Whether each position is at least zero, and below its size."""
+    """Returns whether each position is at least zero and below its size."""
     tests = (
         apply("lt", index_value(low), index_value(high)) for at, size in places for low, high in ((-1, at), (at, size))
     )
@@ -45,7 +45,7 @@ def _lies_within(*places: tuple[Size, Size]) -> Scalar:
 
 @primitive("prim::frame(Tensor x, SymInt[] before, SymInt[] sizes, Scalar fill) -> Tensor")
 class Pad(Primitive):
-    """The last axes take these sizes, with `x` at the position `before`. It is padded or cropped to fit."""
+    """Pads or crops the last axes to `sizes`, with `x` at offset `before`. Saved files call it `prim::frame`."""
 
     pattern = Pattern.CONCATENATE
     derivative_reads_values = False
@@ -54,13 +54,13 @@ class Pad(Primitive):
         return TensorType((*x.sizes[: -len(sizes)], *sizes), x.dtype)
 
     def reference(self, result: TensorType, x: Array, before: Sequence[int], sizes: Sequence[int], fill: Any) -> Array:
-        framed = np.full((*x.shape[: -len(sizes)], *sizes), convert_array(fill, result.dtype))
+        padded = np.full((*x.shape[: -len(sizes)], *sizes), convert_array(fill, result.dtype))
         places = zip(before, x.shape[-len(sizes) :], sizes, strict=True)
         bounds = [(max(shift, 0), max(min(shift + length, size), shift, 0), shift) for shift, length, size in places]
         source: Any = (..., *(slice(start - shift, stop - shift) for start, stop, shift in bounds))
         target: Any = (..., *(slice(start, stop) for start, stop, _ in bounds))
-        framed[target] = x[source]
-        return framed
+        padded[target] = x[source]
+        return padded
 
     def lower(self, result: TensorType, index: Index, x: Source, before: Sizes, sizes: Sizes, fill: Any) -> Scalar:
         rank = len(sizes)
@@ -135,7 +135,7 @@ class OverlapAdd(Primitive):
 
 @primitive("prim::regroup(Tensor(a) x, SymInt[] sizes) -> Tensor(a)")
 class Regroup(Reshape):
-    """A reshape that asks nothing about sizes, as a decomposition may not."""
+    """A reshape that checks no sizes, since a decomposition may not add guards or checks."""
 
     def shape(self, x: Typed, sizes: Sizes) -> TensorType:
         return TensorType(sizes, x.dtype)
@@ -163,12 +163,12 @@ def reach(size: Size, dilation: int) -> Size:
 
 
 def slide_over(length: Size, size: Size, step: Size, dilation: int, before: Size, after: Size) -> Slide:
-    """Every window that fits in the padded axis."""
+    """Returns every window that fits in the padded axis."""
     return Slide(size, step, dilation, before, floor_div(length + before + after - reach(size, dilation), step) + 1)
 
 
 def windows_of(x: Tensor, slides: Sequence[Slide], fill: Any = 0) -> Tensor:
-    """Each of the last axes becomes two: the window, and the position in it."""
+    """Splits each of the last axes into two: the window, and the position in it."""
     first = x.ndim - len(slides)
     if not all(s.before == 0 and known(le(s.span, n)) for s, n in zip(slides, x.sizes[first:], strict=True)):
         x = Pad.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], fill)
@@ -178,13 +178,13 @@ def windows_of(x: Tensor, slides: Sequence[Slide], fill: Any = 0) -> Tensor:
 
 
 def taps_first(windows: Tensor, rank: int) -> Tensor:
-    """From `[..., window, tap, window, tap]` to `[..., tap, tap, window, window]`."""
+    """Permutes `[..., window, tap, window, tap]` to `[..., tap, tap, window, window]`."""
     first = windows.ndim - 2 * rank
     return windows.permute([*range(first), *range(first + 1, windows.ndim, 2), *range(first, windows.ndim, 2)])
 
 
 def overlapped(patches: Tensor, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
-    """The transpose of `taps_first(windows_of(x))`, for an `x` whose last axes have these sizes."""
+    """Applies the transpose of `taps_first(windows_of(x))`, for an `x` whose last axes have these sizes."""
     rank = len(slides)
     first = patches.ndim - 2 * rank
     x = patches.permute([*range(first), *(first + axis + half for axis in range(rank) for half in (rank, 0))])
@@ -194,7 +194,7 @@ def overlapped(patches: Tensor, slides: Sequence[Slide], sizes: Sizes) -> Tensor
 
 
 def picked(x: Tensor, axis: int, *indices: Tensor) -> Tensor:
-    """From `axis` on, an axis is replaced by those of its index. The caller sees to it that the positions exist."""
+    """Replaces each axis from `axis` on by the axes of its index. The caller makes sure that the positions exist."""
     sizes = (*x.sizes[:axis], *(size for index in indices for size in index.sizes))
     spread, done = [positions(sizes, leading) for leading in range(axis)], axis
     for index in indices:
@@ -204,7 +204,7 @@ def picked(x: Tensor, axis: int, *indices: Tensor) -> Tensor:
 
 
 def for_each_axis(name: str, what: str, values: tuple[T, ...], rank: int, least: int | None = None) -> tuple[T, ...]:
-    """One value stands for all."""
+    """Checks an option and returns a value for each axis. A single value applies to all."""
     require(len(values) in (1, rank), f"{name} needs 1 or {rank} values for {what}, not {{}}", values)
     if least is not None:
         sizes: Any = values
@@ -213,7 +213,7 @@ def for_each_axis(name: str, what: str, values: tuple[T, ...], rank: int, least:
 
 
 def require_image(name: str, x: Tensor, rank: int, may_lack_channels: bool = False) -> None:
-    """Channels and `rank` more axes, with or without a batch. Only the batch may be empty."""
+    """Requires channels and `rank` more axes, with or without a batch. Only the batch may be empty."""
     require(x.ndim - rank in (1, 2), f"{name} needs {rank + 1} or {rank + 2} axes, not shape {{}}", x.sizes)
     for size in x.sizes[-rank - (not may_lack_channels) :]:
         require(gt(size, 0), f"{name} cannot take the empty shape {{}}", x.sizes)
@@ -254,7 +254,7 @@ def _patch_slides(name: str, x: Tensor, sizes: Sizes, kernel: Sizes, dilation: A
 
 @composite(f"anyshape::im2col(Tensor x, {_PATCHES}) -> Tensor")
 def im2col(x: Tensor, *options: Any) -> Tensor:
-    """`torch.nn.functional.unfold`."""
+    """Implements `torch.nn.functional.unfold`."""
     require_image("unfold", x, 2)
     patches = taps_first(windows_of(x, _patch_slides("unfold", x, x.sizes[-2:], *options)), 2)
     return patches.flatten(-2).flatten(-4, -2).clone()
@@ -262,7 +262,7 @@ def im2col(x: Tensor, *options: Any) -> Tensor:
 
 @composite(f"anyshape::col2im(Tensor x, SymInt[2] output_size, {_PATCHES}) -> Tensor")
 def col2im(x: Tensor, sizes: Sizes, *options: Any) -> Tensor:
-    """`torch.nn.functional.fold`."""
+    """Implements `torch.nn.functional.fold`."""
     require_image("fold", x, 1)
     sizes = for_each_axis("fold", "an output size", sizes, 2, 0)
     slides = _patch_slides("fold", x, sizes, *options)

@@ -1,4 +1,4 @@
-"""Operators that write to a tensor. All come down to `overwrite`, which the tracer makes pure."""
+"""In-place operators. Each ends in `overwrite`, which the tracer functionalizes."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def zero_(x: Tensor) -> Tensor:
 
 @composite("prim::update_(Tensor(a!) x, Tensor result) -> Tensor(a!)")
 def update_(x: Tensor, result: Tensor) -> Tensor:
-    """The second half of an in-place operator: `result` is what the pure one gave."""
+    """Finishes an in-place operator, by writing the `result` of its out-of-place form to `x`."""
     if result.dtype.category > x.dtype.category:
         raise DTypeError(f"a result of dtype {result.dtype} cannot be written to a tensor of dtype {x.dtype}")
     require_equal(result.sizes, x.sizes, "a result of shape {} cannot be written to shape {}", result.sizes, x.sizes)

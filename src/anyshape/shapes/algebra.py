@@ -37,7 +37,7 @@ def floor_div(numerator: Size, divisor: Size) -> Size:
 
 
 def ceil_div(numerator: Size, divisor: Size) -> Size:
-    """For a positive divisor."""
+    """Divides and rounds up. The divisor must be positive."""
     return floor_div(numerator + divisor - 1, divisor)
 
 
@@ -58,7 +58,7 @@ def maximum(left: Size, right: Size) -> Size:
 
 
 def is_negative(size: Size) -> Size:
-    """1 or 0, for choosing between sizes with no guard."""
+    """Returns 1 if the size is negative and 0 if not, as a size, so that code can choose without a guard."""
     return minimum(maximum(size * -1, 0), 1)
 
 

@@ -10,10 +10,10 @@ from anyshape.shapes.floats import Real, float_of
 
 
 def sizes_in(argument: Any) -> Iterator[Expr]:
-    """Those that are not constants, and the bits of such floats."""
+    """Yields the symbolic sizes in an argument, and the bits of its symbolic floats."""
     if isinstance(argument, tuple):
         for item in argument:
-            if type(item) is not int:  # Most are, and a generator for each would be most of the cost.
+            if type(item) is not int:  # Most items are ints, and a generator for each would dominate the cost.
                 yield from sizes_in(item)
     elif isinstance(argument, Real):
         yield from sizes_in(argument.bits)

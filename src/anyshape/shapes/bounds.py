@@ -10,7 +10,7 @@ from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Size, Sym
 from anyshape.shapes.polynomial_division import divide
 
 Range: TypeAlias = tuple[float, float]
-# Ranges that are known to hold beyond those the symbols were born with. Hashable, so that answers are cached.
+# Ranges that are tighter than those the symbols were declared with. They are hashable, so answers can be cached.
 Narrowed: TypeAlias = frozenset[tuple[Symbol, Range]]
 # An index exists only while its loop runs, so an extent such as `n - 2` is positive wherever the index appears.
 Extents: TypeAlias = tuple[Expr, ...]
@@ -30,7 +30,7 @@ def is_nonnegative(size: Size) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def is_at_least(size: Size, floor: int, narrowed: Narrowed) -> bool:
-    """Whether that is certain. A proof that fails takes longest, and one example saves trying."""
+    """Returns whether `size >= floor` is proved. Failed proofs are slowest, so it seeks a counterexample first."""
     for example in _EXAMPLES:
         value = _value_in(size, example, narrowed)
         if value is not None and value < floor:
@@ -39,7 +39,7 @@ def is_at_least(size: Size, floor: int, narrowed: Narrowed) -> bool:
 
 
 def _value_in(size: Size, example: int, narrowed: Narrowed) -> int | None:
-    """With each symbol as near to the example as its range allows. None if the size has no value there."""
+    """Evaluates the size with each symbol as near to `example` as its range allows. None means undefined there."""
     result = 0
     for monomial, c in terms_of(size):
         for atom in monomial:
@@ -68,13 +68,13 @@ def _value_of_atom(atom: Atom, example: int, narrowed: Narrowed) -> int | None:
 
 
 def lies_below(size: Size, limit: Size) -> bool:
-    """Whether `0 <= size < limit` is certain."""
+    """Returns whether `0 <= size < limit` is proved."""
     return is_nonnegative(size) and is_nonnegative(limit - size - 1)
 
 
 @lru_cache(maxsize=1 << 14)
 def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATIONS, extents: Extents = ()) -> float:
-    """Intervals forget that `n` and `min(n, 4)` move together, so atoms are also eliminated one at a time."""
+    """Returns a lower bound. Intervals forget that `n` and `min(n, 4)` move together, so it also eliminates atoms."""
     if isinstance(size, int):
         return size
     best = _interval(size, narrowed)[0]
@@ -84,7 +84,7 @@ def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATION
             extent = index.extent if isinstance(index, Symbol) else None
             if isinstance(extent, Expr) and extent not in extents and _interval(extent, narrowed)[0] < 0:
                 extents = (*extents, extent)
-        # Indices before sizes, and outermost first: its operands or its extent may cancel against the other terms.
+        # Take indices before sizes, and the outermost first: its operands or extent may cancel other terms.
         atom = max(related, key=lambda atom: (any(s.extent is not None for s in atom.symbols), atom.depth))
         if not _is_reached(size, best, narrowed, extents) and (parts := split_linear(size, atom)):
             best = max(best, _eliminate(atom, *parts, narrowed, fuel - 1, extents))
@@ -92,19 +92,19 @@ def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATION
 
 
 def _is_reached(size: Size, bound: float, narrowed: Narrowed, extents: Extents) -> bool:
-    """Then there is no better bound to look for."""
+    """Returns whether some example attains the bound, in which case no tighter bound exists."""
     examples = (x for x in _EXAMPLES if all((_value_in(extent, x, narrowed) or 0) > 0 for extent in extents))
     return bound > -math.inf and any(_value_in(size, example, narrowed) == bound for example in examples)
 
 
 def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: int, extents: Extents) -> float:
-    """A lower bound of `scale*atom + rest` that no longer treats the atom as independent."""
+    """Returns a lower bound of `scale*atom + rest`, by replacing the atom with bounds made of its operands."""
 
     def lowest(size: Size) -> float:
         return lower_bound(size, narrowed, fuel, extents)
 
     def between(factor: Size, low: Size, high: Size, offset: Size) -> list[Size]:
-        """The ends at which `factor*x + offset` may be least, for x in [low, high]."""
+        """Returns the values of `factor*x + offset` at the ends of [low, high] where it may be least."""
         least, most = _interval(_cancel(factor, extents), narrowed)
         return [factor * end + offset for end in ([low] if least >= 0 else [high] if most <= 0 else [low, high])]
 
@@ -129,7 +129,7 @@ def _eliminate(atom: Atom, scale: Size, rest: Size, narrowed: Narrowed, fuel: in
 
 
 def _cancel(size: Size, extents: Extents) -> Size:
-    """A size of the same sign."""
+    """Divides out the loop extents that are factors of the size. They are positive, so the sign is kept."""
     for extent in extents:
         quotient, remainder = divide(size, extent)
         if quotient != 0 and remainder == 0:
@@ -174,7 +174,7 @@ def _atom_range(atom: Atom, narrowed: Narrowed) -> Range:
     )
 
 
-# An int that meets an infinity in plain arithmetic is made a float first, and a huge one cannot be.
+# Python converts an int to float before combining it with an infinity, which overflows for a huge int.
 def _add(left: float, right: float) -> float:
     return left if isinstance(left, float) else right if isinstance(right, float) else left + right
 

@@ -1,4 +1,4 @@
-"""The conditions that a program tests as it runs, and what it says when one fails."""
+"""The conditions that a program tests as it runs, and the errors that it raises when one fails."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from anyshape.shapes.wording import fix_for, plain
 
 @dataclass(frozen=True)
 class ErrorTemplate:
-    """An error whose message waits for the sizes of the call that fails."""
+    """An error whose message is filled in with the sizes of the call that fails."""
 
     error: type[Error]
     template: str
     details: tuple[Any, ...]
     at: SourceLine | None = None
-    condition: Condition = False  # What was required. Its symbols are shown with their values.
-    fix: str | None = None  # Another template. With none, the condition suggests one.
+    condition: Condition = False  # The failed requirement. Its symbols are shown with their values.
+    fix: str | None = None  # A template for the fix. If None, the fix is derived from the condition.
     origins: Mapping[Symbol, str] = field(default_factory=dict, compare=False)
     subject: str | None = None  # The name of the tensor that is checked, which is `{x}` in the fix.
 
@@ -55,12 +55,12 @@ def describe_values(values: Mapping[Symbol, int]) -> str:
 
 @dataclass(frozen=True)
 class SizeCheck:
-    """A condition that every call must meet. With a complaint, failing it is an error and not a miss."""
+    """A condition that a call must meet. Failing it raises the error template, or is a guard miss if it has none."""
 
     condition: Condition
     at: SourceLine | None
     error_template: ErrorTemplate | None = None
-    is_guess: bool = False  # A guard on data, which a new trace would only make again.
+    is_guess: bool = False  # Marks a guard on data, which retracing would only add again.
 
     def __str__(self) -> str:
         return f"{plain(self.condition)}{f'  # {self.at.short}' if self.at else ''}"
@@ -72,7 +72,7 @@ class SizeCheck:
 
 @dataclass(eq=False)
 class BindingPoint:
-    """A place in mid-program where symbols get their values, and the checks that were waiting for them run."""
+    """A point in a program where symbols get their values, and where the checks that need those symbols run."""
 
     symbols: list[Symbol] = field(default_factory=list)
     checks: list[SizeCheck] = field(default_factory=list)

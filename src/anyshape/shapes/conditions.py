@@ -1,4 +1,4 @@
-"""Conditions on sizes. One that the sizes' own ranges decide is a plain `bool`."""
+"""Conditions on sizes. A condition that the sizes' declared ranges decide is a plain `bool`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _Undecided:
 
 @dataclass(frozen=True)
 class Comparison(_Undecided):
-    """`difference <relation> 0`"""
+    """The condition `difference <relation> 0`."""
 
     difference: Expr
     relation: Relation

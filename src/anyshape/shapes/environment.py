@@ -7,9 +7,9 @@
 | `assume`  | follows it      | false, unless proved  | another trace             | yes                      |
 | `require` | follows it      | true, and tested      | an error                  | yes                      |
 
-A guard teaches the environment nothing, so two traces that differ only in their guards can share a program.
-In a branch of `cond`, which may not run, a requirement on sizes from outside it is no fact: see `_require_in_branch`.
-Nothing here can see a hint.
+A guard adds no fact, so two traces that differ only in their guards can share a program.
+In a branch of `cond`, which may not run, a requirement on outer sizes is not a fact: see `_require_in_branch`.
+Size hints are invisible to this module.
 """
 
 from __future__ import annotations
@@ -35,10 +35,10 @@ from anyshape.shapes.wording import plain
 class ShapeEnvironment:
     def __init__(self) -> None:
         self.examples: dict[Symbol, int] = {}
-        self.origins: dict[Symbol, str] = {}  # What each symbol that has no example stands for.
-        self.facts: list[Condition] = []  # Those that are tested at entry.
+        self.origins: dict[Symbol, str] = {}  # Describes where each unbacked symbol comes from.
+        self.facts: list[Condition] = []  # The facts that are tested on entry.
         self._binding_points = [BindingPoint()]
-        # In the order they were met: each is meaningful only where all before it hold.
+        # The checks are in trace order, since each is meaningful only if all earlier ones hold.
         self.checks = self._binding_points[0].checks
         self.entry_symbols = self._binding_points[0].symbols
         self._stages: dict[Symbol, int] = {}
@@ -47,9 +47,9 @@ class ShapeEnvironment:
         self._guarded: set[Condition] = set()
         self._guesses: list[tuple[Size, Size]] = []
         self._knowledge = Knowledge(self._stages)
-        # A front end's leave to follow unbacked symbols under a guard: their values in the traced call, or None.
+        # A front end sets this to speculate on unbacked symbols. It returns their values in the traced call, or None.
         self.foresee: Callable[[frozenset[Symbol]], Mapping[Symbol, int] | None] = lambda unbacked: None
-        self._branches: list[int] = []  # The stages at which the open ones start.
+        self._branches: list[int] = []  # The stage at which each open branch starts.
 
     @staticmethod
     def without_examples(symbols: Iterable[Symbol]) -> ShapeEnvironment:
@@ -58,7 +58,7 @@ class ShapeEnvironment:
         return environment
 
     def new_symbol(self, wanted: Symbol, example: int | str, binding_point: BindingPoint | None = None) -> Symbol:
-        """`wanted`, renamed if it must be. For an unbacked one, give what it stands for in place of an example."""
+        """Adds `wanted`, renamed if its name is taken. For an unbacked symbol, `example` describes its origin."""
         names = itertools.chain([wanted.text], (f"{wanted}_{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in self._names)
         self._names.add(name)
@@ -77,7 +77,7 @@ class ShapeEnvironment:
         return self._binding_points[-1]
 
     def open_branch(self) -> None:
-        """What follows the newest checkpoint may not run."""
+        """Marks the code after the newest binding point as a branch, which may not run."""
         self._branches.append(len(self._binding_points) - 1)
 
     def close_branch(self) -> None:
@@ -87,7 +87,7 @@ class ShapeEnvironment:
         return self._knowledge.simplify(size)
 
     def reduce(self, condition: Condition) -> Condition:
-        """The condition in the light of the facts."""
+        """Simplifies the condition with the known facts."""
         return self._knowledge.reduce(condition)
 
     def range_of(self, size: Size) -> Range:
@@ -134,7 +134,7 @@ class ShapeEnvironment:
         return True
 
     def expect(self, condition: Condition, error_template: ErrorTemplate) -> bool:
-        """For what is nearly always so: a guard if the example meets it, and a requirement if there is no example."""
+        """Handles a condition that nearly always holds: a guard if the example meets it, a requirement if unbacked."""
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
@@ -143,11 +143,11 @@ class ShapeEnvironment:
         return holds(condition, self.examples) and self.guard(condition)
 
     def take_as_given(self, condition: Condition) -> None:
-        """Something that holds by the way in which a symbol gets its value, and so needs no test."""
+        """Learns a fact that follows from how a symbol gets its value, and so needs no runtime check."""
         self._knowledge.learn(condition)
 
     def offer_guess(self, size: Size, usual: Size) -> None:
-        """Should Python need this unbacked size, it gets the usual value, and a call that has another bails out."""
+        """If Python needs this unbacked size, it gets `usual`, and a call with another value bails out."""
         self._guesses.append((size, usual))
 
     def specialise(self, size: Size) -> int:
@@ -174,25 +174,23 @@ class ShapeEnvironment:
         return self._stage_of(condition) > self._knowledge.stage_of(symbols_in(condition))
 
     def _require_in_branch(self, condition: Condition, error_template: ErrorTemplate) -> bool:
-        """A guard if the example meets it. If not, it is tested on entering the branch, and teaches nothing."""
+        """Guards if the example meets the condition. If not, checks it on branch entry, and learns no fact."""
         if not self.assume(condition):
             self._add_check(condition, error_template)
         return True
 
     def _stage_of(self, condition: Condition) -> int:
-        """The earliest at which failing it is an error."""
+        """Returns the earliest stage at which failing the condition is an error."""
         return max([self._knowledge.stage_of(symbols_in(condition)), *self._branches])
 
     def _may_hold(self, condition: Condition, error_template: ErrorTemplate | None) -> bool:
         return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else error_template is not None
 
     def _add_check(self, condition: Condition, error_template: ErrorTemplate | None) -> int:
-        """Where the last of its symbols gets its value. Returns that stage."""
+        """Adds the check at the binding point of its last symbol, and returns that stage."""
         stage = self._stage_of(condition) if error_template else self._knowledge.stage_of(symbols_in(condition))
         if stage < self._last_guarded_stage:
-            error_template = (
-                None  # A guard that is tested later may yet say that the code which requires this never runs.
-            )
+            error_template = None  # A guard at a later stage may yet show that the code requiring this never runs.
         elif error_template is None:
             self._last_guarded_stage = stage
         self._binding_points[stage].checks.append(SizeCheck(condition, user_line(), error_template))
@@ -234,7 +232,7 @@ def simplify(size: Size) -> Size:
 
 
 def known(condition: Condition) -> bool:
-    """Whether the condition is certain. False means "not proved", so the other path must be right regardless."""
+    """Returns whether the condition is proved. False means "not proved", so that path must be right regardless."""
     if isinstance(condition, bool):
         return condition
     environment = _current.get()
@@ -253,12 +251,12 @@ def can_guard(condition: Condition) -> bool:
 
 
 def assume(condition: Condition) -> bool:
-    """Rely on the condition if the example meets it. False records nothing, and promises nothing."""
+    """Makes the condition a fact if the example meets it. A result of False records and promises nothing."""
     return condition if isinstance(condition, bool) else current_environment().assume(condition)
 
 
 def decide(condition: Condition) -> bool:
-    """Rely on the condition or on its opposite, whichever the example meets."""
+    """Makes the condition or its negation a fact, whichever the example meets, and returns which."""
     return assume(condition) or (not assume(negate(condition)) and guard(condition))
 
 
@@ -274,7 +272,7 @@ def offer_guess(size: Size, usual: Size) -> None:
 def require(
     condition: Condition, template: str, *details: Any, error: type[Error] = ShapeError, fix: str | None = None
 ) -> None:
-    """Raise where eager would. `template.format(*details)` is the message; sizes in it show their values."""
+    """Raises where eager would. The message is `template.format(*details)`, with sizes shown as their values."""
     if condition is True:
         return
     environment = _current.get() if condition is False else current_environment()

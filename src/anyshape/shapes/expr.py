@@ -56,7 +56,7 @@ class Expr:
         return self * -1 + other
 
     def __deepcopy__(self, memo: object = None) -> Expr:
-        return self  # A copy would be another size.
+        return self  # Sizes compare by identity, so a copy would be a different size.
 
     __copy__ = __deepcopy__
 
@@ -75,12 +75,12 @@ class Expr:
 
 
 def _require_size(other: object) -> None:
-    """The user's symbolic numbers pass for ints with `isinstance`, and would be interned as coefficients."""
+    """Rejects a `SymInt`, which passes `isinstance(x, int)` and would be interned as a coefficient."""
     if not issubclass(type(other), (int, Expr)):
         raise TypeError(f"a size cannot be combined with a {type(other).__name__}")
 
 
-# A model's layers ask the same questions over and over.
+# These are cached because a model's layers repeat the same arithmetic.
 @lru_cache(maxsize=1 << 13)
 def _sum_of(left: Expr, right: Size) -> Size:
     return from_terms((*left.terms, *terms_of(right)))
@@ -102,7 +102,7 @@ class Atom(Expr):
         if len(text) > _LONGEST_TEXT:
             text = f"<size {hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}>"
         self.text = text
-        self.order = f"{text}\0{next(_serials)}"  # Different atoms may be spelled alike.
+        self.order = f"{text}\0{next(_serials)}"  # Different atoms may have the same text.
         self.depth: int = _depth_above(*operands)
         self.operands = operands
         self.terms = (((self,), 1),)
@@ -128,7 +128,7 @@ class Symbol(Atom):
 
 
 class FloorDiv(Atom):
-    """Rounds as Python does. Whoever divides must see to it that the divisor is not zero."""
+    """Python's `//`. The code that builds one must make sure that the divisor is not zero."""
 
     __slots__ = ()
 
@@ -140,7 +140,7 @@ class FloorDiv(Atom):
 
 
 class _Remainder(Atom):
-    """Only for printing."""
+    """`a % b`, which exists only for printing."""
 
     __slots__ = ()
 
@@ -149,7 +149,7 @@ class _Remainder(Atom):
 
 
 def with_remainders(size: Size) -> Size:
-    """For printing only: `a % b` in place of `a - b*(a//b)`, wherever that is shorter."""
+    """Rewrites `a - b*(a//b)` as `a % b` wherever that is shorter. The result is only for printing."""
     for atom in factors_of(size):
         if isinstance(atom, FloorDiv) and len(terms_of(atom.operands[1])) == 1 and (parts := split_linear(size, atom)):
             numerator, divisor = atom.operands
@@ -172,7 +172,7 @@ class Extremum(Atom):
 
 
 class Call(Atom):
-    """One of the functions in `floats`. The algebra knows nothing of it but the `ends` of its range."""
+    """A call of a function in `floats`. The algebra knows only the `ends` of its range."""
 
     __slots__ = ("_compute", "ends", "function")
 
@@ -212,7 +212,7 @@ def terms_of(size: Size) -> Terms:
 
 
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
-    """The canonical sum of terms whose monomials are already sorted."""
+    """Returns the canonical sum of terms whose monomials are already sorted."""
     sums: dict[Monomial, int] = {}
     for monomial, c in terms:
         sums[monomial] = sums.get(monomial, 0) + c
@@ -246,12 +246,12 @@ def symbols_of(*sizes: Size) -> frozenset[Symbol]:
 
 
 def factors_of(size: Size) -> list[Atom]:
-    """The distinct atoms that the terms multiply, without looking inside them."""
+    """Returns the distinct atoms that the terms multiply, without looking inside them."""
     return list(dict.fromkeys(atom for monomial, _ in terms_of(size) for atom in monomial))
 
 
 def atoms_of(size: Size) -> Iterator[Atom]:
-    """Every distinct atom, nested ones too."""
+    """Yields every distinct atom, including nested ones."""
     seen: set[Atom] = set()
     pending = factors_of(size)[::-1]
     while pending:
@@ -268,7 +268,7 @@ def innermost_first(size: Size) -> list[Atom]:
 
 @lru_cache(maxsize=1 << 13)
 def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:
-    """`(a, b)` such that `size == a*atom + b` and neither has `atom` as a factor; None if it is squared."""
+    """Returns `(a, b)` with `size == a*atom + b` and `atom` a factor of neither, or None if `atom` is squared."""
     scaled, rest = [], []
     for monomial, c in terms_of(size):
         others = tuple(factor for factor in monomial if factor is not atom)
@@ -282,7 +282,7 @@ def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:
 
 
 def stride_of(size: Size, index: Symbol) -> Size | None:
-    """How far `size` moves when `index` grows by one, or None if that depends on `index`."""
+    """Returns how far `size` moves when `index` grows by one, or None if that depends on `index`."""
     if isinstance(size, int) or index not in size.symbols:
         return 0
     parts = split_linear(size, index)
@@ -314,7 +314,7 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
 
 
 def _depth_above(*sizes: Size) -> int:
-    """An atom lies deeper than all that its value or its range is made from."""
+    """Returns an atom's depth: one more than that of any atom in its operands or its extent."""
     return 1 + max((atom.depth for size in sizes for atom in factors_of(size)), default=0)
 
 

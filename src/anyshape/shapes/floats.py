@@ -1,4 +1,4 @@
-"""Symbolic floats. Each is a size that holds its 64 bits, so guards, frames and rewrites need know only integers."""
+"""Symbolic floats. Each is a size that holds the float's 64 bits, so guards, frames and rewrites see only integers."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from anyshape.shapes.expr import Call, Size
 from anyshape.support.interning import intern
 
 LARGEST = 2**63 - 1
-LARGEST_NUMBER = 2**62  # Of an int among a call's arguments. A larger one is a constant.
+LARGEST_NUMBER = 2**62  # The largest int argument that can be symbolic. A larger one is a constant.
 
 
 def as_int64(number: int) -> int:
-    """Its low 64 bits, with a sign."""
+    """Returns the low 64 bits of the number, as a signed integer."""
     return (number + 2**63) % 2**64 - 2**63
 
 
@@ -38,7 +38,7 @@ class Real:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that dtype promotion takes it for what it is."""
+        """Reports `float`, so that dtype promotion treats it as one."""
         return float
 
     def __eq__(self, other: object) -> bool:
@@ -53,11 +53,11 @@ class Real:
 
 @dataclass(frozen=True)
 class Function:
-    """Total, like the machine's own: where Python would raise, the result is NaN, infinite or clamped."""
+    """A scalar function that never raises: like machine code, it gives NaN, infinity or a clamped value instead."""
 
     python: Callable[..., Any]
     result: type = float
-    spelling: str | None = None
+    template: str | None = None
     takes_floats: bool = True
     keeps_sign: bool = False  # Whether the result is never below zero when no operand is.
 
@@ -79,11 +79,11 @@ LIBRARY_FUNCTIONS = (
     "sin", "sinh", "sqrt", "tan", "tanh",
 )  # fmt: skip
 FUNCTIONS: dict[str, Function] = {
-    "add": Function(operator.add, spelling="({} + {})", keeps_sign=True),
-    "sub": Function(operator.sub, spelling="({} - {})"),
-    "mul": Function(operator.mul, spelling="({}*{})", keeps_sign=True),
-    "div": Function(_divide, spelling="({}/{})", keeps_sign=True),
-    "neg": Function(operator.neg, spelling="(-{})"),
+    "add": Function(operator.add, template="({} + {})", keeps_sign=True),
+    "sub": Function(operator.sub, template="({} - {})"),
+    "mul": Function(operator.mul, template="({}*{})", keeps_sign=True),
+    "div": Function(_divide, template="({}/{})", keeps_sign=True),
+    "neg": Function(operator.neg, template="(-{})"),
     "abs": Function(abs, keeps_sign=True),
     "min": Function(min, keeps_sign=True),
     "max": Function(max, keeps_sign=True),
@@ -95,14 +95,14 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": _saturated(math.trunc),
     "round": _saturated(round),
     "float": Function(float, takes_floats=False, keeps_sign=True),
-    # Whether 64 bits are enough to compute its operand.
+    # Tests whether its operand can be computed in 64 bits.
     "fits": Function(lambda size: abs(size) <= LARGEST, bool, takes_floats=False),
     **{name: Function(getattr(math, name), keeps_sign=name in ("sqrt", "exp")) for name in LIBRARY_FUNCTIONS},
 }
 
 
 def call(name: str, *operands: Size) -> Size:
-    """A float among the operands or as the result is its bits, and a bool is 0 or 1."""
+    """Applies a function of `FUNCTIONS`. Floats go in and out as their bits, and a bool as 0 or 1."""
     constants = [operand for operand in operands if isinstance(operand, int)]
     return _compute(name, *constants) if len(constants) == len(operands) else intern(_new_call, name, *operands)
 
@@ -119,7 +119,7 @@ def _compute(name: str, *operands: int) -> int:
 def _new_call(name: str, *operands: Size) -> Call:
     function = FUNCTIONS[name]
     shown = [float_of(x) if function.takes_floats and isinstance(x, int) else x for x in operands]
-    text = function.spelling.format(*shown) if function.spelling else f"{name}({', '.join(map(str, shown))})"
+    text = function.template.format(*shown) if function.template else f"{name}({', '.join(map(str, shown))})"
     has_no_sign = function.result is bool or (function.result is int and _is_never_negative(operands[0]))
     ends = 0 if has_no_sign else -math.inf, 1 if function.result is bool else math.inf
     return Call(text, name, lambda *values: _compute(name, *values), ends, *operands)

@@ -1,4 +1,4 @@
-"""Guesses at sizes, for choices that are right at any size. The environment cannot see them, so no guard can."""
+"""Size hints, for choices that are right at any size. The shape environment cannot see them, so no guard uses them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def hinting(overrides: Mapping[Symbol, int]) -> Iterator[None]:
 
 
 def optimization_hint(size: Any, fallback: int = 8192) -> int:
-    """A likely value of the size, with no guard. The code must be right for every other value too.
+    """Returns a likely value of the size, without a guard. The code must be right for every other value too.
 
     Each symbol counts as its `hint_override`, or else its value in the traced call, or else `fallback`.
     """
@@ -46,13 +46,13 @@ def optimization_hint(size: Any, fallback: int = 8192) -> int:
 
 
 def respelled_hints(overrides: Mapping[Symbol, int]) -> dict[Symbol, int]:
-    """A hint passes to the symbol that has been found equal to its own."""
+    """Moves each hint to the symbol that has replaced its own."""
     pairs = ((current_environment().simplify(symbol), hint) for symbol, hint in overrides.items())
     return {symbol: hint for symbol, hint in pairs if isinstance(symbol, Symbol)}
 
 
 def hinted(size: Size, hints: Mapping[Symbol, int]) -> int | None:
-    """None unless every symbol in it has a hint."""
+    """Evaluates the size on the hints. Returns None if a symbol has no hint, or a divisor is zero."""
     try:
         return evaluate(size, hints)
     except (KeyError, ZeroDivisionError):

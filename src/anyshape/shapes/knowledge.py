@@ -26,7 +26,7 @@ from anyshape.shapes.expr import Atom, Expr, Extremum, Size, Symbol, atoms_of, f
 
 
 class Knowledge:
-    """`stages` is in order of age: an equality replaces a younger symbol by an older one.
+    """A set of facts. `stages` lists the symbols oldest first, and an equality replaces the younger by the older.
 
     A symbol's stage says when a program learns its value. A fact is tested at the last stage of its symbols, so what
     it implies for earlier stages is not taken to hold: code of those stages runs before the test.
@@ -35,18 +35,18 @@ class Knowledge:
     def __init__(self, stages: Mapping[Symbol, int]) -> None:
         self._stages = stages
         self._replacements: dict[Atom, Size] = {}
-        self._mentions: defaultdict[Symbol, dict[Atom, None]] = defaultdict(dict)  # The replacements that have each.
+        self._mentions: defaultdict[Symbol, dict[Atom, None]] = defaultdict(dict)  # The replacements using each symbol.
         self._ages: dict[Atom, int] = {}
-        self.respelled: list[Atom] = []  # Each atom, whenever it gets a replacement or a new one.
+        self.respelled: list[Atom] = []  # Logs each atom whenever its replacement is set or changed.
         self._ranges: Narrowed = frozenset()
-        # Spelled without the replaced atoms, as every question is.
+        # These facts are written without the replaced atoms, as every query is.
         self._proved: list[Comparison | Junction] = []
 
     def simplify(self, size: Size) -> Size:
         return substitute(size, self._replacements)
 
     def reduce(self, condition: Condition) -> Condition:
-        """An equivalent condition wherever the facts hold; a bool if they decide it."""
+        """Returns an equivalent condition wherever the facts hold; a bool if they decide it."""
         if isinstance(condition, Junction):
             condition = (all_of if condition.needs_all else any_of)(*map(self.reduce, condition.parts))
         elif isinstance(condition, Comparison):
@@ -62,7 +62,7 @@ class Knowledge:
         return max(map(self._stages.__getitem__, symbols), default=0)
 
     def learn(self, condition: Condition) -> list[Condition]:
-        """Returns the consequences for earlier stages."""
+        """Adds a fact. Returns its consequences for earlier stages, which are not learned here."""
         pending = [condition]
         premature: list[Condition] = []
         while pending:
@@ -73,7 +73,7 @@ class Knowledge:
             if (stage := self.stage_of(symbols_in(fact))) < self.stage_of(symbols_in(given)):
                 premature.append(fact)
             elif isinstance(fact, Comparison):
-                # One alternative fewer may leave a single one.
+                # The new fact may rule out all but one alternative of a disjunction, so learn those again.
                 pending += self._take_back(lambda old: isinstance(old, Junction))
                 pending += self._learn_comparison(fact)
             elif fact.needs_all:
@@ -95,11 +95,11 @@ class Knowledge:
             return fact == claim
         given, asked = fact.difference, claim.difference
         margins = [asked] if claim.relation == ">=" else [asked - 1, -1 - asked]
-        # By intervals alone, since every question meets every fact.
+        # Use intervals alone, since every query is tested against every fact.
         return given.symbols <= asked.symbols and any(lower_bound(m - given, self._ranges, 0) >= 0 for m in margins)
 
     def _learn_comparison(self, fact: Comparison) -> list[Condition]:
-        """Returns what else is now to be learned."""
+        """Adds a comparison, and returns the further facts that are to be learned."""
         difference = fact.difference
         if fact.relation == "==" and (solution := self._solve(difference)):
             return self._replace(*solution)
@@ -114,7 +114,7 @@ class Knowledge:
         return [strict for weak, strict in ends if self.reduce(weak) is True]
 
     def _solve(self, zero: Expr) -> tuple[Atom, Size] | None:
-        """An atom and its value: the outermost compound one if possible, else the youngest symbol."""
+        """Solves `zero == 0` for the outermost compound atom if possible, else for the youngest symbol."""
         if len(self._ages) != len(self._stages):
             self._ages = {size: age for age, size in enumerate(self._stages)}
         stage = self.stage_of(zero.symbols)
@@ -131,11 +131,11 @@ class Knowledge:
         return None
 
     def _replace(self, atom: Atom, value: Size) -> list[Condition]:
-        """Returns the facts that were spelled with the atom, to be learned again without it."""
+        """Replaces the atom by the value. Returns the facts that mentioned it, to be learned again without it."""
         again = self._take_back(lambda old: isinstance(old, Comparison) and atom in atoms_of(old.difference))
         rarest = min((self._mentions[symbol] for symbol in atom.symbols), key=len, default=self._replacements)
         affected = [old for old in rarest if old in self._replacements]
-        for old in affected:  # A compound atom's value, once respelled, may be that very atom.
+        for old in affected:  # After substitution, a compound atom's value may be that atom itself.
             if atom in atoms_of(old) or (old.depth and atom in atoms_of(self._replacements[old])):
                 again.append(eq(old, self._replacements.pop(old)))
         self._replacements[atom] = value

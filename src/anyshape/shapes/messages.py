@@ -1,4 +1,4 @@
-"""Text that is written while tracing and shown by a later call, with that call's numbers in it."""
+"""Messages that are formatted while tracing, and shown by a later call with that call's numbers filled in."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PLACEHOLDER = re.compile("\0([0-9]+):([^\0]*)\0")
 
 
 def placeholder(number: object, specification: str, writer: FrameType) -> str | None:
-    """None unless the text is for a message."""
+    """Returns a placeholder for the number if `writer` is formatting a check's message, else None."""
     if not (_is_composing.get() or is_writing_a_message(writer)):
         return None
     numbers = _quoted.setdefault(current_environment(), [])
@@ -34,7 +34,7 @@ def compose(write: Callable[[], object]) -> str:
 
 
 def as_template(text: str) -> tuple[str, list[object]]:
-    """A format string, and the numbers for it."""
+    """Converts text with placeholders to a format string and the numbers for its fields."""
     details: list[object] = []
 
     def field(match: re.Match[str]) -> str:

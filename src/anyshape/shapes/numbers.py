@@ -34,7 +34,7 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 class Symbolic:
-    """What has no symbolic form is done on the value, under a guard."""
+    """The base of the symbolic numbers. An operation with no symbolic form runs on the value, under a guard."""
 
     __slots__ = ()
     builtin: type
@@ -84,7 +84,7 @@ class Symbolic:
     def _text(self, specification: str) -> str:
         if text := placeholder(self.expression, specification, sys._getframe(2)):
             return text
-        if is_only_telling(sys._getframe(2)):  # That happens only while tracing, so it needs no guard.
+        if is_only_telling(sys._getframe(2)):  # That runs only while tracing, so it needs no guard.
             try:
                 return format(self.value_at(current_environment().examples), specification)
             except KeyError:
@@ -202,7 +202,7 @@ class SymBool(Symbolic):
         return ~(+self)
 
 
-# A library whose bindings accept only its own classes puts subclasses of both here, while it is traced.
+# While tracing, a front end whose library accepts only its own number classes puts subclasses of both here.
 number_classes: ContextVar[tuple[Callable[[Any], Any], ...]] = ContextVar(
     "anyshape_number_classes", default=(SymInt, SymFloat, SymBool)
 )
@@ -224,7 +224,7 @@ def to_user_bool(condition: Condition) -> Any:
 
 
 def size_of_number(number: Any) -> Size | None:
-    """Of an int or a bool, if 64 bits hold it."""
+    """Converts an int or a bool to a size. Returns None for anything else, or if 64 bits do not hold it."""
     if isinstance(number, Symbolic):
         if isinstance(number, SymBool):
             return _indicator(number.condition)
@@ -233,7 +233,7 @@ def size_of_number(number: Any) -> Size | None:
 
 
 def bits_of_number(number: Any) -> Size | None:
-    """Of the float that Python would make of it."""
+    """Returns the bits of `float(number)`, or None if it has no symbolic form."""
     if isinstance(number, SymFloat):
         return number.bits
     if type(number) is float:  # NumPy's floats have other rules.
@@ -265,12 +265,12 @@ def checked_mod(numerator: Size, divisor: Size) -> Size:
 
 
 def library_function(name: str, *operands: Any) -> Any:
-    """`math.name(*operands)`, or None where Python must see the values in order to raise."""
+    """Returns `math.name(*operands)` symbolically, or None where Python must see the values in order to raise."""
     bits = [one for one in map(bits_of_number, operands) if one is not None]
     if len(bits) < len(operands):
         return None
     result = call(name, *bits)
-    # Python raises for a NaN that came from none, and for an infinity that came from finite numbers.
+    # Python raises if it gets a NaN from operands that are not NaN, or an infinity from finite operands.
     is_defined = any_of(compare_floats("eq", result, result), *(negate(compare_floats("eq", one, one)) for one in bits))
     is_in_range = any_of(negate(is_infinite(result)), *map(is_infinite, bits))
     shown = [float_of(one) if isinstance(one, int) else Real(one) for one in bits]
@@ -283,7 +283,7 @@ def is_infinite(bits: Size) -> Condition:
 
 
 def extremum(is_max: bool, left: Any, right: Any) -> Any:
-    """As the built-in `max` or `min` of two."""
+    """Returns the built-in `max` or `min` of two numbers, symbolically where possible."""
     if all(isinstance(x, int) and not isinstance(x, bool) for x in (left, right)):
         one, other = size_of_number(left), size_of_number(right)
         if one is not None and other is not None:
@@ -319,7 +319,7 @@ def _expect(condition: Condition, template: str, *details: Any) -> bool:
 
 
 def _fits(size: Size) -> bool:
-    """Python's ints do not wrap, and those of generated code do."""
+    """Returns whether the size fits 64 bits. Python's ints do not wrap, but those of generated code do."""
     if _magnitude(size) <= LARGEST or isinstance(size, int):
         return _magnitude(size) <= LARGEST
     if any(abs(c) > LARGEST for _, c in size.terms):
@@ -328,7 +328,7 @@ def _fits(size: Size) -> bool:
 
 
 def _magnitude(size: Size) -> int:
-    """Given that each of its atoms fits."""
+    """Returns an upper bound of `abs(size)`, given that each of its atoms fits 64 bits."""
 
     def of_atom(atom: Atom) -> int:
         if isinstance(atom, Symbol):
@@ -351,7 +351,7 @@ def _on_integers(function: Callable[[Size, Size], Size]) -> Method:
         if one is None or other is None:
             return None
         result = function(one, other)
-        return to_user(result) if function is checked_mod or _fits(result) else None  # A remainder wraps back.
+        return to_user(result) if function is checked_mod or _fits(result) else None  # A remainder always fits.
 
     return symbolic
 
@@ -420,17 +420,17 @@ def _comparison(name: str) -> Method:
         found = condition(left, right)
         if found is None or isinstance(found, bool):
             return found
-        # A real bool wherever one will do: only that can pass `is True`, and every library's bindings.
+        # Prefer a real bool, since only that passes `is True` and every library's bindings.
         return guard(found) if can_guard(found) and not wants_conditions(sys._getframe(2)) else to_user_bool(found)
 
     return symbolic
 
 
 def _define(name: str, symbolic: Method | None = None, has_reflection: bool = True) -> None:
-    """`symbolic` gives None where it has no answer."""
+    """Defines an operator on `Symbolic`. Where `symbolic` returns None, it runs on the concrete values."""
     concrete = getattr(builtins, name) if name in ("divmod", "pow") else getattr(operator, f"__{name}__")
 
-    def define_method(spelling: str, is_reflected: bool) -> None:
+    def define_method(method_name: str, is_reflected: bool) -> None:
         def method(self: Symbolic, other: Any, *modulus: Any) -> Any:
             operands = (other, self) if is_reflected else (self, other)
             is_repeated = name == "mul" and isinstance(other, list | tuple | str | bytes)
@@ -439,7 +439,7 @@ def _define(name: str, symbolic: Method | None = None, has_reflection: bool = Tr
             result = None if is_repeated or modulus or symbolic is None else symbolic(*operands)
             return concrete(*map(value_of, (*operands, *modulus))) if result is None else result
 
-        setattr(Symbolic, spelling, method)
+        setattr(Symbolic, method_name, method)
 
     define_method(f"__{name}__", False)
     if has_reflection:

@@ -6,7 +6,7 @@ from anyshape.shapes.expr import Monomial, Size, from_terms, terms_of
 
 
 def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
-    """`(q, r)` with `numerator == q*divisor + r`, where the divisor's leading term divides no term of `r`."""
+    """Returns `(q, r)` with `numerator == q*divisor + r`, where the divisor's leading term divides no term of `r`."""
     leading, scale = terms_of(divisor)[0]
     quotient: Size = 0
     remainder = numerator
@@ -22,7 +22,7 @@ def divide(numerator: Size, divisor: Size) -> tuple[Size, Size]:
 
 
 def without(monomial: Monomial, factors: Monomial) -> Monomial | None:
-    """`monomial / factors`, or None if that is not a monomial."""
+    """Returns `monomial / factors`, or None if that is not a monomial."""
     rest = list(monomial)
     for factor in factors:
         if factor not in rest:

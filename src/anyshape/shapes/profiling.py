@@ -1,4 +1,4 @@
-"""Lets a profiling run see the sizes that no shape rule gives, as uncompiled code finds them."""
+"""Records the sizes that no shape rule predicts while a function runs eagerly, for a profiling run."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class OpaqueResult(NamedTuple):
 
 
 class Observations:
-    """Those of one call. A compiled function that is called inside it, and profiled too, has its own."""
+    """The sizes seen in one call. A compiled function that is profiled inside that call has its own."""
 
     def __init__(self) -> None:
         self.shapes: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
@@ -42,7 +42,7 @@ current_observations = _current.get
 
 
 def observe_numbers(numbers: Iterable[object]) -> None:
-    """These were read from a tensor, or are sizes that depend on its values."""
+    """Records numbers that were read from a tensor, or sizes that depend on its values."""
     if (observations := _current.get()) is not None:
         observations.numbers[user_line()] += (number for number in numbers if type(number) is int)
 

@@ -1,4 +1,4 @@
-"""What compiled code may say and ask about its sizes. On plain numbers each does the obvious thing."""
+"""The public functions that check and query sizes in compiled code. They accept plain numbers too."""
 
 from __future__ import annotations
 
@@ -34,19 +34,19 @@ def check_with(error: type[Error], truth: Any, message: Message) -> None:
 
 @takes_conditions
 def guard_or_false(condition: Any) -> bool:
-    """The condition's value, under a guard. If only data can tell, False: that path must be right regardless."""
+    """Returns the condition under a guard, or False if it depends on data. That path must be right regardless."""
     return can_guard(_condition(condition)) and guard(_condition(condition))
 
 
 @takes_conditions
 def guard_or_true(condition: Any) -> bool:
-    """As `guard_or_false`, but True if only data can tell."""
+    """Behaves as `guard_or_false`, but returns True if the condition depends on data."""
     return not can_guard(_condition(condition)) or guard(_condition(condition))
 
 
 @takes_conditions
 def statically_known_true(condition: Any) -> bool:
-    """Whether the condition holds for every call. It never adds a guard."""
+    """Returns whether the condition is proved for every call. It never adds a guard."""
     return known(_condition(condition))
 
 

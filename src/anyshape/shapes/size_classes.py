@@ -1,4 +1,4 @@
-"""Learns from a series of runs which sizes are fixed, which vary, and which are equal."""
+"""Size equivalence classes: learns from a series of runs which sizes are static, which vary, and which are equal."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 @dataclass(frozen=True)
 class Varying:
-    """The label of a class of locations that have agreed in every run, on more than one size."""
+    """The label of an equivalence class: axes that were equal in every run, and had more than one size."""
 
     number: int
 
@@ -29,9 +29,9 @@ class Change(NamedTuple):
 
 @dataclass
 class SizeClasses:
-    """A location is a value and one of its axes. Two share a label exactly when they agreed in every run."""
+    """Labels each axis of each value. Two axes share a label exactly when they were equal in every run."""
 
-    # None for a value whose rank has varied.
+    # The entry is None for a value whose rank has varied.
     labels: dict[Hashable, tuple[Label, ...] | None] = field(default_factory=dict)
     _numbers: itertools.count[int] = field(default_factory=itertools.count, repr=False)
 
@@ -58,7 +58,7 @@ class SizeClasses:
         ]
 
     def accepts(self, run: Run) -> bool:
-        """Whether the run meets every label, so that observing it would split no class."""
+        """Returns whether the run fits every label, so that observing it would split no class."""
         bound: dict[Varying, int] = {}
         for value, shapes in run.items():
             labels = self.labels.get(value, ())
@@ -72,7 +72,7 @@ class SizeClasses:
         return True
 
     def _keep_unsplit_classes(self, fresh: Mapping[tuple[Label, int], Varying]) -> None:
-        """The first part of a class keeps its label, so that a run which teaches nothing changes nothing."""
+        """Lets the first part of each class keep its label, so that a run which splits nothing changes nothing."""
         heirs: dict[Label, Label] = {}
         for (old, _), new in fresh.items():
             if isinstance(old, Varying) and old not in heirs.values():

@@ -1,4 +1,4 @@
-"""Conditions as a person would write them."""
+"""Simplifies conditions for error messages and reports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _AXIS = re.compile(r"(.+)\.shape\[(\d+)\]")
 
 
 def plain(condition: Condition) -> Condition:
-    """An equivalent one, with no `min` or `max` that it can do without, and no part that another makes idle."""
+    """Returns an equivalent condition without needless `min` and `max`, and without parts that others imply."""
     if isinstance(condition, Comparison):
         return _without_common_factor(_without_extremum(condition))
     if isinstance(condition, bool):
@@ -54,10 +54,10 @@ def _without_common_factor(comparison: Condition) -> Condition:
 
 
 def fix_for(condition: Condition) -> str | None:
-    """How a call could meet a requirement."""
+    """Suggests how a call could meet a requirement."""
     condition = plain(condition)
     if isinstance(condition, Junction) and not condition.needs_all:
-        condition = condition.parts[0]  # The usual way. The others are for sizes 0 and 1.
+        condition = condition.parts[0]  # The first is the usual case. The others are for sizes 0 and 1.
     if isinstance(condition, bool):
         return None
     if isinstance(condition, Comparison) and condition.relation == ">=":
@@ -72,6 +72,6 @@ def fix_for(condition: Condition) -> str | None:
 
 
 def parse_axis(size: Symbol) -> tuple[str, int] | None:
-    """The argument and the axis that a symbol is the size of."""
+    """Returns the argument and the axis that a symbol is the size of."""
     axis = _AXIS.fullmatch(size.text)
     return (axis[1], int(axis[2])) if axis else None

@@ -1,4 +1,4 @@
-"""One object for each distinct value, so that equality is identity."""
+"""Interning: one object for each distinct value, so that equality is identity."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _lock = process_lock()
 
 
 def intern(make: Callable[..., T], *parts: Hashable) -> T:
-    """The one live result of `make(*parts)`."""
+    """Returns the one live result of `make(*parts)`."""
     key = (make, parts)
     found = _objects.get(key)
     if found is None:
@@ -27,7 +27,7 @@ def intern(make: Callable[..., T], *parts: Hashable) -> T:
 
 
 def recipes() -> dict[int, tuple[Any, ...]]:
-    """By the identity of each live object, the arguments of `intern` that give it."""
+    """Maps the id of each live interned object to the arguments of `intern` that return it."""
     with _lock:
         entries: list[tuple[Any, Any]] = list(_objects.items())
     return {id(found): (make, *parts) for (make, parts), found in entries}

@@ -1,4 +1,4 @@
-"""Where a compilation's time goes."""
+"""Times the stages of a compilation."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _seconds: ContextVar[dict[str, float] | None] = ContextVar("anyshape_stage_secon
 
 @contextmanager
 def timed_compilation(name: str, earlier: dict[str, float] | None = None) -> Iterator[dict[str, float]]:
-    """Gives the seconds of each stage that runs inside it. In the end they are added to the `earlier` ones."""
+    """Yields a dict of the seconds that each stage inside it takes. On exit they are added to `earlier`."""
     seconds: dict[str, float] = {}
     token = _seconds.set(seconds)
     try:
@@ -30,7 +30,7 @@ def timed_compilation(name: str, earlier: dict[str, float] | None = None) -> Ite
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """What stages inside it take is counted only for them."""
+    """Times a stage. The time of nested stages counts only for them."""
     seconds = _seconds.get()
     start = time.perf_counter() - sum((seconds or {}).values())
     yield

@@ -1,4 +1,4 @@
-"""All that anyshape assumes about the insides of CPython, apart from the bytecode that `dis` shows."""
+"""All that anyshape assumes about CPython's internals, apart from the bytecode that `dis` shows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshape.system.versions import relying_on
 
-# Positions in an object, in words.
+# Offsets within an object, in 64-bit words.
 OBJECT_TYPE = object.__basicsize__ // 8 - 1
 TUPLE_LENGTH, TUPLE_ITEMS = OBJECT_TYPE + 1, tuple.__basicsize__ // 8
 _DICT_VERSION = OBJECT_TYPE + 2
@@ -51,8 +51,8 @@ new_builtin = _function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, 
 
 
 def dict_version_word() -> int | None:
-    """Where a dict keeps a number that changes whenever the dict does (PEP 509), if it has one."""
-    if sys.version_info >= (3, 13):  # There, storing an instance's attribute may pass it by.
+    """Returns the offset, in words, of a dict's version tag (PEP 509), or None if there is no reliable one."""
+    if sys.version_info >= (3, 13):  # There, setting an instance attribute may not update the tag.
         return None
     mapping = {"key": 0}
     before = _word(mapping, _DICT_VERSION)

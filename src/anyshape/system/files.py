@@ -1,4 +1,4 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Atomic file writes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import BinaryIO
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], is_private: bool = False) -> Iterator[BinaryIO]:
-    """What was at the path stays until the block has ended well, even through a power cut.
+    """Opens a file that replaces `path` only if the block succeeds. The old file survives even a power cut.
 
-    A private file is the user's alone and can be made again, so it follows no link and does not wait for the disk.
+    A private file is readable only by its owner and can be made again, so it follows no symlink and skips fsync.
     """
     target = os.path.abspath(path) if is_private else os.path.realpath(path)
     folder, name = os.path.split(target)

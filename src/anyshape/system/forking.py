@@ -1,4 +1,4 @@
-"""A forked child has only the thread that forked, so it must not wait for a lock that another one held."""
+"""Fork-safe locks. A child has only the thread that forked, so it must not wait for a lock that another one held."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def process_lock() -> threading.RLock:
-    """In a child it is free, unless the thread that forked holds it."""
+    """Returns a reentrant lock that is free in a forked child, unless the thread that forked holds it."""
     _locks.add(lock := threading.RLock())
     return lock
 
@@ -33,7 +33,7 @@ os.register_at_fork(after_in_child=_free_locks)
 
 
 class cached_property(Generic[T]):
-    """Python 3.11's holds one lock for all instances while it computes. Here threads may race, and the first wins."""
+    """A cached property with no lock, unlike Python 3.11's, which has one for all instances. The first thread wins."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

@@ -1,4 +1,4 @@
-"""Python's cycle collector, which finds nothing while thousands of lasting objects are being defined."""
+"""Pauses Python's cycle collector, which finds nothing while thousands of long-lived objects are being defined."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_pausing: set[int] = set()  # The thread that turned it off.
+_pausing: set[int] = set()  # The id of the thread that paused the collector.
 
 
 @contextmanager
 def collector_paused(makes_all_old: bool = True) -> Iterator[None]:
-    """Once a program is running, making objects old would keep its garbage until the next full collection."""
+    """Pauses collection. `makes_all_old` then ages every object, which keeps any garbage until a full collection."""
     was_enabled = gc.isenabled()
     try:
-        if was_enabled:  # Only whoever will turn it on again may turn it off.
+        if was_enabled:  # Only the caller that will enable it again may disable it.
             _pausing.add(threading.get_ident())
             gc.disable()
         yield
     finally:
-        if makes_all_old and not gc.get_freeze_count():  # Then there is nothing to catch up on.
+        if makes_all_old and not gc.get_freeze_count():  # Aged objects leave the collector nothing to catch up on.
             gc.freeze()
             gc.unfreeze()
         if was_enabled:

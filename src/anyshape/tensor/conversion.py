@@ -1,4 +1,4 @@
-"""Making tensors from other things, and teaching schemas this layer's types."""
+"""Makes tensors from arrays and Python data, and registers this layer's types with the schema binder."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from anyshape.tensor.dtype import DEFAULT_FLOAT, INTEGER, DType, convert_array, 
 from anyshape.tensor.tensor_type import Array
 
 _PYTHON_DTYPES = {bool: DType.bool, int: DType.int64, float: DType.float64}
-# By DLPack's number for a kind of device: what shares an exporter's memory, given the device's ordinal.
+# Maps a DLPack device type to a function that shares an exporter's memory, given the device's ordinal.
 DEVICE_IMPORTERS: dict[int, Callable[[Any, int], Any]] = {}
 
 
 class Wrapper:
-    """A traced tensor in another library's dress. Operators accept it wherever they accept an array."""
+    """A traced tensor that imitates another library's array. Operators accept it wherever they accept an array."""
 
     __slots__ = ("traced",)
 
@@ -30,7 +30,7 @@ class Wrapper:
 
 
 def tensor(data: Any, dtype: DType | None = None, *, device: str | None = None, requires_grad: bool = False) -> Tensor:
-    """A copy of an array, a tensor, a number or nested lists. Python floats become float32, as in PyTorch."""
+    """Copies an array, a tensor, a number or nested lists to a new tensor. Floats become float32, as in PyTorch."""
     data = data if isinstance(data, Tensor) or not _is_on_a_device(data) else from_dlpack(data)
     if isinstance(data, Tensor | Wrapper):
         copy = _tensor(data).detach().to(dtype=dtype, copy=True)
@@ -47,17 +47,17 @@ def tensor(data: Any, dtype: DType | None = None, *, device: str | None = None, 
 
 
 def _dtype_of_items(data: Any) -> DType:
-    """NumPy would make every Python float a float64."""
+    """Infers the dtype of Python data. NumPy would make every Python float a float64."""
     if isinstance(data, list | tuple):
-        samples = {type(item): item for item in data}
-        items = samples.values() if samples.keys() <= _PYTHON_DTYPES.keys() else data
+        one_of_each_type = {type(item): item for item in data}
+        items = one_of_each_type.values() if one_of_each_type.keys() <= _PYTHON_DTYPES.keys() else data
         return reduce(promote_types, map(_dtype_of_items, items)) if data else DEFAULT_FLOAT
     dtype = from_numpy_dtype(np.asarray(data).dtype)
     return DEFAULT_FLOAT if dtype is DType.float64 and not hasattr(data, "dtype") else dtype
 
 
 def _require_fit(numbers: Array, dtype: DType) -> None:
-    """An array's elements wrap, but a number that was written out must fit."""
+    """Raises if a Python number overflows an integer dtype. The elements of an array wrap instead."""
     if dtype.category == INTEGER and numbers.size:
         low, high = dtype.limits
         for value in (numbers.min().item(), numbers.max().item()):
@@ -85,7 +85,7 @@ def _array_of(data: Any) -> Array:
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor that shares the memory of a NumPy array, a torch tensor or any other DLPack exporter."""
+    """Returns a tensor that shares the memory of a NumPy array, a torch tensor or any other DLPack exporter."""
     if isinstance(source, Tensor):
         return source.detach()
     if _is_on_a_device(source):
@@ -101,7 +101,7 @@ def from_dlpack(source: Any) -> Tensor:
 def _is_on_a_device(source: Any) -> bool:
     try:
         return source.__dlpack_device__()[0] in DEVICE_IMPORTERS
-    except (AttributeError, ValueError):  # Its export will say what is wrong.
+    except (AttributeError, ValueError):  # Exporting it will raise a clearer error.
         return False
 
 

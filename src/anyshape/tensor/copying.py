@@ -1,4 +1,4 @@
-"""Pickles and copies. Each is a leaf: it keeps `requires_grad` and `grad`, but no history."""
+"""Pickling and copying of tensors. A copy is a leaf: it keeps `requires_grad` and `grad`, but no history."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def deep_copy(x: Tensor, memo: dict[Any, Any]) -> Tensor:
 
 
 def _view_of_copied_memory(data: Array, memo: dict[Any, Any]) -> Tensor:
-    """Tensors that share memory, and are copied together, share the copy."""
+    """Deep-copies a view, so that tensors which share memory and are copied together share the copy."""
     whole = data
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
@@ -50,7 +50,7 @@ def _view_of_copied_memory(data: Array, memo: dict[Any, Any]) -> Tensor:
         return Tensor(data.copy())
     key = (Tensor, id(whole))
     if key not in memo:
-        memo[key] = whole, whole.flatten("K").view(np.uint8), Memory()  # Holding `whole` keeps its id taken.
+        memo[key] = whole, whole.flatten("K").view(np.uint8), Memory()  # Holding `whole` keeps its id unique.
     _, block, memory = memo[key]
     view = np.ndarray(data.shape, data.dtype, block, data.ctypes.data - whole.ctypes.data, data.strides)
     view.flags.writeable = all(step or size == 1 for step, size in zip(data.strides, data.shape, strict=True))

@@ -37,7 +37,7 @@ GPU_KEYS = Key.CUDA.bit | Key.Placement.bit
 
 
 class Memory:
-    """What a tensor and its views share. Every result makes one, so it has defaults and no `__init__`."""
+    """The state that a tensor and its views share. Every result makes one, so it has defaults and no `__init__`."""
 
     writes = 0
     is_foreign = False
@@ -45,7 +45,7 @@ class Memory:
 
 
 class ForeignMemory(Memory):
-    """Another library may write to it, and such writes are not counted."""
+    """Memory that another library may write to. Such writes are not counted."""
 
     is_foreign = True
 
@@ -59,7 +59,7 @@ class Origin(NamedTuple):
 
 
 class Tensor(Methods):
-    """An array with PyTorch's spelling and semantics. While code is traced, it has sizes and no data."""
+    """An array with PyTorch's API and semantics. While code is traced, it has sizes and no data."""
 
     __slots__ = (
         "__weakref__",
@@ -74,10 +74,10 @@ class Tensor(Methods):
         "dtype",
         "sizes",
     )
-    __array_priority__ = 1000  # `array + tensor` is ours to answer.
+    __array_priority__ = 1000  # Makes NumPy defer `array + tensor` to the tensor.
 
     def __init__(self, data: Array | None = None, memory: Memory | None = None) -> None:
-        """Shares the memory of `data`; use `anyshape.tensor` or `anyshape.from_dlpack`. With none, it is undefined."""
+        """Wraps `data` without a copy, or is undefined. Use `anyshape.tensor` or `anyshape.from_dlpack`."""
         self._data = data
         self._memory = memory or Memory()
         self._traced: Any = None
@@ -110,13 +110,13 @@ class Tensor(Methods):
         return self
 
     def _twin(self) -> Tensor:
-        """The same elements, unknown to autograd."""
+        """Returns an alias of this tensor that autograd does not track."""
         twin = Tensor._without_data(TensorType(self.sizes, self.dtype), self._keys & ~AUTOGRAD_KEYS, self._traced)
         twin._data, twin._resident, twin._memory = self._data, self._resident, self._memory
         return twin
 
     def _become_view(self, origin: Origin | None, memory: Memory) -> None:
-        """With an origin, a write that autograd records in either tensor reaches the other's history."""
+        """Shares `memory`. With an origin, autograd passes a write to either tensor on to the other's history."""
         self._origin, self._memory = origin, memory
         if origin is not None:
             if memory.views is None:
@@ -177,7 +177,7 @@ class Tensor(Methods):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """For `x.data -= step`, which assigns what it has just written."""
+        """Accepts only the tensor's own memory, which `x.data -= step` assigns after writing to it."""
         own = self._resident if self._data is None else self._data
         if not (isinstance(value, Tensor) and own is not None and (value._data is own or value._resident is own)):
             raise UnsupportedError("a tensor cannot be given other memory", fix="use x.data.copy_(value)")
@@ -225,7 +225,7 @@ class Tensor(Methods):
         return self.dtype.is_floating_point
 
     def numpy(self) -> Array:
-        """An array that shares this tensor's memory."""
+        """Returns an array that shares this tensor's memory."""
         return self._read("numpy()")
 
     def tolist(self) -> Any:
@@ -294,12 +294,12 @@ class Tensor(Methods):
         return tensor_repr(self)
 
     def _is_plain(self) -> bool:
-        """False where reading it must go through the dispatcher, to be traced or observed."""
+        """Returns False if reading the values must go through the dispatcher, to be traced or profiled."""
         has_data = self._data is not None or self._resident is not None
         return self._traced is None and not (has_data and (is_tracing() or current_observations()))
 
     def _values(self, purpose: str) -> Array:
-        """On the host, to be looked at."""
+        """Returns the values on the host, for reading only."""
         return Context().run(self._twin().cpu).numpy() if self._resident else self._read(purpose)
 
     def _read(self, purpose: str) -> Array:

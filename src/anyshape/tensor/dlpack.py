@@ -1,4 +1,4 @@
-"""DLPack through NumPy. NumPy's knows no bfloat16, so such a capsule is relabelled as uint16 on the way."""
+"""DLPack through NumPy. NumPy cannot exchange bfloat16, so such a capsule is relabelled as uint16 on the way."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 
 def device_field(capsule: object) -> Any:
-    """Its kind and its ordinal, which may be written."""
+    """Returns a writable view of the capsule's device type and ordinal."""
     return (ctypes.c_int32 * 2).from_address(_tensor_in(capsule) + 8 * dlpack.DEVICE)
 
 

@@ -56,7 +56,7 @@ class DType(Enum):
 
     @property
     def arithmetic(self) -> DType:
-        """The type that arithmetic on this one is done in."""
+        """Returns the type that arithmetic on this one is done in."""
         return DType.float32 if self.is_floating_point and self.itemsize == 2 else self
 
     @property
@@ -71,7 +71,7 @@ NUMPYS_OWN = {dtype.numpy: dtype for dtype in DType if dtype is not DType.bfloat
 
 
 def _ml_dtypes() -> Any:
-    """Only for those who use bfloat16: importing it can take seconds."""
+    """Imports ml_dtypes. That can take seconds, so only code that uses bfloat16 calls this."""
     import ml_dtypes
 
     return ml_dtypes
@@ -95,7 +95,7 @@ def unsupported_dtype(dtype: object) -> UnsupportedError:
 
 
 def dtype_of_number(number: object) -> DType:
-    """Anything but a bool or a float is a size."""
+    """Returns the dtype of a Python number. Anything but a bool or a float is a size."""
     return DType.bool if isinstance(number, bool) else DEFAULT_FLOAT if isinstance(number, float) else DType.int64
 
 
@@ -109,7 +109,7 @@ def promote_types(left: DType, right: DType) -> DType:
 
 
 def result_type(operands: Iterable[Any]) -> DType:
-    """Tensors with axes outrank those without, which outrank numbers, unless the lesser has a higher category."""
+    """Promotes as PyTorch does: tensors with axes outrank 0-d ones, then numbers, but a higher category wins."""
     by_standing: list[DType | None] = [None, None, None]
     for operand in operands:
         sizes = getattr(operand, "sizes", None)
@@ -120,7 +120,7 @@ def result_type(operands: Iterable[Any]) -> DType:
 
 
 def convert_array(values: Any, dtype: DType) -> np.ndarray[Any, Any]:
-    """An array or a number as `dtype`. Integers wrap, as they do in PyTorch."""
+    """Converts an array or a number to `dtype`. Integers wrap, as they do in PyTorch."""
     array = np.asarray(values)
     if array.dtype == dtype.numpy:
         return array

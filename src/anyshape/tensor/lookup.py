@@ -1,4 +1,4 @@
-"""Finding operators by name, since this layer may not import them."""
+"""Finds operators by name, since this layer may not import them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Overloads:
 
 
 def public_operator(name: str) -> Callable[..., Any] | None:
-    """What `anyshape.name` and `tensor.name` stand for."""
+    """Returns what `anyshape.name` and `tensor.name` stand for."""
     return find_operator(f"anyshape::{name}") or _overloads(name)
 
 

@@ -41,7 +41,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
 
 
 def _arithmetic(name: str) -> tuple[Callable[[Any, Any], Tensor], ...]:
-    """The plain, the reflected and the in-place method."""
+    """Returns the plain, the reflected and the in-place method."""
     return _binary(name), _binary(name, reflected=True), lambda x, other: _in_place(named_operator(name), x, other)
 
 
@@ -52,7 +52,7 @@ def _unary(name: str) -> Callable[[Any], Tensor]:
 def _in_place(operator: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     before = x
     if is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in (x, *args, *kwargs.values())):
-        before = x.clone()  # The derivative may need what is about to be overwritten.
+        before = x.clone()  # The derivative may need the values that are about to be overwritten.
         args = tuple(before if one is x else one for one in args)
     return x._update(operator(before, *args, **kwargs))
 
@@ -153,7 +153,7 @@ _WRITTEN_OUT = frozenset(vars(Methods))
 
 
 def add_method(operator: Operator) -> None:
-    """`anyshape::name` becomes `tensor.name`, if it starts with a tensor, and `tensor.name_` if it can be in place."""
+    """Adds `anyshape::name` as `tensor.name` if it takes a tensor first, and `tensor.name_` if it can be in place."""
     namespace, _, name = operator.full_name.partition(".")[0].partition("::")
     if namespace != "anyshape" or not operator.takes_tensor_first or name in _WRITTEN_OUT:
         return

@@ -60,7 +60,7 @@ class GradMode:
         return generator_in_mode if inspect.isgeneratorfunction(function) else in_mode
 
     def _resumed_in_mode(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Its body runs later than the call, and the caller's code runs in between."""
+        """Runs each step of a generator in this mode, and the caller's code between the steps in its own."""
         resume: Callable[[Any], Any] = generator.send
         given = None
         while True:
@@ -76,7 +76,7 @@ class GradMode:
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:
-    """Nothing is recorded for autograd inside it. A context manager, or a decorator."""
+    """Turns off autograd recording, as a context manager or a decorator."""
     return GradMode(False) if function is None else GradMode(False)(function)
 
 

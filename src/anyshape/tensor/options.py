@@ -1,4 +1,4 @@
-"""Where a tensor lives and what it holds: the options that every factory spells the same way."""
+"""The dtype, layout and device options that every factory takes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ STRIDED = "strided"
 
 @dataclass(frozen=True)
 class TensorOptions:
-    """None means the default for a factory, and the input's own property for `to` and `*_like`."""
+    """Packed options. None means the default for a factory, and the input's own for `to` and `*_like`."""
 
     dtype: DType | None
     layout: str | None

@@ -14,7 +14,7 @@ from anyshape.tensor.tensor_type import Array
 if TYPE_CHECKING:
     from anyshape.tensor.core import Tensor
 
-_MOST_SHOWN, _EDGE = 1000, 3  # A larger tensor shows only so many elements at each end of an axis.
+_MOST_SHOWN, _EDGE = 1000, 3  # A larger tensor shows only `_EDGE` elements at each end of an axis.
 
 
 def tensor_repr(x: Tensor) -> str:
@@ -40,16 +40,16 @@ def _values(data: Array) -> str:
         for axis, size in enumerate(data.shape):
             if size > 2 * _EDGE:
                 shown = shown.take(range(-_EDGE, _EDGE), axis)
-    spell = _float_notation(shown) if data.dtype.kind == "f" else str
-    width = max(len(spell(value)) for value in shown.ravel().tolist())
-    formatter: Any = {"all": lambda value: spell(value.item()).rjust(width)}
+    to_text = _float_notation(shown) if data.dtype.kind == "f" else str
+    width = max(len(to_text(value)) for value in shown.ravel().tolist())
+    formatter: Any = {"all": lambda value: to_text(value.item()).rjust(width)}
     return np.array2string(
         data, 80, separator=", ", prefix="tensor(", formatter=formatter, threshold=_MOST_SHOWN, edgeitems=_EDGE
     )
 
 
 def _float_notation(shown: Array) -> Callable[[Any], str]:
-    """One notation for all, so that columns line up."""
+    """Chooses one notation for all the elements, so that columns line up."""
     magnitudes = np.abs(shown[np.isfinite(shown) & (shown != 0)]).astype(np.float64)
     if magnitudes.size:
         low, high = magnitudes.min(), magnitudes.max()

@@ -1,4 +1,4 @@
-"""`x[...]` as a chain of operators."""
+"""Implements `x[...]` as a chain of operators."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
 
 
 def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None] | None]:
-    """The view that ints, slices, None and `...` select, and the tensor that indexes each of its axes, if any does."""
+    """Returns the view that ints, slices, None and `...` select, and any tensors that index its axes."""
     parts = [_as_tensor_if_sequence(part) for part in (key if _lists_axes(key) else (key,))]
     consumed = sum(map(_axes_consumed, parts))
     if consumed > x.ndim:
@@ -73,7 +73,7 @@ def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | Non
 
 
 def _lists_axes(key: Any) -> bool:
-    """PyTorch reads a short list as a tuple, unless it holds only numbers."""
+    """Returns whether the key has a part for each axis: a tuple, or as in PyTorch a short list not all numbers."""
     if isinstance(key, list) and len(key) < 32:
         return not all(isinstance(item, numbers.Number | np.bool_ | SymInt) for item in key)
     return isinstance(key, tuple)
