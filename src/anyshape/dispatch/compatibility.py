@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from anyshape.dispatch.parts import CODES, Argument, Type
-
-if TYPE_CHECKING:
-    from anyshape.dispatch.schema import Schema
+from anyshape.dispatch.parts import CODES, Argument, SchemaParts, Type
 
 _STORED_AS_INT = frozenset({"SymInt", *CODES})
 
 
-def backward_faults(new: Schema, old: Schema) -> Iterator[str]:
+def backward_faults(new: SchemaParts, old: SchemaParts) -> Iterator[str]:
     yield from _common_faults(new, old)
     for new_part, old_part in zip(_head_and_tail(new), _head_and_tail(old), strict=True):
         for argument in old_part[len(new_part) :]:
@@ -26,7 +22,7 @@ def backward_faults(new: Schema, old: Schema) -> Iterator[str]:
             yield f"result {position} changed from `{before}` to `{now}`, and a result may only narrow its type"
 
 
-def forward_faults(new: Schema, old: Schema) -> Iterator[str]:
+def forward_faults(new: SchemaParts, old: SchemaParts) -> Iterator[str]:
     yield from _common_faults(new, old)
     (new_head, new_tail), (old_head, old_tail) = _head_and_tail(new), _head_and_tail(old)
     if len(new_tail) != len(old_tail):
@@ -52,7 +48,7 @@ def is_subtype(narrow: Type, wide: Type) -> bool:
     return wide.name == "Scalar" and narrow.name in ("int", "float", "complex")
 
 
-def _common_faults(new: Schema, old: Schema) -> Iterator[str]:
+def _common_faults(new: SchemaParts, old: SchemaParts) -> Iterator[str]:
     if new.full_name != old.full_name:
         yield f"the name changed from {old.full_name} to {new.full_name}"
     if len(new.returns) != len(old.returns):
@@ -73,13 +69,13 @@ def _common_faults(new: Schema, old: Schema) -> Iterator[str]:
             yield f"the new argument `{argument.name}` has no default"
 
 
-def _head_and_tail(schema: Schema) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
+def _head_and_tail(schema: SchemaParts) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
     arguments = schema.arguments
     first_out = next((i for i, argument in enumerate(arguments) if argument.is_out), len(arguments))
     return arguments[:first_out], arguments[first_out:]
 
 
-def _paired(new: Schema, old: Schema) -> Iterator[tuple[Argument, Argument]]:
+def _paired(new: SchemaParts, old: SchemaParts) -> Iterator[tuple[Argument, Argument]]:
     for new_part, old_part in zip(_head_and_tail(new), _head_and_tail(old), strict=True):
         yield from zip(new_part, old_part, strict=False)
 

@@ -13,8 +13,8 @@ from anyshape.dispatch.keys import Alias, Key, as_key, keys_of, local_keys
 from anyshape.dispatch.revisions import invalidate_traces, registration_lock
 from anyshape.dispatch.schema import Schema
 from anyshape.dispatch.signatures import checked_kernel, is_built_in
-from anyshape.dispatch.table import Handle, Kernel, Table
-from anyshape.errors import ArgumentError, SchemaError
+from anyshape.dispatch.table import Handle, Kernel, Table, fallthrough, register_fallback
+from anyshape.errors import ArgumentError, SchemaError, UnsupportedError
 from anyshape.system.forking import cached_property
 
 _operators: dict[str, Operator] = {}
@@ -258,3 +258,14 @@ def _defined_operator(full_name: str) -> Operator:
     if full_name not in _operators:
         raise SchemaError(f"the operator {full_name} is not defined")
     return _operators[full_name]
+
+
+def _refuse_meta(operator: Operator, keys: int, arguments: list[Any]) -> Any:
+    raise UnsupportedError(
+        f"{operator.schema.full_name} has no kernel for Meta, so it cannot run on tensors without data",
+        fix='register a "Meta" kernel that gives the shape and dtype of its result',
+    )
+
+
+register_fallback(Alias.Autograd, fallthrough)
+register_fallback(Key.Meta, _refuse_meta)

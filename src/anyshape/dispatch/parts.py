@@ -73,6 +73,21 @@ class Argument:
         return self.keyword_only and self.type.is_written
 
 
+@dataclass(frozen=True)
+class SchemaParts:
+    """The fields of a `Schema`, which adds parsing, printing and compatibility checks."""
+
+    name: str
+    overload: str
+    arguments: tuple[Argument, ...]
+    returns: tuple[Argument, ...]
+    variadic: bool = False
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.name}.{self.overload}" if self.overload else self.name
+
+
 def name_of_code(type_name: str, code: int) -> str | None:
     return next((name for name, known in CODES.get(type_name, {}).items() if known == code), None)
 

@@ -6,26 +6,14 @@ from dataclasses import dataclass
 
 from anyshape.dispatch.compatibility import backward_faults, forward_faults
 from anyshape.dispatch.parser import Parser
-from anyshape.dispatch.parts import Argument, Type
-
-__all__ = ["Argument", "Schema", "Type"]
+from anyshape.dispatch.parts import SchemaParts
 
 
 @dataclass(frozen=True)
-class Schema:
-    name: str
-    overload: str
-    arguments: tuple[Argument, ...]
-    returns: tuple[Argument, ...]
-    variadic: bool = False
-
+class Schema(SchemaParts):
     @staticmethod
     def parse(text: str) -> Schema:
         return Schema(*Parser(text).schema())
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.name}.{self.overload}" if self.overload else self.name
 
     def __str__(self) -> str:
         arguments = [str(argument) for argument in self.arguments]

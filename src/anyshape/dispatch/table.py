@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from anyshape.dispatch.keys import BACKEND_OF, COVERED_BY, Alias, Key, as_key, autograd_key_of, covered_by
 from anyshape.dispatch.revisions import invalidate_traces, registration_lock
 from anyshape.errors import ArgumentError, SchemaError, UnsupportedError
 
-if TYPE_CHECKING:
-    from anyshape.dispatch.operator import Operator
-
 # A kernel takes every argument of its schema by position.
 Kernel: TypeAlias = Callable[..., Any]
-# A fallback serves every operator: it gets the operator, the call's key set and the arguments.
-Fallback: TypeAlias = Callable[["Operator", int, list[Any]], Any]
+# A fallback serves every operator: it gets the `Operator`, the call's key set and the arguments.
+Fallback: TypeAlias = Callable[[Any, int, list[Any]], Any]
 
 _EXPLICIT, _IMPLICIT = Alias.CompositeExplicitAutograd, Alias.CompositeImplicitAutograd
 
@@ -41,7 +38,7 @@ class Handle:
         self.remove()
 
 
-def fallthrough(operator: Operator, keys: int, arguments: list[Any]) -> Any:
+def fallthrough(operator: Any, keys: int, arguments: list[Any]) -> Any:
     """Skips the key, as a kernel or a fallback. Tables mask such keys out, so a call pays nothing for it."""
     return operator.redispatch(keys, Key(keys.bit_length()), arguments)
 
@@ -148,14 +145,3 @@ def register_fallback(key: Key | Alias | str, fallback: Fallback) -> Handle:
     with registration_lock:
         change(list.append, handle)
     return handle
-
-
-def _refuse_meta(operator: Operator, keys: int, arguments: list[Any]) -> Any:
-    raise UnsupportedError(
-        f"{operator.schema.full_name} has no kernel for Meta, so it cannot run on tensors without data",
-        fix='register a "Meta" kernel that gives the shape and dtype of its result',
-    )
-
-
-register_fallback(Alias.Autograd, fallthrough)
-register_fallback(Key.Meta, _refuse_meta)
