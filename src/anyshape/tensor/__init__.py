@@ -1,7 +1,8 @@
 """Tensors, their element types and their options."""
 
-from anyshape.tensor.core import Tensor  # isort: skip  (first: it imports the modules that need it)
+from anyshape.tensor import copying, subscript  # noqa: F401  (They add methods to Tensor.)
 from anyshape.tensor.conversion import from_dlpack, tensor
+from anyshape.tensor.core import Tensor
 from anyshape.tensor.dtype import DEFAULT_FLOAT, DType, convert_array, promote_types, result_type
 from anyshape.tensor.options import TensorOptions
 from anyshape.tensor.tensor_type import Array, Sizes, TensorType, Typed

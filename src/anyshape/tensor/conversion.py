@@ -46,6 +46,10 @@ def tensor(data: Any, dtype: DType | None = None, *, device: str | None = None, 
     return (copy if device is None else copy.to(device=device)).requires_grad_(requires_grad)
 
 
+def new_tensor(self: Tensor, data: Any, dtype: DType | None = None, *, requires_grad: bool = False) -> Tensor:
+    return tensor(data, dtype or self.dtype, device=self.device, requires_grad=requires_grad)
+
+
 def _dtype_of_items(data: Any) -> DType:
     """Infers the dtype of Python data. NumPy would make every Python float a float64."""
     if isinstance(data, list | tuple):
@@ -129,6 +133,7 @@ def _dtype(value: Any) -> DType:
     raise Mismatch
 
 
+Tensor.new_tensor = new_tensor
 CONVERTERS.update(
     {
         "Tensor": _tensor,

@@ -60,3 +60,6 @@ def _view_of_copied_memory(data: Array, memo: dict[Any, Any]) -> Tensor:
 def _as_leaf(x: Tensor, requires_grad: bool, grad: Tensor | None) -> Tensor:
     x._grad = grad
     return x.requires_grad_(requires_grad)
+
+
+Tensor.__reduce__, Tensor.__copy__, Tensor.__deepcopy__ = reduce_tensor, shallow_copy, deep_copy

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -29,7 +29,7 @@ from anyshape.tensor.lookup import named_operator
 from anyshape.tensor.methods import Methods
 from anyshape.tensor.modes import AUTOGRAD_KEYS, is_tracing, refuse_while_tracing
 from anyshape.tensor.options import CPU, META
-from anyshape.tensor.printing import tensor_repr
+from anyshape.tensor.printing import format_values
 from anyshape.tensor.tensor_type import Array, Sizes, TensorType
 
 _CPU_KEYS, _META_KEY = Key.CPU.bit, Key.Meta.bit
@@ -75,6 +75,14 @@ class Tensor(Methods):
         "sizes",
     )
     __array_priority__ = 1000  # Makes NumPy defer `array + tensor` to the tensor.
+
+    # `conversion`, `subscript` and `copying` import this class, and assign these methods.
+    new_tensor: ClassVar[Callable[..., Tensor]]
+    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
+    __setitem__: ClassVar[Callable[[Tensor, Any, Any], None]]
+    __reduce__: ClassVar[Callable[[Tensor], tuple[Any, ...]]]
+    __copy__: ClassVar[Callable[[Tensor], Tensor]]
+    __deepcopy__: ClassVar[Callable[[Tensor, dict[Any, Any]], Tensor]]
 
     def __init__(self, data: Array | None = None, memory: Memory | None = None) -> None:
         """Wraps `data` without a copy, or is undefined. Use `anyshape.tensor` or `anyshape.from_dlpack`."""
@@ -234,15 +242,6 @@ class Tensor(Methods):
     def item(self) -> Any:
         return self._only_element("item()") if self._is_plain() else named_operator("prim::item")(self)
 
-    def new_tensor(self, data: Any, dtype: DType | None = None, *, requires_grad: bool = False) -> Tensor:
-        return tensor(data, dtype or self.dtype, device=self.device, requires_grad=requires_grad)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return get_item(self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        set_item(self, key, value)
-
     def __len__(self) -> int:
         if not self.sizes:
             raise ArgumentError("a tensor with no axes has no length")
@@ -281,17 +280,21 @@ class Tensor(Methods):
     def __dlpack_device__(self) -> tuple[int, int]:
         return (self._resident or self._read("export through DLPack")).__dlpack_device__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_tensor(self)
-
-    def __copy__(self) -> Tensor:
-        return shallow_copy(self)
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
-        return deep_copy(self, memo)
-
     def __repr__(self) -> str:
-        return tensor_repr(self)
+        if not self._keys:
+            return "tensor(undefined)"
+        data = self._values("repr()") if self._resident else self._data
+        shows_values = data is not None and data.size > 0
+        parts = ["..." if data is None else format_values(data, self.dtype) if shows_values else "[]"]
+        if self.device != CPU:
+            parts.append(f"device={self.device!r}")
+        if data is None or (not shows_values and self.ndim > 1):
+            parts.append(f"size={self.sizes}")
+        if self.dtype is not DType.float32 and not (shows_values and self.dtype in (DType.bool, DType.int64)):
+            parts.append(f"dtype={self.dtype!r}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn!r}")
+        return f"tensor({', '.join(parts)})"
 
     def _is_plain(self) -> bool:
         """Returns False if reading the values must go through the dispatcher, to be traced or profiled."""
@@ -329,9 +332,3 @@ def needs_data(purpose: str) -> DataDependentError:
         f"{purpose} needs the values of a tensor, which do not exist while the code is traced",
         fix=f"choose with where() or torch.cond, move this step out of the compiled function, {OR_BY_DYNAMO}",
     )
-
-
-# These make tensors, so they come after the class. An import inside a method would cost a microsecond a call.
-from anyshape.tensor.conversion import tensor  # noqa: E402
-from anyshape.tensor.copying import deep_copy, reduce_tensor, shallow_copy  # noqa: E402
-from anyshape.tensor.subscript import get_item, set_item  # noqa: E402

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -14,9 +14,7 @@ from anyshape.tensor.lookup import named_operator, public_operator
 from anyshape.tensor.modes import is_grad_enabled
 from anyshape.tensor.options import CPU
 
-if TYPE_CHECKING:
-    from anyshape.tensor.core import Tensor
-
+TensorT = TypeVar("TensorT", bound="Methods")
 _IN_PLACE_NAMES = """
     abs add bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min cos cosh cumsum div erf exp
     expm1 floor floor_divide fmod index_add index_copy lerp log log1p log2 logical_and logical_not logical_or
@@ -26,10 +24,10 @@ _IN_PLACE_NAMES = """
 _IN_PLACE = frozenset(_IN_PLACE_NAMES.split())
 
 
-def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+def _binary(name: str, reflected: bool = False) -> Callable[[TensorT, Any], TensorT]:
     call: Any = None  # The operator is defined after this class.
 
-    def method(self: Tensor, other: Any) -> Tensor:
+    def method(self: TensorT, other: Any) -> TensorT:
         nonlocal call
         if type(other) is not type(self) and not isinstance(other, _OPERANDS):
             return NotImplemented
@@ -40,16 +38,16 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     return method
 
 
-def _arithmetic(name: str) -> tuple[Callable[[Any, Any], Tensor], ...]:
+def _arithmetic(name: str) -> tuple[Callable[[TensorT, Any], TensorT], ...]:
     """Returns the plain, the reflected and the in-place method."""
     return _binary(name), _binary(name, reflected=True), lambda x, other: _in_place(named_operator(name), x, other)
 
 
-def _unary(name: str) -> Callable[[Any], Tensor]:
+def _unary(name: str) -> Callable[[TensorT], TensorT]:
     return lambda x: named_operator(name)(x)
 
 
-def _in_place(operator: Callable[..., Tensor], x: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+def _in_place(operator: Callable[..., TensorT], x: TensorT, /, *args: Any, **kwargs: Any) -> TensorT:
     before = x
     if is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in (x, *args, *kwargs.values())):
         before = x.clone()  # The derivative may need the values that are about to be overwritten.
@@ -88,24 +86,24 @@ class Methods:
     __invert__ = _unary("anyshape::bitwise_not")
     __hash__ = object.__hash__
 
-    def __pos__(self: Any) -> Tensor:
+    def __pos__(self) -> Self:
         return self
 
-    def __reversed__(self) -> Tensor:
+    def __reversed__(self) -> Self:
         return self.flip([0])
 
     def __contains__(self, value: Any) -> bool:
         return bool(self.eq(value).any())
 
     @property
-    def T(self) -> Tensor:
+    def T(self) -> Self:
         return self.permute(tuple(reversed(range(self.ndim))))
 
     @property
-    def mT(self) -> Tensor:
+    def mT(self) -> Self:
         return self.transpose(-2, -1)
 
-    def to(self, *args: Any, non_blocking: bool = False, **options: Any) -> Tensor:
+    def to(self, *args: Any, non_blocking: bool = False, **options: Any) -> Self:
         for argument in args:
             if isinstance(argument, Methods):
                 options.update(dtype=argument.dtype, device=argument.device)
@@ -113,38 +111,38 @@ class Methods:
                 options["device" if isinstance(argument, str) else "dtype"] = argument
         return named_operator("anyshape::to")(self, **options)
 
-    def cpu(self) -> Tensor:
+    def cpu(self) -> Self:
         return self.to(CPU)
 
-    def cuda(self, device: int | str = "cuda") -> Tensor:
+    def cuda(self, device: int | str = "cuda") -> Self:
         return self.to(device if isinstance(device, str) else f"cuda:{device}")
 
     @property
     def is_cuda(self) -> bool:
         return self.device.startswith("cuda")
 
-    def where(self, condition: Tensor, other: Any) -> Tensor:
+    def where(self, condition: Self, other: Any) -> Self:
         return named_operator("anyshape::where")(condition, self, other)
 
-    def equal(self, other: Tensor) -> bool:
+    def equal(self, other: Self) -> bool:
         return self.shape == other.shape and bool(self.eq(other).all())
 
-    def allclose(self, other: Tensor, *args: Any, **kwargs: Any) -> bool:
+    def allclose(self, other: Self, *args: Any, **kwargs: Any) -> bool:
         return bool(self.isclose(other, *args, **kwargs).all())
 
-    def addcmul_(self, left: Tensor, right: Tensor, *, value: float = 1) -> Tensor:
+    def addcmul_(self, left: Self, right: Self, *, value: float = 1) -> Self:
         return _in_place(lambda x, left, right: x + value * left * right, self, left, right)
 
-    def addcdiv_(self, left: Tensor, right: Tensor, *, value: float = 1) -> Tensor:
+    def addcdiv_(self, left: Self, right: Self, *, value: float = 1) -> Self:
         return _in_place(lambda x, left, right: x + value * left / right, self, left, right)
 
-    def normal_(self, mean: float = 0, std: float = 1) -> Tensor:
+    def normal_(self, mean: float = 0, std: float = 1) -> Self:
         return self.copy_(self.randn_like() * std + mean)
 
-    def uniform_(self, low: float = 0, high: float = 1) -> Tensor:
+    def uniform_(self, low: float = 0, high: float = 1) -> Self:
         return self.copy_(self.rand_like() * (high - low) + low)
 
-    def _update(self, result: Tensor) -> Tensor:
+    def _update(self, result: Self) -> Self:
         return named_operator("prim::update_")(self, result)
 
 
@@ -184,7 +182,7 @@ CONVERSION_METHODS = {
 
 
 def _add_conversions() -> None:
-    def converter(dtype: DType) -> Callable[[Methods], Tensor]:
+    def converter(dtype: DType) -> Callable[[Methods], Methods]:
         return lambda x: x.to(dtype)
 
     for dtype, name in CONVERSION_METHODS.items():

@@ -1,41 +1,20 @@
-"""A tensor's repr, in PyTorch's style."""
+"""Formats the values in a tensor's repr, in PyTorch's style."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from anyshape.tensor.dtype import DType, convert_array
-from anyshape.tensor.options import CPU
 from anyshape.tensor.tensor_type import Array
-
-if TYPE_CHECKING:
-    from anyshape.tensor.core import Tensor
 
 _MOST_SHOWN, _EDGE = 1000, 3  # A larger tensor shows only `_EDGE` elements at each end of an axis.
 
 
-def tensor_repr(x: Tensor) -> str:
-    if not x._keys:
-        return "tensor(undefined)"
-    data = x._values("repr()") if x._resident else x._data
-    shows_values = data is not None and data.size > 0
-    parts = ["..." if data is None else _values(convert_array(data, x.dtype.arithmetic)) if shows_values else "[]"]
-    if x.device != CPU:
-        parts.append(f"device={x.device!r}")
-    if data is None or (not shows_values and x.ndim > 1):
-        parts.append(f"size={x.sizes}")
-    if x.dtype is not DType.float32 and not (shows_values and x.dtype in (DType.bool, DType.int64)):
-        parts.append(f"dtype={x.dtype!r}")
-    if x.requires_grad:
-        parts.append("requires_grad=True" if x.is_leaf else f"grad_fn={x.grad_fn!r}")
-    return f"tensor({', '.join(parts)})"
-
-
-def _values(data: Array) -> str:
-    shown = data
+def format_values(data: Array, dtype: DType) -> str:
+    shown = data = convert_array(data, dtype.arithmetic)
     if data.size > _MOST_SHOWN:
         for axis, size in enumerate(data.shape):
             if size > 2 * _EDGE:

@@ -89,3 +89,6 @@ def _axes_consumed(part: Any) -> int:
     if isinstance(part, Tensor) and part.dtype is DType.bool:
         return part.ndim
     return 0 if part is None or part is Ellipsis or isinstance(part, bool | np.bool_) else 1
+
+
+Tensor.__getitem__, Tensor.__setitem__ = get_item, set_item
