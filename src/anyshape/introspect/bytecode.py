@@ -12,7 +12,7 @@ from anyshape.introspect.frames import user_frame
 
 _TESTS_TRUTH = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
-_TAKES_TRUTH = ("bool", "check", "_check")
+_TRUTH_FUNCTIONS = ("bool", "check", "_check")
 
 
 def running_expression() -> str | None:
@@ -41,7 +41,7 @@ def _tested_argument(text: str) -> str | None:
         return None
     if isinstance(call, ast.Call) and call.args:
         *owners, name = ast.unparse(call.func).split(".")
-        if name in _TAKES_TRUTH and owners in ([], ["anyshape"], ["torch"]):
+        if name in _TRUTH_FUNCTIONS and owners in ([], ["anyshape"], ["torch"]):
             return ast.get_source_segment(text, call.args[0])
     return None
 

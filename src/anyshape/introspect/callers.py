@@ -11,32 +11,38 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 Span = tuple[tuple[int, int], tuple[int, int]]
 
-_TELLERS = frozenset({"print", "warn", "warning", "warning_once", "warning_advice", "info", "info_once", "debug"})
-_takers: dict[int, object] = {}
+_PRINT_AND_LOG_NAMES = frozenset(
+    {"print", "warn", "warning", "warning_once", "warning_advice", "info", "info_once", "debug"}
+)
+_condition_functions: dict[int, object] = {}
 _names: set[str] = set()
 
 
 def takes_conditions(function: F) -> F:
-    _takers[id(function)] = function
+    """Marks a function, such as `check`, whose callers should get symbolic comparisons and not guarded bools."""
+    _condition_functions[id(function)] = function
     _names.add(function.__name__)
     return function
 
 
-def wants_conditions(frame: FrameType) -> bool:
+def may_pass_conditions(frame: FrameType) -> bool:
+    """Returns whether the frame's code names or holds a function that `takes_conditions` marked."""
     names = frame.f_code.co_names
     if not _names.isdisjoint(names):
         return True
-    return any(id(value) in _takers for value in (*map(frame.f_globals.get, names), *frame.f_locals.values()))
+    return any(
+        id(value) in _condition_functions for value in (*map(frame.f_globals.get, names), *frame.f_locals.values())
+    )
 
 
-def is_writing_a_message(frame: FrameType) -> bool:
+def is_in_check_arguments(frame: FrameType) -> bool:
     """Returns whether the running instruction computes an argument of a call of `check`."""
     return any(first < start and end < last for (first, last), (start, end), _ in _calls_of({"check"}, frame))
 
 
-def is_only_telling(frame: FrameType) -> bool:
+def is_in_print_or_log(frame: FrameType) -> bool:
     """Returns whether the running instruction is part of a statement that prints, logs or warns."""
-    calls = _calls_of(_TELLERS, frame)
+    calls = _calls_of(_PRINT_AND_LOG_NAMES, frame)
     return any(first <= start and end <= last and is_unused for (first, last), (start, end), is_unused in calls)
 
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 from weakref import WeakKeyDictionary
 
-from anyshape.introspect.callers import is_writing_a_message
+from anyshape.introspect.callers import is_in_check_arguments
 from anyshape.shapes.environment import ShapeEnvironment, current_environment
 
 _quoted: WeakKeyDictionary[ShapeEnvironment, list[object]] = WeakKeyDictionary()
@@ -18,7 +18,7 @@ _PLACEHOLDER = re.compile("\0([0-9]+):([^\0]*)\0")
 
 def placeholder(number: object, specification: str, writer: FrameType) -> str | None:
     """Returns a placeholder for the number if `writer` is formatting a check's message, else None."""
-    if not (_is_composing.get() or is_writing_a_message(writer)):
+    if not (_is_composing.get() or is_in_check_arguments(writer)):
         return None
     numbers = _quoted.setdefault(current_environment(), [])
     numbers.append(number)

@@ -15,17 +15,17 @@ from contextvars import ContextVar
 from typing import Any
 
 from anyshape.errors import DivisionByZeroError, NumberError
-from anyshape.introspect.callers import is_only_telling, wants_conditions
+from anyshape.introspect.callers import is_in_print_or_log, may_pass_conditions
 from anyshape.introspect.frames import user_line
 from anyshape.shapes import conditions
 from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mod
 from anyshape.shapes.checks import ErrorTemplate
 from anyshape.shapes.conditions import Condition, Junction, all_of, any_of, negate
-from anyshape.shapes.demands import truth_of
 from anyshape.shapes.environment import can_guard, current_environment, guard, known, require, simplify, specialise
 from anyshape.shapes.expr import Atom, Call, Size, Symbol, evaluate, product, terms_of
 from anyshape.shapes.floats import LARGEST, Real, bits_of, call, float_of
 from anyshape.shapes.messages import placeholder
+from anyshape.shapes.truth import truth_of
 
 Method = Callable[[Any, Any], Any]
 
@@ -84,7 +84,7 @@ class Symbolic:
     def _text(self, specification: str) -> str:
         if text := placeholder(self.expression, specification, sys._getframe(2)):
             return text
-        if is_only_telling(sys._getframe(2)):  # That runs only while tracing, so it needs no guard.
+        if is_in_print_or_log(sys._getframe(2)):  # That runs only while tracing, so it needs no guard.
             try:
                 return format(self.value_at(current_environment().examples), specification)
             except KeyError:
@@ -421,7 +421,7 @@ def _comparison(name: str) -> Method:
         if found is None or isinstance(found, bool):
             return found
         # Prefer a real bool, since only that passes `is True` and every library's bindings.
-        return guard(found) if can_guard(found) and not wants_conditions(sys._getframe(2)) else to_user_bool(found)
+        return guard(found) if can_guard(found) and not may_pass_conditions(sys._getframe(2)) else to_user_bool(found)
 
     return symbolic
 
