@@ -51,9 +51,8 @@ def value_and_grad(
             for position in positions:
                 arguments[position] = map_leaves(args[position], variables.add)
             # The function gets copies of the containers, since it may take them apart.
-            value = function(
-                *(map_leaves(x, _same) if i in positions else x for i, x in enumerate(arguments)), **kwargs
-            )
+            copies = (map_leaves(x, lambda leaf: leaf) if i in positions else x for i, x in enumerate(arguments))
+            value = function(*copies, **kwargs)
         if has_aux and not (isinstance(value, tuple) and len(value) == 2):
             raise GradientError("with has_aux, the function must return a pair")
         gradient_for = variables.differentiate(value[0] if has_aux else value)
@@ -61,10 +60,6 @@ def value_and_grad(
         return map_leaves(value, variables.outside), gradients[0] if isinstance(argnums, int) else gradients
 
     return value_and_gradient_of
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 class _Variables:

@@ -21,7 +21,7 @@ _operators: dict[str, Operator] = {}
 # Each calls a user's operator on another library's tensors, or returns NotImplemented if the arguments hold none.
 foreign_callers: list[Callable[[Operator, list[Any]], Any]] = []
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
-_OURS = "anyshape::", "prim::"
+BUILT_IN_NAMESPACES = "anyshape::", "prim::"
 _BELOW = [key.below for key in Key]
 _TRACER = Key.Tracer.bit
 _TENSOR_FIRST = re.compile(r"[^(]*\(\s*Tensor(\([^)]*\))?\s+\w")
@@ -180,7 +180,7 @@ class Operator:
             del _operators[self.full_name]
 
     def _mismatched(self, arguments: list[Any]) -> Any:
-        for call in foreign_callers if not self.full_name.startswith(_OURS) else ():
+        for call in foreign_callers if not self.full_name.startswith(BUILT_IN_NAMESPACES) else ():
             if (returned := call(self, arguments)) is not NotImplemented:
                 return returned
         raise self._binder.mismatch(arguments) from None
@@ -234,7 +234,9 @@ def all_operators() -> list[Operator]:
 
 def is_overridden() -> bool:
     """Returns whether a user's kernel is registered for a built-in operator."""
-    tables = (one._table for one in all_operators() if one._provided is None and one.full_name.startswith(_OURS))
+    tables = (
+        one._table for one in all_operators() if one._provided is None and one.full_name.startswith(BUILT_IN_NAMESPACES)
+    )
     handles = (handle for table in tables for handles in list(table.registered.values()) for handle in handles)
     return any(hasattr(handle.function, "user_kernel") for handle in handles)
 

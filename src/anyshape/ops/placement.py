@@ -13,6 +13,7 @@ from typing import Any
 
 from anyshape.dispatch import Alias, Key, Operator, register_fallback
 from anyshape.dispatch.keys import local_keys
+from anyshape.dispatch.operator import BUILT_IN_NAMESPACES
 from anyshape.errors import DeviceError
 from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
@@ -46,7 +47,7 @@ def placed_if_on_gpu(device: str) -> AbstractContextManager[None]:
 def _place(operator: Operator, keys: int, arguments: list[Any]) -> Any:
     name = operator.schema.name
     is_composite = any(map(operator.has_kernel, (Alias.CompositeImplicitAutograd, Alias.CompositeExplicitAutograd)))
-    is_users = not name.startswith(("anyshape::", "prim::"))
+    is_users = not name.startswith(BUILT_IN_NAMESPACES)
     is_traced_whole = keys & Key.Tracer.bit and not is_composite
     if name == "anyshape::backward" or (is_users and not is_traced_whole):  # These place their own results.
         return operator.redispatch(keys, Key.Placement, arguments)

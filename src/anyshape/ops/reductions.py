@@ -51,18 +51,22 @@ class Reduction(Primitive):
         if self.function == "add":
             return gradient.expand(x.sizes)
         if self.function == "mul":
-            return gradient * _product_of_the_others(x, axes)
+            return gradient * product_of_the_others(x, lambda y: sum_over(y, axes), lambda y: product_over(y, axes))
         chosen = convert(x == result, x.dtype)  # Ties share the gradient.
         return gradient * chosen / sum_over(chosen, axes)
 
 
-def _product_of_the_others(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Returns, for each element, the product of the others along the axes."""
+def product_of_the_others(
+    x: Tensor, total_of: Callable[[Tensor], Tensor], product_of: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Returns, for each element, the product of the others in its group. The two functions reduce over the groups.
+
+    It never divides by zero, and is exact through the second derivative.
+    """
     is_zero = x == 0
-    nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
-    other_zeros = sum_over(is_zero.long(), axes) - is_zero.long()
-    lone_zero = sum_over(zeros, axes) - zeros
-    return product_over(nonzero, axes) / nonzero * where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
+    nonzero, zeros, flags = where(is_zero, 1, x), where(is_zero, x, 0), is_zero.long()
+    other_zeros, lone_zero = total_of(flags) - flags, total_of(zeros) - zeros
+    return product_of(nonzero) / nonzero * where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
 
 
 def _define(name: str, function: str, ufunc: np.ufunc) -> Operator:

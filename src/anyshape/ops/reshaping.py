@@ -6,15 +6,7 @@ from anyshape.errors import ArgumentError
 from anyshape.ops.definition import composite
 from anyshape.ops.rules import axes_of, axis_of, existing_axis, is_minus_one, replaced, require_valid_sizes
 from anyshape.ops.views import Clone, Expand, Permute, Reshape, StrictReshape
-from anyshape.shapes import (
-    decide,
-    eq,
-    floor_div,
-    ne,
-    product,
-    require,
-    simplify,
-)
+from anyshape.shapes import decide, eq, floor_div, ne, product, require, simplify
 from anyshape.tensor import Sizes, Tensor
 
 

@@ -19,7 +19,8 @@ from anyshape.ops.indexing import (
     require_mask_fits,
     selection_of,
 )
-from anyshape.ops.pointwise import convert, floored_quotient, maximum, mul, where
+from anyshape.ops.pointwise import convert, floored_quotient, maximum, mul
+from anyshape.ops.reductions import product_of_the_others
 from anyshape.ops.rules import (
     axis_of,
     is_constant,
@@ -77,7 +78,7 @@ class Scatter(Primitive):
         if function == "mul":
             if not position:
                 return Scatter.operator(gradient, indices, values, function)
-            return Take.operator(gradient, indices) * _product_of_the_others(base, indices, values)
+            return Take.operator(gradient, indices) * _other_factors(base, indices, values)
         if function in ("maximum", "minimum"):  # Ties share the gradient.
             kept, stored = (
                 convert(won, base.dtype) for won in (base == result, values == Take.operator(result, indices))
@@ -89,19 +90,14 @@ class Scatter(Primitive):
         return gradient if function else Scatter.operator(gradient, indices, gradient.new_zeros(values.sizes), None)
 
 
-def _product_of_the_others(base: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
+def _other_factors(base: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
     """Returns, for each value, the product of the base element and the other values that go to its place."""
 
-    def at_its_place(start: Tensor, terms: Tensor, function: str) -> Tensor:
+    def combined(terms: Tensor, function: str) -> Tensor:
+        start = base if function == "mul" else terms.new_zeros(base.sizes)
         return Take.operator(Scatter.operator(start, indices, terms, function), indices)
 
-    is_zero = values == 0
-    nonzero, zeros, flags = where(is_zero, 1, values), where(is_zero, values, 0), convert(is_zero, DType.int64)
-    other_zeros = at_its_place(flags.new_zeros(base.sizes), flags, "add") - flags
-    lone_zero = at_its_place(base.zeros_like(), zeros, "add") - zeros
-    return (
-        at_its_place(base, nonzero, "mul") / nonzero * where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
-    )
+    return product_of_the_others(values, lambda terms: combined(terms, "add"), lambda terms: combined(terms, "mul"))
 
 
 _REDUCTIONS = {"sum": "add", "prod": "mul", "mean": "mean", "amax": "maximum", "amin": "minimum"}

@@ -10,12 +10,7 @@ from anyshape.errors import ShapeError
 from anyshape.kernel import Index, Scalar, Source, broadcast_index, flatten, unflatten
 from anyshape.ops.definition import Aliasing, Pattern, Primitive, primitive
 from anyshape.ops.rules import replaced, require_broadcasts_to, require_valid_sizes
-from anyshape.shapes import (
-    Size,
-    eq,
-    product,
-    require,
-)
+from anyshape.shapes import Size, eq, product, require
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 from anyshape.tensor.lookup import named_operator
 

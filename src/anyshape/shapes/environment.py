@@ -102,9 +102,8 @@ class ShapeEnvironment:
         condition = self.reduce(condition)
         if isinstance(condition, bool):
             return condition
-        tested = {
-            x.condition for stage in self._branches for x in self._binding_points[stage].checks if x.error_template
-        }
+        on_entry = (check for stage in self._branches for check in self._binding_points[stage].checks)
+        tested = {check.condition for check in on_entry if check.error_template}
         if condition in tested or negate(condition) in tested:
             return condition in tested
         if (values := self._values_of(symbols_in(condition))) is None:
