@@ -207,7 +207,7 @@ def with_tensors(arguments, tensors):
 
 
 def copied(arguments):
-    """Copies a tensor, with the same strides."""
+    """Copies the tensors among the arguments, with the same strides."""
 
     def copy(x):
         return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
