@@ -42,7 +42,7 @@ def assert_cases_match(cases, make_inputs, namespace, sizes, programs=1, native=
 
 
 def assert_both_raise(case, inputs, namespace):
-    """Ours can be caught as the built-in error that the library raises."""
+    """Our error can be caught as the built-in error that the library raises."""
     function = function_of([case], inputs, namespace)
     with pytest.raises((RuntimeError, IndexError, ValueError, TypeError, OverflowError)) as eager:
         function(**inputs)

@@ -1,4 +1,4 @@
-"""A compiled module stands in for the original."""
+"""A compiled module can be used in place of the original."""
 
 import copy
 import inspect

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error:anyshape")
 
 @pytest.fixture
 def pieces(monkeypatch):
-    """Those that the back end makes."""
+    """Collects the pieces that the back end makes."""
     made = []
 
     class Noted(dynamo.Piece):

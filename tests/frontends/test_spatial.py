@@ -177,7 +177,7 @@ def test_a_write_through_windows_that_overlap_is_refused(size, step):
         anyshape.compile(write)(torch.ones(1))
 
 
-# In a spelling that both libraries have. `F` is `anyshape`, or `torch.nn.functional`.
+# These are valid in both libraries. `F` is `anyshape`, or `torch.nn.functional`.
 DIFFERENTIABLE = lines("""
     F.conv2d(x, w, w.sum((1, 2, 3)), (2, 1), (1, 2), (1, 2), 2)
     F.conv2d(x, w[:, :1], None, 3, "valid", 1, 4)

@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
 
 
 def overloads_served_by(key):
-    """Without those for named axes, which PyTorch 2.11 still has."""
+    """Leaves out the overloads for named axes, which PyTorch 2.11 still has."""
     name, _, only = key.partition(".")
     packet = getattr(torch.ops.aten, name)
     for overload in [only] if only else packet.overloads():

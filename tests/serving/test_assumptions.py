@@ -65,16 +65,18 @@ def test_the_layout_of_dlpack():
     assert_c_agrees(Path(torch.__file__).parent / "include/ATen/dlpack.h", facts)
 
 
-def test_only_one_module_names_what_is_private_to_pytorch():
+def test_only_private_py_and_the_patch_table_name_what_is_private_to_pytorch():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]|\._(schema|version)\b")
     files = [path for path in (ROOT / "src").rglob("*.py") if private.search(re.sub("`.*?`", "", path.read_text()))]
-    assert files == [ROOT / "src/anyshape/frontends/torch/private.py"]
+    assert sorted(files) == [ROOT / "src/anyshape/frontends/torch" / x for x in ("patches/table.py", "private.py")]
 
 
 def test_the_package_asks_for_the_supported_releases():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     oldest, newest = SUPPORTED["torch"]
     assert project["optional-dependencies"]["torch"] == [f"torch>={oldest},<2.{int(newest[2:]) + 1}"]
+    assert SUPPORTED["transformers"] == ("5.0", "5.x")
+    assert "transformers>=5,<6" in project["optional-dependencies"]["hf"]
     assert f"llvmlite>={SUPPORTED['llvmlite'][0]}" in project["dependencies"]
     assert project["requires-python"] == f">={SUPPORTED['Python'][0]}"
 
@@ -88,7 +90,16 @@ def test_another_release_gets_a_warning_or_an_error_that_names_the_supported_one
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "version"), [("torch", "2.11.0+cu130"), ("torch", "2.14.9"), ("llvmlite", "1.0rc1")])
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("torch", "2.11.0+cu130"),
+        ("torch", "2.14.9"),
+        ("llvmlite", "1.0rc1"),
+        ("transformers", "5.0.0"),
+        ("transformers", "5.99.0.dev0"),
+    ],
+)
 def test_a_supported_release_gets_no_warning(name, version):
     with relying_on(name, version):
         pass

@@ -1,10 +1,11 @@
 """Versions of `len`, `int`, `math.sqrt` and the like that keep numbers symbolic, where Python's own would fix them.
 
-All pass ordinary values through.
+On ordinary values they all give what Python's own give.
 """
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Callable, Iterator
 from functools import partial, reduce, wraps
@@ -17,6 +18,7 @@ from anyshape.call.library import frontend_of, frontends
 from anyshape.shapes import Symbolic, SymFloat
 from anyshape.shapes.floats import LIBRARY_FUNCTIONS
 from anyshape.shapes.numbers import extremum, is_infinite, library_function, to_user_bool
+from anyshape.system.patching import Patch, Patches
 
 
 def _is_traced(value: object) -> bool:
@@ -35,7 +37,7 @@ def _conversion(kind: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any
     def convert(*args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs:
             return kind(*args, **kwargs)
-        # A buffer is read when the program runs, too. An array's `item` would accept more than NumPy's `int` does.
+        # A module's buffer is also read at run time. An ndarray is left out: its `item` accepts more than `int` does.
         is_buffer = frontend_of(type(args[0])) is not None and type(args[0]) is not np.ndarray
         number = args[0].item() if is_buffer or _is_traced(args[0]) else args[0]
         return symbolic(number) if isinstance(number, Symbolic) else kind(number)
@@ -56,7 +58,7 @@ def _extremum(builtin: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _math_function(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    """`symbolic` gives None where it has no answer."""
+    """Wraps a function of `math`. The original runs if no argument is symbolic, or if `symbolic` returns None."""
 
     @wraps(original := getattr(math, name))
     def function(*args: Any) -> Any:
@@ -86,13 +88,32 @@ _MATH = {name: _math_function(name, symbolic) for name, symbolic in _SYMBOLIC_MA
 _math_module = ModuleType("math")
 vars(_math_module).update(vars(math), **_MATH)
 
-REPLACEMENTS: dict[Any, Any] = {
-    len: _len,
-    min: _extremum(min),
-    max: _extremum(max),
-    int: _conversion(int, lambda number: math.trunc(number + 0)),
-    float: _conversion(float, lambda number: number * 1.0),
-    type: _type,
-    math: _math_module,
-    **{getattr(math, name): function for name, function in _MATH.items()},
-}
+
+# By the id of each original, the name of our version among the builtins. It is no identifier, so it hides nothing.
+HIDDEN_NAMES: dict[int, str] = {}
+HIDDEN_CLASSES: set[str] = set()
+
+
+class Redirect(Patch):
+    """Adds the replacement to the builtins under a hidden name, which capture/redirection.py makes functions load."""
+
+    when = "while tracing, in the functions that the trace can reach"
+
+    def install(self, owner: Any, name: str, original: Any) -> None:
+        HIDDEN_NAMES[id(original)] = hidden = f"<traced {original.__name__}>"
+        setattr(builtins, hidden, self.replacement)
+        if isinstance(original, type):
+            HIDDEN_CLASSES.add(hidden)
+
+
+_FIXES_NUMBERS = "it fixes a symbolic number to one value"
+Patches(
+    Redirect("builtins:len", _len, "it fixes a traced tensor's first size"),
+    Redirect("builtins:min", _extremum(min), "it guards on the order of symbolic numbers"),
+    Redirect("builtins:max", _extremum(max), "it guards on the order of symbolic numbers"),
+    Redirect("builtins:int", _conversion(int, lambda number: math.trunc(number + 0)), _FIXES_NUMBERS),
+    Redirect("builtins:float", _conversion(float, lambda number: number * 1.0), _FIXES_NUMBERS),
+    Redirect("builtins:type", _type, "the type of a symbolic number is not int, float or bool"),
+    Redirect("math:", _math_module, "its functions fix a symbolic number to one value"),
+    *(Redirect(f"math:{name}", function, _FIXES_NUMBERS) for name, function in _MATH.items()),
+)

@@ -1,4 +1,4 @@
-"""The CUDA kernels of the primitives. A view only changes strides; every other is compiled the first time it runs."""
+"""The CUDA kernels of the primitives. A view only changes strides; the others are compiled when they first run."""
 
 from __future__ import annotations
 
@@ -44,10 +44,10 @@ def run_primitive(primitive: Primitive, *args: Any) -> Any:
     if isinstance(primitive, Contiguous) and not array.is_row_major:
         return Tensor._on_gpu(dense_copy(array))
     if not isinstance(primitive, Reshape):
-        view = _viewed(array, lambda outline: primitive.reference(kind, outline, *options))
+        view = _viewed(array, lambda layout: primitive.reference(kind, layout, *options))
     else:
         try:
-            view = _viewed(array, lambda outline: np.reshape(outline, options[0], copy=False))
+            view = _viewed(array, lambda layout: np.reshape(layout, options[0], copy=False))
         except ValueError:
             copy = dense_copy(array)
             return Tensor._on_gpu(DeviceArray(copy.device, copy.address, options[0], copy.dtype, copy.owner))
@@ -92,16 +92,16 @@ def _call(operator: Callable[..., Any], device: str, fixed: dict[int, Any], *var
         return operator(*(fixed[at] if at in fixed else next(given) for at in range(len(fixed) + len(varying))))
 
 
-class _Outline(np.ndarray[Any, Any]):
+class _Layout(np.ndarray[Any, Any]):
     """Sizes and strides with no elements behind them, for NumPy to compute a view of."""
 
     def __repr__(self) -> str:
-        return f"<outline of shape {self.shape}>"
+        return f"<layout of shape {self.shape}>"
 
     __str__ = __repr__
 
 
 def _viewed(array: DeviceArray, view: Callable[[Array], Array]) -> DeviceArray:
-    outline = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), array.shape, array.strides).view(_Outline)
-    viewed = view(outline)
-    return array.view(viewed.shape, viewed.strides, viewed.ctypes.data - outline.ctypes.data)
+    layout = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), array.shape, array.strides).view(_Layout)
+    viewed = view(layout)
+    return array.view(viewed.shape, viewed.strides, viewed.ctypes.data - layout.ctypes.data)

@@ -1,4 +1,4 @@
-"""The releases of Python and of libraries whose insides anyshape relies on, and what it says of any other."""
+"""The releases of Python and of libraries whose internals anyshape relies on, and the warning for any other release."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# The oldest, and the newest if each later one has to be checked. pyproject.toml asks for the same.
+# The oldest supported release, and the newest if each later one has to be checked. pyproject.toml asks for the same.
 SUPPORTED: dict[str, tuple[str, str | None]] = {
     "Python": ("3.11", "3.14"),
     "torch": ("2.11", "2.14"),
+    "transformers": ("5.0", "5.x"),
     "llvmlite": ("0.45", None),
 }
 
@@ -19,14 +20,27 @@ def release_of(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def is_between(version: str, oldest: str, newest: str | None) -> bool:
+    last = release_of(newest or version)
+    return release_of(oldest) <= release_of(version) and release_of(version)[: len(last)] <= last
+
+
+def _supported(name: str) -> str:
+    oldest, newest = SUPPORTED[name]
+    return f"anyshape supports {name} {oldest} {f'to {newest}' if newest else 'and later'}"
+
+
+def check_version(name: str, version: str) -> None:
+    if not is_between(version, *SUPPORTED[name]):
+        message = f"{_supported(name)}, and has not been tested with this one, {version}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
 @contextmanager
 def relying_on(name: str, version: str) -> Iterator[None]:
-    """Around the code that takes its private names. An unsupported release that has them all only gets a warning."""
-    oldest, newest = SUPPORTED[name]
-    supported = f"anyshape supports {name} {oldest} {f'to {newest}' if newest else 'and later'}"
+    """Wraps code that reads a library's private names. An unsupported release that has them all only gets a warning."""
     try:
         yield
     except (AttributeError, ImportError) as error:
-        raise ImportError(f"{supported}, and cannot work with this one, {version}: {error}") from error
-    if not release_of(oldest) <= release_of(version) <= release_of(newest or version):
-        warnings.warn(f"{supported}, and has not been tested with this one, {version}", RuntimeWarning, stacklevel=3)
+        raise ImportError(f"{_supported(name)}, and cannot work with this one, {version}: {error}") from error
+    check_version(name, version)

@@ -7,7 +7,7 @@ by functions that pass on every call without a traced array or a symbolic size a
 from __future__ import annotations
 
 import sys
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from anyshape.ops.rules import require_valid_sizes
 from anyshape.shapes import Symbolic, ceil_div, maximum, to_user
 from anyshape.shapes.numbers import value_of
 from anyshape.support.pytree import instances_in
-from anyshape.system.patching import SharedPatch
+from anyshape.system.patching import Patches, RebindWhileTracing
 from anyshape.tensor import Tensor
 
 
@@ -100,18 +100,21 @@ offer(
 )
 
 
-def _stand_in(name: str, original: Function) -> Function:
+def _traced_factory(name: str, original: Function) -> Function:
     @wraps(original)
     def factory(*args: Any, **kwargs: Any) -> Any:
         if is_tracing() and instances_in([*args, *kwargs.values()], ArrayProxy, Symbolic):
             package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-            if package not in ("numpy", "anyshape"):  # These count on an ordinary array.
+            if package not in ("numpy", "anyshape"):  # Their own code needs a real array.
                 return call(name, _FACTORIES[name], *args, **kwargs)
         return original(*args, **kwargs)
 
     return factory
 
 
-_ORIGINALS = {name: getattr(np, name) for name in _FACTORIES}
-_STAND_INS = {name: _stand_in(name, original) for name, original in _ORIGINALS.items()}
-traced_factories = SharedPatch(lambda is_on: vars(np).update(_STAND_INS if is_on else _ORIGINALS))
+traced_factories = Patches(
+    *(
+        RebindWhileTracing(f"numpy:{name}", partial(_traced_factory, name), "it fixes sizes or refuses traced arrays")
+        for name in _FACTORIES
+    )
+)

@@ -90,7 +90,7 @@ def _squeeze(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
 
 @offers("flip")
 def flip(x: Tensor, axis: Any = None) -> Tensor:
-    """A view, which PyTorch's is not."""
+    """Returns a view, unlike PyTorch's `flip`."""
     for one in range(x.ndim) if axis is None else [axis_of(one, x.ndim) for one in listed(axis)]:
         x = Slice.operator(x, one, x.sizes[one] - 1, x.sizes[one], -1)
     return x

@@ -35,7 +35,7 @@ def _axes_used(part: Any) -> int:
 
 
 def _with_forward_steps(x: Tensor, key: Any) -> tuple[Tensor, list[Any]]:
-    """A reversed view and the same key for it, where a slice runs backwards."""
+    """Replaces each slice that runs backwards with a forward one, and returns the reversed view with the new key."""
     parts = [_as_index(part) for part in (key if isinstance(key, tuple) else (key,))]
     axis, spanned = 0, x.ndim - sum(map(_axes_used, parts))
     for position, part in enumerate(parts):
@@ -59,7 +59,7 @@ def _is_integer(part: Any) -> bool:
 
 
 def _for_tensor(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
-    """A view of `x`, and the key that selects from it what NumPy would."""
+    """Returns a view of `x`, and the key that selects from it what NumPy would."""
     x, parts = _with_forward_steps(x, key)
     if not any(isinstance(part, Tensor) and part.ndim for part in parts):
         return x, tuple(parts)
@@ -70,7 +70,7 @@ def _for_tensor(x: Tensor, key: Any) -> tuple[Tensor, tuple[Any, ...]]:
             message = "a mask of {} elements does not fit axis {} of shape {}"
             require(eq(x.sizes[axis], len(given)), message, len(given), axis, x.sizes, error=OutOfRangeError)
             parts[position] = as_tensor(np.flatnonzero(given))
-        elif _is_integer(parts[position]):  # Beside an array it counts as one, which decides the order of the axes.
+        elif _is_integer(parts[position]):  # Beside an array it acts as an array, which decides the axes' order.
             parts[position] = as_dtype(parts[position], np.int64).view(1)
         axis += spanned if given is ... else _axes_used(parts[position])
     arrays = [position for position, part in enumerate(parts) if isinstance(part, Tensor)]

@@ -41,7 +41,7 @@ def is_tracing() -> bool:
 
 
 def _note_contents(array: Array) -> None:
-    """A program reads an array when it runs, and so would miss what the array held earlier in the trace."""
+    """Refuses an array that changed during the trace. A program reads it at run time, and would miss the old values."""
     arrays, checksum = _arrays_read.get(), zlib.crc32(array.tobytes())
     if arrays is not None and arrays.setdefault(id(array), (array, checksum))[1] != checksum:
         raise UnsupportedError(
@@ -50,7 +50,7 @@ def _note_contents(array: Array) -> None:
 
 
 def is_weak(operand: Any) -> bool:
-    """A Python number takes the dtype of the arrays that it meets."""
+    """Returns whether this is a Python number, which takes the dtype of the arrays that it meets."""
     return type(operand) in (int, float) or isinstance(operand, SymInt | SymFloat)
 
 
@@ -100,7 +100,7 @@ def promoted(*operands: Any) -> list[Tensor]:
 
 
 def listed(value: Any) -> list[Any]:
-    """A shape, or some axes: NumPy takes one number in place of a sequence."""
+    """Returns a shape or axes as a sequence, since NumPy takes one number in place of a sequence."""
     return list(value) if isinstance(value, tuple | list | range | np.ndarray) else [value]
 
 

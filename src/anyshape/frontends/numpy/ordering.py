@@ -109,7 +109,7 @@ def _running(name: str) -> Function:
 
 
 def _lines(a: Any, axis: Any) -> tuple[Tensor, tuple[int, ...]]:
-    """With the axes that are reduced as the last one."""
+    """Merges the axes that are reduced into one, and moves it last."""
     x = as_floats(a)
     axes = axes_of(None if axis is None else listed(axis), x.ndim)
     kept = [one for one in range(x.ndim) if one not in axes]

@@ -1,4 +1,4 @@
-"""What a function of NumPy arrays is traced with."""
+"""The proxy arrays that a NumPy function is traced with."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """What `isinstance` falls back on."""
+        """Makes `isinstance` take the proxy for an array."""
         return np.ndarray
 
     @property
@@ -126,9 +126,7 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "traced":
             raise AttributeError(name)
-        if name in ("item", "tolist"):
-            return getattr(self.traced, name)
-        if not hasattr(np.ndarray, name):
+        if name in ("item", "tolist") or not hasattr(np.ndarray, name):
             return getattr(self.traced, name)
         return partial(self._call_method, name) if name in METHODS else call(f"ndarray.{name}", None)
 
@@ -190,7 +188,7 @@ class ScalarProxy(ArrayProxy):
 
 
 def _yielding_to_tensors(method: Function, apply: Callable[[Any, Any], Any], reflected: bool = False) -> Function:
-    """As outside a trace, a tensor answers for itself and an array, by its own rules."""
+    """As outside a trace, an operation on an array and an anyshape tensor follows the tensor's rules."""
 
     def answer(self: ArrayProxy, other: Any) -> Any:
         if not isinstance(other, Tensor):

@@ -16,7 +16,7 @@ from anyshape.tensor import DType, Tensor
 
 
 def _over(x: Tensor, axis: Any, keepdims: bool, reduce: Function, **options: Any) -> Tensor:
-    if isinstance(axis, tuple) and not axis:  # No axes, where PyTorch's spelling means all.
+    if isinstance(axis, tuple) and not axis:  # To NumPy this means no axes, and to PyTorch all of them.
         x, axis, keepdims = x[None], 0, False
     return reduce(x, axis, keepdim=bool(keepdims), **options)
 

@@ -53,7 +53,7 @@ def _fixed(operand: Any) -> Any:
 
 
 def _bits_of(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Size | None:
-    """The result as a symbolic float, so that `int(np.ceil(n / 4))` is a size."""
+    """Returns the result as a symbolic float, so that `int(np.ceil(n / 4))` is a size."""
     found = (x.bits() if isinstance(x, _FromSizes) else bits_of_number(x) for x in inputs)
     operands = [bits for bits in found if bits is not None]
     if len(operands) < len(inputs):

@@ -17,7 +17,7 @@ UFUNC_METHODS: dict[str, Function] = {}  # By names such as "add.at".
 
 
 def offers(*names: str) -> Callable[[Function], Function]:
-    """As the NumPy functions with these names, and as the array methods."""
+    """Registers a function as the NumPy functions and the array methods that have these names."""
 
     def register(function: Function) -> Function:
         for name in names:

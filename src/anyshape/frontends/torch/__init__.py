@@ -15,15 +15,14 @@ from anyshape.call.library import Frontend
 from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.autograd.flow import refuse_if_history_is_lost
-from anyshape.frontends.torch.autograd.gradients import TorchAutograd, refuse_backward
+from anyshape.frontends.torch.autograd.gradients import TorchAutograd, optimiser_steps, refuse_backward
 from anyshape.frontends.torch.interop.compiled_module import compile_module
 from anyshape.frontends.torch.interop.devices import TorchAllocator
-from anyshape.frontends.torch.interop.foreign import tensor_of
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
-from anyshape.frontends.torch.patches.libraries import optimiser_steps, teach_libraries
+from anyshape.frontends.torch.modes import intercepting
+from anyshape.frontends.torch.tensors import tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
-from anyshape.frontends.torch.tracing.modes import intercepting
+from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.profiling import Observer
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.gpu import DeviceArray, lend_allocator
@@ -191,7 +190,6 @@ class TorchFrontend(Frontend):
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         if private.forward_ad_level() >= 0:
             raise UnsupportedError("forward-mode differentiation of compiled code is not supported")
-        teach_libraries()
         return intercepting(tracer)
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:

@@ -1,6 +1,7 @@
-"""All that anyshape takes from PyTorch beyond its documented interface, so that a new release is checked in one place.
+"""The private PyTorch names that anyshape reads or calls, so that a new release is checked on import.
 
-The names of ATen's operators are in the tables of translations. One that goes away is simply never met.
+Those that it patches are in patches/table.py. The names of ATen's operators are in aten/, where one that PyTorch drops
+is simply never looked up.
 """
 
 from __future__ import annotations
@@ -14,13 +15,11 @@ from anyshape.system.versions import relying_on
 
 with relying_on("torch", torch.__version__):
     from torch._ops import OpOverload, OpOverloadPacket
-    from torch.autograd import Function, forward_ad
+    from torch.autograd import forward_ad
     from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
     from torch.jit._fuser import optimized_execution
     from torch.nn.modules import module as _module
     from torch.nn.modules._functions import BackwardHookFunction
-    from torch.nn.modules.transformer import _detect_is_causal_mask as detect_is_causal_mask
-    from torch.utils import checkpoint as _checkpoint
     from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import TorchDispatchMode as _TorchDispatchMode
 
@@ -42,36 +41,28 @@ with relying_on("torch", torch.__version__):
     is_any_autocast_enabled = _C._is_any_autocast_enabled
     saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
-
-    # From 2.14 on, the first is only a shim, and `Function.apply` is written in C++ and no longer calls `super()`.
-    checkpoint_generator = _checkpoint._checkpoint_without_reentrant_generator
-    checkpoint_generator = getattr(_checkpoint, "_checkpoint_without_reentrant_generator_impl", checkpoint_generator)
     native_apply = vars(_C._FunctionBase)["apply"]
-    _OWNER_OF_APPLY: Any = Function if vars(Function)["apply"] is native_apply else SingleLevelFunction
 
-    apply_to_module = torch.nn.Module._apply
     GLOBAL_FORWARD_HOOKS = _module._global_forward_hooks, _module._global_forward_pre_hooks
-    check_with = torch._check_with
     CHECKS = [vars(torch)[x] for x in ("_check", "_check_index", "_check_is_size", "_check_value") if x in vars(torch)]
 
     # Globals that change: `read(name)` gives each one's present value, and runs no Python.
     FORWARD_AD_LEVEL = vars(forward_ad).get, "_current_level"
     IS_CUDA_IN_USE = vars(torch.cuda).get, "_initialized"
-    DYNAMO_CALLBACK = "torch._dynamo.eval_frame", "_callback_from_stance"  # Dynamo is too slow to import here.
 
-    # Those that are only read later.
+    # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
     version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 __all__ = [
     "BackwardHookFunction", "DeviceContext", "OpOverload", "OpOverloadPacket", "SingleLevelFunction",
-    "detect_is_causal_mask", "optimized_execution",
+    "optimized_execution",
 ]  # fmt: skip
 
 
 class DispatchMode(_TorchDispatchMode):
-    """It leaves alone PyTorch's flags for the whole process, which traces on two threads would leave set."""
+    """A dispatch mode that skips PyTorch's process-wide flags, which traces on two threads would leave set."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -98,15 +89,6 @@ def current_gpu() -> int:
 
 def current_stream(gpu: int) -> int:
     return _C._cuda_getCurrentRawStream(gpu)
-
-
-def replace_check_with(ours: Any) -> None:
-    torch._check_with = ours
-
-
-def replace_native_apply(ours: Any) -> None:
-    """Before 2.14, this reaches even a `Function.apply` that was bound to a name earlier."""
-    _OWNER_OF_APPLY.apply = classmethod(ours)
 
 
 def is_static_for_dynamo(tensor: object) -> bool:

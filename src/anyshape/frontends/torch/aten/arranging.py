@@ -141,6 +141,6 @@ def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
 
 @translates("logspace")
 def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, dtype: Any = None, **options: Any) -> Tensor:
-    if dtype is not None and not dtype.is_floating_point:  # Whole results would hang on the last bit of a power.
+    if dtype is not None and not dtype.is_floating_point:  # An integer would depend on the last bit of a power.
         raise NotTranslated
     return convert(base ** _linspace(start, end, steps, dtype=DType.float64, **options), dtype or DType.float32)

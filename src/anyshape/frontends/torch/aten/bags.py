@@ -1,4 +1,4 @@
-"""Rows of a table, combined in bags."""
+"""`embedding_bag`, which reduces groups of a table's rows."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _embedding_bag(
         require_same_dtype("embedding_bag", weight, factors)
         require_equal(factors.sizes, indices.sizes, "{} indices cannot have {} weights", indices.sizes, factors.sizes)
         rows = rows * factors.unsqueeze(1)
-    # One more bag takes what belongs to none.
+    # An extra bag takes the rows that belong to none.
     places = _bag_of_each(indices, convert(offsets, DType.int64))
     places = where(places < 0, bags, places)
     if padding is not None:

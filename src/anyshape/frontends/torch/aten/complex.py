@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from anyshape.frontends.torch.aten.table import NotTranslated, Translation, ours
-from anyshape.frontends.torch.interop.devices import TORCH_DTYPES
-from anyshape.frontends.torch.tracing.proxy import Pairs
-from anyshape.ops.rules import broadcast, require_floating, require_same_dtype
+from anyshape.frontends.torch.tensors import TORCH_DTYPES
+from anyshape.ops.rules import axis_of, broadcast, require_floating, require_same_dtype
 from anyshape.shapes import eq, require
 from anyshape.tensor import DType, Tensor, result_type
+
+
+@dataclass
+class Pairs:
+    """A complex tensor as a real one with one more axis, last, for the real and the imaginary part."""
+
+    parts: Tensor
+
+    @property
+    def real(self) -> Tensor:
+        return self.parts.select(-1, 0)
+
+    @property
+    def imag(self) -> Tensor:
+        return self.parts.select(-1, 1)
+
+    def axis(self, dim: int, added: int = 0) -> int:
+        return axis_of(dim, self.parts.ndim - 1 + added)
 
 
 def _joined(real: Tensor, imaginary: Tensor) -> Pairs:
@@ -53,7 +71,7 @@ def _magnitude(x: Pairs) -> Tensor:
 
 
 def hypot_in_float64(x: Tensor, other: Tensor) -> Tensor:
-    """Of float32 or less. No square overflows in float64."""
+    """Returns `hypot` of float32 or narrower tensors, whose squares cannot overflow in float64."""
     a, b = x.double(), other.double()
     return ours("where")(a.isinf() | b.isinf(), float("inf"), (a * a + b * b).sqrt()).to(result_type((x, other)))
 

@@ -1,4 +1,4 @@
-"""The grouped product of a mixture of experts: each run of rows meets only its own expert's weights."""
+"""The grouped matmul of a mixture of experts: each run of rows meets only its own expert's weights."""
 
 from __future__ import annotations
 
@@ -35,31 +35,31 @@ def grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None = None, *opt
     return _by_expert(x, weights, ends, _lies_transposed(weights))
 
 
-def _by_expert(x: Tensor, weights: Tensor, ends: Tensor, is_turned: bool) -> Tensor:
+def _by_expert(x: Tensor, weights: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
     wide = x.to(x.dtype.arithmetic)
 
     def one_expert(carried: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
         first, count = ReadNumbers.operator(items[0], "rows", x.sizes[0])
         own = wide.narrow(0, first, count)
-        product = (items[1] @ own.mT).mT if is_turned else own @ items[1]
+        product = (items[1] @ own.mT).mT if is_transposed else own @ items[1]
         return [SliceScatter.operator(carried[0], product.to(x.dtype), 0, first, 1)], []
 
-    matrices = (weights.mT if is_turned else weights).to(wide.dtype)
+    matrices = (weights.mT if is_transposed else weights).to(wide.dtype)
     return scan(one_expert, [x.new_zeros([x.sizes[0], weights.sizes[2]])], [_runs(x, ends), matrices])[0][0]
 
 
 def _runs(x: Tensor, ends: Tensor) -> Tensor:
-    """For each expert, its first row and the number of its rows."""
+    """Returns, for each expert, its first row and the number of its rows."""
     ends = ends.long().clamp(0, x.shape[0])
     starts = ours("cat")([ends.new_zeros([1]), ends[:-1]])
     return ours("stack")([starts, (ends - starts).clamp(0)], 1)
 
 
 def note_derivative(tracer: Tracer, result: Tensor, x: Tensor, weights: Tensor, ends: Any = None, *_: None) -> None:
-    """A loop that reads its sizes from a tensor has none of its own."""
+    """Registers the derivative, since a loop that reads its sizes from a tensor has no automatic one."""
     if ends is None:
         return
-    reads, is_turned = tracer.values((x, weights, ends)), _lies_transposed(weights)
+    reads, is_transposed = tracer.values((x, weights, ends)), _lies_transposed(weights)
 
     def backward(gradients: Gradients) -> Gradients:
         (gradient,), (x, weights, ends) = gradients, map(running_tracer().tensor_of, reads)
@@ -71,12 +71,12 @@ def note_derivative(tracer: Tracer, result: Tensor, x: Tensor, weights: Tensor, 
             inputs, outputs = (side.narrow(0, first, count) for side in sides)
             return [], [(inputs.mT @ outputs).to(x.dtype)]
 
-        return [_by_expert(gradient, weights.mT, ends, not is_turned), scan(one_expert, [], [_runs(x, ends)])[1][0]]
+        return [_by_expert(gradient, weights.mT, ends, not is_transposed), scan(one_expert, [], [_runs(x, ends)])[1][0]]
 
     tracer.flow.add(Derivative(reads[:2], [tracer.value_of(result)], backward, reads=reads))
 
 
 def _lies_transposed(weights: Tensor) -> bool:
-    """Then the weights are best on the left of the product, where they are read in place."""
+    """Returns whether the weights are a transpose. If so they go on the matmul's left, where they are read in place."""
     made_by = running_tracer().value_of(weights).node
     return made_by is not None and isinstance(made_by.primitive, Permute) and made_by.args[1] == (0, 2, 1)

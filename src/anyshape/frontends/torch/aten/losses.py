@@ -6,18 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.frontends.torch.aten.pointwise import log_sigmoid
 from anyshape.frontends.torch.aten.table import translates
-from anyshape.frontends.torch.patches.replacing import replaces
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.assertions import CheckAll
 from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import replaced, require_equal, require_floating, require_same_dtype
 from anyshape.shapes import require
-from anyshape.shapes.numbers import condition_of
 from anyshape.tensor import DType, Tensor, result_type
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's numbers for `reduction`.
@@ -125,7 +121,7 @@ def _cross_entropy(
     if smoothing:
         target = target * (1 - smoothing) + target.new_full((), smoothing).div(x.sizes[axis])
     loss = _reduced(-(_weighted(scores, weight) * target).sum(axis), reduction)
-    if reduction == _MEAN:  # Eager has none where there are no classes.
+    if reduction == _MEAN:  # Eager's mean is NaN where there are no classes.
         loss = where(loss.new_full((), x.sizes[axis]) == 0, math.nan, loss)
     return convert(loss, result_type((x, target)))
 
@@ -135,7 +131,7 @@ def _binary_cross_entropy_of_probabilities(
     x: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN
 ) -> Tensor:
     def floored_log(p: Tensor, logarithm: Tensor) -> Tensor:
-        """At least -100. Its slope is that of a probability of at least 1e-12, as PyTorch's."""
+        """Clamps the logarithm at -100. As in PyTorch, its slope is that of a probability of at least 1e-12."""
         return logarithm.detach().clamp_min(-100) + (p - p.detach()) * slope_of(p.detach())
 
     def slope_of(p: Tensor) -> Tensor:
@@ -155,11 +151,3 @@ def _binary_cross_entropy_of_probabilities(
 def _soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     require_floating("soft_margin_loss", x)
     return in_floats(x, lambda x: _reduced((-x * target).exp().log1p(), reduction))
-
-
-@replaces(torch.nn.functional.gaussian_nll_loss)
-def _gaussian_loss(original: Any, input: Any, target: Any, var: Any, *args: Any, **kwargs: Any) -> Any:
-    """It branches on this very test, which a check has then decided."""
-    if isinstance(var, torch.Tensor):
-        require(condition_of(torch.any(var < 0).item() == 0), "var has negative entries")
-    return original(input, target, var, *args, **kwargs)

@@ -32,7 +32,7 @@ def _per_channel(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | Non
 
 
 def _update_running(name: str, x: Tensor, axes: list[int], mean: Any, variance: Any, momentum: float) -> None:
-    """An empty batch leaves them as they were."""
+    """Updates the running statistics, unless the batch is empty."""
     values = convert(x.detach(), x.dtype.arithmetic)
     for running, found in (mean, values.mean(axes, True)), (variance, values.var(axes, keepdim=True)):
         if running is not None:
@@ -90,7 +90,7 @@ def _group_norm(x: Tensor, groups: Any, weight: Any = None, bias: Any = None, ep
 
 
 def _statistics(x: Tensor, axes: list[int], eps: float, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The mean, and one over the deviation. For halves, their dtype depends on the device."""
+    """Returns the mean and 1 / std. Half precision is declined, since there their dtype depends on the device."""
     if x.dtype is not x.dtype.arithmetic:
         raise NotTranslated
     x, is_empty = x.detach(), ~greater(product([x.sizes[axis] for axis in axes]), 0)

@@ -33,7 +33,7 @@ def _pad(rows: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, length
 
 
 def unpacked(rows: Tensor, batch_sizes: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
-    """By step and by sequence: the rows, and whether each is there."""
+    """Returns the padded rows and a mask of those that are present, both indexed by step and then by sequence."""
     require(batch_sizes.ndim == 1 and rows.ndim > 0, "a packed sequence cannot have the shape {}", rows.sizes)
     numbers = ours("arange")(batch_sizes[0].item())
     is_present = numbers < batch_sizes.unsqueeze(1)

@@ -35,7 +35,7 @@ def _on_floats(name: str, formula: Translation) -> Translation:
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
-    """With neither clamp nor abs, whose slopes at zero would not add up to a half."""
+    """Avoids clamp and abs, whose slopes at zero would not add up to a half."""
     return where(x < 0, x, 0) - where(x < 0, x, -x).exp().log1p()
 
 
@@ -70,7 +70,7 @@ TRANSLATIONS.update(_OTHERS)
 
 
 def _flat_from(x: Tensor, low: Any, high: Any) -> Tensor:
-    """A clamp that has no slope at its bounds."""
+    """Clamps `x`, with a gradient of zero at the bounds themselves."""
     if not x.dtype.is_floating_point or low != low or high != high:
         return clamp(x, low, high)
     raised = where(x <= low, low, x)

@@ -93,7 +93,7 @@ def _bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None = No
 
 @translates("linalg_multi_dot")
 def _multi_dot(tensors: list[Tensor]) -> Tensor:
-    """Only a pair: the best order for more depends on their sizes, and PyTorch finds it at each call."""
+    """Translates only a pair. The best order for more depends on their sizes, and PyTorch finds it at each call."""
     if len(tensors) != 2 or any(x.ndim not in (1, 2) for x in tensors):
         raise NotTranslated
     return tensors[0] @ tensors[1]

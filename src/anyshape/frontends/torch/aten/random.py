@@ -23,7 +23,7 @@ _bits = partial(drawn_bits, torch.Tensor)
 
 
 def _draws(*keys: str) -> Callable[[Translation], Translation]:
-    """A generator of the user's own is declined."""
+    """Registers a random operator's translation, which declines a call with the user's own generator."""
 
     def register(draw: Translation) -> Translation:
         def translation(*args: Any, generator: object = None, **kwargs: Any) -> Any:
@@ -38,19 +38,19 @@ def _draws(*keys: str) -> Callable[[Translation], Translation]:
 
 
 def _whole_below(sizes: Sizes, digits: int, dtype: DType) -> Tensor:
-    """Random numbers of so many binary digits, as floats. They pass through 32 bits, which convert faster."""
+    """Returns random integers below `2**digits`, as floats. Small ones pass through int32, which converts faster."""
     bits = _bits(sizes)
     return convert((bits if digits > 31 else convert(bits, DType.int32)) & (2**digits - 1), dtype.arithmetic)
 
 
 def _unit(sizes: Sizes, dtype: DType) -> Tensor:
-    """In [0, 1), on a grid that the dtype holds exactly, so that rounding cannot give 1."""
+    """Returns uniform numbers in [0, 1), on a grid that the dtype holds exactly, so that rounding cannot give 1."""
     digits = dtype.finfo.nmant + 1
     return _whole_below(sizes, digits, dtype) * 2.0**-digits
 
 
 def _open_unit(x: Tensor) -> Tensor:
-    """In (0, 1), shaped as `x`, and at the precision of its arithmetic."""
+    """Returns uniform numbers in (0, 1), with the shape of `x` and the precision of its arithmetic."""
     require_floating("a random draw", x)
     digits = x.dtype.arithmetic.finfo.nmant
     return (_whole_below(x.sizes, digits, x.dtype) + 0.5) * 2.0**-digits
@@ -136,7 +136,7 @@ def _geometric(x: Tensor, p: float) -> Tensor:
 
 
 def _whole_numbers(dtype: DType) -> tuple[int, int]:
-    """The ends of the stretch in which the dtype holds every one."""
+    """Returns the ends of the range in which the dtype can represent every integer."""
     if dtype.is_floating_point:
         return -(2 ** (dtype.finfo.nmant + 1)), 2 ** (dtype.finfo.nmant + 1)
     return int(dtype.limits[0]), int(dtype.limits[1])
@@ -227,13 +227,13 @@ def _multinomial(x: Tensor, count: Any, replacement: bool = False) -> Tensor:
 
 
 def _scaled_where(x: Tensor, keeps: Tensor, p: float) -> Tensor:
-    """A product, as in PyTorch, so that a NaN that is dropped stays NaN."""
+    """Applies dropout as a product, as PyTorch does, so that a NaN that is dropped stays NaN."""
     require_floating("dropout", x)
     return in_floats(x, lambda x: x * where(keeps, x.new_full((), 0 if p == 1 else 1 / (1 - p)), 0))
 
 
 def _alpha_dropped(x: Tensor, keeps: Tensor, p: float) -> Tensor:
-    """What is dropped takes the floor of SELU, and an affine map restores the mean and the variance."""
+    """Dropped elements take the floor of SELU, and an affine map restores the mean and the variance."""
     if p == 1:
         return _scaled_where(x, keeps, p)
     require_floating("dropout", x)

@@ -28,7 +28,7 @@ class Weights(NamedTuple):
 class Recurrence:
     name: str
     gates: int
-    # From the input's and the hidden state's shares of the gates, and the state, to the next state.
+    # Computes the next state from the input's and the hidden state's shares of the gates, and the current state.
     update: Callable[[Tensors, Tensors, Tensors], Tensors]
 
     def cell(self, x: Tensor, state: Tensor | Tensors, *parameters: Any) -> Tensor | Tensors:
@@ -90,7 +90,7 @@ class Recurrence:
         return scan(step, initial, [self._project(x, initial, weights), *masks], reverse)
 
     def _project(self, x: Tensor, states: Tensors, weights: Weights) -> Tensor:
-        """The input's share of the gates, for all steps at once. Sizes must match exactly: none is broadcast."""
+        """Returns the input's share of the gates for all steps. Sizes must match exactly: none is broadcast."""
         count = 2 if self.name == "lstm" else 1
         require(len(states) == count, f"{self.name} needs {count} tensors as its state, not {len(states)}")
         rows, width = weights.of_hidden.sizes

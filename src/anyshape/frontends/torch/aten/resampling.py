@@ -42,7 +42,7 @@ def _affine_grid(theta: Tensor, size: Any, align_corners: bool) -> Tensor:
 
 
 def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_corners: bool) -> Tensor:
-    """The filter is `reach` pixels to either side, of the result or the source, whichever has the larger."""
+    """Resizes one axis. The filter spans `reach` pixels to either side, in the coarser of the source and the result."""
     length = x.sizes[axis]
     if align_corners:
         spacing = where(greater(size, 1), div(x.new_full((), length - 1), larger_size(size - 1, 1)), 0)

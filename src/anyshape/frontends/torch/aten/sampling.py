@@ -28,7 +28,7 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corner
     require_floating("grid_sample", x)
     require_same_dtype("grid_sample", x, grid)
     if x.dtype.arithmetic is not x.dtype:
-        raise NotTranslated  # PyTorch rounds the places to halves as it goes.
+        raise NotTranslated  # PyTorch rounds the places to half precision as it goes.
     places, flat = grid.flatten(1, -2).unsqueeze(1), x.flatten(2)
     # The grid's last axis starts with the innermost of the image's.
     axes = [_taps(places.select(-1, rank - 1 - n), x.shape[2 + n], mode, padding, aligns_corners) for n in range(rank)]
@@ -45,7 +45,7 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corner
 
 
 def _taps(place: Tensor, size: Any, mode: int, padding: int, aligns_corners: bool) -> list[tuple[Tensor, Any]]:
-    """The whole positions that are read along one axis, each with its weight."""
+    """Returns the integer positions that are read along one axis, each with its weight."""
     place = (place + 1) * ((size - 1) / 2) if aligns_corners else (place + 1) * (size / 2) - 0.5
     if mode != _CUBIC:
         place = _padded(place, size, padding, aligns_corners)
@@ -62,5 +62,5 @@ def _padded(place: Tensor, size: Any, padding: int, aligns_corners: bool) -> Ten
         edge, period = (0, 2 * size - 2) if aligns_corners else (-0.5, 2 * size)
         within = abs(place - edge).fmod(period)
         place = within.minimum(period - within) + edge
-    # NaN goes to 0, and so does all on an axis too short to have a period.
+    # NaN goes to 0, and so does every position on an axis too short to have a period.
     return place if padding == _ZEROS else where(place > 0, place, 0).clamp(None, size - 1)

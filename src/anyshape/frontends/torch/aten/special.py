@@ -1,4 +1,4 @@
-"""Rarer functions of each element, as formulas of the common ones."""
+"""Rarer pointwise functions, as formulas of the common ones."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import require_floating, require_same_dtype
 from anyshape.tensor import DEFAULT_FLOAT, DType, Tensor, result_type
 
-_LARGE = 2.0**28  # From here on, one is lost beside a square.
+_LARGE = 2.0**28  # From this size on, `x * x + 1` rounds to `x * x`.
 
 
 def _asinh(x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _of_one(formula: Translation) -> Translation:
 
 
 def _of_two(formula: Callable[[Tensor, Tensor], Tensor]) -> Translation:
-    """Either may be a number. Integers become floats."""
+    """Translates a binary formula. Either operand may be a number, and integers become floats."""
 
     def translation(*operands: Any) -> Tensor:
         dtype = result_type(operands)
@@ -64,7 +64,7 @@ def _of_two(formula: Callable[[Tensor, Tensor], Tensor]) -> Translation:
 
 
 def _times_unless_zero(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], root: int) -> Tensor:
-    """Zero times a logarithm that is infinite or undefined is zero. So that its gradient is too, none is taken."""
+    """Zero times a logarithm that is not finite is zero. `root` replaces `y` there, so the gradient is zero too."""
     return x * logarithm(where((x == 0) & (y == y) & ~logarithm(y.detach()).isfinite(), root, y))
 
 

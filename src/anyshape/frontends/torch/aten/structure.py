@@ -53,7 +53,7 @@ TRANSLATIONS.update(
 @translates("pad")
 def _pad(x: Tensor, amounts: list[Any], mode: str = "constant", value: Any = None) -> Tensor:
     padded, tracer = x.pad(amounts, mode, value), running_tracer()
-    # PyTorch's is row-major whatever `x` was, unless it only crops, or its channels might be last.
+    # PyTorch's result is row-major whatever `x` was, unless it only crops, or its channels might be last.
     if mode == "constant" and x.ndim < 4 and any(type(amount) is int and amount > 0 for amount in amounts):
         tracer.alias_of(padded).storage.is_row_major = tracer.knows_strides
     return padded
@@ -64,7 +64,7 @@ TRANSLATIONS["constant_pad_nd"] = lambda x, amounts, value=0: _pad(x, amounts, "
 
 @translates("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    """PyTorch asks nothing of an empty index."""
+    """Skips the checks for an empty index, as PyTorch does."""
     is_unfit = index.dtype not in (DType.int64, DType.int32) or index.ndim != x.ndim
     if is_unfit and index.ndim and guard(eq(product(index.sizes), 0)):
         return x.new_empty(index.sizes)

@@ -14,7 +14,7 @@ TRANSLATIONS: dict[str, Translation] = {}
 
 
 class NotTranslated(Exception):
-    """A translation declines these arguments, before it has written to any. PyTorch then runs the operator."""
+    """Raised by a translation that declines its arguments, before any write. PyTorch then runs the operator."""
 
 
 def ours(name: str) -> Translation:
@@ -22,7 +22,7 @@ def ours(name: str) -> Translation:
 
 
 def size_of(number: Any) -> Any:
-    """An int argument, which may be symbolic, as a size."""
+    """Returns an int argument, which may be symbolic, as a size."""
     return number.size if isinstance(number, SymInt) else number
 
 
@@ -35,5 +35,5 @@ def translates(*keys: str) -> Callable[[Translation], Translation]:
 
 
 def same_as_ours(keys: str) -> None:
-    """For those whose namesake among ours has the same arguments in the same order."""
+    """Translates each operator to ours of the same name, which must take the same arguments in the same order."""
     TRANSLATIONS.update({key: ours(key.partition(".")[0]) for key in keys.split()})

@@ -1,1 +1,1 @@
-"""What makes the gradients of compiled code those of PyTorch."""
+"""Connects compiled calls and custom autograd functions to PyTorch's autograd."""

@@ -1,4 +1,4 @@
-"""A custom `autograd.Function` and a checkpoint, inside compiled code."""
+"""Traces custom `autograd.Function`s and activation checkpoints inside compiled code."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from torch.utils import checkpoint
 
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.autograd.flow import needs_grad
-from anyshape.frontends.torch.patches.replacing import replaces
+from anyshape.frontends.torch.tracing.flow import needs_grad
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator
 from anyshape.graph import Tracer, Value, current_tracer
 from anyshape.graph.flow import Derivative, Gradients
@@ -32,8 +31,7 @@ def _recomputed(tracer: Tracer) -> Iterator[None]:
     tracer.flow.regions.update(dict.fromkeys(tracer.graph.nodes[first:], first))
 
 
-@replaces(private.checkpoint_generator)
-def _around_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+def around_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
     with _recomputed(running_tracer()):
         yield
 
@@ -57,8 +55,8 @@ class _Context(FunctionCtx):
         return tuple(self.to_save)
 
 
-class _Held:
-    """A tensor of the forward's trace, for the backward's."""
+class _Saved:
+    """A tensor of the forward trace that is saved for the backward trace."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         tracer = running_tracer()
@@ -66,46 +64,46 @@ class _Held:
         self.is_complex, self.device = tensor.is_complex(), tensor.device
 
     def proxy(self, traced: Tensor | None = None, needs: bool = False) -> Proxy:
-        """With memory of its own."""
+        """Returns a proxy for the saved value, or for `traced`, that aliases no other tensor."""
         tracer = running_tracer()
         own = tracer.tensor_of(self.value if traced is None else tracer.value_of(traced))
         return (ComplexProxy if self.is_complex else Proxy)(own, needs, self.device)
 
 
 class _Backward:
-    """Traces a function's own, once a gradient has come that way."""
+    """Traces a custom function's `backward`, once a gradient has reached its outputs."""
 
-    def __init__(self, kind: Any, context: _Context, inputs: Sequence[_Held | None], outputs: Sequence[Any]) -> None:
+    def __init__(self, kind: Any, context: _Context, inputs: Sequence[_Saved | None], outputs: Sequence[Any]) -> None:
         """`outputs` are pairs: what was returned, if it is a tensor, and whether it has a gradient."""
         self._kind, self._inputs, self._outputs = kind, inputs, outputs
         self.reads: list[Value] = []
         self._with_tensors: dict[str, Any] = {}
-        self.plain: dict[str, Any] = {}  # The very objects, so that a change to one is seen.
+        self.plain: dict[str, Any] = {}  # These are not copied, so that a change to one is seen.
         for name, value in vars(context).items():
             before = len(self.reads)
-            frozen = map_leaves(value, partial(self._hold, torch.Tensor if name == "to_save" else Proxy))
+            frozen = map_leaves(value, partial(self._save, torch.Tensor if name == "to_save" else Proxy))
             if len(self.reads) > before:
                 self._with_tensors[name] = frozen
             else:
                 self.plain[name] = value
 
-    def _hold(self, kind: type[torch.Tensor], leaf: Any) -> Any:
+    def _save(self, kind: type[torch.Tensor], leaf: Any) -> Any:
         if not isinstance(leaf, kind):
             return leaf
-        held = _Held(leaf)
-        self.reads.append(held.value)
-        return held
+        saved = _Saved(leaf)
+        self.reads.append(saved.value)
+        return saved
 
     def __call__(self, gradients: Gradients) -> Gradients:
         context, remaining = _Context(), iter(gradients)
         vars(context).update(self.plain)
-        vars(context).update(map_leaves(self._with_tensors, lambda x: x.proxy() if isinstance(x, _Held) else x))
+        vars(context).update(map_leaves(self._with_tensors, lambda x: x.proxy() if isinstance(x, _Saved) else x))
         given = []
-        for held, is_tracked in self._outputs:
+        for saved, is_tracked in self._outputs:
             gradient = next(remaining) if is_tracked else None
-            if gradient is None and held and context.materialize_grads:
-                gradient = running_tracer().tensor_of(held.value).new_zeros(held.value.sizes)
-            given.append(None if gradient is None else held.proxy(gradient))
+            if gradient is None and saved and context.materialize_grads:
+                gradient = running_tracer().tensor_of(saved.value).new_zeros(saved.value.sizes)
+            given.append(None if gradient is None else saved.proxy(gradient))
         kind = self._kind
         backward = kind.backward if kind.vjp is private.SingleLevelFunction.vjp else kind.vjp
         answer = backward(context, given) if getattr(kind, "boxed_grads_call", False) else backward(context, *given)
@@ -114,20 +112,20 @@ class _Backward:
             raise GradientError(
                 f"{kind.__name__}.backward must return {len(self._inputs)} gradients, not {len(answers)}"
             )
-        return [self._checked(x, held) for x, held in zip(answers, self._inputs, strict=False) if held]
+        return [self._checked(x, saved) for x, saved in zip(answers, self._inputs, strict=False) if saved]
 
-    def _checked(self, gradient: Any, of: _Held) -> Tensor | None:
+    def _checked(self, gradient: Any, of: _Saved) -> Tensor | None:
         who = f"{self._kind.__name__}.backward"
         if gradient is None:
             return None
         if not isinstance(gradient, torch.Tensor) or gradient.is_complex() != of.is_complex:
             raise GradientError(f"{who} must return None or a {'complex' if of.is_complex else 'real'} tensor")
-        traced = _Held(gradient).proxy().traced
+        traced = _Saved(gradient).proxy().traced
         require_broadcasts_to(of.value.sizes, traced.sizes, f"a gradient from {who} does not fit: an argument")
         return traced
 
 
-def _traced_apply(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
+def _record_call(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
     if kind is checkpoint.CheckpointFunction:
         return _reentrant_checkpoint(tracer, *args)
     if kind is private.BackwardHookFunction:
@@ -139,7 +137,7 @@ def _traced_apply(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
     # In a loop, a carried tensor may come to need a gradient only in later steps.
     context.needs_input_grad = tuple(needs_grad(x) or (_is_float(x) and bool(tracer.loop)) for x in args)
     records = torch.is_grad_enabled() and any(context.needs_input_grad)
-    inputs = [_Held(x) if records and needs else None for x, needs in zip(args, context.needs_input_grad, strict=True)]
+    inputs = [_Saved(x) if records and needs else None for x, needs in zip(args, context.needs_input_grad, strict=True)]
     with torch.no_grad():
         if kind.setup_context is private.SingleLevelFunction.setup_context:
             returned = kind.forward(context, *args)
@@ -151,10 +149,10 @@ def _traced_apply(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
 
     results = list(returned) if isinstance(returned, tuple) else [returned]
     dirty, constant = vars(context).pop("dirty_tensors", ()), vars(context).pop("non_differentiable", ())
-    held = [_Held(x) if isinstance(x, torch.Tensor) else None for x in results]
+    saved = [_Saved(x) if isinstance(x, torch.Tensor) else None for x in results]
     are_tracked = [_is_float(x) and not any(x is one for one in constant) for x in results]
-    backward, outputs = _Backward(kind, context, inputs, list(zip(held, are_tracked, strict=True))), []
-    for at, (result, one, is_tracked) in enumerate(zip(results, held, are_tracked, strict=True)):
+    backward, outputs = _Backward(kind, context, inputs, list(zip(saved, are_tracked, strict=True))), []
+    for at, (result, one, is_tracked) in enumerate(zip(results, saved, are_tracked, strict=True)):
         if one and is_tracked:
             marked = one.proxy(tracer.tensor_of(one.value).clone(), needs=True)
             outputs.append(tracer.value_of(marked.traced))
@@ -170,15 +168,16 @@ def _is_float(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`Function.apply` ends here."""
+def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Receives every `Function.apply`, and passes it on to PyTorch unless this thread is tracing."""
     tracer = current_tracer()
     if tracer is not None and kind.setup_context is not private.SingleLevelFunction.setup_context:
         (call := inspect.signature(kind.forward).bind(*args, **kwargs)).apply_defaults()
         args, kwargs = call.args, call.kwargs
     if tracer is None or kwargs:
         return private.native_apply(kind, *args, **kwargs)
-    return _traced_apply(tracer, kind, args)
+    return _record_call(tracer, kind, args)
 
 
-private.replace_native_apply(apply)
+def traced_apply(native: object) -> Any:
+    return classmethod(_apply)

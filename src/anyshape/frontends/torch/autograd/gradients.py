@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,7 +11,13 @@ import torch
 from anyshape.call.library import Autograd, Backward
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.patches.libraries import optimiser_steps
+
+# Counts optimiser steps by parameter id, since a fused optimiser writes without raising the version counter.
+optimiser_steps: Counter[int] = Counter()
+
+
+def count_step(optimiser: Any, args: object, kwargs: object) -> None:
+    optimiser_steps.update(id(parameter) for group in optimiser.param_groups for parameter in group["params"])
 
 
 class TorchAutograd(Autograd):
@@ -34,14 +41,13 @@ def _kind_of(tensor: torch.Tensor) -> Hashable:
 
 
 class CompiledProgram(torch.autograd.Function):
-    """The program has run already."""
+    """The autograd node of a compiled call. Its `forward` only attaches results that the program has computed."""
 
     @staticmethod
     def forward(context: Any, call: Any, *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
         results, kept, context.run_backward = call
-        anchor = torch.empty(
-            0, device="cpu"
-        )  # As a result, it leads to every source, and keeps the data of none alive.
+        # This extra output leads to every source in the autograd graph, and keeps the data of none alive.
+        anchor = torch.empty(0, device="cpu")
         context.save_for_backward(*kept, anchor)
         context.kinds = list(map(_kind_of, kept))
         context.set_materialize_grads(False)
@@ -80,7 +86,7 @@ class _NoBackward(torch.autograd.Function):
 
 
 def refuse_backward(results: list[Any], positions: Sequence[int], sources: Sequence[Any], why: tuple[str, str]) -> None:
-    """Every source is linked, so that no gradient can leave this path out in silence. `why` is a cause and a fix."""
+    """Makes backward through these results raise `why`, a cause and a fix. All sources are linked, so none skips it."""
     linked = [source for source in sources if isinstance(source, torch.Tensor) and source.requires_grad]
     with torch.enable_grad():
         marked = _NoBackward.apply([results[position] for position in positions], why, *linked)

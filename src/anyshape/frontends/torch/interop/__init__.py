@@ -1,1 +1,1 @@
-"""How compiled code fits into PyTorch: modules, devices, Dynamo and other libraries' tensors."""
+"""How compiled code fits into PyTorch: modules, the GPU allocator, Dynamo, custom operators and Hugging Face."""

@@ -1,7 +1,7 @@
-"""A compiled module stands in for the original, which stays uncompiled.
+"""The compiled module, which is used in place of the original and leaves that uncompiled.
 
 It is an instance of a subclass with the same name, and shares the original's `__dict__`. So its methods run with the
-stand-in as `self`, and reach the compiled `forward`.
+compiled module as `self`, and reach the compiled `forward`.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ import numpy as np
 import torch
 
 from anyshape.call.library import COMPILED_ATTRIBUTE
-from anyshape.frontends.torch.interop.foreign import call_with_foreign_tensors
+from anyshape.frontends.torch.tensors import array_of, tensor_of
 from anyshape.graph import current_tracer
+from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor
 
 _OUR_ATTRIBUTES = frozenset({"programs", "fallbacks", "eager_calls", "reset", "explain", "profiling"})
@@ -49,13 +50,13 @@ def compile_module(module: torch.nn.Module, compile_function: Callable[[Callable
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             if isinstance(value, np.ndarray | Tensor):
-                return call_with_foreign_tensors(compiled, args, kwargs)
+                return _call_with_foreign_tensors(compiled, args, kwargs)
         return compiled(*args, **kwargs)
 
     encoder: Any = None
 
     def get_encoder(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """An encoder-decoder's `generate` calls what this gives, and not `forward`."""
+        """An encoder-decoder's `generate` calls the module that this returns, and not `forward`."""
         nonlocal encoder
         found = base.get_encoder(self, *args, **kwargs)
         if args or kwargs or found is self or not isinstance(found, torch.nn.Module) or current_tracer():
@@ -95,6 +96,27 @@ def compile_module(module: torch.nn.Module, compile_function: Callable[[Callable
     return compiled_module
 
 
+def _call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Lets a compiled module take NumPy arrays or anyshape tensors, and give the same kind back."""
+    kinds: list[type] = []
+
+    def to_torch(value: Any) -> Any:
+        if isinstance(value, np.ndarray | Tensor | torch.Tensor):
+            kinds.append(type(value))
+        return tensor_of(np.asarray(value)) if isinstance(value, np.ndarray | Tensor) else value
+
+    def from_torch(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return Tensor(array_of(value)) if issubclass(kinds[0], Tensor) else array_of(value)
+
+    args, kwargs = map_leaves((args, kwargs), to_torch)
+    if any(issubclass(kind, torch.Tensor) for kind in kinds):
+        return function(*args, **kwargs)
+    with torch.no_grad():
+        return map_leaves(function(*args, **kwargs), from_torch)
+
+
 def _joined(name: str, own: Any, of_encoder: Any) -> Any:
     if name == "reset":
         return lambda: own() or of_encoder()
@@ -104,7 +126,7 @@ def _joined(name: str, own: Any, of_encoder: Any) -> Any:
 
 
 class _OwnForward:
-    """Keeps the stand-in's `forward` out of the dict that it shares with the original, in both directions."""
+    """Keeps the compiled module's `forward` out of the dict that it shares with the original, in both directions."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

@@ -9,9 +9,8 @@ import torch
 
 from anyshape.dispatch import Operator
 from anyshape.frontends.torch.autograd.gradients import refuse_backward
-from anyshape.frontends.torch.interop.devices import tensors_in
-from anyshape.frontends.torch.interop.foreign import tensor_of
-from anyshape.frontends.torch.tracing.modes import current_operators
+from anyshape.frontends.torch.modes import current_dispatch_mode
+from anyshape.frontends.torch.tensors import tensor_of, tensors_in
 from anyshape.frontends.torch.tracing.proxy import our_dtype, readable_dtype
 from anyshape.support.pytree import map_leaves, unnested
 from anyshape.tensor import Tensor, from_dlpack
@@ -19,12 +18,12 @@ from anyshape.tensor.options import CPU
 
 
 def call_with_torch_tensors(operator: Operator, values: Sequence[Any]) -> Any:
-    """NotImplemented if there is none among the values."""
+    """Calls the operator, or returns NotImplemented if none of the values is a torch tensor."""
     tensors = tensors_in(values)
     if not tensors:
         return NotImplemented
-    if operators := current_operators():
-        returned = operators.run(operator.name, lambda *ours: operator.call_bound(ours), values, {})
+    if dispatch_mode := current_dispatch_mode():
+        returned = dispatch_mode.run(operator.name, lambda *ours: operator.call_bound(ours), values, {})
         return tuple(returned) if len(operator.schema.returns) > 1 else returned
     # A call that bails out, or is profiled, runs the same code on real tensors.
     originals: dict[int, torch.Tensor] = {}

@@ -1,4 +1,4 @@
-"""PyTorch's rules for where a result lives, and the loan of its allocator and its streams."""
+"""Lets compiled programs use PyTorch's GPU allocator and its current stream."""
 
 from __future__ import annotations
 
@@ -7,54 +7,10 @@ from typing import Any
 
 import torch
 
-from anyshape.errors import DeviceError, UnsupportedError
 from anyshape.frontends.torch import private
+from anyshape.frontends.torch.tensors import TORCH_DTYPES
 from anyshape.gpu import Allocator, Device, driver
-from anyshape.support.pytree import instances_in
 from anyshape.tensor import DType
-
-CPU = torch.device("cpu")
-DEVICE_TYPES = ("cpu", "cuda")
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
-
-# Operators that take tensors from any devices, with the position of the one whose device the result has.
-_FOLLOWS = {"aten::copy_": 0, "aten::copy": 0, "aten::type_as": 1, "aten::to.other": 1, "aten::expand_as": 0}
-_FOLLOWS |= {"aten::view_as": 0, "aten::reshape_as": 0, "__setitem__": 0}
-# These take indices from the host, as their second argument.
-_INDEXING = ("aten::index.Tensor", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_", "__getitem__")
-
-
-def resolved(device: torch.device) -> torch.device:
-    if device.type not in DEVICE_TYPES:
-        raise UnsupportedError(f"the device {device} is not supported inside compiled code", fix="use cpu or cuda")
-    if device.type == "cpu":
-        return CPU
-    try:
-        current = torch.cuda.current_device()  # It also starts PyTorch's use of the GPU.
-    except (AssertionError, RuntimeError) as error:
-        raise DeviceError(f"PyTorch cannot use the device {device}: {error}", fix="use the cpu") from None
-    return torch.device("cuda", current if device.index is None else device.index)
-
-
-def result_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device:
-    values = [*args, *kwargs.values()]
-    if named := [value for value in values if isinstance(value, torch.device)]:
-        return resolved(named[0])
-    if name in _FOLLOWS:
-        return args[_FOLLOWS[name]].device
-    tensors = tensors_in(values)
-    if all(tensor.is_cpu for tensor in tensors):
-        return CPU
-    if name in _INDEXING:
-        tensors = [*tensors_in([args[0], *args[2:]]), *(index for index in tensors_in(args[1:2]) if not index.is_cpu)]
-    # A single number on the host goes with any device.
-    devices = list(dict.fromkeys(tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu))
-    if devices[1:]:
-        raise DeviceError(
-            f"{name.partition('.')[0]} got tensors on different devices: {devices[0]} and {devices[1]}",
-            fix=f'move the inputs and the model to one, as in `.to("{next(d for d in devices if d != CPU)}")`',
-        )
-    return devices[0]
 
 
 class TorchAllocator(Allocator):
@@ -73,7 +29,3 @@ class TorchAllocator(Allocator):
         except torch.OutOfMemoryError:
             raise driver.out_of_memory() from None
         return tensor.data_ptr(), tensor
-
-
-def tensors_in(value: Any) -> list[Any]:
-    return instances_in(value, torch.Tensor)

@@ -1,4 +1,4 @@
-"""`torch.compile(backend="anyshape")`: Dynamo cuts the code where Python needs data, and we compile each piece."""
+"""`torch.compile(backend="anyshape")`: Dynamo splits the code at graph breaks, and we compile each piece."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch import fx
 
 from anyshape.errors import DataDependentError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.interop.devices import tensors_in
+from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.graph import current_tracer
 from anyshape.jit import compile
 
@@ -27,7 +27,7 @@ _DEFAULT_OPTIONS = {"max_programs": 64}
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """`options` are those of `anyshape.compile`. `mode` chooses among Inductor's ways, and means nothing here."""
+    """`options` are those of `anyshape.compile`. `mode` is for Inductor, and is ignored."""
     return Piece(module, examples, _DEFAULT_OPTIONS | (options or {}))
 
 
@@ -54,7 +54,7 @@ class Piece:
     def __call__(self, *args: Any) -> Any:
         if self._is_refused:
             return self._eager(*args)
-        # Dynamo passes weights as arguments. Behind a function they are state, and so are prepared once.
+        # Dynamo passes weights as arguments. Behind a function they are state, and so are prepacked once.
         weights = [args[at] for at in self._weights]
         holder = self._holders.setdefault(tuple(map(id, weights)), lambda: weights)
         try:
@@ -66,7 +66,7 @@ class Piece:
         return self._finish(*args, results)
 
     def _floats_in(self, args: Sequence[Any]) -> list[Any]:
-        """Most are settings, such as a norm's epsilon. So each is a constant, as a NumPy scalar, until it changes."""
+        """Returns the float inputs. Most are settings like epsilon, so each is a NumPy constant until it changes."""
         values = {at: args[at].item() for at in self._floats}
         earlier = values if self._steady_floats is None else self._steady_floats
         self._steady_floats = steady = {at: value for at, value in earlier.items() if values[at] == value}
@@ -101,7 +101,7 @@ def _example_of(node: fx.Node) -> Any:
 
 
 def _sizes_among(inputs: list[fx.Node]) -> dict[int, tuple[int, int]]:
-    """The inputs that are sizes of others: by position, the position of the tensor and its axis."""
+    """Maps the position of each input that is a tensor's size to the position of that tensor and the axis."""
     examples = list(map(_example_of, inputs))
     tensors = ((at, x) for at, x in enumerate(examples) if isinstance(x, torch.Tensor))
     places = {str(size): (at, axis) for at, x in tensors for axis, size in enumerate(x.shape)}
@@ -109,7 +109,7 @@ def _sizes_among(inputs: list[fx.Node]) -> dict[int, tuple[int, int]]:
 
 
 def _function_of(module: fx.GraphModule, graph: fx.Graph) -> Callable[..., Any]:
-    """A plain function, from which none of Dynamo's records can be reached."""
+    """Returns the graph as a plain function, from which none of Dynamo's own state can be reached."""
     names = {str(node.target).partition(".")[0] for node in graph.nodes if node.op in ("get_attr", "call_module")}
     attributes = {name: getattr(module, name) for name in names}
     for name, value in attributes.items():

@@ -13,7 +13,7 @@ import transformers
 from anyshape.errors import ArgumentError
 from anyshape.tensor import Array
 
-_SAMPLES_IN_STEP = 320  # Of sound, for each position that a speech model sees.
+_SAMPLES_IN_STEP = 320  # The audio samples for each position that a speech model sees.
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:
@@ -30,7 +30,7 @@ class HubModel:
     """A model of text, images or sound, and made-up inputs for it."""
 
     def __init__(self, name: str, has_head: bool = False) -> None:
-        """With its head, it is of the class that the checkpoint names, such as a classifier."""
+        """With `has_head`, the model has the class that its checkpoint names, such as a classifier."""
         kinds = _load(transformers.AutoConfig, name).architectures if has_head else None
         kind = getattr(transformers, kinds[0], None) if kinds else None
         is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
@@ -60,7 +60,7 @@ class HubModel:
         return inputs
 
     def named_inputs(self, batch: int, length: int, names: Sequence[str] = ()) -> dict[str, Any]:
-        """With no names, those that its tokenizer or its processor gives."""
+        """Returns the named inputs, or by default those that the model's tokenizer or processor would give."""
         inputs, types = self.inputs(batch, length), getattr(self.model.config, "type_vocab_size", None) or 0
         if "input_ids" in inputs and (types > 1 or (types and names)):
             inputs["token_type_ids"] = torch.randint(types, inputs["input_ids"].shape, generator=self._random)
@@ -95,7 +95,7 @@ class HubModel:
         return self.model.can_generate() and self.model.main_input_name == "input_ids"
 
     def choose_greedily(self) -> None:
-        """Then `generate` takes the likeliest token and never stops early, whatever the checkpoint came with."""
+        """Makes `generate` take the likeliest token and never stop early, whatever the checkpoint came with."""
         own = self.model.generation_config
         starts = {"bos_token_id": own.bos_token_id, "decoder_start_token_id": own.decoder_start_token_id}
         self.model.generation_config = transformers.GenerationConfig(**starts, use_cache=True)
@@ -105,7 +105,7 @@ class HubModel:
         return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
 
     def error_of_choices(self, prompt: torch.Tensor, tokens: int, sequence: torch.Tensor) -> float:
-        """How far a chosen token's logit is below eager's best, as a share of their range: rounding may break a tie."""
+        """Returns how far a chosen logit is below eager's best, relative to their range. Rounding may break a tie."""
         is_paired = self.model.config.is_encoder_decoder
         inputs = {"input_ids": prompt, "decoder_input_ids": sequence} if is_paired else {"input_ids": sequence}
         logits = self.run(self.model, inputs).logits[0, -tokens - 1 : -1]

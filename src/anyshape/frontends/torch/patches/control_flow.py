@@ -1,4 +1,4 @@
-"""`torch.cond` and its kin, whose own code would start Dynamo."""
+"""Replacements for `torch.cond` and `torch.while_loop`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 
 from anyshape.errors import ArgumentError, UnsupportedError
-from anyshape.frontends.torch.patches.replacing import replaces
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.graph.tracer import running_tracer
 from anyshape.ops.branches import cond
@@ -18,7 +17,6 @@ from anyshape.support.pytree import leaves_of, map_leaves
 from anyshape.tensor import Tensor
 
 
-@replaces(torch.cond)
 def traced_cond(
     _: object, pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Sequence[Any] = ()
 ) -> Any:
@@ -33,7 +31,7 @@ def traced_cond(
         require(eq(product(sizes), 1), "the predicate of cond must have one element, not shape {}", sizes)
         pred = pred.bool().item()
     pred = pred != 0
-    if can_guard(condition_of(pred)):  # It is an `if` on sizes.
+    if can_guard(condition_of(pred)):  # The predicate depends only on sizes, so it acts as a plain `if`.
         return (true_fn if pred else false_fn)(*operands)
     taken = size_of_number(pred)
     assert taken is not None
@@ -45,8 +43,8 @@ def traced_cond(
         return [translator.traced(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     chosen = iter(cond(taken, lambda: traced(true_fn), lambda: traced(false_fn)))
-    if (outline := _outline(returned[0])) != (other_outline := _outline(returned[1])):
-        raise ArgumentError(f"the branches of cond must return alike, not {outline} and {other_outline}")
+    if (spec := _tree_spec(returned[0])) != (other_spec := _tree_spec(returned[1])):
+        raise ArgumentError(f"the branches of cond must return alike, not {spec} and {other_spec}")
     others, needs_grad = iter(leaves_of(returned[1])), translator.reads_grad and torch.is_grad_enabled()
 
     def either(one: Any) -> Any:
@@ -65,10 +63,9 @@ def traced_cond(
     return map_leaves(returned[0], either)
 
 
-@replaces(torch.while_loop)
-def _refuse_while_loop(*_: object, **options: object) -> NoReturn:
+def refuse_while_loop(*_: object, **options: object) -> NoReturn:
     raise UnsupportedError("torch.while_loop is not supported", fix="if a size bounds its steps, use anyshape.scan")
 
 
-def _outline(structure: Any) -> str:
+def _tree_spec(structure: Any) -> str:
     return repr(map_leaves(structure, lambda x: "Tensor" if isinstance(x, torch.Tensor) else x.__class__.__name__))

@@ -6,16 +6,11 @@ A call on another thread meanwhile runs the original.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any
 
 from anyshape.graph import current_tracer
-from anyshape.system.patching import SharedPatch
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_codes: dict[FunctionType, tuple[CodeType, CodeType]] = {}  # The original, and what stands in for it.
+from anyshape.system.patching import Patch, Switch
 
 
 def _forwarding(*args: Any, **kwargs: Any) -> Any:
@@ -28,27 +23,18 @@ def _forwarding_generator(*args: Any, **kwargs: Any) -> Any:
     return (yield from target(*args, **kwargs))
 
 
-def replaces(theirs: Any) -> Callable[[F], F]:
-    """Ours is given the original first, and then the call's arguments."""
+class SwapCode(Patch):
+    """Swaps a function's `__code__`, so that a call runs `replacement(original, *args, **kwargs)`."""
 
-    def register(ours: F) -> F:
+    when = "while tracing"  # The code is put back, since Dynamo and TorchScript read it.
+
+    def install(self, owner: Any, name: str, theirs: Any) -> Switch:
         original = FunctionType(theirs.__code__, theirs.__globals__, None, theirs.__defaults__, theirs.__closure__)
-        original.__kwdefaults__ = theirs.__kwdefaults__
+        original.__kwdefaults__, ours = theirs.__kwdefaults__, self.replacement
 
         def target(*args: Any, **kwargs: Any) -> Any:
             return ours(original, *args, **kwargs) if current_tracer() else original(*args, **kwargs)
 
         code = (_forwarding_generator if inspect.isgeneratorfunction(theirs) else _forwarding).__code__
-        constants = tuple(target if constant == "the target" else constant for constant in code.co_consts)
-        _codes[theirs] = theirs.__code__, code.replace(co_consts=constants)
-        return ours
-
-    return register
-
-
-def _put_codes(are_ours: bool) -> None:
-    for function, (original, ours) in _codes.items():
-        function.__code__ = ours if are_ours else original
-
-
-replaced_functions = SharedPatch(_put_codes)  # They are put back, since Dynamo and TorchScript read their code.
+        code = code.replace(co_consts=tuple(target if x == "the target" else x for x in code.co_consts))
+        return lambda is_on: setattr(theirs, "__code__", code if is_on else original.__code__)

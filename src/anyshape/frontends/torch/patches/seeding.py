@@ -1,4 +1,4 @@
-"""Code that seeds, saves or restores PyTorch's generator. A trace follows it, and leaves the generator alone."""
+"""Replacements for the functions that seed, save or restore PyTorch's generator. They change only the tracer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from anyshape.call.aliasing import RunEagerly
-from anyshape.frontends.torch.patches.replacing import replaces
 from anyshape.frontends.torch.tracing.fallback import Fallback
 from anyshape.graph import Tracer
 from anyshape.shapes.floats import as_int64
@@ -46,29 +45,25 @@ def following_seeds(tracer: Tracer) -> Iterator[None]:
             raise RunEagerly(f"the code sets PyTorch's generator, from which {node.primitive} may draw")
 
 
-@replaces(torch.random.manual_seed)  # Importing Dynamo puts a wrapper around it in place of `torch.manual_seed`.
-def _manual_seed(original: Any, seed: Any) -> torch.Generator:
+def manual_seed(original: Any, seed: Any) -> torch.Generator:
     bits = torch.Generator().manual_seed(int(seed)).initial_seed()
     _current.get().move(as_int64(bits), 0)
     return torch.default_generator
 
 
-@replaces(torch.seed)
-def _seed(original: Any) -> int:
+def seed(original: Any) -> int:
     raise RunEagerly("the code calls torch.seed()")
 
 
-@replaces(torch.get_rng_state)
-def _get_state(original: Any) -> torch.Tensor:
+def get_rng_state(original: Any) -> torch.Tensor:
     seeding, state = _current.get(), original()
     seeding.saved.append((state, (seeding.tracer.own_seed, seeding.tracer.draws)))
     return state
 
 
-@replaces(torch.set_rng_state)
-def _set_state(original: Any, new_state: torch.Tensor) -> None:
+def set_rng_state(original: Any, new_state: torch.Tensor) -> None:
     seeding = _current.get()
-    place = next((place for state, place in seeding.saved if state is new_state), None)
-    if place is None:
+    position = next((position for state, position in seeding.saved if state is new_state), None)
+    if position is None:
         raise RunEagerly("the code gives PyTorch's generator a state from outside")
-    seeding.move(*place)
+    seeding.move(*position)

@@ -12,7 +12,7 @@ from anyshape.frontends.torch import private
 
 
 class Autocasts(NamedTuple):
-    """The dtype that each casts to, if it is on."""
+    """The autocast dtype of each kind of device, or None where autocast is off."""
 
     cpu: torch.dtype | None
     cuda: torch.dtype | None

@@ -15,13 +15,13 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
-from anyshape.frontends.torch.autograd.flow import OperatorCall, set_needs_grad
-from anyshape.frontends.torch.interop.devices import result_device
+from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.fallback import FallbackCall, why_not
+from anyshape.frontends.torch.tracing.flow import OperatorCall, set_needs_grad
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, our_dtype
-from anyshape.frontends.torch.tracing.speculation import foreseen_values
+from anyshape.frontends.torch.tracing.speculation import speculated_values
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import Storage
 from anyshape.support.pytree import unnested
@@ -31,7 +31,7 @@ _COMPOSITE = private.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST, _GPU_AUTOCAST = private.DispatchKey.AutocastCPU, private.DispatchKey.AutocastCUDA
 _RESHAPE_IN_PLACE = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")}
 _DETACH_IN_PLACE = torch.ops.aten.detach_.default
-_IN_PLACE_SPELLINGS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
+_IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 _WITHOUT_GRAD = (
     "aten::detach", "aten::new_", "aten::rand", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full"))
 )  # fmt: skip
@@ -54,7 +54,7 @@ def _translation_of(operator: Any) -> Translation | None:
     found = TRANSLATIONS.get(f"{name}.{overload}") or TRANSLATIONS.get(name)
     if found or not private.schema_of(operator).is_mutable or torch.Tag.inplace_view in operator.tags:
         return found
-    pure_name = _IN_PLACE_SPELLINGS.get(name) or name.removesuffix("_")
+    pure_name = _IN_PLACE_OPERATORS.get(name) or name.removesuffix("_")
     pure = TRANSLATIONS.get(f"{pure_name}.{overload}") or TRANSLATIONS.get(pure_name)
     if pure is None:
         return None
@@ -67,7 +67,7 @@ def _translation_of(operator: Any) -> Translation | None:
 
 
 class TracingDispatchMode(private.DispatchMode):
-    """Below autograd, it receives linear, layer_norm and attention whole."""
+    """Records ATen calls. It runs with autograd excluded, so linear, layer_norm and attention arrive undecomposed."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class TracingDispatchMode(private.DispatchMode):
         self._in_composite = False
         self._written: list[Storage] = []
         # Inside one of PyTorch's composites, a fallback is better than a guard on data.
-        tracer.environment.foresee = lambda symbols: None if self._in_composite else foreseen_values(tracer, symbols)
+        tracer.environment.foresee = lambda symbols: None if self._in_composite else speculated_values(tracer, symbols)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
@@ -112,7 +112,7 @@ class TracingDispatchMode(private.DispatchMode):
             raise _MissingOperator(operator) from None
 
     def _through(self, pure: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An in-place or `out=` form, as the pure operator and then a write."""
+        """Functionalizes an in-place or `out=` call: it traces the pure operator, and then a write."""
         names = out_names(operator)
         targets = [kwargs[name] for name in names] or [args[0]]
         if torch.Tag.inplace_view in operator.tags:
@@ -210,11 +210,11 @@ class TracingDispatchMode(private.DispatchMode):
             storage.records_grad = True
 
     def _in_custom_function(self) -> bool:
-        """One in C++ runs with both grad modes off. Its backward gives gradients to whatever it computes."""
+        """Detects a C++ autograd function, which runs with both grad modes off. All that it computes may need grad."""
         return self._call_records_grad and not (private.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _decompose(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """One of ATen's is either native throughout, or run whole by PyTorch. A user's may be a mixture."""
+        """Traces a composite. One of ATen's is wholly translated or wholly a fallback; a user's may be a mixture."""
         name = operator.name()
         if not (private.has_kernel(name) and private.has_kernel_for_key(name, _COMPOSITE)):
             raise _MissingOperator(operator)
@@ -228,7 +228,7 @@ class TracingDispatchMode(private.DispatchMode):
             ):
                 return private.caller_by_key(operator)(_COMPOSITE, *args, **kwargs)
         except RuntimeError as error:
-            # A plain one may only mean that PyTorch's definition needs fixed sizes. If not, the fallback raises it.
+            # A plain RuntimeError may only mean that the composite needs fixed sizes. If not, the fallback raises it.
             may_run = type(error) is RuntimeError or isinstance(error, UnsupportedError | DataDependentError)
             if not may_run or not (is_aten or "symbolic" in str(error)):
                 raise

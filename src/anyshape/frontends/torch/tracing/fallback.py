@@ -1,4 +1,4 @@
-"""An operator that we lack, which PyTorch runs in the middle of a program."""
+"""Fallbacks: PyTorch runs an operator that we lack, in the middle of a program."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from anyshape.call.aliasing import RunEagerly
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.interop.devices import tensors_in
-from anyshape.frontends.torch.interop.foreign import array_of, tensor_of
+from anyshape.frontends.torch.tensors import array_of, tensor_of, tensors_in
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.graph import Tracer
@@ -52,7 +51,7 @@ def _written_positions(operator: Any) -> tuple[int, ...]:
 
 
 def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
-    """What forbids a fallback, if anything does."""
+    """Returns the reason why this call cannot be a fallback, or None if it can."""
     name = private.schema_of(operator).name
     if torch.Tag.inplace_view in operator.tags or any(name == x or name.startswith(f"{x}_") for x in _READ_STRIDES):
         return "it depends on strides, which tensors inside compiled code do not have"
@@ -64,7 +63,7 @@ def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str |
 
 
 class Fallback(Opaque):
-    """Its results are every tensor and size that the operator returns anew, and then each tensor that it writes to."""
+    """Calls a PyTorch operator. The results are the new tensors and sizes that it returns, then those it writes to."""
 
     is_fallback = True
     has_shape_rule = False
@@ -75,13 +74,13 @@ class Fallback(Opaque):
         self.operator: Any = SimpleNamespace(schema=Schema.parse(str(private.schema_of(theirs))), name=theirs.__name__)
         self.may_draw = theirs.namespace != "aten" or torch.Tag.nondeterministic_seeded in theirs.tags
         # These are learned from the first run, which the trace makes.
-        self.outline: Any = None  # What it returns: the class of each result, or the position of a written tensor.
+        self.output_spec: Any = None  # What it returns: the class of each result, or the position of a written tensor.
         self.shared: list[tuple[int, int]] = []  # The positions of a result and of an argument that share memory.
-        self.devices: list[torch.device] = []  # Of its results.
+        self.devices: list[torch.device] = []  # One for each result.
 
     @property
     def _identity(self) -> Hashable:
-        return self.theirs, self._kinds, self._autocast, repr(self.outline)
+        return self.theirs, self._kinds, self._autocast, repr(self.output_spec)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fallback) and other._identity == self._identity
@@ -93,33 +92,33 @@ class Fallback(Opaque):
         return []
 
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-        is_first, written_positions = self.outline is None, _written_positions(self.theirs)
+        is_first, written_positions = self.output_spec is None, _written_positions(self.theirs)
         # ATen's kernels neither keep nor change what they read, so a large weight need not be copied for them.
         copies_all = is_first or self.theirs.namespace != "aten"
         with self._eager_state():
             given = self._given(arguments, range(len(arguments)) if copies_all else written_positions)
             written = tensors_in([given[position] for position in written_positions])
             returned = self._call(given)
-            outline = map_leaves(returned, lambda leaf: _outline_of(leaf, written))
-            fresh = [x for x, kind in zip(unnested(returned), unnested(outline), strict=True) if _is_new(kind)]
+            output_spec = map_leaves(returned, lambda leaf: _spec_of(leaf, written))
+            fresh = [x for x, kind in zip(unnested(returned), unnested(output_spec), strict=True) if _is_new(kind)]
             results = [x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=_wide(x)) for x in fresh] + written
             arrays = list(map(as_array, results))
             shared = list(_sharing(results[: len(fresh)], tensors_in(given)))
             if is_first:
                 self._refuse_unannounced_writes(arguments, given, written)
-                self.outline, self.shared, self.devices = outline, shared, [x.device for x in results]
-        if outline != self.outline or not set(shared) <= set(self.shared):
+                self.output_spec, self.shared, self.devices = output_spec, shared, [x.device for x in results]
+        if output_spec != self.output_spec or not set(shared) <= set(self.shared):
             raise BailOut(f"{self} returned other things than it did when traced")
         # The program may reuse an argument's memory before it stores the results.
         return [Tensor(array.copy() if shared else array) for array in arrays], []
 
     def run_with_history(self, arguments: Sequence[Any], track: Callable[[int, torch.Tensor], Any]) -> list[Any]:
-        """Its node's results, from what `track` makes of each operand and its position."""
+        """Runs the operator under autograd, on `track(position, operand)` for each operand, and returns its results."""
         positions = itertools.count()
         with self._eager_state(), torch.enable_grad():
             copies = self._given(arguments, range(len(arguments)))
             given = map_leaves(copies, lambda x: track(next(positions), x) if isinstance(x, torch.Tensor) else x)
-            pairs = zip(unnested(self._call(given)), unnested(self.outline), strict=True)
+            pairs = zip(unnested(self._call(given)), unnested(self.output_spec), strict=True)
         written = tensors_in([given[position] for position in _written_positions(self.theirs)])
         return [x for x, kind in pairs if _is_new(kind)] + written
 
@@ -141,7 +140,7 @@ class Fallback(Opaque):
     def _eager_state(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            for key in _LAZY_KEYS if self.outline is None else ():
+            for key in _LAZY_KEYS if self.output_spec is None else ():
                 stack.enter_context(private.excluding_key(key, False))
             stack.enter_context(self._autocast.restored())
             yield
@@ -163,7 +162,7 @@ def from_parts(value: Tensor, is_complex: bool, device: torch.device, copies: bo
     return tensor.to(device, copy=copies)
 
 
-def _outline_of(leaf: Any, written: list[torch.Tensor]) -> Any:
+def _spec_of(leaf: Any, written: list[torch.Tensor]) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return None if leaf is None else type(leaf)
     positions = (position for position, tensor in enumerate(written) if tensor is leaf)
@@ -194,7 +193,7 @@ def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> Iterator
 
 
 class FallbackCall:
-    """Records one in the trace. Its writes are left to the caller."""
+    """Records one fallback in the trace. The caller must apply its writes."""
 
     def __init__(self, tracer: Tracer, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if any(result.real_type.kind() in _PLAIN_NUMBERS for result in private.schema_of(operator).returns):
@@ -209,7 +208,7 @@ class FallbackCall:
         self._refuse_overlap()
 
     def record(self, autocast: Autocasts, needs_grad: bool) -> tuple[Any, list[Tensor]]:
-        """What the operator returns, and the new value of each target."""
+        """Returns what the operator returns, and the new value of each tensor that it writes to."""
         kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in tensors_in(self.given))
         primitive = Fallback(self._operator, kinds, autocast)
         with self._keeping_the_generator(primitive.may_draw):
@@ -225,7 +224,7 @@ class FallbackCall:
             result, device = next(remaining), next(devices)
             return kind(result, needs_grad, device) if issubclass(kind, Proxy) else result.item()
 
-        return map_leaves(primitive.outline, to_torch), list(remaining)
+        return map_leaves(primitive.output_spec, to_torch), list(remaining)
 
     def _to_ours(self, value: Any) -> Any:
         if isinstance(value, tuple | list):
@@ -235,7 +234,7 @@ class FallbackCall:
         return bool(value) if isinstance(value, SymBool) else value.size if isinstance(value, SymInt) else value
 
     def _refuse_overlap(self) -> None:
-        """The operator gets each argument apart from the others. ATen's own refuse an overlap that would matter."""
+        """Runs eagerly if a written argument may alias another, as a fallback's never do. ATen refuses that itself."""
         storages = [self._tracer.alias_of(operand).storage.perhaps_shared for operand in self._operands]
         for target in self.targets if self._operator.namespace != "aten" else ():
             own = self._tracer.alias_of(self.translator.traced(target)).storage.perhaps_shared

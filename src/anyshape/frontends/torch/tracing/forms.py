@@ -1,4 +1,4 @@
-"""The in-place and `out=` forms of ATen operators, in terms of the pure ones."""
+"""Functionalization: finds the pure ATen operator behind an in-place or `out=` form."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def out_names(operator: Any) -> list[str]:
 
 @cache
 def pure_form(operator: Any) -> Any:
-    """The overload that takes the same inputs, and returns what this one writes. None if there is none."""
+    """Returns the overload that takes the same inputs and returns what this one writes, or None if there is none."""
     name = private.schema_of(operator).name.removeprefix("aten::")
     if operator.namespace != "aten" or not private.schema_of(operator).is_mutable:
         return None
@@ -42,15 +42,15 @@ def pure_form(operator: Any) -> Any:
 
 
 def can_rebind(target: torch.Tensor) -> bool:
-    """The caller's own tensors keep their shapes."""
+    """Returns whether the tensor's shape may change in place. The caller's own tensors keep theirs."""
     return isinstance(target, Proxy) and not target.is_argument
 
 
 def resized_for(target: torch.Tensor, ours: Tensor, result: Tensor) -> bool:
-    """An `out` tensor that is empty takes the shape of the result. Says whether this one did."""
+    """Gives an empty `out` tensor the result and its shape, and returns whether it did."""
     same = ours.ndim == result.ndim and all_of(*map(eq, ours.sizes, result.sizes))
     if not can_guard(same) and not guard(eq(product(ours.sizes), 0)):
-        return False  # The write requires it.
+        return False  # The write checks at run time that the shapes match.
     if can_guard(same) and guard(same):
         return False
     if not can_rebind(target) or not guard(eq(product(ours.sizes), 0)):

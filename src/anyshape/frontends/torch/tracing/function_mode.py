@@ -14,9 +14,9 @@ from anyshape.errors import DTypeError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import item_of_pairs
-from anyshape.frontends.torch.autograd.flow import note_grad_fn, set_needs_grad
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
+from anyshape.frontends.torch.tracing.flow import note_grad_fn, set_needs_grad
 from anyshape.frontends.torch.tracing.literals import literal_tensor
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
@@ -48,39 +48,39 @@ _DIRECT: dict[str, Translation] = {
     "__bool__": Tensor.__bool__,
     "__index__": _index,
     "tolist": Tensor.tolist,
-    # Its `contiguous` would believe the nominal strides.
+    # PyTorch's `contiguous` would believe the nominal strides.
     "contiguous": lambda x, *memory_format, **options: x.contiguous(),
 }
 
 
 class TracingFunctionMode(TorchFunctionMode):
-    """The few calls that PyTorch's Python bindings would answer, wrongly for us, before its dispatcher sees them.
+    """Handles the few calls that PyTorch's bindings would answer, wrongly for us, before its dispatcher sees them.
 
     Any function mode also turns off the fused fast path of `nn.TransformerEncoderLayer`.
     """
 
-    def __init__(self, operators: TracingDispatchMode) -> None:
+    def __init__(self, dispatch: TracingDispatchMode) -> None:
         super().__init__()
-        self._operators = operators
+        self._dispatch = dispatch
         self._asked_for_strides: list[Proxy] = []
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        self._operators.autocasts = Autocasts.current()
+        self._dispatch.autocasts = Autocasts.current()
         if name == "__getitem__" and isinstance(args[0], ComplexProxy):
-            return self._operators.run(name, item_of_pairs, args, {}, takes_pairs=True)
+            return self._dispatch.run(name, item_of_pairs, args, {}, takes_pairs=True)
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
-            return self._operators.run(name, _DIRECT[name], args, {}, writes=name == "__setitem__")
+            return self._dispatch.run(name, _DIRECT[name], args, {}, writes=name == "__setitem__")
         if translation := symbolic_translation(function, args, kwargs):
-            result = self._operators.run(name, translation, args, kwargs)
+            result = self._dispatch.run(name, translation, args, kwargs)
             return tuple(result) if isinstance(result, list) else result
         values = (*args, *kwargs.values())
-        if (holds_float(values) or may_fix_count(function, values)) and not any(self._operators.autocasts):
+        if (holds_float(values) or may_fix_count(function, values)) and not any(self._dispatch.autocasts):
             if isinstance(function, FunctionType) and (inner := without_mode_test(function)):
                 with self:
                     return inner(*args, **kwargs)
             if call := as_operator_call(function, args, kwargs):
-                result = self._operators.__torch_dispatch__(call[0], (), *call[1:])
+                result = self._dispatch.__torch_dispatch__(call[0], (), *call[1:])
                 return tuple(result) if len(private.schema_of(call[0]).returns) > 1 else result
         if (literal := literal_tensor(name, args, kwargs)) is not None:
             return literal
@@ -91,14 +91,14 @@ class TracingFunctionMode(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             return self._access(function, args)
         if name == "__format__" and args[0].ndim == 0 and is_in_transformers():  # It may be the name of a layer.
-            return format(self._operators.run(name, Tensor.item, args[:1], {}), args[1])
+            return format(self._dispatch.run(name, Tensor.item, args[:1], {}), args[1])
         if name in ("__repr__", "__format__"):
-            return self._operators.run(name, repr, args[:1], {})
+            return self._dispatch.run(name, repr, args[:1], {})
         if args and isinstance(args[0], Proxy):
             if name == "stride" or (name == "as_strided" and any(args[0] is x for x in self._asked_for_strides)):
                 self._asked_for_strides.append(args[0])
                 translation = partial(strides_of if name == "stride" else as_strided, args[0].traced._traced.tracer)
-                result = self._operators.run(name, translation, args, kwargs)
+                result = self._dispatch.run(name, translation, args, kwargs)
                 return tuple(result) if isinstance(result, list) else result
             if name == "storage_offset":
                 raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no strides")
@@ -117,7 +117,7 @@ class TracingFunctionMode(TorchFunctionMode):
             set_needs_grad(tensor, args[1])
             return None
         if attribute == "data":
-            return self._operators.run(attribute, TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
+            return self._dispatch.run(attribute, TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
         if attribute == "grad_fn" and isinstance(tensor, Proxy):
             note_grad_fn(tensor)
         if attribute == "grad":

@@ -1,4 +1,4 @@
-"""`torch.tensor([n, 2 * n])` of symbolic numbers, whose values PyTorch's own would read."""
+"""Traces `torch.tensor([n, 2 * n])` of symbolic numbers, whose values PyTorch's own version would read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from anyshape.support.pytree import unnested
 
 
 def literal_tensor(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """None for any other call."""
+    """Returns the tensor if the call builds one from symbolic or traced data, and None otherwise."""
     if name not in ("tensor", "as_tensor", "new_tensor") or len(args) != 1 + (name == "new_tensor"):
         return None
     leaves = unnested(args[-1])

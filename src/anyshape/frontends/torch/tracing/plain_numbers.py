@@ -1,4 +1,4 @@
-"""Calls with a symbol for a plain `float` or `int`, such as `eps` or `steps`. PyTorch's bindings would fix it."""
+"""Keeps a symbol that is passed for a plain `float` or `int`, such as `eps`, which PyTorch's bindings would fix."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _would_fix(parameter: Any, value: object) -> bool:
 
 @cache
 def without_mode_test(function: FunctionType) -> Callable[..., Any] | None:
-    """A copy of one of PyTorch's Python wrappers that can run under the function mode, without handing itself to it."""
+    """Returns a copy of a Python wrapper of PyTorch's that skips its `has_torch_function` test, if it has one."""
     if set(_MODE_TESTS).isdisjoint(function.__code__.co_names):
         return None
     scope = function.__globals__ | dict.fromkeys(_MODE_TESTS, lambda *args: False)
@@ -67,7 +67,7 @@ def _overloads_behind(function: Callable[..., Any]) -> list[Any]:
 def as_operator_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Any], dict[str, Any]] | None:
-    """The overload that a binding would call, and its arguments. None if no symbol would be fixed."""
+    """Returns the overload that a binding would call and its arguments, or None if no symbol would be fixed."""
     for operator in _overloads_behind(function):
         parameters = private.schema_of(operator).arguments
         given = dict(zip((parameter.name for parameter in parameters if not parameter.kwarg_only), args, strict=False))

@@ -1,4 +1,4 @@
-"""Watches an uncompiled call for the sizes that PyTorch finds in data."""
+"""Profiles an eager call, to learn the data-dependent sizes that PyTorch finds."""
 
 from __future__ import annotations
 

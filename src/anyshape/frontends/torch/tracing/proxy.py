@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.interop.devices import CPU, TORCH_DTYPES
+from anyshape.frontends.torch.aten.complex import Pairs
+from anyshape.frontends.torch.tensors import CPU, TORCH_DTYPES
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
-from anyshape.ops.rules import axis_of
 from anyshape.shapes import product, to_user
 from anyshape.tensor import DType, Sizes, Tensor, TensorType
 from anyshape.tensor.dtype import unsupported_dtype
@@ -33,7 +32,7 @@ class Proxy(torch.Tensor):
     def __new__(cls: type[Proxy], traced: Tensor, needs_grad: bool, device: torch.device) -> Proxy:
         traced._traced.tracer.run_on(str(device))
         sizes, dtype = cls._appearance(traced)
-        strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # Nominal.
+        strides = [to_user(product(sizes[axis + 1 :])) for axis in range(len(sizes))]  # These are only nominal.
         shape = [to_user(size) for size in sizes]
         if math.prod(size or 1 for size in sizes if isinstance(size, int)) >= 2**63:
             raise OutOfMemoryError(f"the size of a tensor of shape {shape} overflows", fix="use smaller sizes")
@@ -46,7 +45,7 @@ class Proxy(torch.Tensor):
         return traced.sizes, TORCH_DTYPES[traced.dtype]
 
     def rebind(self, traced: Tensor) -> None:
-        """Stands for another tensor from now on, as after `unsqueeze_`."""
+        """Makes this proxy represent another tensor, as after `unsqueeze_`."""
         other = type(self)(traced, False, self.device)
         with private.without_function_modes(), private.without_dispatch_modes():
             self.data = other
@@ -79,26 +78,8 @@ class Proxy(torch.Tensor):
         return repr(self.traced)
 
 
-@dataclass
-class Pairs:
-    """A complex tensor as a real one with one more axis, last, for the real and the imaginary part."""
-
-    parts: Tensor
-
-    @property
-    def real(self) -> Tensor:
-        return self.parts.select(-1, 0)
-
-    @property
-    def imag(self) -> Tensor:
-        return self.parts.select(-1, 1)
-
-    def axis(self, dim: int, added: int = 0) -> int:
-        return axis_of(dim, self.parts.ndim - 1 + added)
-
-
 class ComplexProxy(Proxy):
-    """`traced` holds pairs."""
+    """A complex proxy. Its `traced` is real, with a last axis for the real and the imaginary part."""
 
     @staticmethod
     def _appearance(traced: Tensor) -> tuple[Sizes, torch.dtype]:
@@ -114,7 +95,7 @@ def our_dtype(dtype: torch.dtype) -> DType:
 
 
 def readable_dtype(tensor: torch.Tensor) -> DType:
-    """Refuses a tensor whose memory is not plainly its elements."""
+    """Returns the tensor's dtype, or raises if its memory is not a plain strided array on a supported device."""
     if isinstance(tensor, Proxy):
         raise escaped_tensor()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
@@ -162,7 +143,7 @@ class Translator:
         return str(value).removeprefix("torch.") if isinstance(value, torch.layout) else value
 
     def traced(self, tensor: torch.Tensor) -> Tensor:
-        """For a complex one, its pairs."""
+        """Returns the traced tensor, which for a complex tensor is the real one that holds its parts."""
         ours = self.to_ours(tensor)
         return ours.parts if isinstance(ours, Pairs) else ours
 

@@ -1,6 +1,6 @@
-"""Our symbolic numbers as `torch.SymInt` and its kin, which accept any object with the right methods as their node.
+"""Our symbolic numbers as `torch.SymInt`, `SymFloat` and `SymBool`, whose node may be any object with the methods.
 
-Python code gets our own arithmetic. The nodes answer PyTorch's C++ code.
+Python code gets our own arithmetic. PyTorch's C++ code calls the nodes, through its private `SymNode` interface.
 """
 
 from __future__ import annotations
@@ -199,7 +199,7 @@ class ConditionNode(_Node):
     bool_ = guard_size_oblivious = guard_bool
 
     def expect_true(self, *place: object) -> bool:
-        """PyTorch raises its own error if this is false."""
+        """Guards on the condition, or else checks it at run time. PyTorch raises its own error on False."""
         if shapes.can_guard(self.condition):
             return guard(self.condition)
         shapes.require(self.condition, "an operator needs sizes for which {}", str(self.condition))
@@ -215,14 +215,10 @@ class ConditionNode(_Node):
     statically_known_true = guard_or_false
 
 
-def _wrap_our_nodes_in(theirs: Any, ours: type) -> None:
-    """PyTorch wraps a node anew whenever it hands out a number, always in its own class."""
+def constructor_for(ours: type, original: object) -> Any:
+    """Returns a `__new__` that makes an `ours` for our nodes. PyTorch wraps a node anew for each number it returns."""
 
     def new(kind: type, node: object = None, *args: Any, **kwargs: Any) -> Any:
         return object.__new__(ours if isinstance(node, _Node) else kind)
 
-    theirs.__new__ = staticmethod(new)
-
-
-for _theirs, _ours in zip((torch.SymInt, torch.SymFloat, torch.SymBool), NUMBER_CLASSES, strict=True):
-    _wrap_our_nodes_in(_theirs, _ours)
+    return staticmethod(new)

@@ -1,4 +1,4 @@
-"""Two kinds of value that Python may branch on though they come from tensors, under a guard in mid-program.
+"""Value speculation: Python may branch on two kinds of tensor value, under a guard in the middle of the program.
 
 One follows from weights and sizes alone, and so seldom changes. The other is asked for by transformers' own code, which
 the user cannot rewrite.
@@ -12,8 +12,8 @@ from anyshape.ops import Pattern
 from anyshape.shapes import Symbol
 
 
-def foreseen_values(tracer: Tracer, unbacked: frozenset[Symbol]) -> dict[Symbol, int] | None:
-    """What the traced call makes of every symbol, if the code may follow these."""
+def speculated_values(tracer: Tracer, unbacked: frozenset[Symbol]) -> dict[Symbol, int] | None:
+    """Returns each symbol's value in the call being traced, or None if these symbols may not be speculated on."""
     read = frozenset(tracer.graph.inner_symbols)  # Not those that the user marked.
     if tracer.call is None or tracer.loops or not unbacked <= read:
         return None
@@ -28,7 +28,7 @@ def is_in_transformers() -> bool:
 
 
 def _from_arguments(graph: Graph) -> set[object]:
-    """The values and the symbols that depend on the elements of an argument."""
+    """Returns the values and the symbols that depend on the elements of an argument."""
     found: set[object] = set(graph.inputs)
     for node in graph.nodes:
         if node.primitive.pattern is Pattern.OPAQUE or not found.isdisjoint((*node.operands, *node.symbols)):

@@ -25,7 +25,7 @@ def strides_of(tracer: Tracer, x: Tensor, dim: int | None = None) -> Any:
 
 
 def as_strided(tracer: Tracer, x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
-    """It gives a copy, so a write to either tensor runs the call uncompiled."""
+    """Gathers the elements into a copy, so a later write to either tensor makes the call run uncompiled."""
     storage, offset = tracer.alias_of(x).storage, _layout_of(tracer, x)[0]
     offset, sizes, steps = (
         offset if storage_offset is None else _sizes([storage_offset])[0],

@@ -50,7 +50,7 @@ for _rank in (1, 2, 3):
 
 
 def symbolic_translation(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Translation | None:
-    """Only where it saves a program: every other call keeps PyTorch's own checks and casts."""
+    """Returns a translation only for a call with symbolic numbers. Others keep PyTorch's own checks and casts."""
     translation = _TRANSLATIONS.get(function)
     if translation is None or not args or kwargs.get("antialias") or any(Autocasts.current()):
         return None

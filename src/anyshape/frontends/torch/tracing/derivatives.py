@@ -11,7 +11,7 @@ import torch
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.aten import experts
-from anyshape.frontends.torch.interop.devices import tensors_in
+from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.frontends.torch.tracing.fallback import Fallback, as_array, from_parts
 from anyshape.graph import Node, Tracer
 from anyshape.graph.flow import Derivative, Gradients
@@ -46,7 +46,7 @@ def _embedding(
 
 
 def _extreme_along(tracer: Tracer, results: Sequence[Tensor], x: Tensor, dim: int, keepdim: bool = False) -> None:
-    """Ties do not share the gradient, as they do in `amax`: it all goes to the place that is returned."""
+    """Sends the whole gradient to the returned index. In `amax`, by contrast, ties share it."""
     source, extreme, place = tracer.values((x, *results))
 
     def backward(gradients: Gradients) -> Gradients:
@@ -71,7 +71,7 @@ DERIVATIVES: dict[str, Callable[..., None]] = {
 
 
 class FallbackGradient(Opaque):
-    """PyTorch runs the operator again, and differentiates it. It takes its arguments, and its results' gradients."""
+    """Reruns a fallback in PyTorch to differentiate it. The operands are its arguments and its results' gradients."""
 
     is_fallback = True
 

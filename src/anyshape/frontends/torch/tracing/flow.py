@@ -1,4 +1,4 @@
-"""Notes, while an operator is traced, where PyTorch's gradients would not follow the nodes that it leaves."""
+"""Records, while an operator is traced, where PyTorch's gradient differs from that of the nodes it adds."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from anyshape.frontends.torch.autograd.derivatives import DERIVATIVES, note_fallback
-from anyshape.frontends.torch.interop.devices import tensors_in
+from anyshape.frontends.torch.aten.complex import Pairs
+from anyshape.frontends.torch.tensors import tensors_in
+from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES, note_fallback
 from anyshape.frontends.torch.tracing.fallback import Fallback
-from anyshape.frontends.torch.tracing.proxy import Pairs, Proxy, Translator
+from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.graph import Tracer
 from anyshape.graph.flow import refusal
 from anyshape.graph.tracer import running_tracer
@@ -19,7 +20,7 @@ from anyshape.tensor import Tensor
 
 
 class OperatorCall:
-    """Made before the operator runs, with its arguments as we hold them."""
+    """Tracks one operator call. It is made before the operator runs, from the translated arguments."""
 
     def __init__(self, tracer: Tracer, arguments: Sequence[Any]) -> None:
         self._tracer, self._first_node = tracer, len(tracer.graph.nodes)
@@ -28,7 +29,7 @@ class OperatorCall:
         self._before = {(storage := tracer.alias_of(x).storage): storage.value for x in self._operands}
 
     def note_results(self, results: Any, given: Sequence[Any], records: bool, is_hidden: bool) -> None:
-        """`given` are its arguments as PyTorch holds them. It `is_hidden` inside a function that we cannot see."""
+        """`given` are the torch arguments. `is_hidden` means that the call is inside a C++ autograd function."""
         tracer, given = self._tracer, unnested(given)
         fresh = [x for x in unnested(results) if isinstance(x, Proxy) and not any(x is one for one in given)]
         if is_hidden:
@@ -103,7 +104,7 @@ def set_needs_grad(proxy: Proxy, wanted: bool) -> None:
 
 
 def note_grad_fn(proxy: Proxy) -> None:
-    """Whoever asks for it may hang a hook on it, as a module's backward hooks do."""
+    """Refuses backward, since code that reads `grad_fn` may add a hook to it, as a module's backward hooks do."""
     if proxy.needs_grad:
         proxy.traced._traced.tracer.flow.refusal = refusal(
             "backward is not supported where compiled code reads `grad_fn`, as a module with a backward hook does",

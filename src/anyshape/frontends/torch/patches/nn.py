@@ -1,4 +1,4 @@
-"""The two places where `torch.nn`'s transformer reads a mask's values to choose its way."""
+"""Replacements for the functions of `torch.nn` that branch on a tensor's values or convert a module."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.modules import transformer
 
-from anyshape.frontends.torch import private
-from anyshape.frontends.torch.patches.replacing import replaces
+from anyshape.errors import UnsupportedError
+from anyshape.shapes import require
+from anyshape.shapes.numbers import condition_of
 
 
-@replaces(private.detect_is_causal_mask)
-def _is_causal(_: object, mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """A causal mask that is not recognised is applied like any other."""
+def detect_causal_mask(_: object, mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """Answers without reading the mask. A causal mask that is not recognised is applied like any other."""
     return is_causal is True
 
 
-@replaces(transformer.TransformerEncoder.forward)
-def _encode(
+def encode(
     forward: Callable[..., torch.Tensor],
     self: Any,
     src: torch.Tensor,
@@ -29,7 +27,7 @@ def _encode(
     src_key_padding_mask: Any = None,
     is_causal: bool | None = None,
 ) -> torch.Tensor:
-    """Where all padding is on the right, eager code drops it, and gives zeros in its place."""
+    """Runs the encoder without nested tensors. If all padding is on the right, its outputs are zeros, as in eager."""
     layers = copy.copy(self)
     layers.use_nested_tensor, padding = False, src_key_padding_mask
     if mask is not None or not _may_drop_padding(self, src, padding):
@@ -50,3 +48,19 @@ def _may_drop_padding(encoder: Any, src: torch.Tensor, padding: Any) -> bool:
     if padding is None or not is_fit or torch.is_autocast_enabled() or not torch.backends.mha.get_fastpath_enabled():
         return False
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in (src, *first.parameters())))
+
+
+def apply_to_module(_: object, module: torch.nn.Module, fn: Callable[..., Any], recurse: bool = True) -> Any:
+    """Allows `module.to(x.dtype)` and the like if they change nothing, which is usual in a `forward`."""
+    if any(fn(tensor) is not tensor for tensor in (*module.parameters(recurse), *module.buffers(recurse))):
+        raise UnsupportedError(
+            "converting or moving a module is not supported inside compiled code", fix="do so before"
+        )
+    return module
+
+
+def gaussian_loss(original: Any, input: Any, target: Any, var: Any, *args: Any, **kwargs: Any) -> Any:
+    """Checks `var` at run time. The original branches on the same test, whose outcome the trace then knows."""
+    if isinstance(var, torch.Tensor):
+        require(condition_of(torch.any(var < 0).item() == 0), "var has negative entries")
+    return original(input, target, var, *args, **kwargs)
