@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from anyshape.call.library import Frontend, frontend_of, frontends
-from anyshape.capture.redirection import code_objects, functions_of_layer
+from anyshape.capture.redirection import functions_of_layer
 from anyshape.capture.state.sources import Attribute, Bytes, ClassDictSize, InContext, Name, Source, ThreadLocal, Whole
+from anyshape.introspect.rewriting import code_objects
 from anyshape.support.pytree import slot_names
 from anyshape.tensor import Array
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from anyshape.capture.redirection import original_code
+from anyshape.introspect.rewriting import original_code
 from anyshape.runtime.guard_table import GuardTable
 
 ABSENT = object()
