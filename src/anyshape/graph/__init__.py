@@ -1,4 +1,4 @@
-"""The IR, its printer, verifier and interpreter, and the tracer that builds it."""
+"""The IR with its printer, the verifier, the interpreter, and the tracer that builds it."""
 
 from anyshape.graph import effects as _effects  # noqa: F401  (registers the key)
 from anyshape.graph.interpreter import interpret

@@ -1,4 +1,4 @@
-"""Makes views and writes pure. A write replaces the value of a whole storage; its views are then derived again."""
+"""Functionalization: a write replaces the value of a whole storage, and the storage's views are then derived again."""
 
 from __future__ import annotations
 
@@ -59,20 +59,18 @@ class Storage:
         self.perhaps_shared.append(self)
 
     def may_be_view_of(self, other: Storage) -> None:
-        """It is a copy here and perhaps a view in eager code, so a write to either runs the call uncompiled."""
+        """Notes that this copy may be a view of `other` in eager code, so a write to either runs the call eagerly."""
         self.perhaps_shared = other.perhaps_shared
         self.perhaps_shared.append(self)
 
     def commits(self, emit: Emit) -> list[Commit]:
-        """Each takes its part of the final value, so their order does not matter."""
+        """Returns the copies back to the caller. Each takes its part of the final value, so their order is free."""
         assert self.owner is not None
         found: dict[tuple[Value, Any], tuple[Node, ...]] = {}
         for chain in self.written:
             root = chain[:1] if chain and isinstance(chain[0].primitive, Strided) else ()
             slices = tuple(itertools.takewhile(lambda view: isinstance(view.primitive, Slice), chain[len(root) :]))
-            region = tuple(
-                view.args[1:] for view in slices if view.args[-1] != 1 or view.result.type != view.args[0].type
-            )
+            region = tuple(x.options for x in slices if x.arg("step") != 1 or x.result.type != x.arg("x").type)
             found[root[0].result if root else self.owner, region] = (*root, *slices)
         return [
             Commit(target, region, _derive(self.value, views, emit)[-1], self.records_grad)
@@ -102,13 +100,13 @@ class Alias:
         return any(isinstance(view.primitive, Detach) for view in self._chain)
 
     def eager_layout(self) -> tuple[Size, Sizes] | None:
-        """The offset and the strides that it has in eager code, if they can be told."""
+        """Returns the offset and the strides that the tensor has in eager code, or None if they are not known."""
         offset: Size = 0
         strides = row_major(self.storage.value.sizes) if self.storage.is_row_major else None
         for view in self._chain:
             if strides is None or isinstance(view.primitive, Strided):
                 return None
-            offset += strides[view.args[1]] * view.args[2] if isinstance(view.primitive, Slice) else 0
+            offset += strides[view.arg("axis")] * view.arg("start") if isinstance(view.primitive, Slice) else 0
             strides = strides_through([view], strides)
         return None if strides is None else (offset, strides)
 
@@ -126,7 +124,7 @@ class Alias:
         return Alias(Storage(node.result, loop=loop, perhaps_shared=self.storage.perhaps_shared))
 
     def read(self, emit: Emit, open_loops: Sequence[Node] = ()) -> Value:
-        """A view that was derived in a loop or a branch is derived again once that has closed."""
+        """Returns the current value. A view that was derived in a loop or a branch is derived again after that."""
         if self.storage.in_doubt:
             raise NeedsStrides(self.storage.doubtful_write)
         if self._derived_from is not self.storage.value or self._derived_in not in (None, *open_loops):
@@ -151,33 +149,33 @@ class Alias:
 def _derive(root: Value, chain: tuple[Node, ...], emit: Emit) -> list[Value]:
     values = [root]
     for view in chain:
-        values.append(emit(view.primitive, (values[-1], *view.args[1:]), view.result.type))
+        values.append(emit(view.primitive, (values[-1], *view.options), view.result.type))
     return values
 
 
 def _write_through(view: Node, source: Value, updated: Value, emit: Emit) -> Value:
-    """The value of `source` once its view holds `updated`."""
+    """Returns the value that `source` has once its view holds `updated`."""
 
     def reshaped(value: Value, *sizes: Size) -> Value:
         return emit(PRIMITIVES[Reshape.operator], (value, sizes), TensorType(sizes, value.dtype))
 
     primitive, count = view.primitive, product(source.sizes)
     if isinstance(primitive, Slice):
-        _, axis, start, _, step = view.args
+        axis, start, step = view.args_named("axis", "start", "step")
         return emit(PRIMITIVES[SliceScatter.operator], (source, updated, axis, start, step), source.type)
     if isinstance(primitive, Permute):
-        axes = view.args[1]
+        axes = view.arg("axes")
         return emit(primitive, (updated, tuple(map(axes.index, range(len(axes))))), source.type)
     if isinstance(primitive, Expand) and not assume(eq(count, product(updated.sizes))):
         raise UnsupportedError("writing in place to an expanded tensor is not supported", fix="clone() it first")
     if isinstance(primitive, Windows):
-        _, _, windows, size, step, dilation = view.args
+        windows, size, step, dilation = view.args_named("count", "size", "step", "dilation")
         if not assume(any_of(le(windows, 1), gt(step, (size - 1) * dilation))):
             raise UnsupportedError("writing in place to overlapping windows is not supported", fix="clone() them first")
     if isinstance(primitive, Rearrangement | Expand) or not isinstance(primitive, View):
         return reshaped(updated, *source.sizes)
     # The same view of the elements' own positions says where each goes.
     positions = reshaped(emit(PRIMITIVES[Iota.operator], (count,), TensorType((count,), DType.int64)), *source.sizes)
-    places = emit(primitive, (positions, *view.args[1:]), TensorType(updated.sizes, DType.int64))
+    places = emit(primitive, (positions, *view.options), TensorType(updated.sizes, DType.int64))
     flat = reshaped(source, count)
     return reshaped(emit(PRIMITIVES[Scatter.operator], (flat, (places,), updated, None), flat.type), *source.sizes)

@@ -29,19 +29,19 @@ from anyshape.tensor.modes import no_grad
 
 
 class Differentiation:
-    """It adds nodes to the tracer's graph, which read the values of the one that is differentiated.
+    """Adds a backward's nodes to the tracer's graph. They read the values of the graph that is differentiated.
 
-    A rehearsal only finds out which of those a backward may read. It runs no user's code, and refuses nothing.
+    A dry run only finds out which of those values a backward may read. It runs no user's code, and refuses nothing.
     """
 
     def __init__(self, tracer: Tracer, flow: Flow, is_rehearsal: bool = False) -> None:
-        self.tracer, self._flow, self._is_rehearsal = tracer, flow, is_rehearsal
-        self.also_read: list[Value] = []  # By the steps that a rehearsal left out.
+        self.tracer, self._flow, self._is_dry_run = tracer, flow, is_rehearsal
+        self.also_read: list[Value] = []  # What the steps that a dry run left out would read.
 
     def gradients(
         self, nodes: Sequence[Node], leaves: Sequence[Value], seeds: Sequence[tuple[Value, Tensor]]
     ) -> list[Tensor | None]:
-        """Of the leaves, from those of some values. It is None for a leaf that leads to none of them."""
+        """Returns the leaves' gradients, given those of some values. A leaf that leads to none of them gets None."""
         tracked = {leaf: self.tracer.tensor_of(leaf).requires_grad_() for leaf in leaves}
         for part in grouped_by_loop(nodes):
             for results, step in self._steps(part, tracked):
@@ -60,7 +60,7 @@ class Differentiation:
     def _steps(
         self, part: Node | Loop, tracked: Mapping[Value, Tensor]
     ) -> Iterator[tuple[Sequence[Value | None], Step]]:
-        """Each with the results whose history it is."""
+        """Yields the tape's steps for a node or a loop, each with the results whose history it is."""
         own = [self._flow.derivatives.get(result) for result in part.results]
         if None in own and not any(result in tracked for result in part.results):
             step = self._step_of_loop(part, tracked) if isinstance(part, Loop) else self._step_of_node(part, tracked)
@@ -110,7 +110,7 @@ class Differentiation:
             return [x for value, x in zip(own.inputs, own.backward(gradients), strict=True) if value in tracked]
 
         inputs = [tracked[value] for value in own.inputs if value in tracked]
-        return self._step(inputs, own.outputs, None if self._is_rehearsal else backward, own.reads, at)
+        return self._step(inputs, own.outputs, None if self._is_dry_run else backward, own.reads, at)
 
     def _step(
         self,
@@ -126,7 +126,7 @@ class Differentiation:
                 if backward:
                     return backward(gradients, wanted)
             except Exception:  # The backward itself will raise it, if one comes this way.
-                if not self._is_rehearsal:
+                if not self._is_dry_run:
                     raise
             self.also_read += [*reads, *(self.tracer.value_of(x) for x in gradients if x is not None)]
             return [x.new_zeros(x.sizes) for x in inputs]
@@ -152,7 +152,7 @@ def _gradients_of_attention(node: Node, args: Sequence[Any], gradient: Any) -> G
 
 
 def with_own_derivative(tracer: Tracer, operator: Operator, arguments: Sequence[Any], returned: Any) -> Any:
-    """Notes the one that was registered for a user's operator, and gives what that operator is to return."""
+    """Records the derivative that is registered for a user's operator. Returns what that operator is to return."""
     if any(argument.type.is_written for argument in operator.schema.arguments):
         return returned
     args = tracer.values(arguments)
@@ -177,5 +177,5 @@ def with_own_derivative(tracer: Tracer, operator: Operator, arguments: Sequence[
 
 
 def tensors_for(args: tuple[Any, ...], tensor_of: Callable[[Value], Tensor]) -> tuple[Any, ...]:
-    """A node's arguments as its operator takes them."""
+    """Returns a node's arguments as its operator takes them, with tensors in place of values."""
     return map_values(tuple(to_user_float(x.bits) if isinstance(x, Real) else x for x in args), tensor_of)

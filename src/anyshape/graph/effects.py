@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from anyshape import dispatch
 from anyshape.dispatch import Key, Operator, register_fallback
 from anyshape.errors import UnsupportedError
 from anyshape.graph.differentiation import with_own_derivative
-from anyshape.graph.interpreter import Interpreter, opaque_results
+from anyshape.graph.interpreter import opaque_results
 from anyshape.graph.size_tensors import size_held_by
 from anyshape.graph.tracer import Tracer, current_tracer, escaped_tensor
 from anyshape.introspect.bytecode import assigned_names, running_expression
@@ -27,23 +27,8 @@ from anyshape.shapes.profiling import OpaqueResult
 from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor, TensorType
 
-T = TypeVar("T")
-
 _LONGEST_NAME = 40
 _COMPOSITES = (dispatch.Alias.CompositeImplicitAutograd, dispatch.Alias.CompositeExplicitAutograd)
-
-
-class TracedCall(Protocol):
-    """The real call behind a trace, and what earlier calls have taught."""
-
-    def with_data(self, action: Callable[[Interpreter], T], is_ahead: bool = False) -> T:
-        """Runs outside the trace, with an interpreter that has run the graph so far, unless the caller is ahead."""
-
-    def label(self, result: Hashable, sizes: Sequence[Size]) -> None:
-        """Applies the shape policy to the sizes of an opaque result."""
-
-    def likely_value(self) -> int | None:
-        """Of a number that is read from a tensor at the running line."""
 
 
 def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> list[Any]:
@@ -70,7 +55,7 @@ def _read_numbers(tracer: Tracer, x: Tensor, name: str, most: Size | None) -> li
 
 
 def _names_of_numbers(name: str, count: int) -> list[str]:
-    """As the user's code spells them, where that is short."""
+    """Names the symbols for numbers that are read from a tensor, as the user's code does where that is short."""
     variables, text = assigned_names(), running_expression()
     if name == "item" and len(variables) == count:
         return variables
@@ -87,9 +72,7 @@ def _start_loop(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tupl
     start = tracer.append(
         PRIMITIVES[LoopStart.operator], (length, values), *(value.type for value in values), binding_point=binding_point
     )
-    carried = [
-        tracer.tensor_of(result) for result in start.results
-    ]  # Before the loop opens, so no step writes to them.
+    carried = list(map(tracer.tensor_of, start.results))  # They are made outside the loop, so no step writes to them.
     tracer.loops.append(start)
     return step, carried
 
@@ -104,7 +87,8 @@ def _start_branch(tracer: Tracer, length: Size, initial: Sequence[Tensor]) -> tu
 
 def _end_loop(tracer: Tracer, carried: Sequence[Tensor], collected: Sequence[Tensor], reverse: bool) -> list[Tensor]:
     start, args = tracer.loops[-1], tracer.values((carried, collected, reverse))
-    stacked = [TensorType((start.args[0], *map(tracer.environment.simplify, x.sizes)), x.dtype) for x in collected]
+    length = start.arg("length")
+    stacked = [TensorType((length, *map(tracer.environment.simplify, x.sizes)), x.dtype) for x in collected]
     end = tracer.append(PRIMITIVES[LoopEnd.operator], args, *(result.type for result in start.results), *stacked)
     body = tracer.graph.nodes[tracer.graph.nodes.index(start) :]
     tracer.ended_symbols.update(*(node.binding_point.symbols for node in body if node.binding_point))

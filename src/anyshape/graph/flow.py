@@ -1,4 +1,4 @@
-"""Where a traced function's gradients do not follow its nodes. The graph itself is the same as without gradients."""
+"""Records where gradients do not follow a graph's nodes. The graph itself is the same as without gradients."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Derivative:
 
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    # From the gradients of the outputs to those of the inputs. It runs in a later trace, so it holds only values.
+    # Maps the outputs' gradients to the inputs'. It runs in a later trace, so it holds values and not tensors.
     backward: Callable[[Gradients], Gradients]
     reads: Sequence[Value] = ()  # All that `backward` may read.
     code: Sequence[object] = ()  # The user's objects whose state it depends on.
@@ -30,7 +30,7 @@ class Derivative:
 @dataclass
 class Flow:
     derivatives: dict[Value, Derivative] = field(default_factory=dict)
-    regions: dict[Node, Hashable] = field(default_factory=dict)  # The user asked that each be run again, not saved.
+    regions: dict[Node, Hashable] = field(default_factory=dict)  # Activation checkpoints: recomputed, and not saved.
     refusal: Callable[[], NoReturn] | None = None  # Raises, if no gradient of this function can be trusted.
 
     def add(self, derivative: Derivative) -> None:
@@ -40,10 +40,10 @@ class Flow:
         self.pass_on(value)
 
     def pass_on(self, value: Value, *to: Value) -> None:
-        self.add(Derivative(to, [value], _unchanged))
+        self.add(Derivative(to, [value], lambda gradients: gradients))
 
     def reached_from(self, outputs: Sequence[Value]) -> set[Value]:
-        """All that a gradient of these may get to."""
+        """Returns every value that a gradient of these outputs may reach."""
         reached, pending = set[Value](), list(outputs)
         while pending:
             if (value := pending.pop()) in reached or not value.dtype.is_floating_point:
@@ -56,19 +56,15 @@ class Flow:
         return reached
 
     def refuse(self, inputs: Sequence[Value], outputs: Sequence[Value], cause: str, fix: str) -> None:
-        """Only a backward that comes this way raises."""
+        """Marks a step as not differentiable. Only a backward that passes through it raises."""
         self.add(Derivative(inputs, outputs, refusal(cause, fix)))
 
 
 def refusal(cause: str, fix: str) -> Callable[..., NoReturn]:
-    """Its error names the line that is running now."""
+    """Returns a function that raises `UnsupportedError`, naming the user's line that is running at this call."""
     at = user_line()
 
     def refuse(*_: object) -> NoReturn:
         raise UnsupportedError(cause, at=at, fix=fix)
 
     return refuse
-
-
-def _unchanged(gradients: Gradients) -> Gradients:
-    return gradients

@@ -35,7 +35,7 @@ def interpret(
 
 
 class Interpreter:
-    """It can follow a graph that is still growing."""
+    """Runs a graph's nodes in order. It can follow a graph that is still being traced."""
 
     def __init__(self, graph: Graph, sizes: Mapping[Symbol, int], given: Callable[[Value], Tensor]) -> None:
         self.sizes = dict(sizes)
@@ -53,7 +53,7 @@ class Interpreter:
         return concrete_arguments(args, self.sizes, self.tensor_of)
 
     def catch_up(self) -> None:
-        """It runs a branch that is not yet closed, taken or not, since the trace needs its results."""
+        """Runs the new nodes. A branch that is still open runs, taken or not, since the trace needs its results."""
         for node in self._graph.nodes[: self._position]:  # A check may have been added to one that has run.
             self._test(node.binding_point.checks if node.binding_point and node not in self._skipped else ())
         while self._position < len(self._graph.nodes):
@@ -74,7 +74,7 @@ class Interpreter:
         return False
 
     def _steps(self, start: Node) -> int:
-        return evaluate(start.args[0], self.sizes)
+        return evaluate(start.arg("length"), self.sizes)
 
     def _nothing_collected(self, end: Node) -> list[Tensor]:
         shapes = ([max(evaluate(size, self.sizes), 0) for size in x.sizes] for x in end.results)
@@ -101,8 +101,9 @@ class Interpreter:
         if isinstance(node.primitive, LoopStart):
             self._open_loops.append(self._position)
             self.sizes[node.binding_point.symbols[0]] = 0
-            return args[1]
-        self.sizes.update(zip(node.binding_point.symbols, args[0].numpy().view(np.int64).tolist(), strict=True))
+            return self.arguments(node.arg("initial"))
+        numbers = self.tensor_of(node.arg("x")).numpy().view(np.int64).tolist()
+        self.sizes.update(zip(node.binding_point.symbols, numbers, strict=True))
         return []
 
     def _end_step(self, node: Node, carried: Any, collected: Any, reverse: bool) -> Sequence[Tensor] | None:
@@ -133,5 +134,5 @@ def concrete_arguments(args: Any, sizes: Mapping[Symbol, int], tensor_of: Callab
 
 
 def opaque_results(returned: Any, written: Sequence[Tensor]) -> list[Tensor]:
-    """In the order of the node's own."""
+    """Returns the tensors that an opaque operator returned or wrote to, in the order of its node's results."""
     return [*(x for x in results_in(returned) if not any(x is one for one in written)), *written]

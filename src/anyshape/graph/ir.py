@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from anyshape.introspect.frames import SourceLine
 from anyshape.ops import Pattern, Primitive
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
-from anyshape.shapes import BindingPoint, Condition, Symbol, symbols_of
+from anyshape.shapes import BindingPoint, Condition, Symbol, le, symbols_of
 from anyshape.shapes.arguments import sizes_in
+from anyshape.shapes.wording import plain
 from anyshape.tensor import DType, Sizes, TensorType
 from anyshape.tensor.options import CPU
+
+_COMMENT_COLUMN = 88
 
 
 class Value:
@@ -32,7 +36,7 @@ class Value:
 
 
 class Node:
-    """`args` follow the primitive's schema, with values in place of tensors. It may bind symbols, at a checkpoint."""
+    """A call of a primitive. `args` follow its schema, with values for tensors. A node may bind new symbols."""
 
     __slots__ = ("args", "at", "binding_point", "primitive", "results")
 
@@ -50,6 +54,23 @@ class Node:
         self.results = tuple(Value(kind, self) for kind in kinds)
         self.at = at
 
+    def arg(self, name: str) -> Any:
+        """Returns the argument that has this name in the primitive's schema."""
+        return self.args[_position_of(self.primitive, name)]
+
+    def args_named(self, *names: str) -> tuple[Any, ...]:
+        return tuple(map(self.arg, names))
+
+    @property
+    def source(self) -> Value:
+        """The first argument, for code that treats alike every view, or every primitive of one pattern."""
+        return self.args[0]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        """The arguments after `source`, for code that only hands them back to the primitive."""
+        return self.args[1:]
+
     @property
     def result(self) -> Value:
         (only,) = self.results
@@ -61,7 +82,7 @@ class Node:
 
     @property
     def symbols(self) -> frozenset[Symbol]:
-        """Those in its arguments and in the sizes of its results."""
+        """The symbols in the node's arguments and in the sizes of its results."""
         return symbols_of(*sizes_in((self.args, *(result.sizes for result in self.results))))
 
     @property
@@ -70,25 +91,31 @@ class Node:
 
     @property
     def change_of_depth(self) -> int:
-        """One if it opens a loop or a branch, and minus one if it closes one."""
+        """This is 1 if the node opens a loop or a branch, -1 if it closes one, and otherwise 0."""
         return isinstance(self.primitive, LoopStart) - isinstance(self.primitive, LoopEnd)
+
+
+@cache
+def _position_of(primitive: Primitive, name: str) -> int:
+    return {argument.name: at for at, argument in enumerate(primitive.operator.schema.arguments)}[name]
 
 
 @dataclass(eq=False)
 class Graph:
-    # One for each axis of each input, in order, and then the numbers. The inputs' own types show what was learned.
+    # There is a symbol for each input's axes in order, then for each number. The inputs' types show what was learned.
     symbols: tuple[Symbol, ...] = ()
     inputs: list[Value] = field(default_factory=list)
     weights: list[Value] = field(default_factory=list)
-    # Weights whose changes cannot be seen. Nothing may be prepared from them.
+    # Weights whose changes cannot be seen. Nothing may be constant-folded or prepacked from them.
     unfoldable: set[Value] = field(default_factory=set)
-    # What shape rules relied on. Whoever runs the graph checks these first.
+    # The conditions that shape rules relied on. Whoever runs the graph checks these first.
     facts: tuple[Condition, ...] = ()
+    inherited_facts: tuple[Condition, ...] = ()  # What a backward graph relies on because its forward has run.
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     # Likely values, which may steer the choice of code. The code is right for any value.
     hints: dict[Symbol, int] = field(default_factory=dict)
-    outputs_in_place: int = 0  # The last outputs are overlays on inputs, and are written into those inputs' memory.
+    outputs_in_place: int = 0  # This many last outputs are `SliceScatter`s on inputs, written into those inputs.
     remarks: tuple[str, ...] = ()  # What the passes have to say in a report.
     made_by: str = "tracing"
     device: str = CPU  # Where all of it runs. Tensors that live on the host are copied to a GPU and back.
@@ -98,13 +125,11 @@ class Graph:
         return self.device != CPU
 
     def __str__(self) -> str:
-        from anyshape.graph.printer import format_graph
-
-        return format_graph(self)
+        return "\n".join(f"{text:<{_COMMENT_COLUMN}}  # {at.short}" if at else text for text, at in graph_lines(self))
 
     @property
     def inner_symbols(self) -> tuple[Symbol, ...]:
-        """Those that are bound in mid-program."""
+        """The symbols that get their values in mid-program, at a binding point."""
         return tuple(symbol for node in self.nodes if node.binding_point for symbol in node.binding_point.symbols)
 
     @property
@@ -116,12 +141,22 @@ class Graph:
     def calls_python(self) -> bool:
         return any(node.primitive.pattern is Pattern.OPAQUE for node in self.nodes)
 
+    def conditions(self) -> tuple[Condition, ...]:
+        """Returns every condition on sizes that a node may rely on, including those that are tested in mid-program."""
+        found = [*self.facts, *self.inherited_facts]
+        for node in self.nodes:
+            if node.binding_point:
+                found += (check.condition for check in node.binding_point.checks)
+                if node.primitive.pattern is Pattern.READ and (most := node.arg("most")) is not None:
+                    found += (le(number, most) for number in node.binding_point.symbols)
+        return tuple(found)
+
     def read_counts(self) -> Counter[Value]:
-        """Being an output counts as a read."""
+        """Counts the reads of each value. Being an output counts as a read."""
         return Counter([*self.outputs, *(operand for node in self.nodes for operand in node.operands)])
 
     def branches(self) -> dict[Node, Node | None]:
-        """For each node, the start of the innermost branch of `cond` around it. No work may leave its branch."""
+        """Maps each node to the start of the innermost `cond` branch around it. No work may leave its branch."""
         found: dict[Node, Node | None] = {}
         around: list[Node | None] = [None]  # One for each open loop.
         for node in self.nodes:
@@ -133,7 +168,7 @@ class Graph:
         return found
 
     def fingerprint(self) -> Hashable:
-        """Equal for graphs that compute the same thing in the same way, whatever lines they came from."""
+        """Returns a key that is equal for graphs that compute in the same way, whatever lines they came from."""
         values = [*self.inputs, *self.weights, *(result for node in self.nodes for result in node.results)]
         number = {value: position for position, value in enumerate(values)}.__getitem__
         return (
@@ -147,6 +182,42 @@ class Graph:
             frozenset(self.hints.items()),
             tuple(map(number, self.outputs)),
         )
+
+
+def graph_lines(graph: Graph) -> list[tuple[str, SourceLine | None]]:
+    """Returns the graph as lines that read like Python, each with the user's line that it came from."""
+    names = {value: value.name or f"input{i}" for i, value in enumerate(graph.inputs)}
+    names |= {value: value.name or f"weight{i}" for i, value in enumerate(graph.weights)}
+
+    def show(argument: Any) -> str:
+        if isinstance(argument, tuple):
+            return f"[{', '.join(map(show, argument))}]"
+        if isinstance(argument, DType):
+            return argument.short
+        return names[argument] if isinstance(argument, Value) else repr(argument)
+
+    def declare(value: Value) -> str:
+        return f"{names[value]}: {value.type}"
+
+    lines: list[tuple[str, SourceLine | None]] = [(f"require({plain(fact)})", None) for fact in graph.facts]
+    lines += [(declare(weight), None) for weight in graph.weights]
+    depth = 0
+    for position, node in enumerate(graph.nodes):
+        names |= {result: f"v{position}" + (f"_{i}" if i else "") for i, result in enumerate(node.results)}
+        line = f"{node.primitive}({', '.join(map(show, node.args))})"
+        binding_point = node.binding_point or BindingPoint()
+        if bound := ", ".join([*map(str, binding_point.symbols), *map(declare, node.results)]):
+            line = f"for {bound} in {line}:" if isinstance(node.primitive, LoopStart) else f"{bound} = {line}"
+        lines.append(("    " * depth + line, node.at))
+        depth += node.change_of_depth
+        for check in binding_point.checks:
+            line = f"{'require' if check.error_template else 'guard'}({plain(check.condition)})"
+            lines.append(("    " * depth + line, check.at))
+    lines.append((f"return {', '.join(map(show, graph.outputs))}".rstrip(), None))
+    numbers = graph.numbers
+    parameters = [*map(declare, graph.inputs), *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers)]
+    header = [f"# after {graph.made_by}", f"def program({', '.join(parameters)}):"]
+    return [*((line, None) for line in header), *((f"    {line}", at) for line, at in lines)]
 
 
 def _binding_point_key(binding_point: BindingPoint) -> Hashable:
@@ -163,7 +234,7 @@ def map_values(argument: Any, replace: Callable[[Value], Any]) -> Any:
 
 
 def argument_key(argument: Any, identify: Callable[[Value], Hashable]) -> Hashable:
-    """Tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
+    """Returns a hashable key for an argument. It tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(argument, tuple):
         return tuple(argument_key(item, identify) for item in argument)
     if isinstance(argument, Value):

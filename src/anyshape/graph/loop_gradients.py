@@ -15,7 +15,7 @@ from anyshape.ops.creation import filled
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.views import Slice
 from anyshape.ops.windows import Regroup
-from anyshape.shapes import Size, Symbol, symbol
+from anyshape.shapes import Size, symbol
 from anyshape.shapes.algebra import substitute
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.expr import Atom
@@ -37,7 +37,7 @@ class Loop:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._start, *self._body, self._end = nodes
         assert self._start.binding_point is not None
-        (self._step,), self._length = self._start.binding_point.symbols, self._start.args[0]
+        (self._step,), self._length = self._start.binding_point.symbols, self._start.arg("length")
         own = {result for node in nodes for result in node.results}
         self.operands = list(dict.fromkeys(x for node in nodes for x in node.operands if x not in own))
         self.results, self.at = self._end.results, self._start.at
@@ -54,10 +54,11 @@ class Loop:
                 at=self.at,
                 fix="move the loop out of the compiled function",
             )
-        initial, (onward, collected, reverse) = self._start.args[1], self._end.args
+        initial = self._start.arg("initial")
+        onward, collected, reverse = self._end.args_named("carried", "collected", "reverse")
         floats = [at for at, value in enumerate(initial) if value.dtype.is_floating_point]
         # Adding the gradient of one item to that of its whole sequence, at each step, would take quadratic time.
-        items = [node for node in self._body if self._takes_item(node) and node.args[0] in inputs]
+        items = [node for node in self._body if self._takes_item(node) and node.arg("x") in inputs]
         read = {x for node in (*self._body, self._end) if node not in items for x in node.operands}
         shared = [value for value in inputs if value in read]
         given_to_steps = self._given_to_steps(tracer)
@@ -80,9 +81,9 @@ class Loop:
         found = list(map(copy, ends))
         results = LoopEnd.operator(found[: len(state)], found[len(state) :], True)
 
-        sources = [*(initial[at] for at in floats), *shared, *(node.args[0] for node in items)]
+        sources = [*(initial[at] for at in floats), *shared, *(node.arg("x") for node in items)]
         for at, node in enumerate(items, len(state)):
-            in_order = results[at] if node.args[2] == self._step else results[at].flip([0])
+            in_order = results[at] if node.arg("start") == self._step else results[at].flip([0])
             results[at] = Regroup.operator(in_order, sources[at].sizes)
         totals: dict[Value, Tensor] = {}
         for source, gradient in zip(sources, results, strict=True):
@@ -91,17 +92,17 @@ class Loop:
 
     def _takes_item(self, node: Node) -> bool:
         options = [(0, position, 1, 1) for position in (self._step, self._length - 1 - self._step)]
-        return isinstance(node.primitive, Slice) and node.args[1:] in options and node.args[0].sizes[0] == self._length
+        return isinstance(node.primitive, Slice) and node.options in options and node.source.sizes[0] == self._length
 
     def _given_to_steps(self, tracer: Tracer) -> Sequence[Tensor]:
-        step, carried = LoopStart.operator(self._length, list(map(tracer.tensor_of, self._start.args[1])))
-        onward = list(map(self._copy_of_body(tracer, carried, step, ()), self._end.args[0]))
+        step, carried = LoopStart.operator(self._length, list(map(tracer.tensor_of, self._start.arg("initial"))))
+        onward = list(map(self._copy_of_body(tracer, carried, step, ()), self._end.arg("carried")))
         return LoopEnd.operator(onward, carried, False)[len(onward) :]
 
     def _copy_of_body(
         self, tracer: Tracer, carried: Sequence[Tensor], step: Size, following: Sequence[Node]
     ) -> Callable[[Value], Tensor]:
-        """Gives what finds the copy of each value."""
+        """Copies the body, then `following`, into the tracer's graph. Returns a map from a value to its copy."""
         copies = dict(zip(self._start.results, tracer.values(carried), strict=True))
         steps: dict[Atom, Size] = {self._step: step}
         respell = partial(map_sizes, replace=lambda size: substitute(size, steps))
@@ -110,9 +111,7 @@ class Loop:
                 continue
             binding_point = node.binding_point and tracer.environment.new_binding_point()
             if node.binding_point:
-                inner: Symbol = tracer.environment.new_symbol(
-                    symbol("step"), "the number of a loop's step", binding_point
-                )
+                inner = tracer.environment.new_symbol(symbol("step"), "the number of a loop's step", binding_point)
                 steps[node.binding_point.symbols[0]] = inner
             kinds = (TensorType(respell(result.sizes), result.dtype) for result in node.results)
             args = respell(map_values(node.args, lambda value: copies.get(value, value)))

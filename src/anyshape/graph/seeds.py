@@ -14,7 +14,7 @@ from anyshape.tensor import DType, Sizes, Tensor
 
 
 def drawn_bits(seed_kind: type, sizes: Sizes) -> Tensor:
-    """An int64 tensor that is independent of every other draw. The first adds the seed, as the graph's last input."""
+    """Returns int64 bits, independent of every other draw. The first draw adds the seed as the graph's last input."""
     tracer = running_tracer()
     require_valid_sizes(sizes)
     if tracer.seed is None and tracer.own_seed is None:

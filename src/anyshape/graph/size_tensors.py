@@ -33,16 +33,11 @@ def size_held_by(value: object, depth: int = 0) -> Size | None:
     if not isinstance(value, Value):
         return value if isinstance(value, Expr) or (type(value) is int and abs(value) < 2**31) else None
     node = value.node
-    if (
-        node is None
-        or node.has_effect
-        or value.dtype is not DType.int64
-        or product(value.sizes) != 1
-        or depth > _DEEPEST
-    ):
+    is_one_integer = value.dtype is DType.int64 and product(value.sizes) == 1
+    if node is None or node.has_effect or not is_one_integer or depth > _DEEPEST:
         return None
     if isinstance(node.primitive, Full) or node.primitive.aliases != "never":
-        return size_held_by(node.args[isinstance(node.primitive, Full)], depth + 1)
+        return size_held_by(node.arg("value") if isinstance(node.primitive, Full) else node.source, depth + 1)
     if node.primitive.operator not in _ARITHMETIC:
         return None
     left, right = (size_held_by(operand, depth + 1) for operand in node.args)

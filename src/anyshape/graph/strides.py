@@ -17,17 +17,17 @@ def row_major(sizes: Sizes) -> Sizes:
 
 
 def strides_through(views: Sequence[Node], strides: Sizes | None) -> Sizes | None:
-    """None if they cannot be told, or if the last view cannot be had without a copy."""
+    """Returns the strides after a chain of views, or None if they are not known or the last view needs a copy."""
     for view in views:
-        source, primitive = view.args[0], view.primitive
+        source, primitive = view.source, view.primitive
         if isinstance(primitive, Strided):
-            strides = view.args[3]
+            strides = view.arg("strides")
         elif strides is None:
             continue
         elif isinstance(primitive, Slice):
-            strides = replaced(strides, view.args[1], strides[view.args[1]] * view.args[4])
+            strides = replaced(strides, view.arg("axis"), strides[view.arg("axis")] * view.arg("step"))
         elif isinstance(primitive, Permute):
-            strides = tuple(strides[axis] for axis in view.args[1])
+            strides = tuple(strides[axis] for axis in view.arg("axes"))
         elif isinstance(primitive, Expand):
             strides = _expanded(source.sizes, strides, view.result.sizes)
         elif isinstance(primitive, Contiguous):

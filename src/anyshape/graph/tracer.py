@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from anyshape.dispatch import Key, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.graph.aliases import Alias, Commit, Storage
 from anyshape.graph.flow import Flow
+from anyshape.graph.interpreter import Interpreter
 from anyshape.graph.ir import Graph, Node, Value
 from anyshape.graph.numbering import Numbering
 from anyshape.introspect.frames import SourceLine, user_line
 from anyshape.ops import Pattern, Primitive
 from anyshape.ops.placement import chosen_device
-from anyshape.shapes import BindingPoint, Real, ShapeEnvironment, Symbol, SymFloat, symbol
+from anyshape.shapes import BindingPoint, Real, ShapeEnvironment, Size, Symbol, SymFloat, symbol
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.hints import hinting, respelled_hints
 from anyshape.tensor import DType, Tensor, TensorType
@@ -25,12 +26,24 @@ from anyshape.tensor.core import GPU_KEYS
 from anyshape.tensor.modes import is_grad_enabled
 from anyshape.tensor.options import CPU
 
-if TYPE_CHECKING:
-    from anyshape.graph.effects import TracedCall
+T = TypeVar("T")
 
 _TRACED_KEYS = Key.CPU.bit | Key.Tracer.bit
 _BODY, _LET_OUT = "a step of scan or a branch of cond", "return it from there"
 _current: ContextVar[Tracer | None] = ContextVar("anyshape_tracer", default=None)
+
+
+class TracedCall(Protocol):
+    """The real call behind a trace, and what earlier calls have taught."""
+
+    def with_data(self, action: Callable[[Interpreter], T], is_ahead: bool = False) -> T:
+        """Runs outside the trace, with an interpreter that has run the graph so far, unless the caller is ahead."""
+
+    def label(self, result: Hashable, sizes: Sequence[Size]) -> None:
+        """Applies the shape policy to the sizes of an opaque result."""
+
+    def likely_value(self) -> int | None:
+        """Returns a hint for the number that the running line reads from a tensor."""
 
 
 class _Record(NamedTuple):
@@ -48,11 +61,11 @@ class Tracer:
         self.graph = graph or Graph()
         self.knows_strides = knows_strides
         self.weight_sources: list[Any] = []  # The user's objects behind `graph.weights`.
-        self.commits: list[Commit] = []  # Once finished. Their values follow the graph's own outputs.
-        self.line: SourceLine | None = None  # Stands in for the running line.
+        self.commits: list[Commit] = []  # `finish` sets them. Their values follow the graph's own outputs.
+        self.line: SourceLine | None = None  # If set, new nodes get this line and not the running one.
         self.call: TracedCall | None = None
-        self.loops: list[Node] = []  # The starts of those that are open.
-        self.ended_symbols: set[Symbol] = set()  # Those that have a value only in a step of a loop that is closed.
+        self.loops: list[Node] = []  # The start nodes of the loops and branches that are open.
+        self.ended_symbols: set[Symbol] = set()  # These had a value only inside a loop that has closed.
         self.numbering = Numbering(self.graph)
         self.numbers_read: dict[Hashable, tuple[Node | None, list[Symbol]]] = {}
         self.seed: Tensor | None = None  # The last input, once the code has drawn random numbers.
@@ -100,7 +113,7 @@ class Tracer:
     def add_weight(
         self, source: Any, kind: TensorType, key: Hashable, is_unfoldable: bool, is_row_major: bool
     ) -> Tensor:
-        """A tensor that the code reads without being passed it. `key` tells when it has been seen before."""
+        """Lifts a tensor that the code reads without being passed it. `key` tells whether it was seen before."""
         if key not in self._lifted:
             value = Value(kind)
             self.graph.weights.append(value)
@@ -117,7 +130,7 @@ class Tracer:
         return self.alias_of(tensor).read(self.emit, self.loops)
 
     def values(self, argument: Any) -> Any:
-        """An operator's arguments as a node holds them."""
+        """Returns an operator's arguments as a node holds them, with values in place of tensors."""
         if isinstance(argument, tuple | list):
             return tuple(map(self.values, argument))
         if isinstance(argument, SymFloat):
@@ -140,7 +153,7 @@ class Tracer:
             raise UnsupportedError(f"this number was found in {_BODY}", fix=_LET_OUT)
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
-        """Respells every size by what the whole trace learned."""
+        """Ends the trace and returns its graph, with every size simplified by all that the trace learned."""
         if self.loop:
             raise UnsupportedError(f"an error that {_BODY} raises cannot be caught in compiled code", at=self.loop.at)
         respell = partial(map_sizes, replace=self.environment.simplify)
@@ -192,10 +205,8 @@ class Tracer:
         elif tensor._traced is None:
             # An array becomes a new Tensor at each use, so a weight is known by its memory.
             array = tensor.numpy()
-            key, kind = (
-                (array.ctypes.data, array.shape, array.strides, array.dtype),
-                TensorType(array.shape, tensor.dtype),
-            )
+            key = array.ctypes.data, array.shape, array.strides, array.dtype
+            kind = TensorType(array.shape, tensor.dtype)
             tensor = self.add_weight(tensor, kind, key, tensor._memory.is_foreign, array.flags.c_contiguous)
         tracer, alias, loop = tensor._traced
         if tracer is not self:
@@ -228,7 +239,7 @@ current_tracer = _current.get
 
 
 def running_tracer() -> Tracer:
-    """For code that only a trace can reach."""
+    """Returns the current tracer, for code that runs only inside a trace."""
     tracer = _current.get()
     assert tracer is not None
     return tracer

@@ -1,31 +1,119 @@
-"""Checks that a pass left a well-formed graph."""
+"""Checks that a pass left a well-formed graph, in which each node has the type that its shape rule gives.
+
+Two sizes can be equal only under the graph's facts, and no prover finds every such equality. So shape rules run on
+plain integers, at sample sizes that satisfy the facts. That records no guard, and each fault has a counterexample.
+"""
 
 from __future__ import annotations
 
-from anyshape.graph.ir import Graph, Value
+import random
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from operator import attrgetter
+
+from anyshape.errors import Error
+from anyshape.graph.ir import Graph, Node, Value, argument_key, map_values
+from anyshape.ops import Pattern
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
+from anyshape.shapes import Condition, ShapeEnvironment, Symbol, evaluate
+from anyshape.shapes.arguments import map_sizes
+from anyshape.shapes.conditions import holds, symbols_in
+from anyshape.tensor import TensorType
+
+_WITHOUT_SHAPE_RULE = (Pattern.LOOP, Pattern.OPAQUE, Pattern.READ)
+_SCALES = (1, 64, 6720) * 8  # Each attempt takes multiples of one of these, since facts often ask for divisibility.
+_SAMPLES = 3
+_type_of = attrgetter("sizes", "dtype")
+
+
+class Verifier:
+    """Verifies the graphs of one pipeline. It derives a type once for all nodes that are alike, in all of them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Node, tuple[list[Value], frozenset[Symbol]]] = {}  # The operands and symbols of each node.
+        self._alike: dict[Hashable, frozenset[Symbol]] = {}
+
+    def verify(self, graph: Graph) -> None:
+        defined, bound = {*graph.inputs, *graph.weights}, set(graph.symbols)
+        before_branch: list[set[Value] | None] = []  # There is one for each open loop.
+        new: list[Node] = []
+
+        def fault(subject: object, text: str) -> AssertionError:
+            return AssertionError(f"after {graph.made_by}, {subject} {text}")
+
+        for node in graph.nodes:
+            if node not in self._seen:
+                key = node.primitive, argument_key(node.args, _type_of), *map(_type_of, node.results)
+                if (symbols := self._alike.get(key)) is None:
+                    symbols = self._alike[key] = node.symbols
+                    new.append(node)
+                self._seen[node] = node.operands, symbols
+            operands, symbols = self._seen[node]
+            if not defined.issuperset(operands):
+                raise fault(node.primitive, "reads a value that is not yet defined")
+            bound.update(node.binding_point.symbols if node.binding_point else ())
+            if not symbols <= bound:
+                raise fault(node.primitive, "has a size that is not yet bound")
+            if isinstance(node.primitive, LoopStart):
+                before_branch.append(set(defined) if isinstance(node.primitive, BranchStart) else None)
+            elif isinstance(node.primitive, LoopEnd) and (before := before_branch.pop()) is not None:
+                defined = before
+            if not defined.isdisjoint(node.results):
+                raise fault(node.primitive, "defines a value again")
+            defined.update(node.results)
+        if not defined.issuperset(graph.outputs):
+            raise fault("an output", "is not defined")
+        samples = _sample_sizes((*graph.symbols, *graph.inner_symbols), graph.conditions())
+        for node in new:  # A type is wrong only if it is wrong at every sample, so a right one is derived once.
+            if len(node.args) != len(node.primitive.operator.schema.arguments):
+                raise fault(node.primitive, "breaks its schema")
+            if node.primitive.pattern not in _WITHOUT_SHAPE_RULE and all(_type_fault(node, *at) for at in samples):
+                raise fault(node.primitive, _type_fault(node, *samples[0]))
 
 
 def verify(graph: Graph) -> None:
-    defined = {*graph.inputs, *graph.weights}
-    symbols = set(graph.symbols)
-    before_branch: list[set[Value] | None] = []  # One for each open loop.
+    Verifier().verify(graph)
 
-    def expect(condition: bool, fault: str, subject: object) -> None:
-        if not condition:
-            raise AssertionError(f"after {graph.made_by}, {subject} {fault}")
 
-    for node in graph.nodes:
-        expect(len(node.args) == len(node.primitive.operator.schema.arguments), "breaks its schema", node.primitive)
-        expect(defined.issuperset(node.operands), "reads a value that is not yet defined", node.primitive)
-        symbols.update(node.binding_point.symbols if node.binding_point else ())
-        expect(node.symbols <= symbols, "has a size that is not yet bound", node.primitive)
-        if isinstance(node.primitive, LoopStart):
-            before_branch.append(set(defined) if isinstance(node.primitive, BranchStart) else None)
-        elif isinstance(node.primitive, LoopEnd) and (before := before_branch.pop()) is not None:
-            defined = before
-        for result in node.results:
-            expect(result not in defined, "defines a value again", node.primitive)
-            defined.add(result)
-    expect(defined.issuperset(graph.outputs), "is not defined", "an output")
+def _type_fault(node: Node, sizes: Mapping[Symbol, int], satisfies_facts: bool) -> str:
+    """Says how the node's type is wrong at these sizes. Unless they satisfy the facts, only rank and dtype count."""
+    concrete = partial(map_sizes, replace=lambda size: evaluate(size, sizes))
+
+    def typed(value: Value) -> TensorType:
+        return TensorType(concrete(value.sizes), value.dtype)
+
+    try:
+        declared = list(map(typed, node.results))
+        kind = node.primitive.shape(*map_values(concrete(node.args), lambda x: Value(typed(x))))
+    except (Error, IndexError) as error:
+        return f"breaks its shape rule: {getattr(error, 'cause', error)}" if satisfies_facts else ""
+    except (ArithmeticError, ValueError):  # One of its sizes has no value here.
+        return ""
+    if kind and node.primitive.pattern is Pattern.ATTENTION and node.result.dtype is kind.dtype.arithmetic:
+        kind = kind._replace(dtype=node.result.dtype)  # On a GPU it reads half precision, and gives float32.
+    compared = tuple if satisfies_facts else len
+    if [(compared(x.sizes), x.dtype) for x in declared] == ([(compared(kind.sizes), kind.dtype)] if kind else []):
+        return ""
+    where = "".join(f", where {size} is {value}" for size, value in sizes.items() if size in node.symbols)
+    return f"has the type {', '.join(map(str, declared))}, but its shape rule gives {kind}{where}"
+
+
+@lru_cache(maxsize=4)
+def _sample_sizes(symbols: tuple[Symbol, ...], facts: tuple[Condition, ...]) -> list[tuple[dict[Symbol, int], bool]]:
+    """Returns random values of the symbols, and whether they satisfy the facts: a few that do, or one that does not."""
+    environment, generator = ShapeEnvironment.without_examples(symbols), random.Random(0)
+    facts = tuple(fact for fact in facts if symbols_in(fact).issubset(symbols))
+    for fact in facts:
+        environment.take_as_given(fact)
+    ranges, found = {size: environment.range_of(size) for size in symbols}, []
+    for scale in _SCALES:
+        free = {x: int(min(max(generator.randrange(2, 99) * scale, low), high)) for x, (low, high) in ranges.items()}
+        with suppress(ArithmeticError, ValueError):
+            sizes = {size: evaluate(environment.simplify(size), free) for size in symbols}
+            if all(size.low <= n <= size.high for size, n in sizes.items()) and all(holds(x, sizes) for x in facts):
+                found.append((sizes, True))
+        if len(found) == _SAMPLES:
+            break
+    return found or [(free, False)]

@@ -27,7 +27,7 @@ _INDEX_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.m
 
 
 def constant(value: Any, dtype: DType) -> Scalar:
-    """A number or a size, converted to `dtype`."""
+    """Returns a number or a size as a scalar of `dtype`."""
     if isinstance(value, Expr):
         return cast(intern(IndexValue, value), dtype)
     if isinstance(value, Real):
@@ -57,7 +57,7 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
 
 
 def bitcast(value: Scalar, dtype: DType) -> Scalar:
-    """The same bits: between float32 and int32, or float64 and int64."""
+    """Reinterprets the bits, between float32 and int32 or between float64 and int64."""
     return intern(Apply, "bitcast", dtype, value)
 
 
@@ -69,9 +69,9 @@ def apply(function: str, *operands: Scalar) -> Scalar:
 
 
 def select(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
-    return _decided(condition, if_true, if_false) or intern(
-        Apply, "select", if_true.dtype, condition, if_true, if_false
-    )
+    if isinstance(condition, Constant):
+        return if_true if condition.value else if_false
+    return if_true if if_true is if_false else intern(Apply, "select", if_true.dtype, condition, if_true, if_false)
 
 
 def branch(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
@@ -85,7 +85,7 @@ def identity_of(function: str, dtype: DType) -> Scalar:
 
 
 def neutral_number(function: str, dtype: DType) -> float:
-    """What a reduction gives for no elements."""
+    """Returns what a reduction gives for no elements."""
     low, high = dtype.limits
     return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[function]
 
@@ -98,7 +98,7 @@ def reduce(function: str, indices: tuple[Symbol, ...], body: Scalar) -> Scalar:
 
 
 def as_index(value: Scalar, extent: Size) -> Size:
-    """An int64 element as an index that is certain to lie in `[0, extent)`."""
+    """Returns an int64 element as an index that is certain to lie in `[0, extent)`."""
     size = _as_size(value)
     return size if size is not None and lies_below(size, extent) else intern(Indirect, value, extent)
 
@@ -142,9 +142,3 @@ def _fold_logic(function: str, operands: tuple[Scalar, ...]) -> Scalar | None:
             if isinstance(one, Constant):
                 return other if bool(one.value) == (function == "and") else one
     return None
-
-
-def _decided(condition: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar | None:
-    if isinstance(condition, Constant):
-        return if_true if condition.value else if_false
-    return if_true if if_true is if_false else None

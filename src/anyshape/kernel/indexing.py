@@ -28,7 +28,7 @@ def flatten(index: Sequence[Size], sizes: Sequence[Size]) -> Size:
 
 
 def unflatten(position: Size, sizes: Sequence[Size]) -> Index:
-    """For a position that lies in the tensor."""
+    """Returns the index on each axis of a row-major position, which must lie inside the tensor."""
     index: list[Size] = []
     outer: Size = 0
     for axis, size in enumerate(sizes):
@@ -42,16 +42,16 @@ def unflatten(position: Size, sizes: Sequence[Size]) -> Index:
 
 
 def broadcast_index(index: Index, result: Sizes, operand: Sizes) -> Index:
-    """Where the element at `index` of a result lies in an operand that was broadcast to it."""
+    """Returns where the element at `index` of a result lies in an operand that was broadcast to it."""
     skipped = len(result) - len(operand)
     return tuple(
-        # Sizes can be equal, or one, by a fact that their spelling does not show. Clamping is right for both.
+        # Sizes can be equal, or one, by a fact that their expressions do not show. Clamping is right for both.
         0 if size == 1 else coordinate if size == wanted else minimum(coordinate, size - 1)
         for coordinate, wanted, size in zip(index[skipped:], result[skipped:], operand, strict=True)
     )
 
 
 def loop_nest(prefix: str, sizes: Sequence[Size]) -> tuple[tuple[Symbol, ...], Index]:
-    """Loops that visit every element, and the index that they visit. An axis of size one needs no loop."""
+    """Returns loops that visit every element, and the index that they visit. An axis of size one needs no loop."""
     index = tuple(0 if size == 1 else loop_index(f"{prefix}{axis}", size) for axis, size in enumerate(sizes))
     return tuple(loop for loop in index if isinstance(loop, Symbol)), index

@@ -36,7 +36,7 @@ class RowKernel:
     row: Symbol
     nests: tuple[Nest, ...]
     local_sizes: tuple[tuple[Buffer, Size], ...] = ()
-    runs: Size = 1  # Or 0, at sizes for which other kernels do the same work.
+    runs: Size = 1  # It is 0 at sizes for which other kernels do the same work.
     shares_rows: bool = False  # There is one nest, of one loop, and threads may take parts of that too.
     rows_in_lanes: bool = False  # Neighbouring rows run side by side, and the loops within a row run in order.
     scattered_over: Size | None = None  # If its stores may meet: the elements of their buffer. There is one row.
@@ -130,7 +130,7 @@ class MatmulKernel:
     """Stores a function of `sum(left[row, inner] * right[inner, column])`.
 
     `right` is an expression in `batch`, `inner` and `column`, or a buffer that is already packed into panels, which
-    may hold halves.
+    may be in half precision.
     """
 
     batch: Symbol
@@ -159,12 +159,12 @@ class AttentionKernel:
     is_causal: bool
     store: Store
     length: Scalar | None = None  # How many queries and keys this head has, if fewer than all. Not for a GPU.
-    factors: Scalar | None = None  # Of the weights, after the softmax. Not for a GPU.
+    factors: Scalar | None = None  # They multiply the weights after the softmax. Not for a GPU.
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionGradientKernel(AttentionKernel):
-    """From the result's `gradient`, `store` gets that of the queries. Not for a GPU."""
+    """The backward of attention, on a CPU only. `gradient` is the result's, and `store` gets that of the queries."""
 
     gradient: Scalar
     of_keys: Store
@@ -181,14 +181,14 @@ _FIELD_NAMES: dict[type, tuple[str, ...]] = {Buffer: ()}
 
 
 def field_names(item: object) -> tuple[str, ...]:
-    """Of a kernel or a piece of one. None for what they are made of."""
+    """Returns the field names of a kernel or a piece of one. A buffer, a scalar or a size has none."""
     if type(item) not in _FIELD_NAMES:
         _FIELD_NAMES[type(item)] = tuple(field.name for field in fields(item)) if is_dataclass(item) else ()
     return _FIELD_NAMES[type(item)]
 
 
 def parts_of(item: object) -> list[object]:
-    """The buffers, scalars, sizes and flags that a kernel or a piece of one is made of."""
+    """Returns the buffers, scalars, sizes and flags that a kernel or a piece of one is made of."""
     parts, pending = [], [item]
     while pending:
         if isinstance(item := pending.pop(), tuple):
@@ -207,7 +207,7 @@ def scalars_of(item: object) -> Iterator[Scalar]:
 
 
 def symbols_read(item: object) -> set[Symbol]:
-    """Loop indices too, and the symbols in their extents."""
+    """Returns the symbols that a kernel or a piece of one reads, with loop indices and those in their extents."""
     scalars = list(scalars_of(item))
     pending = [
         *parts_of(item),
@@ -228,6 +228,6 @@ def loads_of(item: object) -> list[Load]:
 
 
 def buffers_of(item: object) -> list[Buffer]:
-    """Always in the same order, for one kernel."""
+    """Returns the buffers that a kernel or a piece of one touches, always in the same order."""
     named = [part for part in parts_of(item) if isinstance(part, Buffer)]
     return list(dict.fromkeys(named + [load.buffer for load in loads_of(item)]))

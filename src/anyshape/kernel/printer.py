@@ -30,25 +30,25 @@ def _row_lines(kernel: RowKernel) -> list[str]:
     lines.append(f"for {_loop(kernel.row)}:  # in parallel")
     for nest in kernel.nests:
         loops = [f"    for {', '.join(map(_loop, nest.loops))}:"] if nest.loops else []
-        speller = _Speller(nest)
-        store = speller.spell(nest.store)
-        lines += [*loops, *("    " * (1 + len(loops)) + line for line in (store, *speller.definitions))]
+        formatter = _Formatter(nest)
+        store = formatter.format(nest.store)
+        lines += [*loops, *("    " * (1 + len(loops)) + line for line in (store, *formatter.definitions))]
     return lines
 
 
 def _field_lines(kernel: Kernel) -> list[str]:
-    speller, values = _Speller(kernel), {field.name: getattr(kernel, field.name) for field in fields(kernel)}
+    formatter, values = _Formatter(kernel), {field.name: getattr(kernel, field.name) for field in fields(kernel)}
     loops = {name: value for name, value in values.items() if isinstance(value, Symbol) and value.text == name}
-    lines = [f"{name}: {speller.spell(value)}" for name, value in values.items() if name not in loops]
+    lines = [f"{name}: {formatter.format(value)}" for name, value in values.items() if name not in loops]
     header = f"{kind_of(kernel)}{' over ' * bool(loops)}{', '.join(map(_loop, loops.values()))}:"
-    return [header, *(f"    {line}" for line in (*lines, *speller.definitions))]
+    return [header, *(f"    {line}" for line in (*lines, *formatter.definitions))]
 
 
 def _loop(index: Symbol) -> str:
     return f"{index} < {index.extent}"
 
 
-class _Speller:
+class _Formatter:
     """Names what is used twice: written out in full, an expression may grow exponentially."""
 
     def __init__(self, item: Kernel | Nest) -> None:
@@ -58,21 +58,21 @@ class _Speller:
         self.definitions: list[str] = []
         sizes = (size for size in (*parts_of(item), *map(size_of, scalars)) if isinstance(size, Expr))
         for index in dict.fromkeys(atom for size in sizes for atom in atoms_of(size) if isinstance(atom, Indirect)):
-            self.definitions.append(f"  where {index} = {self.spell(index.value)}")
+            self.definitions.append(f"  where {index} = {self.format(index.value)}")
 
-    def spell(self, item: object) -> str:
+    def format(self, item: object) -> str:
         if isinstance(item, Store):
-            return f"{item.buffer}[{item.offset}] {item.function or ''}= {self.spell(item.value)}"
+            return f"{item.buffer}[{item.offset}] {item.function or ''}= {self.format(item.value)}"
         if isinstance(item, Matrix):
             text = f"{item.buffer}[{item.offset}::{item.step}], in rows {item.stride} apart"
             text += f", for {', '.join(map(_loop, item.taps))}" if item.taps else ""
             return text + "".join(f" if 0 <= {position} < {limit}" for position, limit in item.limits)
         if isinstance(item, tuple):
-            return ", ".join(map(self.spell, item))
+            return ", ".join(map(self.format, item))
         if isinstance(item, Buffer) or not isinstance(item, Scalar) or not item.operands:
             return str(item)
         if item not in self._names:
-            text = self._compound(item, [self.spell(operand) for operand in item.operands])
+            text = self._compound(item, [self.format(operand) for operand in item.operands])
             if self._uses[item] < 2:
                 return text
             self._names[item] = f"t{len(self._names)}"

@@ -72,9 +72,9 @@ class Rewriter:
 
 
 def with_numbered_buffers(kernel: Kernel) -> tuple[Kernel, list[Buffer]]:
-    """Kernels that differ only in their buffers come out equal.
+    """Renumbers a kernel's buffers, so that kernels that differ only in their buffers come out equal.
 
-    With it come the new buffers that are not local, in the order of the old. `buffers_of` may give them in another.
+    Also returns the new buffers that are not local, in the order of the old. `buffers_of` may give another order.
     """
     renamed = {old: Buffer(number, old.dtype, old.is_local) for number, old in enumerate(buffers_of(kernel))}
     shared = [buffer for buffer in renamed.values() if not buffer.is_local]

@@ -136,7 +136,7 @@ class Indirect(Symbol):
 
 
 def size_of(scalar: Scalar) -> Size | None:
-    """The offset of a load, or the value of an index."""
+    """Returns the offset of a load or the value of an index, and None for any other scalar."""
     return scalar.offset if isinstance(scalar, Load) else scalar.size if isinstance(scalar, IndexValue) else None
 
 
@@ -150,7 +150,7 @@ def _indirect_values(size: Expr) -> tuple[Scalar, ...]:
 
 
 def walk(*roots: Scalar) -> Iterator[Scalar]:
-    """Every distinct expression under the roots, those inside indices too."""
+    """Yields every distinct expression under the roots, those inside indices too."""
     seen = set(roots)
     pending = list(dict.fromkeys(roots))
     while pending:

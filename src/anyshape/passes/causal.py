@@ -1,4 +1,4 @@
-"""An attention mask that only hides the future becomes the flag for that, with which kernels skip half the scores."""
+"""Replaces an attention mask that only hides the future with `is_causal`, so that kernels skip half the scores."""
 
 from __future__ import annotations
 
@@ -23,11 +23,10 @@ def recognise_causal_masks(graph: Graph) -> Graph:
     rebuilder, is_causal = Rebuilder(graph), cache(_is_causal)
     for node in rebuilder:
         if type(node.primitive) is Attention:
-            query, key, value, bias, scale, _ = node.args
+            query, key, value, bias, scale = node.args_named("query", "key", "value", "bias", "scale")
             if bias is not None and is_causal(bias, (*node.result.sizes[:-1], key.sizes[-2])):
-                rebuilder.replace(
-                    rebuilder.emit(Attention, query, key, value, None, scale, True, kind=node.result.type)
-                )
+                causal = rebuilder.emit(Attention, query, key, value, None, scale, True, kind=node.result.type)
+                rebuilder.replace(causal)
     return rebuilder.graph
 
 

@@ -1,4 +1,4 @@
-"""Products read float16 and bfloat16 as they are, and sum in float32. On a GPU, converting first would cost tenfold."""
+"""Lets matmuls read float16 and bfloat16 and sum in float32. On a GPU, converting first would cost tenfold."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ from anyshape.tensor import DType, TensorType
 
 
 def widens_half(node: Node) -> bool:
-    return isinstance(node.primitive, Convert) and node.args[0].dtype.arithmetic is node.args[1] != node.args[0].dtype
+    source = node.arg("x").dtype if isinstance(node.primitive, Convert) else None
+    return source is not None and source.arithmetic is node.arg("dtype") != source
 
 
-def multiply_halves(graph: Graph) -> Graph:
+def multiply_in_half_precision(graph: Graph) -> Graph:
     rebuilder = Rebuilder(graph)
-    halves: dict[Value, Value] = {}  # For each float32 that only widens and moves the elements of one.
+    halves: dict[Value, Value] = {}  # The half-precision twin of each float32 that only widens and moves one.
     for node in rebuilder:
         factors = node.operands[: 3 if isinstance(node.primitive, Attention) else None]
         dtypes = {halves[x].dtype if x in halves else DType.float32 for x in factors}
         if widens_half(node):
-            halves[node.result] = node.args[0]
+            halves[node.result] = node.arg("x")
         elif len(dtypes) != 1 or DType.float32 in dtypes:
             continue
         elif isinstance(node.primitive, Matmul | Attention):
-            args = (*map(halves.__getitem__, factors), *node.args[len(factors) :])
+            rest = ("bias", "scale", "is_causal") if isinstance(node.primitive, Attention) else ()
+            args = (*map(halves.__getitem__, factors), *node.args_named(*rest))
             rebuilder.replace(rebuilder.emit(node.primitive, *args, kind=node.result.type))
         elif _only_moves(node):
             kind = TensorType(node.result.sizes, *dtypes)
@@ -37,12 +39,12 @@ def multiply_halves(graph: Graph) -> Graph:
 
 
 def as_half(value: Value, rebuilder: Rebuilder) -> Value:
-    """The same elements as the halves that they were widened from, if they were."""
+    """Returns the value in the half precision that it was widened from, or the value itself if it was not widened."""
     node = value.node
     if node is None or not (widens_half(node) or _only_moves(node)):
         return value
     if widens_half(node):
-        return node.args[0]
+        return node.arg("x")
     halves = {operand: as_half(operand, rebuilder) for operand in node.operands}
     dtypes = {half.dtype for half in halves.values()}
     if len(dtypes) != 1 or value.dtype in dtypes:
@@ -52,5 +54,5 @@ def as_half(value: Value, rebuilder: Rebuilder) -> Value:
 
 
 def _only_moves(node: Node) -> bool:
-    pads_with_zeros = isinstance(node.primitive, Pad) and node.args[-1] == 0
+    pads_with_zeros = isinstance(node.primitive, Pad) and node.arg("fill") == 0
     return node.primitive.pattern is Pattern.VIEW or isinstance(node.primitive, Concatenate) or pads_with_zeros

@@ -1,50 +1,81 @@
-"""Rewrites of matmuls whose right side is made of weights. The work that they add runs once, in the prepare step."""
+"""Merges matmuls of one input by different weights. The weights are concatenated once, during prepacking."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
+from anyshape.ops.pointwise import Convert, add
 from anyshape.ops.views import Slice
-from anyshape.passes.rebuild import Rebuilder, nodes_fixed_by_weights, values_fixed_by_weights
-from anyshape.shapes import total
+from anyshape.passes.rebuild import Rebuilder, foldable_nodes, foldable_values
+from anyshape.shapes import product, total
 from anyshape.tensor import TensorType
+
+_LARGEST_GPU_WEIGHT = 8 << 20  # In bytes. A larger one hides its launch, and is not worth a second copy.
 
 
 def merge_sibling_matmuls(graph: Graph) -> Graph:
-    """`x @ a` and `x @ b` become slices of `x @ cat(a, b)`, which reads `x` and wakes the threads once."""
-    graph = with_weights_first(graph)
-    siblings: dict[tuple[Value, Node | None], list[Node]] = defaultdict(list)
-    branches = graph.branches()
-    for node in weight_matmuls(graph):
-        siblings[node.args[0], branches[node]].append(node)
-    families = {node: family for family in siblings.values() if len(family) > 1 for node in family}
+    """`x @ a` and `x @ b` become slices of `x @ cat(a, b)`, which reads `x` and wakes the threads once.
 
+    On a GPU, the bias additions and conversions that follow them are merged too, since each would cost a launch.
+    """
+    early = dict.fromkeys(foldable_nodes(graph))  # Every sibling's weight must exist before the first sibling.
+    graph = replace(graph, nodes=[*early, *(node for node in graph.nodes if node not in early)])
+    alike: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    branches = graph.branches()
+    for layer in _gpu_layers(graph) if graph.is_on_gpu else ([node] for node in weight_matmuls(graph)):
+        steps = ((step.primitive, step.result.dtype, step.operands[-1].dtype) for step in layer)
+        alike[layer[0].arg("left"), branches[layer[0]], *steps].append(layer)
+    families = {layer[-1]: family for family in alike.values() if len(family) > 1 for layer in family}
     rebuilder = Rebuilder(graph)
     merged: dict[Node, Value] = {}
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         if family := families.get(old):
-            rights = tuple(sibling.args[1] for sibling in family)
+            ends = [layer[-1] for layer in family]
+            if ends[0] not in merged:
+                merged[ends[0]] = _merged(family, rebuilder)
             *rows, columns = node.result.sizes
-            if family[0] not in merged:
-                joined = rebuilder.emit(Concatenate, rights, 1)
-                kind = TensorType((*rows, joined.sizes[1]), joined.dtype)
-                merged[family[0]] = rebuilder.emit(Matmul, node.args[0], joined, kind=kind)
-            start = total(right.sizes[1] for right in rights[: family.index(old)])
-            rebuilder.replace(rebuilder.emit(Slice, merged[family[0]], len(rows), start, columns, 1))
+            start = total(end.result.sizes[-1] for end in ends[: ends.index(old)])
+            rebuilder.replace(rebuilder.emit(Slice, merged[ends[0]], len(rows), start, columns, 1))
     return rebuilder.graph
 
 
-def with_weights_first(graph: Graph) -> Graph:
-    """Every sibling's weight must exist by the first."""
-    early = dict.fromkeys(nodes_fixed_by_weights(graph))
-    return replace(graph, nodes=[*early, *(node for node in graph.nodes if node not in early)])
-
-
 def weight_matmuls(graph: Graph) -> list[Node]:
-    fixed = values_fixed_by_weights(graph)
+    """Returns the matmuls that run at each call and whose right side is a matrix made from weights alone."""
+    fixed = foldable_values(graph)
     matmuls = (node for node in graph.nodes if isinstance(node.primitive, Matmul) and node.result not in fixed)
-    return [node for node in matmuls if node.args[1] in fixed and len(node.args[1].sizes) == 2]
+    return [node for node in matmuls if node.arg("right") in fixed and len(node.arg("right").sizes) == 2]
+
+
+def _gpu_layers(graph: Graph) -> Iterator[list[Node]]:
+    """Yields each matmul by a small weight, with the bias additions and conversions that alone read its result."""
+    fixed, counts = foldable_values(graph), graph.read_counts()
+    only_reader = {x: node for node in graph.nodes for x in node.operands if counts[x] == 1}
+    for matmul in weight_matmuls(graph):
+        size, layer = product(matmul.arg("right").sizes) * matmul.arg("right").dtype.itemsize, [matmul]
+        while (step := only_reader.get(layer[-1].result)) and _extends(step, layer[-1].result, fixed):
+            layer.append(step)
+        if isinstance(size, int) and size <= _LARGEST_GPU_WEIGHT:
+            yield layer
+
+
+def _extends(step: Node, result: Value, fixed: Container[Value]) -> bool:
+    if step.primitive.operator is add and step.arg("x") is result:
+        return step.arg("other") in fixed and step.arg("other").sizes == result.sizes[-1:]
+    return isinstance(step.primitive, Convert)
+
+
+def _merged(family: list[list[Node]], rebuilder: Rebuilder) -> Value:
+    result = rebuilder.new_value(family[0][0].arg("left"))
+    sizes = (*family[0][0].result.sizes[:-1], total(layer[0].result.sizes[-1] for layer in family))
+    for steps in zip(*family, strict=True):
+        (option,) = steps[0].options  # It is a weight, a bias or a dtype.
+        if isinstance(option, Value):
+            pieces = tuple(rebuilder.new_value(step.operands[-1]) for step in steps)
+            option = rebuilder.emit(Concatenate, pieces, len(option.sizes) - 1)
+        result = rebuilder.emit(steps[0].primitive, result, option, kind=TensorType(sizes, steps[0].result.dtype))
+    return result

@@ -1,6 +1,6 @@
 """Splits training between a forward and a backward graph: each value that the backward reads is saved, or recomputed.
 
-The choice is a cheapest cut through the forward graph. Saving costs a value's bytes, and recomputing costs the bytes
+The choice is a min-cut through the forward graph. Saving costs a value's bytes, and recomputing costs the bytes
 that could be stored and fetched in the same time.
 """
 
@@ -16,25 +16,28 @@ from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
 from anyshape.ops.pointwise import Convert, Domain
 from anyshape.ops.views import Clone, Contiguous, Detach, Permute
+from anyshape.passes.driver import Driver
 from anyshape.passes.min_cut import SINK, SOURCE, Network
 from anyshape.passes.packing import is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
+from anyshape.passes.redundancy import remove_dead_code
+from anyshape.passes.transpose_matmuls import transpose_matmuls
 from anyshape.shapes import Size, symbols_of
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.hints import hinted
 from anyshape.tensor import TensorType
 
-_USUAL_SIZE = 128  # Of an axis that has no hint.
-# For each element. They are whole numbers, so that the cut is exact.
+_USUAL_SIZE = 128  # It is assumed for an axis that has no hint.
+# These costs are per element. They are whole numbers, so that the cut is exact.
 _BYTE, _ARITHMETIC, _FUNCTION, _ROW, _MULTIPLY_ADD = 100, 5, 30, 60, 3
 
 
 def choose_saved(
     graph: Graph, read: Iterable[Value], kept: Collection[Value], regions: Mapping[Node, Hashable]
 ) -> list[Value]:
-    """Values from which all that is `read` can be had. Those that are `kept` cost nothing.
+    """Returns the values to save, from which all that is `read` can be recomputed. The `kept` ones cost nothing.
 
-    Of a region, only the values that leave it are saved.
+    In an activation checkpoint's region, only the values that leave it are saved.
     """
     leaving = {x for node in graph.nodes for x in node.operands if x.node and regions.get(x.node) != regions.get(node)}
     network, pending = Network(), list(read)
@@ -62,7 +65,7 @@ def choose_saved(
 
 def beneath_views(value: Value) -> Value:
     while value.node and _computes_nothing(value.node):
-        value = value.node.args[0]
+        value = value.node.source
     return value
 
 
@@ -79,7 +82,7 @@ def _cost_of_copy(value: Value) -> int:
     node, source = value.node, beneath_views(value).node
     if node is source or node is None:
         return 0
-    turns = isinstance(node.primitive, Permute) and node.args[1][-1:] != (len(node.args[1]) - 1,)
+    turns = isinstance(node.primitive, Permute) and node.arg("axes")[-1:] != (len(value.sizes) - 1,)
     return 0 if source and source.primitive.pattern is Pattern.ATTENTION and not turns else _ROW
 
 
@@ -92,12 +95,12 @@ def _cost_of_element(node: Node, graph: Graph) -> float:
     if primitive.pattern in (Pattern.GATHER, Pattern.CONCATENATE):
         return _FUNCTION
     if primitive.pattern is Pattern.MATMUL:  # A shallow one pays, as in attention that is written out.
-        return _MULTIPLY_ADD * _likely(node.args[0].sizes[-1], graph) + _ARITHMETIC
+        return _MULTIPLY_ADD * _likely(node.source.sizes[-1], graph) + _ARITHMETIC
     return _ROW if isinstance(primitive, Softmax | LogSoftmax | Standardise) else math.inf
 
 
 def lying_channels_last(graph: Graph) -> set[Value]:
-    """As convolutions leave them. They are saved so, and the backward reads them so."""
+    """Returns the values that convolutions leave channels-last. They are saved, and read back, in that layout."""
     found: set[Value] = set()
     for node in graph.nodes:
         keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
@@ -108,33 +111,34 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     return found
 
 
-def with_saved_outputs(graph: Graph, saved: Sequence[Value], turned: Container[Value]) -> Graph:
+def forward_graph(graph: Graph, saved: Sequence[Value], turned: Container[Value]) -> Graph:
+    """Adds the saved values to the outputs. Those that are `turned` are stored with their channels last."""
     rebuilder, wanted, stored = Rebuilder(graph), set(saved), {}
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         if old.results and old.results[0] in wanted and old.results[0] in turned:
             rebuilder.graph.nodes.append(node)
             to_last, back = _orders(len(node.result.sizes))
             # Its other readers read what is saved, so that it is stored once.
-            stored[old.result] = rebuilder.emit(
-                Convert, rebuilder.emit(Permute, node.result, to_last), node.result.dtype
-            )
+            permuted = rebuilder.emit(Permute, node.result, to_last)
+            stored[old.result] = rebuilder.emit(Convert, permuted, permuted.dtype)
             rebuilder.replace(rebuilder.emit(Permute, stored[old.result], back))
     rebuilder.graph.outputs += [stored.get(value) or rebuilder.new_value(value) for value in saved]
-    return rebuilder.graph
+    return Driver().accept(rebuilder.graph, forward_graph)
 
 
 def _orders(rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of axes: to put the channels last, and back."""
+    """Returns the permutation that puts the channels last, and its inverse."""
     return (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
 
 
-def with_recomputation(
-    backward: Graph, given: Collection[Value], turned: Container[Value], respell: Callable[[Size], Size]
+def backward_graph(
+    backward: Graph, forward: Graph, given: Collection[Value], turned: Container[Value], respell: Callable[[Size], Size]
 ) -> tuple[Graph, list[Value]]:
-    """Puts each of the forward's nodes that the backward needs just before its first reader.
+    """Closes a traced backward: each forward node that it needs is recomputed just before its first reader.
 
-    Also gives those of the `given` values that it reads. Their copies come first among its inputs.
+    Also returns the `given` values that the graph reads. Their copies come first among its inputs.
     """
+    backward, driver = remove_dead_code(backward), Driver()
     copies = {value: value for value in (*backward.inputs, *backward.weights)}
     nodes: list[Node] = []
     taken: dict[Value, Value] = {}
@@ -176,5 +180,6 @@ def with_recomputation(
         provide(node.operands)
         copy(node)
     provide(backward.outputs)
-    inputs = [*taken.values(), *backward.inputs]
-    return replace(backward, inputs=inputs, nodes=nodes, outputs=[copies[x] for x in backward.outputs]), list(taken)
+    inputs, outputs = [*taken.values(), *backward.inputs], [copies[x] for x in backward.outputs]
+    graph = replace(backward, inputs=inputs, nodes=nodes, outputs=outputs, inherited_facts=forward.conditions())
+    return driver.run(driver.accept(graph, backward_graph), transpose_matmuls, remove_dead_code), list(taken)

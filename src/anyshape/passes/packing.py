@@ -1,9 +1,9 @@
-"""Lays weights out in the order that a matmul reads them. Halves stay halves."""
+"""Packs weights into the panels that a matmul reads. Half-precision weights stay in half precision."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.convolution import Convolution, ConvolvePanels, is_depthwise
@@ -18,19 +18,21 @@ from anyshape.passes.redundancy import remove_dead_code, share_common_subexpress
 from anyshape.shapes import Size, product, symbols_of
 from anyshape.tensor import DType
 
+PanelWidth: TypeAlias = Callable[[DType, Size], int]  # The width for a matrix with that dtype and number of columns.
+
 _SHORT_RUN = 16  # Fewer channels cost more to find than to multiply.
 
 
 def is_packed_convolution(node: Node) -> bool:
-    """Whether it is left whole until now. Its weight is packed even if that has to be done at every call."""
+    """Whether the node is a convolution that is not decomposed. Its weight is packed, at every call if need be."""
     if not isinstance(node.primitive, Convolution):
         return False
-    x, weight, groups = node.args[:3]
+    x, weight, groups = node.args_named("x", "weight", "groups")
     is_plain = not symbols_of(groups, *weight.sizes) and 0 not in x.sizes
     return is_plain and weight.dtype.is_floating_point and not is_depthwise(weight, groups)
 
 
-def pack_weights(graph: Graph, panel_width: Callable[[DType, Size], int]) -> Graph:
+def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:
     eligible = set(weight_matmuls(graph))
     rebuilder = Rebuilder(graph)
 
@@ -39,15 +41,15 @@ def pack_weights(graph: Graph, panel_width: Callable[[DType, Size], int]) -> Gra
 
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         if old in eligible:
-            left, right = node.args
+            left, right = node.args_named("left", "right")
             rebuilder.replace(rebuilder.emit(MatmulPanels, left, packed(right), right.sizes[1]))
         elif is_packed_convolution(node):
-            rebuilder.replace(_convolve_panels(rebuilder, packed, *node.args))
+            rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
 
 
 def pack_convolutions(graph: Graph) -> Graph:
-    """For a GPU, which takes one panel of all the channels, and the image as halves too."""
+    """Packs convolutions for a GPU, which takes one panel of all the channels, and a half-precision image too."""
     if not any(map(is_packed_convolution, graph.nodes)):
         return graph
     rebuilder = Rebuilder(graph)
@@ -58,18 +60,20 @@ def pack_convolutions(graph: Graph) -> Graph:
     for node in filter(is_packed_convolution, rebuilder):
         x, weight = (as_half(operand, rebuilder) for operand in node.operands)
         factors = (x, weight) if x.dtype is weight.dtype else node.operands
-        rebuilder.replace(_convolve_panels(rebuilder, packed, *factors, *node.args[2:]))
+        rebuilder.replace(_convolve_panels(rebuilder, packed, node, *factors))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
 
 
 def _convolve_panels(
-    rebuilder: Rebuilder, packed: Callable[[Value], Value], x: Value, weight: Value, *options: Any
+    rebuilder: Rebuilder, packed: Callable[[Value], Value], node: Node, x: Value, weight: Value
 ) -> Value:
-    (channels, inputs, *kernel), (groups, *geometry) = weight.sizes, options
+    channels, inputs, *kernel = weight.sizes
+    groups, *geometry = node.args_named("groups", "stride", "dilation", "before", "sizes")
     by_group = rebuilder.emit(Regroup, weight, (groups, channels // groups, inputs, product(kernel)))
     by_tap = rebuilder.emit(Permute, by_group, (0, 3, 2, 1))
     panels = packed(rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups)))
-    if groups == 1 and isinstance(inputs, int) and inputs < _SHORT_RUN and kernel[-1] != 1 and geometry[1][-1] == 1:
+    has_few_channels = groups == 1 and isinstance(inputs, int) and inputs < _SHORT_RUN
+    if has_few_channels and kernel[-1] != 1 and node.arg("dilation")[-1] == 1:
         x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)
     return rebuilder.emit(ConvolvePanels, x, panels, channels, tuple(kernel), *geometry)
 

@@ -1,4 +1,4 @@
-"""Moves work on weights alone into a graph of its own, which runs again only when they change."""
+"""Constant folding and prepacking: work on weights alone moves to a graph that runs again only when they change."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.joining import SliceScatter
 from anyshape.ops.views import Expand
 from anyshape.passes.half_precision import widens_half
-from anyshape.passes.rebuild import nodes_fixed_by_weights
+from anyshape.passes.rebuild import foldable_nodes
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.tensor import TensorType
 
 
 def split_off_prepacking(graph: Graph) -> tuple[Graph, Graph]:
-    """`(prepack, main)`. The outputs of the first follow the original weights as weights of the second."""
-    fixed = nodes_fixed_by_weights(graph)
+    """Returns the prepacking graph and the main graph, whose weights are the original ones and then its outputs."""
+    fixed = foldable_nodes(graph)
     moved = {node for node in fixed if _is_worth_storing(node) and not (graph.is_on_gpu and widens_half(node))}
     main = remove_dead_code(replace(graph, nodes=[node for node in graph.nodes if node not in moved]))
     read = [*(operand for node in main.nodes for operand in node.operands), *main.outputs]
     prepacked = list(dict.fromkeys(value for value in read if value.node in moved))
     prepack = Graph(weights=graph.weights, unfoldable=graph.unfoldable, nodes=fixed, outputs=prepacked)
-    prepack.made_by, prepack.device = "preparation", graph.device
-    return remove_dead_code(prepack), replace(main, weights=[*graph.weights, *prepacked], made_by="preparation")
+    prepack.device = graph.device
+    return remove_dead_code(prepack), replace(main, weights=[*graph.weights, *prepacked])
 
 
 def _is_worth_storing(node: Node) -> bool:
@@ -47,7 +47,7 @@ def into_given_memory(prepacking: Graph) -> Graph:
 
 
 def independent_parts(prepacking: Graph) -> list[Graph]:
-    """Graphs that share no node, each with only the weights that it reads."""
+    """Splits a prepacking graph into graphs that share no node, each with only the weights that it reads."""
     members: dict[Node, list[Node]] = {}
     for node in prepacking.nodes:
         members[node] = [node]
@@ -58,7 +58,7 @@ def independent_parts(prepacking: Graph) -> list[Graph]:
                 members.update(dict.fromkeys(smaller, larger))
     parts: dict[int, Graph] = {}
     for node in prepacking.nodes:
-        part = parts.setdefault(id(members[node]), Graph(made_by=prepacking.made_by, device=prepacking.device))
+        part = parts.setdefault(id(members[node]), Graph(device=prepacking.device))
         part.nodes.append(node)
         part.weights += dict.fromkeys(x for x in node.operands if x.node is None and x not in part.weights)
     for value in prepacking.outputs:

@@ -13,7 +13,7 @@ from anyshape.tensor import TensorType
 
 
 class Rebuilder:
-    """Iterating gives each node, reading the new graph's values. Unless it is replaced, it is kept."""
+    """Copies a graph. Iterating yields each node with the new graph's operands, and keeps it unless it is replaced."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = replace(graph, nodes=[], outputs=[])
@@ -24,13 +24,10 @@ class Rebuilder:
 
     def __iter__(self) -> Iterator[Node]:
         for old in self._old.nodes:
-            args = map_values(old.args, self.new_value)
-            kinds = (result.type for result in old.results)
-            node = (
-                old
-                if args == old.args
-                else Node(old.primitive, args, *kinds, at=old.at, binding_point=old.binding_point)
-            )
+            node, args = old, map_values(old.args, self.new_value)
+            if args != old.args:
+                kinds = (result.type for result in old.results)
+                node = Node(old.primitive, args, *kinds, at=old.at, binding_point=old.binding_point)
             self._replacement, self._at = None, old.at
             yield node
             if self._replacement is None:
@@ -42,14 +39,14 @@ class Rebuilder:
         return self._new_values.get(old, old)
 
     def substitute(self, old: Value, new: Value) -> None:
-        """For a value that no node gives."""
+        """Replaces a value that no node defines, such as an input."""
         self._new_values[old] = new
 
     def replace(self, *results: Value) -> None:
         self._replacement = results
 
     def emit(self, definition: Primitive | type[Primitive], *args: Any, kind: TensorType | None = None) -> Value:
-        """Without `kind`, the shape rule gives it, and must be able to decide what it asks."""
+        """Adds a node. Without `kind`, the shape rule gives its type, and must need no fact to do so."""
         primitive = PRIMITIVES[definition.operator]
         kind = kind or primitive.shape(*args)
         assert kind is not None
@@ -57,8 +54,8 @@ class Rebuilder:
         return self.graph.nodes[-1].result
 
 
-def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
-    """Those whose results are the same at every call, until a weight changes."""
+def foldable_nodes(graph: Graph) -> list[Node]:
+    """Returns the nodes that constant folding can take: their results are the same until a weight changes."""
     fixed = set(graph.weights) - graph.unfoldable
     nodes = []
     for node, branch in graph.branches().items():
@@ -69,6 +66,5 @@ def nodes_fixed_by_weights(graph: Graph) -> list[Node]:
     return nodes
 
 
-def values_fixed_by_weights(graph: Graph) -> set[Value]:
-    results = {result for node in nodes_fixed_by_weights(graph) for result in node.results}
-    return results | (set(graph.weights) - graph.unfoldable)
+def foldable_values(graph: Graph) -> set[Value]:
+    return (set(graph.weights) - graph.unfoldable).union(*(node.results for node in foldable_nodes(graph)))

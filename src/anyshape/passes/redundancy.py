@@ -1,4 +1,4 @@
-"""Removes work that is repeated or unused."""
+"""Common subexpression elimination and dead code elimination."""
 
 from __future__ import annotations
 

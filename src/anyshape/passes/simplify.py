@@ -32,7 +32,7 @@ def fold_constants(node: Node, rebuilder: Rebuilder) -> Value | None:
     if not fills or any(fill is None for fill in fills.values()):
         return None
     if node.primitive.pattern is Pattern.VIEW:
-        fill = fills[node.args[0]]
+        fill = fills[node.source]
     elif node.primitive.pattern is Pattern.POINTWISE and not is_symbolic(node.args):
         # One element stands for all, at a rank that keeps its standing in dtype promotion.
         samples = map_values(node.args, lambda x: convert_array(fills[x], x.dtype).reshape([1] * len(x.sizes)))
@@ -44,12 +44,12 @@ def fold_constants(node: Node, rebuilder: Rebuilder) -> Value | None:
 
 
 def merge_reshapes(node: Node, rebuilder: Rebuilder) -> Value | None:
-    """Only the last of several reshapes matters. Whether one shared memory no longer does."""
+    """Only the last of several reshapes matters. After functionalization, a view and a copy are the same."""
     if not isinstance(node.primitive, Reshape | StrictReshape):
         return None
-    source = node.args[0]
+    source = node.arg("x")
     if source.node and isinstance(source.node.primitive, Reshape):
-        source = source.node.args[0]
+        source = source.node.arg("x")
     if source.sizes == node.result.sizes:
         return source
     return rebuilder.emit(Reshape, source, node.result.sizes, kind=node.result.type)
@@ -58,35 +58,32 @@ def merge_reshapes(node: Node, rebuilder: Rebuilder) -> Value | None:
 def merge_permutes(node: Node, rebuilder: Rebuilder) -> Value | None:
     if not isinstance(node.primitive, Permute):
         return None
-    source, axes = node.args
+    source, axes = node.args_named("x", "axes")
     if source.node and isinstance(source.node.primitive, Permute):
-        source, axes = source.node.args[0], tuple(source.node.args[1][axis] for axis in axes)
+        source, axes = source.node.arg("x"), tuple(source.node.arg("axes")[axis] for axis in axes)
     return source if list(axes) == sorted(axes) else rebuilder.emit(Permute, source, axes, kind=node.result.type)
 
 
 def drop_idle_view(node: Node, rebuilder: Rebuilder) -> Value | None:
-    forwards = isinstance(node.primitive, Expand) or (isinstance(node.primitive, Slice) and node.args[-1] == 1)
-    return node.args[0] if forwards and node.result.type == node.args[0].type else None
+    forwards = isinstance(node.primitive, Expand) or (isinstance(node.primitive, Slice) and node.arg("step") == 1)
+    return node.arg("x") if forwards and node.result.type == node.arg("x").type else None
 
 
 def drop_hidden_base(node: Node, rebuilder: Rebuilder) -> Value | None:
-    """A patch over every element, as the `:` of `x[:, i] = v` makes."""
-    covers = (
-        isinstance(node.primitive, SliceScatter) and node.args[3:] == (0, 1) and node.args[1].type == node.result.type
-    )
-    return node.args[1] if covers else None
+    """A `SliceScatter` over every element, as the `:` of `x[:, i] = v` makes, is just its patch."""
+    covers = isinstance(node.primitive, SliceScatter) and node.args_named("start", "step") == (0, 1)
+    return node.arg("patch") if covers and node.arg("patch").type == node.result.type else None
 
 
 def read_back_patch(node: Node, rebuilder: Rebuilder) -> Value | None:
-    """The elements that were just written are what was written."""
-    written = node.args[0].node if isinstance(node.primitive, Slice) else None
+    """A slice of exactly the elements that a `SliceScatter` wrote is its patch."""
+    written = node.arg("x").node if isinstance(node.primitive, Slice) else None
     if written is None or not isinstance(written.primitive, SliceScatter):
         return None
-    _, patch, axis, start, step = written.args
-    return patch if node.args[1:] == (axis, start, patch.sizes[axis], step) and patch.type == node.result.type else None
+    place, patch = ("axis", "start", "step"), written.arg("patch")
+    return patch if node.args_named(*place) == written.args_named(*place) and patch.type == node.result.type else None
 
 
 def _fill_of(value: Value) -> Any:
-    if value.node and isinstance(value.node.primitive, Full) and not is_symbolic(value.node.args[1]):
-        return value.node.args[1]
-    return None
+    fill = value.node.arg("value") if value.node and isinstance(value.node.primitive, Full) else None
+    return None if is_symbolic(fill) else fill

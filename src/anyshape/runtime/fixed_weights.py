@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from anyshape.backends import cpu
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Value
-from anyshape.passes.prepacking import independent_parts, into_given_memory
+from anyshape.passes import prepacking_for, prepacking_parts
 from anyshape.runtime.adapter import dense_array
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.program import Program, executable_of
@@ -58,10 +58,10 @@ class FixedWeights:
         for program, weights in uses:
             named = dict(zip(program.prepacking.weights, weights, strict=True))
             origins: dict[Value, tuple[_Job, int]] = {}
-            for part in independent_parts(program.prepacking):
+            for part in prepacking_parts(program.prepacking):
                 number = numbers.setdefault(part.fingerprint(), len(numbers))
                 if number == len(self._executables):
-                    self._executables.append(executable_of(into_given_memory(part), cpu.current_target()))
+                    self._executables.append(executable_of(prepacking_for(part, part.outputs), cpu.current_target()))
                 job = _Job(number, tuple(named[value] for value in part.weights))
                 origins.update((value, (job, position)) for position, value in enumerate(part.outputs))
             self._origins.append([origins[value] for value in program.prepacking.outputs])

@@ -1,19 +1,15 @@
-"""A program is a graph as machine code. An entry is the way into one for a particular trace and its weights."""
+"""A program is a graph as machine code. An entry calls one with the size guards and the weights of one variant."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from anyshape.backends import cpu
 from anyshape.backends.host.abi import FAILED, Status
 from anyshape.graph import Graph, Value
-from anyshape.passes import optimise, pack_weights, split_off_prepacking
-from anyshape.passes.kv_cache import append_in_place
-from anyshape.passes.prepacking import into_given_memory
-from anyshape.passes.redundancy import remove_dead_code
+from anyshape.passes import prepacking_for, run_pipeline
 from anyshape.runtime.adapter import TensorAdapter
 from anyshape.runtime.bindings import Binding
 from anyshape.runtime.executable import Executable, Frame, address_of
@@ -39,16 +35,14 @@ class Program:
     """Serves every shape that meets its graph's facts."""
 
     def __init__(self, traced: Graph, appendable: Collection[int] = (), waits: bool = False) -> None:
-        """The inputs at the `appendable` positions come in rooms, if an output extends them.
+        """The inputs at the `appendable` positions are passed as KV-cache buffers, if an output extends them.
 
-        One that `waits` gets its machine code when that is first needed: training may run only its halves.
+        With `waits`, machine code is made on first use, since training may run only the forward and backward graphs.
         """
-        self._target = target = cpu.current_target()
+        self._target = cpu.current_target()
         with stage("passes"):
-            self.graph = optimise(traced)
-            packed = self.graph if traced.is_on_gpu else pack_weights(self.graph, target.panel_width)
-            self.prepacking, main = split_off_prepacking(packed)
-            self._main_graph, self.appends = append_in_place(main, appendable)
+            results = run_pipeline(traced, self._target.panel_width, appendable)
+        self.graph, self.prepacking, self._main_graph, self.appends = results
         self._prepackers: dict[tuple[Value, ...], Executable | None] = {}
         if not waits:
             self._main  # noqa: B018  Compiles it.
@@ -71,24 +65,23 @@ class Program:
 
     @cached_property
     def weights_read(self) -> set[Value]:
-        """By each call, rather than by the preparation."""
-        main = self._main_graph
-        return {*main.outputs, *(operand for node in main.nodes for operand in node.operands)} & set(main.weights)
+        """The weights that each call reads, as opposed to those that only prepacking reads."""
+        return self._main_graph.read_counts().keys() & self._main_graph.weights
 
     def prepacker(self, outputs: tuple[Value, ...]) -> Executable | None:
-        """For the part of the preparation that gives these, and its checks."""
+        """Returns the code that computes these prepacked weights and runs the checks, or None if there is no work."""
         if outputs not in self._prepackers:
-            part = remove_dead_code(replace(self.prepacking, outputs=list(outputs)))
-            self._prepackers[outputs] = executable_of(into_given_memory(part), self._target) if part.nodes else None
+            part = prepacking_for(self.prepacking, outputs)
+            self._prepackers[outputs] = executable_of(part, self._target) if part.nodes else None
         return self._prepackers[outputs]
 
-    def adapter_for(self, library: TensorAdapter, home: str) -> TensorAdapter:
-        """For the library's tensors that live on that device."""
+    def adapter_for(self, library: TensorAdapter, device: str) -> TensorAdapter:
+        """Returns the tensor adapter through which this program reads the library's tensors on that device."""
         if not self.graph.is_on_gpu:
             return library
         from anyshape.runtime.gpu.adapters import adapted
 
-        return adapted(library, home, self.graph.device)
+        return adapted(library, device, self.graph.device)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.graph.inputs)
@@ -107,11 +100,11 @@ class Entry:
         self.outputs, self.sizes = self.main.outputs, self.main.sizes
         self._function = cpu.compile_entry(self.main.run, program.graph.symbols, checks)
         self.address, self.binding = self._function.address, weights
-        self._seen: weakref.ref[Table] | None = None  # What the last call was prepared with.
-        self._is_settled = False  # Whether the one before it was, too.
+        self._seen: weakref.ref[Table] | None = None  # The prepacked weights of the last call.
+        self._is_settled = False  # Whether the call before it had the same ones.
 
     def call(self, inputs: Sequence[int], clock: int = 0) -> Frame | SizeCheck:
-        """Takes the values of the symbols, then the inputs' addresses. Gives the frame, or the guard that failed."""
+        """Takes the values of the symbols, then the inputs' addresses. Returns the frame or the failed guard."""
         prepacked = self.prepack()
         status, frame = self.main.call(self._function, prepacked.table, prepacked.samples, inputs, clock)
         if status == Status.WEIGHTS_CHANGED:
@@ -124,7 +117,7 @@ class Entry:
         return self._failed_guard(frame)
 
     def refusal(self, inputs: Sequence[int]) -> SizeCheck | None:
-        """Only tests the checks: the samples that it is given stop it right after them."""
+        """Returns the guard that fails, if any. A weight fingerprint that never matches stops the program there."""
         status, frame = self.main.call(self._function, 0, address_of(CHANGED_FINGERPRINT), inputs)
         return None if status == Status.WEIGHTS_CHANGED else self._failed_guard(frame)
 
@@ -135,7 +128,7 @@ class Entry:
         return check
 
     def call_ahead(self, inputs: Sequence[int]) -> Frame | None:
-        """Launches first, and compares the weights afterwards. None says that nothing came of it: use `call`.
+        """Launches first, and checks the weights afterwards. Returns None if the caller must use `call` instead.
 
         A program changes nothing of the caller's, so a launch with stale weights only wastes time.
         """

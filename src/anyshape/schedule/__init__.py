@@ -1,4 +1,4 @@
-"""Graph to kernels: fusion, layouts and the memory plan."""
+"""Turns a graph into kernels: fusion, layouts and the memory plan."""
 
 from __future__ import annotations
 

@@ -14,14 +14,14 @@ from anyshape.shapes import Symbol, extent_of, loop_index, product
 
 def attention_kernel(node: Node, source: Callable[[Value], Source], epilogue: Callable[..., Store]) -> AttentionKernel:
     """`epilogue(index, head, query, column)` stores the element of the result at that index."""
-    queries, keys, values, bias, *options = node.args
+    queries, keys, values, bias, scale = node.args_named("query", "key", "value", "bias", "scale")
     is_ragged = isinstance(node.primitive, RaggedAttention)
-    scale, is_causal = (options[2], False) if is_ragged else options
+    is_causal = not is_ragged and node.arg("is_causal")
     *heads, count, _ = (bias.sizes[0], *node.result.sizes[1:-2], *bias.sizes[-2:]) if is_ragged else node.result.sizes
     head, query = loop_index("head", product(heads)), loop_index("query", count)
     key, feature = loop_index("key", count if is_ragged else keys.sizes[-2]), loop_index("feature", queries.sizes[-1])
     column, head_index = loop_index("column", values.sizes[-1]), unflatten(head, heads)
-    start, length = (source(x).at(head_index[:1]) for x in options[:2]) if is_ragged else (None, None)
+    start, length = (source(node.arg(x)).at(head_index[:1]) if is_ragged else None for x in ("starts", "lengths"))
 
     def in_batch(value: Value, row: Symbol, within: Symbol) -> Index:
         return broadcast_index((*head_index, row, within), (*heads, extent_of(row), extent_of(within)), value.sizes)

@@ -39,11 +39,11 @@ class Choices:
         return 1 if is_alone and are_few == 1 and is_long != 0 else are_few * is_long
 
     def splits_columns(self, length: Size) -> Size:
-        """The same, for reductions that run side by side."""
+        """Whether threads share each of the reductions that run side by side, answered as `splits_rows` does."""
         return self._exceeds(length, _LONG_COLUMN)
 
     def steps_in_part(self, elements_in_step: Size, is_along_memory: bool) -> Size:
-        """It never depends on the number of threads, so neither does the rounding."""
+        """Returns the length of a split reduction's parts. It ignores the thread count, so the rounding does too."""
         return maximum(
             floor_div(self.part, maximum(elements_in_step, 1)), 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
         )

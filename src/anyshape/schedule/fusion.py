@@ -50,7 +50,7 @@ def fuse(graph: Graph) -> Fusion:
     fusion = Fusion(dense=set(graph.outputs))
     recomputed = _cheap_to_recompute(graph)
     of_one_input = _functions_of_one_input(graph)
-    parts_of_written = _slices_of_overlays(graph)
+    parts_of_written = _slices_of_written(graph)
     depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
     read_in_place: set[Value] = set()
@@ -103,7 +103,7 @@ def fuse(graph: Graph) -> Fusion:
             fusion.dense.update(node.operands)
         elif node.primitive.pattern is Pattern.ATTENTION and graph.is_on_gpu:
             # Each block of queries reads the keys and values again, and only plain loads are fetched ahead.
-            fusion.dense.update(_viewed(operand) for operand in node.operands[1:3])
+            fusion.dense.update(_viewed(operand) for operand in node.args_named("key", "value"))
         for position, operand in enumerate(node.operands):
             accesses[operand].update(_through(access, node, position, operand) for access in own)
             depths[operand] = max(depths[operand], depth)
@@ -113,16 +113,16 @@ def fuse(graph: Graph) -> Fusion:
 
 def _viewed(value: Value) -> Value:
     while value.node and value.node.primitive.pattern is Pattern.VIEW:
-        value = value.node.args[0]
+        value = value.node.source
     return value
 
 
-def _slices_of_overlays(graph: Graph) -> set[Value]:
-    """If anything must be stored, it is the part of a written cache that is read, and not the whole cache."""
+def _slices_of_written(graph: Graph) -> set[Value]:
+    """Finds the slices of a written cache. If anything must be stored, it is such a slice and not the whole cache."""
     readers = graph.read_counts()
     found: set[Value] = set()
     for node in graph.nodes:
-        source = node.args[0] if isinstance(node.primitive, Slice) and readers[node.args[0]] == 1 else None
+        source = node.arg("x") if isinstance(node.primitive, Slice) and readers[node.arg("x")] == 1 else None
         if source in found or (source and source.node and isinstance(source.node.primitive, SliceScatter)):
             found.add(node.result)
     return found
@@ -138,7 +138,7 @@ def _depths_in_loops(graph: Graph) -> dict[Node, int]:
 
 
 def _through(access: Access, node: Node, position: int, operand: Value) -> Access:
-    """How the operand is read, when the node's result is read by `access`."""
+    """Returns how the operand is read, when the node's result is read by `access`."""
     if node.primitive.pattern is Pattern.POINTWISE and operand.sizes == node.result.sizes:
         return access
     return Access(
@@ -161,7 +161,7 @@ def _repeats(node: Node, position: int, operand: Value) -> bool:
 
 
 def _functions_of_one_input(graph: Graph) -> set[Value]:
-    """Short pointwise chains. A kernel may as well read the input as a stored result, so each computes its own."""
+    """Finds short pointwise chains on one input. Reading that input costs no more, so each kernel recomputes them."""
     chains: dict[Value, set[Value]] = {value: {value} for value in graph.inputs}
     for node in graph.nodes:
         operands = [x for x in node.operands if x.sizes or x in chains or (x.node and x.node.operands)]
@@ -173,7 +173,7 @@ def _functions_of_one_input(graph: Graph) -> set[Value]:
 
 
 def _cheap_to_recompute(graph: Graph) -> dict[Value, int]:
-    """Masks and positions that are made from indices and constants alone, with what each costs."""
+    """Returns the masks and positions that are made from indices and constants alone, with what each costs."""
     costs: dict[Value, int] = {}
     for node in graph.nodes:
         if node.primitive.pattern in (Pattern.POINTWISE, Pattern.VIEW) and all(x in costs for x in node.operands):

@@ -70,7 +70,7 @@ def _pair_loops(graph: Graph) -> dict[Node, Node]:
 
 
 def _name_behind(value: Value) -> str | None:
-    """That of the argument or the weight whose elements these are."""
+    """Returns the name of the argument or the weight of which this value is a view or a conversion."""
     while value.node and (isinstance(value.node.primitive, Convert) or value.node.primitive.aliases != "never"):
         value = value.node.operands[0]
     return value.name
@@ -94,14 +94,13 @@ class Lowering:
         for node in self._fusion.roots:
             self._elements.clear()
             if isinstance(node.primitive, Check):
-                error_template = replace(
-                    node.primitive.error_template(*node.args[1:]), at=node.at, subject=_name_behind(node.args[0])
-                )
+                template = node.primitive.error_template(*node.options)
+                error_template = replace(template, at=node.at, subject=_name_behind(node.source))
                 yield Launch(node.primitive.kernel(*map_values(node.args, self._source)), error_template)
             elif node.primitive.pattern is Pattern.OPAQUE:
                 yield from self._opaque(node)
             elif node.primitive.pattern is Pattern.READ:
-                yield self._bind(node, self.placements[node.args[0]].buffer)
+                yield self._bind(node, self.placements[node.arg("x")].buffer)
             elif isinstance(node.primitive, LoopStart):
                 yield from self._start_loop(node)
             elif isinstance(node.primitive, LoopEnd):
@@ -116,7 +115,7 @@ class Lowering:
                 yield from lower(anchor, node.result)
             else:
                 yield self._nest(node.result)
-                if isinstance(node.primitive, Scatter) and 0 not in node.args[2].sizes:
+                if isinstance(node.primitive, Scatter) and 0 not in node.arg("values").sizes:
                     yield Launch(self._scatter(node.primitive, node))
 
     def _place(self, value: Value, stored_sizes: Sizes, prefers_channels_last: bool = False) -> Placement:
@@ -142,7 +141,7 @@ class Lowering:
 
     def _nest(self, value: Value) -> Nest:
         if value in self.in_place and value.node:  # Nothing reads what it replaces.
-            self.placements[value] = self.placements[value.node.args[0]]
+            self.placements[value] = self.placements[value.node.arg("base")]
             return self._store_patch(value.node)
         loops, index = loop_nest("i", value.sizes)
         element = self._element(value, index)
@@ -169,7 +168,7 @@ class Lowering:
 
     def _start_loop(self, start: Node) -> Iterator[Nest | Launch]:
         assert start.binding_point is not None
-        (length, initial), results = start.args, self._other_end[start].results
+        (length, initial), results = start.args_named("length", "initial"), self._other_end[start].results
         for first, carried, last in zip(initial, start.results, results, strict=False):
             yield self._copy(first, self._place(carried, carried.sizes))
             self.placements[last] = self.placements[carried]
@@ -179,9 +178,9 @@ class Lowering:
         )
 
     def _end_loop(self, end: Node) -> Iterator[Nest | Launch]:
-        (onward, collected, reverse), start = end.args, self._other_end[end]
+        (onward, collected, reverse), start = end.args_named("carried", "collected", "reverse"), self._other_end[end]
         assert start.binding_point is not None
-        step, length = start.binding_point.symbols[0], start.args[0]
+        step, length = start.binding_point.symbols[0], start.arg("length")
         for value, result in zip(collected, end.results[len(onward) :], strict=True):
             yield self._copy(value, self.placements[result], length - 1 - step if reverse else step)
         # All that is carried on is computed before any that was carried in is overwritten.
@@ -202,15 +201,15 @@ class Lowering:
     def _patching(self, value: Value, carried: Value) -> Nest | None:
         """A step that only writes a slice of what it carries does so in place."""
         node = None if value in self.placements else value.node
-        if not (node and isinstance(node.primitive, SliceScatter) and node.args[0] is carried):
+        if not (node and isinstance(node.primitive, SliceScatter) and node.arg("base") is carried):
             return None
         if self._readers[carried] != 1 or self._readers[value] != 1:
             return None
         return self._store_patch(node)
 
-    def _store_patch(self, overlay: Node) -> Nest:
-        """Into the memory of its base."""
-        base, patch, axis, first, step = overlay.args
+    def _store_patch(self, node: Node) -> Nest:
+        """Returns the nest that stores a `SliceScatter`'s patch into the memory of its base."""
+        base, patch, axis, first, step = node.args_named("base", "patch", "axis", "start", "step")
         loops, index = loop_nest("i", patch.sizes)
         target = replaced(index, axis, first + index[axis] * step)
         return Nest(loops, self.placements[base].store(target, self._element(patch, index)), overwrites=True)
@@ -220,21 +219,21 @@ class Lowering:
         return Nest(target.loops_over(index), target.store((*leading, *index), self._element(value, index)))
 
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
-        """Two stores may meet, so they are in one row."""
-        base, indices, values, function = map_values(node.args, self._source)
+        """Two stores of a scatter may hit one element, so all of them are in one row, which one thread runs."""
+        base, indices, values = map_values(node.args_named("base", "indices", "values"), self._source)
         loops, index = loop_nest("i", values.sizes)
         target = self.placements[node.result]
         offset = target.offset(primitive.destination(index, base, indices, values))
         if loops and stride_of(offset, loops[-1]) != 1:
             loops = (*loops, loop_index("once", 1))  # The last loop runs in lanes, which must not collide.
-        nest = Nest(loops, Store(target.buffer, offset, values.at(index), function))
+        nest = Nest(loops, Store(target.buffer, offset, values.at(index), node.arg("function")))
         return RowKernel(loop_index("row", 1), (nest,), scattered_over=product(target.stored_sizes))
 
     def _epilogue(self, anchor: Anchor, stored: Value, index: Index, *position: Symbol) -> Store:
         self._accumulated[anchor.node.result] = build.accumulated(anchor.node.result.dtype, *position)
         for view in anchor.views:
             assert isinstance(view.primitive, Rearrangement)
-            index = view.primitive.result_index(index, view.result.sizes, view.args[0].sizes, *view.args[1:])
+            index = view.primitive.result_index(index, view.result.sizes, view.source.sizes, *view.options)
         element = self._element(stored, index)
         columns_are_channels = len(index) > 2 and stride_of(index[1], position[-1]) == 1
         return self._place(stored, stored.sizes, columns_are_channels).store(index, element)

@@ -32,7 +32,7 @@ class MatmulSpace(NamedTuple):
         return _of_convolution(node) if isinstance(node.primitive, ConvolvePanels) else _of_matmul(node)
 
     def matrix(self, buffer: Buffer, offset: Size) -> Matrix:
-        """The left side, whose elements lie at `offset`."""
+        """Describes the left side of the matmul, whose elements lie at `offset` in the buffer."""
         stride, step = stride_of(offset, self.row), self._step(offset)
         assert step is not None
         stride = 0 if stride is None else stride
@@ -71,17 +71,15 @@ def _of_matmul(node: Node) -> MatmulSpace:
 
 
 def _of_convolution(node: Node) -> MatmulSpace:
-    """A batch for each group, and a row for each position in each image."""
-    x, panels, channels, kernel, *slides, sizes = node.args
+    """Treats a convolution as a matmul with a batch for each group, and a row for each position in each image."""
+    x, panels, channels, kernel, sizes = node.args_named("x", "panels", "channels", "kernel", "sizes")
+    slides = node.args_named("stride", "dilation", "before")
     groups, _, depth, _ = panels.sizes
     outputs, inputs, rows = channels // groups, depth // product(kernel), (x.sizes[0], *sizes)
     batch, row = loop_index("batch", groups), loop_index("row", product(rows))
     column, inner, channel = loop_index("column", outputs), loop_index("inner", depth), loop_index("channel", inputs)
-    (group,), (image, *position), (taps, tap) = (
-        unflatten(batch, [groups]),
-        unflatten(row, rows),
-        loop_nest("tap", kernel),
-    )
+    (group,), (image, *position) = unflatten(batch, [groups]), unflatten(row, rows)
+    taps, tap = loop_nest("tap", kernel)
     read = [at * step + k * gap - before for at, k, step, gap, before in zip(position, tap, *slides, strict=True)]
     overhung = [
         (at, length)
@@ -98,9 +96,9 @@ def _of_convolution(node: Node) -> MatmulSpace:
 
 
 def stored_source_of_left(node: Node, stops: Container[Value], is_on_gpu: bool) -> tuple[Value, bool]:
-    """The value to store so that the matmul can read its left side: the source of its views, or else itself.
+    """Returns the value to store so that the matmul can read its left side: the source of its views, or else itself.
 
-    With it comes whether it has to be in row-major order.
+    Also returns whether that value has to be in row-major order.
     """
     space, left = MatmulSpace.of(node), node.operands[0]
     is_on_gpu &= not isinstance(node.primitive, ConvolvePanels)  # Its image is copied if the channels are not last.
@@ -111,7 +109,6 @@ def stored_source_of_left(node: Node, stops: Container[Value], is_on_gpu: bool) 
 
 
 def beneath_views(value: Value, index: Index, stops: Container[Value]) -> tuple[Value, Index]:
-    while value not in stops and value.node and isinstance(value.node.primitive, View):
-        source, *options = value.node.args
-        value, index = source, value.node.primitive.source_index(index, value.sizes, source.sizes, *options)
+    while value not in stops and (view := value.node) and isinstance(view.primitive, View):
+        value, index = view.source, view.primitive.source_index(index, value.sizes, view.source.sizes, *view.options)
     return value, index

@@ -1,7 +1,7 @@
 """The memory plan: temporaries share the slots of an arena, whose sizes are expressions.
 
-A buffer whose size is found in mid-program is late. It gets a slot with memory of its own, which grows when it must.
-So is one in a branch, whose size may be absurd when the branch is not taken.
+A dynamically sized buffer, whose size is found in mid-program, gets a slot with its own memory, which grows on demand.
+So does a buffer in a branch, whose size may be absurd when the branch is not taken.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
 
 
 def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
-    """What a loop takes from before it is in use until its end, since the next step needs it again."""
+    """Returns each kernel's buffers. One from before a loop is in use until its end, since each step needs it."""
     uses = [buffers_of(kernel) for kernel in kernels]
     starts = []
     for step, kernel in enumerate(kernels):

@@ -14,7 +14,7 @@ def count_of(loops: tuple[Symbol, ...]) -> Size:
 
 
 def reductions_of(nest: Nest) -> list[Reduce]:
-    """Those that run once for every element that is stored."""
+    """Returns the nest's outermost reductions, which run once for every element that is stored."""
     found: dict[Scalar, None] = {}
     pending = [nest.store.value]
     while pending:
@@ -25,7 +25,7 @@ def reductions_of(nest: Nest) -> list[Reduce]:
 
 
 def reduces_along_memory(nest: Nest) -> bool:
-    """Otherwise it is better to run the reductions of neighbouring elements side by side."""
+    """Whether the nest reduces adjacent elements. If not, neighbouring reductions are better run side by side."""
     reductions = [scalar for scalar in scalars_of(nest) if isinstance(scalar, Reduce)]
     if not reductions or not nest.loops:
         return bool(reductions)
@@ -61,7 +61,7 @@ def by_row(nest: Nest, row: Symbol, split: int) -> Nest:
 def merge_innermost(
     body: Store | Scalar, loops: tuple[Symbol, ...], name: str = "flat"
 ) -> tuple[tuple[Symbol, ...], dict[Symbol, Size]]:
-    """Fewer loops with a longer last one, and the old indices in terms of them."""
+    """Returns fewer loops with a longer last one, and the old indices in terms of them."""
     count = _mergeable(body, loops)
     if count < 2:
         return loops, {}
@@ -70,13 +70,13 @@ def merge_innermost(
 
 
 def indices_in(body: Store | Scalar) -> list[Size]:
-    """Every offset, and every index that is used as a value."""
+    """Returns every offset, and every index that is used as a value."""
     sizes = [size for size in map(size_of, scalars_of(body)) if size is not None]
     return [body.offset, *sizes] if isinstance(body, Store) else sizes
 
 
 def _mergeable(body: Store | Scalar, loops: tuple[Symbol, ...]) -> int:
-    """How many of the last loops walk every buffer as one loop would."""
+    """Returns how many of the last loops walk every buffer as one loop would."""
     sizes = indices_in(body) if len(loops) > 1 else []
     for count, (outer, inner) in enumerate(zip(loops[-2::-1], loops[::-1], strict=False), start=1):
         for size in sizes:

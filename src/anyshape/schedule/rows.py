@@ -68,7 +68,7 @@ def _prepared(step: Nest | Launch, choices: Choices, temporaries: Temporaries) -
 def _forms(
     group: Nest | _Group, readers: Counter[Buffer], choices: Choices, temporaries: Temporaries
 ) -> Iterator[RowKernel]:
-    """The kernel that does it whole, the kernels that do it split, or both."""
+    """Yields the kernel that runs the group whole, the kernels that split its reductions, or both."""
     nests = [group] if isinstance(group, Nest) else group.nests
     length = reduce(maximum, {count_of(x.indices): 0 for nest in nests for x in reductions_of(nest)} or [0])
     if isinstance(group, Nest):
@@ -86,7 +86,7 @@ def _forms(
 
 
 def _buffers_read(step: Nest | Launch) -> set[Buffer]:
-    """For a finished kernel, all that it touches: it may update a buffer in place."""
+    """Returns the buffers that a step reads. A finished kernel may update in place, so all of its buffers count."""
     return set(buffers_of(step.kernel)) if isinstance(step, Launch) else {load.buffer for load in loads_of(step)}
 
 
@@ -124,7 +124,7 @@ def _suits_lanes(nest: Nest, row: Symbol, choices: Choices) -> bool:
 
 
 def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:
-    """The step as a nest within one row, if it can stand between those."""
+    """Returns the step as a nest within one row, or None if it cannot run between `before` and `after`."""
     if not isinstance(step, Nest) or step.overwrites:
         return None
     split = next((count for count in range(len(step.loops) + 1) if count_of(step.loops[:count]) == row.extent), None)

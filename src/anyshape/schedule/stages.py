@@ -16,7 +16,7 @@ from anyshape.tensor import DType
 
 
 class Temporaries:
-    """The buffers that need room in the arena."""
+    """The buffers that need memory in the arena, with their sizes in bytes."""
 
     def __init__(self, bytes_of: dict[Buffer, Size], first_unused_number: int) -> None:
         self.bytes_of = bytes_of
@@ -58,7 +58,7 @@ def split_reductions(nest: Nest, runs: Size, choices: Choices, temporaries: Temp
 
 
 def as_dot_products(kernel: MatmulKernel, right: Scalar, temporaries: Temporaries) -> Iterator[Nest]:
-    """The columns of the right side are first copied into rows."""
+    """Lowers a narrow matmul to dot products. The columns of the right side are first copied into rows."""
     left, inner = kernel.left, kernel.inner
     loops = (kernel.batch, kernel.column, inner)
     columns, place = temporaries.add(right.dtype, count_of(loops)), flatten(loops, [extent_of(i) for i in loops])

@@ -18,14 +18,13 @@ from anyshape.graph.differentiation import Differentiation
 from anyshape.graph.flow import Flow
 from anyshape.graph.loop_gradients import grouped_by_loop
 from anyshape.passes.min_cut_partition import (
+    backward_graph,
     beneath_views,
     choose_saved,
+    forward_graph,
     lying_channels_last,
-    with_recomputation,
-    with_saved_outputs,
 )
 from anyshape.passes.redundancy import remove_dead_code
-from anyshape.passes.transpose_matmuls import transpose_matmuls
 from anyshape.runtime import Program, Weight
 from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
 from anyshape.system.forking import cached_property, process_lock
@@ -97,7 +96,7 @@ class Halves:
 
     def forward(self, saved: Sequence[Value]) -> Graph:
         """Its weights change at every step, so nothing is prepared from them."""
-        return replace(with_saved_outputs(self._graph, saved, self._turned), unfoldable=set(self._graph.weights))
+        return replace(forward_graph(self._graph, saved, self._turned), unfoldable=set(self._graph.weights))
 
     def backward(
         self, frontend: Frontend, starts: Sequence[int], given: Collection[Value], sizes: Mapping[Symbol, int]
@@ -120,10 +119,7 @@ class Halves:
                     because=[change for _, change in changed],
                     fix="apply that function outside the compiled code",
                 )
-            graph, taken = with_recomputation(
-                remove_dead_code(tracer.graph), given, self._turned, tracer.environment.simplify
-            )
-        graph = remove_dead_code(transpose_matmuls(graph))
+            graph, taken = backward_graph(tracer.graph, self._graph, given, self._turned, tracer.environment.simplify)
         graph.unfoldable = set(graph.weights)
         weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None

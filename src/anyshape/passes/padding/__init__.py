@@ -29,7 +29,7 @@ def skip_padding(graph: Graph) -> Graph:
     if not declared:
         return graph
     graph = replace(graph, nodes=[node for node in graph.nodes if node not in declared])
-    mask, source = declared[0].args
+    mask, source = declared[0].args_named("mask", "tokens")
     has_tokens_to_skip = product(mask.sizes) not in (0, 1)  # A lone token's axes look like ones that are broadcast.
     if graph.is_on_gpu or not has_tokens_to_skip or not {mask, source} <= set(graph.inputs):
         return replace(graph, remarks=("padding is not skipped" + " on a GPU" * graph.is_on_gpu,))
@@ -83,7 +83,7 @@ class _Packer:
         return self._tracer.value_of(self._live.unpack(packed, value.sizes, self._demand.tokens[value]))
 
     def _as_packed(self, value: Value, result: Value, tokens: Tokens) -> Value:
-        """Of an operand that is broadcast to a result whose tokens lie there."""
+        """Returns the packed form of an operand that is broadcast to `result`, whose token axes are `tokens`."""
         if value in self._packed:
             return self._packed[value]
         own = (*[1] * len(result.sizes), *value.sizes)[-len(result.sizes) :]
@@ -102,9 +102,9 @@ class _Packer:
         if node.primitive.pattern in (Pattern.POINTWISE, Pattern.CONCATENATE):
             args = map_values(node.args, lambda x: self._as_packed(x, node.result, tokens))
         elif isinstance(node.primitive, Reshape | StrictReshape | Expand):
-            args = self._own_rows(node.args[0]), kind.sizes
+            args = self._own_rows(node.arg("x")), kind.sizes
         else:
-            args = self._own_rows(node.args[0]), *map_values(node.args[1:], self._as_padded)
+            args = self._own_rows(node.source), *map_values(node.options, self._as_padded)
         return self._tracer.emit(node.primitive, args, kind)
 
     def _mix(self, mixer: Mixer) -> None:
@@ -113,7 +113,7 @@ class _Packer:
         is_ragged = isinstance(last.primitive, Attention) and all(x.sizes[:-2] == heads for x in operands)
         if is_ragged and last in self._demand.packed:
             bias = live.compact(tracer.tensor_of(mixer.bias), len(last.result.sizes))
-            args = *map(self._own_rows, operands), *tracer.values((bias, live.starts, live.lengths)), last.args[4]
+            args = *map(self._own_rows, operands), *tracer.values((bias, live.starts, live.lengths)), last.arg("scale")
             kind = TensorType(live.packed_sizes(last.result.sizes, self._demand.tokens[last.result]), last.result.dtype)
             self._packed[last.result] = tracer.emit(PRIMITIVES[RaggedAttention.operator], args, kind)
         else:

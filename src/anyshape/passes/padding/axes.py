@@ -46,7 +46,7 @@ LEADING = Tokens(Source(0), Source(1))
 
 
 def _quotient(size: Size, divisor: Size) -> Size | None:
-    """If it is exact."""
+    """Returns the quotient, or None if the division is not exact."""
     if divisor == 0:
         return None
     whole, rest = divide(size, divisor)
@@ -54,7 +54,7 @@ def _quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def sizes_of(value: Value) -> Sizes:
-    """In the middle of a trace, equal sizes may not be spelled alike yet."""
+    """Returns the value's simplified sizes. In the middle of a trace, equal sizes may still look different."""
     return tuple(map(simplify, value.sizes))
 
 
@@ -63,9 +63,9 @@ def _stride_at(place: Source, sizes: Sizes) -> Size:
 
 
 def in_five(sizes: Sizes, tokens: Tokens, extents: Sizes) -> tuple[Sizes, list[int]]:
-    """The same elements with an axis for each of the mask's, and one before, between and after.
+    """Returns five sizes for the same elements: the mask's two axes, and one before, between and after them.
 
-    With them comes the order that puts the mask's axes first.
+    Also returns the permutation that puts the mask's axes first.
     """
     (batch, length), (of_batch, of_position) = extents, (_stride_at(place, sizes) for place in tokens)
     if _quotient(of_batch, of_position * length) is not None:
@@ -76,7 +76,7 @@ def in_five(sizes: Sizes, tokens: Tokens, extents: Sizes) -> tuple[Sizes, list[i
 
 
 def follow_tokens(nodes: Iterable[Node], source: Value) -> dict[Value, Tokens]:
-    """From a tensor whose first two axes are the mask's."""
+    """Finds the mask's axes in each value that derives from `source`, whose first two axes are the mask's."""
     found, extents = {source: LEADING}, sizes_of(source)[:2]
     for node in nodes:
         if len(node.results) == 1 and 0 not in node.result.sizes and any(operand in found for operand in node.operands):
@@ -90,15 +90,15 @@ def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) ->
     primitive, sizes = node.primitive, sizes_of(node.result)
     if primitive.pattern is Pattern.POINTWISE or isinstance(primitive, Concatenate | Expand):
         return _common(node.operands, found, sizes, 0)
-    if isinstance(primitive, Take) and node.args[0] not in found:
-        table, indices = node.args
+    if isinstance(primitive, Take) and node.arg("x") not in found:
+        table, indices = node.args_named("x", "indices")
         return _common(indices, found, sizes, len(table.sizes) - len(indices))
     first = node.operands[0]
     if first not in found or isinstance(primitive, Take):
         return None
     tokens = found[first]
     if isinstance(primitive, Permute):
-        return Tokens(*(place._replace(axis=node.args[1].index(place.axis)) for place in tokens))
+        return Tokens(*(place._replace(axis=node.arg("axes").index(place.axis)) for place in tokens))
     if isinstance(primitive, Reshape | StrictReshape):
         batch, position = (
             _place_of(_stride_at(place, sizes_of(first)), extent, sizes)
@@ -106,7 +106,7 @@ def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) ->
         )
         return batch and position and Tokens(batch, position)
     if isinstance(primitive, Slice):
-        keeps_order = node.args[1] not in tokens.axes or node.args[-1] == 1
+        keeps_order = node.arg("axis") not in tokens.axes or node.arg("step") == 1
         return _common([first], found, sizes, 0) if keeps_order else None
     if isinstance(primitive, Matmul | Attention) and len(first.sizes) - 1 in tokens.axes:
         return None
@@ -114,7 +114,7 @@ def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) ->
 
 
 def _common(operands: Sequence[Value], found: dict[Value, Tokens], sizes: Sizes, trailing: int) -> Tokens | None:
-    """Of operands that are broadcast to the result's sizes, apart from some `trailing` ones."""
+    """Returns the token axes on which the operands agree, once broadcast to all but the `trailing` sizes."""
     candidates = set()
     for operand in filter(found.__contains__, operands):
         shift = len(sizes) - trailing - len(operand.sizes)
@@ -136,10 +136,10 @@ def is_row_wise(node: Node, tokens: Tokens) -> bool:
     """Whether each token of the result, which has its tokens there, needs only the same token of the operands."""
     primitive = node.primitive
     if isinstance(primitive, Reduction | Softmax | LogSoftmax | Standardise):
-        return tokens.axes.isdisjoint(node.args[1])
+        return tokens.axes.isdisjoint(node.arg("axes"))
     if isinstance(primitive, Slice | Concatenate):
-        return node.args[1] not in tokens.axes
+        return node.arg("axis") not in tokens.axes
     if isinstance(primitive, Matmul):
-        return len(node.args[1].sizes) == 2
+        return len(node.arg("right").sizes) == 2
     moves = Permute, Reshape, StrictReshape, Expand, *IDENTITIES
     return primitive.pattern is Pattern.POINTWISE or isinstance(primitive, moves)

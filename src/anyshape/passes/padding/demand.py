@@ -23,9 +23,9 @@ from anyshape.shapes.bounds import bounds
 class Mixer(NamedTuple):
     """Attention, whole or spelled out: each query reads the keys and values that its bias does not rule out."""
 
-    nodes: list[Node]  # Ending with its result.
+    nodes: list[Node]  # The last gives its result.
     query: Value
-    keys: tuple[Value, Value]  # And values.
+    keys: tuple[Value, Value]  # The keys and the values.
     bias: Value  # If it is spelled out, the scores, and `masking` makes the bias from zeros in their place.
     masking: list[Node]
 
@@ -92,7 +92,7 @@ class Demand:
             whole = node.operands[1:] if isinstance(node.primitive, Matmul) else []
         elif is_candidate and (gate := self._as_gate(node)):
             self.gates.append(gate)
-            other = node.args[1 if gate.is_inverted else 2] if isinstance(node.primitive, Where) else None
+            other = node.arg("x" if gate.is_inverted else "other") if isinstance(node.primitive, Where) else None
             whole = [other] if isinstance(other, Value) else []
         elif is_candidate and self._is_pick(node):
             self.picks.append(node)
@@ -103,7 +103,7 @@ class Demand:
         self._needed_whole.update(whole)
 
     def _passes_on(self, node: Node) -> bool:
-        """Whether it needs every token only because its own reader does."""
+        """Whether the node needs every token only because its own reader does."""
         tokens = self.tokens.get(node.results[0]) if node in self._outside_loops else None
         return tokens is not None and (node in self.mixers or is_row_wise(node, tokens))
 
@@ -113,24 +113,24 @@ class Demand:
     def _as_gate(self, node: Node) -> Gate | None:
         if node.result not in self.tokens:
             return None
-        if isinstance(node.primitive, Where) and self._is_mask(node.args[0]):
-            return Gate(node, node.args[0], is_inverted=node.args[1] not in self.tokens or node.args[1] in self.early)
+        if isinstance(node.primitive, Where) and self._is_mask(condition := node.arg("condition")):
+            return Gate(node, condition, is_inverted=node.arg("x") not in self.tokens or node.arg("x") in self.early)
         flags = list(filter(self._is_mask, node.args)) if node.primitive.operator is mul else []
         return Gate(node, flags[0], is_inverted=False) if flags else None
 
     def _is_pick(self, node: Node) -> bool:
         tokens = self.tokens.get(node.operands[0]) if node.operands else None
         if tokens and isinstance(node.primitive, Slice):
-            x, axis, _, length, _ = node.args
+            x, axis, length = node.args_named("x", "axis", "length")
             is_positions = tokens.position == Source(axis) and x.sizes[axis] == self._mask.sizes[1]
             return is_positions and bounds(length)[1] < math.inf and node.symbols <= self._at_entry
-        is_subscript = isinstance(node.primitive, Take) and len(node.args[1]) == 2 and tokens == LEADING
-        return is_subscript and node.args[0].sizes[:2] == self._mask.sizes and self.early.issuperset(node.args[1])
+        indices = node.arg("indices") if isinstance(node.primitive, Take) and tokens == LEADING else ()
+        return len(indices) == 2 and node.arg("x").sizes[:2] == self._mask.sizes and self.early.issuperset(indices)
 
     def _as_mixer(self, node: Node) -> Mixer | None:
         if isinstance(node.primitive, Attention):
-            query, key, value, bias, _, is_causal = node.args
-            is_masked = self._is_mask(bias) and not is_causal
+            query, key, value, bias = node.args_named("query", "key", "value", "bias")
+            is_masked = self._is_mask(bias) and not node.arg("is_causal")
             mixer = Mixer([node], query, (key, value), bias, []) if is_masked else None
             key_axis = -2
         else:
@@ -148,7 +148,7 @@ class Demand:
         return is_placed and (x.sizes[0], x.sizes[axis]) == self._mask.sizes
 
     def _as_spelled_out_mixer(self, last: Node) -> Mixer | None:
-        """`softmax(f(query @ keys)) @ values`, where `f` ends by applying the mask."""
+        """Matches `softmax(f(query @ keys)) @ values`, where `f` ends by applying the mask."""
         if not isinstance(last.primitive, Matmul):
             return None
         chain = [last]
@@ -171,13 +171,15 @@ class Demand:
         while steps and self._keeps_gaps(steps[-1]):
             masking.insert(0, steps.pop())
         is_masked = any(self._is_mask(x) for step in masking for x in step.operands)
-        if not is_pointwise or not is_masked or softmax.args[1] != (len(last.result.sizes) - 1,):
+        if not is_pointwise or not is_masked or softmax.arg("axes") != (len(last.result.sizes) - 1,):
             return None
-        return Mixer(chain[::-1], first.args[0], (first.args[1], last.args[1]), (steps or [first])[-1].result, masking)
+        keys = first.arg("right"), last.arg("right")
+        return Mixer(chain[::-1], first.arg("left"), keys, (steps or [first])[-1].result, masking)
 
     def _keeps_gaps(self, step: Node) -> bool:
-        """Whether what it does to scores of zero shows which scores it rules out."""
+        """Whether applying this step to scores of zero shows which scores it masks out."""
         operator = step.primitive.operator
         if operator in (mul, div):
-            return isinstance(step.args[1], int | float) and abs(math.log2(abs(step.args[1]) or math.inf)) <= 10
+            factor = step.arg("other")
+            return isinstance(factor, int | float) and abs(math.log2(abs(factor) or math.inf)) <= 10
         return operator in (add, sub, maximum) or isinstance(step.primitive, Where | Convert)

@@ -37,7 +37,7 @@ _INVERTED = (
 
 
 def broadcast_to(x: Tensor, sizes: Sequence[Size], tracer: Tracer) -> Tensor:
-    """Asks nothing: the graph has shown that it fits."""
+    """Broadcasts without running the shape rule, since the original graph has shown that the sizes fit."""
     kind = TensorType(tuple(sizes), x.dtype)
     return tracer.tensor_of(tracer.emit(PRIMITIVES[Expand.operator], (tracer.value_of(x), kind.sizes), kind))
 
@@ -71,7 +71,7 @@ class LiveTokens:
         return regroup(rows.movedim(0, 2 if order[0] == 1 else 1), self.packed_sizes(x.sizes, tokens))
 
     def unpack(self, x: Tensor, sizes: Sizes, tokens: Tokens) -> Tensor:
-        """With zeros for the other tokens."""
+        """Returns a packed tensor in its padded shape, with zeros for the tokens that were skipped."""
         five, order = in_five(sizes, tokens, self._extents)
         axis, others = 2 if order[0] == 1 else 1, list(five[::2])
         rows = regroup(x, [*others[:axis], self.count, *others[axis:]]).movedim(axis, 0)
@@ -79,7 +79,7 @@ class LiveTokens:
         return regroup(padded.permute([order.index(axis) for axis in range(5)]), sizes)
 
     def compact(self, bias: Tensor, rank: int) -> Tensor:
-        """Each sequence's own rows and columns, moved to the front."""
+        """Returns the bias with the rows and columns of each sequence's live tokens moved to the front."""
         (batch, length), heads = self._extents, (*[1] * rank, *bias.sizes)[-rank + 1 : -2]
         sizes, ones = (batch, *heads, length, length), [1] * len(heads)
         queries, keys = (regroup(self._by_rank, (batch, *ones, *last)) for last in ((length, 1), (1, length)))
@@ -93,11 +93,11 @@ class LiveTokens:
             wanted = wanted | self._any_in_token(is_read, node.result.sizes, demand.tokens[node.result])
         for node in demand.picks:
             if isinstance(node.primitive, Slice):
-                _, _, start, length, step = node.args
+                start, length, step = node.args_named("start", "length", "step")
                 wanted = SliceScatter.operator(wanted, wanted.new_ones([self._extents[0], length]), 1, start, step)
             else:
-                indices = list(map(tensor_of, node.args[1]))
-                marks = wanted.new_ones(node.result.sizes[: len(node.result.sizes) - len(node.args[0].sizes) + 2])
+                indices = list(map(tensor_of, node.arg("indices")))
+                marks = wanted.new_ones(node.result.sizes[: len(node.result.sizes) - len(node.arg("x").sizes) + 2])
                 wanted = Scatter.operator(wanted, indices, marks, None)
         biases = {node: self._bias(mixer) for node, mixer in demand.mixers.items()}
         if biases:
@@ -122,7 +122,7 @@ class LiveTokens:
         return regroup(largest_over(by_token, [2, 3, 4]), self._extents)
 
     def _bias(self, mixer: Mixer) -> Tensor:
-        """As `[batch, head, query, key]`."""
+        """Returns the attention's bias, with the axes `[batch, head, query, key]`."""
         tracer, value = self._tracer, mixer.bias
         if mixer.masking:
             given, value = value, tracer.emit(PRIMITIVES[Full.operator], (value.sizes, 0, value.dtype), value.type)
@@ -148,6 +148,6 @@ def _refuse_inverted(real: Tensor, is_open: Tensor) -> None:
 
 
 def _reaches(bias: Tensor) -> Tensor:
-    """`[batch, query, key]`: whether the key has a weight, in any head."""
+    """Returns, as `[batch, query, key]`, whether the query gives the key a nonzero weight in any head."""
     is_ruled_out = (bias == -math.inf) | (bias - largest_over(bias, [3]) <= -_GAP)
     return regroup(largest_over(~is_ruled_out, [1]), (bias.sizes[0], *bias.sizes[2:]))
