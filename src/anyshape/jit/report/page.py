@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from anyshape.graph.printer import graph_lines
+from anyshape.graph.ir import graph_lines
 from anyshape.introspect.frames import SourceLine
 from anyshape.jit.history import VariantStats
 from anyshape.jit.report.findings import Findings, ProgramFindings, Rule
