@@ -51,7 +51,7 @@ class CheckIndex(Check):
         return apply("or", apply("lt", index, lowest), apply("le", index_value(size), index))
 
     def error_template(self, size: Size, from_either_end: bool, target: str) -> ErrorTemplate:
-        template = "index {witness} is out of range for {} of size {}"
+        template = "index {failing_value} is out of range for {} of size {}"
         fix = "correct the indices, or limit them as in `{x}.clamp(0, {2})`"
         return ErrorTemplate(OutOfRangeError, template, (target, size, size - 1), fix=fix)
 
