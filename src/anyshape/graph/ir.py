@@ -110,7 +110,7 @@ class Graph:
     unfoldable: set[Value] = field(default_factory=set)
     # The conditions that shape rules relied on. Whoever runs the graph checks these first.
     facts: tuple[Condition, ...] = ()
-    inherited_facts: tuple[Condition, ...] = ()  # What a backward graph relies on because its forward has run.
+    inherited_facts: tuple[Condition, ...] = ()  # Others test these: a backward's forward, or a file's safeguards.
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     # Likely values, which may steer the choice of code. The code is right for any value.
