@@ -98,6 +98,7 @@ class Replay:
             tracer.finish([self._tensor(at) for at in items(fields, "outputs")])
         graph.facts, graph.made_by = self._facts, "loading"
         self.safeguards = self._environment.checks
+        graph.inherited_facts = tuple(check.condition for check in self.safeguards)
         verify(graph)
 
     def in_scope(self) -> frozenset[Symbol]:
