@@ -61,7 +61,8 @@ def by_the_numpy_kernels(path, arguments):
     container = ContainerFile(path).read()
     (program,) = read_document(container.document, container.types).programs
     trace = program.traces[0]
-    leaves = sorted((leaf, name) for name, leaf in trace.arguments.items())
+    named = trace.signature.arguments[1]
+    leaves = sorted(zip(named.children, named.keys, strict=True))
     inputs = [arguments[name] for leaf, name in leaves if leaf.kind == "input"]
     inputs = [anyshape.tensor(x).to(value.dtype) for x, value in zip(inputs, program.graph.inputs, strict=True)]
     numbers = [arguments[name].item() for leaf, name in leaves if leaf.kind == "number"]

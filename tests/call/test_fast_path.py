@@ -1,4 +1,4 @@
-"""A warm call is taken by native code, which must turn away all that the usual way would."""
+"""A warm call is taken by native code, which must turn away all that the general path would."""
 
 import contextlib
 import sys
@@ -133,7 +133,7 @@ def test_each_mode_is_followed_between_warm_calls():
 def test_programs_share_what_they_prepare_until_it_changes():
     def prepared(fast):
         with anyshape.jit.function.compiled_function_of(fast, "").paused() as (traces, _):
-            held = filter(None, (trace.entry.binding.prepared for trace in traces))
+            held = filter(None, (trace.runner.entry.binding.prepacked for trace in traces))
             return {id(array) for one in held for array in one._results.values()}
 
     model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))

@@ -118,14 +118,14 @@ def test_a_cache_that_a_module_holds_grows_where_it_lies():
             self.past = torch.cat([self.past, x, -x], 1)
             return self.past.sum(1)
 
-    model, twin, rooms = Remembering(), Remembering(), set()
+    model, twin, addresses = Remembering(), Remembering(), set()
     model.past = twin.past = torch.ones(3, 1)
     fast = anyshape.compile(model)
     for _ in range(20):
         x = torch.randn(3, 1)
         assert_close([fast(x), model.past], [twin(x), twin.past])
-        rooms.add(model.past.data_ptr())
-    assert len(rooms) == 1
+        addresses.add(model.past.data_ptr())
+    assert len(addresses) == 1
 
 
 def test_forks_go_their_own_ways(fast, pair):
@@ -194,17 +194,17 @@ def test_threads_may_each_continue_one_cache(fast, pair):
 
 @on_the_cpu
 def test_nothing_keeps_a_cache_or_its_memory():
-    from anyshape.call import kv_cache as rooms
+    from anyshape.call import kv_cache
 
     fast, cache = anyshape.compile(step), Cache()
     gc.collect()
-    before = len(rooms._blocks)
+    before = len(kv_cache._blocks)
     for _ in range(3):
         fast(tokens(), cache)
-    assert len(rooms._blocks) == before + 1
+    assert len(kv_cache._blocks) == before + 1
     cache = weakref.ref(cache)
     gc.collect()
-    assert cache() is None and len(rooms._blocks) == before
+    assert cache() is None and len(kv_cache._blocks) == before
 
 
 def test_layers_of_different_lengths_are_not_confused(fast, pair):

@@ -214,7 +214,7 @@ def test_a_write_to_a_cache_neither_copies_it_nor_packs_weights_again(is_argumen
     plan = program._main.schedule
     sizes = {size: room if "cache.shape[1]" in str(size) else 2 for size in plan.symbols}
     stored = [*map(product, plan.outputs.values()), *plan.memory.slot_bytes]
-    assert max(evaluate(size, sizes) for size in stored) < room and not plan.memory.late
+    assert max(evaluate(size, sizes) for size in stored) < room and not plan.memory.dynamic
     assert len(preparations) == 1
 
 

@@ -43,7 +43,7 @@ CHANGES = {
 def test_a_change_is_seen(change, has_equal_number):
     holder = Holder()
     state = Reachable([holder])
-    state_guards = StateGuards(state.places, state.arrays)
+    state_guards = StateGuards(state.sources, state.arrays)
     for _ in range(200):  # The interpreter then specialises the store.
         store(holder, int("1000") if has_equal_number else holder.number)
         assert state_guards.holds()

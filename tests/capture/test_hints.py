@@ -129,8 +129,8 @@ def test_guards_and_facts_are_the_same_with_any_hint():
         with pytest.raises(anyshape.ShapeError):
             fast(hinted(sample(20, 1), hints))
         guards = [
-            [check.condition for check in trace.recording.checks]
-            for traces in fast._traces.values()
+            [check.condition for check in trace.captured.signature.checks]
+            for traces in fast._variants.values()
             for trace in traces
         ]
         return guards, [program.graph.facts for program in fast.programs]

@@ -88,8 +88,8 @@ def answers(function, x):
     """And the guards that asking left behind."""
     fast = anyshape.compile(lambda x: function(x.shape[0]))
     result = fast(x)
-    ((trace,),) = fast._traces.values()
-    return result, [str(check.condition) for check in trace.entry.checks]
+    ((trace,),) = fast._variants.values()
+    return result, [str(check.condition) for check in trace.runner.entry.checks]
 
 
 def test_the_heuristic_query_sees_the_override_and_records_nothing():

@@ -43,7 +43,7 @@ CALLS = [(torch.randn(rows, 3),) for rows in (5, 2, 1, 5)]
 @pytest.mark.parametrize("function", SYMBOLIC.values(), ids=SYMBOLIC)
 def test_one_trace_serves_every_size(function):
     """Traces that fix a size may still share one program."""
-    (traces,) = assert_matches_eager(function, CALLS)._traces.values()
+    (traces,) = assert_matches_eager(function, CALLS)._variants.values()
     assert len(traces) == 1
 
 

@@ -204,7 +204,7 @@ def test_a_file_that_is_known_is_still_checked(saved, cold_and_warm):
 
 def test_a_file_is_compiled_again_when_only_its_code_has_been_dropped(saved, folder):
     anyshape.load(path := saved(model := Encoder(), inputs := tokens(2, 5)))
-    (kept,) = (entry for entry in folder.glob("code/*/*") if b"loaded_plan" in entry.read_bytes())
+    (kept,) = (entry for entry in folder.glob("code/*/*") if b"saved.plan" in entry.read_bytes())
     for entry in set(folder.glob("code/*/*")) - {kept}:
         entry.unlink()
     assert_close(anyshape.load(path)(*inputs), model(*inputs))
@@ -214,7 +214,7 @@ def test_what_a_users_kernel_may_have_shaped_is_not_kept(saved, folder):
     path = saved(lambda x: x + 1, [torch.ones(3)])
     with anyshape.relu.register("CompositeImplicitAutograd", lambda x: x):
         anyshape.load(path)
-    assert not any(b"loaded_plan" in entry.read_bytes() for entry in folder.glob("code/*/*"))
+    assert not any(b"saved.plan" in entry.read_bytes() for entry in folder.glob("code/*/*"))
 
 
 WORKER = """

@@ -98,7 +98,7 @@ def test_the_wheel_has_the_command(folder):
 
 def test_the_conditions_of_the_file_admit_every_shape_up_to_16_by_512(file):
     loaded = anyshape.load(file)
-    (program,), (trace,) = loaded.programs, loaded._traces
+    (program,), (trace,) = loaded.programs, loaded._variants
     for batch, length in np.ndindex(16, 513):
         sizes = dict(zip(program.graph.symbols, [batch + 1, length + 1] * 3, strict=True))
         assert all(holds(check.condition, sizes) for check in trace.entry.checks) == (length < 512)

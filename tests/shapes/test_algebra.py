@@ -121,8 +121,8 @@ def test_substituting_a_symbol_keeps_the_value():
     for size, points in samples(4, 400):
         for values, expected in points[:3]:
             assert substitute(size, values) == expected
-            respelled = substitute(size, {a: shifted - 2 * m, small: values[small]})
-            assert evaluate(respelled, values | {shifted: values[a] + 2 * values[m]}) == expected
+            replaced = substitute(size, {a: shifted - 2 * m, small: values[small]})
+            assert evaluate(replaced, values | {shifted: values[a] + 2 * values[m]}) == expected
 
 
 def test_equal_polynomials_are_one_object():

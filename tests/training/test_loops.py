@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from training.comparing import assert_same_gradients, relative_error, saved_bytes, variable
 
 import anyshape
-from anyshape.training.joint_graph import halves_of
+from anyshape.training.joint_graph import programs_of
 
 
 def network():
@@ -27,7 +27,7 @@ def test_a_call_that_is_never_differentiated_compiles_no_more_than_one_without_g
             with mode():
                 assert fast(x).requires_grad == model(x).requires_grad
     (program,) = fast.programs
-    assert halves_of(program) == []
+    assert programs_of(program) == []
 
 
 @pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}])
@@ -47,7 +47,7 @@ def test_steps_with_accumulation_and_evaluation_follow_eager_with_no_new_program
                 seen.append(one.eval()(batches[0]))
         torch.testing.assert_close(*seen)
     (program,) = models[0].programs
-    assert len(halves_of(program)) == 2
+    assert len(programs_of(program)) == 2
 
 
 def test_weights_that_are_frozen_and_thawed_are_followed():

@@ -8,7 +8,7 @@ import transformers
 from training.comparing import relative_error, saved_bytes
 
 import anyshape
-from anyshape.training.joint_graph import halves_of
+from anyshape.training.joint_graph import programs_of
 
 NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 
@@ -71,7 +71,7 @@ def test_thirty_steps_follow_eagers_losses(load):
         curves.append(torch.stack(losses))
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
     (program,) = fast.programs
-    assert (len(halves_of(program)), fast.eager_calls) == (2, 0)
+    assert (len(programs_of(program)), fast.eager_calls) == (2, 0)
 
 
 @pytest.mark.parametrize("load", [tiny_bert, *slow(minilm, distilgpt2)])

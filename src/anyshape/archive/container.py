@@ -115,7 +115,7 @@ class ContainerFile:
         except (OSError, OverflowError):
             raise ArchiveError(f"its {size:,} bytes do not fit in memory") from None
         data = dict(zip(places, memory.parts, strict=True))
-        with self._filling(memory.stretches, front):
+        with self._filling(memory.spans, front):
             meanwhile(document, {name: TensorType(tuple(place.shape), place.dtype) for name, place in places.items()})
         if any(place.dtype is DType.bool and data[name].max(initial=0) > 1 for name, place in places.items()):
             raise malformed("a bool tensor holds something other than 0 and 1")

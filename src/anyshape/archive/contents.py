@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from anyshape.archive.structures import Constant, Structure
+from anyshape.call.signature import CallSignature
+from anyshape.call.tree import Constant
 from anyshape.errors import ArgumentError
 from anyshape.graph import Graph
 from anyshape.runtime.fixed_weights import NamedWeight
-from anyshape.shapes import Size, SizeCheck
+from anyshape.shapes import SizeCheck
 
 
 class Parameters(NamedTuple):
     positional: Sequence[str]
-    rest: str | None  # Takes the positional arguments that follow, as a tuple.
+    rest: str | None  # This parameter takes the positional arguments that follow, as a tuple.
     defaults: Mapping[str, Constant]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,41 +29,29 @@ class Parameters(NamedTuple):
         return {**named, **kwargs}
 
 
-class Write(NamedTuple):
-    """After a call, one of the last outputs is copied into a part of an input or a weight."""
-
-    target: int  # Among the inputs, and then the weights.
-    region: tuple[tuple[int, Size, Size, Size], ...]
-
-
 class StoredTrace(NamedTuple):
-    arguments: Mapping[str, Structure]
-    checks: Sequence[SizeCheck]
+    signature: CallSignature  # Its leaves are numbered as the graph's inputs and numbers are.
     weights: Sequence[NamedWeight]
-    result: Structure
-    writes: Sequence[Write] = ()
-    needs_row_major: bool = False
 
 
 class StoredProgram(NamedTuple):
-    graph: Graph  # As it was traced, so that a later release optimises it in its own way.
+    graph: Graph  # It is as it was traced, so that a later release optimises it in its own way.
     traces: Sequence[StoredTrace]
-    safeguards: Sequence[SizeCheck] = ()  # What the reader could not prove. Every entry tests these last.
+    safeguards: Sequence[SizeCheck] = ()  # The reader could not prove these, so every entry tests them last.
 
 
 class Contents(NamedTuple):
     name: str
     parameters: Parameters
     programs: Sequence[StoredProgram]
-    release: str | None = None  # Of the anyshape that wrote it.
+    release: str | None = None  # This release of anyshape wrote the file.
 
     @property
     def state(self) -> set[str]:
         """The names of the tensors that calls write to."""
-        return {
-            trace.weights[write.target - len(program.graph.inputs)].name
-            for program in self.programs
-            for trace in program.traces
-            for write in trace.writes
-            if write.target >= len(program.graph.inputs)
-        }
+        traces = (trace for program in self.programs for trace in program.traces)
+        targets = ((trace, mutation.target) for trace in traces for mutation in trace.signature.mutations)
+        return {trace.weights[target.which].name for trace, target in targets if target.kind == "weight"}
+
+    def describe_calls(self) -> list[str]:
+        return [line for one in self.programs for trace in one.traces for line in trace.signature.lines(self.name)]

@@ -16,7 +16,7 @@ from anyshape.tensor import Array
 class WeightMemory:
     """`parts` are aligned arrays of bytes. Each gives back its pages when the last view of it has gone.
 
-    `stretches` are the same bytes in the same order, joined wherever the alignment leaves no gap.
+    `spans` are the same bytes in the same order, joined wherever the alignment leaves no gap.
     """
 
     def __init__(self, lengths: Sequence[int]) -> None:
@@ -29,7 +29,7 @@ class WeightMemory:
         mapping = mmap.mmap(-1, end + CACHE_LINE, mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # Only some kernels have them.
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.stretches = [memoryview(mapping)[start:stop] for start, stop in bounds]
+        self.spans = [memoryview(mapping)[start:stop] for start, stop in bounds]
         self.parts = [_part(mapping, start, length) for start, length in zip(starts, lengths, strict=True)]
 
 
@@ -43,6 +43,6 @@ def _part(mapping: mmap.mmap, start: int, length: int) -> Array:
 
 def _give_back(mapping: mmap.mmap, start: int, length: int) -> None:
     with suppress(OSError):  # The process may have locked its memory.
-        with suppress(AttributeError, OSError):  # Or the kernel would fill the holes, to make huge pages again.
+        with suppress(AttributeError, OSError):  # Or the kernel would fill the gaps, to make huge pages again.
             mapping.madvise(mmap.MADV_NOHUGEPAGE)
         mapping.madvise(mmap.MADV_DONTNEED, start, length)

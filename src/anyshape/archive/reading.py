@@ -1,4 +1,4 @@
-"""The JSON document to contents. Nothing that it says is taken on trust."""
+"""Reads the JSON document. Nothing that it says is taken on trust."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from contextvars import Context
 from typing import Any
 
 from anyshape.archive import limits
-from anyshape.archive.contents import Contents, Parameters, StoredProgram, StoredTrace, Write
+from anyshape.archive.contents import Contents, Parameters, StoredProgram, StoredTrace
 from anyshape.archive.fields import items, malformed, parse_json, position, record, shown, too_new, typed
 from anyshape.archive.messages import read_checks
 from anyshape.archive.replay import Replay
-from anyshape.archive.structures import StructureReader, leaves_of, read_constant
+from anyshape.archive.structures import StructureReader, read_constant
 from anyshape.archive.writing import VERSION
+from anyshape.call.aliasing import Layout
+from anyshape.call.signature import CallSignature, Mutation
+from anyshape.call.tree import Leaf, Node, leaves_in
 from anyshape.errors import ArchiveError, Error
 from anyshape.runtime.fixed_weights import NamedWeight
 from anyshape.shapes import SizeCheck, Symbol, symbols_of
@@ -26,7 +29,7 @@ _TRACE = ("arguments", "checks", "weights", "writes", "row_major")
 
 def read_document(document: str, tensors: Mapping[str, TensorType]) -> Contents:
     try:
-        return Context().run(_read, parse_json(document), tensors)  # Outside any trace that is running.
+        return Context().run(_read, parse_json(document), tensors)  # It runs outside any trace that is running.
     except ArchiveError:
         raise
     except Exception as error:  # Shape rules and the algebra were written for callers who keep to their terms.
@@ -94,8 +97,8 @@ def _trace(
     graph, formulas = replay.graph, replay.formulas
     counts = {"input": len(graph.inputs), "number": len(graph.numbers)}
     named = typed(fields.get("arguments", {}), dict, "`arguments`")
-    arguments = {name: StructureReader(counts).read(data) for name, data in named.items()}
-    if len({leaf for part in arguments.values() for leaf in leaves_of(part)}) != sum(counts.values()):
+    keywords = Node(dict, tuple(map(StructureReader(counts).read, named.values())), tuple(named))
+    if len(set(leaves_in(keywords))) != sum(counts.values()):
         raise malformed("the arguments of a trace do not supply every input")
 
     checks = read_checks(fields, formulas)
@@ -109,12 +112,13 @@ def _trace(
     counts = {"input": len(graph.inputs), "output": len(graph.outputs) - len(stored_writes)}
     result = StructureReader(counts, formulas, tensors.keys()).read(fields["result"])
     writes = [_write(data, replay, counts["output"] + number) for number, data in enumerate(stored_writes)]
-    computed = (leaf.which for leaf in leaves_of(result) if leaf.kind in ("int", "bool", "real"))
+    computed = (leaf.which for leaf in leaves_in(result) if leaf.kind in ("int", "bool", "real"))
     _require_bound(symbols_of(*computed, *sizes_in(tuple(write.region for write in writes))), replay.in_scope())
-    return StoredTrace(arguments, checks, weights, result, writes, typed(fields.get("row_major", False), bool, "it"))
+    layout = Layout((), typed(fields.get("row_major", False), bool, "it"))
+    return StoredTrace(CallSignature.by_name(graph, keywords, result, checks, writes, layout), weights)
 
 
-def _write(data: object, replay: Replay, output: int) -> Write:
+def _write(data: object, replay: Replay, output: int) -> Mutation:
     graph, size = replay.graph, replay.formulas.size
     fields, targets = record(data, "a write", ("target", "region")), [*graph.inputs, *graph.weights]
     at = position(fields["target"], len(targets), "input or weight")
@@ -127,7 +131,8 @@ def _write(data: object, replay: Replay, output: int) -> Write:
         raise malformed(f"a write puts {value.type} in {target.type}")
     if any(step == 0 for *_, step in region):
         raise malformed("a write has a step of zero")
-    return Write(at, region)
+    leaf = Leaf("input", at) if at < len(graph.inputs) else Leaf("weight", at - len(graph.inputs))
+    return Mutation("copy", leaf, Leaf("output", output), region)
 
 
 def _require_bound(symbols: frozenset[Symbol], bound: frozenset[Symbol]) -> None:

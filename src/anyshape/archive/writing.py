@@ -1,4 +1,4 @@
-"""Contents to the JSON document. A field that has its usual value is left out, so older releases can read the rest."""
+"""Writes the JSON document. A field that has its usual value is left out, so older releases can read the rest."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anyshape.graph import Node, Value
 from anyshape.shapes import Expr, Real
 from anyshape.tensor import DType
 
-# The least that a reader must know. It rises only if something that a file can already say changes its meaning.
+# A reader must know at least this. It rises only if something that a file can already say changes its meaning.
 VERSION = 1
 
 
@@ -81,14 +81,20 @@ class _ProgramWriter:
         return write_constant(argument)
 
     def _trace(self, trace: StoredTrace) -> dict[str, Any]:
-        formulas = self._formulas
+        formulas, signature = self._formulas, trace.signature
+        named, first = signature.arguments[1], {"input": 0, "weight": len(signature.graph.inputs)}
         return {
-            "result": write_structure(trace.result, formulas),
+            "result": write_structure(signature.result, formulas),
             **_filled(
-                arguments={name: write_structure(part, formulas) for name, part in trace.arguments.items()},
-                checks=[write_check(check, formulas) for check in trace.checks],
+                arguments={
+                    k: write_structure(x, formulas) for k, x in zip(named.keys or (), named.children, strict=True)
+                },
+                checks=[write_check(check, formulas) for check in signature.checks],
                 weights=[name if axes is None else {"tensor": name, "axes": axes} for name, axes in trace.weights],
-                writes=[{"target": target, "region": self._argument(region)} for target, region in trace.writes],
-                row_major=trace.needs_row_major,
+                writes=[
+                    {"target": first[write.target.kind] + write.target.which, "region": self._argument(write.region)}
+                    for write in signature.mutations
+                ],
+                row_major=signature.layout.knows_strides,
             ),
         }

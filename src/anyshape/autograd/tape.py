@@ -19,17 +19,17 @@ class Step:
     def __init__(self, inputs: Sequence[Edge], result_count: int = 1) -> None:
         self.inputs = inputs
         self.result_count = result_count
-        self.serial = next(_serial_numbers)  # Always above those of its inputs.
+        self.serial = next(_serial_numbers)  # Always greater than the serial numbers of its inputs.
 
     def backward(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        """From those of its results, of which at least one is given, to those of the inputs that are wanted."""
+        """Maps the results' gradients, of which at least one is given, to the gradients of the wanted inputs."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
     def release(self) -> None:
-        """Lets go of what was saved for `backward`."""
+        """Frees the tensors that were saved for `backward`."""
 
 
 class Leaf(Step):
@@ -52,7 +52,7 @@ class Edge(NamedTuple):
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    """For a tensor that requires grad."""
+    """Returns the edge of a tensor that requires grad, and creates it on a leaf's first use."""
     if tensor._history is None:
         attach(tensor, Leaf(tensor))
     return tensor._history
@@ -64,29 +64,33 @@ def attach(tensor: Tensor, step: Step, result: int = 0) -> Tensor:
 
 
 class Saved:
-    """A tensor as a step saw it."""
+    """A tensor that a step saved for backward, with its write count at that time."""
 
-    __slots__ = ("_history", "_twin", "_writes")
+    __slots__ = ("_history", "_untracked_alias", "_writes")
 
     def __init__(self, tensor: Tensor, keeps_values: bool) -> None:
-        self._twin = tensor._twin() if keeps_values else Unreadable(tensor, "its values were not saved")
-        self._writes = self._twin._memory.writes
+        self._untracked_alias = (
+            tensor._untracked_alias() if keeps_values else Unreadable(tensor, "its values were not saved")
+        )
+        self._writes = self._untracked_alias._memory.writes
         self._history = tensor._history if keeps_values else None
 
     def restore(self, operator: str) -> Tensor:
-        """Overwriting it is an error only if the derivative goes on to read it."""
-        if isinstance(self._twin, Unreadable):
-            return self._twin
-        if self._twin._memory.writes != self._writes:
-            return Unreadable(self._twin, f"the gradient of {operator} needs a tensor that was overwritten in place")
-        tensor = self._twin._twin()
+        """Returns the tensor. If it was overwritten, the error comes only when the derivative reads it."""
+        if isinstance(self._untracked_alias, Unreadable):
+            return self._untracked_alias
+        if self._untracked_alias._memory.writes != self._writes:
+            return Unreadable(
+                self._untracked_alias, f"the gradient of {operator} needs a tensor that was overwritten in place"
+            )
+        tensor = self._untracked_alias._untracked_alias()
         if self._history is not None:
             tensor._set_history(self._history)
         return tensor
 
 
 class Unreadable(Tensor):
-    """Has a shape and a dtype. Any operator that it is passed to raises."""
+    """A saved tensor whose values are gone. It has a shape and a dtype, and any operator on it raises."""
 
     __slots__ = ("_cause",)
 

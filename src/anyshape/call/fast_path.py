@@ -1,115 +1,159 @@
-"""A call like the last one skips nearly all of our Python, unless it writes in place or carries state."""
+"""The fast path: a call like an earlier one goes through the native trampoline, and skips nearly all of our Python."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-from anyshape import dispatch
-from anyshape.call.library import frontends
-from anyshape.call.trampoline import TensorAccess, gate
-from anyshape.capture.marks import marks_by_tensor
-from anyshape.graph import current_tracer
-from anyshape.jit.arguments import Arguments
-from anyshape.jit.parameters import Parameters, TooIntricate
-from anyshape.jit.results import Call, FromOutputs
+from anyshape.backends.host import abi
+from anyshape.call.arguments import Inputs
+from anyshape.call.runner import Runner
+from anyshape.call.trampoline import Fetch, Kind, Parameter, TensorAccess, trampoline
+from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, is_value_type
 from anyshape.runtime.arenas import ArenaPool
-from anyshape.runtime.bindings import Binding
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.shapes import SizeCheck
 from anyshape.shapes.floats import LARGEST_NUMBER
+from anyshape.tensor.dlpack_layout import rank_and_dtype
 from anyshape.tensor.options import CPU
-
-if TYPE_CHECKING:
-    from anyshape.jit.variant import Trace
 
 NOT_TAKEN = object()
 
+_MOST_PARAMETERS = 1 << 13  # The trampoline compares them in pairs, on its stack.
+
+
+class _TooIntricate(Exception):
+    """An argument is in two places, or in a container that only Python can read, or there are too many."""
+
+
+class _Table:
+    """The trampoline's table for a signature. Rows are also positions among the values that it gives back."""
+
+    def __init__(self, runner: Runner, examples: Sequence[Any], access: TensorAccess) -> None:
+        self.parameters: list[Parameter] = []
+        self.access, self._kinds = access, list(map(type, examples))  # Rows name these types by their addresses.
+        self._rows: dict[tuple[str, int], int] = {}
+        signature, graph = runner.signature, runner.signature.graph
+        for position, tree in enumerate(signature.arguments):
+            self._add(tree, Fetch.GIVEN, 0, position)
+        self.tensors, self.objects = (
+            [row for (own, _), row in sorted(self._rows.items()) if own == kind] for kind in ("input", "object")
+        )
+        word, first_address = abi.HEADER_WORDS, abi.HEADER_WORDS + len(graph.symbols)
+        for at, (position, value) in enumerate(zip(signature.input_order, graph.inputs, strict=True)):
+            tensor, row = examples[position], self.tensors[position]
+            self.parameters[row] = self.parameters[row]._replace(
+                expected=id(type(tensor)),
+                detail=value.dtype.itemsize if access.has_byte_strides else 1,
+                word=word,
+                address=0 if position in runner.appended else first_address + at,
+                rank_and_dtype=rank_and_dtype(len(value.sizes), value.dtype),
+                needs_grad=id(access.needs_grad(tensor)) if access.needs_grad else 0,
+            )
+            word += len(value.sizes)
+        for own, position in enumerate(signature.number_order, word):
+            row = self._rows["number", position]
+            self.parameters[row] = self.parameters[row]._replace(word=own)
+
+    def _add(self, tree: Tree, fetch: Fetch, parent: int, key: int) -> None:
+        """The signature keeps alive all that a row names by its address."""
+        row = len(self.parameters)
+
+        def append(kind: Kind, expected: object, detail: int = 0) -> None:
+            self.parameters.append(Parameter(kind, fetch, parent, key, id(expected), detail))
+
+        is_met_again = isinstance(tree, Leaf) and (tree.kind == "object" or self._rows.setdefault(tree[:2], row) != row)
+        if row > _MOST_PARAMETERS or is_met_again:
+            raise _TooIntricate
+        if isinstance(tree, Constant):
+            is_value = is_value_type(tree.kind)
+            append(*((Kind.VALUE, tree.kind, id(tree.value)) if is_value else (Kind.CONSTANT, tree.value, 0)))
+        elif isinstance(tree, Leaf):
+            append({int: Kind.INTEGER, float: Kind.FLOAT}.get(tree.detail, Kind.TENSOR), tree.detail)
+        elif tree.kind in (tuple, list, dict):
+            append(Kind.TUPLE if tree.kind is tuple else Kind.MUTABLE, tree.kind, len(tree.children))
+            for at, child in enumerate(tree.children):
+                self._add(child, *((Fetch.ENTRY, row, id(tree.keys[at])) if tree.keys else (Fetch.ITEM, row, at)))
+        elif tree.position is not None:
+            append(Kind.OBJECT, tree.kind)
+            self._add(Node(dict, tree.children, tree.names), Fetch.ATTRIBUTES, row, 0)
+        else:
+            raise _TooIntricate
+        if isinstance(tree, Node) and tree.position is not None:
+            self._rows["object", tree.position] = row
+
 
 class FastPath:
-    """It never reports anything: whatever is amiss, the call takes the usual way, which does."""
+    """It never reports anything: whatever is amiss, the call takes the general path, which does."""
 
-    def __init__(self, trace: Trace, parameters: Parameters, modes: Sequence[Hashable], access: TensorAccess) -> None:
-        entry, recipe = trace.entry, trace.recording.result
+    def __init__(self, runner: Runner, table: _Table, guards: Sequence[GuardTable], state: frozenset[int]) -> None:
+        entry, self._state = runner.entry, state
         graph, main = entry.program.graph, entry.main
-        self._entry, self._binding = entry, cast(Binding, entry.binding)
-        self._record, self._note_call = trace.record, trace.note_call
-        self._recipe, self._symbols = recipe, (*graph.symbols, *main.inner_symbols)
-        self._gives_one_output = type(recipe) is FromOutputs and not recipe.present and not recipe.position
+        self._runner, self._table, self._binding, self._log = runner, table, entry.binding, runner.log
+        self._symbols, self._sizes = (*graph.symbols, *main.inner_symbols), 2 * len(table.parameters)
+        self._gives_one_output = runner.signature.result == Leaf("output", 0)
         self._pool, self._arena_parts = ArenaPool.shared(), main.arena_parts
-
-        self._parameters, self._sizes, self._trace = parameters, 2 * len(parameters.table), weakref.ref(trace)
-        surroundings = GuardTable()
-        surroundings.same(None, current_tracer)
-        surroundings.same(0, len, marks_by_tensor)
-        surroundings.equal(trace.revision, dispatch.revision)
-        for own, mode in zip(frontends(), modes, strict=False):
-            own.guard_mode(surroundings, mode)
         frame = len(graph.symbols), main.outputs, main.outputs.stop + len(main.inner_symbols)
-        watches, address = (surroundings, trace.state_guards.guards), entry.address if type(self) is FastPath else 0
-        self._enter = gate(parameters.table, LARGEST_NUMBER, frame, address, access, watches)
+        address = 0 if table.objects else entry.address
+        self._enter = trampoline(table.parameters, LARGEST_NUMBER, frame, address, table.access, guards)
 
     @staticmethod
-    def of(trace: Trace, arguments: Arguments, modes: Sequence[Hashable]) -> FastPath | None:
-        """For calls like this one, for which the trace was made."""
-        recording = trace.recording
-        homes = {*recording.homes, *((output.frontend, output.device) for output in recording.outputs)}
-        if len(homes) != 1 or not trace.is_repeatable or recording.shared_records:
-            return None
-        ((frontend, device),) = homes
-        if device != CPU or recording.graph.is_on_gpu or not frontend.access:
+    def of(
+        runner: Runner, examples: Sequence[Any], guards: Sequence[GuardTable], state: frozenset[int]
+    ) -> FastPath | None:
+        """Returns one for calls with tensors like these, if they allow it. `state` has the ids of what is guarded."""
+        placement = runner.signature.sole_placement
+        if not (placement and placement.device == CPU and runner.is_repeatable) or runner.signature.graph.is_on_gpu:
             return None
         try:
-            parameters = Parameters(recording, arguments, frontend, trace.grown)
-        except TooIntricate:
+            table = (access := placement.frontend.access) and _Table(runner, examples, access)
+        except _TooIntricate:
             return None
-        return (_WithRecords if parameters.nodes else FastPath)(trace, parameters, modes, frontend.access)
+        return (_StatefulFastPath if table.objects else FastPath)(runner, table, guards, state) if table else None
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result, or `NOT_TAKEN`."""
-        start, prepacked = perf_counter(), self._binding.prepacked
-        if prepacked is None:
+        """Returns the result, or `NOT_TAKEN`."""
+        start, weights = perf_counter(), self._binding.prepacked
+        if weights is None:
             return NOT_TAKEN
         arena = self._pool.take(self._arena_parts)
         try:
-            found = self._enter(args, kwargs, arena.address, prepacked.summary)
+            found = self._enter(args, kwargs, arena.address, weights.summary)
         except Exception:
             found = None
         self._pool.give_back(arena)
         if found is None:
             return NOT_TAKEN
         sizes = found[self._sizes]
-        (record := self._record).calls += 1
-        self._note_call((start, perf_counter(), record, sizes))
+        if self._log:
+            stats, append = self._log
+            stats.calls += 1
+            append((start, perf_counter(), stats, sizes))
         if self._gives_one_output:
             return found[self._sizes + 1]
-        outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._parameters.tensors))
-        return self._recipe(Call(outputs, tensors, lambda: dict(zip(self._symbols, sizes, strict=True)), ()))
+        outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._table.tensors))
+        return self._runner.build_result(Values(tensors, outputs, lambda: dict(zip(self._symbols, sizes, strict=True))))
 
 
-class _WithRecords(FastPath):
-    """Native code reads the arguments and compares the state. The trace does the rest."""
+class _StatefulFastPath(FastPath):
+    """The trampoline only reads the arguments and checks the guards. The runner does the rest."""
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        start, trace, places, arguments = perf_counter(), self._trace(), self._parameters, Arguments((), {})
+        start, runner, table = perf_counter(), self._runner, self._table
         try:
-            if trace is None or (found := self._enter(args, kwargs, 0, 0)) is None:
+            if (found := self._enter(args, kwargs, 0, 0)) is None:
                 return NOT_TAKEN
-            records, words = arguments.records, found[self._sizes]
-            arguments.tensors += map(found.__getitem__, places.tensors)
-            records.nodes += map(found.__getitem__, places.nodes)
-            records.holders += map(found.__getitem__, places.holders)
-            if not trace.recording.state.isdisjoint(map(id, records.nodes)):
+            words, pick = found[self._sizes], found.__getitem__
+            inputs = Inputs(list(map(pick, table.tensors)), [], [], list(map(pick, table.objects)))
+            if not self._state.isdisjoint(map(id, inputs.objects)):
                 return NOT_TAKEN
-            frame, leases = trace.launch(self._entry, words, arguments.tensors, is_profiled=False)
+            frame, borrows = runner.launch(runner.entry, words, inputs.tensors, is_profiled=False)
         except Exception:
             return NOT_TAKEN
         found.clear()
         if isinstance(frame, SizeCheck):
             return NOT_TAKEN
-        result = trace.finish(self._entry, frame, leases, [arguments], is_profiled=False)
-        self._record.calls += 1
-        self._note_call((start, perf_counter(), self._record, words))
+        result = runner.finish(runner.entry, frame, borrows, inputs, is_profiled=False)
+        runner.note_call(start, words)
         return result

@@ -7,65 +7,84 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from anyshape.call.kv_cache import KVCacheViews
 from anyshape.call.trampoline import TensorAccess
 from anyshape.graph import Tracer
 from anyshape.runtime import TensorAdapter
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.system.forking import process_lock
-from anyshape.tensor import Tensor
+from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.options import CPU
 
-COMPILED_ATTRIBUTE = "_anyshape_compiled"  # Of a stand-in's class: the compiled function behind it.
+COMPILED_ATTRIBUTE = "_anyshape_compiled"  # A compiled module's class keeps its compiled function under this name.
 
 
-# From the kept tensors, the results' gradients and whether it may be run again, to the sources' gradients.
+# It takes the kept tensors, the results' gradients and whether it may run again, and returns the sources' gradients.
 Backward = Callable[[Sequence[Any], Sequence[Any], bool], list[Any]]
 
 
 class Autograd:
-    """A library's own, which a compiled backward becomes part of."""
+    """A library's own autograd, of which a compiled backward becomes a part."""
 
     def link(self, results: list[Any], sources: Sequence[Any], kept: Sequence[Any], backward: Backward) -> Any:
-        """The results with a history that leads to the sources. It holds what is `kept`, and sees writes to that."""
+        """Returns the results with a history that leads to the sources, holds what is `kept` and sees writes to it."""
         raise NotImplementedError
 
     def copy(self, tensor: Any) -> Any:
         raise NotImplementedError
 
     def versions(self, tensors: Sequence[Any]) -> list[Hashable]:
-        """For each, something that differs once it has been written to."""
+        """Returns a value for each tensor that differs once the tensor has been written to."""
         raise NotImplementedError
 
     def intercepts_saving(self) -> bool:
         raise NotImplementedError
 
 
+class KVCacheViews:
+    """Makes a library's tensors into views of KV-cache buffers. In the buffers' arrays, bfloat16 is int16."""
+
+    def layout(self, tensors: Sequence[Any]) -> Hashable:
+        """Returns equal values for tensors of one shape and dtype that show the same memory in the same way."""
+        raise NotImplementedError
+
+    def as_array(self, tensor: Any) -> Array:
+        raise NotImplementedError
+
+    def over(self, array: Array, dtype: DType) -> Sequence[Any]:
+        """Returns a tensor for each item of the first axis. They keep this very array alive, as do all their views."""
+        raise NotImplementedError
+
+    def relocate(self, tensor: Any, like: Any) -> None:
+        """Gives a tensor the other's memory."""
+        raise NotImplementedError
+
+
 class Frontend(TensorAdapter):
     tensor_type: type
     autograd: Autograd | None = None
-    value_types: tuple[type, ...] = ()  # Immutable, so that equal ones may share a trace.
-    access: TensorAccess | None = None  # With it, native code takes its tensors as arguments.
-    tenants: KVCacheViews | None = None  # With it, its tensors can grow in place.
+    value_types: tuple[type, ...] = ()  # These are immutable, so equal values may share a trace.
+    access: TensorAccess | None = None  # The fast path needs this.
+    defers_fast_path = False  # If so, a function gets its fast path at its second call, to keep the first one short.
+    kv_cache_views: KVCacheViews | None = None  # Appending in place needs this.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return frontend_of, (self.tensor_type,)
 
     def describe(self, tensor: Any) -> Hashable:
-        """All that a trace may take for granted about an argument: everything but its sizes and its values."""
+        """Returns all that a trace may assume of an argument: everything but its sizes and its values."""
         raise NotImplementedError
 
     def mode(self) -> Hashable:
-        """The library's global settings that a trace depends on."""
+        """Returns the library's global settings that a trace depends on."""
         return None
 
     def guard_mode(self, guards: GuardTable, mode: Any) -> None:
-        """Adds probes that fail once `mode` would give something else."""
+        """Adds guards that fail once `mode` would give something else."""
         if mode is not None:
             guards.equal(mode, self.mode)
 
     def traits(self, tensor: Any) -> dict[str, object]:
-        """What `describe` tells apart, by name, for people."""
+        """Returns what `describe` tells apart, by name, for reports."""
         return {"dtype": str(tensor.dtype).rpartition(".")[2], "rank": tensor.ndim} | (
             {"requires_grad": tensor.requires_grad, "device": self.device_of(tensor)}
             if hasattr(tensor, "requires_grad")
@@ -73,22 +92,22 @@ class Frontend(TensorAdapter):
         )
 
     def settings(self) -> dict[str, object]:
-        """What `mode` tells apart, by name, for people."""
+        """Returns what `mode` tells apart, by name, for reports."""
         return {}
 
     def in_mode(self, mode: Any) -> AbstractContextManager[object]:
-        """Puts back, for a while, what `mode` once gave."""
+        """Restores, for a while, the settings that `mode` once returned."""
         return nullcontext()
 
     def precision_of(self, mode: Any) -> Hashable:
-        """The part of a mode that changes results."""
+        """Returns the part of a mode that changes results."""
         return None
 
     def has_grad_enabled(self) -> bool:
         return False
 
     def draw_seed(self) -> Any:
-        """One int64 from the library's generator, as a tensor without axes on the host."""
+        """Returns one int64 from the library's generator, as a tensor without axes on the host."""
         raise NotImplementedError
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
@@ -110,27 +129,27 @@ class Frontend(TensorAdapter):
         raise NotImplementedError
 
     def proxy(self, traced: Tensor, example: Any) -> Any:
-        """What the user's code gets in place of an argument."""
+        """Returns what the user's code gets in place of an argument."""
         return traced
 
     def traced_tensor(self, value: object) -> Tensor | None:
-        """The tensor behind one of this front end's proxies."""
+        """Returns the traced tensor behind one of this front end's proxies."""
         return None
 
     def device_of_proxy(self, proxy: Any) -> str:
-        """Where the tensor that it stands for is to live."""
+        """Returns the device of the tensor that a proxy stands for."""
         return CPU
 
     def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
-        """What turns a program's output into the tensor that the proxy stood for, where the two differ."""
+        """Returns a function from a program's output to the tensor that the proxy stood for, if the two differ."""
         return None
 
     def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> Any:
-        """A proxy for a tensor that the trace has computed."""
+        """Returns a proxy for a tensor that the trace has computed."""
         return traced
 
     def unwrap(self, value: Any) -> Tensor:
-        """Of a proxy or of a weight."""
+        """Returns the traced tensor of a proxy or a weight."""
         return value
 
     def needs_grad(self, proxy: Any) -> bool:
@@ -139,23 +158,23 @@ class Frontend(TensorAdapter):
     def finisher(
         self, needing_grad: Sequence[int], weights: Sequence[Any]
     ) -> Callable[[list[Any], Sequence[Any]], None] | None:
-        """For a call that has no backward, what makes its results say so. It gets those, and the arguments."""
+        """Returns a function that takes a call's outputs and arguments, and makes a backward through them raise."""
         return None
 
     def compiled_module(self, target: object, compile_function: Callable[[Callable[..., Any]], Any]) -> object | None:
-        """The compiled form of one of the library's own objects, such as a module."""
+        """Returns the compiled form of one of the library's own objects, such as a module."""
         return None
 
     def guarded_attributes(self, has_history: bool) -> Sequence[str]:
-        """Those of a weight that the running trace depends on, given whether any of its results needs a gradient."""
+        """Returns the attributes of a weight that the trace depends on, given whether its results need gradients."""
         return ()
 
-    def is_record(self, value: object) -> bool:
-        """Whether code is known to keep state in such an argument. That saves the trace which would find it out."""
+    def is_stateful(self, value: object) -> bool:
+        """Tells whether code is known to keep state in such an argument, which saves a trace to find that out."""
         return False
 
     def shared_state(self, value: object) -> Sequence[object]:
-        """Library globals that the behaviour of `value` depends on."""
+        """Returns the library's globals that the behaviour of `value` depends on."""
         return ()
 
 
@@ -165,7 +184,7 @@ _lock = process_lock()
 
 
 def register_frontend(library: str, load: Callable[[], Frontend]) -> None:
-    """It is loaded once the user has imported the library."""
+    """The front end is loaded once the user has imported its library."""
     _waiting[library] = load
 
 

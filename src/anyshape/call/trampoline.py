@@ -1,7 +1,7 @@
-"""A whole call in native code: from Python's arguments, through every comparison and the program, to tensors.
+"""The native trampoline: a whole call, from Python's arguments through the guards and the program to tensors.
 
-One function serves all traces. A table tells it what each argument and each of their parts must be, and where in the
-frame it goes. For a trace that stores or grows state, it only reads the arguments and compares.
+One function serves all signatures. A table tells it what each argument and each of their parts must be, and where in
+the frame it goes. For a call with stateful arguments, it only reads the arguments and checks the guards.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ class Kind(IntEnum):
     """From `MUTABLE` on, no object may be met twice."""
 
     CONSTANT = 0
-    VALUE = 1  # An equal one of the same type will do.
+    VALUE = 1  # An equal value of the same type will do.
     INTEGER = 2
     FLOAT = 3
     TUPLE = 4
-    MUTABLE = 5  # A list or a dict.
+    MUTABLE = 5  # This is a list or a dict.
     OBJECT = 6
     TENSOR = 7
 
@@ -42,7 +42,7 @@ class Fetch(IntEnum):
 
     GIVEN = 0  # It is `args` or `kwargs`.
     ITEM = 1
-    ENTRY = 2  # The next one of a dict.
+    ENTRY = 2  # It is the next value of a dict.
     ATTRIBUTES = 3
 
 
@@ -51,81 +51,87 @@ class Parameter(NamedTuple):
 
     kind: Kind
     fetch: Fetch
-    parent: int  # An earlier parameter.
-    key: int  # A position, or the address of a dict's key.
-    expected: int  # The address of a constant, and otherwise that of the type.
-    detail: int  # A container's length, or the address of a value.
-    word: int = 0  # Of the frame, for a number or for a tensor's first size.
-    address: int = 0  # The word for a tensor's address, unless it is to be read where it lies.
+    parent: int  # This is an earlier parameter.
+    key: int  # This is a position, or the address of a dict's key.
+    expected: int  # This is the address of a constant, and otherwise that of the type.
+    detail: int  # This is a container's length, the address of a value, or the stride of a dense tensor's last axis.
+    word: int = 0  # A number, or a tensor's first size, goes to this word of the frame.
+    address: int = 0  # A tensor's address goes to this word, unless it is in a KV-cache buffer.
     rank_and_dtype: int = 0
-    needs_grad: int = 0  # The address of a bool.
+    needs_grad: int = 0  # This is the address of a bool.
 
 
 class TensorAccess(NamedTuple):
     """How to read and make one library's tensors. Its callables say what DLPack does not."""
 
     functions: TensorFunctions
-    needs_grad: Callable[[Any], bool]
-    negates: Callable[[Any], bool]
     dense: Callable[[Any], Any]
+    needs_grad: Callable[[Any], bool] | None = None
+    negates: Callable[[Any], bool] | None = None
+    has_byte_strides: bool = False
 
 
 _COUNT, _TEMPLATE, _LARGEST, _RETURNED, _FIRST_OUTPUT, _END_OF_OUTPUTS, _FRAME_WORDS, _ENTRY = range(8)
-_VIEW, _WRAP_OUTPUT, _NEEDS_GRAD, _NEGATES, _DENSE, _WATCHES = range(8, 14)
-_PARAMETERS = _WATCHES + 2
-_WEIGHT_WATCH, _WEIGHT_TABLE, _WEIGHT_FINGERPRINT = range(3)
+_VIEW, _WRAP_OUTPUT, _DENSE, _NEEDS_GRAD, _NEGATES, _GUARDS = range(8, 14)
+_PARAMETERS = _GUARDS + 2
+_WEIGHT_GUARDS, _WEIGHT_TABLE, _WEIGHT_FINGERPRINT = range(3)
 _WIDTH = len(Parameter._fields)
 
 
-def gate(
+def trampoline(
     parameters: Sequence[Parameter],
     largest_integer: int,
     frame: tuple[int, slice, int],
     entry: int,
     access: TensorAccess,
-    watches: tuple[GuardTable, GuardTable],
+    guards: Sequence[GuardTable],
 ) -> Callable[[tuple[Any, ...], dict[str, Any], int, int], list[Any] | None]:
-    """`enter(args, kwargs, the arena's address, the weights' summary)`, which gives None if anything at all is amiss.
+    """Returns `enter(args, kwargs, the arena's address, the weights' summary)`, which gives None if anything is amiss.
 
     Its list has the value of each parameter, then as many copies, then the values of the symbols, and last the outputs.
     `frame` is the count of symbols, the outputs and the length. With no `entry` nothing runs, and the inputs' addresses
-    follow the symbols. The caller keeps alive all that is named by an address.
+    follow the symbols. There are at most two guard tables. The caller keeps alive all that an address names.
     """
     symbols, outputs, words = frame
     if not entry:
         symbols, outputs = outputs.start - abi.HEADER_WORDS, slice(words, words)
     template = (None,) * (2 * len(parameters) + 1 + outputs.stop - outputs.start)
     table = array("q", [len(parameters), id(template), largest_integer, symbols, outputs.start, outputs.stop])
-    table.extend([words, entry])
-    table.extend([*access.functions, *map(id, access[1:]), *(guards.address for guards in watches)])
+    table.extend([words, entry, *access.functions, *(id(ask) if ask else 0 for ask in access[1:4])])
+    table.extend([*(one.address for one in guards), 0, 0][:2])
     table.extend(word for parameter in parameters for word in parameter)
-    return cpython.new_builtin(
-        address_of(_definition()[0]), (address_of(table), table, access, watches, template), None
-    )
+    return cpython.new_builtin(address_of(_definition()[0]), (address_of(table), table, access, guards, template), None)
 
 
 @cache
 def _definition() -> tuple[array[int], Library, object]:
-    """A `PyMethodDef`, and what it points to."""
+    """Returns a `PyMethodDef`, and what it points to."""
     module = Module()
     _define_tensor_reader(module)
     _define_argument_reader(module)
     _define_run(module)
     _define_enter(module)
-    library, name = linked(module, ["enter"], {"sweep": check_guards_address()}), ctypes.create_string_buffer(b"enter")
+    library, name = (
+        linked(module, ["enter"], {"check_guards": check_guards_address()}),
+        ctypes.create_string_buffer(b"enter"),
+    )
     return array("q", [ctypes.addressof(name), library["enter"], cpython.METH_FASTCALL, 0]), library, name
 
 
 def _ask(function: Function, callable_: Pointer, argument: Value) -> Value:
-    """A new reference. The function gives zero if the call raises."""
+    """Calls Python, and returns a new reference. The function returns zero if the call raises."""
     answer = function.call("PyObject_CallOneArg", [callable_.of("ptr").load(), argument], "ptr")
     leave_if(answer.equals(0))
     return answer
 
 
 def _ask_bool(function: Function, callable_: Pointer, argument: Value) -> Value:
-    function.call("Py_DecRef", [answer := _ask(function, callable_, argument)])
-    return answer.cast("ptrtoint", "i64")
+    """Returns the address of the answer, or zero if the library has nothing to ask."""
+    address = Variable(function.integer(0))
+    with function.when(callable_.load().differs(0)):
+        function.call("Py_DecRef", [answer := _ask(function, callable_, argument)])
+        address.set(answer.cast("ptrtoint", "i64"))
+    return address.get()
 
 
 def _fields(parameter: Pointer) -> dict[str, Value]:
@@ -148,7 +154,7 @@ def _define_tensor_reader(module: Module) -> None:
     leave_if((view + dlpack.RANK_AND_DTYPE).load().differs(fields["rank_and_dtype"]))
     leave_if(_ask_bool(function, table + _NEEDS_GRAD, tensor).differs(fields["needs_grad"]))
     is_dense = Variable(function.constant(True, "i1"))
-    rank, elements = fields["rank_and_dtype"] & 0xFFFFFFFF, Variable(function.integer(1))
+    rank, elements = fields["rank_and_dtype"] & 0xFFFFFFFF, Variable(fields["detail"])
     with function.loop(0, rank) as from_the_end:
         axis = rank - from_the_end - 1
         size, stride = ((words_at((view + word).load()) + axis).load() for word in (dlpack.SHAPE, dlpack.STRIDES))
@@ -157,9 +163,9 @@ def _define_tensor_reader(module: Module) -> None:
         elements.set(elements.get() * size)
     leave_if(fields["address"].equals(0), 1)
 
-    module.declare_data("_Py_FalseStruct")
-    is_false = function.address_of("_Py_FalseStruct").cast("ptrtoint", "i64")
-    is_negated = _ask_bool(function, table + _NEGATES, tensor).differs(is_false)
+    module.declare_data("_Py_TrueStruct")
+    is_true = function.address_of("_Py_TrueStruct").cast("ptrtoint", "i64")
+    is_negated = _ask_bool(function, table + _NEGATES, tensor).equals(is_true)
     with function.when((is_negated | ~is_dense.get()) & elements.get().differs(0)):
         _put(found, function.parameters[5], dense := _ask(function, table + _DENSE, tensor))
         leave_if(call_at(function, (table + _VIEW).load(), [dense, view], "i32").differs(0))
@@ -222,12 +228,13 @@ def _define_run(module: Module) -> None:
     table, weights, frame, found = map(words_at, function.parameters)
 
     def compare(guards: Pointer) -> None:
-        leave_if(function.call("sweep", [guards.of("ptr").load()], "i64").differs(UNCHANGED))
+        with function.when(guards.load().differs(0)):
+            leave_if(function.call("check_guards", [guards.of("ptr").load()], "i64").differs(UNCHANGED))
 
-    compare(table + _WATCHES)
-    compare(table + (_WATCHES + 1))
+    compare(table + _GUARDS)
+    compare(table + (_GUARDS + 1))
     with function.when((entry := (table + _ENTRY).load()).differs(0)):
-        compare(weights + _WEIGHT_WATCH)
+        compare(weights + _WEIGHT_GUARDS)
         (frame + abi.WEIGHTS).store((weights + _WEIGHT_TABLE).load())
         (frame + abi.FINGERPRINT).store((weights + _WEIGHT_FINGERPRINT).load())
         thread = function.call("PyEval_SaveThread", [], "ptr")

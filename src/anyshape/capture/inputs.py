@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anyshape.call.aliasing import Layout, Stretch
+from anyshape.call.aliasing import Layout, SharedStorage
+from anyshape.call.arguments import Arguments, Names
 from anyshape.call.library import frontend_of, frontends
 from anyshape.capture.marks import Kind, Mark, marks_by_tensor
+from anyshape.capture.shape_policy import Labeller, ShapePolicy
 from anyshape.capture.violations import report_violations
 from anyshape.graph import Tracer, Value
 from anyshape.graph.interpreter import Interpreter
 from anyshape.introspect.frames import user_line
-from anyshape.jit.arguments import Arguments, Names
-from anyshape.jit.frame_state import FrameState, Labeller
 from anyshape.ops.strided import Strided
 from anyshape.runtime.adapter import copy_of_memory
 from anyshape.shapes import Symbol, assume, eq, symbol, to_user, to_user_float
@@ -28,13 +28,13 @@ from anyshape.tensor import Tensor
 T = TypeVar("T")
 
 
-class Inputs:
-    """The graph's inputs are the tensors in `order`, and then a stretch for each group of the layout.
+class TracedInputs:
+    """The graph's inputs are the tensors in `order`, and then a storage for each group of the layout.
 
-    Its numbers are those in `number_order`, and then those of each stretch.
+    Its numbers are those in `number_order`, and then those of each storage.
     """
 
-    def __init__(self, tracer: Tracer, state: FrameState, arguments: Arguments, names: Names, layout: Layout) -> None:
+    def __init__(self, tracer: Tracer, state: ShapePolicy, arguments: Arguments, names: Names, layout: Layout) -> None:
         self._tracer, self._state, self._arguments, self._names = tracer, state, arguments, names
         self.labeller = Labeller(state, arguments.shapes(names), tracer.environment)
         self.order = [position for position in names.tensors if not any(position in g for g in layout.groups)]
@@ -42,14 +42,15 @@ class Inputs:
         self.position_of: dict[Value, int] = {}
         self.traced: dict[int, Tensor] = {}
         self._numbers: dict[int, Symbol] = {}
-        self._values: dict[Symbol, int] = {}  # Of every symbol. The environment must not see the unbacked ones.
+        self._values: dict[Symbol, int] = {}  # It has every symbol, so the environment must not see it.
         self._examples: dict[Value, Callable[[], Tensor]] = {}
         self._marked: dict[Symbol, Mark] = {}
         self._interpreter: Interpreter | None = None
         for position in self.order:
             self._add_tensor(position)
+        numbers = arguments.python_numbers()
         for position, name in names.numbers.items():
-            wanted = float_symbol(name) if arguments.is_float[position] else _any_integer(name)
+            wanted = float_symbol(name) if type(numbers[position]) is float else _any_integer(name)
             self._numbers[position] = self._add_number(wanted, arguments.numbers[position])
         for group in layout.groups:
             self._add_group(group)
@@ -111,14 +112,14 @@ class Inputs:
 
     def _add_group(self, group: Sequence[int]) -> None:
         members = [self._arguments.frontends[i].memory_extent(self._arguments.tensors[i]) for i in group]
-        stretch, dtype, names = Stretch.of(members), members[0].dtype, [self._names.tensors[i] for i in group]
-        flat = self._tracer.add_input(f"memory({', '.join(names)})", dtype, [stretch.length])
-        self._values[self._tracer.graph.symbols[-1]] = stretch.length
+        storage, dtype, names = SharedStorage.of(members), members[0].dtype, [self._names.tensors[i] for i in group]
+        flat = self._tracer.add_input(f"memory({', '.join(names)})", dtype, [storage.length])
+        self._values[self._tracer.graph.symbols[-1]] = storage.length
         device = self._arguments.frontends[group[0]].device_of(self._arguments.tensors[group[0]])
         self._examples[self._tracer.graph.inputs[-1]] = lambda: Tensor(
-            copy_of_memory(device, stretch.address, [stretch.length], dtype)
+            copy_of_memory(device, storage.address, [storage.length], dtype)
         )
-        numbers = iter(stretch.numbers)
+        numbers = iter(storage.numbers)
         for position, name in zip(group, names, strict=True):
             offset, examples = self._add_number(symbol(f"{name}.offset"), next(numbers)), self._examples_of(position)
             sizes = [self._add_number(symbol(f"{name}.shape[{i}]"), next(numbers), n) for i, n in enumerate(examples)]
@@ -143,14 +144,14 @@ class Inputs:
         self._marked |= {sizes[axis]: marks[axis] for axis in own if axis in marks}
 
     def _tie_siblings(self) -> None:
-        """The layers of a cache are equally long. With one symbol for all, they also share their kernels."""
+        """The layers of a KV cache are equally long. With one symbol for all, they also share their kernels."""
         found: list[tuple[str, Any]] = [(name, self.traced[at].sizes) for at, name in self._names.tensors.items()]
         found += [(name, [self._numbers[at]]) for at, name in self._names.numbers.items()]
         examples, first = self._tracer.environment.examples, dict[Hashable, Any]()
         for name, symbols in found:
             if (role := self._names.roles.get(name)) and all(s in examples and not s.is_float for s in symbols):
-                eldest = first.setdefault((role, *map(examples.get, symbols)), symbols)
-                for own, other in zip(symbols, eldest, strict=True):
+                earliest = first.setdefault((role, *map(examples.get, symbols)), symbols)
+                for own, other in zip(symbols, earliest, strict=True):
                     assume(eq(own, other))
 
     def _given(self, value: Value) -> Tensor:

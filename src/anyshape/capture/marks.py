@@ -15,7 +15,7 @@ from anyshape.ops.rules import axis_of
 
 
 class Kind(IntEnum):
-    """Weakest first."""
+    """The weakest mark comes first."""
 
     static = 0
     dynamic = 1
@@ -33,7 +33,7 @@ class Mark(NamedTuple):
         return (self.low, self.high) != (None, None)
 
 
-# The marks on each axis of each marked tensor that is alive, by its id.
+# This has the marks on each axis of each marked tensor that is alive, by the tensor's id.
 marks_by_tensor: dict[int, dict[int, Mark]] = {}
 
 

@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from anyshape.call.arguments import Arguments
+from anyshape.call.tree import Constant, Leaf, Tree
 from anyshape.errors import ArgumentError
 from anyshape.graph import Tracer, Value
-from anyshape.jit.arguments import Arguments, by_parameter
 from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import where
 from anyshape.ops.unpadding import DeclarePadding
@@ -33,16 +34,16 @@ def require_parameter(function: Callable[..., Any], padding: str | int) -> None:
         raise ArgumentError(f"padding={padding!r} is none of the parameters, which are {', '.join(parameters)}")
 
 
-def _mask_argument(function: Callable[..., Any], arguments: Arguments, padding: str | int) -> Any:
+def _mask_argument(function: Callable[..., Any], arguments: Arguments, padding: str | int) -> Tree | None:
     if isinstance(padding, int):
         if padding < len(arguments.args):
-            return arguments.args[padding]
+            return arguments.spec[0].children[padding]
         padding = next(iter(list(inspect.signature(function).parameters)[padding:]), "")
-    return dict(by_parameter(function, arguments.args, arguments.kwargs)).get(padding)
+    return dict(arguments.by_parameter(function)).get(padding)
 
 
 class Padding:
-    """Made before the code runs, which may write to its arguments."""
+    """It is made before the code runs, since that may write to its arguments."""
 
     def __init__(self, tracer: Tracer, mask: Value, candidates: Sequence[Value], ties_by_chance: bool) -> None:
         self._tracer, self._mask, self._candidates, self._ties_by_chance = tracer, mask, candidates, ties_by_chance
@@ -56,13 +57,14 @@ class Padding:
         tracer: Tracer,
         ties_by_chance: bool,
     ) -> Padding | None:
-        """None for a call with no mask. `ties_by_chance` says that sizes may be one symbol for having been equal."""
+        """Returns None for a call with no mask. With `ties_by_chance`, sizes that were equal may be one symbol."""
         given = None if padding is None else _mask_argument(function, arguments, padding)
-        if given is None:
+        if given is None or given == Constant.of(None):
             return None
-        mask = next((x for position, x in traced.items() if arguments.tensors[position] is given), None)
-        if mask is None or mask.ndim != 2:
-            found = f"a {type(given).__name__}" if mask is None else f"of shape {list(given.shape)}"
+        position = given.which if isinstance(given, Leaf) and given.kind == "input" else -1
+        if (mask := traced.get(position)) is None or mask.ndim != 2:
+            kind = arguments.type_of(given).__name__
+            found = f"a {kind}" if mask is None else f"of shape {list(arguments.tensors[position].shape)}"
             raise ArgumentError(f"padding={padding!r} must be a tensor of shape [batch, length], but is {found}")
         others = [tracer.value_of(x) for x in traced.values() if x is not mask and x.ndim >= 2]
         return Padding(tracer, tracer.value_of(mask), others, ties_by_chance)
@@ -83,7 +85,7 @@ class Padding:
         ]
 
     def _lengths_masked(self) -> set[Size]:
-        """Those along which the code lays the mask. A decoder's tokens may be as many as the encoder's by chance."""
+        """Returns the lengths that the code masks. A decoder may have as many tokens as its encoder by chance."""
         made, others = {self._mask}, set(self._tracer.graph.inputs) - {self._mask}
         for node in self._tracer.graph.nodes:
             if not others.isdisjoint(node.operands):

@@ -1,81 +1,63 @@
-"""Runs the user's Python once on tensors without data, and keeps what is needed to stand in for it."""
+"""Runs the user's Python on tensors without data, and keeps what is needed to do without it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyshape.call.aliasing import Layout, RunEagerly, layout_of
+from anyshape.call.arguments import Arguments, is_plain_object
 from anyshape.call.library import Frontend, frontend_of, frontends
+from anyshape.call.signature import CallSignature, Mutation, Placement
+from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, builder, walk
 from anyshape.capture.examples import Example
-from anyshape.capture.inputs import Inputs
+from anyshape.capture.inputs import TracedInputs
+from anyshape.capture.outputs import Outputs
 from anyshape.capture.padding import Padding
 from anyshape.capture.redirection import size_aware_builtins
 from anyshape.capture.rng import warning_of_draws
+from anyshape.capture.shape_policy import ShapePolicy
 from anyshape.capture.state.discovery import Reachable
 from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.lifting import drop_unread_inputs, rebound_slots, split_off_slots
 from anyshape.capture.state.sources import Attribute, Slot, Source, Whole
+from anyshape.capture.state.stateful_arguments import Contents, may_become_stateful, methods_of
 from anyshape.errors import ConstraintViolationError, DataDependentError, ShapeError, UnsupportedError
-from anyshape.graph import Graph, Tracer, Value
-from anyshape.graph.aliases import Commit, NeedsStrides
+from anyshape.graph import Tracer, Value
+from anyshape.graph.aliases import NeedsStrides
 from anyshape.graph.flow import Flow
 from anyshape.introspect.frames import starts_traces
-from anyshape.jit.arguments import Arguments
-from anyshape.jit.frame_state import FrameState
-from anyshape.jit.records import Records, Spot, is_open_to_stores, is_plain_object
-from anyshape.jit.results import Output, Recipe, RecipeWriter
 from anyshape.runtime import Weight
-from anyshape.shapes import Size, SizeCheck, symbols_of
+from anyshape.shapes import symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.size_classes import Run
 from anyshape.tensor.options import CPU
 
 
-class WriteBack(NamedTuple):
-    """A write to one of the caller's tensors. Its value is among the program's last outputs."""
-
-    frontend: Frontend
-    position: int  # Among the call's tensors, or among the weights.
-    weight: Any  # None for an argument.
-    region: tuple[tuple[int, Size, Size, Size], ...]
-    records_grad: bool
-
-
 @dataclass
 class Captured:
-    graph: Graph
-    checks: list[SizeCheck]
+    """The outcome of one trace. What the code did to Python's state has been undone, and each call does it again."""
+
+    signature: CallSignature
     weights: list[Weight]
-    input_order: list[int]  # Where each of the graph's inputs is among the call's tensors.
-    homes: list[tuple[Frontend, str]]  # The library and the device of each of the call's tensors.
-    number_order: list[int]
-    layout: Layout
-    outputs: list[Output]
-    result: Recipe
-    write_backs: list[WriteBack]
-    # What the code did to state. It has been undone, and is done again after the program has run.
-    writes: list[tuple[Source, Recipe]]
-    effects: list[Source]  # What else it changed. That is neither undone nor done again.
-    state_guards: StateGuards  # Of the state that the code started from, apart from what is carried.
-    carried: list[Slot]
-    signature: Hashable  # Of the arguments with the carried values.
-    rebound: set[Hashable]  # Slots that the next trace should carry.
-    run: Run  # The shapes that it saw.
-    own_checks: int  # The first checks come from the marks and the policy.
+    written: list[Source]  # The signature's mutations of state refer to these.
+    lifted: list[Slot]  # These supply the signature's lifted state.
+    effects: list[Source]  # The code changed these too. That is neither undone nor done again.
+    state_guards: StateGuards  # They cover the state that the code started from, apart from what is lifted.
+    rebound: set[Hashable]  # The next trace should lift these slots.
+    run: Run  # These are the shapes that the trace saw.
+    own_checks: int  # This many of the first checks come from the marks and the policy.
     example: Example
-    seeder: Frontend | None  # If the code draws random numbers, what gives the seed: the graph's last input.
-    stores: list[tuple[Spot, Recipe]]  # What the code put into the records that it was passed.
-    state: frozenset[int]  # The ids of all that it could reach without them.
-    shared_records: dict[int, int]  # The nodes that it could reach so, too: their positions by their ids.
-    leaves: dict[Value, int]  # The arguments that need gradients, and where they are among the call's tensors.
+    state: frozenset[int]  # These are the ids of all that the code could reach without its stateful arguments.
+    shared_objects: dict[int, int]  # It could reach these nodes of its stateful arguments that way too.
+    leaves: dict[Value, int]  # The arguments that need gradients have these positions among the call's tensors.
     flow: Flow
 
 
-class NewRecordKind(Exception):
-    """An argument has turned out to be a record, so the call is to start again."""
+class NewStatefulKind(Exception):
+    """An argument has turned out to be stateful, so the call must start again."""
 
 
 class _OtherLayout(Exception):
@@ -85,166 +67,161 @@ class _OtherLayout(Exception):
 @dataclass
 class Recorder:
     function: Callable[..., Any]
-    owner: Frontend | None  # A front end that the function needs whatever its arguments are.
-    frame_state: FrameState
+    owner: Frontend | None  # The function needs this front end whatever its arguments are.
+    shapes: ShapePolicy
     padding: str | int | None = None
-    to_carry: set[Hashable] = field(default_factory=set)
-    record_kinds: set[type] = field(default_factory=set)
+    to_lift: set[Hashable] = field(default_factory=set)
+    stateful_kinds: set[type] = field(default_factory=set)
 
     def record(self, arguments: Arguments) -> Captured:
-        """Tries again where a trace shows that the code needs more than it was given."""
-        self._learn_record_kinds(x for x in arguments.objects if any(own.is_record(x) for own in frontends()))
+        """Traces a call, and tries again where a trace shows that the code needs more than it was given."""
+        trees = (tree for root in arguments.spec for _, tree in walk(root))
+        objects = [tree.value for tree in trees if isinstance(tree, Constant) and tree.is_object]
+        self._learn_stateful_kinds(x for x in objects if any(own.is_stateful(x) for own in frontends()))
         written: set[int] = set()
-        knows_strides = fixes_numbers = has_carried = False
+        knows_strides = fixes_numbers = has_lifted = False
         while True:
             try:
-                recording = self._record_once(arguments, written, knows_strides, fixes_numbers)
-                if recording.rebound <= self.to_carry or recording.effects or has_carried:
-                    return recording
-                self.to_carry |= recording.rebound  # A second trace costs less than a program for one call.
-                has_carried = True
+                captured = self._record_once(arguments, objects, written, knows_strides, fixes_numbers)
+                if captured.rebound <= self.to_lift or captured.effects or has_lifted:
+                    return captured
+                self.to_lift |= captured.rebound  # A second trace costs less than a program for one call.
+                has_lifted = True
             except _OtherLayout:
                 pass
             except NeedsStrides as doubt:
                 if knows_strides:
                     raise RunEagerly(str(doubt)) from None
                 knows_strides = True
-            except (ShapeError, DataDependentError, ConstraintViolationError, RunEagerly, NewRecordKind):
+            except (ShapeError, DataDependentError, ConstraintViolationError, RunEagerly, NewStatefulKind):
                 raise
             except Exception:
-                if fixes_numbers or not (arguments.numbers or self.to_carry):
+                if fixes_numbers or not (arguments.numbers or self.to_lift):
                     raise
                 fixes_numbers = True  # Some library may accept only a real int or float.
+            finally:
+                arguments.lift(())
 
-    def _learn_record_kinds(self, objects: Iterable[object]) -> None:
-        if kinds := {type(x) for x in objects if is_plain_object(x) or is_open_to_stores(x)}:
-            self.record_kinds |= kinds
-            raise NewRecordKind
+    def _learn_stateful_kinds(self, objects: Iterable[object]) -> None:
+        if kinds := {type(x) for x in objects if is_plain_object(x) or may_become_stateful(x)}:
+            self.stateful_kinds |= kinds
+            raise NewStatefulKind
 
     def _refuse_changed_copies(self, copies: Reachable, state: Reachable) -> None:
-        """The code was given copies of the caller's lists, dicts and dataclasses. The last can be records instead."""
-        wholes = (place for place in copies.places if isinstance(place, Whole))
+        """The code was given copies of the caller's lists, dicts and dataclasses. The last can be stateful instead."""
+        wholes = (source for source in copies.sources if isinstance(source, Whole))
         if changed := {id(x.container) for x in wholes if id(x.container) not in state.paths and x.has_changed()}:
-            others = (x for x in copies.found if is_open_to_stores(x) and type(x) not in self.record_kinds)
-            self._learn_record_kinds(x for x in others if not changed.isdisjoint(map(id, Records.of(x).holders)))
+            others = (x for x in copies.found if may_become_stateful(x) and type(x) not in self.stateful_kinds)
+            self._learn_stateful_kinds(x for x in others if changed & set(map(id, Contents.as_if_stateful(x).holders)))
             raise UnsupportedError(
                 "the function changed a list, dict or record that it was passed", fix="return the new one instead"
             )
 
     @starts_traces
     def _record_once(
-        self, arguments: Arguments, written: set[int], knows_strides: bool, fixes_numbers: bool
+        self, arguments: Arguments, objects: list[object], written: set[int], knows_strides: bool, fixes_numbers: bool
     ) -> Captured:
-        records = arguments.records
-        roots = [self.function, *arguments.objects, *map(type, records.nodes)]
-        state = Reachable(roots, records.positions)
-        carried, places = split_off_slots(state.places, self.to_carry)
-        passed, given, first_carried = arguments, arguments.frontends, len(arguments.tensors)
-        arguments = arguments.with_carried([slot.contents[0] for slot in carried])
+        roots, stateful = [self.function, *objects, *map(type, arguments.objects)], arguments.positions
+        state, example = Reachable(roots, stateful), Example.of(arguments)
+        lifted, sources = split_off_slots(state.sources, self.to_lift)
+        given = arguments.frontends.copy()
+        arguments.lift([slot.contents[0] for slot in lifted])
         names, layout = arguments.names(self.function), _layout(arguments, written, knows_strides)
-        tracer, untouched = Tracer(knows_strides=knows_strides), records.contents()
+        tracer, untouched = Tracer(knows_strides=knows_strides), Contents(arguments.objects)
         try:
             with ExitStack() as stack:
                 stack.enter_context(tracer.active())
-                inputs = Inputs(tracer, self.frame_state, arguments, names, layout)
+                inputs = TracedInputs(tracer, self.shapes, arguments, names, layout)
                 # A library that was left out would compute with its weights now, and the result would go stale.
                 needed = [*given, *filter(None, [self.owner])] or frontends()
                 for frontend in dict.fromkeys([*needed, *state.frontends]):
                     stack.enter_context(frontend.tracing(tracer))
                 proxies = inputs.proxies()
-                ties_by_chance = self.frame_state.policy != "dynamic"
+                ties_by_chance = self.shapes.policy != "dynamic"
                 padding = Padding.of(self.padding, self.function, arguments, inputs.traced, tracer, ties_by_chance)
-                needing_grad = {
-                    value: at
-                    for value, at in inputs.position_of.items()
-                    if arguments.frontends[at].needs_grad(proxies[at])
-                }
-                args, kwargs, leaves, carried_proxies = arguments.replaced(
-                    proxies, inputs.number_proxies(fixes_numbers)
-                )
-                for slot, proxy in zip(carried, carried_proxies, strict=True):
+                pairs = inputs.position_of.items()
+                leaves = {value: at for value, at in pairs if arguments.frontends[at].needs_grad(proxies[at])}
+                values = Values(proxies, objects=arguments.objects, numbers=inputs.number_proxies(fixes_numbers))
+                args, kwargs, lifted_proxies = builder(Node(tuple, (*arguments.spec, arguments.lifted)))(values)
+                for slot, proxy in zip(lifted, lifted_proxies, strict=True):
                     slot.write([proxy])
-                for spot, leaf in zip(records.spots(), leaves, strict=True):
-                    records.write(spot, leaf)
-                lent, copies = records.contents(), Reachable([*args, *kwargs.values(), *leaves], records.positions)
-                functions = {*state.user_functions, *state.library_functions, *records.methods()}
+                lent = Contents(arguments.objects)
+                copies = Reachable([*args, *kwargs.values(), *lent.leaves], stateful)
+                functions = {*state.user_functions, *state.library_functions, *methods_of(arguments.objects)}
                 with size_aware_builtins(functions), _forgetting_new_entries(state.memos), warning_of_draws(state):
-                    result = self.function(*args, **kwargs)
+                    returned = self.function(*args, **kwargs)
                 self._refuse_changed_copies(copies, state)
-                changed = [place for place in places if place.has_changed()]
-                writer = RecipeWriter(proxies, records.positions, state.paths)
-                recipe, results = writer.recipe(result), writer.tensors.copy()
-                writes, effects = _writes(changed, carried, writer)
-                stores = [(spot, writer.recipe(value)) for spot, value in records.changes_since(lent)]
-                tracer.refuse_ended(symbols_of(*writer.sizes))
+                outputs = Outputs(proxies, stateful, state.paths)
+                result, results = outputs.spec_of(returned), outputs.tensors.copy()
+                writes, effects = _writes([source for source in sources if source.has_changed()], lifted, outputs)
+                rebinds = [(Leaf("state", at, source.path), tree) for at, (source, tree) in enumerate(writes)]
+                rebinds += [(target, outputs.spec_of(value)) for target, value in lent.changes()]
+                tracer.refuse_ended(symbols_of(*outputs.sizes))
                 graph = tracer.finish(
-                    [*padding.zeroed(results), *writer.tensors[len(results) :]] if padding else writer.tensors
+                    [*padding.zeroed(results), *outputs.tensors[len(results) :]] if padding else outputs.tensors
                 )
-            write_backs = [_write_back(commit, tracer, inputs, arguments) for commit in tracer.commits]
-            written.update(write.position for write in write_backs if write.weight is None)
+            has_history = bool(outputs.needing_grad)
+            if given:  # Results are of a kind that was passed in.
+                foreign = Placement(given[0], CPU)
+                outputs.placements = [
+                    x if x.frontend in given or x.device != CPU else foreign for x in outputs.placements
+                ]
+            weights = [Weight(_frontend_of_tensor(source), source) for source in tracer.weight_sources]
+            copied = list(_copies(tracer, inputs, arguments, outputs))
+            written.update(one.target.which for one in copied if one.target.kind == "input")
             if _layout(arguments, written, knows_strides) != layout:
                 raise _OtherLayout
             inputs.report_violations()
         except BaseException as error:
-            _restore([*(place for place in places if place.has_changed()), *carried])
+            _restore([*(source for source in sources if source.has_changed()), *lifted])
             # The model's own "too many values to unpack" does not say which argument has the wrong rank.
             shapes = (f"{name} of shape {list(arguments.tensors[at].shape)}" for at, name in names.tensors.items())
             error.add_note(f"anyshape was tracing a call with {', '.join(shapes) or 'no tensors'}")
             raise
         finally:
-            records.restore(untouched)
+            untouched.restore()
 
-        rebound = rebound_slots([place for place, _ in writes])
-        changed_objects = [x for x in passed.objects if writes and _holds_only_state(x, writes, tracer)]
-        _restore([place for place, _ in writes])
-        self._learn_record_kinds(changed_objects)
+        changed = [source for source, _ in writes]
+        rebound, changed_objects = rebound_slots(changed), [x for x in objects if _holds_only_state(x, changed, tracer)]
+        _restore(changed)
+        self._learn_stateful_kinds(changed_objects)
         if effects:
-            after = Reachable(roots, records.positions)
-            places, state.arrays = split_off_slots(after.places, {slot.identity for slot in carried})[1], after.arrays
-        weights = [Weight(_frontend_of_weight(source), source) for source in tracer.weight_sources]
-        has_history = any(output.needs_grad for output in writer.outputs)
-        for value, source in zip(graph.weights, tracer.weight_sources, strict=True):
-            value.name = state.paths.get(id(source)) or None
-            watched = _frontend_of_weight(source).guarded_attributes(has_history)
-            places += [Attribute(source, name, True) for name in watched]
+            after = Reachable(roots, stateful)
+            sources, state.arrays = split_off_slots(after.sources, {slot.identity for slot in lifted})[1], after.arrays
+        for value, weight in zip(graph.weights, tracer.weight_sources, strict=True):
+            value.name = state.paths.get(id(weight)) or None
+            guarded = _frontend_of_tensor(weight).guarded_attributes(has_history)
+            sources += [Attribute(weight, name, True) for name in guarded]
         checks, order = tracer.environment.checks, inputs.order
-        if carried:
-            sizes = [*writer.sizes, *sizes_in(tuple(write.region for write in write_backs))]
-            order = drop_unread_inputs(graph, checks, sizes, order, first_carried)
-        # Results are of a kind that was passed in.
-        outputs = [
-            x if x.frontend in given or not given or x.device != CPU else x._replace(frontend=given[0])
-            for x in writer.outputs
-        ]
-        for write, commit in zip(write_backs, tracer.commits, strict=True):
-            target = arguments.tensors[write.position] if write.weight is None else write.weight
-            outputs.append(
-                Output(write.frontend, write.records_grad, commit.value.dtype, write.frontend.device_of(target))
-            )
-        homes = [(own, own.device_of(x)) for own, x in zip(arguments.frontends, arguments.tensors, strict=True)]
+        if lifted:
+            sizes = [*outputs.sizes, *sizes_in(tuple(one.region for one in copied))]
+            order = drop_unread_inputs(graph, checks, sizes, order, len(given))
+        signature = CallSignature(
+            graph, arguments.spec, result, checks, order, inputs.number_order,
+            [*copied, *(Mutation("rebind", *pair) for pair in rebinds)], layout, arguments.lifted,
+            list(map(_placement_of, arguments.tensors)), outputs.placements, outputs.needing_grad,
+            frontend_of(tracer.seed_kind) if tracer.seed_kind else None,
+        )  # fmt: skip
+        shared = {node: at for node, at in stateful.items() if node in state.paths}
         return Captured(
-            graph, checks, weights, order, homes, inputs.number_order, layout, outputs, recipe, write_backs, writes,
-            effects, StateGuards(places, state.arrays), carried, arguments.signature, rebound, inputs.labeller.run,
-            inputs.own_checks, Example.of(passed), frontend_of(tracer.seed_kind) if tracer.seed_kind else None, stores,
-            frozenset(state.paths), {node: at for node, at in records.positions.items() if node in state.paths},
-            needing_grad, tracer.flow,
+            signature, weights, changed, lifted, effects, StateGuards(sources, state.arrays), rebound,
+            inputs.labeller.run, inputs.own_checks, example, frozenset(state.paths), shared, leaves, tracer.flow,
         )  # fmt: skip
 
 
-def _holds_only_state(argument: object, writes: list[tuple[Source, Recipe]], tracer: Tracer) -> bool:
-    """Whether the code has changed this object, and it has none of the weights, which are worth preparing."""
-    if not is_plain_object(argument):
+def _holds_only_state(argument: object, changed: list[Source], tracer: Tracer) -> bool:
+    """Tells whether the code has changed an object that has none of the weights, which are worth prepacking."""
+    if not (changed and is_plain_object(argument)):
         return False
-    parts = Records.of(argument)
+    parts, written = Contents.as_if_stateful(argument), {commit.target for commit in tracer.commits}
     holders, read = set(map(id, parts.holders)), zip(tracer.graph.weights, tracer.weight_sources, strict=True)
-    written = {commit.target for commit in tracer.commits}
     weights = {id(source) for value, source in read if value not in written}
-    return any(place.identity in holders for place, _ in writes) and weights.isdisjoint(map(id, parts.leaves))
+    return any(source.identity in holders for source in changed) and weights.isdisjoint(map(id, parts.leaves))
 
 
 @contextmanager
 def _forgetting_new_entries(memos: list[Any]) -> Iterator[None]:
-    """What they store meanwhile may be a tensor without data, which would break every later caller."""
+    """Clears the caches that gained an entry, since a tensor without data there would break every later caller."""
     misses = [memo.cache_info().misses for memo in memos]
     try:
         yield
@@ -258,37 +235,44 @@ def _layout(arguments: Arguments, written: set[int], knows_strides: bool) -> Lay
     return layout_of(arguments.memory_extents(), written, knows_strides) if written or knows_strides else Layout()
 
 
-def _write_back(commit: Commit, tracer: Tracer, inputs: Inputs, arguments: Arguments) -> WriteBack:
-    if commit.target in inputs.position_of:
-        position = inputs.position_of[commit.target]
-        return WriteBack(arguments.frontends[position], position, None, commit.region, commit.records_grad)
-    position = tracer.graph.weights.index(commit.target)
-    weight = tracer.weight_sources[position]
-    return WriteBack(_frontend_of_weight(weight), position, weight, commit.region, commit.records_grad)
+def _copies(tracer: Tracer, inputs: TracedInputs, arguments: Arguments, outputs: Outputs) -> Iterator[Mutation]:
+    """Yields the in-place writes to the caller's tensors, whose values are the graph's last outputs."""
+    for commit in tracer.commits:
+        if commit.target in inputs.position_of:
+            target, tensors = Leaf("input", inputs.position_of[commit.target]), arguments.tensors
+        else:
+            target, tensors = Leaf("weight", tracer.graph.weights.index(commit.target)), tracer.weight_sources
+        yield Mutation("copy", target, Leaf("output", len(outputs.placements)), commit.region)
+        outputs.needing_grad += [len(outputs.placements)] * commit.records_grad
+        outputs.placements.append(_placement_of(tensors[target.which]))
 
 
 def _writes(
-    changed: list[Source], carried: list[Slot], writer: RecipeWriter
-) -> tuple[list[tuple[Source, Recipe]], list[Source]]:
-    """Changes to replay, and other side effects, which happen while tracing and only then."""
+    changed: list[Source], lifted: list[Slot], outputs: Outputs
+) -> tuple[list[tuple[Source, Tree]], list[Source]]:
+    """Returns the changes to replay, and the other side effects, which happen while tracing and only then."""
     writes, effects = [], []
-    for place in changed:
-        before = writer.traced_parts
-        recipe = writer.recipe(place.read())
-        if place.is_attribute or writer.traced_parts > before:
-            writes.append((place, recipe))
+    for source in changed:
+        before = outputs.traced_leaves
+        tree = outputs.spec_of(source.read())
+        if source.is_attribute or outputs.traced_leaves > before:
+            writes.append((source, tree))
         else:
-            effects.append(place)
-    # Last, since writing the rest of a dict leaves its carried keys without values.
-    return [*writes, *((slot, writer.recipe(slot.read())) for slot in carried)], effects
+            effects.append(source)
+    # These come last, since writing the rest of a dict leaves its lifted keys without values.
+    return [*writes, *((slot, outputs.spec_of(slot.read())) for slot in lifted)], effects
 
 
-def _frontend_of_weight(source: object) -> Frontend:
-    frontend = frontend_of(type(source))
+def _frontend_of_tensor(tensor: object) -> Frontend:
+    frontend = frontend_of(type(tensor))
     assert frontend is not None
     return frontend
 
 
-def _restore(places: list[Source]) -> None:
-    for place in places:
-        place.write(place.contents)
+def _placement_of(tensor: object) -> Placement:
+    return Placement(frontend := _frontend_of_tensor(tensor), frontend.device_of(tensor))
+
+
+def _restore(sources: list[Source]) -> None:
+    for source in sources:
+        source.write(source.contents)

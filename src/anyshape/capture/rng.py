@@ -31,7 +31,7 @@ def warning_of_draws(state: Reachable) -> Iterator[None]:
 
 
 def _readers_of_generators(state: Reachable) -> Iterator[Callable[[], object]]:
-    """Only of those that the code names, since other threads may be drawing too."""
+    """Yields only the generators that the code names, since other threads may be drawing too."""
     if "random" in state.mentioned or id(random) in state.paths:
         yield from (random.getstate, np.random.get_state)
     numpys = sys.modules.get("numpy.random")

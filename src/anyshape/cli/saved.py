@@ -9,7 +9,6 @@ import typer
 
 from anyshape import settings
 from anyshape.archive import ContainerFile, read_document
-from anyshape.archive.description import describe_calls
 from anyshape.backends.llvm import cache
 from anyshape.cli.arrays import flattened, read_arrays, require_known_suffix, write_arrays
 from anyshape.errors import ArgumentError
@@ -29,7 +28,7 @@ def inspect_file(path: Path, shows_graphs: bool) -> None:
     typer.echo(f"weights     {len(weights)} tensors, {elements:,} elements, {megabytes:.1f} MB")
     typer.echo(f"programs    {len(programs)}, with {sum(len(program.traces) for program in programs)} traces")
     typer.echo(f"operators   {', '.join(f'{name} {count}' for name, count in operators.most_common()) or 'none'}")
-    typer.echo("\n".join(["serves", *(f"  {line}" for line in describe_calls(contents))]))
+    typer.echo("\n".join(["serves", *(f"  {line}" for line in contents.describe_calls())]))
     for program in programs if shows_graphs else ():
         typer.echo(f"\n{program.graph}")
 
@@ -40,7 +39,7 @@ def run_file(path: Path, inputs: Path, output: Path, device: str) -> None:
         raise ArgumentError(f"writing to {output} would destroy what this command reads", fix="choose another name")
     named = read_arrays(inputs)
     positional: list[Array] = []
-    while (name := f"arr_{len(positional)}") in named:  # As numpy.savez names its positional arguments.
+    while (name := f"arr_{len(positional)}") in named:  # numpy.savez names its positional arguments so.
         positional.append(named.pop(name))
     arrays = flattened(load(path, device=device)(*positional, **named))
     write_arrays(output, arrays)

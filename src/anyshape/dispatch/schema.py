@@ -6,26 +6,14 @@ from dataclasses import dataclass
 
 from anyshape.dispatch.compatibility import backward_faults, forward_faults
 from anyshape.dispatch.parser import Parser
-from anyshape.dispatch.parts import Argument, Type
-
-__all__ = ["Argument", "Schema", "Type"]
+from anyshape.dispatch.parts import SchemaParts
 
 
 @dataclass(frozen=True)
-class Schema:
-    name: str
-    overload: str
-    arguments: tuple[Argument, ...]
-    returns: tuple[Argument, ...]
-    variadic: bool = False
-
+class Schema(SchemaParts):
     @staticmethod
     def parse(text: str) -> Schema:
         return Schema(*Parser(text).schema())
-
-    @property
-    def full_name(self) -> str:
-        return f"{self.name}.{self.overload}" if self.overload else self.name
 
     def __str__(self) -> str:
         arguments = [str(argument) for argument in self.arguments]
@@ -39,11 +27,11 @@ class Schema:
         return f"{self.full_name}({', '.join(arguments)}) -> " + (returns if bare else f"({returns})")
 
     def is_backward_compatible_with(self, old: Schema) -> bool:
-        """Whether a runtime with this schema loads every program that was written for `old`."""
+        """Returns whether a runtime with this schema loads every program that was written for `old`."""
         return self.why_not_backward_compatible_with(old) is None
 
     def is_forward_compatible_with(self, old: Schema) -> bool:
-        """Whether a runtime with the schema `old` loads the programs that are written for this one."""
+        """Returns whether a runtime with the schema `old` loads the programs that are written for this one."""
         return self.why_not_forward_compatible_with(old) is None
 
     def why_not_backward_compatible_with(self, old: Schema) -> str | None:

@@ -74,7 +74,7 @@ class NativeFrontend(Frontend):
 
     def dense(self, tensor: Tensor) -> Tensor:
         if tensor._resident:
-            return tensor if tensor.is_contiguous() else Context().run(tensor._twin().contiguous)
+            return tensor if tensor.is_contiguous() else Context().run(tensor._untracked_alias().contiguous)
         array = dense_array(tensor.numpy())
         return tensor if array is tensor.numpy() else Tensor(array)
 

@@ -1,4 +1,4 @@
-"""`compile`: which trace serves a call, what it read, and when to trace again."""
+"""`compile`: which variant serves a call, what it read, and when to trace again."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from anyshape.backends.cpu import IMPORTING
+from anyshape.backends.llvm.toolchain import IMPORTING
 from anyshape.call.library import frontends
 from anyshape.errors import ArgumentError
 
-if TYPE_CHECKING:  # `load` is in this package too, and needs none of these.
-    from anyshape.jit.frame_state import Policy
+if TYPE_CHECKING:  # A process that only loads files needs none of these.
+    from anyshape.capture.shape_policy import Policy
     from anyshape.jit.function import CompiledFunction
     from anyshape.jit.report import Report
 
@@ -57,7 +57,7 @@ def compile(
 
 
 def explain(compiled: Any, /) -> Report:
-    """`compiled.explain()`, also for a module that has an `explain` of its own."""
+    """Returns `compiled.explain()`, also for a module that has an `explain` of its own."""
     from anyshape.jit.function import compiled_function_of
 
     return compiled_function_of(compiled, "explain").explain()

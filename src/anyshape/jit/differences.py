@@ -1,4 +1,4 @@
-"""Says how one call's arguments differ from another's, in all that picks a trace."""
+"""Says how one call's arguments differ from another's, in all that picks a variant."""
 
 from __future__ import annotations
 
@@ -6,48 +6,37 @@ import enum
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-from anyshape.call.library import frontend_of, frontends
-from anyshape.jit.arguments import Arguments, by_parameter
-from anyshape.support.pytree import is_container, parts_of, path_to
+from anyshape.call.arguments import Arguments
+from anyshape.call.library import frontends
+from anyshape.call.tree import Constant, Node, walk
 
 
 class Trait(NamedTuple):
     identity: Hashable
-    text: str | None  # None for what must not be shown, such as a string that was passed in.
+    text: str | None  # It is None for what must not be shown, such as a string that was passed in.
 
 
-# By subject, which is an argument or a setting, and then by the trait's name.
+# The keys are a subject, which is an argument or a setting, and then the trait's name.
 Description: TypeAlias = dict[str, dict[str, Trait]]
 
 
 def describe(arguments: Arguments, function: Callable[..., Any]) -> Description:
     description: Description = {}
-    first_names: dict[int, str] = {}
-    records = arguments.records.positions
-
-    def visit(path: str, value: Any) -> None:
-        traits = description[f"`{path}`"] = {"type": _shown(_name_of(type(value)))}
-        if frontend := frontend_of(type(value)):
-            first = first_names.setdefault(id(value), path)
+    first_paths: dict[Hashable, str] = {}
+    for path, tree in (pair for name, root in arguments.by_parameter(function) for pair in walk(root, name)):
+        traits = description[f"`{path}`"] = {"type": _shown(_name_of(arguments.type_of(tree)))}
+        if isinstance(tree, Node):
+            traits["length"] = _shown(len(tree.children))
+            first_paths.setdefault(("object", tree.position), path)
+        elif isinstance(tree, Constant):
+            is_plain = issubclass(tree.kind, bool | enum.Enum) or "dtype" in tree.kind.__name__.lower()
+            shown = Trait(tree, str(tree.value) if is_plain else None)
+            traits |= {"identity": Trait(id(tree.value), None)} if tree.is_object else {"value": shown}
+        elif tree.kind != "number":
+            first = first_paths.setdefault(tree[:2], path)
             traits["identity"] = _shown("its own" if first == path else f"that of `{first}`")
-            traits |= {name: _shown(trait) for name, trait in frontend.traits(value).items()}
-        elif id(value) in records and first_names.setdefault(id(value), path) != path:
-            traits["identity"] = _shown(f"that of `{first_names[id(value)]}`")
-        elif is_container(type(value)) or id(value) in records:
-            parts = parts_of(value)
-            traits["length"] = _shown(len(parts))
-            for part, item in parts.items():
-                visit(path_to(path, part), item)
-        else:
-            alone = Arguments((value,), {})
-            if alone.objects:
-                traits["identity"] = Trait(id(value), None)
-            elif not alone.numbers:
-                is_plain = isinstance(value, bool | enum.Enum) or "dtype" in type(value).__name__.lower()
-                traits["value"] = Trait(alone.signature, str(value) if is_plain else None)
-
-    for name, value in by_parameter(function, arguments.args, arguments.kwargs):
-        visit(name, value)
+            own = arguments.frontends[tree.which].traits(arguments.tensors[tree.which]) if tree.kind == "input" else {}
+            traits |= {name: _shown(trait) for name, trait in own.items()}
     for frontend in frontends():
         description |= {name: {"": _shown(setting)} for name, setting in frontend.settings().items()}
     return description
@@ -55,7 +44,7 @@ def describe(arguments: Arguments, function: Callable[..., Any]) -> Description:
 
 def differences(old: Description, new: Description) -> list[str]:
     found: list[str] = []
-    settled: list[str] = []  # Containers that differ already, whose items need no line of their own.
+    settled: list[str] = []  # These containers differ already, so their items need no line of their own.
     for subject in {**old, **new}:
         if subject.startswith(tuple(settled)):
             continue

@@ -11,7 +11,7 @@ from anyshape.ops.opaque import Opaque
 
 
 def fallbacks_in(graph: Graph) -> dict[str, SourceLine | None]:
-    """Each one's name, and the first line that uses it."""
+    """Returns the name of each fallback, with the first line that uses it."""
     found: dict[str, SourceLine | None] = {}
     for node in graph.nodes:
         if isinstance(node.primitive, Opaque) and node.primitive.is_fallback:

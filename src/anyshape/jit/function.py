@@ -1,4 +1,4 @@
-"""A compiled function: finds the trace that serves a call, or makes one."""
+"""A compiled function: finds the variant that serves a call, or traces a new one."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ from time import perf_counter
 from typing import Any, get_args
 
 from anyshape.call.aliasing import RunEagerly
+from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import NOT_TAKEN, FastPath
+from anyshape.call.kv_cache import appendable_inputs
 from anyshape.call.library import COMPILED_ATTRIBUTE, Frontend, frontends
+from anyshape.call.runner import Miss
 from anyshape.capture.marks import Mark, marks_by_tensor
-from anyshape.capture.recorder import NewRecordKind, Recorder
+from anyshape.capture.recorder import NewStatefulKind, Recorder
+from anyshape.capture.shape_policy import Policy
 from anyshape.errors import ArgumentError, Error
 from anyshape.graph import current_tracer
 from anyshape.introspect.frames import user_line, without_machinery
-from anyshape.jit.arguments import Arguments
 from anyshape.jit.differences import describe
 from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
-from anyshape.jit.frame_state import FrameState, Policy
-from anyshape.jit.growing import growable_inputs
+from anyshape.jit.frame_state import FrameState
 from anyshape.jit.history import History, VariantStats
 from anyshape.jit.report import Report, build_report
-from anyshape.jit.variant import Miss, Trace
+from anyshape.jit.variant import Variant
 from anyshape.runtime import BailOut, Program, StaleVariant
 from anyshape.runtime.bindings import Bindings
 from anyshape.shapes.profiling import Observations
@@ -40,8 +42,20 @@ from anyshape.system.gc import collector_paused
 logger = logging.getLogger(__name__)
 
 _TRACES_PER_PROGRAM = 4
-_SHORTCUTS_TRIED = 4
+_FAST_PATHS_TRIED = 4
 _NEW_ARGUMENTS = Miss("its arguments differ from all before in a dtype, a rank, a Python value or their structure")
+
+
+@dataclass(slots=True)
+class _Unserved(Miss):
+    """A call that is to run eagerly, though not for want of a variant."""
+
+    should_profile: bool = False  # If so, the eager call is observed, so that the next trace does better.
+    is_bail_out: bool = False
+
+
+_Key = tuple[Hashable, ...]  # It is the spec of the arguments, and then the mode of each front end.
+_Misses = list[tuple[VariantStats, Miss]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,7 @@ class Options:
 
 
 def compiled_function_of(compiled: object, caller: str) -> CompiledFunction:
-    """What `compile` returned may be a stand-in for a module, or have become a method."""
+    """Returns the function behind what `compile` returned, which may be a module or have become a method."""
     function = compiled.__func__ if isinstance(compiled, types.MethodType) else compiled
     function = getattr(type(function), COMPILED_ATTRIBUTE, function)
     if not isinstance(function, CompiledFunction):
@@ -79,7 +93,7 @@ class CompiledFunction:
         self._lock = process_lock()
         self._name: str = getattr(self, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
         self._profilers = 0
-        self._shortcuts: tuple[FastPath, ...]  # Of the traces that last served a call the usual way.
+        self._fast_paths: tuple[FastPath, ...]  # They belong to the variants that last served a call in Python.
         self.reset()
 
     @property
@@ -93,7 +107,7 @@ class CompiledFunction:
         return list(dict.fromkeys(name for program in self.programs for name in fallbacks_in(program.graph)))
 
     def explain(self) -> Report:
-        """Each program, what it serves and why it was compiled. Print it, or call its `to_html(path)`."""
+        """Reports each program, what it serves and why it was compiled. Print it, or call its `to_html(path)`."""
         with self._lock:
             return build_report(self._history, self.programs, self._options.shapes, self.fallbacks)
 
@@ -102,7 +116,7 @@ class CompiledFunction:
         """Calls that are made meanwhile, on any thread, time each kernel for the report."""
         with self._lock:
             self._profilers += 1
-            self._shortcuts = ()
+            self._fast_paths = ()
         try:
             yield
         finally:
@@ -110,20 +124,20 @@ class CompiledFunction:
                 self._profilers -= 1
 
     @contextmanager
-    def paused(self) -> Iterator[tuple[list[Trace], Recorder]]:
-        """Its traces, and the means to make more. Nothing else compiles meanwhile."""
+    def paused(self) -> Iterator[tuple[list[Variant], Recorder]]:
+        """Gives its variants, and the means to trace more. Nothing else compiles meanwhile."""
         with self._lock:
-            yield list(itertools.chain(*self._traces.values())), self._recorder
+            yield list(itertools.chain(*self._variants.values())), self._recorder
 
     def reset(self) -> None:
-        """Forgets every trace, program and prepared weight, and all that was learned about shapes."""
+        """Forgets every trace, program and prepacked weight, and all that was learned about shapes."""
         with self._lock:
             self.eager_calls = 0
             self._programs: dict[Hashable, Program] = {}
             self._bindings = Bindings()
-            self._traces: dict[Hashable, tuple[Trace, ...]] = {}
-            self._shortcuts = ()
-            self._spent_traces = 0  # Those that were made and could not be kept.
+            self._variants: dict[Hashable, tuple[Variant, ...]] = {}
+            self._fast_paths = ()
+            self._spent_traces = 0  # These were made and could not be kept.
             self._cause_of_spending: str | None = None
             self._state = FrameState(self._options.shapes, self._options.profile_runs)
             self._recorder = Recorder(self._function, self._owner, self._state, self._options.padding)
@@ -132,20 +146,20 @@ class CompiledFunction:
             self._history = History(self._name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for shortcut in self._shortcuts:
-            if (result := shortcut.take(args, kwargs)) is not NOT_TAKEN:
+        for fast_path in self._fast_paths:
+            if (result := fast_path.take(args, kwargs)) is not NOT_TAKEN:
                 return result
         if current_tracer() is not None:  # Inside another compiled function, this one is part of its graph.
             return self._function(*args, **kwargs)
         try:
-            start, arguments = perf_counter(), Arguments(args, kwargs, (), self._recorder.record_kinds)
-            key = (arguments.signature, *[frontend.mode() for frontend in frontends()])
+            start, arguments = perf_counter(), Arguments(args, kwargs, self._recorder.stateful_kinds)
+            key = (arguments.spec, *[frontend.mode() for frontend in frontends()])
             if marks_by_tensor:
                 self._note_marks(key, arguments)
-            traces = self._traces.get(key, ())
-            result = self._serve(key, traces, arguments, start)
-            return self._answer_miss(key, traces, arguments, result) if type(result) is Miss else result
-        except NewRecordKind:
+            variants, misses = self._variants.get(key, ()), _Misses()
+            result = self._serve(key, variants, arguments, start, misses)
+            return self._answer_miss(key, variants, arguments, misses) if isinstance(result, Miss) else result
+        except NewStatefulKind:
             pass
         except Exception as error:
             if isinstance(error, Error) and (error.at is None or error.at.is_in_library):
@@ -168,77 +182,85 @@ class CompiledFunction:
     def __repr__(self) -> str:
         return f"<compiled {self._function!r}>"
 
-    def _answer_miss(
-        self, key: tuple[Hashable, ...], tried: tuple[Trace, ...], arguments: Arguments, result: Any
-    ) -> Any:
+    def _answer_miss(self, key: _Key, tried: tuple[Variant, ...], arguments: Arguments, misses: _Misses) -> Any:
+        result = misses[-1][1] if misses else _NEW_ARGUMENTS
         with self._lock:
             # Another thread may have compiled while this one waited.
-            newer = tuple(trace for trace in self._traces.get(key, ()) if trace not in tried)
+            newer = tuple(variant for variant in self._variants.get(key, ()) if variant not in tried)
             if newer and not result.is_final:
-                result = self._serve(key, newer, arguments, perf_counter(), result)
-            if type(result) is Miss and not result.is_final:
-                result = self._compile_and_run(key, arguments, result)
-        return self._run_uncompiled(arguments, result) if type(result) is Miss else result
+                result = self._serve(key, newer, arguments, perf_counter(), misses)
+            if isinstance(result, Miss) and not result.is_final:
+                result = self._compile_and_run(key, arguments, result, misses)
+        return self._run_eagerly(arguments, result) if isinstance(result, Miss) else result
 
     def _serve(
-        self, key: Hashable, traces: tuple[Trace, ...], arguments: Arguments, start: float, miss: Miss = _NEW_ARGUMENTS
+        self, key: _Key, variants: tuple[Variant, ...], arguments: Arguments, start: float, misses: _Misses
     ) -> Any:
-        for trace in traces:
-            if trace.writes_state:
+        """Returns the result of the first variant that serves the call, or the last of the `misses` that it adds."""
+        result = _NEW_ARGUMENTS
+        for variant in variants:
+            if variant.writes_state:
                 with self._lock:  # A trace on another thread must not take these writes for its own.
-                    result = self._attempt(trace, arguments, start)
+                    result = self._attempt(variant, arguments, start)
             else:
-                result = self._attempt(trace, arguments, start)
-            if type(result) is not Miss:
-                if trace is not traces[0] or (trace.shortcut and trace.shortcut not in self._shortcuts):
-                    self._put_first(key, trace)
+                result = self._attempt(variant, arguments, start)
+            if not isinstance(result, Miss):
+                is_waiting = variant.awaits_fast_path or (
+                    variant.fast_path and variant.fast_path not in self._fast_paths
+                )
+                if is_waiting or variant is not variants[0]:
+                    self._put_first(key, variant, arguments)
                 return result
-            result.by, result.earlier, miss = trace.record, miss, result
-            if miss.is_final:
+            misses.append((variant.stats, result))
+            if result.is_final:
                 break
-        return miss
+        return result
 
-    def _attempt(self, trace: Trace, arguments: Arguments, start: float) -> Any:
+    def _attempt(self, variant: Variant, arguments: Arguments, start: float) -> Any:
         try:
-            if trace.launches_ahead or trace.is_current():
-                return self._run(trace, arguments, start)
+            if variant.runner.launches_ahead or variant.is_current():
+                return self._run(variant, arguments, start)
         except StaleVariant:
             pass
-        # Those of other signatures too, so that none keeps replaced weights alive.
-        self._retire(lambda other: other.describe_change() if other is trace or not other.is_current() else None)
-        return Miss(trace.record.retired_because or trace.describe_change())
+        # Stale variants for other arguments go too, so that none keeps replaced weights alive.
+        self._retire(lambda other: other.describe_change() if other is variant or not other.is_current() else None)
+        return Miss(variant.stats.retired_because or variant.describe_change())
 
-    def _put_first(self, key: Hashable, trace: Trace) -> None:
-        if self._lock.acquire(blocking=False):  # Not worth waiting for a compilation.
+    def _put_first(self, key: _Key, variant: Variant, arguments: Arguments) -> None:
+        if self._lock.acquire(blocking=False):  # It is not worth waiting for a compilation.
             try:
-                self._traces[key] = traces = tuple(sorted(self._traces.get(key, ()), key=lambda one: one is not trace))
-                if trace in traces and trace.shortcut and trace.shortcut not in self._shortcuts and not self._profilers:
-                    self._shortcuts = (trace.shortcut, *self._shortcuts)[:_SHORTCUTS_TRIED]
+                self._variants[key] = kept = tuple(sorted(self._variants.get(key, ()), key=lambda x: x is not variant))
+                if variant.awaits_fast_path:
+                    variant.make_fast_path(arguments, key[1:])
+                if (
+                    variant in kept
+                    and (path := variant.fast_path)
+                    and path not in self._fast_paths
+                    and not self._profilers
+                ):
+                    self._fast_paths = (path, *self._fast_paths)[:_FAST_PATHS_TRIED]
             finally:
                 self._lock.release()
 
-    def _run(self, trace: Trace, arguments: Arguments, start: float) -> Any:
+    def _run(self, variant: Variant, arguments: Arguments, start: float) -> Any:
         try:
-            return trace.run(arguments, start, self._profilers > 0)
+            return variant.run(arguments, start, self._profilers > 0)
         except BailOut as failure:
             reason = str(failure)
             with self._lock:
-                retraces = failure.can_retrace and self._has_room_for_trace() and self._has_room_for_program()
+                retraces = failure.can_retrace and self._may_trace() and self._may_add_program()
                 if retraces:
                     self._spent_traces += 1
-                    self._retire(lambda other: f"it bailed out, because {reason}" if other is trace else None)
-            return Miss(reason, is_final=True, teaches=retraces, is_bail_out=True)
+                    self._retire(lambda other: f"it bailed out, because {reason}" if other is variant else None)
+            return _Unserved(reason, is_final=True, should_profile=retraces, is_bail_out=True)
 
-    def _retire(self, reason_for: Callable[[Trace], str | None]) -> None:
-        """Drops each trace for which there is a reason."""
+    def _retire(self, reason_for: Callable[[Variant], str | None]) -> None:
+        """Drops each variant for which there is a reason."""
         with self._lock:
-            for trace in itertools.chain(*self._traces.values()):
-                trace.record.retired_because = reason_for(trace)
-            kept = {
-                key: tuple(trace for trace in traces if not trace.record.retired_because)
-                for key, traces in self._traces.items()
-            }
-            self._traces, self._shortcuts = {key: traces for key, traces in kept.items() if traces}, ()
+            for variant in itertools.chain(*self._variants.values()):
+                variant.stats.retired_because = reason_for(variant)
+            kept = {key: tuple(x for x in own if not x.stats.retired_because) for key, own in self._variants.items()}
+            self._variants, self._fast_paths = {key: own for key, own in kept.items() if own}, ()
 
     def _note_marks(self, key: Hashable, arguments: Arguments) -> None:
         """A mark stays in force for later calls, until another is made on the same axis."""
@@ -249,76 +271,77 @@ class CompiledFunction:
             self._marks_seen[key] = marks
             names, before = arguments.names(self._function).tensors, dict(self._state.marks)
             for position, by_axis in marks.items():
-                place = names[position], arguments.tensors[position].ndim
-                self._state.marks[place] = before.get(place, {}) | by_axis
+                slot = names[position], arguments.tensors[position].ndim
+                self._state.marks[slot] = before.get(slot, {}) | by_axis
             if self._state.marks != before:
-                outdated = self._traces.get(key, ())
+                outdated = self._variants.get(key, ())
                 self._spent_traces += len(outdated)
-                self._retire(lambda trace: "an argument has a new mark" if trace in outdated else None)
+                self._retire(lambda variant: "an argument has a new mark" if variant in outdated else None)
 
-    def _has_room_for_trace(self) -> bool:
-        made = self._spent_traces + sum(map(len, self._traces.values()))
+    def _may_trace(self) -> bool:
+        made = self._spent_traces + sum(map(len, self._variants.values()))
         return made < _TRACES_PER_PROGRAM * self._options.max_programs
 
-    def _has_room_for_program(self) -> bool:
+    def _may_add_program(self) -> bool:
         return len(self._programs) < self._options.max_programs
 
-    def _compile_and_run(self, key: tuple[Hashable, ...], arguments: Arguments, miss: Miss) -> Any:
+    def _compile_and_run(self, key: _Key, arguments: Arguments, miss: Miss, misses: _Misses) -> Any:
         most = self._options.max_programs
-        if not self._has_room_for_trace():
+        if not self._may_trace():
             return Miss(f"it has been traced {_TRACES_PER_PROGRAM * most} times, and {self._cause_of_spending or miss}")
         if not self._state.may_compile(arguments.shapes(arguments.names(self._function))):
-            return Miss("it is being profiled", teaches=True)
+            return _Unserved("it is being profiled", should_profile=True)
         # Beside PyTorch, one full collection takes a quarter of a second.
         with timed_compilation(self._name) as seconds, collector_paused(makes_all_old=False):
-            trace = self._compile(arguments, miss, seconds)
-            if isinstance(trace, Miss):
-                return trace
-            self._traces[key] = (trace, *self._traces.get(key, ()))
-            trace.entry.prepack()
-            trace.shortcut = FastPath.of(trace, arguments, modes=key[1:])
-        result = self._run(trace, arguments, perf_counter())
-        if trace.writes_state and not trace.state_guards.holds():  # Kept all the same: the caller may reset the state.
+            variant = self._compile(arguments, miss, misses, seconds)
+            if isinstance(variant, Miss):
+                return variant
+            self._variants[key] = (variant, *self._variants.get(key, ()))
+            variant.runner.entry.prepack()
+            if variant.awaits_fast_path and not any(own.defers_fast_path for own in arguments.frontends):
+                variant.make_fast_path(arguments, key[1:])
+        result = self._run(variant, arguments, perf_counter())
+        if variant.writes_state and not variant.is_current():  # It is kept, since the caller may reset the state.
             self._spent_traces += 1
             self._cause_of_spending = "the code changes its own state at every call"
         return result
 
-    def _compile(self, arguments: Arguments, miss: Miss, seconds: dict[str, float]) -> Trace | Miss:
+    def _compile(self, arguments: Arguments, miss: Miss, misses: _Misses, seconds: dict[str, float]) -> Variant | Miss:
         start, most = perf_counter(), self._options.max_programs
         description = describe(arguments, self._function)
         try:
             with stage("tracing"):
-                recording = self._recorder.record(arguments)
+                captured = self._recorder.record(arguments)
         except RunEagerly as reason:
             self._spent_traces += 1
             self._cause_of_spending = str(reason)
             return Miss(str(reason))
-        self._state.note_compilation(recording.run)
-        self._recorder.to_carry |= recording.rebound
-        for earlier in itertools.chain(*self._traces.values()):
-            earlier.allow_effects(recording.effects)
-        appendable = growable_inputs(recording, arguments)
-        fingerprint = recording.graph.fingerprint(), appendable
+        self._state.note_compilation(captured.run)
+        self._recorder.to_lift |= captured.rebound
+        for earlier in itertools.chain(*self._variants.values()):
+            earlier.allow_effects(captured.effects)
+        signature = captured.signature
+        fingerprint = signature.graph.fingerprint(), (appendable := appendable_inputs(signature))
         if is_new_program := fingerprint not in self._programs:
-            if not self._has_room_for_program():
+            if not self._may_add_program():
                 self._spent_traces += 1
                 return Miss(f"it has {most} program{'s' * (most > 1)}, which is max_programs, and {miss}")
-            program = Program(recording.graph, appendable, waits=any(x.needs_grad for x in recording.outputs))
+            program = Program(signature.graph, appendable, waits=bool(signature.needing_grad))
             warn_of_fallbacks(program.graph, self._name, known=self.fallbacks)
             self._programs[fingerprint] = program
         number = list(self._programs).index(fingerprint) + 1
-        reasons = self._history.reasons_to_compile(description, miss.refusals())
-        record = VariantStats(number, description, recording.checks, recording.own_checks, reasons, start, seconds)
-        self._history.note_trace(record, is_new_program)
-        return Trace(recording, self._programs[fingerprint], self._bindings, record, self._history)
+        reasons = self._history.reasons_to_compile(description, [(stats, str(why)) for stats, why in misses])
+        stats = VariantStats(number, description, signature.checks, captured.own_checks, reasons, start, seconds)
+        self._history.note_trace(stats, is_new_program)
+        return Variant(captured, self._programs[fingerprint], self._bindings, stats, self._history)
 
-    def _run_uncompiled(self, arguments: Arguments, miss: Miss) -> Any:
+    def _run_eagerly(self, arguments: Arguments, miss: Miss) -> Any:
         self.eager_calls += 1
-        start = perf_counter()
+        start, how = perf_counter(), miss if isinstance(miss, _Unserved) else _Unserved(str(miss))
         try:
-            return self._run_observed(arguments) if miss.teaches else self._run_with_warning(arguments, miss)
+            return self._run_observed(arguments) if how.should_profile else self._run_with_warning(arguments, miss)
         finally:
-            self._history.note_eager_call(start, str(miss), miss.is_bail_out)
+            self._history.note_eager_call(start, str(miss), how.is_bail_out)
 
     def _run_with_warning(self, arguments: Arguments, miss: Miss) -> Any:
         if not self._has_warned:

@@ -21,10 +21,10 @@ _REASONS_KEPT = 50
 
 @dataclass(eq=False)
 class VariantStats:
-    program: int  # Counted from 1.
+    program: int  # Programs are counted from 1.
     arguments: Description
     checks: Sequence[SizeCheck]
-    own_checks: int  # The first ones come from the marks and the policy.
+    own_checks: int  # This many of the first checks come from the marks and the policy.
     reasons: list[str]
     start: float
     seconds: dict[str, float]
@@ -36,15 +36,15 @@ class VariantStats:
 class CallRecord(NamedTuple):
     start: float
     end: float
-    trace: VariantStats | None  # None if it ran uncompiled.
-    sizes: Sequence[int]  # Of its program's inputs, axis by axis.
+    trace: VariantStats | None  # It is None if the call ran eagerly.
+    sizes: Sequence[int]  # These are the sizes of its program's inputs, axis by axis.
 
 
 @dataclass
 class History:
     name: str
     traces: list[VariantStats] = field(default_factory=list)
-    # Plain tuples of a `CallRecord`'s fields, which are quicker to make.
+    # These are plain tuples of a `CallRecord`'s fields, which are quicker to make.
     calls: deque[tuple[float, float, VariantStats | None, Sequence[int]]] = field(
         default_factory=lambda: deque(maxlen=CALLS_KEPT)
     )
@@ -53,7 +53,7 @@ class History:
     other_eager_calls: Counter[str] = field(default_factory=Counter)
 
     def reasons_to_compile(self, arguments: Description, refusals: Sequence[tuple[VariantStats, str]]) -> list[str]:
-        """`refusals` are the traces for arguments like these that have just turned the call away."""
+        """`refusals` are the variants for arguments like these that have just turned the call away."""
         retired = [
             (trace, trace.retired_because)
             for trace in self.traces

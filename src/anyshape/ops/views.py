@@ -10,12 +10,7 @@ from anyshape.errors import ShapeError
 from anyshape.kernel import Index, Scalar, Source, broadcast_index, flatten, unflatten
 from anyshape.ops.definition import Aliasing, Pattern, Primitive, primitive
 from anyshape.ops.rules import replaced, require_broadcasts_to, require_valid_sizes
-from anyshape.shapes import (
-    Size,
-    eq,
-    product,
-    require,
-)
+from anyshape.shapes import Size, eq, product, require
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 from anyshape.tensor.lookup import named_operator
 
@@ -29,7 +24,7 @@ class View(Primitive):
         return x.at(self.source_index(index, result.sizes, x.sizes, *args))
 
     def source_index(self, *args: Any, **kwargs: Any) -> Index:
-        """`(index, result sizes, source sizes, ...)`: where an element of the result lies in the source."""
+        """Takes `(index, result sizes, source sizes, ...)`. Returns where that result element is in the source."""
         raise NotImplementedError
 
 
@@ -37,7 +32,7 @@ class Rearrangement(View):
     """A view that shows every element exactly once."""
 
     def result_index(self, *args: Any, **kwargs: Any) -> Index:
-        """`(index, result sizes, source sizes, ...)`: where an element of the source lies in the result."""
+        """Takes `(index, result sizes, source sizes, ...)`. Returns where that source element is in the result."""
         raise NotImplementedError
 
 
@@ -124,7 +119,7 @@ class Expand(View):
 
 @primitive("prim::stride(Tensor(a) x, int axis, SymInt start, SymInt length, SymInt step) -> Tensor(a)")
 class Slice(View):
-    """`length` elements, `step` apart. The caller sees to it that they exist."""
+    """`length` elements, `step` apart, which the caller makes sure exist. Saved files call it `prim::stride`."""
 
     def shape(self, x: Typed, axis: int, start: Size, length: Size, step: Size) -> TensorType:
         return TensorType(replaced(x.sizes, axis, length), x.dtype)
@@ -149,7 +144,7 @@ def strided_key(axis: int, start: int, length: int, step: int) -> tuple[slice, .
 
 
 class _Identity(Primitive):
-    """Graph values have no memory of their own, so only the tracer's record of aliases tells these apart."""
+    """Returns its operand. Graph values have no memory, so only the tracer's aliases tell the subclasses apart."""
 
     pattern = Pattern.DECOMPOSED
     derivative_reads_values = False

@@ -51,7 +51,7 @@ def call_at(function: Function, address: Value, arguments: Sequence[Value | Poin
     return function.call(words_at(address).address, arguments, returns)
 
 
-def leave_if(condition: Value, result: int = 0) -> None:
+def leave_if(condition: Value, result: Value | int = 0) -> None:
     with condition.function.when(condition):
         condition.function.leave(result)
 

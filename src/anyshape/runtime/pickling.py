@@ -14,7 +14,7 @@ from anyshape.ops import BUILT_IN_PRIMITIVES, PRIMITIVES, Primitive
 from anyshape.runtime.executable import Executable
 from anyshape.shapes import Expr, Real, Size
 from anyshape.shapes.expr import Monomial, product, total
-from anyshape.support.interning import intern, recipes
+from anyshape.support.interning import intern, intern_arguments
 from anyshape.system.gc import collector_paused
 
 logger = logging.getLogger(cache.__name__)
@@ -42,14 +42,14 @@ def fetch(key: str | None) -> Any:
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._recipes = recipes()
+        self._intern_arguments = intern_arguments()
 
     def reducer_override(self, item: Any) -> Any:
         kind = type(item)
         if kind is Expr:
             return _polynomial, (item.terms,)
         if issubclass(kind, Expr):
-            return intern, self._recipes[id(item)]
+            return intern, self._intern_arguments[id(item)]
         if kind is Real:
             return Real, (item.bits,)
         if kind is Executable:

@@ -53,8 +53,8 @@ class Table:
     """
 
     def __init__(self, addresses: array[int], fingerprint: array[int], memory: object, guard_table: int = 0) -> None:
-        self.table, self.samples = address_of(addresses), address_of(fingerprint)
-        summary = array("q", [guard_table, self.table, self.samples])
+        self.table, self.fingerprint = address_of(addresses), address_of(fingerprint)
+        summary = array("q", [guard_table, self.table, self.fingerprint])
         self.summary = address_of(summary)
         self._memory = addresses, fingerprint, summary, memory
 

@@ -1,4 +1,4 @@
-"""Fits the arguments of a call to those that a stored trace was made with."""
+"""Coerces the arguments of a call to those of a stored signature."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.archive import Parameters, StoredTrace
-from anyshape.archive.structures import Collection, Constant, Leaf, Structure
+from anyshape.archive import Parameters
+from anyshape.call import tree
+from anyshape.call.arguments import Inputs
 from anyshape.call.library import Frontend, frontend_of
+from anyshape.call.signature import CallSignature
+from anyshape.call.tree import Constant, Leaf, Tree
 from anyshape.errors import ArgumentError, DTypeError, Error, ShapeError, UnsupportedError
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
@@ -24,69 +27,70 @@ from anyshape.tensor.dtype import BOOLEAN, FLOATING, INTEGER, convert_array
 _READ_MASKS_ALIKE = frozenset({"convert", "sum", "eq", "ne", "lt", "le", "gt", "ge"})
 _KEEP_MASKS = frozenset({"clone", "contiguous", "detach", "mul"})  # Their results must be read alike too.
 _CATEGORIES = {"b": BOOLEAN, "i": INTEGER, "u": INTEGER, "f": FLOATING}
+_SEQUENCES = (tuple, list, deque, UserList)
 _MISSING = object()
 
 
 class Mismatch(Exception):
-    """Not yet an error, since another trace may fit. The one that got furthest is reported."""
+    """This is not yet an error, since another trace may fit. The one that got furthest is reported."""
 
     def __init__(self, progress: int, error: type[Error], cause: str, fix: str | None = None) -> None:
         self.progress, self.error, self.cause, self.fix = progress, error, cause, fix
 
 
-class Matched:
+class Matched(Inputs):
+    """Its tensors are those that were `given`, or converted copies of them."""
+
     def __init__(self, inputs: int, numbers: int) -> None:
+        super().__init__([None] * inputs, [0] * numbers, [None] * inputs, [])
         self.given: list[Any] = [None] * inputs
-        self.tensors: list[Any] = [None] * inputs  # Those given, or converted copies of them.
-        self.frontends: list[Any] = [None] * inputs
-        self.numbers = [0] * numbers
+        self.leaves: dict[str, Leaf] = {}  # The keys are key paths.
 
 
 class Matcher:
-    def __init__(self, trace: StoredTrace, graph: Graph, parameters: Parameters) -> None:
-        self._arguments, self._graph, self._defaults = trace.arguments, graph, parameters.defaults
-        self._known_names = [*trace.arguments, *parameters.defaults]
-        self._numbers = graph.numbers
-        self._written = {write.target for write in trace.writes}
+    def __init__(self, signature: CallSignature, parameters: Parameters) -> None:
+        graph, named = signature.graph, signature.arguments[1]
+        self._arguments = dict(zip(named.keys or (), named.children, strict=True))
+        self._graph, self._numbers, self._defaults = graph, graph.numbers, parameters.defaults
+        self._known_names = [*self._arguments, *parameters.defaults]
+        self._written = {write.target.which for write in signature.mutations if write.target.kind == "input"}
         self._is_only_a_mask = cache(partial(_is_only_a_mask, graph))
 
     def match(self, named: Mapping[str, Any], may_convert: bool) -> Matched:
         for name, value in named.items():
-            if name not in self._arguments and not (name in self._defaults and self._defaults[name].accepts(value)):
+            if name not in self._arguments and self._defaults.get(name) != Constant.of(value):
                 raise self._unexpected(name)
         matched = Matched(len(self._graph.inputs), len(self._numbers))
         for name in self._arguments:
             if name not in named and (name not in self._defaults or self._defaults[name].value is None):
                 raise Mismatch(1, ArgumentError, f"the argument {name!r} is missing")
-        for name, structure in self._arguments.items():
-            self._match(
-                name, structure, named[name] if name in named else self._defaults[name].value, matched, may_convert
-            )
+        for name, spec in self._arguments.items():
+            self._match(name, spec, named[name] if name in named else self._defaults[name].value, matched, may_convert)
         return matched
 
     def _unexpected(self, name: str) -> Mismatch:
         if name in self._known_names:
             return Mismatch(0, ArgumentError, f"it was saved without the argument {name!r}", "leave it out")
-        import difflib  # Not at start-up, for the sake of an error.
+        import difflib  # Only an error needs it, so start-up does without.
 
         close = difflib.get_close_matches(name, self._known_names, 1)
         return Mismatch(
             0, ArgumentError, f"it has no argument {name!r}", f"did you mean {close[0]!r}?" if close else None
         )
 
-    def _match(self, path: str, structure: Structure, value: Any, matched: Matched, may_convert: bool) -> None:
-        if isinstance(structure, Constant):
+    def _match(self, path: str, spec: Tree, value: Any, matched: Matched, may_convert: bool) -> None:
+        if isinstance(spec, Constant):
             is_boxed = isinstance(value, np.generic | np.ndarray) and not value.ndim
-            if not structure.accepts(value.item() if is_boxed else value):
-                raise Mismatch(2, ArgumentError, f"{path} must be {structure.value!r}, not {_brief(value)}")
-        elif isinstance(structure, Collection):
-            for part, item, inner in _parts(path, structure, value):
+            if spec != Constant.of(value.item() if is_boxed else value):
+                raise Mismatch(2, ArgumentError, f"{path} must be {spec.value!r}, not {_brief(value)}")
+        elif isinstance(spec, tree.Node):
+            for part, item, inner in _parts(path, spec, value):
                 self._match(part, inner, item, matched, may_convert)
-        elif structure.kind == "number":
-            is_float = self._numbers[structure.which].is_float
-            matched.numbers[structure.which] = _number(path, value, is_float, may_convert)
+        elif spec.kind == "number":
+            is_float = self._numbers[spec.which].is_float
+            matched.numbers[spec.which], matched.leaves[path] = _number(path, value, is_float, may_convert), spec
         else:
-            self._match_tensor(path, structure, value, matched, may_convert)
+            self._match_tensor(path, spec, value, matched, may_convert)
 
     def _match_tensor(self, path: str, leaf: Leaf, value: Any, matched: Matched, may_convert: bool) -> None:
         at, wanted, tensor = leaf.which, self._graph.inputs[leaf.which], value
@@ -108,9 +112,10 @@ class Matcher:
                 )
                 raise Mismatch(5, ArgumentError, cause, "save it again after a call with separate tensors")
         matched.given[at], matched.tensors[at], matched.frontends[at] = value, tensor, frontend
+        matched.leaves[path] = leaf
 
     def _converted(self, path: str, value: Any, frontend: Frontend | None, wanted: Value) -> Array:
-        """Only in ways that keep what the values mean."""
+        """Converts only in ways that keep what the values mean."""
         dtype, has_dtype = wanted.dtype, frontend is not None
         array = _as_array(path, value, frontend)
         category = _CATEGORIES.get(array.dtype.kind, FLOATING)
@@ -140,7 +145,7 @@ def _frontend_for(kind: type) -> Frontend | None:
 
 
 def _dtype_of(frontend: Frontend, tensor: Any) -> DType | None:
-    """None for an array whose dtype we lack, but may be able to convert."""
+    """Returns None for an array whose dtype we lack, but may be able to convert."""
     try:
         return frontend.dtype_of(tensor)
     except UnsupportedError:
@@ -162,7 +167,7 @@ def _as_array(path: str, value: Any, frontend: Frontend | None) -> Array:
 
 
 def _is_only_a_mask(graph: Graph, value: Value) -> bool:
-    """Whether bools and integers are interchangeable in it. As indices, for one, they are not."""
+    """Tells whether bools and integers are interchangeable in an input. As indices, for one, they are not."""
     readers: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for operand in node.operands:
@@ -173,7 +178,7 @@ def _is_only_a_mask(graph: Graph, value: Value) -> bool:
             name = str(node.primitive)
             if node.primitive.pattern is Pattern.VIEW or name in _KEEP_MASKS:
                 pending += [] if node.result.dtype.is_floating_point else [node.result]
-            elif name not in _READ_MASKS_ALIKE and not (name == "running" and node.args[2] == "add"):
+            elif name not in _READ_MASKS_ALIKE and not (name == "running" and node.arg("function") == "add"):
                 return False
     return True
 
@@ -189,19 +194,16 @@ def _number(path: str, value: Any, is_float: bool, may_convert: bool) -> int:
     raise Mismatch(2, ArgumentError, f"{path} must be {'a float' if is_float else 'an int'}, not {_brief(value)}")
 
 
-def _parts(path: str, collection: Collection, value: Any) -> list[tuple[str, Any, Structure]]:
-    parts: list[tuple[str, Any, Structure]] = []
-    keys: Any = [key.value for key in collection.keys]
-    if collection.kind == "dict":
-        if not isinstance(value, Mapping) or value.keys() != set(keys):
-            raise Mismatch(2, ArgumentError, f"{path} must be a dict with the keys {keys}, not {_brief(value)}")
-    elif collection.kind != "object":
-        keys = range(len(collection.items))
-        if not isinstance(value, tuple | list | deque | UserList) or len(value) != len(keys):
-            raise Mismatch(2, ArgumentError, f"{path} must be a sequence of {len(keys)} items, not {_brief(value)}")
-    parts += [(f"{path}[{key!r}]", value[key], item) for key, item in zip(keys, collection.items, strict=True)]
-    for name, item in collection.attributes:
-        if isinstance(value, Mapping) and (name in value or item == Constant(None)):
+def _parts(path: str, node: tree.Node, value: Any) -> list[tuple[str, Any, Tree]]:
+    count = len(node.children) - len(node.names)
+    keys: Any = range(count) if node.keys is None else list(node.keys)
+    if node.kind.base is dict and (not isinstance(value, Mapping) or value.keys() != set(keys)):
+        raise Mismatch(2, ArgumentError, f"{path} must be a dict with the keys {keys}, not {_brief(value)}")
+    if node.kind.base in (tuple, list) and not (isinstance(value, _SEQUENCES) and len(value) == count):
+        raise Mismatch(2, ArgumentError, f"{path} must be a sequence of {count} items, not {_brief(value)}")
+    parts = [(f"{path}[{key!r}]", value[key], item) for key, item in zip(keys, node.children, strict=False)]
+    for name, item in zip(node.names, node.children[count:], strict=True):
+        if isinstance(value, Mapping) and (name in value or item == Constant.of(None)):
             found = value.get(name)
         else:
             found = _MISSING if name.startswith("__") else getattr(value, name, _MISSING)

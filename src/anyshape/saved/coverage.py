@@ -1,4 +1,4 @@
-"""Finds the sizes that only a Python branch keeps a trace from serving, and traces there too.
+"""Guard coverage: finds the sizes that only a Python branch keeps a trace from serving, and traces there too.
 
 A file has no Python to fall back on. Most such branches, like transformers' `length > 1`, lead to the same graph.
 """
@@ -23,18 +23,18 @@ _SMALL_SIZES = range(1, 17)
 Values = Mapping[Symbol, int]
 
 
-def covering(recordings: Sequence[Captured], record: Callable[[Example], Captured]) -> list[Captured]:
-    """The recordings, and more that have the same graphs."""
-    found, attempts = list(recordings), 0
+def with_guard_coverage(traces: Sequence[Captured], record: Callable[[Example], Captured]) -> list[Captured]:
+    """Returns the traces, and more for the other sides of their guards where those have the same graphs."""
+    found, attempts = list(traces), 0
     refused: list[Captured] = []
-    for recording in found:  # It grows.
-        for values in _across_guards(recording):
-            if attempts == _MOST_ATTEMPTS or any(_serves(other, recording, values) for other in (*found, *refused)):
+    for captured in found:  # The list grows meanwhile.
+        for values in _across_guards(captured):
+            if attempts == _MOST_ATTEMPTS or any(_serves(other, captured, values) for other in (*found, *refused)):
                 continue
             attempts += 1
             with suppress(Exception):  # The code does not run at those sizes, so there is nothing to cover.
-                new = record(_example_at(recording, values))
-                is_harmless = new.graph.fingerprint() == recording.graph.fingerprint()
+                new = record(_example_at(captured, values))
+                is_harmless = new.signature.graph.fingerprint() == captured.signature.graph.fingerprint()
                 (found if is_harmless else refused).append(new)
     return found
 
@@ -46,16 +46,17 @@ def _all_hold(checks: Sequence[SizeCheck], values: Values) -> bool:
         return False
 
 
-def _serves(other: Captured, recording: Captured, values: Values) -> bool:
-    is_alike = other.signature == recording.signature and other.graph.symbols == recording.graph.symbols
-    return is_alike and _all_hold(other.checks, values)
+def _serves(other: Captured, captured: Captured, values: Values) -> bool:
+    one, own = other.signature, captured.signature
+    is_alike = (one.arguments, one.lifted, one.graph.symbols) == (own.arguments, own.lifted, own.graph.symbols)
+    return is_alike and _all_hold(one.checks, values)
 
 
-def _across_guards(recording: Captured) -> Iterator[Values]:
-    """For each guard, values that fail it, and meet the graph's facts and the checks before it."""
-    graph, example, checks = recording.graph, recording.example, recording.checks
-    numbers = (example.numbers[position] for position in recording.number_order)
-    sizes = (size for position in recording.input_order for size in example.shapes[position])
+def _across_guards(captured: Captured) -> Iterator[Values]:
+    """Yields for each guard some values that fail it, and meet the graph's facts and the checks before it."""
+    graph, example, checks = captured.signature.graph, captured.example, captured.signature.checks
+    numbers = (example.numbers[position] for position in captured.signature.number_order)
+    sizes = (size for position in captured.signature.input_order for size in example.shapes[position])
     seen = dict(
         zip(graph.symbols, [*sizes, *(bits_of(n) if type(n) is float else int(n) for n in numbers)], strict=True)
     )
@@ -82,7 +83,7 @@ def _across_guards(recording: Captured) -> Iterator[Values]:
 
 
 def _turning_points(guard: SizeCheck, seen: Values) -> list[int]:
-    """Where a guard is likely to change its answer: small sizes, and next to its constants and the sizes seen."""
+    """Returns where a guard may change its answer: at small sizes, and next to its constants and the sizes seen."""
     differences = [comparison.difference for comparison in comparisons_of(guard.condition)]
     parts = [*differences, *(operand for size in differences for atom in atoms_of(size) for operand in atom.operands)]
     landmarks = [*(abs(c) for part in parts for _, c in terms_of(part)), *map(seen.get, symbols_in(guard.condition))]
@@ -90,11 +91,11 @@ def _turning_points(guard: SizeCheck, seen: Values) -> list[int]:
     return list(dict.fromkeys([*_SMALL_SIZES, *(n for n in near if n), 0]))
 
 
-def _example_at(recording: Captured, values: Values) -> Example:
-    example, following = recording.example, map(values.__getitem__, recording.graph.symbols)
+def _example_at(captured: Captured, values: Values) -> Example:
+    example, following = captured.example, map(values.__getitem__, captured.signature.graph.symbols)
     shapes, numbers = list(example.shapes), list(example.numbers)
-    for position in recording.input_order:
+    for position in captured.signature.input_order:
         shapes[position] = tuple(next(following) for _ in shapes[position])
-    for position, value in zip(recording.number_order, following, strict=True):
+    for position, value in zip(captured.signature.number_order, following, strict=True):
         numbers[position] = numbers[position] if type(numbers[position]) is float else value
     return example._replace(shapes=shapes, numbers=numbers)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from anyshape.archive import Container, ContainerFile
-from anyshape.archive.description import describe_calls
-from anyshape.archive.structures import leaves_of
+from anyshape.call.arguments import Arguments
+from anyshape.call.fast_path import NOT_TAKEN, FastPath
+from anyshape.call.tree import Constant, leaves_in, walk
 from anyshape.errors import (
     ArchiveError,
     ArgumentError,
@@ -23,13 +25,15 @@ from anyshape.errors import (
 from anyshape.gpu import device_named
 from anyshape.graph import current_tracer
 from anyshape.introspect.frames import user_line, without_machinery
-from anyshape.jit.loaded_trace import LoadedTrace
 from anyshape.saved.coercion import Mismatch
 from anyshape.saved.plan import Plan, PlanBuilder, uses_of
+from anyshape.saved.variant import LoadedVariant
 from anyshape.support.timing import stage, timed_compilation
 from anyshape.system.forking import process_lock
 from anyshape.tensor import Array, Tensor, TensorType
 from anyshape.tensor.options import CPU
+
+_MOST_FAST_PATHS, _MOST_KINDS_OF_CALL = 8, 64
 
 
 def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
@@ -63,10 +67,12 @@ class LoadedFunction:
     eager_calls = 0
 
     def __init__(self, source: ContainerFile | Container, device: str = CPU) -> None:
-        """The weights of a file are let go once they are prepared. It is read again if they are asked for."""
+        """The weights of a file are let go once they are prepacked. It is read again if they are asked for."""
         self._source, self._lock = source, process_lock()
         self.device = CPU if device.partition(":")[0] == CPU else device_named(device).name
         self.fallbacks: list[str] = []
+        self._fast_paths: tuple[FastPath, ...] = ()
+        self._calls_like: Counter[Hashable] = Counter()
         with timed_compilation("loading"):
             builder = PlanBuilder(self.device)
             with stage("reading and verifying"):
@@ -80,7 +86,7 @@ class LoadedFunction:
                 raise ArchiveError(f"its graph cannot be compiled: {cause}") from error
 
     def container(self) -> Container:
-        """What a file would hold, with the state as it is now."""
+        """Returns what a file would hold, with the state as it is now."""
         with naming_the_file(getattr(self._source, "path", "the program"), "cannot read the weights again from"):
             container = self._read()
         with self._lock:
@@ -99,43 +105,61 @@ class LoadedFunction:
         self.__name__ = contents.name
         self._state = {name: Tensor(tensors[name]).to(self.device) for name in contents.state}
         uses = uses_of(contents, plan.programs)
-        returned = (leaf.which for trace, *_ in uses for leaf in leaves_of(trace.result) if leaf.kind == "tensor")
+        returned = (
+            leaf.which for trace, *_ in uses for leaf in leaves_in(trace.signature.result) if leaf.kind == "tensor"
+        )
         kept = {name: Tensor(tensors[name]) for name in returned} | self._state
         tensors |= {name: x._resident for name, x in self._state.items() if x._resident}
         pairs = zip(uses, plan.weights.tables(tensors), strict=True)
-        self._traces = [LoadedTrace(*use, contents.parameters, table, kept) for use, table in pairs]
+        self._variants = [LoadedVariant(*use, contents.parameters, table, kept) for use, table in pairs]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for fast_path in self._fast_paths:
+            if (result := fast_path.take(args, kwargs)) is not NOT_TAKEN:
+                return result
         if current_tracer() is not None:
             raise UnsupportedError("compiled code cannot call a loaded function", fix="call it outside")
         try:
             named = self._contents.parameters.bind(args, kwargs)
-            if not self._state:
-                return self._serve(named)
-            with self._lock:
-                return self._serve(named)
+            with self._lock if self._state else nullcontext():
+                result, is_exact = self._serve(named)
+            if is_exact and len(self._fast_paths) < _MOST_FAST_PATHS and len(self._calls_like) < _MOST_KINDS_OF_CALL:
+                self._add_fast_paths(Arguments(args, kwargs), named)
+            return result
         except Error as error:
             if isinstance(error, ShapeError | ArgumentError | DTypeError) and not isinstance(error, IndexError):
-                error.because += ("it was saved for:", *(f"  {line}" for line in describe_calls(self._contents)))
+                error.because += ("it was saved for:", *(f"  {line}" for line in self._contents.describe_calls()))
             error.at = error.at or user_line()
             error.__traceback__ = without_machinery(error.__traceback__, False)
             raise
 
-    def _serve(self, named: dict[str, Any]) -> Any:
+    def _serve(self, named: dict[str, Any]) -> tuple[Any, bool]:
+        """Returns the result, and whether the arguments needed no conversion."""
         closest: Mismatch | None = None
-        tried: list[LoadedTrace] = []
+        tried: list[LoadedVariant] = []
         for may_convert in (False, True):
-            for trace in self._traces:
+            for variant in self._variants:
                 try:
-                    if trace not in tried:
-                        matched = trace.matcher.match(named, may_convert)
-                        tried.append(trace)
-                        return trace.run(matched)
+                    if variant not in tried:
+                        matched = variant.matcher.match(named, may_convert)
+                        tried.append(variant)
+                        return variant.run(matched), not may_convert
                 except Mismatch as mismatch:
-                    if (may_convert or trace in tried) and (closest is None or mismatch.progress > closest.progress):
+                    if (may_convert or variant in tried) and (closest is None or mismatch.progress > closest.progress):
                         closest = mismatch
         assert closest is not None
         raise closest.error(closest.cause, fix=closest.fix) from None
+
+    def _add_fast_paths(self, arguments: Arguments, named: dict[str, Any]) -> None:
+        """At the second call of a kind, so that the first is quick, each variant that fits it gets one, in order."""
+        if any(isinstance(tree, Constant) and tree.is_object for root in arguments.spec for _, tree in walk(root)):
+            return
+        self._calls_like[arguments.spec] += 1
+        for variant in self._variants if self._calls_like[arguments.spec] == 2 else ():
+            with suppress(Mismatch):
+                if not (fast_path := variant.fast_path(arguments, variant.matcher.match(named, may_convert=False))):
+                    return
+                self._fast_paths += (fast_path,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (*self.container(), self.device)
@@ -144,7 +168,7 @@ class LoadedFunction:
         return f"<loaded {self.__name__}>"
 
     def __str__(self) -> str:
-        return "\n".join(describe_calls(self._contents))
+        return "\n".join(self._contents.describe_calls())
 
 
 def _unpickled(document: str, tensors: dict[str, Array], device: str = CPU) -> LoadedFunction:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anyshape import settings
 from anyshape.archive import Contents, StoredProgram, StoredTrace, read_document
-from anyshape.backends.cpu import current_target
+from anyshape.backends.llvm.target import current_target
 from anyshape.backends.llvm.toolchain import cache_key
 from anyshape.dispatch.operator import is_overridden
 from anyshape.runtime import Program, pickling
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 class PlanBuilder:
-    """In two steps, since nothing should be compiled or stored for a file whose checksum turns out to be wrong."""
+    """It works in two steps, since nothing may be compiled or stored for a file whose checksum is wrong."""
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -52,7 +52,7 @@ class PlanBuilder:
         return plan
 
     def _key_of(self, document: str, types: dict[str, TensorType]) -> str | None:
-        """There is none while graphs are logged, or if the passes may run a user's kernel."""
+        """There is no key while graphs are logged, or if the passes may run a user's kernel."""
         if self._device != CPU or not settings.cache_bytes() or _graph_logger.isEnabledFor(logging.INFO):
             return None
         tensors = [(name, kind.sizes, kind.dtype.name) for name, kind in types.items()]

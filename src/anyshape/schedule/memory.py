@@ -1,7 +1,7 @@
 """The memory plan: temporaries share the slots of an arena, whose sizes are expressions.
 
-A buffer whose size is found in mid-program is late. It gets a slot with memory of its own, which grows when it must.
-So is one in a branch, whose size may be absurd when the branch is not taken.
+A dynamically sized buffer, whose size is found in mid-program, gets a slot with its own memory, which grows on demand.
+So does a buffer in a branch, whose size may be absurd when the branch is not taken.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from anyshape.kernel.loops import Kernel, LoopEndKernel, LoopStartKernel, buffer
 from anyshape.shapes import Size, Symbol, is_nonnegative, maximum, symbols_of
 
 
-class LateBuffer(NamedTuple):
+class DynamicBuffer(NamedTuple):
     slot: int
     bytes: Size
 
@@ -22,11 +22,11 @@ class LateBuffer(NamedTuple):
 class MemoryPlan(NamedTuple):
     slot_bytes: list[Size]
     slot_of: dict[Buffer, int]
-    late: dict[Buffer, LateBuffer]
+    dynamic: dict[Buffer, DynamicBuffer]
 
     @property
     def dynamic_slots(self) -> int:
-        return 1 + max((buffer.slot for buffer in self.late.values()), default=-1)
+        return 1 + max((buffer.slot for buffer in self.dynamic.values()), default=-1)
 
 
 def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_entry: Collection[Symbol]) -> MemoryPlan:
@@ -35,7 +35,7 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     plan = MemoryPlan([], {}, {})
     free: list[int] = []
-    late_free: list[int] = []
+    dynamic_free: list[int] = []
     in_branch = [False]
     for step, (kernel, buffers) in enumerate(zip(kernels, uses, strict=True)):
         if isinstance(kernel, LoopStartKernel):
@@ -44,20 +44,22 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
             in_branch.pop()
         temporaries = [buffer for buffer in buffers if buffer in bytes_of]
         for buffer in temporaries:
-            if buffer in plan.slot_of or buffer in plan.late:
+            if buffer in plan.slot_of or buffer in plan.dynamic:
                 continue
             if symbols_of(bytes_of[buffer]).issubset(at_entry) and not in_branch[-1]:
                 plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
             else:
-                plan.late[buffer] = LateBuffer(late_free.pop() if late_free else plan.dynamic_slots, bytes_of[buffer])
+                plan.dynamic[buffer] = DynamicBuffer(
+                    dynamic_free.pop() if dynamic_free else plan.dynamic_slots, bytes_of[buffer]
+                )
         finished = [buffer for buffer in temporaries if last_use[buffer] == step]
         free += [plan.slot_of[buffer] for buffer in finished if buffer in plan.slot_of]
-        late_free += [plan.late[buffer].slot for buffer in finished if buffer in plan.late]
+        dynamic_free += [plan.dynamic[buffer].slot for buffer in finished if buffer in plan.dynamic]
     return plan
 
 
 def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
-    """What a loop takes from before it is in use until its end, since the next step needs it again."""
+    """Returns each kernel's buffers. One from before a loop is in use until its end, since each step needs it."""
     uses = [buffers_of(kernel) for kernel in kernels]
     starts = []
     for step, kernel in enumerate(kernels):

@@ -1,4 +1,4 @@
-"""Text that is written while tracing and shown by a later call, with that call's numbers in it."""
+"""Messages that are formatted while tracing, and shown by a later call with that call's numbers filled in."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 from weakref import WeakKeyDictionary
 
-from anyshape.introspect.callers import is_writing_a_message
+from anyshape.introspect.callers import is_in_check_arguments
 from anyshape.shapes.environment import ShapeEnvironment, current_environment
 
 _quoted: WeakKeyDictionary[ShapeEnvironment, list[object]] = WeakKeyDictionary()
@@ -17,8 +17,8 @@ _PLACEHOLDER = re.compile("\0([0-9]+):([^\0]*)\0")
 
 
 def placeholder(number: object, specification: str, writer: FrameType) -> str | None:
-    """None unless the text is for a message."""
-    if not (_is_composing.get() or is_writing_a_message(writer)):
+    """Returns a placeholder for the number if `writer` is formatting a check's message, else None."""
+    if not (_is_composing.get() or is_in_check_arguments(writer)):
         return None
     numbers = _quoted.setdefault(current_environment(), [])
     numbers.append(number)
@@ -34,7 +34,7 @@ def compose(write: Callable[[], object]) -> str:
 
 
 def as_template(text: str) -> tuple[str, list[object]]:
-    """A format string, and the numbers for it."""
+    """Converts text with placeholders to a format string and the numbers for its fields."""
     details: list[object] = []
 
     def field(match: re.Match[str]) -> str:

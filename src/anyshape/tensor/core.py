@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -29,7 +29,7 @@ from anyshape.tensor.lookup import named_operator
 from anyshape.tensor.methods import Methods
 from anyshape.tensor.modes import AUTOGRAD_KEYS, is_tracing, refuse_while_tracing
 from anyshape.tensor.options import CPU, META
-from anyshape.tensor.printing import tensor_repr
+from anyshape.tensor.printing import format_values
 from anyshape.tensor.tensor_type import Array, Sizes, TensorType
 
 _CPU_KEYS, _META_KEY = Key.CPU.bit, Key.Meta.bit
@@ -37,7 +37,7 @@ GPU_KEYS = Key.CUDA.bit | Key.Placement.bit
 
 
 class Memory:
-    """What a tensor and its views share. Every result makes one, so it has defaults and no `__init__`."""
+    """The state that a tensor and its views share. Every result makes one, so it has defaults and no `__init__`."""
 
     writes = 0
     is_foreign = False
@@ -45,7 +45,7 @@ class Memory:
 
 
 class ForeignMemory(Memory):
-    """Another library may write to it, and such writes are not counted."""
+    """Memory that another library may write to. Such writes are not counted."""
 
     is_foreign = True
 
@@ -59,7 +59,7 @@ class Origin(NamedTuple):
 
 
 class Tensor(Methods):
-    """An array with PyTorch's spelling and semantics. While code is traced, it has sizes and no data."""
+    """An array with PyTorch's API and semantics. While code is traced, it has sizes and no data."""
 
     __slots__ = (
         "__weakref__",
@@ -74,10 +74,18 @@ class Tensor(Methods):
         "dtype",
         "sizes",
     )
-    __array_priority__ = 1000  # `array + tensor` is ours to answer.
+    __array_priority__ = 1000  # Makes NumPy defer `array + tensor` to the tensor.
+
+    # `conversion`, `subscript` and `copying` import this class, and assign these methods.
+    new_tensor: ClassVar[Callable[..., Tensor]]
+    __getitem__: ClassVar[Callable[[Tensor, Any], Tensor]]
+    __setitem__: ClassVar[Callable[[Tensor, Any, Any], None]]
+    __reduce__: ClassVar[Callable[[Tensor], tuple[Any, ...]]]
+    __copy__: ClassVar[Callable[[Tensor], Tensor]]
+    __deepcopy__: ClassVar[Callable[[Tensor, dict[Any, Any]], Tensor]]
 
     def __init__(self, data: Array | None = None, memory: Memory | None = None) -> None:
-        """Shares the memory of `data`; use `anyshape.tensor` or `anyshape.from_dlpack`. With none, it is undefined."""
+        """Wraps `data` without a copy, or is undefined. Use `anyshape.tensor` or `anyshape.from_dlpack`."""
         self._data = data
         self._memory = memory or Memory()
         self._traced: Any = None
@@ -109,14 +117,14 @@ class Tensor(Methods):
         self._resident, self._memory = array, memory or self._memory
         return self
 
-    def _twin(self) -> Tensor:
-        """The same elements, unknown to autograd."""
+    def _untracked_alias(self) -> Tensor:
+        """Returns an alias of this tensor that autograd does not track."""
         twin = Tensor._without_data(TensorType(self.sizes, self.dtype), self._keys & ~AUTOGRAD_KEYS, self._traced)
         twin._data, twin._resident, twin._memory = self._data, self._resident, self._memory
         return twin
 
     def _become_view(self, origin: Origin | None, memory: Memory) -> None:
-        """With an origin, a write that autograd records in either tensor reaches the other's history."""
+        """Shares `memory`. With an origin, autograd passes a write to either tensor on to the other's history."""
         self._origin, self._memory = origin, memory
         if origin is not None:
             if memory.views is None:
@@ -177,7 +185,7 @@ class Tensor(Methods):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """For `x.data -= step`, which assigns what it has just written."""
+        """Accepts only the tensor's own memory, which `x.data -= step` assigns after writing to it."""
         own = self._resident if self._data is None else self._data
         if not (isinstance(value, Tensor) and own is not None and (value._data is own or value._resident is own)):
             raise UnsupportedError("a tensor cannot be given other memory", fix="use x.data.copy_(value)")
@@ -225,7 +233,7 @@ class Tensor(Methods):
         return self.dtype.is_floating_point
 
     def numpy(self) -> Array:
-        """An array that shares this tensor's memory."""
+        """Returns an array that shares this tensor's memory."""
         return self._read("numpy()")
 
     def tolist(self) -> Any:
@@ -233,15 +241,6 @@ class Tensor(Methods):
 
     def item(self) -> Any:
         return self._only_element("item()") if self._is_plain() else named_operator("prim::item")(self)
-
-    def new_tensor(self, data: Any, dtype: DType | None = None, *, requires_grad: bool = False) -> Tensor:
-        return tensor(data, dtype or self.dtype, device=self.device, requires_grad=requires_grad)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return get_item(self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        set_item(self, key, value)
 
     def __len__(self) -> int:
         if not self.sizes:
@@ -281,26 +280,30 @@ class Tensor(Methods):
     def __dlpack_device__(self) -> tuple[int, int]:
         return (self._resident or self._read("export through DLPack")).__dlpack_device__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_tensor(self)
-
-    def __copy__(self) -> Tensor:
-        return shallow_copy(self)
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
-        return deep_copy(self, memo)
-
     def __repr__(self) -> str:
-        return tensor_repr(self)
+        if not self._keys:
+            return "tensor(undefined)"
+        data = self._values("repr()") if self._resident else self._data
+        shows_values = data is not None and data.size > 0
+        parts = ["..." if data is None else format_values(data, self.dtype) if shows_values else "[]"]
+        if self.device != CPU:
+            parts.append(f"device={self.device!r}")
+        if data is None or (not shows_values and self.ndim > 1):
+            parts.append(f"size={self.sizes}")
+        if self.dtype is not DType.float32 and not (shows_values and self.dtype in (DType.bool, DType.int64)):
+            parts.append(f"dtype={self.dtype!r}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn!r}")
+        return f"tensor({', '.join(parts)})"
 
     def _is_plain(self) -> bool:
-        """False where reading it must go through the dispatcher, to be traced or observed."""
+        """Returns False if reading the values must go through the dispatcher, to be traced or profiled."""
         has_data = self._data is not None or self._resident is not None
         return self._traced is None and not (has_data and (is_tracing() or current_observations()))
 
     def _values(self, purpose: str) -> Array:
-        """On the host, to be looked at."""
-        return Context().run(self._twin().cpu).numpy() if self._resident else self._read(purpose)
+        """Returns the values on the host, for reading only."""
+        return Context().run(self._untracked_alias().cpu).numpy() if self._resident else self._read(purpose)
 
     def _read(self, purpose: str) -> Array:
         if self._data is not None:
@@ -329,9 +332,3 @@ def needs_data(purpose: str) -> DataDependentError:
         f"{purpose} needs the values of a tensor, which do not exist while the code is traced",
         fix=f"choose with where() or torch.cond, move this step out of the compiled function, {OR_BY_DYNAMO}",
     )
-
-
-# These make tensors, so they come after the class. An import inside a method would cost a microsecond a call.
-from anyshape.tensor.conversion import tensor  # noqa: E402
-from anyshape.tensor.copying import deep_copy, reduce_tensor, shallow_copy  # noqa: E402
-from anyshape.tensor.subscript import get_item, set_item  # noqa: E402

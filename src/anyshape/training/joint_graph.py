@@ -18,57 +18,56 @@ from anyshape.graph.differentiation import Differentiation
 from anyshape.graph.flow import Flow
 from anyshape.graph.loop_gradients import grouped_by_loop
 from anyshape.passes.min_cut_partition import (
+    backward_graph,
     beneath_views,
     choose_saved,
+    forward_graph,
     lying_channels_last,
-    with_recomputation,
-    with_saved_outputs,
 )
 from anyshape.passes.redundancy import remove_dead_code
-from anyshape.passes.transpose_matmuls import transpose_matmuls
 from anyshape.runtime import Program, Weight
 from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
 from anyshape.system.forking import cached_property, process_lock
 
-MOST_HALVES = 16  # Of one program. A backward is compiled for each set of outputs that it starts from.
+MOST_PROGRAMS = 16  # This limit is for one program. A backward is compiled for each set of outputs it starts from.
 
 
-class Half(NamedTuple):
+class TrainingProgram(NamedTuple):
     kind: Literal["forward", "backward"]
     program: Program
 
 
-_halves: weakref.WeakKeyDictionary[Program, dict[Hashable, Half]] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Program, dict[Hashable, TrainingProgram]] = weakref.WeakKeyDictionary()
 _lock = process_lock()
 
 
-def halves_of(program: Program) -> list[Half]:
-    return list(_halves.get(program, {}).values())
+def programs_of(program: Program) -> list[TrainingProgram]:
+    return list(_programs.get(program, {}).values())
 
 
-def compiled_half(program: Program, kind: Literal["forward", "backward"], graph: Graph) -> Program:
-    """Traces that share a program share its halves, too."""
+def compile_for_training(program: Program, kind: Literal["forward", "backward"], graph: Graph) -> Program:
+    """Variants that share a program share its forward and its backwards too."""
     fingerprint = graph.fingerprint()
-    half = _halves.get(program, {}).get(fingerprint) or Half(kind, Program(graph))
+    one = _programs.get(program, {}).get(fingerprint) or TrainingProgram(kind, Program(graph))
     with _lock:
-        others = [pair for pair in _halves.get(program, {}).items() if pair[1] is not half]
-        _halves[program] = dict([*others, (fingerprint, half)][-MOST_HALVES:])
-    return half.program
+        others = [pair for pair in _programs.get(program, {}).items() if pair[1] is not one]
+        _programs[program] = dict([*others, (fingerprint, one)][-MOST_PROGRAMS:])
+    return one.program
 
 
-class BackwardHalf(NamedTuple):
+class BackwardGraph(NamedTuple):
     """The graph's inputs are what it takes from the forward, the outputs' gradients, and perhaps a seed."""
 
     graph: Graph
     checks: Sequence[SizeCheck]
-    weights: list[Weight]  # Tensors that only the user's own derivatives read.
+    weights: list[Weight]  # Only the user's own derivatives read these.
     taken: list[Value]
-    reached: list[int]  # The leaves whose gradients it gives.
+    reached: list[int]  # It gives the gradients of these leaves.
     seeder: Frontend | None
-    state_guards: StateGuards  # Of what the user's own derivatives can read.
+    state_guards: StateGuards  # They cover what the user's own derivatives can read.
 
 
-class Halves:
+class JointGraph:
     def __init__(self, graph: Graph, flow: Flow, leaves: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._graph, self._flow, self._leaves, self._outputs = graph, flow, leaves, outputs
         outermost = (part for part in grouped_by_loop(graph.nodes) if isinstance(part, Node))
@@ -76,18 +75,18 @@ class Halves:
         self.symbols = (*graph.symbols, *bound)
 
     @cached_property
-    def _turned(self) -> set[Value]:
+    def _channels_last(self) -> set[Value]:
         return lying_channels_last(self._graph)
 
     def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> tuple[list[Value], list[Value]]:
-        """What serves every backward, whichever outputs it starts from: values to store, and arguments to keep.
+        """Returns the values to save and the arguments to keep, which a min-cut chooses to serve every backward.
 
         The caller may overwrite an argument that no derivative reads, so nothing is recomputed from such a one.
         """
         with self._tracing({}) as tracer:
-            rehearsal = Differentiation(tracer, self._flow, is_rehearsal=True)
-            self._differentiate(rehearsal, range(len(self._outputs)))
-        graph = remove_dead_code(replace(tracer.graph, outputs=[*tracer.graph.outputs, *rehearsal.also_read]))
+            dry_run = Differentiation(tracer, self._flow, is_dry_run=True)
+            self._differentiate(dry_run, range(len(self._outputs)))
+        graph = remove_dead_code(replace(tracer.graph, outputs=[*tracer.graph.outputs, *dry_run.also_read]))
         own = {*graph.inputs, *graph.weights, *(result for node in tracer.graph.nodes for result in node.results)}
         read = [*(x for node in graph.nodes for x in node.operands), *graph.outputs]
         read = [value for value in dict.fromkeys(read) if value not in own]
@@ -96,13 +95,13 @@ class Halves:
         return [value for value in saved if value not in kept and value not in weights], kept
 
     def forward(self, saved: Sequence[Value]) -> Graph:
-        """Its weights change at every step, so nothing is prepared from them."""
-        return replace(with_saved_outputs(self._graph, saved, self._turned), unfoldable=set(self._graph.weights))
+        """Returns the forward graph. Its weights change at every step, so none is prepacked."""
+        return replace(forward_graph(self._graph, saved, self._channels_last), unfoldable=set(self._graph.weights))
 
     def backward(
         self, frontend: Frontend, starts: Sequence[int], given: Collection[Value], sizes: Mapping[Symbol, int]
-    ) -> BackwardHalf:
-        """From the outputs at `starts`. The sizes are examples, for a user's derivative that branches on them."""
+    ) -> BackwardGraph:
+        """Differentiates the outputs at `starts`. The sizes are examples, for a user's derivative that branches."""
         if self._flow.refusal:
             self._flow.refusal()
         state = Reachable([code for derivative in self._flow.derivatives.values() for code in derivative.code])
@@ -111,24 +110,23 @@ class Halves:
                 with frontend.tracing(tracer), size_aware_builtins(state.user_functions):
                     reached = self._differentiate(Differentiation(tracer, self._flow), starts)
             finally:
-                changed = [(place, place.describe_change()) for place in state.places if place.has_changed()]
-                for place, _ in changed:
-                    place.write(place.contents)
+                changed = [(source, source.describe_change()) for source in state.sources if source.has_changed()]
+                for source, _ in changed:
+                    source.write(source.contents)
             if changed or tracer.commits:
                 raise UnsupportedError(
                     "a custom backward that changes anything outside it is not supported in compiled code",
                     because=[change for _, change in changed],
                     fix="apply that function outside the compiled code",
                 )
-            graph, taken = with_recomputation(
-                remove_dead_code(tracer.graph), given, self._turned, tracer.environment.simplify
+            graph, taken = backward_graph(
+                tracer.graph, self._graph, given, self._channels_last, tracer.environment.simplify
             )
-        graph = remove_dead_code(transpose_matmuls(graph))
         graph.unfoldable = set(graph.weights)
         weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
-        checks, state_guards = tracer.environment.checks, StateGuards(state.places, state.arrays)
-        return BackwardHalf(graph, checks, weights, taken, reached, seeder, state_guards)
+        checks, state_guards = tracer.environment.checks, StateGuards(state.sources, state.arrays)
+        return BackwardGraph(graph, checks, weights, taken, reached, seeder, state_guards)
 
     def _differentiate(self, differentiation: Differentiation, starts: Sequence[int]) -> list[int]:
         tracer = differentiation.tracer
@@ -140,7 +138,7 @@ class Halves:
 
     @contextmanager
     def _tracing(self, examples: Mapping[Symbol, int]) -> Iterator[Tracer]:
-        """With all that the forward's graph relies on."""
+        """Gives a tracer that knows all that the forward's graph relies on."""
         graph, environment = self._graph, ShapeEnvironment()
         for symbol in self.symbols:
             environment.new_symbol(symbol, examples.get(symbol, "a size of the forward"))

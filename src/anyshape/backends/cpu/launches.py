@@ -20,7 +20,7 @@ _LEAST_CHUNK_WORK = 4000  # A few microseconds: less is not worth another thread
 
 class Launcher(Sequencer):
     def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, kernels: Kernels, threads: int):
-        super().__init__(module, schedule, layout, [*schedule.memory.late, *schedule.dynamic_outputs])
+        super().__init__(module, schedule, layout, [*schedule.memory.dynamic, *schedule.dynamic_outputs])
         self._kernels, self._threads = kernels, threads
 
     def _launch(self, number: int, kernel: Kernel) -> Value | int:
@@ -49,7 +49,7 @@ class Launcher(Sequencer):
         return replaced
 
     def _memory_for(self, buffer: Buffer) -> Value:
-        if dynamic := self._schedule.memory.late.get(buffer):
+        if dynamic := self._schedule.memory.dynamic.get(buffer):
             return self._reserve(abi.DYNAMIC_SLOTS + dynamic.slot, dynamic.bytes)
         self._checked(output_bytes(self._schedule.outputs[buffer], buffer.dtype))
         return allocate_output(self._sizes, self._frame, self._schedule, buffer, self._leave_if)

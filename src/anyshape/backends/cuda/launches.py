@@ -22,7 +22,7 @@ from anyshape.shapes import product
 class Launcher(Sequencer):
     def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, kernels: Kernels) -> None:
         # An output is asked for just before it is written, when the GPU already has work.
-        super().__init__(module, schedule, layout, [*schedule.memory.late, *schedule.outputs])
+        super().__init__(module, schedule, layout, [*schedule.memory.dynamic, *schedule.outputs])
         self._kernels, self._host = kernels, Host(self._function, self._frame.address)
         checks = (number for number, launch in enumerate(schedule.launches) if isinstance(launch.kernel, CheckKernel))
         self.last_check = max(checks, default=None)
@@ -50,7 +50,7 @@ class Launcher(Sequencer):
                 self._host.call_back(abi.END_CAPTURE, 0, 0)
 
     def _memory_for(self, buffer: Buffer) -> Value:
-        if dynamic := self._schedule.memory.late.get(buffer):
+        if dynamic := self._schedule.memory.dynamic.get(buffer):
             return self._host.reserve(DYNAMIC_SLOTS + dynamic.slot, self._checked(dynamic.bytes))
         shape = self._schedule.outputs[buffer]
         self._checked(product(shape) * buffer.dtype.itemsize)

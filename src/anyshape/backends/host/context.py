@@ -21,7 +21,7 @@ class ContextLayout:
         memory, symbols = schedule.memory, (*schedule.symbols, *schedule.inner_symbols, THREADS)
         self.word_of = {symbol: SYMBOLS + position for position, symbol in enumerate(symbols)}
         self.table = SYMBOLS + len(symbols)
-        unshared = [*schedule.inputs, *schedule.weights, *schedule.outputs, *memory.late]
+        unshared = [*schedule.inputs, *schedule.weights, *schedule.outputs, *memory.dynamic]
         self.slots = self.table + len(unshared)
         self.words = self.slots + len(memory.slot_bytes)
         self.place_of = {buffer: self.table + position for position, buffer in enumerate(unshared)}

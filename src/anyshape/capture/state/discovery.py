@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from anyshape.call.library import Frontend, frontend_of, frontends
-from anyshape.capture.redirection import code_objects, functions_of_layer
+from anyshape.capture.redirection import functions_of_layer
 from anyshape.capture.state.sources import Attribute, Bytes, ClassDictSize, InContext, Name, Source, ThreadLocal, Whole
+from anyshape.introspect.rewriting import code_objects
 from anyshape.support.pytree import slot_names
 from anyshape.tensor import Array
 
@@ -49,7 +50,7 @@ class Reachable:
     def __init__(self, roots: Iterable[object], apart: Container[int] = ()) -> None:
         """It does not look into the objects whose ids are in `apart`."""
         self._apart = apart
-        self.places: list[Source] = []
+        self.sources: list[Source] = []
         self.arrays: list[Array] = []
         self.frontends: dict[Frontend, None] = {}  # Those of the tensors found.
         self.user_functions: list[types.FunctionType] = []
@@ -71,14 +72,14 @@ class Reachable:
         if type(value) not in _ATOMS and id(value) not in self.paths:
             self._pending.append((value, path, is_attribute))
 
-    def _keep(self, place: Source, path: str) -> None:
-        place.path = path
-        self.places.append(place)
+    def _keep(self, source: Source, path: str) -> None:
+        source.path = path
+        self.sources.append(source)
 
-    def _add(self, place: Source, path: str) -> None:
-        self._keep(place, path)
-        for value in place.contents:
-            self._reach(value, path, place.is_attribute)
+    def _add(self, source: Source, path: str) -> None:
+        self._keep(source, path)
+        for value in source.contents:
+            self._reach(value, path, source.is_attribute)
 
     def _add_names(self, owner: dict[str, Any] | type, names: Iterable[str]) -> None:
         for name in sorted(names):
@@ -140,11 +141,11 @@ class Reachable:
     def _visit_function(self, function: types.FunctionType) -> None:
         is_library = _is_library(function.__globals__.get("__name__"))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            place = Attribute(cell, "cell_contents", is_attribute=False)
+            source = Attribute(cell, "cell_contents", is_attribute=False)
             if not is_library:
-                self._add(place, name)
-            elif callable(place.contents[0]):  # A decorator may hold the user's function.
-                self._reach(place.contents[0], name, False)
+                self._add(source, name)
+            elif callable(source.contents[0]):  # A decorator may hold the user's function.
+                self._reach(source.contents[0], name, False)
         if not is_library:
             self.user_functions.append(function)
             names = set(_names_in(function.__code__))
@@ -162,7 +163,7 @@ class Reachable:
         for base in kind.__mro__:
             if not _is_library(base.__module__):
                 self._add_names(base, [name for name, member in vars(base).items() if _is_authored(name, member)])
-                self.places.append(ClassDictSize(base))
+                self.sources.append(ClassDictSize(base))
             elif isinstance(vars(base).get("forward"), types.FunctionType):  # People patch these.
                 self._add_names(base, ["forward"])
                 # PyTorch's layers are written for symbolic sizes, apart from the recurrent ones.
@@ -182,7 +183,7 @@ class Reachable:
         ):
             self._reach(kind, path, False)
             if callable(value):  # People patch a module by giving it another class.
-                self.places.append(Attribute(value, "__class__", is_attribute=True))
+                self.sources.append(Attribute(value, "__class__", is_attribute=True))
             namespace = getattr(value, "__dict__", None)
             if isinstance(namespace, dict) and id(namespace) not in self.paths:
                 self.paths[id(namespace)] = path

@@ -16,47 +16,47 @@ _compare_memory.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 class StateGuards:
-    """The common case, that everything is the very same object, is found by one sweep in native code."""
+    """One native check finds the common case, in which every source holds the very same object as before."""
 
-    def __init__(self, places: Sequence[Source], arrays: Sequence[Array]) -> None:
-        self._places = places
+    def __init__(self, sources: Sequence[Source], arrays: Sequence[Array]) -> None:
+        self._sources = sources
         # NumPy counts no writes, and computes with the arrays that it is not tracing, so their contents are compared.
         self._arrays = [(array, array.copy(order="K")) for array in arrays if not array.dtype.hasobject]
-        self.guards = GuardTable()
-        self._probed: list[Source | None] = []  # For each probe, the place that has the last word when it fails.
-        for place in places:
-            place.add_guards(self.guards)
-            self._probed += [place] * (len(self.guards) - len(self._probed))
+        self.table = GuardTable()
+        self._guarded: list[Source | None] = []  # When a guard fails, its source has the last word.
+        for source in sources:
+            source.add_guards(self.table)
+            self._guarded += [source] * (len(self.table) - len(self._guarded))
         for pair in self._arrays:
-            self.guards.same(True, _same_bytes, *pair)
-            self._probed.append(None)
+            self.table.same(True, _same_bytes, *pair)
+            self._guarded.append(None)
 
     def holds(self) -> bool:
         try:
-            while (number := self.guards.first_failure()) != UNCHANGED:
-                if (place := self._probed[number]) is None or place.has_changed():
+            while (number := self.table.first_failure()) != UNCHANGED:
+                if (source := self._guarded[number]) is None or source.has_changed():
                     return False
                 # An equal number or string has been put in place of another, and that may well happen again.
-                self.guards.replace(number, False, place.has_changed)
-        except (RuntimeError, AttributeError, ValueError):  # Resized by another thread, or deleted.
+                self.table.replace(number, False, source.has_changed)
+        except (RuntimeError, AttributeError, ValueError):  # It was deleted, or resized by another thread.
             return False
         return True
 
     def describe_change(self) -> str | None:
-        changes = (place.describe_change() for place in self._places if place.has_changed())
+        changes = (source.describe_change() for source in self._sources if source.has_changed())
         if not all(_same_bytes(array, copy) for array, copy in self._arrays):
             return "a NumPy array that the code reads has been written to"
         try:
             return next(changes, None)
-        except RuntimeError:  # Resized by another thread.
+        except RuntimeError:  # Another thread has resized it.
             return None
 
     def accept(self, changed: Sequence[Source]) -> None:
-        """These changes do not count."""
-        by_identity = {place.identity: place for place in changed}
-        for place in self._places if changed else ():
-            if place.identity in by_identity:
-                place.follow(by_identity[place.identity])
+        """Makes these changes the new starting point."""
+        by_identity = {source.identity: source for source in changed}
+        for source in self._sources if changed else ():
+            if source.identity in by_identity:
+                source.follow(by_identity[source.identity])
 
 
 def _same_bytes(array: Array, copy: Array) -> bool:

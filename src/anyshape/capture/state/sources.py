@@ -1,4 +1,4 @@
-"""The places where Python code keeps state: each can be read, compared with what it held, and put back."""
+"""Guard sources, where Python code keeps state. Each can be read, compared with what it held, and put back."""
 
 from __future__ import annotations
 
@@ -9,20 +9,20 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from anyshape.capture.redirection import original_code
+from anyshape.introspect.rewriting import original_code
 from anyshape.runtime.guard_table import GuardTable
 
 ABSENT = object()
 
 
 class Source:
-    """`contents` are what it held when it was found."""
+    """A source remembers in `contents` what it held when it was found."""
 
     def __init__(self, identity: Hashable, is_attribute: bool) -> None:
-        self.identity = identity  # Equal whenever the same place is found again.
-        self.is_attribute = is_attribute  # Whether it belongs to an object, and not to a function's surroundings.
+        self.identity = identity  # It is equal whenever the same source is found again.
+        self.is_attribute = is_attribute  # If not, it belongs to a function's surroundings.
         self.contents = self.read()
-        self.path = ""  # How people would spell it.
+        self.path = ""  # Messages call it this.
 
     def read(self) -> list[Any]:
         raise NotImplementedError
@@ -34,20 +34,20 @@ class Source:
         return not _same_contents(self.read(), self.contents)
 
     def add_guards(self, guards: GuardTable) -> None:
-        """One of them fails if it has changed. They may also fail if it has not."""
+        """Adds guards of which one fails if the source has changed. They may also fail if it has not."""
         guards.same(False, self.has_changed)
 
     def describe_change(self) -> str:
         return _change_of(self.path, self.contents[0], self.read()[0])
 
     def follow(self, other: Source) -> None:
-        """Takes over a change that another view of this place saw, unless an earlier change came before it."""
+        """Takes over a change that another view of this source saw, unless an earlier change came before it."""
         if _same_contents(self.contents, other.contents):
             self.contents = self.read()
 
 
 class Whole(Source):
-    """A container."""
+    """All the items of a container."""
 
     def __init__(self, container: Any, is_attribute: bool) -> None:
         self.container = container
@@ -81,7 +81,7 @@ class Whole(Source):
             self.container.clear()
             self.container.extend(contents)
         elif self.is_mapping:
-            # Emptied only if it must be: another thread may be reading the object that it belongs to.
+            # It is emptied only if it must be: another thread may be reading the object that it belongs to.
             if list(self.container) != list(contents[: 2 * len(self.container) : 2]):
                 self.container.clear()
             for key, value in zip(contents[::2], contents[1::2], strict=True):
@@ -93,7 +93,7 @@ class Whole(Source):
 
 
 class ClassDictSize(Source):
-    """How many attributes a class has, since a new one may hide another."""
+    """The number of a class's attributes, since a new one may hide another."""
 
     def __init__(self, owner: type) -> None:
         self.namespace = vars(owner)
@@ -114,7 +114,7 @@ class ClassDictSize(Source):
 
 
 class Slot(Source):
-    """A place for one value."""
+    """A source of one value."""
 
     def __init__(self, owner: Any, name: Any, is_attribute: bool) -> None:
         self.owner, self.name = owner, name
@@ -145,7 +145,7 @@ class Name(Slot):
 
 
 class Attribute(Slot):
-    """One that is not in a `__dict__`, such as the contents of a closure cell."""
+    """An attribute that is not in a `__dict__`, such as the contents of a closure cell."""
 
     def read(self) -> list[Any]:
         try:
@@ -209,11 +209,11 @@ class Bytes(Source):
     def read(self) -> list[Any]:
         try:
             return [bytes(self._owner)]
-        except ValueError:  # A view that has been released.
+        except ValueError:  # The view has been released.
             return [ABSENT]
 
     def write(self, contents: Sequence[Any]) -> None:
-        """Nothing that is traced can be stored in one."""
+        """Nothing that is traced can be stored in bytes."""
 
     def describe_change(self) -> str:
         return f"the items of `{self.path}` have changed"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.call.library import Frontend
+from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.numpy import functions, indexing, ordering, reductions, sizes, ufuncs  # noqa: F401
 from anyshape.frontends.numpy.factories import traced_factories
@@ -18,12 +19,20 @@ from anyshape.frontends.numpy.operands import as_tensor, reading_arrays
 from anyshape.frontends.numpy.proxy import ArrayProxy, ScalarProxy
 from anyshape.graph import Tracer
 from anyshape.runtime.adapter import MemoryExtent, dense_array, memory_extent_of_array, output_as_array
+from anyshape.system.forking import cached_property
 from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
 
 
 class NumpyFrontend(Frontend):
     tensor_type = np.ndarray
+    defers_fast_path = True
+
+    @cached_property
+    def access(self) -> TensorAccess:
+        from anyshape.frontends.numpy.c_api import array_functions
+
+        return TensorAccess(array_functions(), dense_array, has_byte_strides=True)
 
     def describe(self, tensor: Array) -> Hashable:
         kind: type = type(tensor)

@@ -15,15 +15,14 @@ from anyshape.call.library import Frontend
 from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.autograd.flow import refuse_if_history_is_lost
-from anyshape.frontends.torch.autograd.gradients import TorchAutograd, refuse_backward
+from anyshape.frontends.torch.autograd.gradients import TorchAutograd, optimiser_steps, refuse_backward
 from anyshape.frontends.torch.interop.compiled_module import compile_module
 from anyshape.frontends.torch.interop.devices import TorchAllocator
-from anyshape.frontends.torch.interop.foreign import tensor_of
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
-from anyshape.frontends.torch.patches.libraries import optimiser_steps, teach_libraries
+from anyshape.frontends.torch.modes import intercepting
+from anyshape.frontends.torch.tensors import tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
-from anyshape.frontends.torch.tracing.modes import intercepting
+from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.profiling import Observer
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.gpu import DeviceArray, lend_allocator
@@ -40,7 +39,7 @@ def _steps_taken(parameters: Sequence[int]) -> int:
 
 
 def _default_device() -> torch.device | None:
-    """`with torch.device(...)` leaves no other mark than its mode."""
+    """Reads the mode stack, since `with torch.device(...)` leaves no other mark."""
     for position in reversed(range(private.count_function_modes())):
         if isinstance(mode := private.function_mode_at(position), private.DeviceContext):
             return mode.device
@@ -51,12 +50,12 @@ class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
     autograd = TorchAutograd()
     value_types = (torch.device, torch.dtype)
-    tenants = TorchKVCacheViews()
+    kv_cache_views = TorchKVCacheViews()
 
     def __init__(self) -> None:
         lend_allocator(TorchAllocator())
         if functions := TensorFunctions.of(torch.Tensor):
-            self.access = TensorAccess(functions, attrgetter("requires_grad"), torch.Tensor.is_neg, self.dense)
+            self.access = TensorAccess(functions, self.dense, attrgetter("requires_grad"), torch.Tensor.is_neg)
 
     def describe(self, tensor: torch.Tensor) -> Hashable:
         # Whatever `readable_dtype` refuses must differ here from all that it accepts.
@@ -191,7 +190,6 @@ class TorchFrontend(Frontend):
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         if private.forward_ad_level() >= 0:
             raise UnsupportedError("forward-mode differentiation of compiled code is not supported")
-        teach_libraries()
         return intercepting(tracer)
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
@@ -229,7 +227,7 @@ class TorchFrontend(Frontend):
     def guarded_attributes(self, has_history: bool) -> Sequence[str]:
         return ("requires_grad",) if has_history or torch.is_grad_enabled() else ()
 
-    def is_record(self, value: object) -> bool:
+    def is_stateful(self, value: object) -> bool:
         return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
     def shared_state(self, value: object) -> Sequence[object]:

@@ -12,10 +12,10 @@ from anyshape.shapes.expr import Atom, Extremum, atoms_of, map_factors
 
 def describe_arena(memory: MemoryPlan) -> str:
     """Exact where no size is 0, apart from alignment and each thread's scratch space."""
-    late: dict[int, list[Size]] = defaultdict(list)
-    for buffer in memory.late.values():
-        late[buffer.slot].append(buffer.bytes)
-    slots = [*memory.slot_bytes, *(reduce(maximum, sizes) for sizes in late.values())]
+    dynamic: dict[int, list[Size]] = defaultdict(list)
+    for buffer in memory.dynamic.values():
+        dynamic[buffer.slot].append(buffer.bytes)
+    slots = [*memory.slot_bytes, *(reduce(maximum, sizes) for sizes in dynamic.values())]
     has_switch = any(_is_switch(atom) for size in slots for atom in atoms_of(size))
     return f"{total(map(_tidied, slots))} bytes" + ", and partial sums for long reductions" * has_switch
 

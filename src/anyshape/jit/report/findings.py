@@ -17,7 +17,7 @@ from anyshape.schedule import Schedule
 from anyshape.shapes import Condition, SizeCheck
 from anyshape.shapes.wording import implies, plain
 from anyshape.system.forking import cached_property
-from anyshape.training.joint_graph import Half, halves_of
+from anyshape.training.joint_graph import TrainingProgram, programs_of
 
 _MOST_COMPARED = 40  # Conditions. Each is compared with every other.
 
@@ -39,16 +39,16 @@ class ProgramFindings:
     profiled_calls: int
     nanoseconds: list[int]
     policy: str
-    halves: list[Half]
+    training_programs: list[TrainingProgram]
 
     @property
     def training(self) -> list[str]:
-        def describe(half: Half) -> str:
-            outputs = len(half.program.graph.outputs)
-            gives = f"saves {outputs - len(self.graph.outputs)}" if half.kind == "forward" else f"gives {outputs}"
-            return f"a {half.kind} of {len(half.program.schedule.launches)} kernel launches, which {gives} tensors"
+        def describe(one: TrainingProgram) -> str:
+            outputs = len(one.program.graph.outputs)
+            gives = f"saves {outputs - len(self.graph.outputs)}" if one.kind == "forward" else f"gives {outputs}"
+            return f"a {one.kind} of {len(one.program.schedule.launches)} kernel launches, which {gives} tensors"
 
-        return list(map(describe, self.halves))
+        return list(map(describe, self.training_programs))
 
     @property
     def serves(self) -> list[str]:
@@ -65,7 +65,7 @@ class ProgramFindings:
     @cached_property
     def kernels(self) -> list[KernelGroup]:
         groups = kernel_groups(self.schedule, self.nanoseconds)
-        for program in (half.program for half in self.halves if half.kind == "backward"):
+        for program in (one.program for one in self.training_programs if one.kind == "backward"):
             own = kernel_groups(program.schedule, program.profile.nanoseconds)
             groups += [replace(group, operators=f"backward: {group.operators or group.kind}") for group in own]
         return sorted(groups, key=lambda group: -group.nanoseconds)
@@ -126,11 +126,13 @@ def gather(history: History, programs: Sequence[Program], policy: str, fallbacks
     for number, program in enumerate(programs, 1):
         traces = [replace(trace) for trace in history.traces if trace.program == number]
         calls = history.calls_of_forgotten_traces[number] + sum(trace.calls for trace in traces)
-        halves = halves_of(program)
-        forwards = [x.program for x in halves if x.kind == "forward"]
+        training_programs = programs_of(program)
+        forwards = [x.program for x in training_programs if x.kind == "forward"]
         shown = forwards[-1] if forwards and (forwards[-1].profile.calls or not program.is_compiled) else program
         profile = shown.profile.calls, shown.profile.nanoseconds
-        found.append(ProgramFindings(number, program.graph, shown.schedule, traces, calls, *profile, policy, halves))
+        found.append(
+            ProgramFindings(number, program.graph, shown.schedule, traces, calls, *profile, policy, training_programs)
+        )
     recent = list(map(CallRecord._make, history.calls.copy()))
     eager = history.bail_outs.copy(), history.other_eager_calls.copy()
     return Findings(history.name, found, list(fallbacks), *eager, recent)

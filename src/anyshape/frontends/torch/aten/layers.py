@@ -6,7 +6,7 @@ from typing import Any
 
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, translates
 from anyshape.ops.attention import Attention, attention_operands, safe_softmax
-from anyshape.ops.attention_training import DroppedAttention, exchanged
+from anyshape.ops.attention_training import DroppedAttention, swap_heads_and_rows
 from anyshape.ops.pointwise import convert
 from anyshape.tensor import Tensor
 
@@ -22,7 +22,9 @@ def _attention(
     operands = attention_operands(query, key, value, mask, causal, options.get("enable_gqa", False))
     plain = Attention.operator(*operands, options.get("scale"), causal)  # Only its checks and its shape remain.
     factors = TRANSLATIONS["dropout"](plain.new_ones([*plain.sizes[:-1], key.sizes[-2]]), p, True)
-    return convert(exchanged(DroppedAttention.operator(*operands, options.get("scale"), causal, factors)), query.dtype)
+    return convert(
+        swap_heads_and_rows(DroppedAttention.operator(*operands, options.get("scale"), causal, factors)), query.dtype
+    )
 
 
 TRANSLATIONS["_safe_softmax"] = safe_softmax

@@ -1,4 +1,4 @@
-"""PyTorch's tensors as the tenants of rooms."""
+"""PyTorch's tensors as views of KV-cache buffers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
-from anyshape.call.kv_cache import KVCacheViews
+from anyshape.call.library import KVCacheViews
 from anyshape.frontends.torch import private
 from anyshape.tensor import Array, DType
 

@@ -1,0 +1,123 @@
+"""Turns a captured call signature into one that a file can hold, or says what stands in the way."""
+
+from __future__ import annotations
+
+from collections import UserDict, UserList, deque
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from anyshape.archive import Parameters
+from anyshape.archive.structures import CONSTANT_TYPES, StoredClass
+from anyshape.call.library import frontend_of
+from anyshape.call.signature import CallSignature
+from anyshape.call.tree import Constant, Leaf, Node, Tree, leaves_in, map_tree
+from anyshape.capture.recorder import Captured
+from anyshape.errors import UnsupportedError
+from anyshape.saved.weights import StoredTensors
+from anyshape.shapes import Symbol, symbols_of
+from anyshape.shapes.arguments import sizes_in
+from anyshape.shapes.conditions import symbols_in
+from anyshape.support.pytree import is_container, parts_of
+
+
+def cannot_save(cause: str, fix: str | None = None, *because: str) -> UnsupportedError:
+    return UnsupportedError(f"this program cannot be saved, because {cause}", because=because, fix=fix)
+
+
+def without_python_state(captured: Captured) -> Captured:
+    """A function may keep its last result or count its calls, so long as nothing that it returns depends on them."""
+    signature, graph, example = captured.signature, captured.signature.graph, captured.example
+    numbers = zip(signature.number_order, graph.numbers, strict=False)
+    lifted = {symbol for position, symbol in numbers if position >= len(example.numbers)}
+    rebinds = zip(captured.written, signature.of_kind("rebind"), strict=False)
+    if (
+        len(captured.written) > len(captured.lifted)
+        or any(position >= len(example.shapes) for position in signature.input_order)
+        or not all(_has_the_same_structure(source.contents, rebind.source) for source, rebind in rebinds)
+        or lifted & _symbols_in_use(signature)
+    ):
+        fix = "pass the state in and return it, or keep it in a buffer that is updated in place"
+        raise cannot_save("it keeps state in a Python attribute or variable between calls", fix)
+    symbols = tuple(symbol for symbol in graph.symbols if symbol not in lifted)
+    graph = replace(graph, symbols=symbols, hints={x: hint for x, hint in graph.hints.items() if x not in lifted})
+    order = [position for position in signature.number_order if position < len(example.numbers)]
+    return replace(captured, signature=replace(signature, graph=graph, number_order=order))
+
+
+def _has_the_same_structure(value: Any, tree: Tree) -> bool:
+    """Code can ask whether something is None without reading it."""
+    if isinstance(tree, Node):
+        is_as_long = isinstance(value, tuple | list) and len(value) == len(tree.children)
+        return is_as_long and all(map(_has_the_same_structure, value, tree.children))
+    return not isinstance(value, tuple) and (value is None) == (tree == Constant.of(None))
+
+
+def _symbols_in_use(signature: CallSignature) -> set[Symbol]:
+    nodes = signature.graph.nodes
+    checks = [*signature.checks, *(check for x in nodes if x.binding_point for check in x.binding_point.checks)]
+    details = [check.error_template.details for check in checks if check.error_template]
+    formulas = [leaf.which for leaf in leaves_in(signature.result) if leaf.kind in ("int", "bool", "real")]
+    others = symbols_of(*sizes_in((*details, *(mutation.region for mutation in signature.mutations), *formulas)))
+    return set().union(others, *(node.symbols for node in nodes), *(symbols_in(check.condition) for check in checks))
+
+
+def stored_signature(signature: CallSignature, parameters: Parameters, tensors: StoredTensors) -> CallSignature:
+    orders: Mapping[str, Any] = {"input": signature.input_order, "number": signature.number_order}
+
+    def stored(path: str, tree: Tree) -> Tree:
+        if isinstance(tree, Node):
+            return _stored_node(path, tree)
+        if isinstance(tree, Constant) or tree.kind == "copy":
+            return fixed(path, tree.value if isinstance(tree, Constant) else tree.which)
+        if tree.kind == "output" and tree.detail:
+            raise cannot_save(f"{path} is complex, and a file has no such dtype", "return torch.view_as_real() of it")
+        if tree.kind in orders and tree.which not in orders[tree.kind]:
+            raise cannot_save(f"{path} is state from an earlier call")
+        return Leaf(tree.kind, orders[tree.kind].index(tree.which)) if tree.kind in orders else tree
+
+    def fixed(path: str, value: Any) -> Tree:
+        if frontend := frontend_of(type(value)):
+            return Leaf("tensor", tensors.add(None, frontend, value, not tensors.add(None, frontend, value).axes).name)
+        if not is_container(type(value)):
+            return Constant.of(_plain(path, value))
+        parts = parts_of(value)
+        return map_tree(Node(type(value), tuple(map(Constant.of, parts.children)), *parts[1:]), stored, path)
+
+    positional, keywords = signature.arguments
+    bound = parameters.bind(positional.children, dict(zip(keywords.keys or (), keywords.children, strict=True)))
+    named = {name: map_tree(Node(tuple, x) if type(x) is tuple else x, stored, name) for name, x in bound.items()}
+    named = {name: tree for name, tree in named.items() if parameters.defaults.get(name) != tree}
+    copies = [x._replace(target=stored("", x.target)) for x in signature.of_kind("copy")]  # type: ignore[arg-type]
+    arguments, result = (
+        Node(dict, tuple(named.values()), tuple(named)),
+        map_tree(signature.result, stored, "the result"),
+    )
+    return CallSignature.by_name(signature.graph, arguments, result, signature.checks, copies, signature.layout)
+
+
+def _plain(path: str, value: Any) -> Any:
+    plain = value.item() if isinstance(value, np.generic) else value
+    if type(plain) not in CONSTANT_TYPES:
+        fix = "compile a function that supplies this argument itself, or leaves this out of its result"
+        raise cannot_save(
+            f"{path} is a {type(value).__name__}, which a file cannot hold",
+            f"{fix}, as use_cache=False does with a decoder's cache" if path.startswith("result") else fix,
+            "it holds tensors, numbers, text and None, and tuples, lists, dicts and records of those",
+        )
+    return plain
+
+
+def _stored_node(path: str, node: Node) -> Tree:
+    kind, count = node.kind, len(node.children) - len(node.names)
+    if issubclass(kind, UserDict | UserList):
+        return node.children[count + node.names.index("data")]
+    base = (
+        list if issubclass(kind, deque) else next(own for own in (dict, tuple, list, object) if issubclass(kind, own))
+    )
+    fields = getattr(kind, "__match_args__", ()) if base is tuple else ()
+    origin = None if kind.__module__ == "builtins" else (kind.__module__, kind.__qualname__)
+    keys = node.keys and tuple(_plain(f"a key of {path}", key) for key in node.keys)
+    return Node(StoredClass(base, origin, fields if len(fields) == count else ()), node.children, keys, node.names)
