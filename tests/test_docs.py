@@ -27,9 +27,9 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 TEXTS = {name: page.read_text(encoding="utf-8") for name, page in PAGES.items()}
 # The commands that take too long to run twice, and the tests that run them.
 RUN_ELSEWHERE = {
-    "anyshape demo": "test_cli.py",
-    "pip install": "archive/test_install.py",
-    "python examples/embed.py": "archive/test_install.py",
+    "anyshape demo": "cli/test_cli.py",
+    "pip install": "saved/test_install.py",
+    "python examples/embed.py": "saved/test_install.py",
     "python examples/embed_with_ray.py": "training/test_scale_out.py",
     "python examples/train_distributed.py": "training/test_scale_out.py",
     "cd tests && python -m fuzz": "fuzz/test_fuzzer.py",
