@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import describe, relative_error, step
+from anyshape.cli.comparing import describe, relative_error, step, timed
 from anyshape.errors import ArgumentError, Error
 from anyshape.jit import compile
 from anyshape.jit.function import compiled_function_of
@@ -45,7 +45,7 @@ def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds:
             if tokens and hub.generates_text:
                 cases.append(_generation_case(hub, tokens))
         with step(f"Compiling {type(hub.model).__name__}"):
-            first_call = _seconds(cases[0], fast := compile(hub.model))
+            first_call = timed(cases[0].call, fast := compile(hub.model))[0]
             errors = [case.error_of(case.call(fast)) for case in cases]
         with step("Timing"):
             times = [[_round(cases, model) for model in (hub.model, fast)] for _ in range(rounds)]
@@ -97,10 +97,4 @@ def _generation_case(hub: HubModel, tokens: int) -> _Case:
 def _round(cases: Sequence[_Case], model: Any) -> list[float]:
     time.sleep(_SETTLING)
     cases[0].call(model)  # It wakes the threads.
-    return [_seconds(case, model) for case in cases]
-
-
-def _seconds(case: _Case, model: Any) -> float:
-    start = time.perf_counter()
-    case.call(model)
-    return time.perf_counter() - start
+    return [timed(case.call, model)[0] for case in cases]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,13 @@ def step(title: str) -> Iterator[None]:
         typer.echo(describe_duration(time.perf_counter() - start), nl=False, err=True)
     finally:
         typer.echo(err=True)
+
+
+def timed(call: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
+    """Returns the seconds that the call takes, and its result."""
+    start = time.perf_counter()
+    result = call(argument)
+    return time.perf_counter() - start, result
 
 
 def describe(inputs: Inputs) -> str:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.table import Column, Table
 
-from anyshape.frontends.torch.interop.hub import TextEncoder
+from anyshape.cli.comparing import timed
+from anyshape.frontends.torch.interop.hub import HubModel, TextEncoder
 from anyshape.jit import compile
 from anyshape.tensor import Array
 
@@ -46,13 +47,12 @@ def run_demo(name: str) -> None:
     encoder = TextEncoder(name)
     batches = [encoder.tokenize(texts) for texts in BATCHES]
     fast = compile(encoder.model)
-    compile_seconds = _timed(fast, batches[0])[0]
+    compile_seconds = timed(partial(HubModel.run, fast), batches[0])[0]
     # Time one library at a time, since its threads spin for a while after a call.
     ours, eager = ([_median(model, batch) for batch in batches] for model in (fast, encoder.model))
 
-    table = Table(
-        *(Column(title, justify="right") for title in ("batch", "tokens", "eager", "anyshape", "speed-up", "error"))
-    )
+    titles = "batch", "tokens", "eager", "anyshape", "speed-up", "error"
+    table = Table(*(Column(title, justify="right") for title in titles))
     errors = []
     for (seconds, result), (eager_seconds, expected) in zip(ours, eager, strict=True):
         errors.append(float(np.linalg.norm(result - expected) / np.linalg.norm(expected)))
@@ -70,15 +70,9 @@ def run_demo(name: str) -> None:
     console.print(f"Most alike:    {first!r} and {second!r}")
 
 
-def _timed(model: Any, batch: Mapping[str, Any]) -> tuple[float, Array]:
-    start = time.perf_counter()
-    result = TextEncoder.hidden_states(model, batch)
-    return time.perf_counter() - start, result
-
-
 def _median(model: Any, batch: Mapping[str, Any]) -> tuple[float, Array]:
-    runs = [_timed(model, batch) for _ in range(_REPEATS)]
-    return statistics.median(seconds for seconds, _ in runs), runs[-1][1]
+    runs = [timed(partial(HubModel.run, model), batch) for _ in range(_REPEATS)]
+    return statistics.median(seconds for seconds, _ in runs), runs[-1][1].last_hidden_state.numpy()
 
 
 def _closest_pair(hidden_states: Array, mask: Array, texts: Sequence[str]) -> tuple[str, str]:

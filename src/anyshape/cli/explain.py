@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+import typer
 
 from anyshape.frontends.torch.interop.hub import HubModel
 from anyshape.jit import compile, explain
 from anyshape.jit.report import Report
 
 
-def explain_model(name: str, shapes: Sequence[tuple[int, int]], progress: Callable[[str], None]) -> Report:
-    progress(f"Loading {name}")
+def explain_model(name: str, shapes: Sequence[tuple[int, int]]) -> Report:
+    typer.echo(f"Loading {name}", err=True)
     hub = HubModel(name)
     fast = compile(hub.model)
     calls = [hub.inputs(batch, length) for batch, length in shapes]
-    progress("Compiling")
+    typer.echo("Compiling", err=True)
     for inputs in calls:
         hub.run(fast, inputs)
-    progress("Timing the kernels")
+    typer.echo("Timing the kernels", err=True)
     with fast.profiling():
         for inputs in calls:
             hub.run(fast, inputs)

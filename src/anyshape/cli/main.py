@@ -85,9 +85,9 @@ def explain(
     from anyshape.cli.explain import explain_model
 
     with _reporting_mistakes():
-        report = explain_model(model, shapes, _progress)
+        report = explain_model(model, shapes)
         typer.echo(str(report))
-        _progress(f"Wrote {report.to_html(output)}")
+        typer.echo(f"Wrote {report.to_html(output)}", err=True)
 
 
 @app.command()
@@ -168,10 +168,6 @@ def _reporting_mistakes() -> Iterator[None]:
     except Error as error:
         fix = [f"fix: {error.fix}"] if error.fix else []
         raise _failure("\n  ".join([error.cause, *error.because, *fix])) from None
-
-
-def _progress(message: str) -> None:
-    typer.echo(message, err=True)
 
 
 def _failure(message: str) -> typer.Exit:

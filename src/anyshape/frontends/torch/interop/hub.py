@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from anyshape.errors import ArgumentError
-from anyshape.tensor import Array
 
 _SAMPLES_IN_STEP = 320  # The audio samples for each position that a speech model sees.
 
@@ -49,10 +48,8 @@ class HubModel:
         length = min(length, getattr(config, "max_position_embeddings", None) or length)
         if kind == "input_ids":
             lengths = (length - torch.arange(batch)).clamp(min=1)
-            inputs = {
-                kind: self._tokens(batch, length),
-                "attention_mask": (torch.arange(length) < lengths[:, None]).long(),
-            }
+            mask = (torch.arange(length) < lengths[:, None]).long()
+            inputs = {kind: self._tokens(batch, length), "attention_mask": mask}
         else:
             inputs = {kind: torch.randn(batch, *self._signal_shape(kind, length), generator=self._random)}
         if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(self.model.forward).parameters:
@@ -132,8 +129,3 @@ class TextEncoder:
 
     def tokenize(self, texts: Sequence[str]) -> Mapping[str, Any]:
         return dict(self._tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt"))
-
-    @staticmethod
-    def hidden_states(model: Any, batch: Mapping[str, Any]) -> Array:
-        with torch.no_grad():
-            return model(**batch).last_hidden_state.numpy()
