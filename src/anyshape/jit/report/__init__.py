@@ -1,4 +1,4 @@
-"""What `explain()` gives: each program, what it serves and why it was compiled, as text or as a page."""
+"""The result of `explain()`: each program, what it serves and why it was compiled, as text or as a page."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ __all__ = ["Report", "build_report"]
 
 
 class Report:
-    """It describes the moment at which it was asked for."""
+    """A snapshot of a compiled function's programs and calls, taken when `explain()` is called."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings

@@ -11,7 +11,7 @@ from anyshape.shapes.expr import Atom, Extremum, atoms_of, map_factors
 
 
 def describe_arena(memory: MemoryPlan) -> str:
-    """Exact where no size is 0, apart from alignment and each thread's scratch space."""
+    """Returns a formula that is exact where no size is 0, apart from alignment and each thread's scratch space."""
     dynamic: dict[int, list[Size]] = defaultdict(list)
     for buffer in memory.dynamic.values():
         dynamic[buffer.slot].append(buffer.bytes)
@@ -21,7 +21,7 @@ def describe_arena(memory: MemoryPlan) -> str:
 
 
 def _is_switch(atom: Atom) -> bool:
-    """`min(max(excess, 0), 1)`, which turns on the kernels that split a reduction."""
+    """Recognises `min(max(excess, 0), 1)`, which turns on the kernels that split a reduction."""
     if not isinstance(atom, Extremum) or atom.is_max or 1 not in atom.operands:
         return False
     return any(isinstance(inner, Extremum) and inner.is_max and 0 in inner.operands for inner in atom.operands)

@@ -19,7 +19,7 @@ from anyshape.shapes.wording import implies, plain
 from anyshape.system.forking import cached_property
 from anyshape.training.joint_graph import TrainingProgram, programs_of
 
-_MOST_COMPARED = 40  # Conditions. Each is compared with every other.
+_MOST_COMPARED = 40  # This limits the conditions that are compared, since each is compared with every other.
 
 
 class Rule(NamedTuple):
@@ -52,11 +52,8 @@ class ProgramFindings:
 
     @property
     def serves(self) -> list[str]:
-        numbers = self.graph.numbers
-        return [
-            *map(_describe_input, self.graph.inputs),
-            *(f"{n}: {'float' if n.is_float else 'int'}" for n in numbers),
-        ]
+        numbers = [f"{n}: {'float' if n.is_float else 'int'}" for n in self.graph.numbers]
+        return [*map(_describe_input, self.graph.inputs), *numbers]
 
     @property
     def arena(self) -> str:
@@ -76,7 +73,7 @@ class ProgramFindings:
 
     @cached_property
     def shared_rules(self) -> list[Rule]:
-        """Those of every trace, if there are several, and those that are tested in mid-program."""
+        """Returns the rules that all traces share, if there are several, and those that are tested in mid-program."""
         first, *others = self._rules.values() or [[]]
         checks = (check for node in self.graph.nodes if node.binding_point for check in node.binding_point.checks)
         shared = [rule for rule in first if others and all(rule in rules for rules in others)]
@@ -91,12 +88,8 @@ class ProgramFindings:
 
     def _rules_of(self, trace: VariantStats) -> list[Rule]:
         own = {id(check) for check in trace.checks[: trace.own_checks]}
-        return [
-            _rule(check, "", "a mark" if self.policy == "dynamic" else f'shapes="{self.policy}", or a mark')
-            if id(check) in own
-            else _rule(check, "")
-            for check in _without_implied(trace.checks)
-        ]
+        mark = "a mark" if self.policy == "dynamic" else f'shapes="{self.policy}", or a mark'
+        return [_rule(check, "", mark if id(check) in own else None) for check in _without_implied(trace.checks)]
 
 
 @dataclass(frozen=True)

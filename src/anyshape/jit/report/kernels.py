@@ -24,7 +24,7 @@ class KernelGroup:
 
 
 def kernel_groups(schedule: Schedule, nanoseconds: Sequence[int]) -> list[KernelGroup]:
-    """The slowest first, if they were timed."""
+    """Returns the groups in the order of their first launches."""
     values = {buffer.number: value for value, buffer in reversed(schedule.stored.items())}
     groups: dict[str, KernelGroup] = {}
     for launch, spent in zip(schedule.launches, nanoseconds, strict=True):
@@ -40,7 +40,7 @@ def kernel_groups(schedule: Schedule, nanoseconds: Sequence[int]) -> list[Kernel
         group.lines += [line for line in dict.fromkeys(lines) if line and line not in group.lines]
         group.launches += 1
         group.nanoseconds += spent
-    return sorted(groups.values(), key=lambda group: -group.nanoseconds)
+    return list(groups.values())
 
 
 def _numbers_written(launch: Launch) -> list[int]:
@@ -49,7 +49,7 @@ def _numbers_written(launch: Launch) -> list[int]:
 
 
 def _fused_nodes(results: Iterable[Value], schedule: Schedule) -> list[Node]:
-    """Operands before their readers."""
+    """Returns the nodes that one kernel computes for these results, with operands before their readers."""
     found: dict[Node, None] = {}
 
     def visit(value: Value) -> None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 
 class Markup(str):
-    """What is already HTML."""
+    """A string that is already HTML, and so is not escaped."""
 
 
 Content: TypeAlias = "str | Iterable[Content] | None"
@@ -25,7 +25,7 @@ def tag(name: str, *content: Content, **attributes: object) -> Markup:
 
 
 def with_code(text: str) -> list[Content]:
-    """Sets what stands between backticks as code."""
+    """Marks up the text between backticks as code."""
     return [tag("code", part) if position % 2 else part for position, part in enumerate(text.split("`"))]
 
 

@@ -82,7 +82,7 @@ def _program(program: ProgramFindings) -> Markup:
     facts = [
         _row("Serves", [tag("div", tag("code", text)) for text in program.serves]),
         _row("Arena", tag("code", program.arena)),
-        [_row("Training", half) for half in program.training],
+        [_row("Training", text) for text in program.training],
         [_row("Remark", remark) for remark in program.graph.remarks],
         map(_rule, program.shared_rules),
     ]
@@ -122,7 +122,7 @@ def _link(line: SourceLine) -> Markup:
 
 
 def _key(line: SourceLine) -> str:
-    """Tells files apart without giving their folders away."""
+    """Returns an id for the line that tells files apart without revealing their folders."""
     return f"{hashlib.sha256(os.fsencode(line.file)).hexdigest()[:6]}:{line.number}"
 
 

@@ -11,7 +11,7 @@ from anyshape.introspect.frames import SourceLine
 
 
 def excerpts(lines: Iterable[SourceLine]) -> dict[str, list[tuple[int, str]]]:
-    """For each file whose text is at hand, numbered lines."""
+    """Returns, for each file that can be read, the numbered lines of the functions around the given lines."""
     wanted: dict[str, set[int]] = defaultdict(set)
     for line in lines:
         wanted[line.file].add(line.number)

@@ -1,4 +1,4 @@
-"""Calls and compilations in order, as bars on a logarithmic scale. Idle time between them takes no room."""
+"""Calls and compilations in order, as bars on a logarithmic scale. Idle time between them is left out."""
 
 from __future__ import annotations
 
