@@ -29,20 +29,17 @@ def _call_with_torch_tensors(operator: Operator, arguments: list[Any]) -> Any:
 
 
 def _on_gpu(name: str, *args: Any) -> Any:
-    """The code behind it is imported only by those who use a GPU."""
+    """Calls a function of `eager_gpu`, which is imported only once a GPU is used."""
     from anyshape.frontends import eager_gpu
 
     return getattr(eager_gpu, name)(*args)
 
 
-def _register_gpu_kernels() -> None:
-    for operator, primitive in PRIMITIVES.items():
-        if primitive.pattern not in (Pattern.READ, Pattern.LOOP):
-            operator.provide(Key.CUDA, lambda *args, own=primitive: _on_gpu("run_primitive", own, *args))
-    overwrite.provide(Key.CUDA, lambda *args: _on_gpu("overwrite", *args))
+for _operator, _primitive in PRIMITIVES.items():
+    if _primitive.pattern not in (Pattern.READ, Pattern.LOOP):
+        _operator.provide(Key.CUDA, lambda *args, own=_primitive: _on_gpu("run_primitive", own, *args))
+overwrite.provide(Key.CUDA, lambda *args: _on_gpu("overwrite", *args))
 
-
-_register_gpu_kernels()
 foreign_callers.append(_call_with_torch_tensors)
 register_frontend("numpy", NumpyFrontend)
 register_frontend("anyshape", NativeFrontend)

@@ -65,14 +65,11 @@ def overwrite(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-def host_copy(x: Tensor) -> Array:
-    return (x._resident if x._resident.is_row_major else dense_copy(x._resident)).read()
-
-
 def _moved(x: Tensor, device: str) -> Tensor:
     if x.device == device:
         return x
-    array = x.numpy() if x.device == CPU else host_copy(x)
+    source = x._resident
+    array = x.numpy() if source is None else (source if source.is_row_major else dense_copy(source)).read()
     return Tensor(array) if device == CPU else Tensor._on_gpu(DeviceArray.upload(device_named(device), array, x.dtype))
 
 

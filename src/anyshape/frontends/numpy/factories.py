@@ -63,10 +63,8 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
 def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
     first, last = promoted(*(x * 1.0 if is_weak(x) else as_floats(x) for x in (start, stop)))
     count = size_of(num)
-    index, gaps = (
-        Iota.operator(count).view([count, *[1] * max(first.ndim, last.ndim)]),
-        to_user(maximum(count - endpoint, 1)),
-    )
+    index = Iota.operator(count).view([count, *[1] * max(first.ndim, last.ndim)])
+    gaps = to_user(maximum(count - endpoint, 1))
     points = where(index == gaps, last, index.to(first.dtype) * ((last - first) / gaps) + first)
     return _as_array(points.floor() if dtype is not None and np.dtype(dtype).kind in "iu" else points, dtype)
 

@@ -54,6 +54,7 @@ offer(
         "triu": lambda x, k=0: _as_matrix(x).triu(k),
         "diagonal": lambda x, offset=0, axis1=0, axis2=1: diagonal(x, offset, axis1, axis2),
         "stack": lambda arrays, axis=0: stack(_tensors(arrays), axis),
+        "append": lambda arr, values, axis=None: _concatenate([arr, values], axis),
         "vstack": lambda arrays: _concatenate([_at_least(2, x) for x in arrays]),
         "column_stack": lambda arrays: _concatenate(
             [x if x.ndim > 1 else x.flatten()[:, None] for x in _tensors(arrays)], 1
@@ -114,11 +115,6 @@ def _diag(x: Tensor, k: int = 0) -> Tensor:
 def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
     tensors = _tensors(arrays)
     return cat([x.flatten() for x in tensors]) if axis is None else cat(tensors, axis)
-
-
-@offers("append")
-def _append(arr: Any, values: Any, axis: int | None = None) -> Tensor:
-    return _concatenate([arr, values], axis)
 
 
 @offers("hstack")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +17,7 @@ from anyshape.ops.joining import stack
 from anyshape.ops.pointwise import convert
 from anyshape.shapes import Size, Symbolic, SymFloat, SymInt, all_of, ge, le, require
 from anyshape.support.pytree import instances_in
-from anyshape.tensor import Array, Tensor
+from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
 
 # The ordinary arrays that the running trace has read, by id, each with its checksum.
@@ -84,6 +84,13 @@ def as_dtype(operand: Any, dtype: Any) -> Tensor:
 def as_floats(operand: Any) -> Tensor:
     x = as_tensor(operand)
     return x if x.dtype.is_floating_point else as_dtype(x, np.float64)
+
+
+def accumulated(name: str, x: Tensor, dtype: Any, accumulate: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies a sum or a product, whole or running, in the dtype that the caller asked for."""
+    if dtype is None and x.dtype is DType.uint8:
+        raise UnsupportedError(f"numpy.{name} of uint8 gives uint64, which is not supported", fix="pass a dtype")
+    return accumulate(x) if dtype is None else as_dtype(accumulate(as_dtype(x, dtype)), dtype)
 
 
 def result_type(*operands: Any) -> np.dtype[Any]:

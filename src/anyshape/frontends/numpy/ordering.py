@@ -9,7 +9,7 @@ import numpy as np
 
 from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.frontends.numpy.indexing import take
-from anyshape.frontends.numpy.operands import as_dtype, as_floats, as_tensor, listed, promoted, size_of
+from anyshape.frontends.numpy.operands import accumulated, as_dtype, as_floats, as_tensor, listed, promoted, size_of
 from anyshape.frontends.numpy.table import METHODS, UFUNC_METHODS, Function, offer, offers
 from anyshape.ops.counting import distinct
 from anyshape.ops.creation import Iota
@@ -98,12 +98,10 @@ def _delete(arr: Any, obj: Any, axis: int | None = None) -> Tensor:
     return take(x, nonzero(keeps)[0], axis)
 
 
-def _running(name: str) -> Function:
-    def accumulate(a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
+def _running(name: str, default_axis: int | None = None) -> Function:
+    def accumulate(a: Any, axis: int | None = default_axis, dtype: Any = None) -> Tensor:
         x, axis = _along(a, axis)
-        if dtype is None and x.dtype is DType.uint8:
-            raise UnsupportedError(f"numpy.{name} of uint8 gives uint64, which is not supported", fix="pass a dtype")
-        return getattr(x, name)(axis) if dtype is None else as_dtype(getattr(as_dtype(x, dtype), name)(axis), dtype)
+        return accumulated(name, x, dtype, lambda x: getattr(x, name)(axis))
 
     return accumulate
 
@@ -173,21 +171,12 @@ def _at(function: str) -> Function:
     return update
 
 
-def _accumulating(method: str) -> Function:
-    def accumulate(x: Tensor, axis: int = 0, dtype: Any = None) -> Tensor:
-        return METHODS[method](x, axis, dtype)
-
-    return accumulate
-
-
-UFUNC_METHODS.update(
-    {
-        "add.accumulate": _accumulating("cumsum"),
-        "multiply.accumulate": _accumulating("cumprod"),
-        "maximum.accumulate": lambda x, axis=0: x.cummax(axis).values,
-        "minimum.accumulate": lambda x, axis=0: x.cummin(axis).values,
-        "add.at": _at("sum"),
-        "maximum.at": _at("amax"),
-        "minimum.at": _at("amin"),
-    }
-)
+UFUNC_METHODS |= {
+    "add.accumulate": _running("cumsum", default_axis=0),
+    "multiply.accumulate": _running("cumprod", default_axis=0),
+    "maximum.accumulate": lambda x, axis=0: x.cummax(axis).values,
+    "minimum.accumulate": lambda x, axis=0: x.cummin(axis).values,
+    "add.at": _at("sum"),
+    "maximum.at": _at("amax"),
+    "minimum.at": _at("amin"),
+}

@@ -89,14 +89,6 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
         return np.ndarray
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return self.traced.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.traced.ndim
-
-    @property
     def size(self) -> int | SymInt:
         return self.traced.numel()
 
@@ -126,7 +118,7 @@ class ArrayProxy(Wrapper, NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "traced":
             raise AttributeError(name)
-        if name in ("item", "tolist") or not hasattr(np.ndarray, name):
+        if name in ("shape", "ndim", "item", "tolist") or not hasattr(np.ndarray, name):
             return getattr(self.traced, name)
         return partial(self._call_method, name) if name in METHODS else call(f"ndarray.{name}", None)
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from anyshape.errors import UnsupportedError
-from anyshape.frontends.numpy.operands import as_dtype, as_floats, as_tensor, listed, promoted
+from anyshape.frontends.numpy.operands import accumulated, as_dtype, as_floats, as_tensor, listed, promoted
 from anyshape.frontends.numpy.table import UFUNCS, Function, offer, offers
 from anyshape.ops.einsum import diagonal, einsum, tensordot
 from anyshape.ops.pointwise import convert, where
 from anyshape.shapes import eq, require
-from anyshape.tensor import DType, Tensor
+from anyshape.tensor import Tensor
 
 
 def _over(x: Tensor, axis: Any, keepdims: bool, reduce: Function, **options: Any) -> Tensor:
@@ -31,11 +31,7 @@ def _selecting(reduce: Function) -> Function:
 
 def _accumulating(name: str) -> Function:
     def accumulate(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        if dtype is None and x.dtype is DType.uint8:
-            raise UnsupportedError(f"numpy.{name} of uint8 gives uint64, which is not supported", fix="pass a dtype")
-        if dtype is None:
-            return _over(x, axis, keepdims, _method(name))
-        return as_dtype(_over(as_dtype(x, dtype), axis, keepdims, _method(name)), dtype)
+        return accumulated(name, x, dtype, lambda x: _over(x, axis, keepdims, _method(name)))
 
     return accumulate
 

@@ -25,32 +25,28 @@ def _copy_of(view: str) -> Translation:
 
 _VIEWS = "alias diagonal expand permute select slice split_with_sizes squeeze t transpose unbind unfold unsqueeze"
 TRANSLATIONS.update({f"{view}_copy": _copy_of(view) for view in _VIEWS.split()})
-TRANSLATIONS.update(
-    {
-        "narrow_copy": _copy_of("narrow.default"),
-        "view_copy.default": _copy_of("reshape"),
-        "split_copy": _copy_of("split.Tensor"),
-        "unsafe_chunk": ours("chunk"),
-        "unsafe_split": ours("split.size"),
-    }
-)
+TRANSLATIONS |= {
+    "narrow_copy": _copy_of("narrow.default"),
+    "view_copy.default": _copy_of("reshape"),
+    "split_copy": _copy_of("split.Tensor"),
+    "unsafe_chunk": ours("chunk"),
+    "unsafe_split": ours("split.size"),
+}
 
 
 def _with_part_replaced(name: str, view: Callable[..., Tensor]) -> Translation:
     def translation(x: Tensor, source: Tensor, *place: Any) -> Tensor:
         part = view(result := x.clone(), *place)
-        require_equal(
-            source.sizes, part.sizes, f"{name} cannot put shape {{}} for shape {{}}", source.sizes, part.sizes
-        )
+        message = f"{name} cannot put shape {{}} for shape {{}}"
+        require_equal(source.sizes, part.sizes, message, source.sizes, part.sizes)
         part.copy_(source)
         return result
 
     return translation
 
 
-TRANSLATIONS.update(
-    {f"{name}_scatter": _with_part_replaced(f"{name}_scatter", ours(name)) for name in ("select", "slice", "diagonal")}
-)
+for _view in "select", "slice", "diagonal":
+    TRANSLATIONS[f"{_view}_scatter"] = _with_part_replaced(f"{_view}_scatter", ours(_view))
 
 
 @translates("diag_embed")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,10 +84,6 @@ def _of_pairs(translation: Translation) -> Translation:
     return checked
 
 
-def _transposed(x: Pairs, one: int, other: int) -> Pairs:
-    return Pairs(x.parts.transpose(x.axis(one), x.axis(other)))
-
-
 def _moved(x: Pairs, dtype: object = None, non_blocking: bool = False, **options: Any) -> Pairs:
     if dtype not in (None, TORCH_DTYPES[x.parts.dtype].to_complex()):
         raise NotTranslated
@@ -108,11 +103,11 @@ _OF_PAIRS: dict[str, Translation] = {
     "clone": lambda x: Pairs(x.parts.clone()),
     "to.dtype_layout": _moved,
     "unsqueeze": lambda x, dim: Pairs(x.parts.unsqueeze(x.axis(dim, 1))),
-    "transpose.int": _transposed,
+    "transpose.int": lambda x, one, other: Pairs(x.parts.transpose(x.axis(one), x.axis(other))),
     "view.default": lambda x, sizes: Pairs(x.parts.view([*sizes, 2])),
     "reshape": lambda x, sizes: Pairs(x.parts.reshape([*sizes, 2])),
 }
-COMPLEX_TRANSLATIONS: dict[str, Callable[..., Any]] = {
+COMPLEX_TRANSLATIONS: dict[str, Translation] = {
     "complex": _joined,
     "polar": _polar,
     "view_as_complex": _view_as_complex,

@@ -11,6 +11,7 @@ from anyshape.ops.pointwise import convert
 from anyshape.tensor import Tensor
 
 TRANSLATIONS["embedding"] = lambda weight, indices, *for_backward: ours("embedding")(weight, indices)
+TRANSLATIONS["_safe_softmax"] = safe_softmax
 
 
 @translates("scaled_dot_product_attention")
@@ -22,9 +23,5 @@ def _attention(
     operands = attention_operands(query, key, value, mask, causal, options.get("enable_gqa", False))
     plain = Attention.operator(*operands, options.get("scale"), causal)  # Only its checks and its shape remain.
     factors = TRANSLATIONS["dropout"](plain.new_ones([*plain.sizes[:-1], key.sizes[-2]]), p, True)
-    return convert(
-        swap_heads_and_rows(DroppedAttention.operator(*operands, options.get("scale"), causal, factors)), query.dtype
-    )
-
-
-TRANSLATIONS["_safe_softmax"] = safe_softmax
+    dropped = DroppedAttention.operator(*operands, options.get("scale"), causal, factors)
+    return convert(swap_heads_and_rows(dropped), query.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from anyshape.errors import ArgumentError
@@ -41,34 +42,23 @@ def _update_running(name: str, x: Tensor, axes: list[int], mean: Any, variance: 
             running.copy_(where(greater(product(x.sizes), 0), moved, running))
 
 
-def _define_channel_norm(name: str, batch_axes: list[int]) -> None:
-    @translates(name)
-    def norm(
-        x: Tensor,
-        weight: Any,
-        bias: Any,
-        mean: Any,
-        variance: Any,
-        from_input: bool,
-        momentum: float,
-        eps: float,
-        _: bool,
-    ) -> Tensor:
-        if x.ndim == 1 and guard(eq(x.sizes[0], 0)):
-            return x.clone()
-        if not from_input:
-            has_both = mean is not None and variance is not None
-            require(has_both, f"{name} needs a running mean and variance in evaluation", error=ArgumentError)
-            return x.batch_norm(mean, variance, weight, bias, eps=eps)
-        require_floating(name, x)
-        axes = [*batch_axes, *range(2, x.ndim)]
-        result = in_floats(x, lambda x: _per_channel(name, Standardise.operator(x, axes, eps), weight, bias))
-        _update_running(name, x, axes, mean, variance, momentum)
-        return result
+def _channel_norm(name: str, batch_axes: list[int], x: Tensor, weight: Any, bias: Any, *options: Any) -> Tensor:
+    mean, variance, from_input, momentum, eps, _ = options
+    if x.ndim == 1 and guard(eq(x.sizes[0], 0)):
+        return x.clone()
+    if not from_input:
+        has_both = mean is not None and variance is not None
+        require(has_both, f"{name} needs a running mean and variance in evaluation", error=ArgumentError)
+        return x.batch_norm(mean, variance, weight, bias, eps=eps)
+    require_floating(name, x)
+    axes = [*batch_axes, *range(2, x.ndim)]
+    result = in_floats(x, lambda x: _per_channel(name, Standardise.operator(x, axes, eps), weight, bias))
+    _update_running(name, x, axes, mean, variance, momentum)
+    return result
 
 
-_define_channel_norm("batch_norm", [0])
-_define_channel_norm("instance_norm", [])
+TRANSLATIONS["batch_norm"] = partial(_channel_norm, "batch_norm", [0])
+TRANSLATIONS["instance_norm"] = partial(_channel_norm, "instance_norm", [])
 
 
 def _in_groups(x: Tensor, groups: Any) -> Tensor:

@@ -20,38 +20,21 @@ same_as_ours("""
 for _name in ("median", "nanmedian"):
     TRANSLATIONS[f"{_name}.default"], TRANSLATIONS[f"{_name}.dim"] = ours(f"{_name}.all"), ours(f"{_name}.dim")
 
-
-@translates("sort")
-def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
-    return x.sort(dim, descending)
-
-
-@translates("_unique2")
-def _unique(x: Tensor, *flags: bool) -> Any:
-    return distinct(x, None, sorts=True)[:3]
-
-
-@translates("unique_dim")
-def _unique_slices(x: Tensor, dim: int, *flags: bool) -> Any:
-    return distinct(x, dim, sorts=True)[:3]
-
-
-@translates("unique_consecutive")
-def _unique_runs(x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None) -> Any:
-    return distinct(x, dim, sorts=False)[:3]
+_OTHERS: dict[str, Any] = {
+    "sort": lambda x, dim=-1, descending=False, stable=None: x.sort(dim, descending),
+    "_unique2": lambda x, *flags: distinct(x, None, sorts=True)[:3],
+    "unique_dim": lambda x, dim, *flags: distinct(x, dim, sorts=True)[:3],
+    "unique_consecutive": lambda x, inverse=False, counts=False, dim=None: distinct(x, dim, sorts=False)[:3],
+    "tensor_split": lambda x, places, dim=0: x.tensor_split(places, dim),
+    "_is_all_true": ours("all"),
+    "_is_any_true": ours("any"),
+}
+TRANSLATIONS.update(_OTHERS)
 
 
 @translates("repeat_interleave.Tensor")
 def _repeated_positions(repeats: Tensor, output_size: Any = None) -> Tensor:
     return repeated_positions(repeats, None if output_size is None else size_of_number(output_size)).to(repeats.dtype)
-
-
-@translates("tensor_split")
-def _tensor_split(x: Tensor, places: Any, dim: int = 0) -> Any:
-    return x.tensor_split(places, dim)
-
-
-TRANSLATIONS["_is_all_true"], TRANSLATIONS["_is_any_true"] = ours("all"), ours("any")
 
 
 @translates("_assert_async")

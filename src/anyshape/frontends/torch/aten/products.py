@@ -78,10 +78,8 @@ def _cross_along_any(x: Tensor, other: Tensor, dim: int | None = None) -> Tensor
 
 @translates("bilinear")
 def _bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    message, shapes = (
-        "bilinear cannot take shapes {} and {} with a weight of shape {}",
-        (x.sizes, other.sizes, weight.sizes),
-    )
+    message = "bilinear cannot take shapes {} and {} with a weight of shape {}"
+    shapes = x.sizes, other.sizes, weight.sizes
     require(x.ndim > 0 and other.ndim > 0 and weight.ndim == 3, message, *shapes)
     require_equal((*x.sizes, other.sizes[-1]), (*other.sizes[:-1], *weight.sizes[1:]), message, *shapes)
     result = einsum("...i,oij,...j->...o", [x, weight, other])

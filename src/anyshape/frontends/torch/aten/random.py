@@ -242,21 +242,18 @@ def _alpha_dropped(x: Tensor, keeps: Tensor, p: float) -> Tensor:
     return in_floats(x, lambda x: (x * keeps + where(keeps, 0, x.new_full((), floor)) - p * floor) * scale)
 
 
-def _define_dropout(name: str, apply: Callable[[Tensor, Tensor, float], Tensor], by_channel: bool) -> None:
-    @translates(name)
-    def dropout(x: Tensor, p: float, train: bool) -> Tensor:
-        _require_probability("dropout", p)
-        if not (train and p):
-            return x
-        require(not by_channel or x.ndim >= 2, "dropout of channels needs at least two axes, not shape {}", x.sizes)
-        sizes = (*x.sizes[:2], *[1] * (x.ndim - 2)) if by_channel else x.sizes
-        return apply(x, ~_happens(sizes, p), p)
+def _dropout(apply: Translation, x: Tensor, p: float, train: bool, by_channel: bool = False) -> Tensor:
+    _require_probability("dropout", p)
+    if not (train and p):
+        return x
+    require(not by_channel or x.ndim >= 2, "dropout of channels needs at least two axes, not shape {}", x.sizes)
+    sizes = (*x.sizes[:2], *[1] * (x.ndim - 2)) if by_channel else x.sizes
+    return apply(x, ~_happens(sizes, p), p)
 
 
-_define_dropout("dropout", _scaled_where, by_channel=False)
-_define_dropout("feature_dropout", _scaled_where, by_channel=True)
-_define_dropout("alpha_dropout", _alpha_dropped, by_channel=False)
-_define_dropout("feature_alpha_dropout", _alpha_dropped, by_channel=True)
+for _name, _apply in ("dropout", _scaled_where), ("alpha_dropout", _alpha_dropped):
+    TRANSLATIONS[_name] = partial(_dropout, _apply)
+    TRANSLATIONS[f"feature_{_name}"] = partial(_dropout, _apply, by_channel=True)
 
 
 @translates("native_dropout")

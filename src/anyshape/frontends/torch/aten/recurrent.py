@@ -1,4 +1,4 @@
-"""Recurrent layers and their cells. A layer is one loop, whatever the length."""
+"""Recurrent layers, their cells and the packed sequences that they take. A layer is one loop, whatever the length."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anyshape.errors import ArgumentError
-from anyshape.frontends.torch.aten.packing import unpacked
-from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours
+from anyshape.frontends.torch.aten.table import TRANSLATIONS, ours, translates
+from anyshape.ops.assertions import CheckAll
 from anyshape.ops.loops import Tensors, scan
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import require_equal, require_same_dtype
-from anyshape.shapes import eq, floor_div, gt, require
+from anyshape.shapes import eq, floor_div, gt, require, to_user
+from anyshape.support.pytree import unnested
 from anyshape.tensor import Tensor
 
 
@@ -32,7 +33,7 @@ class Recurrence:
     update: Callable[[Tensors, Tensors, Tensors], Tensors]
 
     def cell(self, x: Tensor, state: Tensor | Tensors, *parameters: Any) -> Tensor | Tensors:
-        weights, states = Weights(*parameters), _as_list(state)
+        weights, states = Weights(*parameters), unnested(state)
         require(x.ndim == 2, f"a cell of {self.name} needs a matrix as input, not shape {{}}", x.sizes)
         onward = self._advance(self._project(x, states, weights), states, weights)
         return onward[0] if isinstance(state, Tensor) else onward
@@ -41,7 +42,7 @@ class Recurrence:
         self, x: Tensor, state: Tensor | Tensors, parameters: Tensors, has_biases: bool, depth: int, dropout: float,
         train: bool, bidirectional: bool, batch_first: bool, is_present: Tensor | None = None,
     ) -> Tensors:  # fmt: skip
-        states, directions = _as_list(state), 1 + bidirectional
+        states, directions = unnested(state), 1 + bidirectional
         stack = self._grouped(parameters, depth * directions, has_biases)
         for given in states:
             message = f"{self.name} needs {len(stack)} matrices as its initial state, not shape {{}}"
@@ -56,14 +57,14 @@ class Recurrence:
             for direction in range(directions):
                 number = layer * directions + direction
                 initial = [given[number] for given in states]
-                final, output = self._sweep(x, initial, stack[number], direction == 1, is_present)
+                final, output = self._run_layer(x, initial, stack[number], direction == 1, is_present)
                 finals.append(final)
                 outputs += output
             x = ours("cat")(outputs, 2) if bidirectional else outputs[0]
         return [x.transpose(0, 1) if batch_first else x, *map(ours("stack"), zip(*finals, strict=True))]
 
     def packed_layers(self, rows: Tensor, batch_sizes: Tensor, *arguments: Any) -> Tensors:
-        x, is_present = unpacked(rows, batch_sizes, 0)
+        x, is_present = _unpacked(rows, batch_sizes, 0)
         output, *finals = self.layers(x, *arguments, batch_first=False, is_present=is_present)  # type: ignore[misc]
         packed = output[is_present]
         require(eq(packed.sizes[0], rows.sizes[0]), "the batch sizes do not add up to {} rows", rows.sizes[0])
@@ -77,7 +78,7 @@ class Recurrence:
         starts = range(0, len(parameters), each)
         return [Weights(**dict(zip(names, parameters[at : at + each], strict=False))) for at in starts]
 
-    def _sweep(
+    def _run_layer(
         self, x: Tensor, initial: Tensors, weights: Weights, reverse: bool, is_present: Tensor | None
     ) -> tuple[Tensors, Tensors]:
         def step(states: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
@@ -109,10 +110,6 @@ class Recurrence:
         return gates.view(gates.sizes[0], self.gates, floor_div(gates.sizes[1], self.gates)).unbind(1)
 
 
-def _as_list(state: Tensor | Tensors) -> Tensors:
-    return [state] if isinstance(state, Tensor) else state
-
-
 def _lstm(x: Tensors, h: Tensors, states: Tensors) -> Tensors:
     admit, forget, candidate, emit = (a + b for a, b in zip(x, h, strict=True))
     memory = forget.sigmoid() * states[1] + admit.sigmoid() * candidate.tanh()
@@ -138,3 +135,34 @@ TRANSLATIONS.update({f"{kind.name}_cell": kind.cell for kind in RECURRENCES})
 HIDDEN_FROM_AUTOCAST = frozenset(
     method for kind in RECURRENCES for method in (kind.layers, kind.packed_layers, kind.cell)
 )
+
+
+@translates("_pack_padded_sequence")
+def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Returns the rows of every step in turn, without the padding, and `batch_sizes`, which counts each step's rows."""
+    message = "cannot pack shape {} by lengths of shape {}"
+    require(x.ndim >= 2 and lengths.ndim == 1, message, x.sizes, lengths.sizes)
+    steps = x.transpose(0, 1) if batch_first else x
+    for fits in eq(steps.sizes[1], lengths.sizes[0]), gt(lengths.sizes[0], 0):
+        require(fits, message, x.sizes, lengths.sizes)
+    CheckAll.operator((lengths > 0) & (lengths <= steps.shape[0]), "a length to pack is not within its sequence")
+    CheckAll.operator(lengths[:-1] >= lengths[1:], "lengths must be in decreasing order, unless enforce_sorted=False")
+    longest = lengths[0].item()
+    is_present = ours("arange")(longest).unsqueeze(1) < lengths
+    return steps.narrow(0, 0, longest)[is_present], is_present.sum(1)
+
+
+@translates("_pad_packed_sequence")
+def _pad(rows: Tensor, batch_sizes: Tensor, batch_first: bool, fill: Any, length: Any) -> tuple[Tensor, Tensor]:
+    steps, is_present = _unpacked(rows, batch_sizes, fill)
+    steps = steps.pad([0, 0] * (steps.ndim - 1) + [0, to_user(length) - steps.shape[0]], value=fill)
+    return steps.transpose(0, 1) if batch_first else steps, is_present.sum(0)
+
+
+def _unpacked(rows: Tensor, batch_sizes: Tensor, fill: Any) -> tuple[Tensor, Tensor]:
+    """Returns the padded rows and a mask of those that are present, both indexed by step and then by sequence."""
+    require(batch_sizes.ndim == 1 and rows.ndim > 0, "a packed sequence cannot have the shape {}", rows.sizes)
+    numbers = ours("arange")(batch_sizes[0].item())
+    is_present = numbers < batch_sizes.unsqueeze(1)
+    places = where(is_present, (batch_sizes.cumsum(0) - batch_sizes).unsqueeze(1) + numbers, 0)
+    return rows[places].masked_fill(~is_present.view([*places.sizes, *[1] * (rows.ndim - 1)]), fill), is_present

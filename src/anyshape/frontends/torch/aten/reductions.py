@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from anyshape.errors import ArgumentError, DTypeError
@@ -20,47 +21,35 @@ same_as_ours(
     "trace var.correction"
 )
 
-TRANSLATIONS.update(
-    {
-        "max.default": ours("amax"),
-        "min.default": ours("amin"),
-        "max.dim": lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
-        "min.dim": lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)),
-        "aminmax": lambda x, dim=None, keepdim=False: (x.amin(dim, keepdim), x.amax(dim, keepdim)),
-        "var_mean.correction": lambda x, dim=None, correction=None, keepdim=False: (
-            x.var(dim, correction=correction, keepdim=keepdim),
-            x.mean(dim, keepdim),
-        ),
-        "std_mean.correction": lambda x, dim=None, correction=None, keepdim=False: (
-            x.std(dim, correction=correction, keepdim=keepdim),
-            x.mean(dim, keepdim),
-        ),
-    }
-)
+
+def _with_mean(spread: str, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    return ours(spread)(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+def _needing_data(name: str, *args: Any, **kwargs: Any) -> None:
+    raise needs_data(f"torch.{name}()")
+
+
+TRANSLATIONS |= {
+    "max.default": ours("amax"),
+    "min.default": ours("amin"),
+    "max.dim": lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
+    "min.dim": lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)),
+    "aminmax": lambda x, dim=None, keepdim=False: (x.amin(dim, keepdim), x.amax(dim, keepdim)),
+    "var_mean.correction": partial(_with_mean, "var"),
+    "std_mean.correction": partial(_with_mean, "std"),
+    "dist": lambda x, other, p=2: (x - other).norm(p),
+    "item": Tensor.item,
+    "_local_scalar_dense": Tensor.item,
+    "is_nonzero": Tensor.__bool__,
+    "equal": partial(_needing_data, "equal"),
+    "allclose": partial(_needing_data, "allclose"),
+}
 
 
 @translates("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
 def _norm(x: Tensor, p: Any = None, dim: Any = None, keepdim: bool = False, dtype: DType | None = None) -> Tensor:
     return x.to(dtype=dtype).norm(2 if p is None else p, dim, keepdim)
-
-
-TRANSLATIONS["item"] = TRANSLATIONS["_local_scalar_dense"] = Tensor.item
-TRANSLATIONS["is_nonzero"] = Tensor.__bool__
-
-
-@translates("equal")
-def _equal(*args: Any) -> None:
-    raise needs_data("torch.equal()")
-
-
-@translates("allclose")
-def _all_close(*args: Any, **kwargs: Any) -> None:
-    raise needs_data("torch.allclose()")
-
-
-@translates("dist")
-def _distance(x: Tensor, other: Tensor, p: Any = 2) -> Tensor:
-    return (x - other).norm(p)
 
 
 @translates("linalg_matrix_norm")

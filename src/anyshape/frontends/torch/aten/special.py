@@ -43,10 +43,6 @@ def _logit(x: Tensor, eps: float | None = None) -> Tensor:
     return (x / (1 - x)).log()
 
 
-def _entropy(x: Tensor) -> Tensor:
-    return where(x < 0, -math.inf, where(x == 0, 0, -x * x.log()))
-
-
 def _of_one(formula: Translation) -> Translation:
     return lambda x, *args: in_floats(x, lambda x: formula(x, *args))
 
@@ -68,13 +64,13 @@ def _times_unless_zero(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tenso
     return x * logarithm(where((x == 0) & (y == y) & ~logarithm(y.detach()).isfinite(), root, y))
 
 
-_FORMULAS: dict[str, Translation] = {
+TRANSLATIONS |= {
     "asinh": _of_one(_asinh),
     "acosh": _of_one(_acosh),
     "atanh": _of_one(lambda x: (x.log1p() - (-x).log1p()) / 2),
     "sinc": _of_one(_sinc),
     "logit": _of_one(_logit),
-    "special_entr": _of_one(_entropy),
+    "special_entr": _of_one(lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * x.log()))),
     "deg2rad": _of_one(lambda x: x * (math.pi / 180)),
     "rad2deg": _of_one(lambda x: x * (180 / math.pi)),
     "angle": _of_one(lambda x: where(x < 0, math.pi, where(x == x, 0, x))),
@@ -84,7 +80,6 @@ _FORMULAS: dict[str, Translation] = {
     "isposinf": lambda x: x.isinf() & (x > 0),
     "isneginf": lambda x: x.isinf() & (x < 0),
 }
-TRANSLATIONS.update(_FORMULAS)
 
 
 @translates("heaviside")

@@ -20,34 +20,32 @@ same_as_ours("""
     stack t take_along_dim transpose tril triu unbind unflatten unsqueeze view.default zero_ zeros zeros_like
 """)
 
-TRANSLATIONS.update(
-    {
-        "nonzero_numpy": true_coordinates,
-        "where.default": true_coordinates,
-        "_unsafe_view": ours("reshape"),
-        "lift_fresh": ours("clone"),  # What torch.tensor() makes may be written to.
-        "split.Tensor": ours("split.size"),
-        "split.sizes": ours("split_with_sizes"),
-        "diagonal": diagonal,
-        # Only TorchScript asks for these, and it takes plain ints.
-        "size.default": lambda x: list(map(specialise, x.sizes)),
-        "numel": lambda x: specialise(product(x.sizes)),
-        "size.int": lambda x, dim: specialise(x.sizes[axis_of(dim, x.ndim)]),
-        "detach_": lambda x: x,  # torch.tensor() ends with it.
-        "alias": lambda x: x.view(x.sizes),
-        "expand": lambda x, size, implicit=False: x.expand(size),
-        "broadcast_tensors": lambda tensors: [x.expand(broadcast(*(x.sizes for x in tensors))) for x in tensors],
-        "fill": lambda x, value: x.clone().fill_(value),
-        "scalar_tensor": lambda value, dtype=None, **options: ours("full")(
-            (), value, dtype=dtype or DType.float32, **options
-        ),
-        "to.dtype": lambda x, dtype, non_blocking=False, copy=False, *_: x.to(dtype=dtype, copy=copy),
-        "to.device": lambda x, device, dtype, non_blocking=False, copy=False, *_: x.to(device, dtype, copy=copy),
-        "to.other": lambda x, other, non_blocking=False, copy=False, *_: x.to(other, copy=copy),
-        "to.dtype_layout": lambda x, non_blocking=False, **options: x.to(**options),
-        "_to_copy": lambda x, non_blocking=False, **options: x.to(copy=True, **options),
-    }
-)
+TRANSLATIONS |= {
+    "nonzero_numpy": true_coordinates,
+    "where.default": true_coordinates,
+    "_unsafe_view": ours("reshape"),
+    "lift_fresh": ours("clone"),  # What torch.tensor() makes may be written to.
+    "split.Tensor": ours("split.size"),
+    "split.sizes": ours("split_with_sizes"),
+    "diagonal": diagonal,
+    # Only TorchScript asks for these, and it takes plain ints.
+    "size.default": lambda x: list(map(specialise, x.sizes)),
+    "numel": lambda x: specialise(product(x.sizes)),
+    "size.int": lambda x, dim: specialise(x.sizes[axis_of(dim, x.ndim)]),
+    "detach_": lambda x: x,  # torch.tensor() ends with it.
+    "alias": lambda x: x.view(x.sizes),
+    "expand": lambda x, size, implicit=False: x.expand(size),
+    "broadcast_tensors": lambda tensors: [x.expand(broadcast(*(x.sizes for x in tensors))) for x in tensors],
+    "fill": lambda x, value: x.clone().fill_(value),
+    "scalar_tensor": lambda value, dtype=None, **options: ours("full")(
+        (), value, dtype=dtype or DType.float32, **options
+    ),
+    "to.dtype": lambda x, dtype, non_blocking=False, copy=False, *_: x.to(dtype=dtype, copy=copy),
+    "to.device": lambda x, device, dtype, non_blocking=False, copy=False, *_: x.to(device, dtype, copy=copy),
+    "to.other": lambda x, other, non_blocking=False, copy=False, *_: x.to(other, copy=copy),
+    "to.dtype_layout": lambda x, non_blocking=False, **options: x.to(**options),
+    "_to_copy": lambda x, non_blocking=False, **options: x.to(copy=True, **options),
+}
 
 
 @translates("pad")

@@ -69,12 +69,10 @@ def compile_module(module: torch.nn.Module, compile_function: Callable[[Callable
         try:
             return base.__getattr__(self, name)
         except AttributeError:
-            if name in _OUR_ATTRIBUTES:
-                own = getattr(compiled, name)
-                return (
-                    own if encoder is None else _joined(name, own, getattr(getattr(encoder, COMPILED_ATTRIBUTE), name))
-                )
-            raise
+            if name not in _OUR_ATTRIBUTES:
+                raise
+        own = getattr(compiled, name)
+        return own if encoder is None else _joined(name, own, getattr(getattr(encoder, COMPILED_ATTRIBUTE), name))
 
     namespace = {
         "__module__": base.__module__,

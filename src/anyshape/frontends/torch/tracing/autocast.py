@@ -22,9 +22,7 @@ class Autocasts(NamedTuple):
         if not private.is_any_autocast_enabled():
             return NO_AUTOCAST
         kinds = Autocasts._fields
-        return Autocasts(
-            *(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds)
-        )
+        return Autocasts._make(torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in kinds)
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
 from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
+from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES
 from anyshape.frontends.torch.tracing.fallback import FallbackCall, why_not
 from anyshape.frontends.torch.tracing.flow import OperatorCall, set_needs_grad
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
@@ -185,8 +186,8 @@ class TracingDispatchMode(private.DispatchMode):
         records, is_hidden = keeps_grad and torch.is_grad_enabled(), self._in_custom_function()
         needs_grad = (records and translator.reads_grad) or is_hidden
         notes.note_writes(name, ours[:1] if writes else (), records)
-        if needs_grad:
-            notes.note_derivative(name, result, ours, options)
+        if needs_grad and name in DERIVATIVES:
+            DERIVATIVES[name](self._tracer, result, *ours, **options)
         result = translator.to_torch(result, needs_grad, device)
         notes.note_results(result, (*args, *kwargs.values()), records, is_hidden)
         if writes and isinstance(args[0], torch.Tensor):

@@ -9,7 +9,7 @@ import torch
 
 from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.tensors import tensors_in
-from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES, note_fallback
+from anyshape.frontends.torch.tracing.derivatives import note_fallback
 from anyshape.frontends.torch.tracing.fallback import Fallback
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.graph import Tracer
@@ -50,14 +50,9 @@ class OperatorCall:
             for operand in given:
                 refuse_if_history_is_lost(operand)
 
-    def note_derivative(self, name: str, result: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
-        if name in DERIVATIVES:
-            DERIVATIVES[name](self._tracer, result, *args, **options)
-
     def note_fallback(self, given: Sequence[Any]) -> None:
-        node = next(
-            node for node in self._tracer.graph.nodes[self._first_node :] if isinstance(node.primitive, Fallback)
-        )
+        added = self._tracer.graph.nodes[self._first_node :]
+        node = next(node for node in added if isinstance(node.primitive, Fallback))
         note_fallback(self._tracer, node, list(map(needs_grad, tensors_in(given))))
 
     def note_writes(self, name: str, targets: Sequence[Any], records: bool) -> None:

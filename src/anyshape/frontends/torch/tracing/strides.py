@@ -27,11 +27,8 @@ def strides_of(tracer: Tracer, x: Tensor, dim: int | None = None) -> Any:
 def as_strided(tracer: Tracer, x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
     """Gathers the elements into a copy, so a later write to either tensor makes the call run uncompiled."""
     storage, offset = tracer.alias_of(x).storage, _layout_of(tracer, x)[0]
-    offset, sizes, steps = (
-        offset if storage_offset is None else _sizes([storage_offset])[0],
-        _sizes(size),
-        _sizes(stride),
-    )
+    offset = offset if storage_offset is None else _sizes([storage_offset])[0]
+    sizes, steps = _sizes(size), _sizes(stride)
     last = offset + total((count - 1) * step for count, step in zip(sizes, steps, strict=False))
     fits = all_of(*(ge(number, 0) for number in (offset, *sizes, *steps)), lt(last, product(storage.value.sizes)))
     if len(sizes) != len(steps) or not guard(fits):
