@@ -6,7 +6,7 @@ import torch
 from support import assert_close
 
 import anyshape
-from anyshape.ops.attention_training import DroppedAttention, attention_gradients, exchanged
+from anyshape.ops.attention_training import DroppedAttention, attention_gradients, swap_heads_and_rows
 from anyshape.ops.bits import random_bits, shift_left, shift_right
 from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels, PackPanels
@@ -99,7 +99,7 @@ def test_attention_with_factors_on_its_weights_and_its_gradients():
 
     def both(gradient, *operands):
         arguments = (*operands[:4], None, False, operands[4])
-        return exchanged(DroppedAttention.operator(*arguments)), attention_gradients(gradient, *arguments)
+        return swap_heads_and_rows(DroppedAttention.operator(*arguments)), attention_gradients(gradient, *arguments)
 
     for function in both, anyshape.compile(both):
         assert_close(function(*ours), (expected, torch.autograd.grad(expected, (q, k, v), gradient, retain_graph=True)))
