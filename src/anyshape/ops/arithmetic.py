@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from anyshape.dispatch import Operator
@@ -63,29 +63,26 @@ def addcdiv(x: Tensor, first: Tensor, second: Tensor, value: Any) -> Tensor:
     return widened(lambda x, first, second: x + mul(first, value) / second, x, first, second)
 
 
-def _checked_division(divide: Operator) -> Callable[[Any, Any], Tensor]:
-    def kernel(x: Any, divisor: Any) -> Tensor:
-        result = divide(x, divisor)
-        if not result.dtype.is_floating_point:
-            if isinstance(divisor, Tensor):
-                CheckDivisor.operator(convert(divisor, result.dtype).expand(result.sizes))
-            else:
-                divides_nothing = any_of(*(eq(size, 0) for size in result.sizes))
-                wrapped = mod(divisor, 2 ** (8 * result.dtype.itemsize)) if result.dtype.itemsize < 8 else divisor
-                require(any_of(ne(wrapped, 0), divides_nothing), "integer division by zero", error=DivisionByZeroError)
-        return result
-
-    return kernel
+def _checked(divide: Operator, x: Any, divisor: Any) -> Tensor:
+    result = divide(x, divisor)
+    if not result.dtype.is_floating_point:
+        if isinstance(divisor, Tensor):
+            CheckDivisor.operator(convert(divisor, result.dtype).expand(result.sizes))
+        else:
+            divides_nothing = any_of(*(eq(size, 0) for size in result.sizes))
+            wrapped = mod(divisor, 2 ** (8 * result.dtype.itemsize)) if result.dtype.itemsize < 8 else divisor
+            require(any_of(ne(wrapped, 0), divides_nothing), "integer division by zero", error=DivisionByZeroError)
+    return result
 
 
 _BINARY = "(Tensor x, Tensor other) -> Tensor"
-floor_divide = composite(f"anyshape::floor_divide{_BINARY}", True)(_checked_division(pointwise.floored_quotient))
-remainder = composite(f"anyshape::remainder{_BINARY}", True)(_checked_division(pointwise.floored_rest))
-fmod = composite(f"anyshape::fmod{_BINARY}", True)(_checked_division(pointwise.truncated_rest))
+floor_divide = composite(f"anyshape::floor_divide{_BINARY}", True)(partial(_checked, pointwise.floored_quotient))
+remainder = composite(f"anyshape::remainder{_BINARY}", True)(partial(_checked, pointwise.floored_rest))
+fmod = composite(f"anyshape::fmod{_BINARY}", True)(partial(_checked, pointwise.truncated_rest))
 _DIVISIONS: dict[str | None, Callable[[Any, Any], Tensor]] = {
     None: pointwise.div,
     "floor": floor_divide,
-    "trunc": _checked_division(pointwise.truncated_quotient),
+    "trunc": partial(_checked, pointwise.truncated_quotient),
 }
 
 
@@ -291,28 +288,20 @@ def logical_not(x: Tensor) -> Tensor:
     return ~Convert.operator(x, DType.bool)
 
 
-def _define_logical(name: str, bitwise: Operator) -> None:
-    composite(f"anyshape::logical_{name}{_BINARY}")(
-        lambda x, y: bitwise(convert(x, DType.bool), convert(y, DType.bool))
-    )
+def _logical(bitwise: Operator, x: Tensor, other: Tensor) -> Tensor:
+    return bitwise(convert(x, DType.bool), convert(other, DType.bool))
 
 
-_define_logical("and", pointwise.bitwise_and)
-_define_logical("or", pointwise.bitwise_or)
-_define_logical("xor", pointwise.bitwise_xor)
+composite(f"anyshape::logical_and{_BINARY}")(partial(_logical, pointwise.bitwise_and))
+composite(f"anyshape::logical_or{_BINARY}")(partial(_logical, pointwise.bitwise_or))
+composite(f"anyshape::logical_xor{_BINARY}")(partial(_logical, pointwise.bitwise_xor))
 
 
-def _above_diagonal(name: str, x: Tensor) -> Tensor:
-    """Returns how far each element lies to the right of the diagonal."""
+def _triangle(name: str, is_outside: Operator, x: Tensor, diagonal: Size) -> Tensor:
     require(x.ndim >= 2, f"{name} needs a tensor with at least two axes, not shape {{}}", x.sizes)
-    return positions(x.sizes[-2:], 1) - positions(x.sizes[-2:], 0)
+    right_of_diagonal = positions(x.sizes[-2:], 1) - positions(x.sizes[-2:], 0)
+    return masked_fill(x, is_outside(right_of_diagonal, diagonal), 0)
 
 
-@composite("anyshape::tril(Tensor x, SymInt diagonal=0) -> Tensor")
-def tril(x: Tensor, diagonal: Size) -> Tensor:
-    return masked_fill(x, pointwise.greater(_above_diagonal("tril", x), diagonal), 0)
-
-
-@composite("anyshape::triu(Tensor x, SymInt diagonal=0) -> Tensor")
-def triu(x: Tensor, diagonal: Size) -> Tensor:
-    return masked_fill(x, pointwise.less(_above_diagonal("triu", x), diagonal), 0)
+composite("anyshape::tril(Tensor x, SymInt diagonal=0) -> Tensor")(partial(_triangle, "tril", pointwise.greater))
+composite("anyshape::triu(Tensor x, SymInt diagonal=0) -> Tensor")(partial(_triangle, "triu", pointwise.less))

@@ -16,14 +16,20 @@ if TYPE_CHECKING:  # Only a compilation needs them, and they are slow to define.
 
 
 class Check(Primitive):
+    """Raises if any element of a tensor offends. Unless a subclass says otherwise, a zero offends."""
+
     pattern = Pattern.CHECK
 
     def shape(self, *args: Any) -> None:
         return None
 
-    def offends(self, *args: Any, **kwargs: Any) -> Scalar:
-        """Takes `(element as int64, ...)`, and returns whether that element fails the check."""
-        raise NotImplementedError
+    def reference(self, result: None, x: Array, *args: Any, **kwargs: Any) -> None:
+        if not x.all():
+            raise self.error_template(*args).to_error({})
+
+    def offends(self, element: Scalar, *args: Any, **kwargs: Any) -> Scalar:
+        """Returns whether the element, which is cast to int64, fails the check."""
+        return apply("eq", element, constant(0, DType.int64))
 
     def error_template(self, *args: Any, **kwargs: Any) -> ErrorTemplate:
         """Takes the arguments after the tensor. `{failing_value}` in the message is the largest offending element."""
@@ -58,17 +64,6 @@ class CheckIndex(Check):
 
 @primitive("prim::check_divisor(Tensor divisor) -> ()")
 class CheckDivisor(Check):
-    def reference(self, result: None, divisor: Array) -> None:
-        if not divisor.all():
-            raise self.error_template().to_error({})
-
-    def offends(self, divisor: Scalar) -> Scalar:
-        return apply("eq", divisor, constant(0, DType.int64))
-
     def error_template(self) -> ErrorTemplate:
-        return ErrorTemplate(
-            DivisionByZeroError,
-            "integer division by zero",
-            (),
-            fix="keep zeros out of the divisor, as in `{x} + ({x} == 0)`",
-        )
+        fix = "keep zeros out of the divisor, as in `{x} + ({x} == 0)`"
+        return ErrorTemplate(DivisionByZeroError, "integer division by zero", (), fix=fix)

@@ -39,12 +39,8 @@ def distinct(x: Tensor, dim: int | None, sorts: bool) -> tuple[Tensor, Tensor, T
     else:
         items = x.detach().movedim(existing_axis(x, dim), 0)
         rows = items.reshape(items.sizes[0], product(items.sizes[1:]))
-        require(
-            gt(rows.sizes[1], 0),
-            "cannot compare the slices along dimension {} of shape {}: they are empty",
-            dim,
-            x.sizes,
-        )
+        message = "cannot compare the slices along dimension {} of shape {}: they are empty"
+        require(gt(rows.sizes[1], 0), message, dim, x.sizes)
     length = rows.sizes[0]
     order = steps = Iota.operator(length)
     if sorts:
@@ -56,11 +52,9 @@ def distinct(x: Tensor, dim: int | None, sorts: bool) -> tuple[Tensor, Tensor, T
     if sorts:
         starts, inverse = Take.operator(order, [starts]), Scatter.operator(steps, [order], inverse, None)
     values = Take.operator(items, [starts])
-    return (
-        (values, inverse.view(x.sizes), counts, starts)
-        if dim is None
-        else (values.movedim(0, dim), inverse, counts, starts)
-    )
+    if dim is None:
+        return values, inverse.view(x.sizes), counts, starts
+    return values.movedim(0, dim), inverse, counts, starts
 
 
 def _asked_for(found: tuple[Tensor, ...], return_inverse: bool, return_counts: bool) -> Any:

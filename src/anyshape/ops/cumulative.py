@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from anyshape.errors import DTypeError
 from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
@@ -17,40 +19,27 @@ from anyshape.shapes import require
 from anyshape.tensor import DType, Tensor
 
 
-def _accumulating(name: str, x: Tensor, dtype: DType | None) -> Tensor:
-    require(dtype is not DType.bool, f"{name} cannot make bool tensors", error=DTypeError)
-    return in_dtype_of_total(x, dtype)
-
-
 def _cumulative(x: Tensor, dim: int, function: str) -> Tensor:
     axis = axis_of(dim, x.ndim)
     return Cumulative.operator(x, axis, function) if x.ndim else x.clone()
 
 
-@composite("anyshape::cumsum(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")
-def cumsum(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
-    return _cumulative(_accumulating("cumsum", x, dtype), dim, "add")
+def _cumulative_total(name: str, function: str, x: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    require(dtype is not DType.bool, f"{name} cannot make bool tensors", error=DTypeError)
+    return _cumulative(in_dtype_of_total(x, dtype), dim, function)
 
 
-@composite("anyshape::cumprod(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor")
-def cumprod(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
-    return _cumulative(_accumulating("cumprod", x, dtype), dim, "mul")
-
-
-def _cumulative_extreme(x: Tensor, dim: int, function: str) -> Extreme:
+def _cumulative_extreme(function: str, x: Tensor, dim: int) -> Extreme:
     values = _cumulative(x, dim, function)
     index = positions_of_extremes(at_least_a_vector(x), at_least_a_vector(values), axis_of(dim, x.ndim))
     return Extreme(values, index.view(x.sizes))
 
 
-@composite(f"anyshape::cummax(Tensor x, int dim) -> {NAMED_PAIR}")
-def cummax(x: Tensor, dim: int) -> Extreme:
-    return _cumulative_extreme(x, dim, "maximum")
-
-
-@composite(f"anyshape::cummin(Tensor x, int dim) -> {NAMED_PAIR}")
-def cummin(x: Tensor, dim: int) -> Extreme:
-    return _cumulative_extreme(x, dim, "minimum")
+_TOTAL = "(Tensor x, int dim, *, ScalarType? dtype=None) -> Tensor"
+composite(f"anyshape::cumsum{_TOTAL}")(partial(_cumulative_total, "cumsum", "add"))
+composite(f"anyshape::cumprod{_TOTAL}")(partial(_cumulative_total, "cumprod", "mul"))
+composite(f"anyshape::cummax(Tensor x, int dim) -> {NAMED_PAIR}")(partial(_cumulative_extreme, "maximum"))
+composite(f"anyshape::cummin(Tensor x, int dim) -> {NAMED_PAIR}")(partial(_cumulative_extreme, "minimum"))
 
 
 @composite("anyshape::logcumsumexp(Tensor x, int dim) -> Tensor")

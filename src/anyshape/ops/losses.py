@@ -27,7 +27,7 @@ def mse_loss(x: Tensor, target: Tensor, reduction: str) -> Tensor:
 
 @composite('anyshape::nll_loss(Tensor x, Tensor target, *, int ignore_index=-100, str reduction="mean") -> Tensor')
 def nll_loss(x: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    """The classes lie along the second axis, or along the only one."""
+    """Computes the negative log likelihood. The classes lie along the second axis, or along the only one."""
     require_floating("nll_loss", x)
     if target.dtype not in (DType.int64, DType.uint8):
         raise DTypeError(f"the classes of a loss must be int64 or uint8, not {target.dtype}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from anyshape import shapes
 from anyshape.errors import DTypeError
 from anyshape.ops.assertions import CheckAll
@@ -60,18 +62,16 @@ def _lower_count(rows: Size, columns: Size, offset: Size) -> Size:
     return of_rows_up_to(rows + offset) - of_rows_up_to(offset)
 
 
-def _define_triangle(name: str, is_lower: bool) -> None:
-    @with_options(f"anyshape::{name}_indices(SymInt row, SymInt col, SymInt offset=0, *, OPTIONS) -> Tensor")
-    def indices(rows: Size, columns: Size, offset: Size, options: TensorOptions) -> Tensor:
-        mask = getattr(filled((rows, columns), True, DType.bool), name)(offset)
-        count = (
-            _lower_count(rows, columns, offset)
-            if is_lower
-            else rows * columns - _lower_count(rows, columns, offset - 1)
-        )
-        places = TruePositions.operator(mask.flatten(), shapes.maximum(count, 0))
-        return convert(stack(coordinates_of(places, mask.sizes)), options.dtype or DType.int64)
+def _triangle_indices(name: str, rows: Size, columns: Size, offset: Size, options: TensorOptions) -> Tensor:
+    mask = getattr(filled((rows, columns), True, DType.bool), name)(offset)
+    if name == "tril":
+        count = _lower_count(rows, columns, offset)
+    else:
+        count = rows * columns - _lower_count(rows, columns, offset - 1)
+    places = TruePositions.operator(mask.flatten(), shapes.maximum(count, 0))
+    return convert(stack(coordinates_of(places, mask.sizes)), options.dtype or DType.int64)
 
 
-_define_triangle("tril", is_lower=True)
-_define_triangle("triu", is_lower=False)
+_TRIANGLE = "(SymInt row, SymInt col, SymInt offset=0, *, OPTIONS) -> Tensor"
+with_options(f"anyshape::tril_indices{_TRIANGLE}")(partial(_triangle_indices, "tril"))
+with_options(f"anyshape::triu_indices{_TRIANGLE}")(partial(_triangle_indices, "triu"))

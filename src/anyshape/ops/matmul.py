@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -110,38 +111,30 @@ def matmul(x: Tensor, other: Tensor) -> Tensor:
     return convert(_wide_product(x, other), x.dtype)
 
 
-def _define_for_ranks(name: str, second: str, *ranks: int) -> Operator:
-    def multiply(x: Tensor, other: Tensor) -> Tensor:
-        message = f"{name} cannot multiply tensors of shapes {{}} and {{}}"
-        require((x.ndim, other.ndim) == ranks, message, x.sizes, other.sizes)
-        require_equal(x.sizes[:-2], other.sizes[:-2], message, x.sizes, other.sizes)
-        return matmul(x, other)
-
-    return composite(f"anyshape::{name}(Tensor x, Tensor {second}) -> Tensor")(multiply)
+def _for_ranks(name: str, ranks: tuple[int, int], x: Tensor, other: Tensor) -> Tensor:
+    message = f"{name} cannot multiply tensors of shapes {{}} and {{}}"
+    require((x.ndim, other.ndim) == ranks, message, x.sizes, other.sizes)
+    require_equal(x.sizes[:-2], other.sizes[:-2], message, x.sizes, other.sizes)
+    return matmul(x, other)
 
 
-_define_for_ranks("dot", "tensor", 1, 1)
-_define_for_ranks("mv", "vec", 2, 1)
-mm = _define_for_ranks("mm", "mat2", 2, 2)
-bmm = _define_for_ranks("bmm", "mat2", 3, 3)
+def _added(name: str, multiply: Operator, x: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
+    require_same_dtype(name, x, left, right)
+    wide = x.dtype.arithmetic
+    result = multiply(convert(left, wide), convert(right, wide))
+    require_broadcasts_to(x.sizes, result.sizes, "a bias")
+    result = result if is_constant(alpha, 1) else result * filled((), alpha, wide)
+    # With beta == 0, `x` is ignored, and so are its NaNs.
+    return convert(result if beta == 0 else result + convert(x, wide) * filled((), beta, wide), x.dtype)
 
 
-def _define_added_product(name: str, operand: str, multiply: Operator) -> None:
-    def add_product(x: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
-        require_same_dtype(name, x, left, right)
-        wide = x.dtype.arithmetic
-        result = multiply(convert(left, wide), convert(right, wide))
-        require_broadcasts_to(x.sizes, result.sizes, "a bias")
-        result = result if is_constant(alpha, 1) else result * filled((), alpha, wide)
-        # With beta == 0, `x` is ignored, and so are its NaNs.
-        return convert(result if beta == 0 else result + convert(x, wide) * filled((), beta, wide), x.dtype)
-
-    arguments = f"Tensor x, Tensor {operand}1, Tensor {operand}2, *, Scalar beta=1, Scalar alpha=1"
-    composite(f"anyshape::{name}({arguments}) -> Tensor")(add_product)
-
-
-_define_added_product("addmm", "mat", mm)
-_define_added_product("baddbmm", "batch", bmm)
+composite("anyshape::dot(Tensor x, Tensor tensor) -> Tensor")(partial(_for_ranks, "dot", (1, 1)))
+composite("anyshape::mv(Tensor x, Tensor vec) -> Tensor")(partial(_for_ranks, "mv", (2, 1)))
+mm = composite("anyshape::mm(Tensor x, Tensor mat2) -> Tensor")(partial(_for_ranks, "mm", (2, 2)))
+bmm = composite("anyshape::bmm(Tensor x, Tensor mat2) -> Tensor")(partial(_for_ranks, "bmm", (3, 3)))
+_SCALED = "*, Scalar beta=1, Scalar alpha=1) -> Tensor"
+composite(f"anyshape::addmm(Tensor x, Tensor mat1, Tensor mat2, {_SCALED}")(partial(_added, "addmm", mm))
+composite(f"anyshape::baddbmm(Tensor x, Tensor batch1, Tensor batch2, {_SCALED}")(partial(_added, "baddbmm", bmm))
 
 
 @composite("anyshape::outer(Tensor x, Tensor vec2) -> Tensor")

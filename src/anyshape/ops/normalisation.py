@@ -87,9 +87,8 @@ class Standardise(_OverAxes):
     ) -> Tensor:
         centred = x - mean_over(x, axes)
         along_result = result * mean_over(gradient * result, axes)
-        return (gradient - mean_over(gradient, axes) - along_result) * (
-            mean_over(centred * centred, axes) + eps
-        ).rsqrt()
+        projected = gradient - mean_over(gradient, axes) - along_result
+        return projected * (mean_over(centred * centred, axes) + eps).rsqrt()
 
 
 @composite("anyshape::softmax(Tensor x, int dim, ScalarType? dtype=None) -> Tensor")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from anyshape import shapes
-from anyshape.errors import ArgumentError, DTypeError, OutOfRangeError
+from anyshape.errors import ArgumentError, DTypeError
 from anyshape.ops.assertions import CheckAll
 from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.indexing import Take, at_least_a_vector
 from anyshape.ops.pointwise import convert, less, maximum, mul, sub, where
-from anyshape.ops.reductions import NAMED_PAIR, Extreme
+from anyshape.ops.reductions import NAMED_PAIR, Extreme, require_elements
 from anyshape.ops.rules import axis_of, require_not_bool, require_same_dtype
 from anyshape.ops.sequential import Argsort
 from anyshape.shapes import Size, all_of, ge, gt, le, require
@@ -64,11 +65,9 @@ def _chosen(x: Tensor, axis: int, index: Tensor, keepdim: bool) -> Extreme:
 
 
 def _length_with_elements(name: str, x: Tensor, axis: int) -> Size:
-    length = at_least_a_vector(x).sizes[axis]
     require_not_bool(name, x.dtype)
-    message = f"{name} has no answer for dimension {axis} of shape {{}}, which is empty"
-    require(gt(length, 0), message, x.sizes, error=OutOfRangeError)
-    return length
+    require_elements(name, x, (axis,))
+    return at_least_a_vector(x).sizes[axis]
 
 
 @composite(f"anyshape::kthvalue(Tensor x, SymInt k, int dim=-1, bool keepdim=False) -> {NAMED_PAIR}")
@@ -80,35 +79,32 @@ def kthvalue(x: Tensor, k: Size, dim: int, keepdim: bool) -> Extreme:
     return _chosen(x, axis, order.narrow(axis, k - 1, 1).clone(), keepdim)
 
 
-def _define_median(name: str, skips_nan: bool) -> None:
-    def along(x: Tensor, dim: int, keepdim: bool) -> Extreme:
-        axis, keys = axis_of(dim, x.ndim), at_least_a_vector(x.detach())
-        length, numbers = _length_with_elements(name, x, axis), (keys == keys).sum(axis, True)
-        if skips_nan:
-            rank = (where(numbers == 0, length, numbers) - 1) // 2
-        else:
-            rank = where(less(numbers, length), numbers, shapes.floor_div(length - 1, 2))
-        return _chosen(x, axis, picked_along(argsort(keys, axis), axis, rank), keepdim)
-
-    def of_all(x: Tensor) -> Tensor:
-        # With no elements, PyTorch gives what x86 converts NaN to.
-        no_answer = x.dtype.limits[0] if x.dtype in (DType.int32, DType.int64) else 0
-        flat = x.flatten()
-        flat = flat.pad(
-            [0, shapes.maximum(1 - flat.sizes[0], 0)], value=math.nan if x.dtype.is_floating_point else no_answer
-        )
-        middle = along(flat.detach(), 0, False).values
-        if not ((x.requires_grad or is_tracing()) and x.dtype.is_floating_point):  # A graph may get a backward later.
-            return middle
-        ties = (flat == middle) | ((flat != flat) & (middle != middle))  # Ties share the gradient.
-        return middle + where(ties & flat.isfinite(), flat - flat.detach(), 0).sum() / ties.sum()
-
-    composite(f"anyshape::{name}.all(Tensor x) -> Tensor")(of_all)
-    composite(f"anyshape::{name}.dim(Tensor x, int dim, bool keepdim=False) -> {NAMED_PAIR}")(along)
+def _median_along(name: str, x: Tensor, dim: int, keepdim: bool) -> Extreme:
+    axis, keys = axis_of(dim, x.ndim), at_least_a_vector(x.detach())
+    length, numbers = _length_with_elements(name, x, axis), (keys == keys).sum(axis, True)
+    if name == "nanmedian":
+        rank = (where(numbers == 0, length, numbers) - 1) // 2
+    else:
+        rank = where(less(numbers, length), numbers, shapes.floor_div(length - 1, 2))
+    return _chosen(x, axis, picked_along(argsort(keys, axis), axis, rank), keepdim)
 
 
-_define_median("median", skips_nan=False)
-_define_median("nanmedian", skips_nan=True)
+def _median_of_all(name: str, x: Tensor) -> Tensor:
+    # With no elements, PyTorch gives NaN, or what x86 converts NaN to.
+    no_integer = x.dtype.limits[0] if x.dtype in (DType.int32, DType.int64) else 0
+    flat, no_answer = x.flatten(), math.nan if x.dtype.is_floating_point else no_integer
+    flat = flat.pad([0, shapes.maximum(1 - flat.sizes[0], 0)], value=no_answer)
+    middle = _median_along(name, flat.detach(), 0, False).values
+    if not ((x.requires_grad or is_tracing()) and x.dtype.is_floating_point):  # A graph may get a backward later.
+        return middle
+    ties = (flat == middle) | ((flat != flat) & (middle != middle))  # Ties share the gradient.
+    return middle + where(ties & flat.isfinite(), flat - flat.detach(), 0).sum() / ties.sum()
+
+
+for _name in ("median", "nanmedian"):
+    composite(f"anyshape::{_name}.all(Tensor x) -> Tensor")(partial(_median_of_all, _name))
+    _along = f"anyshape::{_name}.dim(Tensor x, int dim, bool keepdim=False) -> {NAMED_PAIR}"
+    composite(_along)(partial(_median_along, _name))
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
 
@@ -146,12 +142,6 @@ def _quantiles(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation:
     return found.movedim(-1, 0) if q.ndim else found.squeeze(-1)
 
 
-def _define_quantile(name: str, skips_nan: bool) -> None:
-    arguments = 'Tensor x, Tensor q, int? dim=None, bool keepdim=False, *, str interpolation="linear"'
-    composite(f"anyshape::{name}({arguments}) -> Tensor", numbers_as_tensors=True)(
-        lambda x, q, dim, keepdim, interpolation: _quantiles(x, q, dim, keepdim, interpolation, skips_nan)
-    )
-
-
-_define_quantile("quantile", skips_nan=False)
-_define_quantile("nanquantile", skips_nan=True)
+_QUANTILE = '(Tensor x, Tensor q, int? dim=None, bool keepdim=False, *, str interpolation="linear") -> Tensor'
+composite(f"anyshape::quantile{_QUANTILE}", numbers_as_tensors=True)(partial(_quantiles, skips_nan=False))
+composite(f"anyshape::nanquantile{_QUANTILE}", numbers_as_tensors=True)(partial(_quantiles, skips_nan=True))

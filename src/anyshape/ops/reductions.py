@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,23 +94,34 @@ def in_dtype_of_total(x: Tensor, dtype: DType | None) -> Tensor:
     return convert(x, dtype or (x.dtype if x.dtype.is_floating_point else DType.int64))
 
 
-def _require_elements(name: str, x: Tensor, dim: Dims) -> None:
+def require_elements(name: str, x: Tensor, dim: Dims) -> None:
     for axis in axes_of(dim, x.ndim):
         message = f"{name} has no answer for dimension {axis} of shape {{}}, which is empty"
         require(gt(x.sizes[axis], 0), message, x.sizes, error=OutOfRangeError)
 
 
+def _total(over: Operator, x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
+    return _reduced(in_dtype_of_total(x, dtype), dim, keepdim, over)
+
+
+def _extreme(name: str, over: Operator, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    require_elements(name, x, dim)
+    return _reduced(x, dim, keepdim, over)
+
+
+def _logical(over: Operator, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    truth = convert(x, DType.bool)
+    result = truth.clone() if dim == () else _reduced(truth, dim, keepdim, over)
+    return convert(result, DType.uint8) if x.dtype is DType.uint8 else result
+
+
 _ARGUMENTS = "Tensor x, int[1]? dim=None, bool keepdim=False"
-
-
-@composite(f"anyshape::sum({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
-def sum_of(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
-    return _reduced(in_dtype_of_total(x, dtype), dim, keepdim, sum_over)
-
-
-@composite(f"anyshape::prod({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
-def prod(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
-    return _reduced(in_dtype_of_total(x, dtype), dim, keepdim, product_over)
+sum_of = composite(f"anyshape::sum({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")(partial(_total, sum_over))
+composite(f"anyshape::prod({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")(partial(_total, product_over))
+amax = composite(f"anyshape::amax({_ARGUMENTS}) -> Tensor")(partial(_extreme, "max", largest_over))
+amin = composite(f"anyshape::amin({_ARGUMENTS}) -> Tensor")(partial(_extreme, "min", smallest_over))
+composite(f"anyshape::any({_ARGUMENTS}) -> Tensor")(partial(_logical, largest_over))
+composite(f"anyshape::all({_ARGUMENTS}) -> Tensor")(partial(_logical, smallest_over))
 
 
 @composite(f"anyshape::mean({_ARGUMENTS}, *, ScalarType? dtype=None) -> Tensor")
@@ -117,34 +129,6 @@ def mean(x: Tensor, dim: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     x = convert(x, dtype or x.dtype)
     require_floating("mean", x)
     return in_floats(x, lambda x: _reduced(x, dim, keepdim, mean_over))
-
-
-@composite(f"anyshape::amax({_ARGUMENTS}) -> Tensor")
-def amax(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    _require_elements("max", x, dim)
-    return _reduced(x, dim, keepdim, largest_over)
-
-
-@composite(f"anyshape::amin({_ARGUMENTS}) -> Tensor")
-def amin(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    _require_elements("min", x, dim)
-    return _reduced(x, dim, keepdim, smallest_over)
-
-
-def _logical(x: Tensor, dim: Dims, keepdim: bool, over: Operator) -> Tensor:
-    truth = convert(x, DType.bool)
-    result = truth.clone() if dim == () else _reduced(truth, dim, keepdim, over)
-    return convert(result, DType.uint8) if x.dtype is DType.uint8 else result
-
-
-@composite(f"anyshape::any({_ARGUMENTS}) -> Tensor")
-def any_of(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    return _logical(x, dim, keepdim, largest_over)
-
-
-@composite(f"anyshape::all({_ARGUMENTS}) -> Tensor")
-def all_of(x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    return _logical(x, dim, keepdim, smallest_over)
 
 
 @composite("anyshape::count_nonzero(Tensor x, int[1]? dim=None) -> Tensor")
@@ -162,22 +146,16 @@ def _first_position(extreme: Operator, x: Tensor, dim: int | None, keepdim: bool
     return _reduced(where(found, positions(x.sizes, axis), x.sizes[axis]), (axis,), keepdim, smallest_over)
 
 
-@composite("anyshape::argmax(Tensor x, int? dim=None, bool keepdim=False) -> Tensor")
-def argmax(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    return _first_position(amax, x, dim, keepdim)
-
-
-@composite("anyshape::argmin(Tensor x, int? dim=None, bool keepdim=False) -> Tensor")
-def argmin(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    return _first_position(amin, x, dim, keepdim)
-
-
 class Extreme(NamedTuple):
     values: Tensor
     indices: Tensor
 
 
-def _define_extreme(name: str, of_all: Operator, position_of: Operator, of_two: Operator) -> None:
+def _define_extreme(name: str, of_all: Operator, of_two: Operator) -> None:
+    """Defines `argmax` and the three overloads of `max`, or those of `min`."""
+    schema = f"anyshape::arg{name}(Tensor x, int? dim=None, bool keepdim=False) -> Tensor"
+    position_of = composite(schema)(partial(_first_position, of_all))
+
     def along(x: Tensor, dim: int, keepdim: bool) -> Extreme:
         first = position_of(x, dim, True)
         found = x.gather(dim, first), first
@@ -188,8 +166,8 @@ def _define_extreme(name: str, of_all: Operator, position_of: Operator, of_two: 
     composite(f"anyshape::{name}.other(Tensor x, Tensor other) -> Tensor")(lambda x, other: of_two(x, other))
 
 
-_define_extreme("max", amax, argmax, pointwise.maximum)
-_define_extreme("min", amin, argmin, pointwise.minimum)
+_define_extreme("max", amax, pointwise.maximum)
+_define_extreme("min", amin, pointwise.minimum)
 
 _SPREAD_ARGUMENTS = "Tensor x, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
 
@@ -241,5 +219,5 @@ def norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
 
     require_floating("norm", x)
     if p < 0:
-        _require_elements("a negative norm", x, dim)
+        require_elements("a negative norm", x, dim)
     return in_floats(x, lambda x: _reduced(x, dim, keepdim, over))

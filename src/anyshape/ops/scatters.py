@@ -80,9 +80,8 @@ class Scatter(Primitive):
                 return Scatter.operator(gradient, indices, values, function)
             return Take.operator(gradient, indices) * _other_factors(base, indices, values)
         if function in ("maximum", "minimum"):  # Ties share the gradient.
-            kept, stored = (
-                convert(won, base.dtype) for won in (base == result, values == Take.operator(result, indices))
-            )
+            won = base == result, values == Take.operator(result, indices)
+            kept, stored = (convert(mask, base.dtype) for mask in won)
             share = gradient / Scatter.operator(kept, indices, stored, "add")
             return Take.operator(share, indices) * stored if position else share * kept
         if position:
@@ -104,12 +103,8 @@ _REDUCTIONS = {"sum": "add", "prod": "mul", "mean": "mean", "amax": "maximum", "
 
 
 def _function_named(reduce: str) -> str:
-    require(
-        reduce in _REDUCTIONS,
-        f"reduce must be one of {', '.join(_REDUCTIONS)}, not {{!r}}",
-        reduce,
-        error=ArgumentError,
-    )
+    message = "reduce must be one of {}, not {!r}"
+    require(reduce in _REDUCTIONS, message, ", ".join(_REDUCTIONS), reduce, error=ArgumentError)
     return _REDUCTIONS[reduce]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from anyshape.kernel.build import accumulated, bitcast
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import replaced
-from anyshape.shapes import Size, Symbol, loop_index, product
+from anyshape.shapes import Size, loop_index, product
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed, convert_array
 from anyshape.tensor.lookup import named_operator
 
@@ -31,21 +31,17 @@ class Sequential(Primitive):
         raise NotImplementedError
 
 
-class _Lines(NamedTuple):
-    """The lines along one axis: `row` counts the axes before it, and `column` those after."""
+class _Lines:
+    """The loops over the lines along one axis: `row` counts the axes before it, and `column` those after."""
 
-    row: Symbol
-    column: Symbol
-    before: Index
-    after: Index
-
-    @staticmethod
-    def along(sizes: Sizes, axis: int) -> _Lines:
-        row, column = loop_index("row", product(sizes[:axis])), loop_index("column", product(sizes[axis + 1 :]))
-        return _Lines(row, column, unflatten(row, sizes[:axis]), unflatten(column, sizes[axis + 1 :]))
+    def __init__(self, sizes: Sizes, axis: int) -> None:
+        before, after = sizes[:axis], sizes[axis + 1 :]
+        self.row, self.column = loop_index("row", product(before)), loop_index("column", product(after))
+        self._before, self._after = unflatten(self.row, before), unflatten(self.column, after)
+        self.step = loop_index("step", sizes[axis])
 
     def at(self, position: Size) -> Index:
-        return (*self.before, position, *self.after)
+        return (*self._before, position, *self._after)
 
 
 UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -69,16 +65,10 @@ class Cumulative(Sequential):
     def kernel(self, destination: Destination, x: Source, axis: int, function: str) -> Kernel:
         from anyshape.kernel.loops import PrefixKernel
 
-        lines, position, wide = (
-            _Lines.along(x.sizes, axis),
-            loop_index("step", x.sizes[axis]),
-            _accumulator_dtype(x.dtype),
-        )
-        total = cast(accumulated(wide, lines.row, lines.column, position), x.dtype)
-        element = cast(x.at(lines.at(position)), wide)
-        return PrefixKernel(
-            lines.row, lines.column, position, function, element, destination(lines.at(position), total)
-        )
+        lines, wide = _Lines(x.sizes, axis), _accumulator_dtype(x.dtype)
+        index, total = lines.at(lines.step), cast(accumulated(wide, lines.row, lines.column, lines.step), x.dtype)
+        element = cast(x.at(index), wide)
+        return PrefixKernel(lines.row, lines.column, lines.step, function, element, destination(index, total))
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, function: str) -> Any:
         def from_the_end(terms: Tensor) -> Tensor:
@@ -122,15 +112,11 @@ class Argsort(Sequential):
     def kernel(self, destination: Destination, x: Source, axis: int, descending: bool, count: Size) -> Kernel:
         from anyshape.kernel.loops import SortKernel
 
-        lines, position, rank = (
-            _Lines.along(x.sizes, axis),
-            loop_index("step", x.sizes[axis]),
-            loop_index("rank", count),
-        )
-        key = _sort_key(x.at(lines.at(position)))
+        lines, rank = _Lines(x.sizes, axis), loop_index("rank", count)
+        key = _sort_key(x.at(lines.at(lines.step)))
         found = accumulated(DType.int64, lines.row, lines.column, rank)
         store = destination(lines.at(rank), found)
-        return SortKernel(lines.row, lines.column, position, rank, apply("not", key) if descending else key, store)
+        return SortKernel(lines.row, lines.column, lines.step, rank, apply("not", key) if descending else key, store)
 
 
 def _sort_key(element: Scalar) -> Scalar:
@@ -156,9 +142,9 @@ class TruePositions(Sequential):
     def kernel(self, destination: Destination, mask: Source, count: Size) -> Kernel:
         from anyshape.kernel.loops import PrefixKernel
 
-        lines, position = _Lines.along(mask.sizes, 0), loop_index("step", mask.sizes[0])
-        is_true, seen = mask.at((position,)), accumulated(DType.int64, position)
-        store = destination((as_index(apply("sub", seen, index_value(1)), count),), index_value(position))
+        lines = _Lines(mask.sizes, 0)
+        is_true, seen = mask.at((lines.step,)), accumulated(DType.int64, lines.step)
+        store = destination((as_index(apply("sub", seen, index_value(1)), count),), index_value(lines.step))
         # Another thread may have changed an argument since it was counted.
         is_in_bounds = apply("and", is_true, apply("le", seen, index_value(count)))
-        return PrefixKernel(lines.row, lines.column, position, "add", cast(is_true, DType.int64), store, is_in_bounds)
+        return PrefixKernel(lines.row, lines.column, lines.step, "add", cast(is_true, DType.int64), store, is_in_bounds)

@@ -74,7 +74,7 @@ class Pad(Primitive):
 
 @primitive("prim::windows(Tensor(a) x, int axis, SymInt count, SymInt size, SymInt step, int dilation) -> Tensor(a)")
 class Windows(View):
-    """The axis becomes two, of `count` and `size`. The element `[i, k]` is `x[i * step + k * dilation]`."""
+    """Splits the axis into two, of `count` and `size`. Element `[i, k]` is `x[i * step + k * dilation]`."""
 
     def shape(self, x: Typed, axis: int, count: Size, size: Size, step: Size, dilation: int) -> TensorType:
         return TensorType(replaced(x.sizes, axis, count, size), x.dtype)
