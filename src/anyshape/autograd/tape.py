@@ -66,24 +66,20 @@ def attach(tensor: Tensor, step: Step, result: int = 0) -> Tensor:
 class Saved:
     """A tensor that a step saved for backward, with its write count at that time."""
 
-    __slots__ = ("_history", "_untracked_alias", "_writes")
+    __slots__ = ("_history", "_tensor", "_writes")
 
     def __init__(self, tensor: Tensor, keeps_values: bool) -> None:
-        self._untracked_alias = (
-            tensor._untracked_alias() if keeps_values else Unreadable(tensor, "its values were not saved")
-        )
-        self._writes = self._untracked_alias._memory.writes
+        self._tensor = tensor._untracked_alias() if keeps_values else Unreadable(tensor, "its values were not saved")
+        self._writes = self._tensor._memory.writes
         self._history = tensor._history if keeps_values else None
 
     def restore(self, operator: str) -> Tensor:
         """Returns the tensor. If it was overwritten, the error comes only when the derivative reads it."""
-        if isinstance(self._untracked_alias, Unreadable):
-            return self._untracked_alias
-        if self._untracked_alias._memory.writes != self._writes:
-            return Unreadable(
-                self._untracked_alias, f"the gradient of {operator} needs a tensor that was overwritten in place"
-            )
-        tensor = self._untracked_alias._untracked_alias()
+        if isinstance(self._tensor, Unreadable):
+            return self._tensor
+        if self._tensor._memory.writes != self._writes:
+            return Unreadable(self._tensor, f"the gradient of {operator} needs a tensor that was overwritten in place")
+        tensor = self._tensor._untracked_alias()
         if self._history is not None:
             tensor._set_history(self._history)
         return tensor

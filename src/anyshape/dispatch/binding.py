@@ -141,9 +141,6 @@ class Binder:
         # This many positional arguments, with the remaining defaults, make a complete call.
         self.usual_count = None if self._spreads or self._enough > self._positional else self._positional
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return self.convert(self.complete(args, kwargs))
-
     def complete(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """Returns one unconverted value for each argument of the schema."""
         last = self._positional - 1

@@ -29,11 +29,6 @@ class Key(IntEnum):
     def bit(self) -> int:
         return 1 << self >> 1
 
-    @property
-    def below(self) -> int:
-        """Returns the set of every key of lower priority."""
-        return max(self.bit - 1, 0)
-
 
 class Alias(Enum):
     """Keys for registration only: each stands for several runtime keys."""

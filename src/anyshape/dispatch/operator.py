@@ -22,7 +22,7 @@ _operators: dict[str, Operator] = {}
 foreign_callers: list[Callable[[Operator, list[Any]], Any]] = []
 _OPTIONS = ["ScalarType? dtype", "Layout? layout", "Device? device", "bool? pin_memory"]
 BUILT_IN_NAMESPACES = "anyshape::", "prim::"
-_BELOW = [key.below for key in Key]
+_BELOW = [max(key.bit - 1, 0) for key in Key]  # For each key, the set of every key of lower priority.
 _TRACER = Key.Tracer.bit
 _TENSOR_FIRST = re.compile(r"[^(]*\(\s*Tensor(\([^)]*\))?\s+\w")
 
@@ -91,9 +91,8 @@ class Operator:
         parameters = []
         for argument, default in zip(self.schema.arguments, self._binder.defaults, strict=True):
             kind = Parameter.KEYWORD_ONLY if argument.keyword_only else Parameter.POSITIONAL_OR_KEYWORD
-            parameters.append(
-                Parameter(argument.name, kind, default=default if argument.has_default else Parameter.empty)
-            )
+            default = default if argument.has_default else Parameter.empty
+            parameters.append(Parameter(argument.name, kind, default=default))
         return Signature(parameters)
 
     @property
@@ -114,7 +113,7 @@ class Operator:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Returns the values that a kernel would get for this call."""
-        return self._binder(args, kwargs)
+        return self._binder.convert(self._binder.complete(args, kwargs))
 
     def call_bound(self, arguments: Iterable[Any]) -> Any:
         """Call with one value for each argument of the schema, keyword-only ones too."""

@@ -169,9 +169,8 @@ def _atom_range(atom: Atom, narrowed: Narrowed) -> Range:
         magnitude = max(abs(low), abs(high))
         return -magnitude, magnitude
     smallest, largest = max(other_low, 1), max(other_high, 1)
-    return _floor_divide(low, largest if low >= 0 else smallest), _floor_divide(
-        high, smallest if high >= 0 else largest
-    )
+    least = _floor_divide(low, largest if low >= 0 else smallest)
+    return least, _floor_divide(high, smallest if high >= 0 else largest)
 
 
 # Python converts an int to float before combining it with an infinity, which overflows for a huge int.

@@ -24,7 +24,6 @@ from typing import Any
 from anyshape.errors import OR_BY_DYNAMO, DataDependentError, Error, ShapeError, UnsupportedError
 from anyshape.introspect.bytecode import tested_expression
 from anyshape.introspect.frames import user_line
-from anyshape.shapes.bounds import Range
 from anyshape.shapes.checks import BindingPoint, ErrorTemplate, SizeCheck
 from anyshape.shapes.conditions import Condition, eq, holds, negate, symbols_in
 from anyshape.shapes.expr import Size, Symbol, evaluate, symbol, symbols_of
@@ -32,8 +31,10 @@ from anyshape.shapes.knowledge import Knowledge
 from anyshape.shapes.wording import plain
 
 
-class ShapeEnvironment:
+class ShapeEnvironment(Knowledge):
     def __init__(self) -> None:
+        self._stages: dict[Symbol, int] = {}
+        super().__init__(self._stages)
         self.examples: dict[Symbol, int] = {}
         self.origins: dict[Symbol, str] = {}  # Describes where each unbacked symbol comes from.
         self.facts: list[Condition] = []  # The facts that are tested on entry.
@@ -41,12 +42,10 @@ class ShapeEnvironment:
         # The checks are in trace order, since each is meaningful only if all earlier ones hold.
         self.checks = self._binding_points[0].checks
         self.entry_symbols = self._binding_points[0].symbols
-        self._stages: dict[Symbol, int] = {}
         self._names: set[str] = set()
         self._last_guarded_stage = 0
         self._guarded: set[Condition] = set()
-        self._guesses: list[tuple[Size, Size]] = []
-        self._knowledge = Knowledge(self._stages)
+        self.guesses: list[tuple[Size, Size]] = []
         # A front end sets this to speculate on unbacked symbols. It returns their values in the traced call, or None.
         self.speculate: Callable[[frozenset[Symbol]], Mapping[Symbol, int] | None] = lambda unbacked: None
         self._branches: list[int] = []  # The stage at which each open branch starts.
@@ -83,16 +82,6 @@ class ShapeEnvironment:
     def close_branch(self) -> None:
         self._branches.pop()
 
-    def simplify(self, size: Size) -> Size:
-        return self._knowledge.simplify(size)
-
-    def reduce(self, condition: Condition) -> Condition:
-        """Simplifies the condition with the known facts."""
-        return self._knowledge.reduce(condition)
-
-    def range_of(self, size: Size) -> Range:
-        return self._knowledge.range_of(size)
-
     def is_backed(self, symbols: frozenset[Symbol]) -> bool:
         if not symbols <= self._stages.keys():
             raise _escaped()
@@ -128,7 +117,7 @@ class ShapeEnvironment:
             return False
         if not self._add_check(condition, error_template):
             self.facts.append(condition)
-        for consequence in self._knowledge.learn(condition):
+        for consequence in self.learn(condition):
             self.assume(consequence, error_template)
         return True
 
@@ -143,16 +132,12 @@ class ShapeEnvironment:
 
     def take_as_given(self, condition: Condition) -> None:
         """Learns a fact that follows from how a symbol gets its value, and so needs no runtime check."""
-        self._knowledge.learn(condition)
-
-    def offer_guess(self, size: Size, usual: Size) -> None:
-        """If Python needs this unbacked size, it gets `usual`, and a call with another value bails out."""
-        self._guesses.append((size, usual))
+        self.learn(condition)
 
     def specialise(self, size: Size) -> int:
         size = self.simplify(size)
         if not self.is_backed(symbols_of(size)):
-            for guessed, usual in self._guesses:
+            for guessed, usual in self.guesses:
                 if self.simplify(guessed) == size:
                     value = self.specialise(usual)
                     checks = self._binding_points[self._add_check(eq(size, value), None)].checks
@@ -170,7 +155,7 @@ class ShapeEnvironment:
         return self.examples if self.is_backed(symbols) else self.speculate(symbols.difference(self.examples))
 
     def _is_from_outside_branch(self, condition: Condition) -> bool:
-        return self._stage_of(condition) > self._knowledge.stage_of(symbols_in(condition))
+        return self._stage_of(condition) > self.stage_of(symbols_in(condition))
 
     def _require_in_branch(self, condition: Condition, error_template: ErrorTemplate) -> bool:
         """Guards if the example meets the condition. If not, checks it on branch entry, and learns no fact."""
@@ -180,14 +165,14 @@ class ShapeEnvironment:
 
     def _stage_of(self, condition: Condition) -> int:
         """Returns the earliest stage at which failing the condition is an error."""
-        return max([self._knowledge.stage_of(symbols_in(condition)), *self._branches])
+        return max([self.stage_of(symbols_in(condition)), *self._branches])
 
     def _may_hold(self, condition: Condition, error_template: ErrorTemplate | None) -> bool:
         return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else error_template is not None
 
     def _add_check(self, condition: Condition, error_template: ErrorTemplate | None) -> int:
         """Adds the check at the binding point of its last symbol, and returns that stage."""
-        stage = self._stage_of(condition) if error_template else self._knowledge.stage_of(symbols_in(condition))
+        stage = self._stage_of(condition) if error_template else self.stage_of(symbols_in(condition))
         if stage < self._last_guarded_stage:
             error_template = None  # A guard at a later stage may yet show that the code requiring this never runs.
         elif error_template is None:
@@ -264,8 +249,9 @@ def specialise(size: Size) -> int:
 
 
 def offer_guess(size: Size, usual: Size) -> None:
+    """If Python needs this unbacked size, it gets `usual`, and a call with another value bails out."""
     if not isinstance(size, int):
-        current_environment().offer_guess(size, usual)
+        current_environment().guesses.append((size, usual))
 
 
 def require(

@@ -62,11 +62,8 @@ def fix_for(condition: Condition) -> str | None:
         return None
     if isinstance(condition, Comparison) and condition.relation == ">=":
         size = factors_of(condition.difference)[0]
-        if (
-            isinstance(most := condition.difference + size, int)
-            and isinstance(size, Symbol)
-            and (axis := parse_axis(size))
-        ):
+        most, axis = condition.difference + size, isinstance(size, Symbol) and parse_axis(size)
+        if isinstance(most, int) and axis:
             return f"make sure that {condition}, as in `{axis[0]}[{':, ' * axis[1]}:{most}]`"
     return f"make sure that {condition}"
 

@@ -134,14 +134,7 @@ def _dtype(value: Any) -> DType:
 
 
 Tensor.new_tensor = new_tensor
-CONVERTERS.update(
-    {
-        "Tensor": _tensor,
-        "Tensor or number": _tensor_or_number,
-        "ScalarType": _dtype,
-        "Device": instance_of(str),
-        "Layout": instance_of(str),
-        "MemoryFormat": instance_of(str),
-    }
-)
-PYTHON_TYPES.update(Tensor=(Tensor,), ScalarType=(DType,), Device=(str,), Layout=(str,), MemoryFormat=(str,))
+CONVERTERS.update({"Tensor": _tensor, "Tensor or number": _tensor_or_number, "ScalarType": _dtype})
+PYTHON_TYPES.update(Tensor=(Tensor,), ScalarType=(DType,))
+for _name in ("Device", "Layout", "MemoryFormat"):
+    CONVERTERS[_name], PYTHON_TYPES[_name] = instance_of(str), (str,)

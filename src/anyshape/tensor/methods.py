@@ -167,11 +167,8 @@ def add_method(operator: Operator) -> None:
     is_alone = operator.name == name and not hasattr(Methods, name)
     setattr(Methods, name, first_call if is_alone else overloaded)
     if name in _IN_PLACE:
-        setattr(
-            Methods,
-            f"{name}_",
-            lambda *args, **kwargs: _in_place(operator if is_alone else overloaded, *args, **kwargs),
-        )
+        out_of_place = operator if is_alone else overloaded
+        setattr(Methods, f"{name}_", lambda *args, **kwargs: _in_place(out_of_place, *args, **kwargs))
 
 
 CONVERSION_METHODS = {

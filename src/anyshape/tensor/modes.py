@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -55,24 +55,21 @@ class GradMode:
 
         @functools.wraps(function)
         def generator_in_mode(*args: P.args, **kwargs: P.kwargs) -> Any:
-            return (yield from self._resumed_in_mode(function(*args, **kwargs)))  # type: ignore[arg-type]
+            # Each step runs in this mode, and the caller's code between the steps in its own.
+            generator: Any = function(*args, **kwargs)
+            resume, given = generator.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(given)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, given = generator.send, (yield item)
+                except BaseException as error:
+                    resume, given = generator.throw, error
 
         return generator_in_mode if inspect.isgeneratorfunction(function) else in_mode
-
-    def _resumed_in_mode(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Runs each step of a generator in this mode, and the caller's code between the steps in its own."""
-        resume: Callable[[Any], Any] = generator.send
-        given = None
-        while True:
-            try:
-                with self:
-                    item = resume(given)
-            except StopIteration as stop:
-                return stop.value
-            try:
-                resume, given = generator.send, (yield item)
-            except BaseException as error:
-                resume, given = generator.throw, error
 
 
 def no_grad(function: Callable[..., Any] | None = None) -> Any:

@@ -24,13 +24,12 @@ def get_item(x: Tensor, key: Any) -> Tensor:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     view, indices = _apply_basic_indices(x, key)
-    if indices is None:
-        if isinstance(value, Tensor | np.ndarray):
-            view.copy_(value)
-        else:
-            view.fill_(value)
-    else:
+    if indices is not None:
         named_operator("anyshape::index_put_")(view, indices, value)
+    elif isinstance(value, Tensor | np.ndarray):
+        view.copy_(value)
+    else:
+        view.fill_(value)
 
 
 def _apply_basic_indices(x: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None] | None]:
