@@ -12,13 +12,15 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))  # The helpers that all tests share.
+
 import numpy as np
 import safetensors.numpy
 from documents import join, split
+from interpreting import interpret
 
 import anyshape
 from anyshape.archive import ContainerFile, read_document
-from anyshape.graph.interpreter import interpret
 from anyshape.shapes.floats import bits_of
 
 FILES = sorted(Path(__file__).with_name("frozen").glob("*.anyshape"))

@@ -23,6 +23,12 @@ from anyshape.tensor import TensorType
 
 STORED = {primitive.operator.schema.full_name: primitive for primitive in preconditions.STORED}
 ADD_IT = "run `python tests/archive/freeze.py`"
+# These need no precondition: like the elementwise operators, their shape rules check all that their code relies on.
+SELF_CHECKING = frozenset({
+    "anyshape::clone", "anyshape::contiguous", "anyshape::detach", "prim::check_all", "prim::check_divisor",
+    "prim::check_index", "prim::declare_padding", "prim::diagonal", "prim::expand", "prim::permute",
+    "prim::reshape", "prim::view",
+})  # fmt: skip
 
 
 def faults_of(new, old, is_stored):
@@ -100,7 +106,7 @@ def test_the_frozen_files_use_all_that_a_file_can():
 
 
 def test_each_stored_operator_has_been_reviewed_for_what_it_takes_on_trust():
-    reviewed = preconditions.SELF_CHECKING | preconditions.RULES.keys()
+    reviewed = SELF_CHECKING | preconditions.RULES.keys()
     assert not {name for name, one in STORED.items() if one.pattern is not Pattern.POINTWISE} - reviewed
 
 

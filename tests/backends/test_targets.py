@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import anyshape
 from anyshape.backends.cpu.pool import pool_module
 from anyshape.backends.cpu.program import ProgramBuilder
+from anyshape.backends.llvm.private import LLVM_LOCK
 from anyshape.backends.llvm.target import BASELINES
-from anyshape.backends.llvm.toolchain import assembly_of, compile_module
+from anyshape.backends.llvm.toolchain import _machine, _optimised, compile_module
 from anyshape.passes import pack_weights, split_off_prepacking
 from anyshape.schedule import schedule
 
@@ -28,6 +29,11 @@ FUNCTIONS = {
     "softmax": lambda x: x.softmax(-1),
     "halves": lambda x: (x.half().tanh(), x.bfloat16().exp()),
 }
+
+
+def assembly_of(module, target):
+    with LLVM_LOCK:
+        return _machine(target).emit_assembly(_optimised(str(module), _machine(target)))
 
 
 @pytest.fixture(scope="module", params=list(FUNCTIONS))

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from interpreting import interpret
 from support import assert_close
 
 import anyshape
-from anyshape.graph import interpret, verify
+from anyshape.graph import verify
 from anyshape.passes import PIPELINE, optimise, pack_weights, split_off_prepacking
 
 

@@ -37,8 +37,8 @@ _DIGITS = slice(8 + len(_START), 8 + len(_START) + len(_BLANK))
 _ALIGNMENT = 64
 _CHUNK = 1 << 18
 _LONGEST_READ = 1 << 30
-_SPELLINGS = {dtype: dtype.short.upper() for dtype in DType}
-_DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
+_DTYPE_NAMES = {dtype: dtype.short.upper() for dtype in DType}
+_DTYPES = {dtype_name: dtype for dtype, dtype_name in _DTYPE_NAMES.items()}
 _FOREIGN = {
     rb"version https://git-lfs": ("a Git LFS pointer, and not the file that it stands for", "run `git lfs pull`"),
     rb"PK\x03\x04": ("a zip archive, such as a PyTorch checkpoint or an .npz file", None),
@@ -65,8 +65,8 @@ def write_container(path: str | os.PathLike[str], container: Container) -> None:
     # Widest first, so that each is aligned although the format allows no gaps.
     tensors, offset = sorted(container.tensors.items(), key=lambda pair: -pair[1].itemsize), 0
     for name, x in tensors:
-        spelling = _SPELLINGS[from_numpy_dtype(x.dtype)]
-        table[name] = {"dtype": spelling, "shape": x.shape, "data_offsets": [offset, offset := offset + x.nbytes]}
+        dtype_name = _DTYPE_NAMES[from_numpy_dtype(x.dtype)]
+        table[name] = {"dtype": dtype_name, "shape": x.shape, "data_offsets": [offset, offset := offset + x.nbytes]}
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % _ALIGNMENT)
     limits.HEADER_BYTES.check(len(header))
@@ -83,7 +83,7 @@ def write_container(path: str | os.PathLike[str], container: Container) -> None:
 
 
 class ContainerFile:
-    """It stays open, so it can be read again after its path has been removed or given to another file."""
+    """A file that stays open, so it can be read again after its path has been removed or given to another file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
@@ -125,7 +125,7 @@ class ContainerFile:
         )
 
     def _read_front(self, size: int) -> bytes:
-        """The header and its length."""
+        """Returns the start of the file: the length of the header, then the header."""
         start = os.pread(self._descriptor, 256, 0)
         if not start:
             raise ArchiveError("it is empty")
@@ -140,15 +140,15 @@ class ContainerFile:
         return os.pread(self._descriptor, 8 + length, 0)
 
     @contextmanager
-    def _filling(self, stretches: list[memoryview], front: bytes) -> Iterator[None]:
+    def _filling(self, spans: list[memoryview], front: bytes) -> Iterator[None]:
         """Damage is reported in place of whatever the block raises."""
         failures: list[Exception] = []
 
         def filled() -> Iterator[memoryview]:
             offset = len(front)
-            for stretch in stretches:  # They are long, since this thread has to wait for the GIL after each.
-                for start in range(0, len(stretch), _LONGEST_READ):
-                    offset += os.preadv(self._descriptor, [piece := stretch[start : start + _LONGEST_READ]], offset)
+            for span in spans:  # They are long, since this thread has to wait for the GIL after each.
+                for start in range(0, len(span), _LONGEST_READ):
+                    offset += os.preadv(self._descriptor, [piece := span[start : start + _LONGEST_READ]], offset)
                     yield piece
 
         def fill() -> None:

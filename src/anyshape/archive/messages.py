@@ -23,7 +23,7 @@ _FORMATS = {"size": re.compile(r"\d{0,2},?d?"), "real": re.compile(r"\d{0,2},?(\
 
 
 class StoredLine(SourceLine):
-    """It names a file on another machine, so nothing is read from this one's."""
+    """A line of a file on another machine, so its text is never read from this machine's disk."""
 
     __slots__ = ()
 
@@ -33,7 +33,7 @@ class StoredLine(SourceLine):
 
 
 def write_line(at: SourceLine | None) -> dict[str, Any]:
-    """Without the folder, which would tell whoever gets the file about its maker."""
+    """Leaves out the folder, which would tell whoever gets the file about its maker."""
     return {"at": [os.path.basename(at.file), at.number]} if at else {}
 
 
@@ -49,10 +49,8 @@ def write_check(check: SizeCheck, formulas: FormulaWriter) -> dict[str, Any]:
         error = error_template.error
         if _ERRORS.get(error.__name__) is not error:  # One that was made to be catchable as PyTorch's.
             error = errors.OutOfRangeError if issubclass(error, IndexError) else errors.CheckError
-        fields |= {
-            "error": error.__name__,
-            "message": _write_text(error_template.template, error_template.details, formulas),
-        }
+        fields["error"] = error.__name__
+        fields["message"] = _write_text(error_template.template, error_template.details, formulas)
         if error_template.fix:
             fields["fix"] = _write_text(error_template.fix, error_template.details, formulas)
     return fields

@@ -13,7 +13,7 @@ from anyshape.archive.fields import too_new
 from anyshape.dispatch import Schema
 from anyshape.errors import OutOfRangeError
 from anyshape.graph import Tracer
-from anyshape.ops import BUILT_IN_PRIMITIVES, Primitive
+from anyshape.ops import BUILT_IN_PRIMITIVES
 from anyshape.ops.rules import broadcast, replaced
 from anyshape.ops.sequential import UFUNCS
 from anyshape.shapes import (
@@ -49,12 +49,6 @@ _TEXT = {
     ("prim::running", "function"): UFUNCS,
     ("prim::scatter", "function"): UFUNCS,
 }
-# Their shape rules check all that their code relies on. So do those of the operators that work element by element.
-SELF_CHECKING = frozenset({
-    "anyshape::clone", "anyshape::contiguous", "anyshape::detach", "prim::check_all", "prim::check_divisor",
-    "prim::check_index", "prim::declare_padding", "prim::diagonal", "prim::expand", "prim::permute",
-    "prim::reshape", "prim::view",
-})  # fmt: skip
 # Panels belong to one processor, and strides to one call's memory. A file has no seed.
 _NEVER_STORED = (
     "prim::pack_panels",
@@ -69,12 +63,6 @@ _NEVER_STORED = (
 # Any other operator could run Python.
 STORED = frozenset(one for one in BUILT_IN_PRIMITIVES if one.operator.full_name not in _NEVER_STORED)
 RULES: dict[str, Rule] = {}
-
-
-def needs_of(primitive: Primitive, tracer: Tracer, arguments: Sequence[Any]) -> Needs:
-    name = primitive.operator.schema.full_name
-    if name in RULES:
-        yield from RULES[name](tracer, *arguments)
 
 
 def require_known_text(schema: Schema, arguments: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from anyshape.archive import limits
 from anyshape.archive.fields import dtype_named, items, malformed, position, record, shown, tagged, too_new, typed
 from anyshape.archive.formulas import FormulaReader, bounded_product
 from anyshape.archive.messages import StoredLine, read_checks, read_line
-from anyshape.archive.preconditions import STORED, needs_of, require_known_text
+from anyshape.archive.preconditions import RULES, STORED, require_known_text
 from anyshape.archive.structures import read_constant
 from anyshape.dispatch import Operator, find_operator
 from anyshape.dispatch.binding import BindingError
@@ -69,7 +69,7 @@ class _Environment(ShapeEnvironment):
         return self._stage_of(condition)
 
     def test(self, check: SizeCheck) -> None:
-        """Where the last of its symbols gets its value, or the open branch starts."""
+        """Adds the check where the last of its symbols gets its value, or where the open branch starts."""
         self._binding_points[self._stage_of(check.condition)].checks.append(check)
 
     def take_as_given(self, condition: Condition) -> None:
@@ -179,7 +179,8 @@ class Replay:
 
     def _record(self, operator: Operator, arguments: list[Any]) -> Any:
         require_known_text(operator.schema, arguments)
-        for condition in needs_of(PRIMITIVES[operator], self._tracer, arguments):
+        rule = RULES.get(operator.schema.full_name)
+        for condition in rule(self._tracer, *arguments) if rule else ():
             self._safeguard(condition, f"the arguments of {operator.schema.full_name} do not fit each other")
         if operator is ReadNumbers.operator and arguments[2] is not None:  # Shape rules are about to rely on it.
             CheckIndex.operator(arguments[0], arguments[2] + 1, False, "a count that the file promised")

@@ -39,10 +39,8 @@ def write_structure(tree: Tree, formulas: FormulaWriter) -> Any:
         return write_constant(tree.value)
     if isinstance(tree, Leaf):
         return {tree.kind: formulas.size(tree.which) if tree.kind in ("int", "bool", "real") else tree.which}
-    children, count = (
-        [write_structure(child, formulas) for child in tree.children],
-        len(tree.children) - len(tree.names),
-    )
+    children = [write_structure(child, formulas) for child in tree.children]
+    count = len(children) - len(tree.names)
     fields = {
         "items": children[:count],
         "keys": list(map(write_constant, tree.keys or tree.kind.fields)),

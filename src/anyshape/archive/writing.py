@@ -38,8 +38,7 @@ class _ProgramWriter:
     def __init__(self, program: StoredProgram) -> None:
         graph = program.graph
         self._formulas = formulas = FormulaWriter()
-        values = [*graph.inputs, *graph.weights, *(result for node in graph.nodes for result in node.results)]
-        self._positions = {value: position for position, value in enumerate(values)}
+        self._positions = {value: position for position, value in enumerate(graph.values())}
         symbols = iter(graph.symbols)
         inputs = [
             {"name": x.name or "", "dtype": x.dtype.name, "axes": [formulas.position(next(symbols)) for _ in x.sizes]}
@@ -83,18 +82,13 @@ class _ProgramWriter:
     def _trace(self, trace: StoredTrace) -> dict[str, Any]:
         formulas, signature = self._formulas, trace.signature
         named, first = signature.arguments[1], {"input": 0, "weight": len(signature.graph.inputs)}
-        return {
-            "result": write_structure(signature.result, formulas),
-            **_filled(
-                arguments={
-                    k: write_structure(x, formulas) for k, x in zip(named.keys or (), named.children, strict=True)
-                },
-                checks=[write_check(check, formulas) for check in signature.checks],
-                weights=[name if axes is None else {"tensor": name, "axes": axes} for name, axes in trace.weights],
-                writes=[
-                    {"target": first[write.target.kind] + write.target.which, "region": self._argument(write.region)}
-                    for write in signature.mutations
-                ],
-                row_major=signature.layout.knows_strides,
-            ),
-        }
+        return {"result": write_structure(signature.result, formulas)} | _filled(
+            arguments={k: write_structure(x, formulas) for k, x in zip(named.keys or (), named.children, strict=True)},
+            checks=[write_check(check, formulas) for check in signature.checks],
+            weights=[name if axes is None else {"tensor": name, "axes": axes} for name, axes in trace.weights],
+            writes=[
+                {"target": first[write.target.kind] + write.target.which, "region": self._argument(write.region)}
+                for write in signature.mutations
+            ],
+            row_major=signature.layout.knows_strides,
+        )

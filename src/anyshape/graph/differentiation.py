@@ -168,9 +168,8 @@ def with_own_derivative(tracer: Tracer, operator: Operator, arguments: Sequence[
     def backward(gradients: Gradients) -> Gradients:
         tensor_of = running_tracer().tensor_of
         given = tensors_for(args, lambda x: tensor_of(x).requires_grad_(x.dtype.is_floating_point))
-        return CustomStep(operator, given, list(map(tensor_of, outputs)), True).backward(
-            gradients, [True] * len(inputs)
-        )
+        step = CustomStep(operator, given, list(map(tensor_of, outputs)), True)
+        return step.backward(gradients, [True] * len(inputs))
 
     tracer.flow.add(Derivative(inputs, outputs, backward, [*operands, *outputs], [operator.derivative]))
     return returned

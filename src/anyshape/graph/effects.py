@@ -118,12 +118,9 @@ def call_opaque(tracer: Tracer, primitive: Opaque, arguments: list[Any]) -> Any:
     kinds = [TensorType(x.sizes, x.dtype) for x in examples]
     if call and binding_point:
         for number, x in enumerate(examples):
-            names = (
-                f"{primitive.operator.name}(){f'[{number}]' * (len(examples) > 1)}.shape[{i}]" for i in range(x.ndim)
-            )
-            sizes = [
-                tracer.environment.new_symbol(symbol(s), n, binding_point) for s, n in zip(names, x.shape, strict=True)
-            ]
+            name = f"{primitive.operator.name}(){f'[{number}]' * (len(examples) > 1)}"
+            wanted = ((symbol(f"{name}.shape[{axis}]"), size) for axis, size in enumerate(x.shape))
+            sizes = [tracer.environment.new_symbol(new, size, binding_point) for new, size in wanted]
             kinds[number] = TensorType(tuple(sizes), x.dtype)
     node = tracer.append(primitive, args, *kinds, binding_point=binding_point)
     results = [tracer.tensor_of(result) for result in node.results]

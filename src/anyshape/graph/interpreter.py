@@ -1,4 +1,4 @@
-"""Runs a graph node by node on the eager kernels: the oracle for passes and for generated code."""
+"""Runs a graph node by node on the eager kernels, for a trace that needs real data, and as the tests' oracle."""
 
 from __future__ import annotations
 
@@ -18,20 +18,6 @@ from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds
 from anyshape.tensor import Tensor
-
-
-def interpret(
-    graph: Graph, inputs: Sequence[Tensor], weights: Sequence[Tensor] = (), numbers: Sequence[int] = ()
-) -> list[Tensor]:
-    """`numbers` are the values of the symbols that follow the inputs' sizes."""
-    sizes = dict(zip(graph.symbols, (*(size for x in inputs for size in x.shape), *numbers), strict=True))
-    for fact in graph.facts:
-        if not holds(fact, sizes):
-            raise ShapeError(f"this graph serves only shapes where {fact}")
-    given = dict(zip([*graph.inputs, *graph.weights], [*inputs, *weights], strict=True))
-    interpreter = Interpreter(graph, sizes, given.__getitem__)
-    interpreter.catch_up()
-    return [interpreter.tensor_of(output) for output in graph.outputs]
 
 
 class Interpreter:

@@ -141,6 +141,10 @@ class Graph:
     def calls_python(self) -> bool:
         return any(node.primitive.pattern is Pattern.OPAQUE for node in self.nodes)
 
+    def values(self) -> list[Value]:
+        """Returns the inputs, the weights, and then each node's results."""
+        return [*self.inputs, *self.weights, *(result for node in self.nodes for result in node.results)]
+
     def conditions(self) -> tuple[Condition, ...]:
         """Returns every condition on sizes that a node may rely on, including those that are tested in mid-program."""
         found = [*self.facts, *self.inherited_facts]
@@ -169,7 +173,7 @@ class Graph:
 
     def fingerprint(self) -> Hashable:
         """Returns a key that is equal for graphs that compute in the same way, whatever lines they came from."""
-        values = [*self.inputs, *self.weights, *(result for node in self.nodes for result in node.results)]
+        values = self.values()
         number = {value: position for position, value in enumerate(values)}.__getitem__
         return (
             self.device,
@@ -221,9 +225,7 @@ def graph_lines(graph: Graph) -> list[tuple[str, SourceLine | None]]:
 
 
 def _binding_point_key(binding_point: BindingPoint) -> Hashable:
-    checks = (
-        (check.condition, check.error_template and check.error_template.template) for check in binding_point.checks
-    )
+    checks = ((one.condition, one.error_template and one.error_template.template) for one in binding_point.checks)
     return *binding_point.symbols, *checks
 
 

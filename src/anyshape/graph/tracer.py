@@ -13,8 +13,7 @@ from anyshape.errors import UnsupportedError
 from anyshape.graph.aliases import Alias, Commit, Storage
 from anyshape.graph.flow import Flow
 from anyshape.graph.interpreter import Interpreter
-from anyshape.graph.ir import Graph, Node, Value
-from anyshape.graph.numbering import Numbering
+from anyshape.graph.ir import Graph, Node, Value, argument_key
 from anyshape.introspect.frames import SourceLine, user_line
 from anyshape.ops import Pattern, Primitive
 from anyshape.ops.placement import chosen_device
@@ -50,6 +49,24 @@ class _Record(NamedTuple):
     tracer: Tracer
     alias: Alias
     loop: Node | None
+
+
+class Numbering:
+    """Finds the values of a growing graph that are certain to be equal, so that equal counts get one symbol."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._done = 0
+        self._first: dict[Value, Value] = {}
+        self._seen: dict[Hashable, tuple[Value, ...]] = {}
+
+    def first_equal(self, value: Value) -> Value:
+        for node in self._graph.nodes[self._done :]:
+            if not node.has_effect:
+                key = node.primitive, argument_key(node.args, lambda operand: self._first.get(operand, operand))
+                self._first.update(zip(node.results, self._seen.setdefault(key, node.results), strict=True))
+        self._done = len(self._graph.nodes)
+        return self._first.get(value, value)
 
 
 class Tracer:

@@ -21,7 +21,6 @@ def hoist_invariants(graph: Graph) -> Graph:
         if isinstance(node.primitive, LoopEnd):
             body, depth = bodies.pop(), depth - 1
             bodies[-1] += body
-        depth_of |= dict.fromkeys(
-            (node, *node.results, *(node.binding_point.symbols if node.binding_point else ())), depth
-        )
+        bound = node.binding_point.symbols if node.binding_point else ()
+        depth_of |= dict.fromkeys((node, *node.results, *bound), depth)
     return replace(graph, nodes=bodies[0])

@@ -1,4 +1,4 @@
-"""Merges matmuls of one input by different weights. The weights are concatenated once, during prepacking."""
+"""Rewrites of matmuls: merging those of one input by different weights, and moving a transpose to the operands."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.pointwise import Convert, add
-from anyshape.ops.views import Slice
+from anyshape.ops.views import Permute, Slice
 from anyshape.passes.rebuild import Rebuilder, foldable_nodes, foldable_values
 from anyshape.shapes import product, total
 from anyshape.tensor import TensorType
@@ -21,6 +21,7 @@ _LARGEST_GPU_WEIGHT = 8 << 20  # In bytes. A larger one hides its launch, and is
 def merge_sibling_matmuls(graph: Graph) -> Graph:
     """`x @ a` and `x @ b` become slices of `x @ cat(a, b)`, which reads `x` and wakes the threads once.
 
+    The weights are concatenated once, during prepacking.
     On a GPU, the bias additions and conversions that follow them are merged too, since each would cost a launch.
     """
     early = dict.fromkeys(foldable_nodes(graph))  # Every sibling's weight must exist before the first sibling.
@@ -79,3 +80,20 @@ def _merged(family: list[list[Node]], rebuilder: Rebuilder) -> Value:
             option = rebuilder.emit(Concatenate, pieces, len(option.sizes) - 1)
         result = rebuilder.emit(steps[0].primitive, result, option, kind=TensorType(sizes, steps[0].result.dtype))
     return result
+
+
+def transpose_matmuls(graph: Graph) -> Graph:
+    """`(a @ b).mT`, as in a linear layer's weight gradient, becomes `b.mT @ a.mT`, which stores whole vectors."""
+    readers = graph.read_counts()
+    rebuilder = Rebuilder(graph)
+    for old, node in zip(graph.nodes, rebuilder, strict=True):
+        matmul = node.arg("x").node if isinstance(node.primitive, Permute) and readers[old.arg("x")] == 1 else None
+        if matmul and isinstance(matmul.primitive, Matmul) and node.arg("axes") == _last_two_swapped(node.result):
+            left, right = (rebuilder.emit(Permute, x, _last_two_swapped(x)) for x in matmul.operands)
+            rebuilder.replace(rebuilder.emit(Matmul, right, left, kind=node.result.type))
+    return rebuilder.graph
+
+
+def _last_two_swapped(value: Value) -> tuple[int, ...]:
+    rank = len(value.sizes)
+    return (*range(rank - 2), rank - 1, rank - 2)

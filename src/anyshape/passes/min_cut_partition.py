@@ -17,11 +17,11 @@ from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
 from anyshape.ops.pointwise import Convert, Domain
 from anyshape.ops.views import Clone, Contiguous, Detach, Permute
 from anyshape.passes.driver import Driver
+from anyshape.passes.matmuls import transpose_matmuls
 from anyshape.passes.min_cut import SINK, SOURCE, Network
 from anyshape.passes.packing import is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.passes.redundancy import remove_dead_code
-from anyshape.passes.transpose_matmuls import transpose_matmuls
 from anyshape.shapes import Size, symbols_of
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.hints import hinted
@@ -59,8 +59,7 @@ def choose_saved(
             network.connect((operand, "read"), (value, "made"), math.inf)
             pending.append(operand)
     in_backward = network.sink_side()
-    values = (*graph.inputs, *graph.weights, *(result for node in graph.nodes for result in node.results))
-    return [value for value in values if (value, "read") in in_backward and (value, "made") not in in_backward]
+    return [value for value in graph.values() if (value, "read") in in_backward and (value, "made") not in in_backward]
 
 
 def beneath_views(value: Value) -> Value:

@@ -51,11 +51,6 @@ def call_at(function: Function, address: Value, arguments: Sequence[Value | Poin
     return function.call(words_at(address).address, arguments, returns)
 
 
-def leave_if(condition: Value, result: Value | int = 0) -> None:
-    with condition.function.when(condition):
-        condition.function.leave(result)
-
-
 def are_equal(one: Value, other: Pointer) -> Value:
     """Emits Python's `one == other`. The result is 1 or 0, or -1 with an exception set."""
     operands = one, other, one.function.constant(PY_EQ, "i32")

@@ -18,7 +18,7 @@ def cache_key_text(graph: Graph) -> str | None:
     """Returns None if the graph has a user's primitive. Sizes are numbered, not printed, since names can clash."""
     if not all(node.primitive in BUILT_IN_PRIMITIVES for node in graph.nodes):
         return None
-    values = [*graph.inputs, *graph.weights, *(result for node in graph.nodes for result in node.results)]
+    values = graph.values()
     numbers: dict[Value | Expr, int] = {value: number for number, value in enumerate(values)}
     formulas: list[Any] = []
 
@@ -47,13 +47,9 @@ def cache_key_text(graph: Graph) -> str | None:
 
     nodes = [(node.primitive.operator.full_name, node.args, len(node.results)) for node in graph.nodes]
     binding_points = [
-        (
-            number,
-            node.binding_point.symbols,
-            [(one.condition, bool(one.error_template)) for one in node.binding_point.checks],
-        )
+        (number, point.symbols, [(one.condition, bool(one.error_template)) for one in point.checks])
         for number, node in enumerate(graph.nodes)
-        if node.binding_point
+        if (point := node.binding_point)
     ]
     types = [(value.sizes, value.dtype, value in graph.unfoldable) for value in values]
     hints = [graph.hints.get(symbol) for symbol in (*graph.symbols, *graph.inner_symbols)]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Node, Value
 from anyshape.graph.interpreter import concrete_arguments, opaque_results
 from anyshape.ops.opaque import Opaque
-from anyshape.runtime.adapter import array_at
+from anyshape.runtime.adapter import array_at, copy_of_memory
 from anyshape.shapes import Symbol, evaluate
-from anyshape.tensor import Array, DType, Tensor, TensorType
+from anyshape.tensor import Tensor, TensorType
+from anyshape.tensor.options import CPU
 
 if TYPE_CHECKING:
     from anyshape.schedule import Schedule
@@ -29,16 +32,6 @@ class BailOut(Exception):
         self.can_retrace = can_retrace
 
 
-class Memory:
-    """Reads and writes the program's buffers, which are on the host unless a subclass says otherwise."""
-
-    def read(self, address: int, shape: Sequence[int], dtype: DType) -> Array:
-        return array_at(address, shape, dtype)
-
-    def write(self, address: int, array: Array, dtype: DType) -> None:
-        array_at(address, array.shape, dtype)[...] = array
-
-
 class Callbacks:
     """`address` is that of `call_python(launch number, sizes, addresses)`, which returns whether it failed.
 
@@ -46,7 +39,7 @@ class Callbacks:
     found memory for them, stores the results.
     """
 
-    def __init__(self, schedule: Schedule, memory: Memory) -> None:
+    def __init__(self, schedule: Schedule, device: str) -> None:
         from anyshape.kernel.loops import PythonKernel
 
         self._pending = pending = threading.local()
@@ -58,9 +51,9 @@ class Callbacks:
                 assert node is not None and isinstance(kernel, PythonKernel)
                 sizes = dict(zip(symbols, words, strict=False))
                 if kernel.stores_results:
-                    _store(node, vars(pending).pop("results"), sizes, iter(addresses), memory)
+                    _store(node, vars(pending).pop("results"), sizes, iter(addresses), device)
                     return 0
-                pending.results = results = _run(node, sizes, iter(addresses), memory)
+                pending.results = results = _run(node, sizes, iter(addresses), device)
                 found = (size for result in results for size in result.shape)
                 for symbol, size in zip(node.binding_point.symbols if node.binding_point else (), found, strict=False):
                     words[symbols.index(symbol)] = size
@@ -82,10 +75,11 @@ def _shape_of(value: Value, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
     return tuple(evaluate(size, sizes) for size in value.sizes)
 
 
-def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int], memory: Memory) -> list[Tensor]:
+def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int], device: str) -> list[Tensor]:
     assert isinstance(node.primitive, Opaque)
+    read = array_at if device == CPU else partial(copy_of_memory, device)
     operands = {
-        value: Tensor(memory.read(next(addresses), _shape_of(value, sizes), value.dtype))
+        value: Tensor(read(next(addresses), _shape_of(value, sizes), value.dtype))
         for value in dict.fromkeys(node.operands)
     }
     results = opaque_results(*node.primitive.results(concrete_arguments(node.args, sizes, operands.__getitem__)))
@@ -95,18 +89,19 @@ def _run(node: Node, sizes: Mapping[Symbol, int], addresses: Iterator[int], memo
 
 
 def _store(
-    node: Node, results: list[Tensor], sizes: Mapping[Symbol, int], addresses: Iterator[int], memory: Memory
+    node: Node, results: list[Tensor], sizes: Mapping[Symbol, int], addresses: Iterator[int], device: str
 ) -> None:
     for value, result in zip(node.results, results, strict=True):
         if _shape_of(value, sizes) != result.shape:
             raise _surprise(node, results)
-        memory.write(next(addresses), result.numpy(), value.dtype)
+        if device == CPU:
+            array_at(next(addresses), result.shape, value.dtype)[...] = result.numpy()
+        else:
+            DeviceArray(device_named(device), next(addresses), result.shape, value.dtype, None).write(result.numpy())
 
 
 def _surprise(node: Node, results: list[Tensor]) -> BailOut:
     given, expected = (", ".join(str(TensorType(x.sizes, x.dtype)) for x in xs) for xs in (results, node.results))
     source = "it returned when traced" if node.binding_point else "its Meta kernel says"
-    return BailOut(
-        f"{node.primitive} at {node.at} returned {given}, and not the {expected} that {source}",
-        bool(node.binding_point),
-    )
+    reason = f"{node.primitive} at {node.at} returned {given}, and not the {expected} that {source}"
+    return BailOut(reason, can_retrace=bool(node.binding_point))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from anyshape import settings
-from anyshape.backends import cpu
 from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.host import abi
 from anyshape.backends.host.entry import NativeFunction
@@ -21,7 +20,7 @@ from anyshape.graph import Graph
 from anyshape.runtime.adapter import output_as_array
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.cache_key import cache_key_text
-from anyshape.runtime.callbacks import BailOut, Callbacks, Memory
+from anyshape.runtime.callbacks import BailOut, Callbacks
 from anyshape.shapes import Symbol
 from anyshape.shapes.checks import describe_values
 from anyshape.support.timing import stage
@@ -53,7 +52,7 @@ class Executable:
     def __init__(self, graph: Graph, target: Target, key_text: str | None = None) -> None:
         """`key_text` is the graph's `cache_key_text`, if an earlier executable has already computed it."""
         self.graph, self.target, self.key_text = graph, target, key_text
-        self._callbacks = Callbacks(self.schedule, self._memory()) if graph.calls_python else None
+        self._callbacks = Callbacks(self.schedule, graph.device) if graph.calls_python else None
         built = self._built()
         self.run = self._link(built, {"call_python": self._callbacks.address} if self._callbacks else {})
         self._fallible = built.fallible
@@ -99,7 +98,12 @@ class Executable:
 
     def _generate(self, schedule: Schedule) -> tuple[Module, Sequence[Any]]:
         """Returns the LLVM module, and the sources of any GPU kernels."""
-        return cpu.generate_module(schedule, self.target), ()
+        with IMPORTING:
+            from anyshape.backends.cpu.program import ProgramBuilder  # Code from the cache needs none of it.
+
+        threads = shared_pool().threads
+        with stage("code generation"):
+            return ProgramBuilder(schedule, self.target, threads).module, ()
 
     def _log(self, module: Module, sources: Sequence[Any]) -> None:
         from anyshape.kernel.printer import format_kernel
@@ -109,10 +113,7 @@ class Executable:
         self._logger.debug("LLVM IR\n%s", module)
 
     def _link(self, built: Built, imports: dict[str, int]) -> NativeFunction:
-        return cpu.link_schedule(built.code, self.target, imports)
-
-    def _memory(self) -> Memory:
-        return Memory()
+        return NativeFunction(built.code, "run", self.target, imports | {"parallel": shared_pool().parallel})
 
     def wrap_output(self, block: Any, dtype: DType) -> Any:
         """Wraps an output as an array on the program's device, without copying it."""
@@ -148,16 +149,11 @@ class Executable:
             if check.error_template:
                 return check.error_template.to_error(sizes)
             return BailOut(check.failure(sizes), can_retrace=not check.is_guess)
-        return (
-            launch.error_template.to_error(sizes, failing_value=frame[abi.FAILING_VALUE])
-            if launch.error_template
-            else raised
-        )
+        if launch.error_template:
+            return launch.error_template.to_error(sizes, failing_value=frame[abi.FAILING_VALUE])
+        return raised
 
 
 def _fallible_launches(planned: Schedule) -> dict[int, Launch]:
-    return {
-        number: one
-        for number, one in enumerate(planned.launches)
-        if one.error_template or one.binding_point or one.opaque
-    }
+    launches = enumerate(planned.launches)
+    return {number: one for number, one in launches if one.error_template or one.binding_point or one.opaque}

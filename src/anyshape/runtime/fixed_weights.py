@@ -36,9 +36,9 @@ class NamedWeight(NamedTuple):
         if isinstance(whole, DeviceArray):  # Calls write to it, so it is never transposed.
             return whole
         dense = dense_array(whole.transpose(self.axes) if self.axes else whole)
-        return (
-            dense if device == CPU else DeviceArray.upload(device_named(device), dense, from_numpy_dtype(dense.dtype))
-        )
+        if device == CPU:
+            return dense
+        return DeviceArray.upload(device_named(device), dense, from_numpy_dtype(dense.dtype))
 
 
 class _Job(NamedTuple):

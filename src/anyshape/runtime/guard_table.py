@@ -9,9 +9,9 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable, leave_if
 from anyshape.backends.llvm.toolchain import Library
-from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, leave_if, linked, words_at
+from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, linked, words_at
 from anyshape.system import cpython
 from anyshape.system.cpython import TUPLE_ITEMS, TUPLE_LENGTH
 from anyshape.tensor import dlpack_layout as dlpack

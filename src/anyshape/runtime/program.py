@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, cast
+from array import array
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from anyshape.backends.host.abi import FAILED, Status
+from anyshape.backends.host import abi
 from anyshape.backends.host.entry import compile_entry
 from anyshape.backends.llvm.target import Target, current_target
 from anyshape.graph import Graph, Value
@@ -14,11 +16,10 @@ from anyshape.passes import prepacking_for, run_pipeline
 from anyshape.runtime.adapter import TensorAdapter
 from anyshape.runtime.bindings import Binding
 from anyshape.runtime.executable import Executable, Frame, address_of
-from anyshape.runtime.profile import Profile
-from anyshape.runtime.weights import CHANGED_FINGERPRINT, MemoryExtents, Prepacked, Table
+from anyshape.runtime.weights import CHANGED_FINGERPRINT, Prepacked, Table
 from anyshape.shapes import SizeCheck
 from anyshape.support.timing import stage
-from anyshape.system.forking import cached_property
+from anyshape.system.forking import cached_property, process_lock
 
 if TYPE_CHECKING:
     from anyshape.schedule import Schedule
@@ -30,6 +31,25 @@ def executable_of(graph: Graph, target: Target, is_prepacked: bool = False) -> E
     from anyshape.runtime.gpu.executable import GpuExecutable
 
     return GpuExecutable(graph, target, is_prepacked)
+
+
+class Profile:
+    """The time in each launch, which the generated code itself measures when it is asked to."""
+
+    def __init__(self, launches: int) -> None:
+        self.nanoseconds = [0] * launches
+        self.calls = 0
+        self._lock = process_lock()
+
+    @contextmanager
+    def measuring(self) -> Iterator[int]:
+        """Yields the address of one call's own clock, since other threads may be running the program too."""
+        words = array("q", bytes(8 * (abi.CLOCK_TOTALS + len(self.nanoseconds))))
+        yield words.buffer_info()[0]
+        if words[abi.CLOCK_LAST]:  # Or else a guard turned the call away.
+            with self._lock:
+                self.calls += 1
+                self.nanoseconds = [a + b for a, b in zip(self.nanoseconds, words[abi.CLOCK_TOTALS :], strict=True)]
 
 
 class Program:
@@ -108,22 +128,22 @@ class Entry:
         """Takes the values of the symbols, then the inputs' addresses. Returns the frame or the failed guard."""
         prepacked = self.prepack()
         status, frame = self.main.call(self._function, prepacked.table, prepacked.fingerprint, inputs, clock)
-        if status == Status.WEIGHTS_CHANGED:
+        if status == abi.Status.WEIGHTS_CHANGED:
             self.binding.current(stale=prepacked)
             return self.call(inputs, clock)
         if not status:
             return frame
-        if status not in (Status.GUARD_FAILED, Status.REQUIREMENT_FAILED):
+        if status not in (abi.Status.GUARD_FAILED, abi.Status.REQUIREMENT_FAILED):
             raise self.main.error(status, frame)
         return self._failed_guard(frame)
 
     def refusal(self, inputs: Sequence[int]) -> SizeCheck | None:
         """Returns the guard that fails, if any. A weight fingerprint that never matches stops the program there."""
         status, frame = self.main.call(self._function, 0, address_of(CHANGED_FINGERPRINT), inputs)
-        return None if status == Status.WEIGHTS_CHANGED else self._failed_guard(frame)
+        return None if status == abi.Status.WEIGHTS_CHANGED else self._failed_guard(frame)
 
     def _failed_guard(self, frame: Frame) -> SizeCheck:
-        check = self.checks[frame[FAILED]]
+        check = self.checks[frame[abi.FAILED]]
         if check.error_template:
             raise check.error_template.to_error(self.main.sizes(frame))
         return check
@@ -142,9 +162,6 @@ class Entry:
     def call_profiled(self, inputs: Sequence[int]) -> Frame | SizeCheck:
         with self.program.profile.measuring() as clock:
             return self.call(inputs, clock)
-
-    def weight_extents(self) -> MemoryExtents:
-        return cast(Prepacked, self.prepack()).memory_extents
 
     def prepack(self) -> Table:
         prepacked = self.binding.current()

@@ -44,9 +44,8 @@ class Choices:
 
     def steps_in_part(self, elements_in_step: Size, is_along_memory: bool) -> Size:
         """Returns the length of a split reduction's parts. It ignores the thread count, so the rounding does too."""
-        return maximum(
-            floor_div(self.part, maximum(elements_in_step, 1)), 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
-        )
+        least = 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
+        return maximum(floor_div(self.part, maximum(elements_in_step, 1)), least)
 
     def is_narrow(self, columns: Size, depth: Size) -> bool:
         """Whether a matmul is better done as dot products."""

@@ -110,9 +110,10 @@ class Lowering:
             elif isinstance(node.primitive, Sequential):
                 target = self._place(node.result, node.result.sizes)
                 yield Launch(node.primitive.kernel(target.store, *map_values(node.args, self._source)))
-            elif anchor := self._fusion.anchors.get(node):
-                lower = self._matmul if anchor.node.primitive.pattern is Pattern.MATMUL else self._attention
-                yield from lower(anchor, node.result)
+            elif (anchor := self._fusion.anchors.get(node)) and anchor.node.primitive.pattern is Pattern.MATMUL:
+                yield from self._matmul(anchor, node.result)
+            elif anchor:
+                yield Launch(attention_kernel(anchor.node, self._source, partial(self._epilogue, anchor, node.result)))
             else:
                 yield self._nest(node.result)
                 if isinstance(node.primitive, Scatter) and 0 not in node.arg("values").sizes:
@@ -173,9 +174,8 @@ class Lowering:
             yield self._copy(first, self._place(carried, carried.sizes))
             self.placements[last] = self.placements[carried]
         collected = tuple(self._place(result, result.sizes).buffer for result in results[len(initial) :])
-        yield Launch(
-            LoopStartKernel(start.binding_point.symbols[0], length, collected), binding_point=start.binding_point
-        )
+        kernel = LoopStartKernel(start.binding_point.symbols[0], length, collected)
+        yield Launch(kernel, binding_point=start.binding_point)
 
     def _end_loop(self, end: Node) -> Iterator[Nest | Launch]:
         (onward, collected, reverse), start = end.args_named("carried", "collected", "reverse"), self._other_end[end]
@@ -256,6 +256,3 @@ class Lowering:
             yield self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
         yield Launch(MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store))
-
-    def _attention(self, anchor: Anchor, stored: Value) -> Iterator[Launch]:
-        yield Launch(attention_kernel(anchor.node, self._source, partial(self._epilogue, anchor, stored)))

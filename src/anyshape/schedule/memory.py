@@ -49,9 +49,8 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
             if symbols_of(bytes_of[buffer]).issubset(at_entry) and not in_branch[-1]:
                 plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
             else:
-                plan.dynamic[buffer] = DynamicBuffer(
-                    dynamic_free.pop() if dynamic_free else plan.dynamic_slots, bytes_of[buffer]
-                )
+                slot = dynamic_free.pop() if dynamic_free else plan.dynamic_slots
+                plan.dynamic[buffer] = DynamicBuffer(slot, bytes_of[buffer])
         finished = [buffer for buffer in temporaries if last_use[buffer] == step]
         free += [plan.slot_of[buffer] for buffer in finished if buffer in plan.slot_of]
         dynamic_free += [plan.dynamic[buffer].slot for buffer in finished if buffer in plan.dynamic]

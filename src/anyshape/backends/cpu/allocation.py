@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.sizes import SizeEmitter
-from anyshape.backends.llvm.ir import Function, Pointer, Value
+from anyshape.backends.llvm.ir import Function, Pointer, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, maximum, product
@@ -54,13 +54,11 @@ def first_output_word(schedule: Schedule) -> int:
     return abi.HEADER_WORDS + len(schedule.symbols) + len(schedule.inputs)
 
 
-def allocate_output(
-    sizes: SizeEmitter, frame: Pointer, schedule: Schedule, buffer: Buffer, leave_if: Callable[[Value], None]
-) -> Value:
+def allocate_output(sizes: SizeEmitter, frame: Pointer, schedule: Schedule, buffer: Buffer) -> Value:
     """Leaves the block in the frame, and returns the address of the data. Its size is known not to overflow."""
     shape = schedule.outputs[buffer]
     block = _allocate(sizes.size(output_bytes(shape, buffer.dtype)))
-    leave_if(block.equals(0))
+    leave_if(block.equals(0), abi.Status.OUT_OF_MEMORY)
     (frame + (first_output_word(schedule) + list(schedule.outputs).index(buffer))).store(block)
     return _describe_output(sizes, Pointer(block, "i64"), shape, buffer.dtype)
 

@@ -32,7 +32,6 @@ class _Workspace(NamedTuple):
 
 class AttentionTasks(Tasks):
     def __init__(self, kernel: AttentionKernel, target: Target) -> None:
-        super().__init__()
         self._kernel = kernel
         self._tile = tile = Tile(target, kernel.queries.dtype, extent_of(kernel.column))
         heads, queries, keys = extent_of(kernel.head), extent_of(kernel.query), extent_of(kernel.key)
@@ -48,10 +47,8 @@ class AttentionTasks(Tasks):
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
         tables = function.stack("ptr", tile.height), function.stack("ptr", tile.height)
-        space, zero = (
-            _Workspace._make([*(place.within(scratch, emitter) for place in self._scratch), *tables]),
-            first.like(0),
-        )
+        space = _Workspace._make([*(place.within(scratch, emitter) for place in self._scratch), *tables])
+        zero = function.integer(0)
         widths = emitter.size(extent_of(kernel.feature)), emitter.size(self._padded_keys)
         with function.loop(0, tile.height) as row:
             for table, rows, width in zip(tables, (space.queries, space.scores), widths, strict=True):
@@ -82,14 +79,11 @@ class AttentionTasks(Tasks):
         features, columns = (emitter.size(extent_of(index)) for index in (kernel.feature, kernel.column))
         keys, rows, stride = self._count(emitter, kernel.key), bottom - top, emitter.size(self._padded_keys)
         visible = keys.at_most(bottom) if kernel.is_causal else keys
-        normalisers, sums = (
-            function.stack(tile.element, tile.height),
-            function.stack(tile.element, tile.height * tile.width),
-        )
+        normalisers = function.stack(tile.element, tile.height)
+        sums = function.stack(tile.element, tile.height * tile.width)
 
         with emitter.loop(kernel.query, top, bottom, ()) as query:
-            row = space.queries + (query - top) * features
-            emitter.nest([kernel.feature], lambda: emitter.put(row, emitter.value(kernel.queries)), [kernel.queries])
+            emitter.fill(space.queries + (query - top) * features, kernel.feature, kernel.queries)
         with function.loop(0, visible, tile.width) as start:
             panel = space.keys + start * features
             tile.multiply_in_slices(rows, space.query_rows, features, panel, (space.scores + start, stride))
@@ -105,9 +99,8 @@ class AttentionTasks(Tasks):
             tile.multiply_in_slices(rows, space.score_rows, visible, space.values + start * keys, (sums, tile.width))
             with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
                 normaliser = (normalisers + (query - top)).load()
-                tile.finish_row(
-                    emitter, kernel.store, kernel.column, start, sums + (query - top) * tile.width, normaliser
-                )
+                row = sums + (query - top) * tile.width
+                tile.finish_row(emitter, kernel.store, kernel.column, start, row, normaliser)
 
 
 def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, query: Value, visible: Value) -> Value:
@@ -128,11 +121,10 @@ def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, que
 
     def exponentiate() -> None:
         below = emitter.get(scores) - shift
-        weight = (
-            exp2_of_nonpositive(below * LOG2_E)
-            if element == "float"
-            else elements.apply("exp", kernel.queries.dtype, below)
-        )
+        if element == "float":
+            weight = exp2_of_nonpositive(below * LOG2_E)
+        else:
+            weight = elements.apply("exp", kernel.queries.dtype, below)
         emitter.put(scores, weight)
         emitter.accumulate(of_slice, of_slice.get() + weight)
 

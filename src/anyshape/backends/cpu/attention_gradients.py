@@ -40,7 +40,6 @@ class _Workspace(NamedTuple):
 
 class AttentionGradientTasks(Tasks):
     def __init__(self, kernel: AttentionGradientKernel, target: Target) -> None:
-        super().__init__()
         self._kernel = kernel
         self._tile = tile = Tile(target, kernel.queries.dtype, extent_of(kernel.column))
         queries, keys = extent_of(kernel.query), extent_of(kernel.key)
@@ -104,10 +103,8 @@ class AttentionGradientTasks(Tasks):
             (space.weights, space.gradients, space.of_values, kernel.column),
         ):
             with function.loop(0, visible, tile.height) as key, emitter.scope():
-                columns, height = (
-                    Left(self._rows(block + key, 1), count, step=stride),
-                    (visible - key).at_most(tile.height),
-                )
+                columns = Left(self._rows(block + key, 1), count, step=stride)
+                height = (visible - key).at_most(tile.height)
                 with function.loop(0, emitter.size(extent_of(index)), tile.width) as start:
                     result = sums + (start * keys + key * tile.width), tile.width
                     tile.multiply(height, columns, panels + start * count, result, adds=1)
@@ -121,7 +118,7 @@ class AttentionGradientTasks(Tasks):
         ):
             depth = emitter.size(extent_of(index))
             with emitter.loop(kernel.query, top, bottom, ()) as query:
-                self._copy_row(emitter, element, index, space.left + (query - top) * depth)
+                emitter.fill(space.left + (query - top) * depth, index, element)
             left = self._rows(space.left, depth)
             with function.loop(0, visible, tile.width) as start:
                 tile.multiply_in_slices(height, left, depth, panels + start * depth, (result + start, stride))
@@ -160,10 +157,6 @@ class AttentionGradientTasks(Tasks):
         excess = excesses.get().across(Value.__add__) * normaliser
         excess = (excess.intrinsic("fabs") < math.inf).select(excess, 0.0)
         emitter.vector_loop(kernel.key, zero, visible, correct)
-
-    @staticmethod
-    def _copy_row(emitter: Emitter, element: Scalar, index: Symbol, row: Pointer) -> None:
-        emitter.nest([index], lambda: emitter.put(row, emitter.value(element)), [element])
 
     def _rows(self, first: Pointer, stride: Value | int) -> Pointer:
         """Returns a table of the addresses of one tile's rows."""

@@ -67,9 +67,8 @@ class Emitter(SizeEmitter):
         # A vector with one place to go comes from a loop of one step, so only its first lane is in use.
         value = value.splat(lanes) if lanes else value.across(lambda low, high: low)
         if store.function:
-            value = elements.apply(
-                store.function, dtype, elements.from_memory(pointer.load(lanes, mask), dtype, self.target), value
-            )
+            earlier = elements.from_memory(pointer.load(lanes, mask), dtype, self.target)
+            value = elements.apply(store.function, dtype, earlier, value)
         pointer.store(elements.to_memory(value, dtype, self.target), mask)
 
     def prefetch(self, buffer: Buffer, offset: Size) -> None:
@@ -84,6 +83,10 @@ class Emitter(SizeEmitter):
     def put(self, row: Pointer, value: Value) -> None:
         assert self.lanes is not None
         (row + self.lanes.first).store(value.splat(self.target.lanes), self.mask)
+
+    def fill(self, row: Pointer, index: Symbol, element: Scalar) -> None:
+        """Stores the element in a row, for every value of the index."""
+        self.nest([index], lambda: self.put(row, self.value(element)), [element])
 
     def accumulate(self, total: Variable, combined: Value) -> None:
         """Updates a running total in the lanes that are in use."""

@@ -57,9 +57,8 @@ class Kernels:
 
     def _define(self, name: str, kernel: Kernel, buffers: Sequence[Buffer]) -> Tasks | None:
         is_check = isinstance(kernel, CheckKernel)
-        function = Function(
-            self._module, name, KERNEL_PARAMETERS[: 2 if is_check else None], "i1" if is_check else "void"
-        )
+        parameters, returns = (KERNEL_PARAMETERS[:2], "i1") if is_check else (KERNEL_PARAMETERS, "void")
+        function = Function(self._module, name, parameters, returns)
         context, operands = (Pointer(parameter, "i64") for parameter in function.parameters[:2])
         addresses = {
             buffer: Pointer((context + (operands + position).load()).of("ptr").load(), memory_type(buffer.dtype))

@@ -9,7 +9,7 @@ from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.host.sequencer import Sequencer
-from anyshape.backends.llvm.ir import Module, Value
+from anyshape.backends.llvm.ir import Module, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel
 from anyshape.schedule import Schedule
@@ -52,9 +52,9 @@ class Launcher(Sequencer):
         if dynamic := self._schedule.memory.dynamic.get(buffer):
             return self._reserve(abi.DYNAMIC_SLOTS + dynamic.slot, dynamic.bytes)
         self._checked(output_bytes(self._schedule.outputs[buffer], buffer.dtype))
-        return allocate_output(self._sizes, self._frame, self._schedule, buffer, self._leave_if)
+        return allocate_output(self._sizes, self._frame, self._schedule, buffer)
 
     def _reserve(self, part: int, size: Size) -> Value:
         address = reserve_arena(self._frame, part, self._checked(size + CACHE_LINE))
-        self._leave_if(address.equals(0))
+        leave_if(address.equals(0), abi.Status.OUT_OF_MEMORY)
         return address

@@ -28,7 +28,6 @@ _SLICES_FETCHED_TOGETHER = 4  # For few rows. Streams that lie pages apart get a
 
 class MatmulTasks(Tasks):
     def __init__(self, kernel: MatmulKernel, target: Target) -> None:
-        super().__init__()
         assert isinstance(kernel.right, Buffer)
         self._kernel, self._right = kernel, kernel.right
         self._tile = tile = Tile(target, kernel.right.dtype, extent_of(kernel.column))
@@ -95,10 +94,8 @@ class MatmulTasks(Tasks):
         together = (bottom - top > FEW_ROWS).select(1, top.like(_SLICES_FETCHED_TOGETHER))
         with function.loop(0, slices) as position, emitter.scope():
             group = position // slices_in_run
-            first_run, (skipped, end) = (
-                group * runs_in_slice,
-                share(length, position - group * slices_in_run, slices_in_run),
-            )
+            first_run = group * runs_in_slice
+            skipped, end = share(length, position - group * slices_in_run, slices_in_run)
             own_runs = (runs - first_run).at_most(runs_in_slice)
             panel = emitter.buffers[self._right] + ((among_all * runs + first_run) * length + skipped) * tile.width
             size = own_runs * (end - skipped) * tile.step_bytes
@@ -116,6 +113,5 @@ class MatmulTasks(Tasks):
                     function.when(position.equals(slices - 1)),
                     emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
                 ):
-                    tile.finish_row(
-                        emitter, kernel.store, kernel.column, column, sums + (row - top - start) * tile.width
-                    )
+                    own_sums = sums + (row - top - start) * tile.width
+                    tile.finish_row(emitter, kernel.store, kernel.column, column, own_sums)

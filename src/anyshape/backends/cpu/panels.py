@@ -12,6 +12,8 @@ from anyshape.tensor import DType
 
 _STRIP = 128  # Steps of a transposed side that are read at a time.
 
+Span = tuple[Symbol, Value, Value]  # An index, with its start and its end.
+
 
 def spare_elements(tile: Tile) -> int:
     """Returns how many elements beyond the end of a panel `pack` may write."""
@@ -19,12 +21,7 @@ def spare_elements(tile: Tile) -> int:
 
 
 def pack(
-    emitter: Emitter,
-    tile: Tile,
-    element: Scalar,
-    steps: tuple[Symbol, Value, Value],
-    columns: tuple[Symbol, Value],
-    panel: Pointer,
+    emitter: Emitter, tile: Tile, element: Scalar, steps: Span, columns: tuple[Symbol, Value], panel: Pointer
 ) -> None:
     """Fills a panel with a range of steps, and the columns from a start on. Those beyond the end are zero."""
     (inner, first, end), (column, start) = steps, columns
@@ -32,31 +29,22 @@ def pack(
     if mod(extent_of(column), tile.width) != 0:
         with emitter.function.when(stop - start < tile.width):
             panel.clear((end - first) * tile.step_bytes)
-    if tile.dtype is DType.float32 and lies_along(element, inner, column):
+    if tile.dtype is DType.float32 and _lies_along(element, inner, column):
         _pack_transposed(emitter, tile, element, steps, (column, start, stop), panel)
         return
     with emitter.loop(inner, first, end, ()) as step:
         row = panel + ((step - first) * tile.width - start)
-        emitter.vector_loop(
-            column, start, stop, lambda: emitter.put(row, emitter.value(element)), [element],
-            tile.holds_whole_vectors(emitter, column),
-        )  # fmt: skip
+        is_whole = tile.holds_whole_vectors(emitter, column)
+        emitter.vector_loop(column, start, stop, lambda: emitter.put(row, emitter.value(element)), [element], is_whole)
 
 
-def lies_along(element: Scalar, index: Symbol, other: Symbol) -> bool:
+def _lies_along(element: Scalar, index: Symbol, other: Symbol) -> bool:
     """Returns whether more of the element's loads are contiguous along `index` than along `other`."""
     offsets = [load.offset for load in loads_of(element)]
     return sum(stride_of(at, index) == 1 for at in offsets) > sum(stride_of(at, other) == 1 for at in offsets)
 
 
-def _pack_transposed(
-    emitter: Emitter,
-    tile: Tile,
-    element: Scalar,
-    steps: tuple[Symbol, Value, Value],
-    columns: tuple[Symbol, Value, Value],
-    panel: Pointer,
-) -> None:
+def _pack_transposed(emitter: Emitter, tile: Tile, element: Scalar, steps: Span, columns: Span, panel: Pointer) -> None:
     """Reads along memory and transposes squares in registers, which is several times as fast as gathering."""
     function, lanes = emitter.function, tile.target.lanes
     (inner, first, end), (column, start, stop) = steps, columns

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from functools import cache
 
 from anyshape import settings
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
@@ -72,9 +73,8 @@ def _define_drain(module: Module) -> None:
                 )
                 tasks, chunks = (state.words + _TASKS).load(), (state.words + _CHUNKS).load()
                 chunk = chunks * (owner + 1) // threads - ticket
-                function.call(
-                    kernel, [context, operands, tasks * chunk // chunks, tasks * (chunk + 1) // chunks, thread]
-                )
+                first, end = tasks * chunk // chunks, tasks * (chunk + 1) // chunks
+                function.call(kernel, [context, operands, first, end, thread])
                 finished.set(finished.get() + 1)
         with function.when(finished.get() > 0):
             state.change("add", _FINISHED, finished.get())
@@ -144,11 +144,8 @@ class Pool:
         self.threads = settings.thread_count()
         self._memory = (ctypes.c_int64 * (_UNCLAIMED + _WORDS_FOR_THREAD * self.threads + 8))()
         self._state = -(-ctypes.addressof(self._memory) // 64) * 64
-        self._library = Library(
-            compile_or_fetch(pool_module(current_target()), current_target()),
-            ["parallel", "worker"],
-            {"pool_state": self._state},
-        )
+        code = compile_or_fetch(pool_module(current_target()), current_target())
+        self._library = Library(code, ["parallel", "worker"], {"pool_state": self._state})
         self.parallel = self._library["parallel"]
         # The workers outlive the interpreter, so their code and state must never be freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -162,18 +159,14 @@ class Pool:
         libc.pthread_mutex_init(ctypes.c_void_p(self._state + 8 * _MUTEX), None)
         libc.pthread_cond_init(ctypes.c_void_p(self._state + 8 * _WAKE_UP), None)
         for number in range(1, self.threads):  # One that fails to start only leaves its share to the others.
-            handle = ctypes.c_void_p()
-            libc.pthread_create(
-                ctypes.byref(handle), None, ctypes.c_void_p(self._library["worker"]), ctypes.c_void_p(number)
-            )
+            handle, worker = ctypes.c_void_p(), ctypes.c_void_p(self._library["worker"])
+            libc.pthread_create(ctypes.byref(handle), None, worker, ctypes.c_void_p(number))
 
 
-_pools: list[Pool] = []
+_pool = cache(Pool)
 
 
 def shared_pool() -> Pool:
     """Returns the process's thread pool, which the first compilation starts."""
     with LLVM_LOCK:
-        if not _pools:
-            _pools.append(Pool())
-        return _pools[0]
+        return _pool()

@@ -11,7 +11,7 @@ from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE, THREADS, ContextLayout, enter_context
 from anyshape.backends.host.sizes import CheckedSizeEmitter
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.backends.llvm.target import Target
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, round_up, symbols_of, total
@@ -50,10 +50,6 @@ class ProgramBuilder:
         context, frame = (Pointer(parameter, "i64") for parameter in function.parameters)
         sizes = CheckedSizeEmitter(function, layout.read_symbols(context, schedule.symbols))
 
-        def leave_if(is_out_of_memory: Value) -> None:
-            with function.when(is_out_of_memory):
-                function.leave(abi.Status.OUT_OF_MEMORY)
-
         outputs = [buffer for buffer in schedule.outputs if buffer not in schedule.dynamic_outputs]
         for buffer in outputs:
             sizes.size(output_bytes(schedule.outputs[buffer], buffer.dtype))
@@ -66,11 +62,11 @@ class ProgramBuilder:
             Value.at_least, (sizes.size(total(slots) + need * self._threads + CACHE_LINE) for need in needs)
         )
         (context + SCRATCH_STRIDE).store(reduce(Value.at_least, map(sizes.size, needs)))
-        leave_if(sizes.overflowed)
+        leave_if(sizes.overflowed, abi.Status.OUT_OF_MEMORY)
         arena = reserve_arena(frame, abi.ENTRY_SLOTS, needed)
-        leave_if(arena.equals(0))
+        leave_if(arena.equals(0), abi.Status.OUT_OF_MEMORY)
         for word, start in zip([*range(layout.slots, layout.words), SCRATCH], starts, strict=True):
             (context + word).store((Pointer(arena, "i8") + start).address)
         for buffer in outputs:
-            (context + layout.place_of[buffer]).store(allocate_output(sizes, frame, schedule, buffer, leave_if))
+            (context + layout.place_of[buffer]).store(allocate_output(sizes, frame, schedule, buffer))
         function.leave(abi.Status.DONE)

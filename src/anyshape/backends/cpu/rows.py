@@ -19,7 +19,6 @@ _PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole ca
 
 class RowTasks(Tasks):
     def __init__(self, kernel: RowKernel, target: Target) -> None:
-        super().__init__()
         self._kernel = kernel
         self._together = together = target.lanes if kernel.rows_in_lanes else 1
         self._locals = {

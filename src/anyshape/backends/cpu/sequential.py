@@ -17,7 +17,6 @@ _LONGEST_INSERTION = 24  # Up to this many are found in one pass. For more, a wh
 
 class PrefixTasks(Tasks):
     def __init__(self, kernel: PrefixKernel, target: Target) -> None:
-        super().__init__()
         self._kernel = kernel
         self._blocks = ceil_div(extent_of(kernel.column), target.lanes)
         self.count = extent_of(kernel.row) * self._blocks
@@ -32,9 +31,8 @@ class PrefixTasks(Tasks):
                 with emitter.scope({kernel.column: start}):
                     self._walk(emitter, 0)
             else:
-                emitter.vector_loop(
-                    kernel.column, start, (start + lanes).at_most(columns), lambda: self._walk(emitter, lanes)
-                )
+                stop = (start + lanes).at_most(columns)
+                emitter.vector_loop(kernel.column, start, stop, lambda: self._walk(emitter, lanes))
 
     def _walk(self, emitter: Emitter, lanes: int) -> None:
         kernel, dtype = self._kernel, self._kernel.element.dtype
@@ -49,7 +47,6 @@ class PrefixTasks(Tasks):
 
 class SortTasks(Tasks):
     def __init__(self, kernel: SortKernel, target: Target) -> None:
-        super().__init__()
         self._kernel = kernel
         length = extent_of(kernel.position)
         self._keys, self._order, self._spare = (self.reserve(length, DType.int64) for _ in range(3))
@@ -70,7 +67,7 @@ class SortTasks(Tasks):
         with function.loop(first, end) as task, function.when(count > 0):
             row = task // columns
             with emitter.scope({kernel.row: row, kernel.column: task - row * columns}):
-                emitter.nest([kernel.position], lambda: emitter.put(keys, emitter.value(kernel.key)), [kernel.key])
+                emitter.fill(keys, kernel.position, kernel.key)
                 ranked = Pointer(function.call("sort", [keys, order, spare, length, count], "ptr"), "i64")
                 emitter.nest([kernel.rank], store, ())
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.shapes import Size, round_up
 from anyshape.tensor import DType
-
-if TYPE_CHECKING:
-    from anyshape.backends.cpu.emitter import Emitter
 
 CHUNKS_PER_THREAD = 4  # Enough for a thread that starts late, or runs slowly, to be made up for.
 
@@ -21,9 +19,7 @@ class Tasks:
 
     count: Size
     work: Size
-
-    def __init__(self) -> None:
-        self.scratch_bytes: Size = 0
+    scratch_bytes: Size = 0
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         raise NotImplementedError
@@ -35,9 +31,9 @@ class Tasks:
         return Scratch(start, dtype)
 
 
-class Scratch:
-    def __init__(self, start: Size, dtype: DType) -> None:
-        self._start, self._dtype = start, dtype
+class Scratch(NamedTuple):
+    start: Size
+    dtype: DType
 
     def within(self, scratch: Pointer, emitter: Emitter) -> Pointer:
-        return (scratch + emitter.size(self._start)).of(memory_type(self._dtype))
+        return (scratch + emitter.size(self.start)).of(memory_type(self.dtype))

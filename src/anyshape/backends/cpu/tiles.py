@@ -17,6 +17,9 @@ FEW_ROWS = 2  # A tile with no more rows than this is bound by memory.
 _LONGEST_CHAIN = 64  # Terms that are added one after another. The roundings of a chain grow with its length.
 
 
+Result = tuple[Pointer, Value | int]  # The first row, and the stride of the rows.
+
+
 class Left(NamedTuple):
     """Rows that are made of runs. Row `r` finds the address of its run `n` at `table[r * pitch + n]`."""
 
@@ -55,20 +58,18 @@ class Tile:
         rows: Value,
         left: Left,
         panel: Pointer,
-        result: tuple[Pointer, Value | int],
+        result: Result,
         adds: Value | int = 0,
         ahead: Prefetch | None = None,
     ) -> None:
-        """Emits `result = left @ panel`, or `+=` if it `adds`. The result comes with its row stride."""
+        """Emits `result = left @ panel`, or `+=` if it `adds`."""
         function = rows.function
         name = f"tile_{self.panel_dtype.short}_{self.width}{'_fetching' * bool(ahead)}"
         if name not in function.module.functions:
             self._define(function.module, name, bool(ahead))
         function.call(name, [rows, *left, panel, *result, adds, *(ahead or Prefetch(panel))])
 
-    def multiply_in_slices(
-        self, rows: Value, table: Pointer, depth: Value, panel: Pointer, result: tuple[Pointer, Value | int]
-    ) -> None:
+    def multiply_in_slices(self, rows: Value, table: Pointer, depth: Value, panel: Pointer, result: Result) -> None:
         """Emits `result = left @ panel`, for rows of one run each, which may be long."""
         with rows.function.loop(0, depth.at_least(1), _LONGEST_CHAIN) as skipped:
             left = Left(table, (depth - skipped).at_most(_LONGEST_CHAIN), skipped)
@@ -136,7 +137,7 @@ class Tile:
                     for column, vector in vectors.items():
                         sums[row, column].set(factor.multiply_add(vector, sums[row, column].get()))
                 # Hidden from LLVM, which would otherwise advance one address for each row.
-                place.set(_opaque(place.get() + step * self.dtype.itemsize))
+                place.set((place.get() + step * self.dtype.itemsize).frozen())
                 right.set((row_of_panel + self.width).address)
         places = {(row, column): Pointer(result, self.element) + (stride * row + column) for row, column in sums}
         with function.when(adds.differs(0)):
@@ -145,10 +146,6 @@ class Tile:
         for key, variable in sums.items():
             places[key].store(variable.get())
         function.leave()
-
-
-def _opaque(value: Value) -> Value:
-    return value.function.emit(f"freeze {value}", value.element)
 
 
 def share(total: Value, part: Value, parts: Value) -> tuple[Value, Value]:

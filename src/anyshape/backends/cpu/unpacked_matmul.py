@@ -18,18 +18,7 @@ from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Scalar, build, index_value
 from anyshape.kernel.loops import MatmulKernel, Store, loads_of
 from anyshape.kernel.scalar import indirect_values
-from anyshape.shapes import (
-    Size,
-    Symbol,
-    ceil_div,
-    extent_of,
-    is_negative,
-    maximum,
-    minimum,
-    round_up,
-    stride_of,
-    symbols_of,
-)
+from anyshape.shapes import Symbol, ceil_div, extent_of, is_negative, maximum, minimum, round_up, stride_of, symbols_of
 from anyshape.tensor import DType
 
 _BLOCK_ROWS = 384  # Each block packs the right side again.
@@ -45,9 +34,10 @@ Span = tuple[Value, Value]
 
 class UnpackedMatmulTasks(Tasks):
     def __init__(self, kernel: MatmulKernel, target: Target) -> None:
-        super().__init__()
         assert isinstance(kernel.right, Scalar)
         self._kernel, self._right, left = kernel, kernel.right, kernel.left
+        self._left_offset = left.offset + kernel.row * left.stride
+        self._left = build.load(left.buffer, self._left_offset + kernel.inner * left.step)
         self._tile = tile = Tile(target, kernel.right.dtype, extent_of(kernel.column))
         batches, rows, depth = extent_of(kernel.batch), extent_of(kernel.row), extent_of(kernel.inner)
         self._panels = ceil_div(extent_of(kernel.column), tile.width)
@@ -95,14 +85,6 @@ class UnpackedMatmulTasks(Tasks):
             else:
                 address = emitter.buffers[kernel.left.buffer] + emitter.size(offset)
             (table + (row - top)).store(address.address)
-
-    @property
-    def _left_offset(self) -> Size:
-        return self._kernel.left.offset + self._kernel.row * self._kernel.left.stride
-
-    @property
-    def _left(self) -> Scalar:
-        return build.load(self._kernel.left.buffer, self._left_offset + self._kernel.inner * self._kernel.left.step)
 
     def _copy_slice(self, emitter: Emitter, block: Span, steps: Span, scratch: Pointer) -> None:
         """Copies a slice of a transposed left side as strips, each a vector of rows wide."""

@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from anyshape.backends.cuda import elements
 from anyshape.backends.cuda.attention_parts import Parts
-from anyshape.backends.cuda.attention_tiles import (
-    Tile,
-    exp,
-    finite_peak,
-    locate,
-    piece_width,
-    share_of,
-    tasks_of,
-)
-from anyshape.backends.cuda.groups import with_groups_as_queries
+from anyshape.backends.cuda.attention_tiles import Tile, exp, finite_peak, locate, piece_width, share_of, tasks_of
 from anyshape.backends.cuda.indices import Lanes, Mask
-from anyshape.backends.cuda.plans import Planner
+from anyshape.backends.cuda.plans import Option, Planner
 from anyshape.backends.cuda.products import multiply_add, zeros
-from anyshape.backends.cuda.routines import Option, Routine, Variant
+from anyshape.backends.cuda.routines import Routine, Variant
 from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term
-from anyshape.kernel.loops import AttentionKernel
-from anyshape.shapes import all_of, extent_of
+from anyshape.kernel.loops import AttentionKernel, loads_of
+from anyshape.kernel.rewrite import Rewriter
+from anyshape.shapes import all_of, extent_of, floor_div, loop_index, mod
+from anyshape.shapes.expr import FloorDiv, atoms_of
 
 # By the size of an element, each with the most queries that it is taken for. The first is also the one for parts.
 TILES: dict[int, list[tuple[Tile, int]]] = {
@@ -47,7 +41,7 @@ def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Va
 
 def _options(planner: Planner, kernel: AttentionKernel) -> Iterator[Option[tuple[AttentionKernel, Tile, bool]]]:
     """Yields options, each a form of the kernel, its tile, and whether it takes the keys in parts."""
-    grouped, queries, keys = with_groups_as_queries(kernel), extent_of(kernel.query), extent_of(kernel.key)
+    grouped, queries, keys = _with_groups_as_queries(kernel), extent_of(kernel.query), extent_of(kernel.key)
     width = max(piece_width(kernel, index) for index in (kernel.feature, kernel.column))
     table = (TILES if planner.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
     tiles = [(tile, most) for tile, most in table if tile.keys * width <= _LARGEST_TILE_OF_KEYS]
@@ -57,6 +51,24 @@ def _options(planner: Planner, kernel: AttentionKernel) -> Iterator[Option[tuple
     for tile, most in tiles[:-1]:
         yield Option((grouped, tile, False), [(queries, most)])
     yield Option((grouped if tiles[-1] is table[0] else kernel, tiles[-1][0], False))
+
+
+def _with_groups_as_queries(kernel: AttentionKernel) -> AttentionKernel:
+    """Grouped-query attention: heads that share keys and values become one with more queries, to read them once."""
+    heads, queries = extent_of(kernel.head), extent_of(kernel.query)
+    shared = kernel.keys, kernel.values
+    atoms = (atom for load in loads_of(shared) for atom in atoms_of(load.offset) if isinstance(atom, FloorDiv))
+    divisors = {heads, *(atom.operands[1] for atom in atoms)}
+    for size in sorted((divisor for divisor in divisors if isinstance(divisor, int)), reverse=True):
+        if kernel.is_causal or size < 2 or mod(heads, size) != 0:
+            continue
+        group, member = loop_index("group", floor_div(heads, size)), loop_index("member", size)
+        grouped = Rewriter({kernel.head: group * size + member})(replace(kernel, head=group))
+        if member not in grouped.keys.symbols | grouped.values.symbols:
+            row = loop_index("query", queries * size)
+            indices = {member: mod(row, size), kernel.query: floor_div(row, size)}
+            return Rewriter(indices)(replace(grouped, query=row))
+    return kernel
 
 
 class _Attention:

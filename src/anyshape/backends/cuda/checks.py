@@ -8,12 +8,12 @@ from anyshape.backends.cuda.emitter import Emitter
 from anyshape.backends.cuda.indices import Lanes
 from anyshape.backends.cuda.plans import Planner
 from anyshape.backends.cuda.routines import LAUNCH, Routine, Target, Variant
+from anyshape.backends.cuda.rows import flattened
 from anyshape.backends.cuda.writer import COLUMNS, Term
-from anyshape.kernel import Buffer, Scalar, build, unflatten
+from anyshape.kernel import Buffer, Scalar, build
 from anyshape.kernel.loops import CheckKernel
-from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Reduce
-from anyshape.shapes import Symbol, ceil_div, extent_of, loop_index, minimum, product, symbol
+from anyshape.shapes import Symbol, ceil_div, extent_of, loop_index, minimum, symbol
 from anyshape.tensor import DType
 
 REPORT_NUMBER, REPORT_FAILING_VALUE = range(2)  # The first word is zero, or the launch's number plus REPORT_BASE.
@@ -64,9 +64,7 @@ def _over_one_index(greatest: Scalar) -> tuple[Symbol, Scalar]:
     """Returns one flat index, and the elements along it of which `greatest` is the maximum."""
     if not isinstance(greatest, Reduce) or greatest.function != "maximum":
         return loop_index("element", 1), greatest
-    extents = [extent_of(index) for index in greatest.indices]
-    flat = loop_index("element", product(extents))
-    return flat, Rewriter(dict(zip(greatest.indices, unflatten(flat, extents), strict=True)))(greatest.operands[0])
+    return flattened(greatest.indices, greatest.operands[0])
 
 
 def _in_any_lane(emitter: Emitter, condition: Term) -> Term:

@@ -49,9 +49,8 @@ class Emitter(IndexEmitter):
     def reserve(self, buffer: Buffer, count: Size) -> None:
         """Places a buffer in the scratch memory, which the routines of one kernel share."""
         start = self.address(Term("scratch"), self._scratch_bytes)
-        self._pointers[buffer] = self.writer.let(
-            f"{{}}.to(tl.pointer_type({elements.memory_type(buffer.dtype)}))", start
-        )
+        element = elements.memory_type(buffer.dtype)
+        self._pointers[buffer] = self.writer.let(f"{{}}.to(tl.pointer_type({element}))", start)
         self._scratch_bytes += round_up(count * buffer.dtype.itemsize, ALIGNMENT)
 
     def routine(self, name: str, tasks: Size, warps: int = 4, stages: int = 1, registers: int | None = None) -> Routine:

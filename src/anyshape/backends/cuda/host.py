@@ -8,7 +8,7 @@ from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.checks import REPORT_NUMBER
 from anyshape.backends.cuda.routines import Target
 from anyshape.backends.host.abi import ARENA, Status
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 
 _MOST_TASKS = 2**31 - 1
 _OVERLAP_ATTRIBUTE = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -27,8 +27,7 @@ class Host:
     def call(self, name: str, *arguments: Value | Pointer | int) -> None:
         """Calls another host function, which takes the frame first."""
         status = self.function.call(name, [self.frame, *arguments], "i64")
-        with self.function.when(status.differs(Status.DONE)):
-            self.function.leave(status)
+        leave_if(status.differs(Status.DONE), status)
 
     def call_driver(self, name: str, *arguments: Value | Pointer | int) -> None:
         status = self.function.call(name, arguments, "i32")
@@ -38,8 +37,7 @@ class Host:
 
     def call_back(self, word: int, value: Value | Pointer | int, number: Value | int) -> Value:
         answer = self.function.call((self.workspace + word).of("ptr").load(), [value, number], "i64")
-        with self.function.when(answer.equals(-1)):
-            self.function.leave(Status.DEVICE_FAILED)
+        leave_if(answer.equals(-1), Status.DEVICE_FAILED)
         return answer
 
     def reserve(self, part: int, size: Value) -> Value:
@@ -63,8 +61,7 @@ class Host:
 
     def leave_if_reported(self) -> None:
         report = Pointer((self.workspace + abi.REPORT).of("ptr").load(), "i64")
-        with self.function.when((report + REPORT_NUMBER).load().differs(0)):
-            self.function.leave(Status.CHECK_FAILED)
+        leave_if((report + REPORT_NUMBER).load().differs(0), Status.CHECK_FAILED)
 
 
 def define_launch(module: Module, target: Target) -> None:
@@ -72,10 +69,8 @@ def define_launch(module: Module, target: Target) -> None:
     function = Function(module, "launch", ["ptr", "i64", "i64", "ptr", "i64"], "i64")
     frame, number, tasks, words, count = function.parameters
     host = Host(function, frame)
-    with function.when(tasks < 1):
-        function.leave(Status.DONE)
-    with function.when(tasks > _MOST_TASKS):
-        function.leave(Status.OUT_OF_MEMORY)
+    leave_if(tasks < 1, Status.DONE)
+    leave_if(tasks > _MOST_TASKS, Status.OUT_OF_MEMORY)
     module.declare_data("functions")
     entry = Pointer(function.address_of("functions"), "i64") + number * abi.FUNCTION_WORDS
     with function.when((entry + abi.FUNCTION_HANDLE).load().equals(0)):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from itertools import groupby
-from operator import or_
+from operator import attrgetter, or_
 from typing import NamedTuple
 
 from anyshape.backends.cuda.writer import COLUMNS, INDEX, ROWS, Term, Writer
@@ -19,6 +19,7 @@ from anyshape.shapes.floats import as_int64
 
 WIDE_READ = 8  # The half-precision elements in 16 bytes.
 _ZERO = Term("0")
+_order = attrgetter("depth", "span", "text")  # Terms are sorted by it, so that equal sums give equal code.
 
 
 class Mask(NamedTuple):
@@ -100,7 +101,7 @@ class IndexEmitter:
         return reduce(or_, (term.span for symbol in symbols for term in self._summands.get(symbol, ())), 0)
 
     def all_of(self, masks: Sequence[Mask]) -> Term | None:
-        terms = sorted({mask.term for mask in masks}, key=lambda term: (term.depth, term.span, term.text))
+        terms = sorted({mask.term for mask in masks}, key=_order)
         return reduce(lambda left, right: self.writer.let("{} & {}", left, right), terms) if terms else None
 
     def masks_for(self, span: int) -> list[Mask]:
@@ -178,11 +179,7 @@ class IndexEmitter:
         return reduce(lambda left, right: self.writer.let("{} + {}", left, right), terms)
 
     def _products(self, size: Size) -> list[Term]:
-        """Returns the terms of a sum, with each tile's start apart from its lanes. Equal sums give equal code."""
-
-        def order(term: Term) -> tuple[int, int, str]:
-            return term.depth, term.span, term.text
-
+        """Returns the terms of a sum, with each tile's start apart from its lanes."""
         products = []
         for monomial, c in map(self._showing_multiples, terms_of(size)):
             tiled = next((atom for atom in monomial if isinstance(atom, Symbol) and atom in self._summands), None)
@@ -191,9 +188,9 @@ class IndexEmitter:
             ]
             factors += [self._literal(c)] * (c != 1 or not monomial)
             for summand in [[term] for term in self._summands[tiled]] if tiled is not None else [[]]:
-                ordered = sorted([*factors, *summand], key=order)
+                ordered = sorted([*factors, *summand], key=_order)
                 products.append(reduce(lambda left, right: self.writer.let("{} * {}", left, right), ordered))
-        return sorted(products, key=order)
+        return sorted(products, key=_order)
 
     def _showing_multiples(self, term: tuple[Monomial, int]) -> tuple[Monomial, int]:
         """Triton sees that a number is a multiple only if it was multiplied."""

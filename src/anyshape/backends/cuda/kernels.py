@@ -20,7 +20,7 @@ from anyshape.backends.cuda.sequential import prefix_variants, sort_variants
 from anyshape.backends.host.abi import DYNAMIC_SCRATCH, Status
 from anyshape.backends.host.context import ContextLayout
 from anyshape.backends.host.sizes import SizeEmitter
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable, leave_if
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import Kernel, RowKernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
@@ -93,8 +93,7 @@ class Kernels:
             scratch = host.word(abi.FIXED_SCRATCH)
         else:
             self._with_scratch.add(function.name)
-            with function.when(sizes.overflows(scratch_bytes)):
-                function.leave(Status.OUT_OF_MEMORY)
+            leave_if(sizes.overflows(scratch_bytes), Status.OUT_OF_MEMORY)
             scratch = host.reserve(DYNAMIC_SCRATCH, sizes.size(scratch_bytes))
 
         def launch(routine: Routine) -> None:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.host import Host
 from anyshape.backends.cuda.kernels import Kernels
-from anyshape.backends.cuda.segments import replayable_segments
 from anyshape.backends.host.abi import CLOCK, DYNAMIC_SLOTS
 from anyshape.backends.host.context import ContextLayout
 from anyshape.backends.host.sequencer import Sequencer
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
-from anyshape.kernel import Buffer
-from anyshape.kernel.loops import CheckKernel, Kernel, PythonKernel
+from anyshape.kernel import Buffer, loops
+from anyshape.kernel.loops import CheckKernel, Kernel, PythonKernel, buffers_of, symbols_read
 from anyshape.schedule import Schedule
 from anyshape.shapes import product
+
+_SHORTEST = 12  # Finding and launching a graph costs as much as a few launches.
+_COMPUTING = loops.RowKernel | loops.MatmulKernel | loops.AttentionKernel | loops.PrefixKernel
 
 
 class Launcher(Sequencer):
@@ -26,7 +29,7 @@ class Launcher(Sequencer):
         self._kernels, self._host = kernels, Host(self._function, self._frame.address)
         checks = (number for number, launch in enumerate(schedule.launches) if isinstance(launch.kernel, CheckKernel))
         self.last_check = max(checks, default=None)
-        self._segments = {run[0]: run[-1] for run in replayable_segments(schedule, kernels.needs_scratch)}
+        self._segments = {run[0]: run[-1] for run in _replayable_segments(schedule, kernels.needs_scratch)}
         self._open_segment, self._end_of_segment = ExitStack(), -1
 
     def _launch(self, number: int, kernel: Kernel) -> int:
@@ -81,3 +84,25 @@ def define_wait_and_tick(module: Module) -> None:
     with function.when((host.frame + CLOCK).load().differs(0)):
         function.call("cuStreamSynchronize", [host.word(abi.STREAM)], "i32")
         function.call("tick", [host.frame, function.parameters[1], 1])
+
+
+def _replayable_segments(schedule: Schedule, needs_scratch: Callable[[Kernel], bool]) -> Iterator[range]:
+    """Yields the runs of launches that a CUDA graph can replay, since the sizes and the arena determine them."""
+    steady = {*schedule.weights, *schedule.memory.slot_of}
+    depth, flags = 0, []
+    for launch in schedule.launches:
+        kernel = launch.kernel
+        depth += isinstance(kernel, loops.LoopStartKernel) - isinstance(kernel, loops.LoopEndKernel)
+        flags.append(
+            not depth
+            and isinstance(kernel, _COMPUTING)
+            and all(buffer.is_local or buffer in steady for buffer in buffers_of(kernel))
+            and (not schedule.inner_symbols or symbols_read(kernel).isdisjoint(schedule.inner_symbols))
+            and not needs_scratch(kernel)
+        )
+    start = 0
+    for is_replayable, run in groupby(flags):
+        stop = start + len(list(run))
+        if is_replayable and stop - start >= _SHORTEST:
+            yield range(start, stop)
+        start = stop

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from anyshape.backends.cuda.emitter import Emitter
 from anyshape.backends.cuda.indices import Lanes, Mask, width_for
-from anyshape.backends.cuda.plans import Planner
+from anyshape.backends.cuda.plans import Option, Planner
 from anyshape.backends.cuda.products import LEAST_SIDE, multiply_add, zeros
-from anyshape.backends.cuda.routines import Option, Routine, Variant
+from anyshape.backends.cuda.routines import Routine, Variant
 from anyshape.backends.cuda.writer import COLUMNS, ROWS, Term
 from anyshape.kernel import Buffer, Scalar, build, flatten
 from anyshape.kernel.loops import MatmulKernel
@@ -97,12 +97,6 @@ def _tasks(kernel: MatmulKernel, tile: Tile) -> Size:
 
 def _routine(planner: Planner, kernel: MatmulKernel, factors: _Factors, tile: Tile) -> Routine:
     emitter = planner.emitter()
-    _multiply(emitter, kernel, factors, tile)
-    stages = planner.stages(tile.stages, (tile.rows + tile.columns) * tile.depth * kernel.right.dtype.itemsize)
-    return emitter.routine("matmul", _tasks(kernel, tile), tile.warps, stages, tile.registers)
-
-
-def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: Tile) -> None:
     writer, (left, right, along) = emitter.writer, factors
     batch, rows, columns = _locate(emitter, kernel, tile)
     total = writer.variable(zeros(emitter, tile.rows, tile.columns, right.dtype))
@@ -122,6 +116,8 @@ def _multiply(emitter: Emitter, kernel: MatmulKernel, factors: _Factors, tile: T
         emitter.accumulated = writer.read(total)
         with emitter.tile(rows, columns):
             emitter.store(kernel.store)
+    stages = planner.stages(tile.stages, (tile.rows + tile.columns) * tile.depth * kernel.right.dtype.itemsize)
+    return emitter.routine("matmul", _tasks(kernel, tile), tile.warps, stages, tile.registers)
 
 
 @contextmanager

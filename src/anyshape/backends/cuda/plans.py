@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from anyshape.backends.cuda.emitter import Emitter
 from anyshape.backends.cuda.indices import WIDE_READ, is_uniform
-from anyshape.backends.cuda.routines import Option, Target, reachable
+from anyshape.backends.cuda.routines import Target
 from anyshape.kernel import Buffer, Scalar
 from anyshape.kernel.scalar import Load
-from anyshape.shapes import Condition, Size, Symbol, extent_of, mod, product, stride_of
+from anyshape.shapes import Condition, Size, Symbol, all_of, extent_of, le, mod, product, stride_of
 from anyshape.shapes.expr import Monomial, terms_of
+from anyshape.shapes.hints import hinted
 
 T = TypeVar("T")
+
+
+class Option(NamedTuple, Generic[T]):
+    """A tile, for calls in which no size passes its limit."""
+
+    tile: T
+    limits: Sequence[tuple[Size, int]] = ()
+    needs_limits: bool = False  # Whether it is wrong beyond them, and not merely slow.
 
 
 class Planner(NamedTuple):
@@ -27,7 +36,20 @@ class Planner(NamedTuple):
         return Emitter(self.target, self.buffers, fitting, self.multiples)
 
     def choose(self, options: Sequence[Option[T]]) -> Iterator[tuple[Condition, T]]:
-        return reachable(options, self.hints)
+        """Yields the options to try in order. The last always holds, and hints drop those that they make unlikely."""
+        for option in options:
+            condition = all_of(*(le(size, limit) for size, limit in option.limits))
+            likely = [(hinted(size, self.hints), limit) for size, limit in option.limits]
+            if condition is False or any(size is not None and size > limit for size, limit in likely):
+                continue
+            is_expected = all(size is not None for size, _ in likely)
+            if condition is True or (is_expected and not option.needs_limits):
+                yield True, option.tile
+                return
+            yield condition, option.tile
+            if is_expected:
+                yield True, options[-1].tile
+                return
 
     def by_alignment(self, *operands: tuple[Scalar, Sequence[Symbol]]) -> Iterator[tuple[Condition, Planner]]:
         """Yields a planner for the sizes at which the operands can be read 16 bytes at a time, and one for the rest."""

@@ -14,7 +14,7 @@ from anyshape.backends.cuda.routines import LAUNCH, Target
 from anyshape.backends.host.abi import ENTRY_SLOTS, FINGERPRINT, Status
 from anyshape.backends.host.context import ContextLayout, enter_context
 from anyshape.backends.host.sizes import CheckedSizeEmitter, SizeEmitter
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, round_up, total
 
@@ -65,8 +65,7 @@ class ProgramBuilder:
             round_up(size, ALIGNMENT) for size in (*self._schedule.memory.slot_bytes, self._kernels.fixed_scratch_bytes)
         ]
         *starts, scratch, needed = (sizes.size(total(slots[:count])) for count in range(len(slots) + 1))
-        with host.function.when(sizes.overflowed):
-            host.function.leave(Status.OUT_OF_MEMORY)
+        leave_if(sizes.overflowed, Status.OUT_OF_MEMORY)
         arena = host.reserve(ENTRY_SLOTS, needed)
         (host.workspace + abi.FIXED_SCRATCH).store(arena + scratch)
         for slot, start in enumerate(starts):

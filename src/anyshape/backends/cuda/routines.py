@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from anyshape.shapes import Condition, Size, Symbol, all_of, le, symbol
-from anyshape.shapes.hints import hinted
-
-T = TypeVar("T")
+from anyshape.shapes import Condition, Size, symbol
 
 LAUNCH = symbol("<launch>", low=-1)  # The number of the running launch.
 PASSES = symbol("<passes>")  # How often a repeated routine has run.
@@ -48,28 +45,3 @@ class Routine(NamedTuple):
 class Variant(NamedTuple):
     condition: Condition
     routines: Sequence[Routine]
-
-
-class Option(NamedTuple, Generic[T]):
-    """A tile, for calls in which no size passes its limit."""
-
-    tile: T
-    limits: Sequence[tuple[Size, int]] = ()
-    needs_limits: bool = False  # Whether it is wrong beyond them, and not merely slow.
-
-
-def reachable(options: Sequence[Option[T]], hints: Mapping[Symbol, int]) -> Iterator[tuple[Condition, T]]:
-    """Yields the options to try in order, of which the last always holds. Hints drop those that they make unlikely."""
-    for option in options:
-        condition = all_of(*(le(size, limit) for size, limit in option.limits))
-        likely = [(hinted(size, hints), limit) for size, limit in option.limits]
-        if condition is False or any(size is not None and size > limit for size, limit in likely):
-            continue
-        is_expected = all(size is not None for size, _ in likely)
-        if condition is True or (is_expected and not option.needs_limits):
-            yield True, option.tile
-            return
-        yield condition, option.tile
-        if is_expected:
-            yield True, options[-1].tile
-            return

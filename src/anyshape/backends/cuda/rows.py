@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from anyshape.backends.cuda.emitter import Emitter
 from anyshape.backends.cuda.indices import Lanes, power_of_two, width_for
-from anyshape.backends.cuda.plans import Planner
-from anyshape.backends.cuda.routines import Option, Routine, Variant
+from anyshape.backends.cuda.plans import Option, Planner
+from anyshape.backends.cuda.routines import Routine, Variant
 from anyshape.backends.cuda.writer import COLUMNS, ROWS
 from anyshape.kernel import Buffer, unflatten
-from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
+from anyshape.kernel.loops import Nest, RowKernel, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Reduce
 from anyshape.shapes import Size, Symbol, ceil_div, extent_of, loop_index, maximum, product, stride_of
 from anyshape.shapes.bounds import bounds
+
+T = TypeVar("T")
 
 _POINTWISE_TILE = 1024
 _SERIAL_REDUCTION = 32  # A reduction of no more steps runs in each lane by itself.
@@ -43,10 +45,11 @@ def row_variants(planner: Planner, kernel: RowKernel) -> Iterator[Variant]:
             yield Variant(condition, [_whole_rows(planner, kernel, tile, extents if tile.holds_rows else ())])
 
 
-def flattened(loops: Sequence[Symbol], store: Store) -> tuple[Symbol, Store]:
+def flattened(loops: Sequence[Symbol], body: T) -> tuple[Symbol, T]:
+    """Returns one index that covers all the loops, and the body in terms of it."""
     extents = [extent_of(loop) for loop in loops]
     flat = loop_index("element", product(extents))
-    return flat, Rewriter(dict(zip(loops, unflatten(flat, extents), strict=True)))(store)
+    return flat, Rewriter(dict(zip(loops, unflatten(flat, extents), strict=True)))(body)
 
 
 def task_lanes(emitter: Emitter, index: Symbol, axis: int, width: int) -> Lanes:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from anyshape.backends.cuda import elements
 from anyshape.backends.cuda.emitter import Emitter
 from anyshape.backends.cuda.indices import Lanes, Mask, width_for
-from anyshape.backends.cuda.plans import Planner
-from anyshape.backends.cuda.routines import PASSES, Option, Routine, Variant
+from anyshape.backends.cuda.plans import Option, Planner
+from anyshape.backends.cuda.routines import PASSES, Routine, Variant
 from anyshape.backends.cuda.rows import task_lanes
 from anyshape.backends.cuda.writer import COLUMNS, INDEX, ROWS, Term
 from anyshape.kernel import Buffer

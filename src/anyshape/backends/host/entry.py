@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from anyshape.backends.host import abi
 from anyshape.backends.host.sizes import SizeEmitter
-from anyshape.backends.llvm.ir import Function, Module, Pointer
+from anyshape.backends.llvm.ir import Function, Module, Pointer, leave_if
 from anyshape.backends.llvm.target import Target
 from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
 from anyshape.shapes import SizeCheck, Symbol
@@ -47,7 +47,6 @@ def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Mod
     fingerprint = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
     with function.loop(0, fingerprint.load()) as position:
         pair = fingerprint + (position * 2 + 1)
-        with function.when(Pointer(pair.of("ptr").load(), "i64").load().differs((pair + 1).load())):
-            function.leave(abi.Status.WEIGHTS_CHANGED)
+        leave_if(Pointer(pair.of("ptr").load(), "i64").load().differs((pair + 1).load()), abi.Status.WEIGHTS_CHANGED)
     function.leave(function.call("run", [frame], "i64"))
     return module

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from anyshape.backends.host import abi
 from anyshape.backends.host.context import SYMBOLS, ContextLayout
 from anyshape.backends.host.sizes import SizeEmitter
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import BindKernel, Kernel, LoopEndKernel, LoopStartKernel, PythonKernel, buffers_of
 from anyshape.schedule import Launch, Schedule
@@ -112,12 +112,8 @@ class Sequencer:
             (self._context + self._layout.place_of[buffer]).store(self._memory_for(buffer))
 
     def _checked(self, size: Size) -> Value:
-        self._leave_if(self._sizes.overflows(size))
+        leave_if(self._sizes.overflows(size), abi.Status.OUT_OF_MEMORY)
         return self._sizes.size(size)
-
-    def _leave_if(self, is_out_of_memory: Value) -> None:
-        with self._function.when(is_out_of_memory):
-            self._function.leave(abi.Status.OUT_OF_MEMORY)
 
 
 def _define_tick(module: Module) -> None:

@@ -77,8 +77,7 @@ def cast(value: Value, source: DType, dtype: DType, target: Target) -> Value:
             value = value.cast("fpext" if element == "double" else "fptrunc", element)
         return from_memory(to_memory(value, dtype, target), dtype, target)
     if source.is_floating_point:  # Out of range the result is arbitrary, as in C++, but it must be some value.
-        whole = value.cast("fptosi", "i64")
-        value, source = value.function.emit(f"freeze {whole}", "i64", value.lanes), DType.int64
+        value, source = value.cast("fptosi", "i64").frozen(), DType.int64
     if value.element == element:
         return value
     narrows = source.itemsize > dtype.itemsize

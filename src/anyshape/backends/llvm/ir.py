@@ -113,6 +113,10 @@ class Value:
     def cast(self, instruction: str, element: str) -> Value:
         return self.function.emit(f"{instruction} {self} to {type_of(element, self.lanes)}", element, self.lanes)
 
+    def frozen(self) -> Value:
+        """Returns the value through `freeze`, so it is never poison, and LLVM cannot see how it was computed."""
+        return self.function.emit(f"freeze {self}", self.element, self.lanes)
+
     def intrinsic(self, name: str, *others: Operand) -> Value:
         operands = widened(self, *map(self.like, others))
         return self.function.call(f"llvm.{name}.{operands[0].suffix}", operands, self.element, operands[0].lanes)
@@ -165,9 +169,8 @@ class Pointer:
         function = self.address.function
         count = function.integer(count)
         lanes = max(count.lanes, self.address.lanes)
-        return Pointer(
-            function.emit(f"getelementptr {self.element}, {self.address}, {count}", "ptr", lanes), self.element
-        )
+        address = function.emit(f"getelementptr {self.element}, {self.address}, {count}", "ptr", lanes)
+        return Pointer(address, self.element)
 
     def of(self, element: str) -> Pointer:
         return Pointer(self.address, element)
@@ -310,6 +313,11 @@ class Function:
             current = index.get()
             yield current
             index.set(current.binary("add nsw", step))
+
+
+def leave_if(condition: Value, result: Value | int = 0) -> None:
+    with condition.function.when(condition):
+        condition.function.leave(result)
 
 
 class Module:

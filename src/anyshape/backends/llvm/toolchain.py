@@ -99,12 +99,6 @@ def compile_or_fetch(module: Module, target: Target) -> bytes:
     return code
 
 
-def assembly_of(module: Module, target: Target) -> str:
-    """Returns the module's machine code as assembly. The target need not be one that this processor runs."""
-    with LLVM_LOCK:
-        return _machine(target).emit_assembly(_optimised(str(module), _machine(target)))
-
-
 def _optimised(text: str, machine: Any) -> Any:
     """The IR is already vectorised and hoisted: a full pipeline would triple the time and gain nothing."""
     parsed = llvm.parse_assembly(text, llvm.create_context())

@@ -153,9 +153,8 @@ class Demand:
             return None
         chain = [last]
         while len(chain) == 1 or not isinstance(chain[-1].primitive, Matmul):
-            dynamic = (
-                chain[-1].operands[:1] if len(chain) == 1 else [x for x in chain[-1].operands if x not in self.early]
-            )
+            operands = chain[-1].operands
+            dynamic = operands[:1] if len(chain) == 1 else [x for x in operands if x not in self.early]
             earlier = dynamic[0].node if len(dynamic) == 1 and self._readers[dynamic[0]] == 1 else None
             if earlier is None or earlier not in self._outside_loops:
                 return None

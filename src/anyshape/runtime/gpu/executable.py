@@ -19,15 +19,14 @@ from anyshape.backends.host.entry import NativeFunction
 from anyshape.backends.llvm.ir import Module
 from anyshape.backends.llvm.target import Target
 from anyshape.errors import OutOfMemoryError
-from anyshape.gpu import Device, DeviceArray, device_named, driver
+from anyshape.gpu import DeviceArray, device_named, driver
 from anyshape.graph import Graph
-from anyshape.runtime.callbacks import Memory
 from anyshape.runtime.executable import Built, Executable, Frame
 from anyshape.runtime.gpu.replays import Replays
 from anyshape.runtime.gpu.workspaces import Call, Workspace
 from anyshape.schedule import Schedule
 from anyshape.support.timing import stage
-from anyshape.tensor import Array, DType
+from anyshape.tensor import DType
 
 
 class GpuExecutable(Executable):
@@ -88,17 +87,3 @@ class GpuExecutable(Executable):
 
     def wrap_output(self, block: Any, dtype: DType) -> DeviceArray:
         return block
-
-    def _memory(self) -> Memory:
-        return _DeviceMemory(self._device)
-
-
-class _DeviceMemory(Memory):
-    def __init__(self, device: Device) -> None:
-        self._device = device
-
-    def read(self, address: int, shape: Sequence[int], dtype: DType) -> Array:
-        return DeviceArray(self._device, address, shape, dtype, None).read()
-
-    def write(self, address: int, array: Array, dtype: DType) -> None:
-        DeviceArray(self._device, address, array.shape, dtype, None).write(array)
