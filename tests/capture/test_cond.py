@@ -5,11 +5,11 @@ import threading
 
 import pytest
 import torch
+from interpreting import interpret
 from support import assert_close, raises_saying
 from torch import cond, nn
 
 import anyshape
-from anyshape.graph.interpreter import interpret
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

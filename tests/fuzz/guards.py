@@ -14,12 +14,12 @@ import torch
 from backends.guarded_calls import PAGE, PROT_NONE, mprotect
 
 import anyshape.schedule
-from anyshape.backends import cpu
 from anyshape.backends.cpu import allocation
 from anyshape.backends.cpu.launches import Launcher
 from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE
 from anyshape.runtime import weights
-from anyshape.schedule.memory import LateBuffer, MemoryPlan
+from anyshape.runtime.executable import Executable
+from anyshape.schedule.memory import DynamicBuffer, MemoryPlan
 from anyshape.shapes import product
 from anyshape.tensor import dlpack_layout as dlpack
 
@@ -65,14 +65,14 @@ class Guards:
 
     def install(self, patch):
         """Installs the guard pages into whatever is compiled while the patch lasts."""
-        link, describe_output = cpu.link_schedule, allocation._describe_output
+        link, describe_output = Executable._link, allocation._describe_output
         imports = {"guarded": ctypes.cast(self._callback, ctypes.c_void_p).value}
 
         def guarded(size):
             return size.function.call("guarded", [size], "ptr")
 
         def unshared_plan(kernels, bytes_of, at_entry):
-            return MemoryPlan([], {}, {buffer: LateBuffer(0, size) for buffer, size in bytes_of.items()})
+            return MemoryPlan([], {}, {buffer: DynamicBuffer(0, size) for buffer, size in bytes_of.items()})
 
         def guarded_scratch(launcher, tasks):
             if tasks.scratch_bytes != 0:
@@ -87,7 +87,7 @@ class Guards:
             (block + (dlpack.TENSOR + dlpack.DATA)).store(data)
             return data
 
-        patch.setattr(cpu, "link_schedule", lambda code, target, own: link(code, target, own | imports))
+        patch.setattr(Executable, "_link", lambda executable, built, own: link(executable, built, own | imports))
         patch.setattr(anyshape.schedule, "plan_memory", unshared_plan)
         patch.setattr(Launcher, "_reserve", lambda launcher, part, size: guarded(launcher._checked(size)))
         patch.setattr(Launcher, "_take_dynamic_scratch", guarded_scratch)

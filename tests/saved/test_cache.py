@@ -15,14 +15,14 @@ from support import assert_close, raises_saying
 
 import anyshape
 from anyshape import settings
-from anyshape.backends import cpu
+from anyshape.backends.cpu.pool import shared_pool
 from anyshape.backends.llvm import cache, toolchain
 from anyshape.backends.llvm.target import runnable_targets
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    cpu.pool.shared_pool()
+    shared_pool()
     monkeypatch.setenv("ANYSHAPE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("ANYSHAPE_CACHE_MB")
     return tmp_path / "cache"
@@ -92,7 +92,7 @@ def test_the_key_holds_hints_the_processor_the_threads_and_both_versions(compila
     changes = [
         (cache, "_OUR_CODE", "another"),
         (toolchain.llvm, "llvm_version_info", (99, 0, 0)),
-        (cpu.pool.shared_pool(), "threads", cpu.pool.shared_pool().threads + 1),
+        (shared_pool(), "threads", shared_pool().threads + 1),
         *((settings, "cpu_target", lambda name=name: name) for name in list(runnable_targets())[1:]),
     ]
     for change in changes:

@@ -14,9 +14,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from anyshape.backends.host import abi
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable, leave_if
 from anyshape.backends.llvm.toolchain import Library
-from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, leave_if, linked, words_at
+from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, linked, words_at
 from anyshape.runtime.executable import address_of
 from anyshape.runtime.guard_table import UNCHANGED, GuardTable, check_guards_address
 from anyshape.system import cpython

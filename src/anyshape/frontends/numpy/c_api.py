@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Variable
-from anyshape.runtime.c_api import TensorFunctions, leave_if, linked, words_at
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Variable, leave_if
+from anyshape.runtime.c_api import TensorFunctions, linked, words_at
 from anyshape.system import cpython
 from anyshape.tensor import DType
 from anyshape.tensor import dlpack_layout as dlpack
