@@ -11,7 +11,9 @@ from anyshape.ops import Pattern
 from anyshape.ops.creation import Full
 from anyshape.ops.joining import SliceScatter
 from anyshape.ops.views import Expand, Permute, Reshape, Slice, StrictReshape
+from anyshape.ops.windows import Regroup
 from anyshape.passes.rebuild import Rebuilder
+from anyshape.shapes import product
 from anyshape.shapes.arguments import is_symbolic
 from anyshape.tensor import convert_array
 
@@ -52,7 +54,10 @@ def merge_reshapes(node: Node, rebuilder: Rebuilder) -> Value | None:
         source = source.node.arg("x")
     if source.sizes == node.result.sizes:
         return source
-    return rebuilder.emit(Reshape, source, node.result.sizes, kind=node.result.type)
+    # Where only a regroup's caller knows that the counts are equal, the verifier must not ask for it.
+    is_trusted = any(isinstance(x.primitive, Regroup) for x in (node, node.source.node) if x)
+    merged = Regroup if is_trusted and product(source.sizes) != product(node.result.sizes) else Reshape
+    return rebuilder.emit(merged, source, node.result.sizes, kind=node.result.type)
 
 
 def merge_permutes(node: Node, rebuilder: Rebuilder) -> Value | None:
