@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anyshape.introspect.frames import SourceLine, user_line
+from anyshape.introspect.observation import current_observation
 
 
 class Error(Exception):
@@ -18,6 +19,8 @@ class Error(Exception):
         self.at = at or user_line()
         self.because = tuple(because)
         self.fix = fix
+        if isinstance(self, DataDependentError | UnsupportedError):  # Eager code would not have raised it.
+            current_observation().note_refusal(self)
 
     def __str__(self) -> str:
         lines = [f"{self.at}: {self.cause}" if self.at else self.cause]
@@ -75,6 +78,8 @@ OR_BY_DYNAMO = 'or use torch.compile(model, backend="anyshape")'
 
 class DataDependentError(Error, RuntimeError):
     """Python asked for a value that only the data of a tensor can give, while it was being traced."""
+
+    is_about_mark = False  # If so, the user has asked that no program depend on the value.
 
 
 class GradientError(Error, RuntimeError):

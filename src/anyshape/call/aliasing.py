@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from anyshape.introspect.observation import RunEagerly
 from anyshape.runtime.adapter import MemoryExtent
 from anyshape.runtime.weights import MemoryExtents
 from anyshape.tensor import DType
-
-
-class RunEagerly(Exception):
-    """Only eager code gives this call's answer."""
 
 
 class Layout(NamedTuple):

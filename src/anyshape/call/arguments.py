@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -48,22 +49,23 @@ def _is_plain(kind: Any) -> bool:
     )
 
 
-def is_plain_object(value: object) -> bool:
-    """Tells whether a value is no more than its `__dict__`. A callable is a model, and its tensors are weights."""
+def is_plain_object(value: object, may_be_callable: bool = False) -> bool:
+    """Tells whether a value is no more than its `__dict__`. Most callables are models, whose tensors are weights."""
     kind: type = type(value)
-    return not callable(value) and _is_plain(kind)
+    return (may_be_callable or not callable(value)) and _is_plain(kind)
 
 
 class Inputs:
     """The flat values of one call, to which the leaves of its signature refer."""
 
-    __slots__ = ("frontends", "numbers", "objects", "seed", "tensors")
+    __slots__ = ("frontends", "is_committed", "numbers", "objects", "seed", "tensors")
 
     def __init__(self, tensors: list[Any], numbers: list[int], frontends: list[Any], objects: list[Any]) -> None:
         self.tensors, self.frontends = tensors, frontends  # Each tensor has its library's front end.
         self.numbers = numbers  # A float is its bits.
         self.objects = objects  # These are the objects, lists and dicts that make up the stateful arguments.
         self.seed: Any = None  # It is drawn at most once, however many variants the call tries.
+        self.is_committed = False  # Once the call has begun to make its mutations, it cannot be run again.
 
     def memory_extents(self) -> list[MemoryExtent]:
         return [frontend.memory_extent(tensor) for frontend, tensor in zip(self.frontends, self.tensors, strict=True)]
@@ -79,21 +81,21 @@ class Names(NamedTuple):
 
 class Arguments(Inputs):
     __slots__ = (
-        "_copied", "_kinds", "_own", "_tensor_positions", "args", "kwargs", "lifted", "positions", "spec",
+        "_kinds", "_own", "_tensor_positions", "args", "copied", "kwargs", "lifted", "positions", "spec",
     )  # fmt: skip
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], stateful_kinds: Container[type] = ()) -> None:
         self.args, self.kwargs, self._kinds = args, kwargs, stateful_kinds
-        self.seed, self.lifted = None, NOTHING_LIFTED
+        self.seed, self.lifted, self.is_committed = None, NOTHING_LIFTED, False
         self.spec: tuple[Node, Node] = self._read(())
-        if self.objects and not self._copied.isdisjoint(self.positions):
+        if self.objects and not self.copied.isdisjoint(self.positions):
             self.spec = self._read(self.positions)  # A part of a stateful argument was also met outside it, earlier.
         self._own = len(self.tensors), len(self.numbers), len(self.objects)
 
     def _read(self, stateful: Iterable[int]) -> tuple[Node, Node]:
         self.tensors, self.frontends, self.numbers, self.objects = [], [], [], []
         self._tensor_positions: dict[int, int] = {}
-        self._copied: set[int] = set()
+        self.copied: set[int] = set()
         self.positions: dict[int, Any] = dict.fromkeys(stateful)  # It gives those of `objects`, by their ids.
         return self._node(tuple, self.args, None), self._node(dict, self.kwargs.values(), tuple(self.kwargs))
 
@@ -105,7 +107,7 @@ class Arguments(Inputs):
         for node in self.objects[objects:]:
             del self.positions[id(node)]
         del self.tensors[tensors:], self.frontends[tensors:], self.numbers[numbers:], self.objects[objects:]
-        self.lifted = self._node(tuple, state, None) if state else NOTHING_LIFTED
+        self.lifted = Node(tuple, tuple(map(self._flatten_held, state))) if state else NOTHING_LIFTED
 
     def _node(self, kind: type, children: Iterable[Any], keys: tuple[Any, ...] | None) -> Node:
         try:
@@ -129,11 +131,18 @@ class Arguments(Inputs):
             return _new(Constant, (kind, value))
         if role != _TEXT and (kind in self._kinds or id(value) in self.positions):
             return self._flatten_stateful(value)
-        self._copied.add(id(value))
+        self.copied.add(id(value))
         if role != _CONTAINER:
             return Constant.of(value)
         children, keys, names, option = parts_of(value)
         return _new(Node, (kind, tuple(map(self._flatten, children)), keys, names, option, None))
+
+    def _flatten_held(self, value: Any) -> Tree:
+        if type(value) in (list, dict) or is_plain_object(value):
+            return self._flatten_stateful(value)
+        if type(value) is weakref.ref and (position := self.positions.get(id(value()))) is not None:
+            return Leaf("object", position, weakref.ref)
+        return self._flatten(value)
 
     def _flatten_stateful(self, node: Any) -> Tree:
         if (position := self.positions.get(id(node))) is not None:
@@ -141,10 +150,7 @@ class Arguments(Inputs):
         position = self.positions[id(node)] = len(self.objects)
         self.objects.append(node)
         kind, holder = type(node), holder_of(node)
-        children = [
-            self._flatten_stateful(x) if type(x) in (list, dict) or is_plain_object(x) else self._flatten(x)
-            for x in (holder if kind is list else holder.values())
-        ]
+        children = list(map(self._flatten_held, holder if kind is list else holder.values()))
         keys, names = tuple(node) if kind is dict else None, () if node is holder else tuple(holder)
         return _new(Node, (kind, tuple(children), keys, names, None, position))
 

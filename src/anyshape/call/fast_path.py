@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +19,8 @@ from anyshape.tensor.dlpack_layout import rank_and_dtype
 from anyshape.tensor.options import CPU
 
 NOT_TAKEN = object()
+
+Test = Callable[[Sequence[Any]], str | None]  # It takes the tensors of a call, and says why they do not fit, if so.
 
 _MOST_PARAMETERS = 1 << 13  # The trampoline compares them in pairs, on its stack.
 
@@ -87,8 +89,10 @@ class _Table:
 class FastPath:
     """It never reports anything: whatever is amiss, the call takes the general path, which does."""
 
-    def __init__(self, runner: Runner, table: _Table, guards: Sequence[GuardTable], state: frozenset[int]) -> None:
-        entry, self._state = runner.entry, state
+    def __init__(
+        self, runner: Runner, table: _Table, guards: Sequence[GuardTable], state: frozenset[int], test: Test | None
+    ) -> None:
+        entry, self._state, self._test = runner.entry, state, test
         graph, main = entry.program.graph, entry.main
         self._runner, self._table, self._binding, self._log = runner, table, entry.binding, runner.log
         self._symbols, self._sizes = (*graph.symbols, *main.inner_symbols), 2 * len(table.parameters)
@@ -100,7 +104,11 @@ class FastPath:
 
     @staticmethod
     def of(
-        runner: Runner, examples: Sequence[Any], guards: Sequence[GuardTable], state: frozenset[int]
+        runner: Runner,
+        examples: Sequence[Any],
+        guards: Sequence[GuardTable],
+        state: frozenset[int],
+        test: Test | None = None,
     ) -> FastPath | None:
         """Returns one for calls with tensors like these, if they allow it. `state` has the ids of what is guarded."""
         placement = runner.signature.sole_placement
@@ -110,7 +118,7 @@ class FastPath:
             table = (access := placement.frontend.access) and _Table(runner, examples, access)
         except _TooIntricate:
             return None
-        return (_StatefulFastPath if table.objects else FastPath)(runner, table, guards, state) if table else None
+        return (_StatefulFastPath if table.objects else FastPath)(runner, table, guards, state, test) if table else None
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result, or `NOT_TAKEN`."""
@@ -123,7 +131,8 @@ class FastPath:
         except Exception:
             found = None
         self._pool.give_back(arena)
-        if found is None:
+        # The program has run by now, which is harmless, since it is pure.
+        if found is None or (self._test and self._test(list(map(found.__getitem__, self._table.tensors)))):
             return NOT_TAKEN
         sizes = found[self._sizes]
         if self._log:
@@ -133,7 +142,8 @@ class FastPath:
         if self._gives_one_output:
             return found[self._sizes + 1]
         outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._table.tensors))
-        return self._runner.build_result(Values(tensors, outputs, lambda: dict(zip(self._symbols, sizes, strict=True))))
+        values = Values(tensors, outputs, lambda: dict(zip(self._symbols, sizes, strict=True)), (), (), {})
+        return self._runner.build_result(values)
 
 
 class _StatefulFastPath(FastPath):
@@ -146,7 +156,7 @@ class _StatefulFastPath(FastPath):
                 return NOT_TAKEN
             words, pick = found[self._sizes], found.__getitem__
             inputs = Inputs(list(map(pick, table.tensors)), [], [], list(map(pick, table.objects)))
-            if not self._state.isdisjoint(map(id, inputs.objects)):
+            if not self._state.isdisjoint(map(id, inputs.objects)) or (self._test and self._test(inputs.tensors)):
                 return NOT_TAKEN
             frame, borrows = runner.launch(runner.entry, words, inputs.tensors, is_profiled=False)
         except Exception:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from anyshape.call.trampoline import TensorAccess
 from anyshape.graph import Tracer
@@ -20,6 +20,27 @@ COMPILED_ATTRIBUTE = "_anyshape_compiled"  # A compiled module's class keeps its
 
 # It takes the kept tensors, the results' gradients and whether it may run again, and returns the sources' gradients.
 Backward = Callable[[Sequence[Any], Sequence[Any], bool], list[Any]]
+
+
+class Reading(NamedTuple):
+    """State that only a function can tell: `read(*arguments)`. If the code may set it, `write` puts it back."""
+
+    name: str
+    read: Callable[..., Any]
+    arguments: tuple[Any, ...] = ()
+    write: Callable[[Any], object] | None = None
+    about: Hashable = None  # It tells apart readings of one name that have no arguments.
+
+    @property
+    def identity(self) -> Hashable:
+        return self.name, self.about, *map(id, self.arguments)
+
+
+class Parts(Protocol):
+    """The compiled forms of the modules that a split call reaches."""
+
+    def call(self, module: Any, wrap: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a module's call. `wrap(module)` is a function that makes the call in Python."""
 
 
 class Autograd:
@@ -110,12 +131,20 @@ class Frontend(TensorAdapter):
         """Returns one int64 from the library's generator, as a tensor without axes on the host."""
         raise NotImplementedError
 
+    def peek_seed(self) -> int:
+        """Returns what `draw_seed` would give next, and leaves the generator as it is."""
+        raise NotImplementedError
+
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
         return nullcontext()
 
     def not_tracing(self) -> AbstractContextManager[object]:
         """Undoes `tracing` for a while, for code that is to run on real tensors."""
         return nullcontext()
+
+    def outside_tracing(self) -> AbstractContextManager[object]:
+        """Undoes `tracing` wholly, for the user's own code, which also needs the library's autograd."""
+        return self.not_tracing()
 
     def observing(self) -> AbstractContextManager[object]:
         """Reports to the running observations the sizes that uncompiled code finds in data."""
@@ -173,9 +202,28 @@ class Frontend(TensorAdapter):
         """Tells whether code is known to keep state in such an argument, which saves a trace to find that out."""
         return False
 
-    def shared_state(self, value: object) -> Sequence[object]:
-        """Returns the library's globals that the behaviour of `value` depends on."""
+    def is_model(self, value: object) -> bool:
+        """Tells whether a value is one of the library's modules, whose tensors are weights."""
+        return False
+
+    def is_weight(self, tensor: Any) -> bool:
+        return False
+
+    def unfollowed(self) -> str | None:
+        """Names a mode or a transform that is active on this thread, and that only eager code obeys."""
+        return None
+
+    def readings_of(self, native: object) -> Sequence[Reading] | None:
+        """Returns what a function or an object that is written in C depends on, or None if that is not known."""
+        return None
+
+    def attributes_of_proxy(self, proxy: Any) -> Collection[str]:
+        """Returns the names of the attributes that the code has given to a proxy."""
         return ()
+
+    def splitting(self, parts: Parts | None) -> AbstractContextManager[object]:
+        """Passes this thread's calls of the library's modules to `parts` for a while. None leaves them alone."""
+        return nullcontext()
 
 
 _frontends: list[Frontend] = []

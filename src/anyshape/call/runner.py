@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from anyshape.call.aliasing import RunEagerly, SharedStorage, layout_of, refuse_shared_weights
+from anyshape.call.aliasing import SharedStorage, layout_of, refuse_shared_weights
 from anyshape.call.arguments import Inputs
 from anyshape.call.kv_cache import Borrow, KVCaches
 from anyshape.call.mutations import State, committer
 from anyshape.call.signature import CallSignature
 from anyshape.call.tree import Values, builder
+from anyshape.introspect.observation import RunEagerly
 from anyshape.runtime import Entry, StaleVariant
 from anyshape.runtime.executable import Frame
 from anyshape.runtime.weights import Prepacked
@@ -72,7 +73,7 @@ class Runner:
         self._checks_layout = bool(targets) or layout.knows_strides
         # A backward is given every symbol as a number, since its inputs' sizes follow from those.
         self._reads_shapes = len(signature.number_order) < len(graph.symbols)
-        is_plain = not (graph.calls_python or state or self._checks_layout)
+        is_plain = not (graph.calls_python or state or signature.lifted.children or self._checks_layout)
         # Then `run` itself finds out whether the guards hold, while the GPU works.
         self.launches_ahead = graph.is_on_gpu and is_plain and is_current is not None
         # Then a call needs only its arguments, and has no effect until the program has run.
@@ -156,8 +157,9 @@ class Runner:
         outputs = [wrap(block, dtype) for (wrap, dtype), block in zip(self._wrappers, blocks, strict=False)]
         if self._caches:
             outputs = self._caches.all_outputs(outputs, borrows)
-        values = Values(inputs.tensors, outputs, lambda: entry.sizes(frame), inputs.objects)
+        values = Values(inputs.tensors, outputs, lambda: entry.sizes(frame), inputs.objects, built={})
         self._before_commit(entry, frame, outputs, values, inputs, is_profiled)
+        inputs.is_committed = True
         for commit in self._commits:
             commit(values)
         result = self.build_result(values)

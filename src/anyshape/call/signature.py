@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from anyshape.call.aliasing import Layout
 from anyshape.call.arguments import NOTHING_LIFTED
 from anyshape.call.library import Frontend
-from anyshape.call.tree import Constant, Leaf, Node, Tree
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree
 from anyshape.graph import Graph
 from anyshape.passes.kv_cache import KVBuffer
 from anyshape.shapes import Size, SizeCheck, all_of
@@ -107,6 +107,8 @@ class CallSignature:
             return f"a {tree.kind.__name__}" if tree.is_object else repr(tree.value)
         if isinstance(tree, Node):
             shown = list(map(self._show, tree.children))
+            if tree.kind is Shared:
+                return shown[0]
             items = shown[: len(shown) - len(tree.names)]
             if tree.keys is None and (items or not tree.names):
                 return ("[{}]" if getattr(tree.kind, "base", tree.kind) is list else "({})").format(", ".join(items))

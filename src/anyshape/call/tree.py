@@ -69,6 +69,7 @@ class Leaf(NamedTuple):
 
     input, number    A position among the call's tensors or numbers. The detail is what a trace assumes of it.
     object           A position among the nodes of its stateful arguments. A mutation's detail is the key in that node.
+                     An argument's detail, if any, makes a weak reference to the node.
     state, weight    A position among the Python state that the code writes, or among its weights.
     output           A position among the program's outputs. The detail, if any, makes the result of it.
     copy, tensor     A value that the detail copies for each call, or the name of a tensor in a file.
@@ -92,6 +93,8 @@ class Node(NamedTuple):
 
     def labelled(self) -> Iterator[tuple[str, Tree]]:
         """Yields each child with its step in a key path, such as `[0]` or `.keys`."""
+        if self.kind is Shared:
+            return zip([""], self.children, strict=True)
         keys = range(len(self.children) - len(self.names)) if self.keys is None else self.keys
         steps = [*(f"[{key!r}]" for key in keys), *(f".{name}" for name in self.names)]
         return zip(steps, self.children, strict=True)
@@ -126,6 +129,11 @@ class Values(NamedTuple):
     sizes: Callable[[], Mapping[Symbol, int]] = dict
     objects: Sequence[Any] = ()
     numbers: Sequence[Any] | Mapping[int, Any] = ()
+    built: Any = None  # This dict gathers the shared values, by their numbers.
+
+
+class Shared:
+    """The kind of a node whose one child is a new object that a call leaves in several places. `option` numbers it."""
 
 
 def holder_of(node: Any) -> Any:
@@ -142,6 +150,10 @@ def builder(tree: Tree) -> Callable[[Values], Any]:
         return _leaf_builder(*tree)
     kind, _, keys, names, option, position = tree
     children = list(map(builder, tree.children))
+    if kind is Shared:
+        return lambda values: (
+            values.built[option] if option in values.built else values.built.setdefault(option, children[0](values))
+        )
     if position is None:
         assemble = assembler(kind, keys, names, option)
         return lambda values: assemble([build(values) for build in children])
@@ -159,7 +171,7 @@ def _leaf_builder(kind: LeafKind, which: Any, detail: Any) -> Callable[[Values],
     builders: dict[LeafKind, Callable[[Values], Any]] = {
         "input": lambda values: values.inputs[which],
         "number": lambda values: values.numbers[which],
-        "object": lambda values: values.objects[which],
+        "object": lambda values: detail(values.objects[which]) if detail else values.objects[which],
         "output": lambda values: detail(values.outputs[which]) if detail else values.outputs[which],
         "copy": lambda values: detail(which),
         "int": lambda values: evaluate(which, values.sizes()),

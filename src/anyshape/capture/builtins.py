@@ -1,4 +1,4 @@
-"""Versions of `len`, `int`, `math.sqrt` and the like that keep numbers symbolic, where Python's own would fix them.
+"""Versions of builtins for traced code: `len`, `int` and the like keep numbers symbolic, and `getattr` is observed.
 
 On ordinary values they all give what Python's own give.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial, reduce, wraps
 from types import ModuleType
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.call.library import frontend_of, frontends
+from anyshape.introspect.observation import RunEagerly, current_observation
 from anyshape.shapes import Symbolic, SymFloat
 from anyshape.shapes.floats import LIBRARY_FUNCTIONS
 from anyshape.shapes.numbers import extremum, is_infinite, library_function, to_user_bool
@@ -30,7 +32,28 @@ def _len(value: Any, /) -> Any:
 
 
 def _type(value: Any, *rest: Any, **options: Any) -> type:
-    return value.builtin if isinstance(value, Symbolic) else type(value, *rest, **options)
+    return value.__class__ if isinstance(value, Symbolic) or _is_traced(value) else type(value, *rest, **options)
+
+
+def _id(value: object, /) -> int:
+    if isinstance(value, Symbolic) or _is_traced(value):
+        raise RunEagerly("the code takes the id() of a tensor or a number that it computes or is passed")
+    return id(value)
+
+
+def _reflection(original: Callable[..., Any], stores: bool) -> Callable[..., Any]:
+    def reflect(owner: object, name: Any, /, *rest: Any) -> Any:
+        current_observation().note_attribute(owner, name, stores)
+        return original(owner, name, *rest)
+
+    return reflect
+
+
+def _vars(*owner: Any) -> Any:
+    if not owner:
+        return sys._getframe(1).f_locals
+    current_observation().note_all_attributes(*owner)
+    return vars(*owner)
 
 
 def _conversion(kind: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -106,6 +129,9 @@ class Redirect(Patch):
             HIDDEN_CLASSES.add(hidden)
 
 
+_BY_NAME: tuple[Callable[..., Any], ...] = getattr, hasattr, setattr, delattr
+REFLECTION = frozenset(map(id, (*_BY_NAME, vars)))  # The profile hook is not told what these are passed.
+_HIDES_NAMES = "an attribute that is used by a computed name is not guarded"
 _FIXES_NUMBERS = "it fixes a symbolic number to one value"
 Patches(
     Redirect("builtins:len", _len, "it fixes a traced tensor's first size"),
@@ -113,7 +139,10 @@ Patches(
     Redirect("builtins:max", _extremum(max), "it guards on the order of symbolic numbers"),
     Redirect("builtins:int", _conversion(int, lambda number: math.trunc(number + 0)), _FIXES_NUMBERS),
     Redirect("builtins:float", _conversion(float, lambda number: number * 1.0), _FIXES_NUMBERS),
-    Redirect("builtins:type", _type, "the type of a symbolic number is not int, float or bool"),
+    Redirect("builtins:type", _type, "the type of a symbolic number or a traced tensor is not the real one's"),
+    Redirect("builtins:id", _id, "the identity of a traced tensor is not the real one's"),
+    Redirect("builtins:vars", _vars, _HIDES_NAMES),
+    *(Redirect(f"builtins:{x.__name__}", _reflection(x, x in (setattr, delattr)), _HIDES_NAMES) for x in _BY_NAME),
     Redirect("math:", _math_module, "its functions fix a symbolic number to one value"),
     *(Redirect(f"math:{name}", function, _FIXES_NUMBERS) for name, function in _MATH.items()),
 )

@@ -10,8 +10,12 @@ import numpy as np
 
 from anyshape.call.arguments import Arguments
 from anyshape.call.library import Frontend, frontends
-from anyshape.call.tree import Node, Values, builder
+from anyshape.call.tree import Node, Tree, Values, builder, map_tree
 from anyshape.tensor import DType
+
+
+def _as_copy(path: str, tree: Tree) -> Tree:
+    return tree._replace(position=None) if isinstance(tree, Node) else tree
 
 
 class Example(NamedTuple):
@@ -26,11 +30,13 @@ class Example(NamedTuple):
         pairs = zip(arguments.frontends, arguments.tensors, strict=True)
         kinds = [(frontend, frontend.dtype_of(x), frontend.device_of(x)) for frontend, x in pairs]
         shapes, modes = [tuple(x.shape) for x in arguments.tensors], {own: own.mode() for own in frontends()}
-        return Example(Node(tuple, arguments.spec), kinds, shapes, arguments.python_numbers(), modes)
+        spec: Any = Node(tuple, arguments.spec)
+        spec = map_tree(spec, _as_copy) if arguments.objects else spec
+        return Example(spec, kinds, shapes, arguments.python_numbers(), modes)
 
     @contextmanager
     def repeated(self) -> Iterator[Arguments]:
-        """Gives the arguments with tensors of zeros, in the modes of the original call. None may be stateful."""
+        """Gives the arguments with tensors of zeros, in the modes of the original call."""
         pairs = zip(self.kinds, self.shapes, strict=True)
         tensors = [frontend.placed(np.zeros(shape, dtype.numpy), device) for (frontend, dtype, device), shape in pairs]
         with ExitStack() as stack:

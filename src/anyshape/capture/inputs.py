@@ -18,11 +18,13 @@ from anyshape.capture.violations import report_violations
 from anyshape.graph import Tracer, Value
 from anyshape.graph.interpreter import Interpreter
 from anyshape.introspect.frames import user_line
+from anyshape.introspect.observation import current_observation
 from anyshape.ops.strided import Strided
 from anyshape.runtime.adapter import copy_of_memory
 from anyshape.shapes import Symbol, assume, eq, symbol, to_user, to_user_float
 from anyshape.shapes.expr import float_symbol
 from anyshape.shapes.floats import LARGEST_NUMBER
+from anyshape.system.cpython import without_events
 from anyshape.tensor import Tensor
 
 T = TypeVar("T")
@@ -74,6 +76,7 @@ class TracedInputs:
     def report_violations(self) -> None:
         report_violations(self._state, self._tracer.environment, self._marked, self.labeller.varying, self.own_checks)
 
+    @without_events
     def with_data(self, action: Callable[[Interpreter], T], is_ahead: bool = False) -> T:
         interpreter = self._interpreter = self._interpreter or Interpreter(
             self._tracer.graph, self._values, self._given
@@ -87,7 +90,11 @@ class TracedInputs:
         with ExitStack() as stack:
             for frontend in frontends():
                 stack.enter_context(frontend.not_tracing())
-            return Context().run(run)
+            try:
+                return Context().run(run)
+            except Exception as error:
+                current_observation().note_refusal(error)  # No guard says whether the next call's data raises too.
+                raise
 
     def label(self, result: Hashable, sizes: Sequence[Any]) -> None:
         self.labeller.label(result, sizes, {})
@@ -158,7 +165,9 @@ class TracedInputs:
         if value in self._examples:
             return self._examples[value]()
         if self._tracer.seed is not None and value is self._tracer.value_of(self._tracer.seed):
-            return Tensor(np.zeros((), np.int64))  # Only shapes are learned here, so the generator is left alone.
+            seeder, drawn = frontend_of(self._tracer.seed_kind or object), self._arguments.seed
+            assert seeder is not None
+            return Tensor(np.array(seeder.peek_seed() if drawn is None else int(drawn), np.int64))
         source = self._tracer.weight_sources[self._tracer.graph.weights.index(value)]
         frontend = frontend_of(type(source))
         assert frontend is not None

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterator, Mapping
-from types import FunctionType, ModuleType
+from collections.abc import Container, Mapping
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import ref
 
-from anyshape.call.arguments import is_plain_object
 from anyshape.call.library import frontend_of, frontends
 from anyshape.call.signature import Placement
-from anyshape.call.tree import Constant, Leaf, Node, Tree
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, is_value_type
+from anyshape.capture.allowlist import is_immutable, native_base
+from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.sources import Attribute
 from anyshape.errors import UnsupportedError
+from anyshape.introspect.observation import RunEagerly
+from anyshape.introspect.rewriting import code_objects, steps_of
 from anyshape.shapes import Real, Size, Symbolic
 from anyshape.shapes.arguments import sizes_in
 from anyshape.support.pytree import is_container, parts_of
 from anyshape.tensor import Tensor
+
+_UNOBSERVED = Origin.OURS, Origin.MACHINERY, Origin.LOGGING
 
 
 class Outputs:
@@ -29,52 +36,77 @@ class Outputs:
         self.placements: list[Placement] = []
         self.needing_grad: list[int] = []
         self.sizes: list[Size] = []
-        self.traced_leaves = 0  # The specs so far take this many tensors and sizes from a call.
+        self.met: dict[int, object] = {}  # It has every value that was met, which also keeps their ids taken.
+        self._traced_leaves = 0  # The specs so far take this many tensors and sizes from a call.
         self._known = {id(proxy): Leaf("input", position) for position, proxy in inputs.items()}
         self._known |= {identity: Leaf("object", position) for identity, position in objects.items()}
-        self._proxies: list[object] = []  # This keeps their ids taken.
         self._existing = existing
         self._open: set[int] = set()
+        self._new: dict[int, Tree] = {}  # These are the specs of the mutable objects that the code made.
+        self._shared: dict[int, int] = {}  # It numbers those specs, by their ids, whose objects were met again.
+        for proxy in inputs.values():
+            _refuse_attributes(proxy)
 
     def spec_of(self, value: Any) -> Tree:
+        self.met[id(value)] = value
         if leaf := self._known.get(id(value)) or self._traced(value):
-            self.traced_leaves += 1
+            self._traced_leaves += 1
             return leaf
         if id(value) in self._existing or isinstance(value, type | ModuleType):
             return Constant.of(value)
-        # These were made while tracing, and a caller may write to them.
-        if frontend_of(type(value)):
-            return Leaf("copy", value, copy.deepcopy)
-        if isinstance(value, set | bytearray):
-            if any(id(item) in self._known or self._traced(item) for item in value):
-                raise UnsupportedError("a compiled function cannot return a set of tensors", fix="return a list")
-            return Leaf("copy", value, copy.copy)
-        if id(value) in self._open:
-            raise UnsupportedError(f"the result holds a {type(value).__name__} that contains itself")
-        return self._composite(value)
+        if tree := self._new.get(id(value)):
+            self._shared.setdefault(id(tree), len(self._shared))
+            return tree
+        tree = self._spec_of_new(value)
+        if not (isinstance(tree, Constant) or isinstance(value, tuple)):
+            self._new[id(value)] = tree
+        return tree
 
-    def _composite(self, value: Any) -> Tree:
-        before, parts = self.traced_leaves, parts_of(value)
+    def with_sharing(self, tree: Tree) -> Tree:
+        """Call it once all specs are made. A new object that is left in several places is then built only once."""
+        number = self._shared.get(id(tree))
+        if self._shared and isinstance(tree, Node):
+            tree = tree._replace(children=tuple(map(self.with_sharing, tree.children)))
+        return tree if number is None else Node(Shared, (tree,), option=number)
+
+    def _spec_of_new(self, value: Any) -> Tree:
+        """The code made this value, and whoever gets it may change it, so each call needs its own."""
+        kind, before = type(value), self._traced_leaves
+        if frontend_of(kind):
+            return Leaf("copy", value, copy.deepcopy)
+        if id(value) in self._open:
+            raise UnsupportedError(f"the result holds a {kind.__name__} that contains itself")
+        is_record = native_base(kind) in (object, SimpleNamespace) and not is_value_type(kind) and kind is not object
+        is_record &= origin_of(kind.__module__) not in _UNOBSERVED
         self._open.add(id(value))
-        children = tuple(map(self.spec_of, parts.children))
-        if isinstance(value, FunctionType):
-            for cell in value.__closure__ or ():
-                self.spec_of(Attribute(cell, "cell_contents", is_attribute=False).contents[0])
+        if is_container(kind) or (is_record and not is_immutable(kind)):
+            children, keys, names, option = parts_of(value)
+            tree = Node(kind, tuple(map(self.spec_of, children)), keys and tuple(map(self.key_of, keys)), names, option)
+            self._open.remove(id(value))
+            return tree
+        held = list(map(self.spec_of, _held_by(value)))
         self._open.remove(id(value))
-        if isinstance(value, Iterator) or (isinstance(value, FunctionType) and self.traced_leaves > before):
-            raise UnsupportedError(f"a compiled function cannot return a {type(value).__name__}", fix="return a list")
-        if is_container(type(value)) or (children and is_plain_object(value)) or self.traced_leaves > before:
-            return Node(type(value), children, *parts[1:])
-        return Constant.of(value)
+        if self._traced_leaves > before or not all(map(_is_fixed, held)):
+            what = "a set of tensors" if isinstance(value, set | frozenset) else f"a {kind.__name__}"
+            raise UnsupportedError(f"a compiled function cannot return {what}", fix="return a list")
+        return Leaf("copy", value, copy.copy) if isinstance(value, set | bytearray) else Constant.of(value)
+
+    def key_of(self, key: Any) -> Any:
+        """Hashing a symbolic number has fixed its value already."""
+        if isinstance(key, Symbolic):
+            return key.value()
+        if any(frontend.traced_tensor(key) is not None for frontend in frontends()):
+            raise RunEagerly("the code keeps a traced tensor as a key of a dict")
+        return type(key)(map(self.key_of, key)) if isinstance(key, tuple) and not hasattr(key, "_fields") else key
 
     def _traced(self, value: Any) -> Leaf | None:
         for frontend in frontends():
             if (tensor := frontend.traced_tensor(value)) is not None:
+                _refuse_attributes(value)
                 self.needing_grad += [len(self.tensors)] * frontend.needs_grad(value)
                 self._known[id(value)] = Leaf("output", len(self.tensors), frontend.presenter(value))
                 self.placements.append(Placement(frontend, frontend.device_of_proxy(value)))
                 self.tensors.append(tensor)
-                self._proxies.append(value)
                 return self._known[id(value)]
         if not isinstance(value, Symbolic):
             return None
@@ -82,3 +114,40 @@ class Outputs:
         if isinstance(formula, Real):
             return Leaf("real", formula.bits)
         return Leaf("bool" if value.builtin is bool else "int", formula)
+
+
+def _refuse_attributes(proxy: object) -> None:
+    for name in (name for frontend in frontends() for name in frontend.attributes_of_proxy(proxy)):
+        raise RunEagerly(f"the code sets `{name}` on a tensor that outlives the call", is_once=name.startswith("_"))
+
+
+def _held_by(value: Any) -> list[Any]:
+    """Returns what must be constant for a new object to serve every call. It raises for an object with hidden state."""
+    kind = type(value)
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if kind is FunctionType:
+        inner = (name for code in code_objects(value.__code__) for _, name, _ in steps_of(code))
+        cells = [Attribute(cell, "cell_contents").contents[0] for cell in value.__closure__ or ()]
+        if not (cells and "STORE_DEREF" in inner):
+            return [*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()]
+    elif kind is partial:
+        return [value.func, value.args, *value.keywords.values()]
+    elif kind in (MethodType, BuiltinFunctionType):
+        return [value.__self__]
+    elif kind is ref:
+        return [value()]
+    elif kind is slice:
+        return [value.start, value.stop, value.step]
+    elif is_immutable(kind) or is_value_type(kind) or kind is bytearray or _is_inert(value):
+        return []
+    raise UnsupportedError(f"a compiled function cannot return a {kind.__name__}", fix="return a list")
+
+
+def _is_inert(value: object) -> bool:
+    return origin_of(type(value).__module__) in _UNOBSERVED or any(own.readings_of(value) == () for own in frontends())
+
+
+def _is_fixed(tree: Tree) -> bool:
+    is_tuple = isinstance(tree, Node) and issubclass(tree.kind, tuple)
+    return isinstance(tree, Constant) or (is_tuple and all(map(_is_fixed, tree.children)))  # type: ignore[union-attr]

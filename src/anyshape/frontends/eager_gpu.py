@@ -13,7 +13,8 @@ from anyshape.backends.cuda.copies import copy_array, dense_copy
 from anyshape.errors import ArgumentError
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph.ir import argument_key
-from anyshape.jit.function import CompiledFunction, Options
+from anyshape.jit.function import CompiledFunction
+from anyshape.jit.options import Options
 from anyshape.ops import Primitive
 from anyshape.ops.placement import chosen_device, placed_on
 from anyshape.ops.views import Clone, Contiguous, Reshape
@@ -24,7 +25,7 @@ from anyshape.tensor.modes import no_grad
 from anyshape.tensor.options import CPU
 
 _VARYING_TYPES = ("Tensor", "SymInt", "Scalar")  # A new value of these needs no new code.
-_NO_LIMIT = Options(max_programs=1 << 30)  # There is no uncompiled form to fall back on.
+_NO_LIMIT = Options(max_programs=1 << 30, strict=True)  # There is no uncompiled form to fall back on.
 
 _compiled: dict[Hashable, CompiledFunction] = {}
 

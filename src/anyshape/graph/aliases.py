@@ -11,6 +11,7 @@ from anyshape.errors import DataDependentError, UnsupportedError
 from anyshape.graph.ir import Node, Value
 from anyshape.graph.strides import row_major, strides_through
 from anyshape.introspect.frames import SourceLine, user_line
+from anyshape.introspect.observation import Signal
 from anyshape.ops import PRIMITIVES, Primitive
 from anyshape.ops.creation import Iota
 from anyshape.ops.joining import SliceScatter
@@ -24,8 +25,8 @@ from anyshape.tensor import DType, Sizes, TensorType
 Emit: TypeAlias = Callable[[Primitive, tuple[Any, ...], TensorType], Value]
 
 
-class NeedsStrides(BaseException):
-    """What a write does depends on strides. It ends the trace, so the user's `except Exception` must not see it."""
+class NeedsStrides(Signal):
+    """What the code does depends on strides, so it must be traced again with them."""
 
     def __init__(self, write: SourceLine | None) -> None:
         super().__init__(f"whether the write at {write} reaches another tensor depends on strides")

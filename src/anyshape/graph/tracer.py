@@ -81,6 +81,7 @@ class Tracer:
         self.commits: list[Commit] = []  # `finish` sets them. Their values follow the graph's own outputs.
         self.line: SourceLine | None = None  # If set, new nodes get this line and not the running one.
         self.call: TracedCall | None = None
+        self.speculates = True  # If not, Python may branch only on values that follow from weights and sizes.
         self.loops: list[Node] = []  # The start nodes of the loops and branches that are open.
         self.ended_symbols: set[Symbol] = set()  # These had a value only inside a loop that has closed.
         self.numbering = Numbering(self.graph)
@@ -106,6 +107,11 @@ class Tracer:
     @property
     def loop(self) -> Node | None:
         return self.loops[-1] if self.loops else None
+
+    @property
+    def written(self) -> list[Value | None]:
+        """The arguments and the weights that the code has written to so far."""
+        return [storage.owner for storage in self._owned if storage.written]
 
     def run_on(self, device: str) -> None:
         """One tensor on a GPU takes the whole program there."""

@@ -26,21 +26,24 @@ def compile(
     *,
     shapes: Policy = "dynamic",
     profile_runs: int = 3,
-    max_programs: int = 8,
+    max_programs: int | None = None,
     padding: str | int | None = None,
+    strict: bool = False,
 ) -> Any:
     """Compile a PyTorch module, or a function of torch tensors, NumPy arrays or anyshape tensors.
 
     `shapes` says which sizes and numbers are symbols: all from the first call (`dynamic`), those that have changed
     (`auto`), those that changed in `profile_runs` uncompiled calls (`profile`), or none (`static`). Once
-    `max_programs` programs exist, a call that none of them serves runs uncompiled, with one warning.
+    `max_programs` programs exist, or by default 8 for one kind of call, a call that none serves runs in Python. So does
+    one that cannot be compiled whole, with its modules compiled and one warning; with `strict`, it raises instead.
     `padding` is the name or the position of a `[batch, length]` mask that is zero where results do not matter. They
     come back as zeros, and the work for them is skipped. Also a decorator, with or without options.
     """
     with IMPORTING:
-        from anyshape.jit.function import CompiledFunction, Options
+        from anyshape.jit.function import CompiledFunction
+        from anyshape.jit.options import Options
 
-    options = Options(shapes, profile_runs, max_programs, padding)
+    options = Options(shapes, profile_runs, max_programs, padding, strict)
     if model_or_function is None:
         return partial(compile, **vars(options))
     if padding is not None:

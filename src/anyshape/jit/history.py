@@ -15,6 +15,7 @@ from anyshape.shapes import SizeCheck
 logger = logging.getLogger(__name__)
 
 CALLS_KEPT = 1000
+PROFILED = "it is being profiled"
 _TRACES_KEPT = 256
 _REASONS_KEPT = 50
 
@@ -31,6 +32,8 @@ class VariantStats:
     calls: int = 0
     retired_because: str | None = None
     has_successor: bool = False
+    part: str | None = None  # It names the module, if the trace is of a part of a split call.
+    is_speculated: bool = False
 
 
 class CallRecord(NamedTuple):
@@ -51,21 +54,28 @@ class History:
     calls_of_forgotten_traces: Counter[int] = field(default_factory=Counter)
     bail_outs: Counter[str] = field(default_factory=Counter)
     other_eager_calls: Counter[str] = field(default_factory=Counter)
+    split_calls: Counter[str] = field(default_factory=Counter)
+    uncompiled_parts: Counter[str] = field(default_factory=Counter)
 
-    def reasons_to_compile(self, arguments: Description, refusals: Sequence[tuple[VariantStats, str]]) -> list[str]:
+    def reasons_to_compile(
+        self, arguments: Description, refusals: Sequence[tuple[VariantStats, str]], part: str | None
+    ) -> list[str]:
         """`refusals` are the variants for arguments like these that have just turned the call away."""
+        if part is not None and not refusals:
+            return [f"{part} was called from Python"]
+        traces = [trace for trace in self.traces if trace.part == part]
         retired = [
             (trace, trace.retired_because)
-            for trace in self.traces
+            for trace in traces
             if trace.retired_because and not trace.has_successor and not differences(trace.arguments, arguments)
         ]
         for trace, _ in retired:
             trace.has_successor = True
         if found := sorted({**dict(refusals), **dict(retired)}.items(), key=lambda pair: pair[0].start):
             return list(dict.fromkeys(f"program {trace.program}: {reason}" for trace, reason in found))
-        if not self.traces:
-            return ["it was the first call" + " after profiling" * bool(self.other_eager_calls)]
-        nearest = min(reversed(self.traces), key=lambda trace: len(differences(trace.arguments, arguments)))
+        if not traces:
+            return ["it was the first call" + " after profiling" * (PROFILED in self.other_eager_calls)]
+        nearest = min(reversed(traces), key=lambda trace: len(differences(trace.arguments, arguments)))
         changes = differences(nearest.arguments, arguments) or ["the same arguments are passed in another way"]
         return [f"program {nearest.program}: {change}" for change in changes]
 
@@ -79,8 +89,11 @@ class History:
             self.traces.remove(retired[0])
             self.calls_of_forgotten_traces[retired[0].program] += retired[0].calls
 
-    def note_eager_call(self, start: float, reason: str, is_bail_out: bool) -> None:
-        logger.info("%s: ran uncompiled, because %s", self.name, reason)
-        counts = self.bail_outs if is_bail_out else self.other_eager_calls
+    def note_eager_call(self, start: float, reason: str, is_bail_out: bool, is_split: bool, part: str | None) -> None:
+        logger.info("%s: ran uncompiled, because %s", part or self.name, reason)
+        counts = self.bail_outs if is_bail_out else self.split_calls if is_split else self.other_eager_calls
+        if part is not None:
+            counts, reason = self.uncompiled_parts, f"{part} was {'split' if is_split else 'eager'}, because {reason}"
         counts[reason if reason in counts or len(counts) < _REASONS_KEPT else "other reasons"] += 1
-        self.calls.append((start, perf_counter(), None, ()))
+        if part is None:
+            self.calls.append((start, perf_counter(), None, ()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,10 @@ from anyshape.call.fast_path import FastPath
 from anyshape.call.kv_cache import with_appends
 from anyshape.call.library import frontends
 from anyshape.call.runner import CallLog, Miss, Runner
+from anyshape.capture.attempt import Captured
 from anyshape.capture.marks import marks_by_tensor
-from anyshape.capture.recorder import Captured
 from anyshape.capture.state.guards import StateGuards
-from anyshape.capture.state.sources import Source
+from anyshape.capture.state.lifting import replaced_objects
 from anyshape.graph import current_tracer
 from anyshape.jit.history import History, VariantStats
 from anyshape.runtime import Entry, Program
@@ -27,6 +28,11 @@ from anyshape.training.backward import TrainingRunner
 logger = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class Changed(Miss):
+    """The state that the variant read has changed."""
+
+
 def _is_current(revision: int, guards: StateGuards) -> bool:
     return revision == dispatch.revision() and guards.holds()
 
@@ -35,8 +41,10 @@ class Variant:
     def __init__(
         self, captured: Captured, program: Program, bindings: Bindings, stats: VariantStats, history: History
     ) -> None:
-        self.captured, self.stats, self.writes_state = captured, stats, bool(captured.written)
-        self._revision = dispatch.revision()
+        self.captured, self.stats = captured, stats
+        writes_weights = any(mutation.target.kind == "weight" for mutation in captured.signature.mutations)
+        self.has_state = bool(captured.written or captured.lifted or writes_weights)
+        self._revision, self._has_argument_guards = dispatch.revision(), bool(captured.argument_guards)
         # It is no method, since the runner holds it, and a cycle would keep the weights until a collection.
         self.is_current = partial(_is_current, self._revision, captured.state_guards)
         signature, log = with_appends(captured.signature, program.appends), CallLog(stats, history.calls.append)
@@ -63,30 +71,41 @@ class Variant:
         for frontend, mode in zip(frontends(), modes, strict=False):
             frontend.guard_mode(guards, mode)
         tables = guards, self.captured.state_guards.table
-        self.fast_path = FastPath.of(self.runner, arguments.tensors, tables, self.captured.state)
+        test = self.captured.argument_guards.failure if self.captured.argument_guards else None
+        self.fast_path = FastPath.of(self.runner, arguments.tensors, tables, self.captured.state, test)
+
+    @property
+    def is_registered(self) -> bool:
+        """Whether the dispatcher still has the kernels that it was traced with."""
+        return self._revision == dispatch.revision()
 
     def describe_change(self) -> str:
         """Says why the variant is no longer current."""
-        if self._revision != dispatch.revision():
+        if not self.is_registered:
             return "a kernel has been registered or removed"
-        return self.captured.state_guards.describe_change() or "a weight has been given another shape or dtype"
+        return self.captured.state_guards.first_change() or "a weight has been given another shape or dtype"
 
-    def allow_effects(self, effects: list[Source]) -> None:
-        """Keeps variants that all write to one log or counter from making each other stale."""
-        own = {source.identity for source in self.captured.effects}
-        self.captured.state_guards.accept([source for source in effects if source.identity in own])
+    def replaced_objects(self) -> list[object]:
+        """Returns the tensors and the objects that it keeps alive, though the state no longer holds them."""
+        return replaced_objects(self.captured.state_guards.changes())
 
     def run(self, arguments: Arguments, start: float, is_profiled: bool) -> Any:
         """Returns the result of the call, or the `Miss` that turned it away."""
+        if not self.captured.lifted:
+            return self._miss(arguments) or self.runner.run(arguments, start, is_profiled)
+        try:
+            arguments.lift([slot.read()[0] for slot in self.captured.lifted])
+            if arguments.lifted != self.captured.signature.lifted:
+                return Changed("an attribute that the code rebinds has changed its dtype, rank or structure")
+            return self._miss(arguments) or self.runner.run(arguments, start, is_profiled)
+        finally:
+            arguments.lift(())
+
+    def _miss(self, arguments: Arguments) -> Miss | None:
         captured, positions = self.captured, arguments.positions
         if positions and captured.shared_objects != {x: positions[x] for x in captured.state.intersection(positions)}:
             return Miss("an object that it was passed is also in its own state, or no longer is")
-        if not captured.lifted:
-            return self.runner.run(arguments, start, is_profiled)
-        try:
-            arguments.lift([slot.read()[0] for slot in captured.lifted])
-            if arguments.lifted != captured.signature.lifted:
-                return Miss("an attribute that the code rebinds has changed its dtype, rank or structure")
-            return self.runner.run(arguments, start, is_profiled)
-        finally:
-            arguments.lift(())
+        if captured.written and not captured.changed.isdisjoint(arguments.copied):
+            return Miss("a container that it was passed is also one that it changes")
+        reason = self._has_argument_guards and captured.argument_guards.failure(arguments.tensors)
+        return Changed(reason) if reason else None

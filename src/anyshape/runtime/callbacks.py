@@ -27,9 +27,9 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
 class BailOut(Exception):
     """A guard failed in mid-program. Nothing of the caller's has been written."""
 
-    def __init__(self, reason: str, can_retrace: bool = True) -> None:
+    def __init__(self, reason: str, can_retrace: bool = True, is_speculated: bool = False) -> None:
         super().__init__(reason)
-        self.can_retrace = can_retrace
+        self.can_retrace, self.is_speculated = can_retrace, is_speculated
 
 
 class Callbacks:

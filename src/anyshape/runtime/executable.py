@@ -148,7 +148,7 @@ class Executable:
             check = launch.binding_point.checks[frame[abi.FAILING_VALUE]]
             if check.error_template:
                 return check.error_template.to_error(sizes)
-            return BailOut(check.failure(sizes), can_retrace=not check.is_guess)
+            return BailOut(check.failure(sizes), not check.is_guess, check.is_speculated)
         if launch.error_template:
             return launch.error_template.to_error(sizes, failing_value=frame[abi.FAILING_VALUE])
         return raised

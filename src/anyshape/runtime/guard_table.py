@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -20,6 +21,7 @@ UNCHANGED, RAISED = -1, -2  # A guard check returns one of these, or the number 
 
 _KIND, _SUBJECT, _EXPECTED, _FIRST, _SECOND, _GUARD_WORDS = range(6)
 _AHEAD = 16  # How many guards ahead the check prefetches.
+_REPLACEMENTS_KEPT = 4
 _TAIL = array("q", [0] * (_AHEAD + 1) * _GUARD_WORDS)  # The end marker, and padding for the prefetch.
 _CHECK = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _VIEW = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
@@ -28,10 +30,13 @@ _VIEW = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 class _Kind(IntEnum):
     END = 0
     DICT = 1
-    TENSOR = 2
-    SAME = 3
-    EQUAL = 4
-    SAME_ITEMS = 5
+    KEYS = 2
+    FIELD = 3
+    TABLE = 4
+    TENSOR = 5
+    SAME = 6
+    EQUAL = 7
+    SAME_ITEMS = 8
 
 
 class GuardTable:
@@ -40,6 +45,7 @@ class GuardTable:
     def __init__(self) -> None:
         self._words = array("q", _TAIL)
         self._kept: list[object] = []
+        self._replacements: dict[int, list[GuardTable]] = {}
         self._check = _CHECK(check_guards_address())
 
     def __len__(self) -> int:
@@ -67,9 +73,20 @@ class GuardTable:
     def same_items(self, iterable: object, items: Sequence[object]) -> None:
         self._add(*self._call(_Kind.SAME_ITEMS, tuple(items), tuple, [iterable]))
 
-    def same_dict(self, mapping: dict[Any, Any], keys_and_values: Sequence[object]) -> None:
-        self._kept += mapping, (expected := tuple(keys_and_values))
-        self._add(_Kind.DICT, id(mapping), id(expected), -1, 0)
+    def same_dict(self, mapping: dict[Any, Any], keys_and_values: Sequence[object], anything: object) -> None:
+        """Guards all the keys in order, and each value that is not given as `anything`."""
+        self._kept += mapping, anything, (expected := tuple(keys_and_values))
+        self._add(_Kind.DICT, id(mapping), id(expected), -1, id(anything))
+
+    def same_entries(self, mapping: dict[str, Any], keys_and_values: Sequence[object], absent: object) -> None:
+        """Guards only these keys. One whose value is given as `absent` must stay out of the dict."""
+        self._kept += mapping, absent, (expected := tuple(keys_and_values))
+        self._add(_Kind.KEYS, id(mapping), id(expected), -1, id(absent))
+
+    def same_field(self, owner: object, position: int, expected: object, is_null: bool = False) -> None:
+        """Guards a pointer in the object's own memory, at an offset in words."""
+        self._kept += owner, expected
+        self._add(_Kind.FIELD, id(owner), 0 if is_null else id(expected), position, 0)
 
     def same_layout(self, tensor: object, functions: TensorFunctions) -> None:
         """Guards that the tensor keeps its present address, device, dtype, shape and strides."""
@@ -82,9 +99,10 @@ class GuardTable:
         self._kept += tensor, expected
         self._add(_Kind.TENSOR, id(tensor), expected.buffer_info()[0], functions.view, 0)
 
-    def replace(self, number: int, expected: object, read: Callable[[], object]) -> None:
-        """Puts `same(expected, read)` in place of a guard. Other threads may be checking the table."""
-        guard = array("q", self._call(_Kind.SAME, expected, read, ()))
+    def replace(self, number: int, table: GuardTable) -> None:
+        """Puts a whole table in place of a guard. Other threads may be checking it, so recent ones are kept."""
+        self._replacements[number] = [table, *self._replacements.get(number, ())][:_REPLACEMENTS_KEPT]
+        guard = array("q", [_Kind.TABLE, table.address, 0, 0, 0])
         self._words[number * _GUARD_WORDS : (number + 1) * _GUARD_WORDS] = guard
 
     def _call(self, kind: _Kind, expected: object, read: object, arguments: Sequence[object]) -> list[int]:
@@ -100,10 +118,20 @@ def check_guards_address() -> int:
     return _library()["check_guards"]
 
 
+def profile_hook_address() -> int:
+    """Returns the address of a profile hook, whose argument is a tuple with a handler or None for each kind of event.
+
+    A handler that raises stops the call that it was told of, and unlike `sys.setprofile`'s, the hook stays on.
+    """
+    return _library()["profile_hook"]
+
+
 @cache
 def _library() -> Library:
     module = Module()
     _define_dict_guard(module)
+    _define_keys_guard(module)
+    _define_profile_hook(module)
     _define_tensor_guard(module)
     _define_call_guard(module)
     function = Function(module, "check_guards", ["ptr"], "i64")
@@ -116,15 +144,24 @@ def _library() -> Library:
         kind, holds = guard().load(), Variable(function.integer(0))
         # After a large model has run, none of these objects is in the cache.
         words_at((guard() + (_AHEAD * _GUARD_WORDS + _SUBJECT)).of("ptr").load()).prefetch(level=1)
-        tests = {"dict_holds": kind.equals(_Kind.DICT), "tensor_holds": kind.equals(_Kind.TENSOR)}
-        for name, applies in (tests | {"call_holds": kind > _Kind.TENSOR}).items():
-            with function.when(applies):
+        subject = (guard() + _SUBJECT).of("ptr").load()
+        with function.when(kind.equals(_Kind.FIELD)):
+            field = (words_at(subject) + (guard() + _FIRST).load()).load()
+            holds.set(field.equals((guard() + _EXPECTED).load()).cast("zext", "i64"))
+        with function.when(kind.equals(_Kind.TABLE)):
+            inner = function.call("check_guards", [subject], "i64")
+            holds.set(inner.equals(RAISED).select(function.integer(-1), inner.equals(UNCHANGED).cast("zext", "i64")))
+        tests = {"dict_holds": _Kind.DICT, "keys_hold": _Kind.KEYS, "tensor_holds": _Kind.TENSOR}
+        for name, own in tests.items():
+            with function.when(kind.equals(own)):
                 holds.set(function.call(name, [guard()], "i64"))
+        with function.when(kind > _Kind.TENSOR):
+            holds.set(function.call("call_holds", [guard()], "i64"))
         with function.when(holds.get() < 1):
             function.leave(holds.get().equals(0).select(number.get(), RAISED))
         number.set(number.get() + 1)
     function.leave(UNCHANGED)
-    return linked(module, ["check_guards"], {})
+    return linked(module, ["check_guards", "profile_hook"], {})
 
 
 def _guard_function(module: Module, name: str) -> tuple[Function, Pointer, Value, Pointer]:
@@ -137,23 +174,55 @@ def _guard_function(module: Module, name: str) -> tuple[Function, Pointer, Value
     return function, guard, (guard + _SUBJECT).of("ptr").load(), words_at((guard + _EXPECTED).load())
 
 
-def _define_dict_guard(module: Module) -> None:
+@contextmanager
+def _unless_unchanged(function: Function, guard: Pointer, mapping: Value) -> Iterator[None]:
     """A dict's guard remembers the dict's version when its items last matched, and skips them while that lasts."""
-    function, guard, mapping, expected = _guard_function(module, "dict_holds")
     version = None if (word := cpython.dict_version_word()) is None else (words_at(mapping) + word).load()
     if version:
         leave_if(version.equals((guard + _FIRST).load()), 1)
-    length = (expected + TUPLE_LENGTH).load()
-    leave_if((function.call("PyDict_Size", [mapping], "i64") * 2).differs(length))
-    found = function.stack("i64", 3)
-    found.store(0)
-    with function.loop(0, length, 2) as position:
-        function.call("PyDict_Next", [mapping, found, found + 1, found + 2], "i32")
-        pair = expected + (position + TUPLE_ITEMS)
-        leave_if((found + 1).load().differs(pair.load()) | (found + 2).load().differs((pair + 1).load()))
+    yield
     if version:
         (guard + _FIRST).store(version)
     function.leave(1)
+
+
+def _define_dict_guard(module: Module) -> None:
+    function, guard, mapping, expected = _guard_function(module, "dict_holds")
+    with _unless_unchanged(function, guard, mapping):
+        length = (expected + TUPLE_LENGTH).load()
+        leave_if((function.call("PyDict_Size", [mapping], "i64") * 2).differs(length))
+        found = function.stack("i64", 3)
+        found.store(0)
+        with function.loop(0, length, 2) as position:
+            function.call("PyDict_Next", [mapping, found, found + 1, found + 2], "i32")
+            key, value = ((expected + (position + (TUPLE_ITEMS + word))).load() for word in (0, 1))
+            leave_if((found + 1).load().differs(key))
+            leave_if((found + 2).load().differs(value) & value.differs((guard + _SECOND).load()))
+
+
+def _define_keys_guard(module: Module) -> None:
+    function, guard, mapping, expected = _guard_function(module, "keys_hold")
+    with _unless_unchanged(function, guard, mapping), function.loop(0, (expected + TUPLE_LENGTH).load(), 2) as position:
+        pair = expected + (position + TUPLE_ITEMS)
+        found = function.call("PyDict_GetItem", [mapping, pair.of("ptr").load()], "ptr").cast("ptrtoint", "i64")
+        leave_if(found.equals(0).select((guard + _SECOND).load(), found).differs((pair + 1).load()))
+
+
+def _define_profile_hook(module: Module) -> None:
+    """It is in this module so that a first call compiles one module less."""
+    function = Function(module, "profile_hook", ["ptr", "ptr", "i32", "ptr"], "i64")
+    handlers, frame, event, detail = function.parameters
+    module.declare_data("_Py_NoneStruct")
+    none = function.address_of("_Py_NoneStruct")
+    handler = (words_at(handlers) + (event.cast("sext", "i64") + TUPLE_ITEMS)).of("ptr").load()
+    leave_if(handler.equals(none))
+    arguments = function.stack("ptr", 2)
+    arguments.store(frame)
+    (arguments + 1).store(detail.equals(0).select(none, detail))
+    answer = function.call("PyObject_Vectorcall", [handler, arguments, 2, function.constant(0, "ptr")], "ptr")
+    leave_if(answer.equals(0), -1)
+    function.call("Py_DecRef", [answer])
+    function.leave(0)
 
 
 def _define_tensor_guard(module: Module) -> None:

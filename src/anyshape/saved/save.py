@@ -20,10 +20,12 @@ from anyshape.archive import (
 )
 from anyshape.archive.structures import CONSTANT_TYPES
 from anyshape.call.tree import Constant, Node, walk
+from anyshape.capture.attempt import Abandoned, Captured
 from anyshape.capture.examples import Example
-from anyshape.capture.recorder import Captured, Recorder
+from anyshape.capture.recorder import Recorder
 from anyshape.errors import ArchiveError, ArgumentError, UnsupportedError
 from anyshape.jit.function import CompiledFunction, compiled_function_of
+from anyshape.jit.uncompiled import as_error
 from anyshape.jit.variant import Variant
 from anyshape.ops import Pattern
 from anyshape.saved.coverage import with_guard_coverage
@@ -31,6 +33,7 @@ from anyshape.saved.load import LoadedFunction, require_path
 from anyshape.saved.storable import cannot_save, stored_signature, without_python_state
 from anyshape.saved.weights import StoredTensors
 from anyshape.shapes import negate
+from anyshape.support.pytree import is_container
 
 
 def save(compiled: Any, path: str | os.PathLike[str], /) -> None:
@@ -46,7 +49,11 @@ def save(compiled: Any, path: str | os.PathLike[str], /) -> None:
 
 def _container_of(function: CompiledFunction) -> Container:
     tensors = StoredTensors()
-    with function.paused() as (variants, recorder):
+    with function.paused() as (variants, recorder, obstacles):
+        if obstacles and not variants:
+            raise cannot_save(
+                "its calls cannot be compiled whole", "move that step out of the compiled code", *obstacles
+            )
         if not variants:
             fix = "call it once with typical arguments" + (", after its profiling runs" * bool(function.eager_calls))
             raise ArgumentError("there is nothing to save: no call of this function has been compiled", fix=fix)
@@ -56,12 +63,12 @@ def _container_of(function: CompiledFunction) -> Container:
             _refuse_stateful_arguments(variant.captured)
 
         def record(example: Example) -> Captured:
-            with example.repeated() as arguments:
-                return _saveable(recorder.record(arguments))
+            return _saveable(_recorded(example, recorder))
 
-        traces = [
-            _saveable(variant.captured) if _is_fresh(variant) else _again(variant, recorder) for variant in variants
-        ]
+        # A variant for state that has since changed is kept in case that comes back, which it cannot in a file.
+        current = {variant.captured.example.spec for variant in variants if variant.is_current()}
+        variants = [x for x in variants if x.is_current() or x.captured.example.spec not in current]
+        traces = [_saveable(x.captured) if _is_fresh(x) else record(x.captured.example) for x in variants]
         parameters = _parameters_of(recorder.function)
         programs: dict[Hashable, list[StoredTrace]] = {}
         for captured in with_guard_coverage(traces, record):
@@ -93,17 +100,17 @@ def _release() -> str | None:
 def _is_fresh(variant: Variant) -> bool:
     captured = variant.captured
     kinds = [(tuple(tensor.shape), adapter.dtype_of(tensor)) for adapter, tensor in captured.weights]
-    return variant.is_current() and not captured.written and kinds == [x.type for x in captured.signature.graph.weights]
+    has_state = captured.written or captured.lifted or captured.example.spec.children != captured.signature.arguments
+    return variant.is_current() and not has_state and kinds == [x.type for x in captured.signature.graph.weights]
 
 
-def _again(variant: Variant, recorder: Recorder) -> Captured:
+def _recorded(example: Example, recorder: Recorder) -> Captured:
     """Traces the function as it is now, since the file must hold what its next call would run."""
-    with variant.captured.example.repeated() as arguments:
-        captured = recorder.record(arguments)
-        if captured.rebound - recorder.to_lift:  # Only a second trace shows whether what it stores is read again.
-            recorder.to_lift |= captured.rebound
-            captured = recorder.record(arguments)
-    return _saveable(captured)
+    try:
+        with example.repeated() as arguments:
+            return recorder.record(arguments, is_for_file=True)
+    except Abandoned as abandoned:
+        raise as_error(abandoned.cause) from None
 
 
 def _refuse_python(captured: Captured) -> None:
@@ -117,8 +124,9 @@ def _refuse_python(captured: Captured) -> None:
 
 
 def _refuse_stateful_arguments(captured: Captured) -> None:
-    for _, tree in walk(captured.example.spec):
-        if isinstance(tree, Node) and tree.position is not None:
+    is_changed = any(mutation.target.kind == "object" for mutation in captured.signature.mutations)
+    for _, tree in walk(Node(tuple, captured.signature.arguments)):
+        if isinstance(tree, Node) and tree.position is not None and (is_changed or not is_container(tree.kind)):
             raise cannot_save(
                 f"it keeps state in the {tree.kind.__name__} that it is passed",
                 "compile a function that takes the state's tensors and returns the new ones, or turn the cache off",
@@ -128,6 +136,9 @@ def _refuse_stateful_arguments(captured: Captured) -> None:
 
 def _saveable(captured: Captured) -> Captured:
     _refuse_python(captured)
+    for guard in captured.argument_guards.guards:
+        if not guard.is_usual:
+            raise cannot_save(f"it depends on {guard.question} of an argument", "pass that as an argument of its own")
     if captured.signature.seeder:
         fix = "call `.eval()` on the model, or draw the numbers outside and pass them as an argument"
         raise cannot_save("it draws random numbers", fix)

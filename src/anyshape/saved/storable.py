@@ -13,8 +13,8 @@ from anyshape.archive import Parameters
 from anyshape.archive.structures import CONSTANT_TYPES, StoredClass
 from anyshape.call.library import frontend_of
 from anyshape.call.signature import CallSignature
-from anyshape.call.tree import Constant, Leaf, Node, Tree, leaves_in, map_tree
-from anyshape.capture.recorder import Captured
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, leaves_in, map_tree
+from anyshape.capture.attempt import Captured
 from anyshape.errors import UnsupportedError
 from anyshape.saved.weights import StoredTensors
 from anyshape.shapes import Symbol, symbols_of
@@ -34,7 +34,7 @@ def without_python_state(captured: Captured) -> Captured:
     lifted = {symbol for position, symbol in numbers if position >= len(example.numbers)}
     rebinds = zip(captured.written, signature.of_kind("rebind"), strict=False)
     if (
-        len(captured.written) > len(captured.lifted)
+        any(source not in captured.lifted for source in captured.written)
         or any(position >= len(example.shapes) for position in signature.input_order)
         or not all(_has_the_same_structure(source.contents, rebind.source) for source, rebind in rebinds)
         or lifted & _symbols_in_use(signature)
@@ -69,7 +69,7 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
 
     def stored(path: str, tree: Tree) -> Tree:
         if isinstance(tree, Node):
-            return _stored_node(path, tree)
+            return tree.children[0] if tree.kind is Shared else _stored_node(path, tree)
         if isinstance(tree, Constant) or tree.kind == "copy":
             return fixed(path, tree.value if isinstance(tree, Constant) else tree.which)
         if tree.kind == "output" and tree.detail:

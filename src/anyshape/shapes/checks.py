@@ -61,6 +61,7 @@ class SizeCheck:
     at: SourceLine | None
     error_template: ErrorTemplate | None = None
     is_guess: bool = False  # Marks a guard on data, which retracing would only add again.
+    is_speculated: bool = field(default=False, compare=False)  # Marks a branch that Python took on a tensor's value.
 
     def __str__(self) -> str:
         return f"{plain(self.condition)}{f'  # {self.at.short}' if self.at else ''}"

@@ -104,7 +104,7 @@ class ShapeEnvironment(Knowledge):
         taken = condition if outcome else negate(condition)
         if taken not in self._guarded:
             self._guarded.add(taken)
-            self._add_check(taken, None)
+            self._add_check(taken, None, is_speculated=values is not self.examples)
         return outcome
 
     def assume(self, condition: Condition, error_template: ErrorTemplate | None = None) -> bool:
@@ -134,7 +134,7 @@ class ShapeEnvironment(Knowledge):
         """Learns a fact that follows from how a symbol gets its value, and so needs no runtime check."""
         self.learn(condition)
 
-    def specialise(self, size: Size) -> int:
+    def specialise(self, size: Size, is_float: bool = False) -> int:
         size = self.simplify(size)
         if not self.is_backed(symbols_of(size)):
             for guessed, usual in self.guesses:
@@ -143,7 +143,9 @@ class ShapeEnvironment(Knowledge):
                     checks = self._binding_points[self._add_check(eq(size, value), None)].checks
                     checks[-1] = replace(checks[-1], is_guess=True)
                     return value
-        if (values := self._values_of(symbols_of(size))) is None:
+        # A float from the data is seldom the same twice, so a program for one value would serve no other call.
+        is_fleeting = is_float and any(one.is_float and one not in self.examples for one in symbols_of(size))
+        if is_fleeting or (values := self._values_of(symbols_of(size))) is None:
             example = f", such as `torch.arange({size})`" if str(size).isidentifier() else ""
             fix = f"work on whole tensors{example}, move this step out of the compiled code, {OR_BY_DYNAMO}"
             raise self._data_dependent(f"Python needs the value of `{size}`", symbols_of(size), fix)
@@ -170,19 +172,25 @@ class ShapeEnvironment(Knowledge):
     def _may_hold(self, condition: Condition, error_template: ErrorTemplate | None) -> bool:
         return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else error_template is not None
 
-    def _add_check(self, condition: Condition, error_template: ErrorTemplate | None) -> int:
+    def _add_check(
+        self, condition: Condition, error_template: ErrorTemplate | None, is_speculated: bool = False
+    ) -> int:
         """Adds the check at the binding point of its last symbol, and returns that stage."""
         stage = self._stage_of(condition) if error_template else self.stage_of(symbols_in(condition))
         if stage < self._last_guarded_stage:
             error_template = None  # A guard at a later stage may yet show that the code requiring this never runs.
         elif error_template is None:
             self._last_guarded_stage = stage
-        self._binding_points[stage].checks.append(SizeCheck(condition, user_line(), error_template))
+        self._binding_points[stage].checks.append(
+            SizeCheck(condition, user_line(), error_template, False, is_speculated)
+        )
         return stage
 
     def _data_dependent(self, cause: str, symbols: frozenset[Symbol], fix: str) -> Error:
         because = [f"{size} is {origin}" for size, origin in self.origins.items() if size in symbols]
-        return DataDependentError(f"{cause}, which is not known until the program runs", because=because, fix=fix)
+        error = DataDependentError(f"{cause}, which is not known until the program runs", because=because, fix=fix)
+        error.is_about_mark = any(size in self.origins for size in symbols.intersection(self.entry_symbols))
+        return error
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -244,8 +252,8 @@ def decide(condition: Condition) -> bool:
     return assume(condition) or (not assume(negate(condition)) and guard(condition))
 
 
-def specialise(size: Size) -> int:
-    return size if isinstance(size, int) else current_environment().specialise(size)
+def specialise(size: Size, is_float: bool = False) -> int:
+    return size if isinstance(size, int) else current_environment().specialise(size, is_float)
 
 
 def offer_guess(size: Size, usual: Size) -> None:

@@ -15,8 +15,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from anyshape.errors import DivisionByZeroError, NumberError
-from anyshape.introspect.callers import is_in_print_or_log, may_pass_conditions
+from anyshape.introspect.callers import may_pass_conditions
 from anyshape.introspect.frames import user_line
+from anyshape.introspect.observation import current_observation
 from anyshape.shapes import conditions
 from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mod
 from anyshape.shapes.checks import ErrorTemplate
@@ -73,6 +74,8 @@ class Symbolic:
         return float(self.value())
 
     def __hash__(self) -> int:
+        if current_observation().refuses_hash(sys._getframe(1)):
+            raise TypeError("unhashable type: a symbolic number")
         return hash(self.value())
 
     def __format__(self, specification: str) -> str:
@@ -84,7 +87,9 @@ class Symbolic:
     def _text(self, specification: str) -> str:
         if text := placeholder(self.expression, specification, sys._getframe(2)):
             return text
-        if is_in_print_or_log(sys._getframe(2)):  # That runs only while tracing, so it needs no guard.
+        if current_observation().is_logged(
+            sys._getframe(2)
+        ):  # A log is written only while tracing, so it needs no guard.
             try:
                 return format(self.value_at(current_environment().examples), specification)
             except KeyError:
@@ -135,7 +140,7 @@ class SymFloat(Symbolic):
         self.bits = bits
 
     def value(self) -> float:
-        return float_of(specialise(self.bits))
+        return float_of(specialise(self.bits, is_float=True))
 
     def value_at(self, values: Mapping[Symbol, int]) -> float:
         return float_of(evaluate(self.bits, values))

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import sys
 import threading
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import wraps
+from itertools import pairwise
+from types import CellType, FrameType, FunctionType
+from typing import Any, TypeVar, cast
 
 from anyshape.system.versions import relying_on
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Offsets within an object, in 64-bit words.
 OBJECT_TYPE = object.__basicsize__ // 8 - 1
@@ -16,10 +24,16 @@ TUPLE_LENGTH, TUPLE_ITEMS = OBJECT_TYPE + 1, tuple.__basicsize__ // 8
 _DICT_VERSION = OBJECT_TYPE + 2
 
 METH_FASTCALL, PY_EQ = 0x80, 2
+_HAS_MANAGED_DICT = 1 << 4  # This is a bit of `type.__flags__`.
+_THREAD_STATE_WORDS = 20  # The profile hook's address is among this many.
+
+
+def _word_at(address: int, position: int) -> int:
+    return ctypes.c_int64.from_address(address + 8 * position).value
 
 
 def _word(value: object, position: int) -> int:
-    return ctypes.c_int64.from_address(id(value) + 8 * position).value
+    return _word_at(id(value), position)
 
 
 def _obstacle() -> str | None:
@@ -58,3 +72,105 @@ def dict_version_word() -> int | None:
     before = _word(mapping, _DICT_VERSION)
     mapping["key"] = 1
     return _DICT_VERSION if _word(mapping, _DICT_VERSION) != before else None
+
+
+def _position_of(value: object, address: int, positions: Iterable[int]) -> int:
+    return next(at for at in positions if _word_at(address, at) == id(value))
+
+
+def _field(owner: object, value: object) -> int:
+    return _position_of(value, id(owner), range(type(owner).__basicsize__ // 8))
+
+
+def _sample(positional: object = None, *, keyword: object = None) -> tuple[int, int]:
+    """Returns where a frame object keeps its interpreter frame, and where that keeps the running function."""
+    frame = sys._getframe()
+    data = OBJECT_TYPE + 2  # It follows `f_back`.
+    return data, _position_of(_sample, _word(frame, data), range(4))
+
+
+with relying_on("Python", sys.version.split()[0]):
+    _FRAME_DATA, _FRAME_FUNCTION = _sample()
+    FUNCTION_FIELDS = {x: _field(_sample, getattr(_sample, x)) for x in ("__code__", "__defaults__", "__kwdefaults__")}
+    CELL_CONTENTS = _field(CellType(_sample), _sample)
+
+
+def function_of(frame: FrameType) -> FunctionType:
+    """Returns the function that a live frame is running, which Python itself does not tell."""
+    return ctypes.py_object.from_address(_word(frame, _FRAME_DATA) + 8 * _FRAME_FUNCTION).value
+
+
+def dict_field(owner: object, namespace: dict[str, Any]) -> int | None:
+    """Returns the offset, in words, at which an instance keeps the address of its `__dict__`, if that is known."""
+    kind = type(owner)
+    position = -3 if kind.__flags__ & _HAS_MANAGED_DICT else max(kind.__dictoffset__, 0) // 8
+    return position if _word(owner, position) == id(namespace) else None
+
+
+def dict_of_class(kind: type) -> dict[str, Any]:
+    """Returns the dict behind a class's read-only `__dict__`."""
+    return gc.get_referents(type.__getattribute__(kind, "__dict__"))[0]
+
+
+def contents_of_cache(wrapper: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """Returns the table of a `functools.lru_cache`, and the results in it. A bounded one's table holds only links."""
+    parts = gc.get_referents(wrapper)
+    table = [part for part in parts if type(part) is dict and part is not vars(wrapper)][-1]
+    if wrapper.cache_info().maxsize is None:
+        return table, list(table.values())
+    keys = set(map(id, table))
+    return table, [result for key, result in pairwise(parts) if id(key) in keys]
+
+
+_thread_state = _function("PyThreadState_Get", ctypes.c_void_p)
+_enter_tracing = _function("PyThreadState_EnterTracing", None, ctypes.c_void_p)
+_leave_tracing = _function("PyThreadState_LeaveTracing", None, ctypes.c_void_p)
+_set_profile = _function("PyEval_SetProfile", None, ctypes.c_void_p, ctypes.c_void_p)
+enter_context = _function("PyContext_Enter", ctypes.c_int, ctypes.py_object)
+exit_context = _function("PyContext_Exit", ctypes.c_int, ctypes.py_object)
+
+
+def without_events(function: F) -> F:
+    """Decorates a function so that no profile hook hears of what it does, which also lets it run at full speed."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _enter_tracing(state := _thread_state())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _leave_tracing(state)
+
+    return cast(F, call)
+
+
+def with_events(function: Callable[[], T]) -> T:
+    """Calls a function with the profile hook on, even from inside `without_events` or a debugger's prompt."""
+
+    def call() -> T:
+        _enter_tracing(state := _thread_state())
+        _leave_tracing(state)  # This makes Python 3.11 look at its hooks again.
+        return function()
+
+    return sys.call_tracing(call, ())
+
+
+def with_profile_hook(address: int, argument: object, function: Callable[[], T]) -> T:
+    """Calls a function under a native profile hook, and then gives the thread its own profiler back."""
+
+    def call() -> T:
+        words = (ctypes.c_int64 * _THREAD_STATE_WORDS).from_address(_thread_state())
+        before, previous = list(words), sys.getprofile()
+        _set_profile(address, id(argument))
+        try:
+            return function()
+        finally:
+            now = list(words)
+            if address in now:  # Or else the code has started a profiler of its own.
+                _set_profile(before[now.index(address)], None if previous is None else id(previous))
+
+    return sys.call_tracing(call, ())
+
+
+compare_memory = ctypes.CDLL(None).memcmp
+compare_memory.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]

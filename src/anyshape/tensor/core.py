@@ -21,6 +21,7 @@ from anyshape.errors import (
     ShapeError,
     UnsupportedError,
 )
+from anyshape.introspect.observation import require_logged_text
 from anyshape.shapes import SymInt, product, specialise, to_user
 from anyshape.shapes.profiling import current_observations
 from anyshape.tensor.dlpack import export_array
@@ -283,6 +284,8 @@ class Tensor(Methods):
     def __repr__(self) -> str:
         if not self._keys:
             return "tensor(undefined)"
+        if self._traced is not None:
+            require_logged_text()
         data = self._values("repr()") if self._resident else self._data
         shows_values = data is not None and data.size > 0
         parts = ["..." if data is None else format_values(data, self.dtype) if shows_values else "[]"]

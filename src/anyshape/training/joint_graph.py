@@ -5,18 +5,22 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 from anyshape.call.library import Frontend, frontend_of
-from anyshape.capture.redirection import size_aware_builtins
-from anyshape.capture.state.discovery import Reachable
+from anyshape.capture.observer import Lessons, Observer
+from anyshape.capture.state.changes import Changes
 from anyshape.capture.state.guards import StateGuards
+from anyshape.capture.state.sources import Computed
 from anyshape.errors import UnsupportedError
 from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.graph.differentiation import Differentiation
 from anyshape.graph.flow import Flow
 from anyshape.graph.loop_gradients import grouped_by_loop
+from anyshape.introspect.observation import Retrace, Signal
 from anyshape.passes.min_cut_partition import (
     backward_graph,
     beneath_views,
@@ -104,19 +108,40 @@ class JointGraph:
         """Differentiates the outputs at `starts`. The sizes are examples, for a user's derivative that branches."""
         if self._flow.refusal:
             self._flow.refusal()
-        state = Reachable([code for derivative in self._flow.derivatives.values() for code in derivative.code])
-        with self._tracing(sizes) as tracer:
+        lessons = Lessons()
+        while True:
             try:
-                with frontend.tracing(tracer), size_aware_builtins(state.user_functions):
-                    reached = self._differentiate(Differentiation(tracer, self._flow), starts)
+                return self._backward(frontend, starts, given, sizes, lessons)
+            except Retrace:
+                pass
+            except Signal as signal:
+                cause = f"a custom backward cannot be compiled, because {signal}"
+                raise UnsupportedError(cause, fix="apply that function outside the compiled code") from None
+
+    def _backward(
+        self,
+        frontend: Frontend,
+        starts: Sequence[int],
+        given: Collection[Value],
+        sizes: Mapping[Symbol, int],
+        lessons: Lessons,
+    ) -> BackwardGraph:
+        outside, roots = copy_context(), [code for one in self._flow.derivatives.values() for code in one.code]
+        with self._tracing(sizes) as tracer:
+            observer = Observer(tracer, outside, lambda _: None, lessons=lessons)
+            observer.state.mention(["backward", "vjp"])
+            differentiate = partial(self._differentiate, Differentiation(tracer, self._flow), starts)
+            try:
+                with frontend.tracing(tracer):
+                    reached = observer.run(differentiate, roots) if any(roots) else differentiate()
             finally:
-                changed = [(source, source.describe_change()) for source in state.sources if source.has_changed()]
-                for source, _ in changed:
-                    source.write(source.contents)
-            if changed or tracer.commits:
+                changes = Changes(observer)
+                described = [source.describe_change() for source in changes.own]
+                changes.undo()
+            if described or tracer.commits:
                 raise UnsupportedError(
                     "a custom backward that changes anything outside it is not supported in compiled code",
-                    because=[change for _, change in changed],
+                    because=described,
                     fix="apply that function outside the compiled code",
                 )
             graph, taken = backward_graph(
@@ -125,7 +150,10 @@ class JointGraph:
         graph.unfoldable = set(graph.weights)
         weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
-        checks, state_guards = tracer.environment.checks, StateGuards(state.sources, state.arrays)
+        checks, state_guards = (
+            tracer.environment.checks,
+            changes.guards(list(map(Computed, observer.tensors_asked.values()))),
+        )
         return BackwardGraph(graph, checks, weights, taken, reached, seeder, state_guards)
 
     def _differentiate(self, differentiation: Differentiation, starts: Sequence[int]) -> list[int]:

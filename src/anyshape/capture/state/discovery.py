@@ -1,224 +1,408 @@
-"""Finds the state that a function may read: everything that it can reach by name, short of library internals."""
+"""Finds the state that traced code can have read: what the functions that ran can reach by the names in them.
+
+It grows with the trace. Each source is read when it is first reached, which is before any code could have changed it.
+"""
 
 from __future__ import annotations
 
-import array
-import dis
-import enum
 import functools
 import gc
+import operator
+import pickle
 import sys
 import threading
 import types
 import weakref
-from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from anyshape.call.library import Frontend, frontend_of, frontends
-from anyshape.capture.redirection import functions_of_layer
-from anyshape.capture.state.sources import Attribute, Bytes, ClassDictSize, InContext, Name, Source, ThreadLocal, Whole
-from anyshape.introspect.rewriting import code_objects
-from anyshape.support.pytree import slot_names
-from anyshape.tensor import Array
+from anyshape.call.library import Frontend, Reading, frontend_of, frontends
+from anyshape.capture import allowlist
+from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.state.sources import (
+    ABSENT,
+    Attribute,
+    Computed,
+    Entries,
+    InContext,
+    Instance,
+    Items,
+    Memory,
+    Slot,
+    Source,
+    ThreadLocal,
+)
+from anyshape.introspect.summary import APPENDS, Chain
+from anyshape.system import cpython
 
-# Their own globals and classes are taken not to change. Their instances, such as modules, are still looked into.
-_LIBRARIES = frozenset({"anyshape", "torch", "numpy", "transformers", *sys.stdlib_module_names})
-# The standard library's objects are machinery, such as locks and loggers, apart from these.
-_STANDARD_RECORDS = frozenset({"types", "argparse", "collections"})
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, type(ABSENT)})
 _VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-
-
-def _package(name: object) -> str:
-    return str(name).partition(".")[0]
-
-
-def _is_library(module_name: object) -> bool:
-    """A user's own `code.py` may share its name with a standard module."""
-    package = _package(module_name)
-    if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
-    path = getattr(sys.modules.get(package), "__file__", None)
-    return path is None or path.startswith((sys.base_prefix, sys.base_exec_prefix))
-
-
-class Reachable:
-    def __init__(self, roots: Iterable[object], apart: Container[int] = ()) -> None:
-        """It does not look into the objects whose ids are in `apart`."""
-        self._apart = apart
-        self.sources: list[Source] = []
-        self.arrays: list[Array] = []
-        self.frontends: dict[Frontend, None] = {}  # Those of the tensors found.
-        self.user_functions: list[types.FunctionType] = []
-        self.library_functions: set[types.FunctionType] = set()  # Those that a model's layers run.
-        self.memos: list[Any] = []  # Functions behind `functools.lru_cache`.
-        self.paths: dict[int, str] = {}  # Of every object found, by id.
-        self.found: list[object] = []  # Keeps those ids taken.
-        self._names: set[tuple[int, str]] = set()
-        self._namespaces: list[dict[str, Any]] = []  # Of modules and tensors.
-        self.mentioned: set[str] = set()  # The names in the user's code.
-        self._pending: deque[tuple[Any, str, bool]] = deque((root, "", True) for root in roots)
-        while self._pending:
-            while self._pending:
-                self._visit(*self._pending.popleft())
-            for names in self._namespaces:  # `config.SCALE`: any name that any of the code mentions may be read.
-                self._add_names(names, self.mentioned & names.keys())
-
-    def _reach(self, value: object, path: str, is_attribute: bool) -> None:
-        if type(value) not in _ATOMS and id(value) not in self.paths:
-            self._pending.append((value, path, is_attribute))
-
-    def _keep(self, source: Source, path: str) -> None:
-        source.path = path
-        self.sources.append(source)
-
-    def _add(self, source: Source, path: str) -> None:
-        self._keep(source, path)
-        for value in source.contents:
-            self._reach(value, path, source.is_attribute)
-
-    def _add_names(self, owner: dict[str, Any] | type, names: Iterable[str]) -> None:
-        for name in sorted(names):
-            if (id(owner), name) not in self._names:
-                self._names.add((id(owner), name))
-                self._add(Name(owner, name), name)
-
-    def _add_mapping(self, mapping: dict[Any, Any], path: str, is_attribute: bool) -> None:
-        self._keep(Whole(mapping, is_attribute), path)
-        for key, value in mapping.items():
-            # `_parameters` and `_modules` are not how people spell a path.
-            skipped = isinstance(value, dict) and str(key).startswith("_")
-            self._reach(value, path if skipped else f"{path}.{key}".lstrip("."), is_attribute)
-
-    def _visit(self, value: Any, path: str, is_attribute: bool) -> None:
-        if id(value) in self.paths:
-            return
-        self.paths[id(value)] = path
-        self.found.append(value)
-        if id(value) in self._apart:
-            return
-        kind = type(value)
-        if issubclass(kind, np.ndarray):
-            self.arrays.append(value)
-        elif issubclass(kind, dict):
-            self._add_mapping(value, path, is_attribute)
-        elif issubclass(kind, list | set | deque):
-            self._keep(Whole(value, is_attribute), path)
-        elif issubclass(kind, bytearray | array.array | memoryview):
-            self._keep(Bytes(value), path)
-        elif issubclass(kind, threading.local):
-            self._add(ThreadLocal(value), path)
-            self._reach(kind, path, False)
-        elif kind is ContextVar:
-            self._add(InContext(value), path)
-        elif kind is weakref.ref:
-            self._reach(value(), path, is_attribute)
-        elif kind in _VIEWS_OF_DICTS:
-            self._reach(gc.get_referents(value)[0], path, is_attribute)
-        elif kind is types.FunctionType:
-            self._visit_function(value)
-        elif issubclass(kind, types.ModuleType):
-            if not _is_library(value.__name__):
-                self._namespaces.append(vars(value))
-        elif issubclass(kind, type):
-            self._visit_class(value)
-        elif frontend := frontend_of(kind):
-            self.frontends[frontend] = None
-            if getattr(value, "__dict__", None):  # `weight.scale`. Libraries keep notes there too, which nobody reads.
-                self._namespaces.append(vars(value))
-        elif kind is not tuple:
-            self._visit_object(value, path)
-        if issubclass(kind, list | set | deque | tuple | frozenset):
-            for position, item in enumerate(value):
-                self._reach(item, f"{path}[{position}]", is_attribute)
-        if issubclass(kind, dict | list) and kind.__module__ not in ("builtins", "collections"):
-            self._visit_object(value, path)
-
-    def _visit_function(self, function: types.FunctionType) -> None:
-        is_library = _is_library(function.__globals__.get("__name__"))
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            source = Attribute(cell, "cell_contents", is_attribute=False)
-            if not is_library:
-                self._add(source, name)
-            elif callable(source.contents[0]):  # A decorator may hold the user's function.
-                self._reach(source.contents[0], name, False)
-        if not is_library:
-            self.user_functions.append(function)
-            names = set(_names_in(function.__code__))
-            self.mentioned |= names
-            self._add_names(function.__globals__, names & function.__globals__.keys())
-            self._add_names(function.__globals__, _globals_assigned_in(function.__code__))
-            for module in filter(None, map(sys.modules.get, names)):  # An import inside the function.
-                self._reach(module, "", False)
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):  # A notebook's reload replaces these.
-                self._add(Attribute(function, name, is_attribute=False), function.__name__)
-            if vars(function):
-                self._add_mapping(vars(function), function.__name__, False)
-
-    def _visit_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if not _is_library(base.__module__):
-                self._add_names(base, [name for name, member in vars(base).items() if _is_authored(name, member)])
-                self.sources.append(ClassDictSize(base))
-            elif isinstance(vars(base).get("forward"), types.FunctionType):  # People patch these.
-                self._add_names(base, ["forward"])
-                # PyTorch's layers are written for symbolic sizes, apart from the recurrent ones.
-                if _package(base.__module__) != "torch" or base.__module__.endswith(".rnn"):
-                    self.library_functions |= functions_of_layer(base)
-
-    def _visit_object(self, value: Any, path: str) -> None:
-        kind: type = type(value)
-        for name in _WRAPPED.get(kind, ()):
-            self._reach(getattr(value, name), path, name == "__self__")
-        package = _package(kind.__module__)
-        if package == "anyshape" or hasattr(kind, "cache_info"):
-            self._reach(getattr(value, "__wrapped__", None), path, True)
-            self.memos += [value] * hasattr(kind, "cache_clear")
-        elif not issubclass(kind, enum.Enum) and (
-            package in _STANDARD_RECORDS or package not in sys.stdlib_module_names or not _is_library(package)
-        ):
-            self._reach(kind, path, False)
-            if callable(value):  # People patch a module by giving it another class.
-                self.sources.append(Attribute(value, "__class__", is_attribute=True))
-            namespace = getattr(value, "__dict__", None)
-            if isinstance(namespace, dict) and id(namespace) not in self.paths:
-                self.paths[id(namespace)] = path
-                self._add_mapping(namespace, path, True)
-            for name in slot_names(kind):
-                self._add(Attribute(value, name, is_attribute=True), f"{path}.{name}")
-            for frontend in frontends():
-                for shared in frontend.shared_state(value):
-                    self._reach(shared, "", True)
-
-
-def _is_authored(name: str, member: object) -> bool:
-    """Whether a class attribute is the user's, and not Python's own bookkeeping."""
-    return not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType | staticmethod | classmethod)
-
-
+_CACHE = type(functools.lru_cache(int))
+_IS_IMMUTABLE_TYPE = 1 << 8  # This is a bit of `type.__flags__`.
+_DESCRIPTORS = types.MemberDescriptorType, types.GetSetDescriptorType
+_OPERATORS = "__call__", "__getitem__", "__setitem__", "__iter__", "__len__", "__contains__", "__bool__", "__getattr__"
 _WRAPPED: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
-    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    property: ("fget", "fset"),
+    property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    defaultdict: ("default_factory",),
+    slice: ("start", "stop", "step"),
 }
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """Strings count, since `getattr` may be given one."""
-    for inner in code_objects(code):
-        yield from inner.co_names
-        yield from (constant for constant in inner.co_consts if isinstance(constant, str) and constant.isidentifier())
+class Discovery:
+    def __init__(
+        self,
+        apart: Container[int],
+        lifted: Collection[Slot],
+        on_function: Callable[[types.FunctionType], None],
+        on_frontend: Callable[[Frontend], None],
+    ) -> None:
+        """It does not look into the objects whose ids are in `apart`, or at what the `lifted` slots hold."""
+        self._apart, self._on_function, self._on_frontend = apart, on_function, on_frontend
+        self._lifted: dict[int, set[Hashable]] = defaultdict(set)
+        for slot in lifted:
+            self._lifted[id(slot.owner)].add(slot.name)
+        self.sources: dict[Hashable, Source] = {}
+        self.paths: dict[int, str] = {}  # It has the id of every object that was reached.
+        self.holders: dict[int, list[Hashable]] = defaultdict(list)  # A container has these names, or is in these.
+        self.unread: dict[int, Items] = {}  # So far the code only appends to these lists.
+        self.tensors: set[int] = set()
+        self.keys: set[int] = set()  # These are the ids of what dicts and sets look up by identity.
+        self.caches: dict[int, Any] = {}  # Each `lru_cache` is under the id of the function that it wraps.
+        self.mentioned: set[str] = set()
+        self.obstacle: str | None = None
+        self._appended: set[str] = set()
+        self._opens_all = False
+        self._runs: set[Chain] = set()
+        self._modules: list[dict[str, Any]] = []
+        self._namespaces: dict[int, Entries] = {}  # Each is under the id of its owner.
+        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._found: list[object] = []  # This keeps their ids taken.
+        self._pending: deque[tuple[Any, str]] = deque()
+
+    def reach(self, value: object, path: str = "", holder: Hashable = None, is_appended: bool = False) -> None:
+        """Notes that the code can get hold of a value. `finish` looks into it."""
+        if (kind := type(value)) in _ATOMS:
+            return
+        if holder is not None and issubclass(kind, list | dict | set | deque | tuple):
+            self.holders[id(value)].append(holder)
+        if id(value) in self.paths:
+            return
+        if is_appended and kind is list and id(value) not in self._apart:
+            self.unread.setdefault(id(value), Items(value, list, path))
+            return
+        self.paths[id(value)] = path
+        self._found.append(value)
+        self._pending.append((value, path))
+
+    def has_reached(self, owner: object) -> bool:
+        return id(owner) in self.paths or id(owner) in self.sources
+
+    def finish(self) -> None:
+        while self._pending:
+            value, path = self._pending.popleft()
+            if id(value) not in self._apart:
+                self._visit(value, path)
+
+    def mention(self, names: Iterable[str], appended: Iterable[str] = ()) -> None:
+        """Notes that the code can read these attributes of any object, and can append to those."""
+        new, new_appended = set(names) - self.mentioned, set(appended) - self._appended
+        self.mentioned |= new
+        self._appended |= new_appended
+        for name in sorted((new | new_appended) & self._waiting.keys()):
+            for follow in self._waiting.pop(name):
+                self._when_mentioned(name, follow)
+
+    def read_chain(self, scope: dict[str, Any], names: Sequence[str], is_called: bool = True) -> None:
+        """Notes that the code reads a global and these attributes of it. A module is guarded only for those."""
+        for position, name in enumerate(names):
+            source = self._entries(scope, "")
+            source.names.add(name)
+            if name in source.lifted:
+                return
+            value, rest = source.before.get(name, ABSENT), names[position + 1 :]
+            if value is ABSENT and position:
+                value = source.before.get("__getattr__")
+            if type(value) is types.ModuleType and rest and rest[0] != "__dict__":
+                scope = vars(value)
+                continue
+            if is_called and not rest and type(value) is types.BuiltinFunctionType:
+                self._reach_owner(value, name)  # The observer judges the call if it is made.
+            elif not (is_called and type(value) is types.ModuleType and not rest):
+                self.reach(value, name, name, bool(rest) and rest[0] in APPENDS)
+            return
+
+    def read_runs(self, runs: set[Chain]) -> None:
+        """Notes that the code reads these attributes of something, which may be any module that it has in a variable."""
+        for run in sorted(runs - self._runs):
+            self._runs.add(run)
+            for scope in self._modules:
+                self._read_run(scope, run)
+
+    def _read_run(self, scope: dict[str, Any], run: Chain) -> None:
+        if run.names[0] in scope:
+            self.read_chain(scope, *run)
+
+    def open(self, owner: object) -> None:
+        """Notes that the code can read all of an object's attributes."""
+        if source := self._namespaces.get(id(owner)):
+            self._open(source)
+
+    def open_all(self) -> None:
+        self._opens_all = True
+        for owner in list(self._found):
+            if not issubclass(type(owner), type | types.ModuleType | types.FunctionType):
+                self.open(owner)
+
+    def add(self, source: Source) -> None:
+        self.sources.setdefault(source.identity, source)
+
+    def add_slot(self, slot: Slot, is_appended: bool = False) -> None:
+        if slot.name not in self._lifted.get(id(slot.owner), ()):
+            slot = self.sources.setdefault(slot.identity, slot)  # type: ignore[assignment]
+            self.reach(slot.contents[0], slot.path, slot.path, is_appended)
+        else:
+            self.paths.setdefault(id(slot.owner), slot.path)
+
+    def add_readings(self, readings: Iterable[Reading]) -> None:
+        for reading in readings:
+            known = self.sources.get(reading.identity)
+            if not isinstance(known, Computed) or (reading.write and not known.reading.write):
+                source = Computed(reading)
+                self.sources[source.identity] = source
+
+    def _when_mentioned(self, name: str, follow: Callable[[], None]) -> None:
+        if name in self.mentioned or name in self._appended:
+            follow()
+        if name not in self.mentioned:
+            self._waiting[name].append(follow)
+
+    def _entries(self, mapping: dict[Any, Any], path: str, kind: type | None = None) -> Entries:
+        if not isinstance(source := self.sources.get(id(mapping)), Entries):
+            source = self.sources[id(mapping)] = Entries(mapping, path, kind)
+            source.lifted = self._lifted.get(id(kind or mapping), source.lifted)
+        return source
+
+    def _follow(self, source: Entries, key: Any, is_read: bool = False) -> None:
+        if key in source.lifted:
+            return
+        value = source.before[key]
+        if isinstance(key, str):
+            # `_parameters` and `_modules` are not how people spell a path.
+            path = source.path if isinstance(value, dict) and key.startswith("_") else f"{source.path}.{key}"
+            holder: Hashable = source.identity if source.is_whole and not source.mentioned else key
+        else:
+            path, holder = f"{source.path}.{key}" if type(key) is int else source.path, source.identity
+        if not (is_read or key in self.mentioned):
+            source.names.add(key)
+        self.reach(value, path.lstrip("."), holder, not (is_read or key in self.mentioned))
+
+    def _watch(self, owner: object, source: Entries) -> None:
+        """Guards those attributes that the code mentions, now or later."""
+        self._namespaces[id(owner)] = source
+        if source.mentioned is not self.mentioned:
+            source.mentioned = self.mentioned
+            for key, value in source.before.items():
+                if type(value) not in _ATOMS and type(key) is str:
+                    self._when_mentioned(key, functools.partial(self._follow, source, key))
+
+    def _open(self, source: Entries) -> None:
+        if not source.is_whole:
+            source.is_whole = True
+            for key in source.before:
+                self._follow(source, key, is_read=True)
+                if type(key) not in _ATOMS:
+                    self.keys.add(id(key))
+                    self.reach(key, source.path)
+
+    def _visit(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if kind is types.FunctionType:
+            return self._visit_function(value)
+        if issubclass(kind, type):
+            return self._visit_class(value)
+        if kind is types.BuiltinFunctionType:
+            return self._visit_builtin(value, path)
+        if value is sys.modules:  # The code asks what has been imported, and reads no more than the modules it names.
+            return self._watch(value, self._entries(value, ""))
+        origin = origin_of(getattr(kind, "__module__", None))
+        if origin is Origin.OURS and not frontend_of(kind):
+            self.mention(getattr(kind, "attributes_read", ()))
+            return self.reach(getattr(value, "__dict__", {}).get("__wrapped__"), path)
+        if origin is Origin.MACHINERY and not any(frontend.is_model(value) for frontend in frontends()):
+            return None
+        self.reach(kind)
+        if origin is not Origin.LOGGING and self._visit_native_part(value, allowlist.native_base(kind), path):
+            self._visit_attributes(value, path)
+
+    def _visit_native_part(self, value: Any, base: type, path: str) -> bool:
+        """Looks into what C code keeps in an object. Returns whether the object may have attributes too."""
+        for name in _WRAPPED.get(base, ()):
+            self.reach(getattr(value, name), path)
+        if issubclass(base, dict):
+            self._open(self._entries(value, path))
+        elif issubclass(base, list | set | deque) or (issubclass(base, np.ndarray) and value.dtype.hasobject):
+            self.add(source := self.unread.pop(id(value), None) or Items(value, base, path))
+            self._reach_items(value, source.contents, path)
+        elif issubclass(base, tuple | frozenset):
+            self._reach_items(value, base.__iter__(value), path)
+        elif frontend := frontend_of(base) or frontend_of(type(value)):
+            self._on_frontend(frontend)
+            self.tensors.add(id(value))
+            if isinstance(value, np.ndarray):
+                self.add(Memory(value, path))
+            elif origin_of(base.__module__) is Origin.OURS or origin_of(type(value).__module__) is Origin.OURS:
+                return False
+        elif base is threading.local:
+            source = self.sources.setdefault(id(value), ThreadLocal(value, path))
+            assert isinstance(source, ThreadLocal)
+            source.lifted = self._lifted.get(id(value), source.lifted)
+            self._watch(value, source)
+            return False
+        elif base is ContextVar:
+            self.add_slot(InContext(value, path))
+        elif base is types.CellType:
+            self.add_slot(Attribute(value, "cell_contents", path, cpython.CELL_CONTENTS))
+        elif base is weakref.ref:
+            self.reach(weakref.ref.__call__(value), path)
+        elif base in weakref.ProxyTypes:
+            with suppress(ReferenceError):
+                self.reach(value.__repr__.__self__, path)
+            return False
+        elif base in _VIEWS_OF_DICTS:
+            self.reach(gc.get_referents(value)[0], path)
+        elif base is _CACHE:
+            self.caches[id(value.__wrapped__)] = value
+            for result in cpython.contents_of_cache(value)[1]:
+                self.reach(result, f"{path}()")
+        elif base in (operator.attrgetter, operator.methodcaller, operator.itemgetter):
+            self.mention(part for x in gc.get_referents(value) for part in _names_in(x))
+        elif base not in (object, types.ModuleType, types.SimpleNamespace, *_WRAPPED, *allowlist.LOCKS):
+            self._visit_unknown(value, base, path)
+        return not allowlist.is_immutable(base) or hasattr(value, "__dict__")
+
+    def _reach_items(self, container: object, items: Iterable[object], path: str) -> None:
+        for position, item in enumerate(items):
+            if type(item) not in _ATOMS:
+                self.keys.update([id(item)] * isinstance(container, set | frozenset))
+                self.reach(item, f"{path}[{position}]", id(container))
+
+    def _visit_unknown(self, value: Any, base: type, path: str) -> None:
+        """Its methods are judged when they are called. Operators and iteration tell the observer nothing."""
+        for frontend in frontends():
+            if (readings := frontend.readings_of(value)) is not None:
+                self._on_frontend(frontend)
+                return self.add_readings(readings)
+        package = base.__module__.partition(".")[0]
+        if base.__module__.startswith("numpy.random") and hasattr(value, "__setstate__"):
+            return self.add_readings([_state_of_generator(value, path)])
+        if allowlist.is_immutable(base) or issubclass(base, BaseException) or _is_numpys(value, package):
+            return None
+        with suppress(TypeError, ValueError):
+            return self.add(Memory(value, path))
+        is_sink = package == "_io" and (value.closed or not value.readable() or hasattr(value, "getvalue"))
+        if not is_sink and any(hasattr(base, name) for name in ("__next__", *_OPERATORS)):
+            what = "an iterator" if hasattr(base, "__next__") else f"a {base.__name__}, which is written in C"
+            self.obstacle = self.obstacle or f"the code uses {f'`{path}`, ' * bool(path)}{what}"
+
+    def _visit_attributes(self, value: Any, path: str) -> None:
+        kind, namespace = type(value), None
+        if kind.__dictoffset__:
+            with suppress(AttributeError):
+                namespace = object.__getattribute__(value, "__dict__")
+        if issubclass(kind, types.ModuleType) and namespace is not None:
+            self._namespaces[id(value)] = source = self._entries(namespace, "")
+            source.mentioned = self.mentioned
+            self._modules.append(namespace)
+            for run in sorted(run for run in self._runs if run.names[0] in namespace):
+                self._read_run(namespace, run)
+        elif isinstance(namespace, dict):
+            self._watch(value, source := self._entries(namespace, path))
+            if self._opens_all or kind is types.SimpleNamespace:  # Its `==` and its `repr` read every attribute.
+                self._open(source)
+        if id(value) in self.tensors:
+            return
+        if not kind.__flags__ & _IS_IMMUTABLE_TYPE:
+            self.add(Instance(value, namespace, path))
+        for name in _descriptors_of(kind):
+            self._when_mentioned(name, functools.partial(self._follow_descriptor, value, name, path))
+
+    def _follow_descriptor(self, value: object, name: str, path: str) -> None:
+        self.add_slot(Attribute(value, name, f"{path}.{name}".lstrip(".")), name not in self.mentioned)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """Its globals and cells are read only if it runs."""
+        self._on_function(function)
+        origin = origin_of(function.__globals__.get("__name__"))
+        if origin in (Origin.OURS, Origin.MACHINERY):  # A decorator's frame is not observed, but what it calls is.
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                with suppress(ValueError):
+                    self.reach(cell.cell_contents if callable(cell.cell_contents) else None, name)
+        elif origin is Origin.USER or vars(function):
+            self._watch(function, self._entries(vars(function), function.__name__))
+
+    def _visit_class(self, kind: type) -> None:
+        if kind.__flags__ & _IS_IMMUTABLE_TYPE or origin_of(vars(kind).get("__module__")) is Origin.MACHINERY:
+            return
+        if origin_of(vars(kind).get("__module__")) is not Origin.OURS:
+            self._watch(kind, source := self._entries(cpython.dict_of_class(kind), kind.__name__, kind))
+            # Python calls these without naming them.
+            self.mention(name for name, x in source.before.items() if name[:2] == "__" and _is_method(name, x))
+        for base in (*kind.__bases__, type(kind)):
+            self.reach(base)
+
+    def _visit_builtin(self, function: Any, path: str) -> None:
+        """The code passes it on, so C code may call it, which the observer would not hear of."""
+        self._reach_owner(function, path)
+        judges = (allowlist.readings_of_call, *(frontend.readings_of for frontend in frontends()))
+        if function is not print and all(judge(function) is None for judge in judges):
+            self.obstacle = self.obstacle or f"the code uses {allowlist.name_of(function)}"
+
+    def _reach_owner(self, function: Any, path: str) -> None:
+        self.reach(allowlist.owner_of(function), path, path)
 
 
-@functools.lru_cache(maxsize=1 << 10)
-def _globals_assigned_in(code: types.CodeType) -> frozenset[str]:
-    instructions = (step for inner in code_objects(code) for step in dis.get_instructions(inner))
-    return frozenset(step.argval for step in instructions if step.opname == "STORE_GLOBAL")
+def _is_method(name: str, member: object) -> bool:
+    return name.endswith("__") and isinstance(member, types.FunctionType | staticmethod | classmethod)
+
+
+def _is_numpys(value: object, package: str) -> bool:
+    """NumPy's ufuncs, index helpers and Cython functions keep no state."""
+    return package == "numpy" or (callable(value) and str(getattr(value, "__module__", "")).startswith("numpy"))
+
+
+def _names_in(value: object) -> list[str]:
+    if type(value) is tuple:
+        return [name for item in value for name in _names_in(item)]
+    return value.split(".") if type(value) is str else []
+
+
+def _state_of_generator(generator: Any, path: str) -> Reading:
+    bits = getattr(generator, "bit_generator", generator)
+    return Reading(
+        f"the state of NumPy's generator `{path}`",
+        lambda own: pickle.dumps(own.__getstate__()),
+        (bits,),
+        lambda state: bits.__setstate__(pickle.loads(state)),
+    )
+
+
+_descriptors: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
+
+
+def _descriptors_of(kind: type) -> list[str]:
+    """Returns the names of an instance's slots, and of the properties that a class written in C gives it."""
+    if kind not in _descriptors:
+        bases = (x for x in kind.__mro__ if x.__module__ not in ("builtins", "numpy") and not allowlist.is_immutable(x))
+        members = (pair for base in bases for pair in vars(base).items())
+        _descriptors[kind] = [name for name, x in members if isinstance(x, _DESCRIPTORS) and name[:2] != "__"]
+    return _descriptors[kind]

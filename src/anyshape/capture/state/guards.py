@@ -1,67 +1,133 @@
-"""Checks, at every call, that the state which a trace could read is as it was."""
+"""Checks, at every call, that the state which a trace read means what it meant then."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from anyshape.capture.state.sources import Source
+from anyshape.capture.state.sources import ABSENT, Computed, Entries, Items, Source, are_interchangeable
 from anyshape.runtime.guard_table import UNCHANGED, GuardTable
-from anyshape.tensor import Array
 
-_compare_memory = ctypes.CDLL(None).memcmp
-_compare_memory.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+_Found = list[tuple[Source, list[Any]]]
+_UNREADABLE = RuntimeError, AttributeError, ValueError  # It was deleted, released, or resized by another thread.
 
 
 class StateGuards:
-    """One native check finds the common case, in which every source holds the very same object as before."""
+    """One native check finds the common case, in which every source holds the very same objects as at the last call.
 
-    def __init__(self, sources: Sequence[Source], arrays: Sequence[Array]) -> None:
-        self._sources = sources
-        # NumPy counts no writes, and computes with the arrays that it is not tracing, so their contents are compared.
-        self._arrays = [(array, array.copy(order="K")) for array in arrays if not array.dtype.hasobject]
+    Where a guard fails and its source holds an equal value, guards for that value take its place.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], replaceable: Mapping[int, Source] = {}, known: Collection[int] = ()
+    ) -> None:
+        """An equal container may take the place of one in `replaceable`, unless its id is among the `known`."""
+        self._sources, self._replaceable, self._known = sources, replaceable, known
         self.table = GuardTable()
-        self._guarded: list[Source | None] = []  # When a guard fails, its source has the last word.
+        self._guarded: list[Source] = []
         for source in sources:
-            source.add_guards(self.table)
+            if isinstance(source, Entries) and source.mentioned and source.has_changed():
+                self.table.same(False, bool, True)  # Its own guard would be made of the keys that it has now.
+            else:
+                source.add_guards(self.table, source.contents)
             self._guarded += [source] * (len(self.table) - len(self._guarded))
-        for pair in self._arrays:
-            self.table.same(True, _same_bytes, *pair)
-            self._guarded.append(None)
 
     def holds(self) -> bool:
         try:
-            while (number := self.table.first_failure()) != UNCHANGED:
-                if (source := self._guarded[number]) is None or source.has_changed():
+            for _ in range(len(self._guarded) + 1):
+                if (number := self.table.first_failure()) == UNCHANGED:
+                    return True
+                if (found := self._equal_state(self._guarded[number])) is None:
                     return False
-                # An equal number or string has been put in place of another, and that may well happen again.
-                self.table.replace(number, False, source.has_changed)
-        except (RuntimeError, AttributeError, ValueError):  # It was deleted, or resized by another thread.
-            return False
-        return True
-
-    def describe_change(self) -> str | None:
-        changes = (source.describe_change() for source in self._sources if source.has_changed())
-        if not all(_same_bytes(array, copy) for array, copy in self._arrays):
-            return "a NumPy array that the code reads has been written to"
-        try:
-            return next(changes, None)
-        except RuntimeError:  # Another thread has resized it.
-            return None
-
-    def accept(self, changed: Sequence[Source]) -> None:
-        """Makes these changes the new starting point."""
-        by_identity = {source.identity: source for source in changed}
-        for source in self._sources if changed else ():
-            if source.identity in by_identity:
-                source.follow(by_identity[source.identity])
-
-
-def _same_bytes(array: Array, copy: Array) -> bool:
-    if array.shape != copy.shape or array.dtype != copy.dtype:
+                table = GuardTable()
+                for source, contents in found:
+                    source.add_guards(table, contents)
+                self.table.replace(number, table)
+                if table.first_failure() != UNCHANGED:  # Each read gives a new object, so only Python can compare.
+                    (table := GuardTable()).same(True, _Comparison(self._replaceable, self._known).holds, found[0][0])
+                    self.table.replace(number, table)
+        except _UNREADABLE:
+            pass
         return False
-    if array.strides == copy.strides:
-        return not _compare_memory(array.ctypes.data, copy.ctypes.data, array.nbytes)
-    return np.asarray(array).tobytes() == np.asarray(copy).tobytes()
+
+    def _equal_state(self, source: Source) -> _Found | None:
+        return _Comparison(self._replaceable, self._known).equal_state(source)
+
+    def changes(self) -> Iterator[Source]:
+        """Yields the smallest sources that no longer mean what they did."""
+        comparison = _Comparison(self._replaceable, self._known)
+        for source in self._sources:
+            with suppress(*_UNREADABLE):
+                if not comparison.holds(source):
+                    yield from (part for part in source.changed_parts() if not comparison.holds(part))
+
+    def first_change(self) -> str | None:
+        """Describes the change that made `holds` false, without a look at all the sources."""
+        with suppress(*_UNREADABLE):
+            if (number := self.table.first_failure()) != UNCHANGED:
+                source, comparison = self._guarded[number], _Comparison(self._replaceable, self._known)
+                return next((x for x in source.changed_parts() if not comparison.holds(x)), source).describe_change()
+        return None
+
+
+class _Comparison(NamedTuple):
+    replaceable: Mapping[int, Source]
+    known: Collection[int]
+
+    def holds(self, source: Source) -> bool:
+        return self.equal_state(source) is not None
+
+    def equal_state(self, source: Source) -> _Found | None:
+        """Returns what the source and each new container in it hold, or None if that means something else."""
+        found: _Found = [(source, now := source.read())]
+        if isinstance(source, Computed):
+            return found if now == source.contents else None
+        return found if self._all_equal(now, source.contents, found) else None
+
+    def _all_equal(self, new: Sequence[Any], old: Sequence[Any], found: _Found) -> bool:
+        return len(new) == len(old) and all(self._equal(one, other, found) for one, other in zip(new, old, strict=True))
+
+    def _equal(self, new: Any, old: Any, found: _Found) -> bool:
+        if are_interchangeable(new, old):
+            return True
+        if type(new) is not type(old) or id(old) not in self.replaceable or id(new) in self.known:
+            return False
+        if any(source.identity == id(new) for source, _ in found):  # It may contain itself.
+            return False
+        source = Entries(new, "") if type(new) is dict else Items(new, type(new), "")
+        if isinstance(source, Entries):
+            source.is_whole = True
+        found.append((source, now := source.read()))
+        return self._all_equal(now, self.replaceable[id(old)].contents, found)
+
+
+class ArgumentGuard(NamedTuple):
+    """Something that the code asked of a tensor argument, apart from what its signature holds."""
+
+    position: int
+    question: str
+    read: Callable[[Any], object]
+    answer: object
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether a plain, dense tensor gives this answer."""
+        return self.answer is ABSENT or self.answer is True
+
+
+class ArgumentGuards(NamedTuple):
+    guards: Sequence[ArgumentGuard]
+    compared: frozenset[int]  # These are the ids of the state's tensors, if the code could tell an argument from them.
+
+    def __bool__(self) -> bool:
+        return any(chain(self.guards, self.compared))
+
+    def failure(self, tensors: Sequence[Any]) -> str | None:
+        if not self.compared.isdisjoint(map(id, tensors)):
+            return "an argument is also a tensor of its own state, and the code compares identities"
+        for position, question, read, answer in self.guards:
+            if not are_interchangeable(read(tensors[position]), answer):
+                return f"{question} of an argument has changed"
+        return None

@@ -6,65 +6,77 @@ argument, and give what it should hold as one more result. So they stay valid al
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Hashable, Iterable, Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from anyshape.call.arguments import is_plain_object
 from anyshape.call.library import frontend_of
-from anyshape.capture.state.sources import Name, Slot, Source, Whole
+from anyshape.call.tree import holder_of
+from anyshape.capture.allowlist import is_immutable
+from anyshape.capture.state.sources import Items, Slot, Source
 from anyshape.graph import Graph
 from anyshape.shapes import Size, SizeCheck, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.conditions import comparisons_of
+from anyshape.support.pytree import unnested
 
-_LIFTED = object()
+_MOST_ITEMS = 1 << 10  # Each call reads a lifted container item by item.
 
 
-class _Rest(Whole):
-    """A dict, apart from the values of its lifted keys."""
-
-    add_guards = Source.add_guards
-
-    def __init__(self, whole: Whole, keys: set[Hashable]) -> None:
-        self._keys = keys
-        super().__init__(whole.container, whole.is_attribute)
+class _Held(Slot):
+    """A list whose items the code replaces. It is lifted whole, and stays the same list."""
 
     def read(self) -> list[Any]:
-        pairs = self.container.items()
-        return [item for key, value in pairs for item in (key, _LIFTED if key in self._keys else value)]
+        return [self.owner]
+
+    def write(self, contents: Sequence[Any]) -> None:
+        pass
 
 
-def rebound_slots(sources: Sequence[Source]) -> set[Hashable]:
-    """Returns the identities of the slots that held tensors or numbers, and now hold others."""
-    found: set[Hashable] = set()
-    for source in sources:
-        if isinstance(source, Slot) and _holds_inputs(source.contents[0]) and source.has_changed():
-            found.add(source.identity)
-        elif isinstance(source, Whole) and isinstance(source.container, dict):
-            for key, old in zip(source.contents[::2], source.contents[1::2], strict=True):
-                if _holds_inputs(old) and source.container.get(key) is not old:
-                    found.add((id(source.container), key))
+def slots_to_lift(changed: Iterable[Source]) -> dict[Hashable, Slot]:
+    """Returns the slots that held tensors or numbers, and now hold others."""
+    slots: list[Slot] = []
+    for source in changed:
+        if isinstance(source, Slot) and _holds_inputs(source.contents[0]):
+            slots.append(source)
+        elif isinstance(source, Items) and type(source.container) is list and _holds_inputs(source.contents):
+            slots += [_Held(source.container, None, source.path)] * (len(source.contents) == len(source.container))
+    return {slot.identity: slot for slot in slots}
+
+
+def set_from_outside(changed: Sequence[Source]) -> list[Slot]:
+    """Returns the slots that the caller has given other numbers or tensors, unless it has loaded new weights."""
+    slots = [x for x in changed if isinstance(x, Slot) and type(x.contents[0]) is type(x.read()[0])]
+    values = [slot.contents[0] for slot in slots]
+    if any((own := frontend_of(type(value))) and own.is_weight(value) for value in values):
+        return []
+    return [
+        x for x, value in zip(slots, values, strict=True) if type(value) in (int, float) or frontend_of(type(value))
+    ]
+
+
+def replaced_objects(changed: Iterable[Source]) -> list[object]:
+    """Returns the tensors and the objects that these sources held, and hold no longer."""
+    found: list[object] = []
+    for source in changed:
+        kept = set(map(id, unnested(source.read())))
+        found += (x for x in unnested(source.contents) if id(x) not in kept and _may_hold_memory(x))
     return found
 
 
-def split_off_slots(sources: list[Source], identities: set[Hashable]) -> tuple[list[Slot], list[Source]]:
-    """Returns the slots with these identities that can be lifted, and sources for all other state."""
-    slots: dict[Hashable, Slot] = {}
-    for source in sources if identities else ():
-        if isinstance(source, Slot):
-            candidates = [source] if source.identity in identities else []
-        elif isinstance(source, Whole) and isinstance(owner := source.container, dict):
-            candidates = [Name(owner, key) for key in owner if (id(owner), key) in identities]
-        else:
-            continue
-        slots.update((slot.identity, slot) for slot in candidates if _can_be_lifted(slot.contents[0]))
-    owners = {id(slot.owner) for slot in slots.values()}
-    rest: list[Source] = []
-    for source in sources:
-        if isinstance(source, Whole) and id(source.container) in owners:
-            rest.append(_Rest(source, {slot.name for slot in slots.values() if slot.owner is source.container}))
-        elif not (isinstance(source, Slot) and source.identity in slots):
-            rest.append(source)
-    return list(slots.values()), rest
+def _may_hold_memory(value: object) -> bool:
+    is_function = isinstance(value, FunctionType) and not value.__closure__
+    return not (is_function or isinstance(value, type | BuiltinFunctionType) or is_immutable(type(value)))
+
+
+def liftable_now(slots: Iterable[Slot]) -> list[Slot]:
+    """Returns copies of those slots whose present values can be lifted."""
+    copies = list(map(copy.copy, slots))
+    for slot in copies:
+        slot.contents = slot.read()
+    return [slot for slot in copies if _can_be_lifted(slot.contents[0])]
 
 
 def drop_unread_inputs(
@@ -88,13 +100,14 @@ def drop_unread_inputs(
 
 
 def _can_be_lifted(value: object) -> bool:
-    """The code gets a copy, so it must be something that cannot be changed in place."""
+    """The code gets a copy of a tuple, so nothing in one may be mutable. A list or a dict is filled in place."""
     if isinstance(value, tuple):
         return not getattr(value, "__dict__", None) and all(map(_can_be_lifted, value))
     return value is None or _holds_inputs(value)
 
 
-def _holds_inputs(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_holds_inputs, value))
+def _holds_inputs(value: Any, depth: int = 4) -> bool:
+    if isinstance(value, tuple) or type(value) in (list, dict) or is_plain_object(value):
+        items = value if isinstance(value, tuple | list) else holder_of(value).values()
+        return depth > 0 and len(items) <= _MOST_ITEMS and any(_holds_inputs(item, depth - 1) for item in items)
     return type(value) in (int, float) or frontend_of(type(value)) is not None

@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import UserDict, UserList
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import is_dataclass
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from anyshape.call.arguments import Arguments
 from anyshape.call.mutations import EVERYTHING, replace_contents
 from anyshape.call.tree import Leaf, holder_of
-from anyshape.capture.state.sources import are_interchangeable
-from anyshape.support.pytree import slot_names
+from anyshape.capture.state.sources import are_interchangeable, same_contents
+from anyshape.support.pytree import Parts, is_container, parts_of, slot_names
 
 
 def may_become_stateful(value: object) -> bool:
-    """Tells whether a value is a dataclass or a namespace. The code gets a copy of one until it stores in it."""
+    """Tells whether a value is a container that can be filled in place. The code gets a copy until it changes one."""
     kind = type(value)
     is_simple = is_dataclass(kind) and kind.__new__ is object.__new__ and not slot_names(kind)
-    return is_simple or kind is SimpleNamespace
+    return is_simple or kind in (list, dict, SimpleNamespace) or issubclass(kind, UserDict | UserList)
 
 
-def methods_of(objects: Sequence[object]) -> Iterator[FunctionType]:
-    """Yields even a library's methods, since they compute with the numbers in these objects."""
-    bases = {base for node in objects for base in type(node).__mro__}
-    return (member for base in bases for member in vars(base).values() if type(member) is FunctionType)
+class Copies:
+    """The copies that the code was given of the caller's containers."""
+
+    def __init__(self, given: Sequence[Any], stateful: Container[int]) -> None:
+        self._stateful = stateful
+        self._found: list[tuple[Any, Any, Parts]] = []  # Each has a copy, what it belongs to, and its first contents.
+        for value in given:
+            self._add(value, None)
+
+    def _add(self, value: Any, owner: Any) -> None:
+        if id(value) not in self._stateful and is_container(type(value)):
+            owner = owner if isinstance(owner, UserDict | UserList) else value
+            self._found.append((value, owner, parts := parts_of(value)))
+            for child in parts.children:
+                self._add(child, value)
+
+    def changed(self) -> list[Any]:
+        pairs = ((owner, parts_of(value), old) for value, owner, old in self._found)
+        return [x for x, new, old in pairs if new[1:] != old[1:] or not same_contents(new.children, old.children)]
+
+    def among(self, identities: Container[int]) -> list[Any]:
+        return [x for x, _, _ in self._found if id(x) in identities and may_become_stateful(x)]
 
 
 class Contents:

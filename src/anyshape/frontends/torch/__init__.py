@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from operator import attrgetter, getitem
@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 
-from anyshape.call.library import Frontend
+from anyshape.call.library import Frontend, Parts, Reading
 from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
+from anyshape.frontends.torch.allowlist import readings_of
 from anyshape.frontends.torch.autograd.gradients import TorchAutograd, optimiser_steps, refuse_backward
 from anyshape.frontends.torch.interop.compiled_module import compile_module
 from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
-from anyshape.frontends.torch.modes import intercepting
+from anyshape.frontends.torch.interop.splitting import splitting
+from anyshape.frontends.torch.modes import intercepting, not_intercepting
 from anyshape.frontends.torch.tensors import tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
@@ -81,7 +83,11 @@ class TorchFrontend(Frontend):
 
     def guard_mode(self, guards: GuardTable, mode: Any) -> None:
         has_grad, autocast, dtype, level, _, _ = mode
+        # A transform needs no guard, since the tensors that it concerns have no memory for the fast path to read.
+        guards.same(0, private.count_dispatch_modes)
+        guards.same(False, private.is_jit_tracing)
         if any(autocast) or private.count_function_modes() or private.is_cuda_in_use():
+            guards.same(None, self.unfollowed)
             return super().guard_mode(guards, mode)
         # The usual case runs no Python.
         guards.same(has_grad, torch.is_grad_enabled)
@@ -90,6 +96,18 @@ class TorchFrontend(Frontend):
         guards.same(level, *private.FORWARD_AD_LEVEL)
         guards.same(0, private.count_function_modes)
         guards.same(False, *private.IS_CUDA_IN_USE)
+
+    def unfollowed(self) -> str | None:
+        if private.count_dispatch_modes():
+            return "a TorchDispatchMode"
+        for position in range(private.count_function_modes()):
+            if not isinstance(mode := private.function_mode_at(position), private.DeviceContext):
+                return f"the TorchFunctionMode {type(mode).__name__}"
+        if private.is_under_transform():
+            return "a transform such as vmap or grad"
+        if private.forward_ad_level() >= 0:
+            return "forward-mode differentiation"
+        return "torch.jit.trace" if private.is_jit_tracing() else None
 
     def settings(self) -> dict[str, object]:
         needs_grad, autocast, dtype, level, device, gpu = self.mode()
@@ -117,6 +135,10 @@ class TorchFrontend(Frontend):
 
     def draw_seed(self) -> torch.Tensor:
         return torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+    def peek_seed(self) -> int:
+        generator = torch.default_generator.clone_state()
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
     def from_array(self, array: Array) -> torch.Tensor:
         return tensor_of(array)
@@ -188,13 +210,23 @@ class TorchFrontend(Frontend):
             yield
 
     def tracing(self, tracer: Tracer) -> AbstractContextManager[object]:
-        if private.forward_ad_level() >= 0:
-            raise UnsupportedError("forward-mode differentiation of compiled code is not supported")
         return intercepting(tracer)
+
+    def outside_tracing(self) -> AbstractContextManager[object]:
+        return not_intercepting()
+
+    def splitting(self, parts: Parts | None) -> AbstractContextManager[object]:
+        return splitting(parts)
+
+    def readings_of(self, native: object) -> Sequence[Reading] | None:
+        return readings_of(native)
+
+    def attributes_of_proxy(self, proxy: Any) -> Collection[str]:
+        return proxy.attributes_given if isinstance(proxy, Proxy) else ()
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
         proxy = Proxy(traced, example.requires_grad, example.device)
-        proxy.is_argument = True
+        proxy._example = example
         return proxy
 
     def traced_tensor(self, value: object) -> Tensor | None:
@@ -230,7 +262,8 @@ class TorchFrontend(Frontend):
     def is_stateful(self, value: object) -> bool:
         return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
-    def shared_state(self, value: object) -> Sequence[object]:
-        if not isinstance(value, torch.nn.Module):
-            return ()
-        return private.GLOBAL_FORWARD_HOOKS
+    def is_model(self, value: object) -> bool:
+        return issubclass(type(value), torch.nn.Module)
+
+    def is_weight(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)

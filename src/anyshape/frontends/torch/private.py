@@ -31,6 +31,7 @@ with relying_on("torch", torch.__version__):
     below_autograd = _C._AutoDispatchBelowADInplaceOrView
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
     count_function_modes, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
+    pop_function_mode = _C._pop_torch_function_stack
     _push_mode, _pop_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
 
     make_wrapper_subclass, no_torch_function = torch.Tensor._make_wrapper_subclass, _C._disabled_torch_function_impl
@@ -43,7 +44,19 @@ with relying_on("torch", torch.__version__):
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
     native_apply = vars(_C._FunctionBase)["apply"]
 
-    GLOBAL_FORWARD_HOOKS = _module._global_forward_hooks, _module._global_forward_pre_hooks
+    count_dispatch_modes, is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+    is_under_transform, with_keys = _C._are_functorch_transforms_active, _C._ForceDispatchKeyGuard
+    included_keys, excluded_keys = _C._dispatch_tls_local_include_set, _C._dispatch_tls_local_exclude_set
+    identity_of_tensor, _script_iterators = attrgetter("_cdata"), _C._jit_debug_module_iterators
+
+    CALL_WITH_HOOKS = _module.Module._call_impl.__name__
+    GLOBAL_HOOKS = [x for name, x in vars(_module).items() if name.startswith("_global_") and name.endswith("_hooks")]
+    TENSOR_CLASSES = _C.TensorBase, torch.Tensor, torch.nn.Parameter
+    INERT_CLASSES = (
+        _C.ScriptModule, _C.ModuleDict, _C.ParameterDict, _C.BufferDict, _C._InferenceMode,
+        _C.DisableTorchFunctionSubclass, _C._VariableFunctionsClass,
+    )  # fmt: skip
+    _OPERATOR_SETS = _C._VariableFunctions, _C._nn, _C._linalg, _C._fft, _C._special, _C._sparse, _C._nested
     CHECKS = [vars(torch)[x] for x in ("_check", "_check_index", "_check_is_size", "_check_value") if x in vars(torch)]
 
     # Globals that change: `read(name)` gives each one's present value, and runs no Python.
@@ -54,6 +67,24 @@ with relying_on("torch", torch.__version__):
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
     version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
+
+READ_FILES = frozenset({"from_file", "from_dlpack", "_from_dlpack"})
+# What these read or set is part of a call's mode, is compared when a trace ends, or makes no difference to results.
+FOLLOWED_CALLS = frozenset({
+    "is_grad_enabled", "_set_grad_enabled", "is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype",
+    "set_autocast_dtype", "is_autocast_cpu_enabled", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype",
+    "is_autocast_cache_enabled", "clear_autocast_cache", "set_autocast_cache_enabled", "autocast_increment_nesting",
+    "autocast_decrement_nesting", "_is_autocast_available", "_is_any_autocast_enabled", "get_default_dtype",
+    "_get_default_device", "_get_tracing_state", "_is_tracing", "_has_torch_function", "_has_torch_function_unary",
+    "_has_torch_function_variadic", "_is_torch_function_enabled", "_is_torch_function_mode_enabled",
+    "_is_torch_function_all_disabled", "_len_torch_function_stack", "_get_function_stack_at",
+    "_push_on_torch_function_stack", "_pop_torch_function_stack", "_len_torch_dispatch_stack", "_get_dispatch_mode",
+    "_get_dispatch_stack_at", "_log_api_usage_once", "_are_functorch_transforms_active", "unwrap_if_dead", "_parse_to",
+    "_infer_size", "_disabled_torch_function_impl", "_add_docstr", "_get_privateuse1_backend_name", "_get_accelerator",
+    "_accelerator_getAccelerator", "_is_fwd_grad_enabled", "_is_alias_of", "is_batchedtensor",
+    "is_functorch_wrapped_tensor", "is_legacy_batchedtensor", "peek_interpreter_stack", "_get_cudnn_enabled",
+    "_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported", "_cuda_isCurrentStreamCapturing", "_jit_is_tracing",
+})  # fmt: skip
 
 __all__ = [
     "BackwardHookFunction", "DeviceContext", "OpOverload", "OpOverloadPacket", "SingleLevelFunction",
@@ -73,6 +104,35 @@ class DispatchMode(_TorchDispatchMode):
 
     def __exit__(self, *exception: object) -> None:
         _pop_mode(None)
+
+
+def is_operator(function: Any) -> bool:
+    return any(getattr(owner, function.__name__, None) is function for owner in _OPERATOR_SETS)
+
+
+def getter_of(setting: str) -> Any:
+    """Returns the native function that reads what `_set_<setting>` sets, if there is one."""
+    kernel = setting.removeprefix("sdp_use_")
+    names = f"_get_{setting}", f"get_{setting}", f"_get_{kernel}_sdp_enabled"
+    return next((vars(_C)[name] for name in names if name in vars(_C)), None)
+
+
+def attributes_of_script(module: Any) -> list[tuple[str, Any]]:
+    """Returns the attributes, parameters and buffers of a native TorchScript module and of all below it."""
+    return _script_iterators(module)["named_attributes_r"]
+
+
+def has_parts(module: torch.nn.Module) -> bool:
+    return bool(module._modules or module._parameters or module._buffers)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(own) or any(GLOBAL_HOOKS)
+
+
+def is_compiled_by_dynamo(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def forward_ad_level() -> int:

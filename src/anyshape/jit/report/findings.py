@@ -56,6 +56,13 @@ class ProgramFindings:
         return [*map(_describe_input, self.graph.inputs), *numbers]
 
     @property
+    def rung(self) -> str:
+        """Says whether it serves whole calls or parts of split ones, and whether it speculates."""
+        parts = dict.fromkeys(trace.part for trace in self.traces if trace.part)
+        how = "speculated" if any(trace.is_speculated for trace in self.traces) else "whole"
+        return f"{how}, for {', '.join(parts)}" if parts else how
+
+    @property
     def arena(self) -> str:
         return describe_arena(self.schedule.memory)
 
@@ -99,6 +106,8 @@ class Findings:
     fallbacks: list[str]
     bail_outs: Counter[str]
     other_eager_calls: Counter[str]
+    split_calls: Counter[str]
+    uncompiled_parts: Counter[str]
     recent_calls: list[CallRecord]
 
     @property
@@ -107,7 +116,7 @@ class Findings:
 
     @property
     def eager_calls(self) -> int:
-        return self.bail_outs.total() + self.other_eager_calls.total()
+        return self.bail_outs.total() + self.other_eager_calls.total() + self.split_calls.total()
 
     @property
     def compile_seconds(self) -> float:
@@ -128,7 +137,8 @@ def gather(history: History, programs: Sequence[Program], policy: str, fallbacks
         )
     recent = list(map(CallRecord._make, history.calls.copy()))
     eager = history.bail_outs.copy(), history.other_eager_calls.copy()
-    return Findings(history.name, found, list(fallbacks), *eager, recent)
+    split = history.split_calls.copy(), history.uncompiled_parts.copy()
+    return Findings(history.name, found, list(fallbacks), *eager, *split, recent)
 
 
 def _describe_input(value: Value) -> str:

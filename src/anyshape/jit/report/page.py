@@ -72,7 +72,8 @@ def _timeline(findings: Findings) -> Markup:
 
 def _not_native(findings: Findings) -> Content:
     rows = [_row("Fallback", tag("code", name)) for name in findings.fallbacks]
-    for label, counts in ("Bail-out", findings.bail_outs), ("Uncompiled", findings.other_eager_calls):
+    rungs = ("Split", findings.split_calls), ("Uncompiled", findings.other_eager_calls)
+    for label, counts in ("Bail-out", findings.bail_outs), *rungs, ("Part", findings.uncompiled_parts):
         rows += [_row(label, f"{counted(n, 'call')}: ", with_code(reason)) for reason, n in counts.items()]
     return tag("section", tag("h2", "What did not run natively"), tag("table.facts", rows)) if rows else None
 
@@ -81,6 +82,7 @@ def _program(program: ProgramFindings) -> Markup:
     title = tag("i." + colour_of(program.number)), f"Program {program.number}"
     facts = [
         _row("Serves", [tag("div", tag("code", text)) for text in program.serves]),
+        _row("Runs", program.rung),
         _row("Arena", tag("code", program.arena)),
         [_row("Training", text) for text in program.training],
         [_row("Remark", remark) for remark in program.graph.remarks],

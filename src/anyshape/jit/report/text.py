@@ -25,7 +25,8 @@ def as_text(findings: Findings) -> str:
     for program in findings.programs:
         lines += ["", *_program_lines(program)]
     lines += ["", *_labelled("fallbacks", findings.fallbacks or ["none"], 0)]
-    for label, counts in ("bail-outs", findings.bail_outs), ("uncompiled", findings.other_eager_calls):
+    rungs = ("split", findings.split_calls), ("uncompiled", findings.other_eager_calls)
+    for label, counts in ("bail-outs", findings.bail_outs), *rungs, ("parts", findings.uncompiled_parts):
         reasons = [f"{counted(count, 'call')}: {reason}" for reason, count in counts.items()]
         lines += _labelled(label, reasons or ["none"] * (label == "bail-outs"), 0)
     return "\n".join(lines)
@@ -34,6 +35,7 @@ def as_text(findings: Findings) -> str:
 def _program_lines(program: ProgramFindings) -> Iterator[str]:
     yield f"program {program.number}: {counted(program.calls, 'call')} served"
     yield from _labelled("serves", program.serves or ["a call with no tensors"])
+    yield from _labelled("runs", [program.rung])
     yield from _labelled("arena", [program.arena])
     yield from _labelled("training", program.training)
     yield from _labelled("remarks", program.graph.remarks)

@@ -19,6 +19,7 @@ from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translat
 from anyshape.graph import Tracer, Value, current_tracer
 from anyshape.graph.flow import Derivative, Gradients
 from anyshape.graph.tracer import running_tracer
+from anyshape.introspect.observation import current_observation
 from anyshape.ops.rules import require_broadcasts_to
 from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor
@@ -133,6 +134,8 @@ def _record_call(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
             "a module's backward hook is not supported inside compiled code",
             fix="put the hook on a parameter, or on the compiled module itself",
         )
+    for name in "forward", "setup_context":
+        current_observation().note_attribute(kind, name, stores=False)
     context = _Context()
     # In a loop, a carried tensor may come to need a gradient only in later steps.
     context.needs_input_grad = tuple(needs_grad(x) or (_is_float(x) and bool(tracer.loop)) for x in args)

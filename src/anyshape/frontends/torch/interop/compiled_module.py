@@ -1,7 +1,7 @@
 """The compiled module, which is used in place of the original and leaves that uncompiled.
 
 It is an instance of a subclass with the same name, and shares the original's `__dict__`. So its methods run with the
-compiled module as `self`, and reach the compiled `forward`.
+compiled module as `self`, and reach the compiled `forward`. Any other module that they call is compiled as a part.
 """
 
 from __future__ import annotations
@@ -17,64 +17,76 @@ import numpy as np
 import torch
 
 from anyshape.call.library import COMPILED_ATTRIBUTE
+from anyshape.frontends.torch import private
+from anyshape.frontends.torch.interop.hooks import call_with_hooks
+from anyshape.frontends.torch.interop.splitting import Call, Forward, current_parts
 from anyshape.frontends.torch.tensors import array_of, tensor_of
 from anyshape.graph import current_tracer
+from anyshape.introspect.rewriting import names_in
 from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor
 
 _OUR_ATTRIBUTES = frozenset({"programs", "fallbacks", "eager_calls", "reset", "explain", "profiling"})
+_ABOUT_ARRAYS = frozenset({"ndarray", "from_numpy", "astype", "is_tensor"})
 _ORIGINAL = "_anyshape_original"
-
-
-class _Forward:
-    """Looks `forward` up at each trace, as a call of the module would."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.__wrapped__ = module
-        self.__qualname__ = f"{type(module).__name__}.forward"
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__.forward)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__.forward(*args, **kwargs)
 
 
 def compile_module(module: torch.nn.Module, compile_function: Callable[[Callable[..., Any]], Any]) -> torch.nn.Module:
     original: torch.nn.Module = getattr(type(module), _ORIGINAL, module)
-    base: Any = type(original)
-    compiled = compile_function(_Forward(original))
+    return _module_around(original, compile_function(Forward(original)), compile_function)
 
-    @functools.wraps(base.forward)
+
+def _module_around(original: torch.nn.Module, compiled: Any, compile_function: Callable[..., Any]) -> torch.nn.Module:
+    base: Any = type(original)
+    takes_arrays: bool | None = None
+    added: dict[str, Any] = {}
+
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal takes_arrays
+        if type(self) is not kind or added:
+            _share_class(original, base, {} if type(self) is kind else dict(vars(type(self))), added)
         for value in (*args, *kwargs.values()):
             if isinstance(value, np.ndarray | Tensor):
-                return _call_with_foreign_tensors(compiled, args, kwargs)
+                takes_arrays = _takes_arrays(original) if takes_arrays is None else takes_arrays
+                if not (takes_arrays and isinstance(value, np.ndarray)):
+                    return _call_with_foreign_tensors(compiled, args, kwargs)
         return compiled(*args, **kwargs)
 
-    encoder: Any = None
+    def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not private.has_hooks(original):
+            return self.forward(*args, **kwargs)
+        return call_with_hooks(original, self.forward, args, kwargs)
 
-    def get_encoder(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """An encoder-decoder's `generate` calls the module that this returns, and not `forward`."""
-        nonlocal encoder
-        found = base.get_encoder(self, *args, **kwargs)
-        if args or kwargs or found is self or not isinstance(found, torch.nn.Module) or current_tracer():
-            return found
-        if encoder is None or vars(encoder) is not vars(found):
-            encoder = compile_module(found, compile_function)
-        return encoder
+    def splitting(method: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes a method reach compiled submodules. One that only returns a submodule returns it compiled."""
+
+        @functools.wraps(method)
+        def split(*args: Any, **kwargs: Any) -> Any:
+            if current_tracer() or current_parts() is compiled.parts:
+                return method(*args, **kwargs)
+            with compiled.splitting():
+                result = method(*args, **kwargs)
+            is_getter = len(args) == 1 and not kwargs and isinstance(result, torch.nn.Module)
+            if is_getter and any(result.children()) and any(result is x for x in list(original.modules())[1:]):
+                return _module_around(result, compiled.parts.part_for(result, Call), compile_function)
+            return result
+
+        return split
 
     def attribute(self: torch.nn.Module, name: str) -> Any:
         try:
-            return base.__getattr__(self, name)
+            found = base.__getattr__(self, name)
         except AttributeError:
             if name not in _OUR_ATTRIBUTES:
                 raise
-        own = getattr(compiled, name)
-        return own if encoder is None else _joined(name, own, getattr(getattr(encoder, COMPILED_ATTRIBUTE), name))
+            return getattr(compiled, name)
+        is_method = isinstance(found, types.MethodType) and isinstance(found.__self__, torch.nn.Module)
+        return types.MethodType(splitting(found.__func__), found.__self__) if is_method and name[0] != "_" else found
 
+    if isinstance(theirs := inspect.getattr_static(base, "forward"), types.FunctionType):
+        functools.update_wrapper(forward, theirs)
     namespace = {
+        **{name: splitting(method) for name, method in _own_methods(base).items()},
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
@@ -83,15 +95,54 @@ def compile_module(module: torch.nn.Module, compile_function: Callable[[Callable
         "__reduce_ex__": lambda self, protocol: (compile_module, (original, compile_function)),
         "__copy__": lambda self: compile_module(copy.copy(original), compile_function),
         "__getattr__": attribute,
-        "forward": _OwnForward(forward),
+        "forward": _OwnForward(forward, compiled),
         _ORIGINAL: original,
         COMPILED_ATTRIBUTE: staticmethod(compiled),
     }
-    if hasattr(base, "get_encoder"):
-        namespace["get_encoder"] = get_encoder
-    compiled_module = object.__new__(type(base)(base.__name__, (base,), namespace))
+    if isinstance(compiled.__wrapped__, Call):  # It runs the hooks itself.
+        namespace[private.CALL_WITH_HOOKS] = forward
+    elif getattr(base, private.CALL_WITH_HOOKS) is getattr(torch.nn.Module, private.CALL_WITH_HOOKS):
+        namespace[private.CALL_WITH_HOOKS] = call
+    compiled_module = object.__new__(kind := type(base)(base.__name__, (base,), namespace))
     object.__setattr__(compiled_module, "__dict__", original.__dict__)
     return compiled_module
+
+
+def _share_class(original: torch.nn.Module, base: type, members: dict[str, Any], known: dict[str, Any]) -> None:
+    """A parametrization gives the compiled module a derived class. The original, whose `forward` runs, needs it too."""
+    if members != known:
+        original.__class__ = type(base)(base.__name__, (base,), members) if members else base
+        known.clear()
+        known.update(members)
+
+
+def _own_methods(kind: type) -> dict[str, Callable[..., Any]]:
+    """Returns the public methods that a class has beyond those of PyTorch's own modules."""
+    members = {name: (base, member) for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    return {
+        name: member
+        for name, (base, member) in members.items()
+        if type(member) is types.FunctionType and name[0] != "_" and not hasattr(torch.nn.Module, name)
+        if not base.__module__.startswith("torch.") and not _is_generator(member)
+    }
+
+
+def _is_generator(function: Callable[..., Any]) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function)
+
+
+def _takes_arrays(module: torch.nn.Module) -> bool:
+    """Tells whether a module's own code names a way to convert or to recognise an array."""
+    functions = (
+        member
+        for base in type(module).__mro__
+        if not base.__module__.startswith("torch.")
+        for member in vars(base).values()
+    )
+    codes = (
+        inspect.unwrap(x).__code__ for x in functions if type(x) is types.FunctionType and x.__name__ != "__init__"
+    )
+    return any(not _ABOUT_ARRAYS.isdisjoint(names_in(code)) for code in codes)
 
 
 def _call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,19 +166,11 @@ def _call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ..
         return map_leaves(function(*args, **kwargs), from_torch)
 
 
-def _joined(name: str, own: Any, of_encoder: Any) -> Any:
-    if name == "reset":
-        return lambda: own() or of_encoder()
-    if name == "fallbacks":
-        return list(dict.fromkeys(own + of_encoder))
-    return own + of_encoder if name in ("programs", "eager_calls") else own
-
-
 class _OwnForward:
     """Keeps the compiled module's `forward` out of the dict that it shares with the original, in both directions."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], compiled: object) -> None:
+        self._function, self.__wrapped__ = function, compiled
         self._assigned: Callable[..., Any] | None = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +13,6 @@ import numpy as np
 import torch
 from torch import fx
 
-from anyshape.errors import DataDependentError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.graph import current_tracer
@@ -33,7 +31,6 @@ def backend(
 
 class Piece:
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
-        self._eager, self._is_refused = module, False
         graph = _copy_of(module.graph)
         inputs = list(graph.find_nodes(op="placeholder"))
         self._floats = [at for at, node in enumerate(inputs) if not _is_weight(examples[at]) and _unwrap_float(node)]
@@ -52,17 +49,10 @@ class Piece:
         self.compiled = compile(piece, **options)
 
     def __call__(self, *args: Any) -> Any:
-        if self._is_refused:
-            return self._eager(*args)
         # Dynamo passes weights as arguments. Behind a function they are state, and so are prepacked once.
         weights = [args[at] for at in self._weights]
         holder = self._holders.setdefault(tuple(map(id, weights)), lambda: weights)
-        try:
-            results = self.compiled(holder, self._floats_in(args), *(args[at] for at in self._passed))
-        except (NotImplementedError, DataDependentError) as error:
-            self._is_refused = True
-            warnings.warn(f"anyshape leaves a piece of this code to PyTorch: {error}", RuntimeWarning, stacklevel=2)
-            return self._eager(*args)
+        results = self.compiled(holder, self._floats_in(args), *(args[at] for at in self._passed))
         return self._finish(*args, results)
 
     def _floats_in(self, args: Sequence[Any]) -> list[Any]:

@@ -9,7 +9,9 @@ import inspect
 from types import FunctionType
 from typing import Any
 
+from anyshape.capture.redirection import redirect_from_the_start
 from anyshape.graph import current_tracer
+from anyshape.introspect.rewriting import as_copy_of
 from anyshape.system.patching import Patch, Switch
 
 
@@ -28,13 +30,18 @@ class SwapCode(Patch):
 
     when = "while tracing"  # The code is put back, since Dynamo and TorchScript read it.
 
+    def applies(self) -> object:
+        return current_tracer()
+
     def install(self, owner: Any, name: str, theirs: Any) -> Switch:
         original = FunctionType(theirs.__code__, theirs.__globals__, None, theirs.__defaults__, theirs.__closure__)
-        original.__kwdefaults__, ours = theirs.__kwdefaults__, self.replacement
+        original.__kwdefaults__, ours, applies = theirs.__kwdefaults__, self.replacement, self.applies
+        redirect_from_the_start(original)
 
         def target(*args: Any, **kwargs: Any) -> Any:
-            return ours(original, *args, **kwargs) if current_tracer() else original(*args, **kwargs)
+            return ours(original, *args, **kwargs) if applies() else original(*args, **kwargs)
 
         code = (_forwarding_generator if inspect.isgeneratorfunction(theirs) else _forwarding).__code__
         code = code.replace(co_consts=tuple(target if x == "the target" else x for x in code.co_consts))
+        code = as_copy_of(original.__code__, code)
         return lambda is_on: setattr(theirs, "__code__", code if is_on else original.__code__)

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from anyshape.call.aliasing import RunEagerly
 from anyshape.frontends.torch.tracing.fallback import Fallback
 from anyshape.graph import Tracer
+from anyshape.introspect.observation import RunEagerly
 from anyshape.shapes.floats import as_int64
+from anyshape.system.cpython import without_events
 
 
 @dataclass
@@ -55,6 +56,7 @@ def seed(original: Any) -> int:
     raise RunEagerly("the code calls torch.seed()")
 
 
+@without_events
 def get_rng_state(original: Any) -> torch.Tensor:
     seeding, state = _current.get(), original()
     seeding.saved.append((state, (seeding.tracer.own_seed, seeding.tracer.draws)))

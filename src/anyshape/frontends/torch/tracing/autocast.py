@@ -24,6 +24,12 @@ class Autocasts(NamedTuple):
         kinds = Autocasts._fields
         return Autocasts._make(torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in kinds)
 
+    def set(self) -> None:
+        for kind, dtype in self._asdict().items() if self != Autocasts.current() else ():
+            torch.set_autocast_enabled(kind, dtype is not None)
+            if dtype:
+                torch.set_autocast_dtype(kind, dtype)
+
     @contextmanager
     def restored(self) -> Iterator[None]:
         with ExitStack() as stack:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from anyshape.frontends.torch.tracing.speculation import speculated_values
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import Storage
 from anyshape.support.pytree import unnested
+from anyshape.system.cpython import with_events, without_events
 from anyshape.tensor import DType, Tensor
 
 _COMPOSITE = private.DispatchKey.CompositeImplicitAutograd
@@ -83,6 +85,7 @@ class TracingDispatchMode(private.DispatchMode):
             None if self._in_composite else speculated_values(tracer, symbols)
         )
 
+    @without_events
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
@@ -161,6 +164,7 @@ class TracingDispatchMode(private.DispatchMode):
             self._write(target, kind(value, needs_grad, target.device), is_out=bool(out_names(operator)))
         return returned
 
+    @without_events
     def run(
         self,
         name: str,
@@ -229,7 +233,8 @@ class TracingDispatchMode(private.DispatchMode):
                 private.excluding_key(_AUTOCAST, not self.autocasts.cpu),
                 private.excluding_key(_GPU_AUTOCAST, not self.autocasts.cuda),
             ):
-                return private.caller_by_key(operator)(_COMPOSITE, *args, **kwargs)
+                composite = partial(private.caller_by_key(operator), _COMPOSITE, *args, **kwargs)
+                return composite() if is_aten else with_events(composite)
         except RuntimeError as error:
             # A plain RuntimeError may only mean that the composite needs fixed sizes. If not, the fallback raises it.
             may_run = type(error) is RuntimeError or isinstance(error, UnsupportedError | DataDependentError)

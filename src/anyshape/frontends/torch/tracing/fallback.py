@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from anyshape.call.aliasing import RunEagerly
 from anyshape.dispatch import Schema
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch import private
@@ -20,6 +19,7 @@ from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.graph import Tracer
 from anyshape.graph.effects import call_opaque
+from anyshape.introspect.observation import RunEagerly
 from anyshape.ops.opaque import Opaque
 from anyshape.runtime import BailOut
 from anyshape.shapes import SymBool, SymInt

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.frontends.torch.tracing.derivatives import note_fallback
@@ -88,20 +89,11 @@ def refuse_if_history_is_lost(value: object) -> None:
 
 
 def set_needs_grad(proxy: Proxy, wanted: bool) -> None:
-    if proxy.needs_grad and not wanted:
+    if proxy.needs_grad and not wanted and not proxy.is_argument:
         proxy.traced = proxy.traced.detach()
-    elif wanted and proxy.is_argument and not proxy.needs_grad:
-        proxy.traced._traced.tracer.flow.refusal = refusal(
-            "backward is not supported where compiled code makes its argument require grad",
-            "call requires_grad_() before the compiled function",
+    elif proxy.is_argument and wanted != proxy.needs_grad:
+        raise UnsupportedError(
+            "compiled code cannot change whether its argument requires grad",
+            fix="call requires_grad_() before the compiled function",
         )
     proxy.needs_grad = wanted
-
-
-def note_grad_fn(proxy: Proxy) -> None:
-    """Refuses backward, since code that reads `grad_fn` may add a hook to it, as a module's backward hooks do."""
-    if proxy.needs_grad:
-        proxy.traced._traced.tracer.flow.refusal = refusal(
-            "backward is not supported where compiled code reads `grad_fn`, as a module with a backward hook does",
-            "put the hook on a parameter, or on a result of the compiled code",
-        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -16,7 +17,7 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
-from anyshape.frontends.torch.tracing.flow import note_grad_fn, set_needs_grad
+from anyshape.frontends.torch.tracing.flow import set_needs_grad
 from anyshape.frontends.torch.tracing.literals import literal_tensor
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
@@ -25,9 +26,12 @@ from anyshape.frontends.torch.tracing.plain_numbers import (
     without_mode_test,
 )
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy
-from anyshape.frontends.torch.tracing.speculation import is_in_transformers
-from anyshape.frontends.torch.tracing.strides import as_strided, strides_of
+from anyshape.frontends.torch.tracing.questions import method_of_argument, note_answer
+from anyshape.frontends.torch.tracing.strides import as_strided, is_contiguous, strides_of
 from anyshape.frontends.torch.tracing.windowed import symbolic_translation
+from anyshape.introspect.observation import RunEagerly, current_observation, require_logged_text
+from anyshape.shapes import Symbolic
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
 from anyshape.tensor.core import needs_data
 
@@ -38,8 +42,10 @@ def _index(x: Tensor) -> int:
     return int(x.item())
 
 
-_NEED_DATA = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"})
-_NEED_AUTOGRAD = frozenset({"backward", "grad", "register_hook", "retain_grad"})
+_NEED_DATA = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "__reduce_ex__"})
+_NEED_AUTOGRAD = frozenset({"backward", "grad", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"})
+_CHANGE_TENSOR = frozenset({"requires_grad_", "share_memory_", "detach_", "apply_", "map_", "map2_", "__deepcopy__"})
+_ABOUT_MEMORY = frozenset({"is_contiguous", "storage_offset", "is_pinned", "is_shared", "is_inference", "_is_view"})
 _DIRECT: dict[str, Translation] = {
     # PyTorch's own indexing asks whether each slice is the whole axis, and fixes a size that is used as an index.
     "__getitem__": Tensor.__getitem__,
@@ -90,36 +96,66 @@ class TracingFunctionMode(TorchFunctionMode):
             raise UnsupportedError(f"{name}() is not supported inside compiled code")
         if name in ("__get__", "__set__"):
             return self._access(function, args)
-        if name == "__format__" and args[0].ndim == 0 and is_in_transformers():  # It may be the name of a layer.
-            return format(self._dispatch.run(name, Tensor.item, args[:1], {}), args[1])
         if name in ("__repr__", "__format__"):
-            return self._dispatch.run(name, repr, args[:1], {})
+            if name == "__format__" and args[0].ndim == 0 and not current_observation().is_logged(sys._getframe(1)):
+                return format(self._dispatch.run(name, Tensor.item, args[:1], {}), args[1])
+            require_logged_text()
+            return "tensor(...)" if isinstance(args[0], ComplexProxy) else self._dispatch.run(name, repr, args[:1], {})
         if args and isinstance(args[0], Proxy):
-            if name == "stride" or (name == "as_strided" and any(args[0] is x for x in self._asked_for_strides)):
-                self._asked_for_strides.append(args[0])
-                translation = partial(strides_of if name == "stride" else as_strided, args[0].traced._traced.tracer)
-                result = self._dispatch.run(name, translation, args, kwargs)
-                return tuple(result) if isinstance(result, list) else result
-            if name == "storage_offset":
-                raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no strides")
-            if name == "is_contiguous":
-                return True
-            if name == "requires_grad_":
-                set_needs_grad(args[0], bool((*args[1:], *kwargs.values(), True)[0]))
-                return args[0]
+            return self._call_on_proxy(name, function, args, kwargs)
+        if not (args and isinstance(args[0], torch.Tensor)):
+            return function(*args, **kwargs)
+        if name in _CHANGE_TENSOR and not (name == "requires_grad_" and _keeps_requires_grad(*args, **kwargs)):
+            raise RunEagerly(f"the code calls {name}() on a tensor from outside it")
+        result = function(*args, **kwargs)
+        if not isinstance(result, torch.Tensor) and not instances_in(values, Proxy, Symbolic):
+            note_answer(name, args[0], partial(function, *args, **kwargs), result)
+        return result
+
+    def _call_on_proxy(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        proxy, tracer = args[0], args[0].traced._traced.tracer
+        if name == "stride" or (name == "as_strided" and any(proxy is x for x in self._asked_for_strides)):
+            self._asked_for_strides.append(proxy)
+            result = self._dispatch.run(
+                name, partial(strides_of if name == "stride" else as_strided, tracer), args, kwargs
+            )
+            return tuple(result) if isinstance(result, list) else result
+        if name in _ABOUT_MEMORY and proxy._example is not None:
+            return method_of_argument(proxy._example, name, args[1:], kwargs)
+        if name == "is_contiguous":
+            return self._dispatch.run(name, partial(is_contiguous, tracer), args, kwargs)
+        if name == "requires_grad_":
+            set_needs_grad(proxy, bool((*args[1:], *kwargs.values(), True)[0]))
+            return proxy
+        if name in _ABOUT_MEMORY or name in ("dim_order", "share_memory_"):
+            raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no memory")
         return function(*args, **kwargs)
 
     def _access(self, accessor: Any, args: Any) -> Any:
         attribute, tensor = getattr(accessor.__self__, "__name__", ""), args[0]
         if accessor.__name__ == "__set__":
-            if attribute != "requires_grad" or not isinstance(tensor, Proxy):
+            if attribute == "requires_grad" and isinstance(tensor, Proxy):
+                set_needs_grad(tensor, args[1])
+            elif attribute != "requires_grad" or not _keeps_requires_grad(*args):
                 raise UnsupportedError(f"setting a tensor's `{attribute}` is not supported inside compiled code")
-            set_needs_grad(tensor, args[1])
             return None
         if attribute == "data":
             return self._dispatch.run(attribute, TRANSLATIONS["detach"], args[:1], {}, keeps_grad=False)
-        if attribute == "grad_fn" and isinstance(tensor, Proxy):
-            note_grad_fn(tensor)
-        if attribute == "grad":
-            raise UnsupportedError("reading a tensor's `grad` is not supported inside compiled code")
-        return tensor.needs_grad if attribute == "requires_grad" and isinstance(tensor, Proxy) else accessor(*args)
+        if attribute in ("grad", "_grad", "_version", "_base"):
+            raise UnsupportedError(f"reading a tensor's `{attribute}` is not supported inside compiled code")
+        if not isinstance(tensor, Proxy):
+            note_answer(attribute, tensor, partial(accessor, tensor), answer := accessor(*args))
+            return answer
+        if attribute == "requires_grad":
+            return tensor.needs_grad
+        if attribute in ("grad_fn", "is_leaf", "retains_grad") and tensor.needs_grad:
+            raise UnsupportedError(
+                f"reading `{attribute}` of a tensor that requires grad is not supported inside compiled code",
+                fix="put any backward hook on a parameter, or on a result of the compiled code",
+            )
+        return accessor(*args)
+
+
+def _keeps_requires_grad(tensor: torch.Tensor, requires_grad: bool = True) -> bool:
+    note_answer("requires_grad", tensor, partial(getattr, tensor, "requires_grad"), tensor.requires_grad)
+    return tensor.requires_grad == requires_grad

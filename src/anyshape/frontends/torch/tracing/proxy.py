@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
+from anyshape.capture.state.sources import ABSENT
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.tensors import CPU, TORCH_DTYPES
+from anyshape.frontends.torch.tracing.questions import attribute_of_argument
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
+from anyshape.introspect.observation import RunEagerly
 from anyshape.shapes import product, to_user
 from anyshape.tensor import DType, Sizes, Tensor, TensorType
 from anyshape.tensor.dtype import unsupported_dtype
@@ -23,7 +26,7 @@ _OUR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 class Proxy(torch.Tensor):
     __torch_function__ = private.no_torch_function
     traced: Tensor
-    is_argument = False
+    _example: torch.Tensor | None = None  # An argument's proxy has the caller's tensor.
     _needs_grad: bool
     # Shared with its views: whether something that needs gradients was written to their memory.
     _took_grad: list[bool]
@@ -43,6 +46,24 @@ class Proxy(torch.Tensor):
     @staticmethod
     def _appearance(traced: Tensor) -> tuple[Sizes, torch.dtype]:
         return traced.sizes, TORCH_DTYPES[traced.dtype]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Tensor if self._example is None else type(self._example)
+
+    def __getattr__(self, name: str) -> Any:
+        is_callers = self._example is not None and not name.startswith("__") and not hasattr(torch.Tensor, name)
+        if not is_callers or (value := attribute_of_argument(self._example, name)) is ABSENT:
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return value
+
+    @property
+    def is_argument(self) -> bool:
+        return self._example is not None
+
+    @property
+    def attributes_given(self) -> set[str]:
+        return vars(self).keys() - {"traced", "_example", "_needs_grad", "_took_grad"}
 
     def rebind(self, traced: Tensor) -> None:
         """Makes this proxy represent another tensor, as after `unsqueeze_`."""
@@ -161,7 +182,7 @@ class Translator:
 
     def _lift(self, tensor: torch.Tensor) -> Tensor:
         if torch.nn.parameter.is_lazy(tensor):
-            raise UnsupportedError("a lazy module has no weights yet", fix="call the model once before compiling it")
+            raise RunEagerly("a lazy module has no weights yet", is_once=True)
         kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
         self._tracer.run_on(str(tensor.device))
         # A tensor made under inference mode has no version counter.

@@ -174,7 +174,7 @@ class FloatNode(_Node):
     sym_min, sym_max, neg = _on_floats(min), _on_floats(max), _on_floats(operator.neg)
 
     def guard_float(self, *place: object) -> float:
-        return float_of(specialise(self.bits))
+        return float_of(specialise(self.bits, is_float=True))
 
 
 class ConditionNode(_Node):

@@ -1,13 +1,8 @@
-"""Value speculation: Python may branch on two kinds of tensor value, under a guard in the middle of the program.
-
-One follows from weights and sizes alone, and so seldom changes. The other is asked for by transformers' own code, which
-the user cannot rewrite.
-"""
+"""Value speculation: Python takes the branch that the real data takes, under a guard in the middle of the program."""
 
 from __future__ import annotations
 
 from anyshape.graph import Graph, Tracer
-from anyshape.introspect.frames import user_frame
 from anyshape.ops import Pattern
 from anyshape.shapes import Symbol
 
@@ -17,14 +12,9 @@ def speculated_values(tracer: Tracer, unbacked: frozenset[Symbol]) -> dict[Symbo
     read = frozenset(tracer.graph.inner_symbols)  # Not those that the user marked.
     if tracer.call is None or tracer.loops or not unbacked <= read:
         return None
-    if not is_in_transformers() and not unbacked.isdisjoint(_from_arguments(tracer.graph)):
+    if not tracer.speculates and not unbacked.isdisjoint(_from_arguments(tracer.graph)):
         return None
     return tracer.call.with_data(lambda interpreter: dict(interpreter.sizes))
-
-
-def is_in_transformers() -> bool:
-    frame = user_frame()
-    return frame is not None and str(frame.f_globals.get("__name__")).startswith("transformers.")
 
 
 def _from_arguments(graph: Graph) -> set[object]:

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshape.call.aliasing import RunEagerly
+import torch
+
 from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import NeedsStrides
+from anyshape.graph.strides import row_major
 from anyshape.introspect.frames import user_line
+from anyshape.introspect.observation import RunEagerly
 from anyshape.ops.creation import Iota
-from anyshape.shapes import Size, all_of, ge, guard, lt, product, to_user, total
+from anyshape.shapes import Size, all_of, any_of, eq, ge, guard, lt, product, to_user, total
 from anyshape.shapes.numbers import size_of_number
 from anyshape.tensor import Sizes, Tensor
 
@@ -22,6 +25,19 @@ from anyshape.tensor import Sizes, Tensor
 def strides_of(tracer: Tracer, x: Tensor, dim: int | None = None) -> Any:
     strides = tuple(map(to_user, _layout_of(tracer, x)[1]))
     return strides if dim is None else strides[dim]
+
+
+def is_contiguous(tracer: Tracer, x: Tensor, memory_format: Any = torch.contiguous_format) -> bool:
+    if memory_format is not torch.contiguous_format:
+        raise RunEagerly("the code asks for the memory format of a tensor that it computed")
+    if not tracer.knows_strides:
+        raise NeedsStrides(user_line())
+    if (layout := tracer.alias_of(x).eager_layout()) is None:
+        raise RunEagerly(f"the strides that {user_line()} reads cannot be told")
+    steps = zip(x.sizes, layout[1], row_major(x.sizes), strict=True)
+    return guard(
+        any_of(eq(product(x.sizes), 0), all_of(*(any_of(eq(n, 1), eq(own, dense)) for n, own, dense in steps)))
+    )
 
 
 def as_strided(tracer: Tracer, x: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:

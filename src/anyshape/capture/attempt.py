@@ -1,0 +1,331 @@
+"""One attempt to trace a call. Whether it is kept or abandoned, Python's state is left as it was found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from typing import Any
+
+from anyshape.call.aliasing import Layout, layout_of
+from anyshape.call.arguments import Arguments, Names, is_plain_object
+from anyshape.call.library import Frontend, frontend_of, frontends
+from anyshape.call.signature import CallSignature, Mutation, Placement
+from anyshape.call.tree import Constant, Leaf, Node, Values, builder, walk
+from anyshape.capture.examples import Example
+from anyshape.capture.inputs import TracedInputs
+from anyshape.capture.observer import Lessons, Observer
+from anyshape.capture.outputs import Outputs
+from anyshape.capture.padding import Padding
+from anyshape.capture.shape_policy import ShapePolicy
+from anyshape.capture.state.changes import Changes
+from anyshape.capture.state.guards import ArgumentGuards, StateGuards
+from anyshape.capture.state.lifting import drop_unread_inputs, liftable_now, slots_to_lift
+from anyshape.capture.state.sources import Attribute, Computed, Entries, Slot, Source, are_interchangeable
+from anyshape.capture.state.stateful_arguments import Contents, Copies, may_become_stateful
+from anyshape.errors import ConstraintViolationError, DataDependentError, UnsupportedError
+from anyshape.graph import Tracer, Value
+from anyshape.graph.flow import Flow
+from anyshape.introspect.frames import starts_traces
+from anyshape.introspect.observation import Retrace, RunEagerly, Signal
+from anyshape.runtime import Weight
+from anyshape.shapes import assume, eq, symbols_of
+from anyshape.shapes.arguments import sizes_in
+from anyshape.shapes.size_classes import Run
+from anyshape.tensor.options import CPU
+
+_MOST_SPECULATIONS = 32  # With more, a second call is unlikely to take the same path.
+
+
+@dataclass
+class Captured:
+    """The outcome of one trace. What the code did to Python's state has been undone, and each call does it again."""
+
+    signature: CallSignature
+    weights: list[Weight]
+    written: list[Source]  # The signature's mutations of state refer to these.
+    lifted: list[Slot]  # These supply the signature's lifted state.
+    state_guards: StateGuards  # They cover the state that the code started from, apart from what is lifted.
+    argument_guards: ArgumentGuards
+    rebound: dict[Hashable, Slot]  # The next trace should lift these slots.
+    run: Run  # These are the shapes that the trace saw.
+    own_checks: int  # This many of the first checks come from the marks and the policy.
+    example: Example
+    state: frozenset[int]  # These are the ids of all that the code could reach without its stateful arguments.
+    shared_objects: dict[int, int]  # It could reach these nodes of its stateful arguments that way too.
+    leaves: dict[Value, int]  # The arguments that need gradients have these positions among the call's tensors.
+    flow: Flow
+    is_speculated: bool
+    changed: frozenset[int]  # These are the ids of the objects and containers that the code changes.
+
+
+@dataclass
+class Settings:
+    """What an attempt is given. Each one that fails may add to it for the next."""
+
+    function: Callable[..., Any]
+    owner: Frontend | None
+    shapes: ShapePolicy
+    padding: str | int | None
+    speculates: bool
+    copies_may_escape: bool  # If not, a container that the code is passed and keeps or returns must be the caller's.
+    written: set[int] = field(default_factory=set)  # The code writes to the tensors at these positions.
+    knows_strides: bool = False
+    fixes_numbers: bool = False
+    lessons: Lessons = field(default_factory=Lessons)
+
+
+@dataclass(eq=False)
+class Abandoned(Exception):
+    """The trace cannot be kept. Its cause is a signal, a refusal, or any error that the code raised."""
+
+    cause: BaseException
+    state_guards: StateGuards | None = None  # While these hold, another trace would start in the same way.
+    has_started: bool = False  # If not, the arguments themselves were refused.
+    is_conditional: bool = False  # If so, a call with other sizes or data might not meet the cause.
+    changes_state: bool = False
+    mentioned: frozenset[str] = frozenset()  # The code that ran has these names and strings in it.
+
+
+@dataclass(eq=False)
+class NewStatefulKinds(Exception):
+    objects: list[object]
+
+
+def is_refusal(cause: BaseException) -> bool:
+    """Tells whether eager code would not have raised this."""
+    return isinstance(cause, Signal | UnsupportedError | DataDependentError)
+
+
+class Attempt:
+    def __init__(self, settings: Settings, arguments: Arguments, slots: Iterable[Slot]) -> None:
+        self._settings, self._arguments, self._lifted = settings, arguments, liftable_now(slots)
+        self._given, self._active, self._stack = arguments.frontends.copy(), set[Frontend](), ExitStack()
+        self._tracer = Tracer(knows_strides=settings.knows_strides)
+        self._tracer.speculates = settings.speculates
+        self._changes: Changes | None = None
+        self._has_returned = False
+        self.unreached: list[Hashable] = []  # The code cannot get at these lifted slots.
+        self.is_out_of_date = False
+
+    @starts_traces
+    def run(self) -> Captured:
+        arguments = self._arguments
+        try:
+            self._example = Example.of(arguments)
+        except UnsupportedError as error:
+            raise Abandoned(error) from None
+        arguments.lift([slot.contents[0] for slot in self._lifted])
+        parts = self._tracer, copy_context(), self._activate, arguments.positions, self._lifted, self._settings.lessons
+        observer = self._observer = Observer(*parts)
+        observer.arguments = arguments.tensors
+        names, untouched = arguments.names(self._settings.function), Contents(arguments.objects)
+        try:
+            try:
+                captured = self._trace(names)
+            finally:
+                self._changes = changes = self._changes or Changes(observer)
+                changes.undo()
+                for slot in self._lifted:
+                    slot.restore()
+                untouched.restore()
+        except (Exception, Signal) as error:
+            # The model's own "too many values to unpack" does not say which argument has the wrong rank.
+            shapes = (f"{name} of shape {list(arguments.tensors[at].shape)}" for at, name in names.tensors.items())
+            error.add_note(f"anyshape was tracing a call with {', '.join(shapes) or 'no tensors'}")
+            is_from_code = observer.has_started and not self._has_returned
+            if isinstance(error, ConstraintViolationError) or not (is_refusal(error) or is_from_code):
+                raise
+            raise self._abandoned(error) from None
+        return captured()
+
+    def _abandoned(self, cause: BaseException) -> Abandoned:
+        assert self._changes is not None
+        observer, checks = self._observer, self._tracer.environment.checks
+        is_conditional = bool(observer.argument_guards or self._speculations() or self._lifted)
+        is_conditional |= any(not check.error_template for check in checks) or not is_refusal(cause)
+        guards = None if isinstance(cause, Retrace) else self._changes.guards()
+        changes_state, mentioned = bool(self._changes.own or self._lifted), frozenset(observer.state.mentioned)
+        return Abandoned(cause, guards, observer.has_started, is_conditional, changes_state, mentioned)
+
+    def _activate(self, frontend: Frontend) -> None:
+        """A library that was left out would compute with its weights now, and the result would go stale."""
+        if frontend not in self._active:
+            self._active.add(frontend)
+            self._stack.enter_context(frontend.tracing(self._tracer))
+
+    def _speculations(self) -> int:
+        points = (node.binding_point for node in self._tracer.graph.nodes if node.binding_point)
+        return sum(check.is_speculated for point in points for check in point.checks)
+
+    def _layout(self) -> Layout:
+        written, knows_strides = self._settings.written, self._settings.knows_strides
+        if not (written or knows_strides):
+            return Layout()
+        return layout_of(self._arguments.memory_extents(), written, knows_strides)
+
+    def _trace(self, names: Names) -> Callable[[], Captured]:
+        """Returns a function that makes the outcome, once the changes have been undone."""
+        settings, arguments, tracer, observer = self._settings, self._arguments, self._tracer, self._observer
+        layout, state = self._layout(), observer.state
+        with self._stack:
+            self._stack.enter_context(tracer.active())
+            inputs = TracedInputs(tracer, settings.shapes, arguments, names, layout)
+            for symbol, value in list(tracer.environment.examples.items()) if settings.lessons.fixed else ():
+                assume(eq(symbol, value) if str(symbol) in settings.lessons.fixed else True)
+            for frontend in [*self._given, *filter(None, [settings.owner])] or frontends():
+                self._activate(frontend)
+            proxies, ties_by_chance = inputs.proxies(), settings.shapes.policy != "dynamic"
+            padding = Padding.of(settings.padding, settings.function, arguments, inputs.traced, tracer, ties_by_chance)
+            pairs = inputs.position_of.items()
+            leaves = {value: at for value, at in pairs if arguments.frontends[at].needs_grad(proxies[at])}
+            values = Values(proxies, objects=arguments.objects, numbers=inputs.number_proxies(settings.fixes_numbers))
+            spec = Node(tuple, (*arguments.spec, arguments.lifted))
+            args, kwargs, lifted_proxies = builder(spec)(values)
+            for slot, proxy in zip(self._lifted, lifted_proxies, strict=True):
+                slot.write([proxy])
+            lent = Contents(arguments.objects)
+            copies = Copies([*args, *kwargs.values(), *lent.leaves, *lifted_proxies], arguments.positions)
+            trees = [tree for _, tree in walk(spec)]
+            objects = [tree.value for tree in trees if isinstance(tree, Constant)]
+            kinds = [*(tree.kind for tree in trees if isinstance(tree, Node)), *map(type, arguments.tensors)]
+            returned = observer.run(lambda: settings.function(*args, **kwargs), [settings.function, *objects, *kinds])
+            self._has_returned = True
+
+            changes = self._changes = Changes(observer)
+            pairs_of_slots = zip(self._lifted, lifted_proxies, strict=True)
+            rewritten = [slot for slot, proxy in pairs_of_slots if not are_interchangeable(slot.read()[0], proxy)]
+            written: list[Source] = [*changes.own, *rewritten]
+            outputs = Outputs(proxies, arguments.positions, state.paths.keys() | state.unread.keys())
+            result, results = outputs.spec_of(returned), outputs.tensors.copy()
+            rebinds = [(Leaf("state", at, x.path), _spec_of_change(x, outputs)) for at, x in enumerate(written)]
+            rebinds += [(target, outputs.spec_of(value)) for target, value in lent.changes()]
+            self._refuse_lost_changes(written, rebinds, copies, outputs, objects)
+            if observer.takes_locks and rewritten:
+                raise RunEagerly(f"the code updates `{rewritten[0].path}` under a lock")
+            if self._speculations() > _MOST_SPECULATIONS:
+                raise RunEagerly(f"the code branches on the values of tensors over {_MOST_SPECULATIONS} times")
+            tracer.refuse_ended(symbols_of(*outputs.sizes))
+            graph = tracer.finish(
+                [*padding.zeroed(results), *outputs.tensors[len(results) :]] if padding else outputs.tensors
+            )
+        has_history = bool(outputs.needing_grad)
+        if has_history and tracer.flow.refusal and settings.speculates:
+            tracer.flow.refusal()
+        if self._given:  # Results are of a kind that was passed in.
+            foreign = Placement(self._given[0], CPU)
+            placements = outputs.placements
+            outputs.placements = [x if x.frontend in self._given or x.device != CPU else foreign for x in placements]
+        copied = list(_copies(tracer, inputs, arguments, outputs))
+        settings.written.update(one.target.which for one in copied if one.target.kind == "input")
+        if self._layout() != layout:
+            raise Retrace
+        inputs.report_violations()
+        argument_guards = self._argument_guards()
+        checks, order = tracer.environment.checks, inputs.order
+        if self._lifted:
+            sizes = [*outputs.sizes, *sizes_in(tuple(one.region for one in copied))]
+            order = drop_unread_inputs(graph, checks, sizes, order, len(self._given))
+        mutations = [*copied, *(Mutation("rebind", target, outputs.with_sharing(tree)) for target, tree in rebinds)]
+        signature = CallSignature(
+            graph, arguments.spec, outputs.with_sharing(result), checks, order, inputs.number_order, mutations, layout,
+            arguments.lifted, list(map(_placement_of, arguments.tensors)), outputs.placements, outputs.needing_grad,
+            frontend_of(tracer.seed_kind) if tracer.seed_kind else None,
+        )  # fmt: skip
+        weights = [Weight(_frontend_of_tensor(source), source) for source in tracer.weight_sources]
+        shared = {node: at for node, at in arguments.positions.items() if node in state.paths}
+        rebound, self.is_out_of_date = slots_to_lift(changes.own), changes.has_foreign
+        self.unreached = [x.identity for x in self._lifted if not state.has_reached(x.owner)]
+        return lambda: Captured(
+            signature, weights, written, self._lifted, changes.guards(self._weight_guards(has_history), outputs.met),
+            argument_guards, rebound, inputs.labeller.run, inputs.own_checks, self._example, frozenset(state.paths),
+            shared, leaves, tracer.flow, bool(self._speculations()), frozenset(map(id, _owners(written))),
+        )  # fmt: skip
+
+    def _refuse_lost_changes(
+        self, written: list[Source], rebinds: Sequence[Any], copies: Copies, outputs: Outputs, objects: list[object]
+    ) -> None:
+        """Raises if a replay would not do all that the code did, or if an argument has to be stateful for that."""
+        for source in written:
+            if not source.can_be_replayed:
+                raise RunEagerly(
+                    f"the code changes {source.path if isinstance(source, Computed) else f'`{source.path}`'}"
+                )
+        texts = (x for _, tree in rebinds for _, x in walk(tree) if isinstance(x, Constant) and x.kind is str)
+        if self._observer.has_unguarded_text and any(texts):
+            raise RunEagerly("the code keeps text that it may have formatted from a tensor or a size")
+        changed = copies.changed()
+        if not all(map(may_become_stateful, changed)) or (changed and self._settings.copies_may_escape):
+            raise UnsupportedError(
+                "the function changed a list, dict or record that it was passed", fix="return the new one instead"
+            )
+        owners = _owners(written)
+        changed += [x for x in owners if id(x) in self._arguments.copied and may_become_stateful(x)]
+        changed += [] if self._settings.copies_may_escape else copies.among(outputs.met)
+        changed += [x for x in objects if _holds_only_state(x, owners, self._tracer)]
+        if changed and not self._settings.copies_may_escape:
+            raise NewStatefulKinds(changed)
+
+    def _argument_guards(self) -> ArgumentGuards:
+        state = self._observer.state
+        compared = frozenset(state.tensors if self._observer.compared else state.tensors & state.keys)
+        guards = ArgumentGuards(self._observer.argument_guards, compared)
+        if reason := guards.failure(self._arguments.tensors):
+            raise RunEagerly(reason)
+        return guards
+
+    def _weight_guards(self, has_history: bool) -> list[Source]:
+        tracer, asked = self._tracer, self._observer.tensors_asked
+        sources: list[Source] = []
+        for value, weight in zip(tracer.graph.weights, tracer.weight_sources, strict=True):
+            value.name = self._observer.state.paths.get(id(weight)) or None
+            guarded = _frontend_of_tensor(weight).guarded_attributes(has_history)
+            sources += [Attribute(weight, name) for name in guarded]
+            asked.pop(id(weight), None)
+        return [*sources, *map(Computed, asked.values())]
+
+
+def _owners(written: list[Source]) -> list[object]:
+    return [x.owner if isinstance(x, Slot) else getattr(x, "container", getattr(x, "mapping", x)) for x in written]
+
+
+def _spec_of_change(source: Source, outputs: Outputs) -> Any:
+    contents = source.read()
+    if isinstance(source, Entries):
+        contents[::2] = map(outputs.key_of, contents[::2])
+    elif isinstance(source, Slot):
+        source.name = outputs.key_of(source.name)
+    return outputs.spec_of(contents)
+
+
+def _holds_only_state(argument: object, changed: list[object], tracer: Tracer) -> bool:
+    """Tells whether the code has changed an object that has none of the weights, which are worth prepacking."""
+    if not (changed and is_plain_object(argument)):
+        return False
+    parts = Contents.as_if_stateful(argument)
+    holders, read = set(map(id, parts.holders)), zip(tracer.graph.weights, tracer.weight_sources, strict=True)
+    weights = {id(source) for value, source in read if value not in tracer.written}
+    return not holders.isdisjoint(map(id, changed)) and weights.isdisjoint(map(id, parts.leaves))
+
+
+def _copies(tracer: Tracer, inputs: TracedInputs, arguments: Arguments, outputs: Outputs) -> Iterator[Mutation]:
+    """Yields the in-place writes to the caller's tensors, whose values are the graph's last outputs."""
+    for commit in tracer.commits:
+        if commit.target in inputs.position_of:
+            target, tensors = Leaf("input", inputs.position_of[commit.target]), arguments.tensors
+        else:
+            target, tensors = Leaf("weight", tracer.graph.weights.index(commit.target)), tracer.weight_sources
+        yield Mutation("copy", target, Leaf("output", len(outputs.placements)), commit.region)
+        outputs.needing_grad += [len(outputs.placements)] * commit.records_grad
+        outputs.placements.append(_placement_of(tensors[target.which]))
+
+
+def _frontend_of_tensor(tensor: object) -> Frontend:
+    frontend = frontend_of(type(tensor))
+    assert frontend is not None
+    return frontend
+
+
+def _placement_of(tensor: object) -> Placement:
+    return Placement(frontend := _frontend_of_tensor(tensor), frontend.device_of(tensor))

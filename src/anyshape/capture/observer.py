@@ -1,0 +1,375 @@
+"""Watches the frames that run during a trace. It finds the state that they use, and stops what cannot be replayed."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import sys
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from contextvars import Context
+from functools import partial
+from importlib.util import resolve_name
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, TypeVar
+
+from anyshape.call.library import Frontend, Reading, frontends
+from anyshape.capture import allowlist
+from anyshape.capture.builtins import REFLECTION
+from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.redirection import Redirection, hidden_names, redirect_from_the_start
+from anyshape.capture.state.discovery import Discovery
+from anyshape.capture.state.guards import ArgumentGuard
+from anyshape.capture.state.sources import Attribute, Slot
+from anyshape.graph import Tracer
+from anyshape.introspect.callers import is_in_print_or_log
+from anyshape.introspect.observation import Observation, Retrace, RunEagerly, Signal, current_observation, observation
+from anyshape.introspect.rewriting import code_objects, original_code
+from anyshape.introspect.summary import Summary, summary_of
+from anyshape.runtime.guard_table import profile_hook_address
+from anyshape.shapes import Symbol, Symbolic, symbols_of
+from anyshape.shapes.arguments import sizes_in
+from anyshape.support.pytree import leaves_of
+from anyshape.system import cpython
+
+T = TypeVar("T")
+
+_OURS, _STANDARD, _USER = Origin.OURS, Origin.STANDARD, Origin.USER
+_OBSERVED = Origin.USER, Origin.LIBRARY
+# Python calls these when an object dies, in whichever frame is running.
+_CALLBACKS = frozenset(
+    {"WeakKeyDictionary.__init__.<locals>.remove", "WeakValueDictionary.__init__.<locals>.remove"}
+    | {"WeakSet.__init__.<locals>._remove", "finalize.__call__"}
+)
+_CLEAN_UP = "__exit__", "__del__"  # Stopping one of these would leave a lock held or a mode set.
+
+
+class Lessons:
+    """What earlier attempts to trace one call have taught."""
+
+    def __init__(self) -> None:
+        self.hashes_numbers = False
+        self.fixed: set[str] = set()  # These symbols must be plain numbers, since they are keys of a cache.
+
+
+class Observer(Observation):
+    def __init__(
+        self,
+        tracer: Tracer,
+        outside: Context,
+        on_frontend: Callable[[Frontend], None],
+        apart: Container[int] = (),
+        lifted: Collection[Slot] = (),
+        lessons: Lessons | None = None,
+    ) -> None:
+        """`outside` is the context in which the trace was started. The rest is for `Discovery`."""
+        self._tracer, self._outside, self._on_frontend = tracer, outside, on_frontend
+        self._lessons, self._redirection = lessons or Lessons(), Redirection()
+        self.state = Discovery(apart, lifted, self._redirection.add, on_frontend)
+        self.arguments: Sequence[Any] = ()  # These are the call's real tensors.
+        self.argument_guards: list[ArgumentGuard] = []
+        self.tensors_asked: dict[int, Reading] = {}  # A weight's shape and dtype are checked anyway.
+        self.stored: set[str] = set()
+        self.compared: set[str] = set()
+        self.touched: set[Hashable] = set()  # The code may have changed the containers that have these ids or names.
+        self.stores_anything = self.takes_locks = self.has_unguarded_text = self.has_suspended = False
+        self.has_started = False
+        self.signal: BaseException | None = None
+        self._refusals: list[Exception] = []
+        self._origins: dict[int, tuple[Origin, CodeType]] = {}
+        self._summaries: dict[int, Summary] = {}
+        self._scopes: set[tuple[int, int]] = set()
+        self._nested: set[int] = set()  # A function with one of these codes may have been made during the trace.
+        self._entered: dict[int, FunctionType] = {}
+        self._allowed: dict[int, object] = {}
+        self._standard: set[int] = set()  # These are the ids of the standard library's frames that are observed.
+        self._suspended: FrameType | None = None
+        self._resume, self._is_logging = ExitStack(), False
+        self._unhashed: FrameType | None = None
+
+    def run(self, function: Callable[[], T], roots: Iterable[object]) -> T:
+        """Calls the code that is to be traced. It can get hold of the roots without naming them."""
+        token = observation.set(self)
+        handlers = self._on_call, None, None, self._on_return, self._on_native_call, None, None, None
+        try:
+            with self._redirection:
+                for root in roots:
+                    self.state.reach(root)
+                self._finish()
+                self.has_started = True
+                result = cpython.with_profile_hook(profile_hook_address(), handlers, function)
+        except Exception as error:
+            self._raise_if_spoiled(error)
+            raise
+        finally:
+            self._resume.close()
+            observation.reset(token)
+            self._suspended = None
+        self._raise_if_spoiled()
+        return result
+
+    def position_of(self, tensor: object) -> int:
+        return next(position for position, own in enumerate(self.arguments) if own is tensor)
+
+    @cpython.without_events
+    def unobserved(self, function: Callable[[], T]) -> T:
+        """Calls a function of ours on real tensors."""
+        with ExitStack() as stack:
+            for frontend in frontends():
+                stack.enter_context(frontend.not_tracing())
+            return function()
+
+    def note_signal(self, signal: Signal) -> None:
+        self.signal = self.signal or signal
+
+    def note_refusal(self, error: Exception) -> None:
+        self._refusals.append(error)
+
+    @cpython.without_events
+    def note_attribute(self, owner: object, name: object, stores: bool) -> None:
+        if type(name) is not str or self._suspended:
+            return
+        if stores:
+            self.stored.add(name)
+        if name == "__dict__":
+            self.state.open(owner)
+        elif isinstance(owner, ModuleType):
+            self.state.read_chain(vars(owner), [name])
+        if name not in self.state.mentioned:
+            self.state.mention([name])
+        self._finish()
+
+    @cpython.without_events
+    def note_all_attributes(self, owner: object) -> None:
+        if any(frontend.traced_tensor(owner) is not None for frontend in frontends()):
+            raise RunEagerly("the code reads the attributes of a traced tensor")
+        self.touched.add(id(getattr(owner, "__dict__", None)))
+        self.state.open(owner)
+        self._finish()
+
+    def is_logged(self, writer: FrameType) -> bool:
+        if self._is_logging:
+            return True
+        while writer.f_back and self._origin(writer) in (_OURS, Origin.LIBRARY) and not is_in_print_or_log(writer):
+            writer = writer.f_back
+        self.has_unguarded_text |= (is_logged := is_in_print_or_log(writer))
+        return is_logged
+
+    def refuses_hash(self, asker: FrameType) -> bool:
+        """Such code goes round its `lru_cache`, and calls the wrapped function. If it does not, it is traced again."""
+        code = asker.f_code
+        if self._lessons.hashes_numbers or not ("TypeError" in code.co_names and self.state.caches):
+            return False
+        self._unhashed = asker
+        return True
+
+    def _raise_if_spoiled(self, passing: Exception | None = None) -> None:
+        if self._unhashed and not self.signal:
+            self._lessons.hashes_numbers, self._unhashed = True, None
+            self.signal = Retrace()
+        for error in self._refusals:
+            # A traceback starts at the frame that caught the error.
+            catcher = error.__traceback__ and error.__traceback__.tb_frame
+            if not self.signal and error is not passing and catcher and self._origin(catcher) is not _OURS:
+                self.signal = error
+        if self.signal and self.signal is not passing:
+            raise self.signal
+
+    def _finish(self, frame: FrameType | None = None) -> None:
+        self.state.finish()
+        if self.state.obstacle and not self.signal:
+            signal = RunEagerly(self.state.obstacle)
+            if not (frame and frame.f_code.co_name in _CLEAN_UP):
+                raise signal
+
+    def _origin(self, frame: FrameType) -> Origin:
+        code = frame.f_code
+        if (known := self._origins.get(id(code))) is None:
+            known = self._origins[id(code)] = origin_of(frame.f_globals.get("__name__")), code
+        return known[0]
+
+    def _is_observed(self, frame: FrameType | None) -> bool:
+        return frame is not None and (self._origin(frame) in _OBSERVED or id(frame) in self._standard)
+
+    def _on_call(self, frame: FrameType, _: object) -> None:
+        if self._suspended or (origin := self._origin(frame)) is _OURS or origin is Origin.MACHINERY:
+            return
+        if origin is Origin.IMPORTING:
+            return self._suspend(frame) if frame.f_code.co_name != "_handle_fromlist" else None
+        if origin not in _OBSERVED and (not self._is_observed(frame.f_back) or frame.f_code.co_qualname in _CALLBACKS):
+            return
+        if origin is Origin.LOGGING:
+            self._suspended, self._is_logging = frame, True
+            return
+        function = cpython.function_of(frame)
+        if id(function) in self.state.caches:
+            if frame.f_back is not self._unhashed:
+                return self._fill_cache(frame)
+            self._unhashed = None
+        if origin is _STANDARD:
+            self._standard.add(id(frame))
+        if id(function) not in self._entered:
+            self._enter(frame, function, origin)
+        summary = self._summaries[id(frame.f_code)]
+        if summary.is_reflective or summary.opened:
+            self._reflect(frame, summary)
+        if self.signal or self._refusals:
+            self._stop_if_spoiled(frame)
+
+    def _stop_if_spoiled(self, frame: FrameType) -> None:
+        """Code that has swallowed a signal or a refusal must not go on. Handlers and clean-up may finish."""
+        may_clean_up = frame.f_code.co_name in _CLEAN_UP or frame.f_code.co_flags & inspect.CO_GENERATOR
+        if sys.exception() is None and not (may_clean_up or self._unhashed):
+            try:
+                self._raise_if_spoiled()
+            except Exception:
+                raise Signal from None
+            self._refusals.clear()
+
+    def _enter(self, frame: FrameType, function: FunctionType, origin: Origin) -> None:
+        state, code = self.state, original_code(frame.f_code)
+        summary = self._summaries[id(frame.f_code)] = summary_of(code, id(code))
+        self._entered[id(function)] = function
+        if (id(code), id(function.__globals__)) not in self._scopes:
+            self._scopes.add((id(code), id(function.__globals__)))
+            self._nested.update(id(inner) for inner in code.co_consts if type(inner) is CodeType)
+            self.stored |= summary.stored
+            self.stores_anything |= summary.stores_anything
+            if origin is _USER:
+                self.compared |= summary.compared | {"id"}.intersection(code.co_names)
+            if summary.stores_items:
+                self.touched.update(code.co_names, code.co_freevars)
+            self._read_globals(function.__globals__, summary)
+            state.mention(summary.names, summary.appended)
+            state.read_runs(summary.runs)
+        if id(function) in state.paths or id(code) not in self._nested:
+            if origin is _USER and code is frame.f_code and hidden_names(function):
+                self._redirect_next_time(function)
+            self._read_closure(function, code)
+        self._finish(frame)
+
+    def _read_globals(self, scope: dict[str, Any], summary: Summary) -> None:
+        for names, is_called in sorted(summary.chains):
+            self.state.read_chain(scope, names, is_called)
+            if names[0] not in scope:
+                self.state.read_chain(vars(builtins), names, is_called)
+        for name, level, imported in summary.imports:
+            with suppress(ImportError):
+                name = resolve_name("." * level + name, scope.get("__package__"))
+            if module := sys.modules.get(name):
+                for one in imported:
+                    self.state.read_chain(vars(module), [one])
+                if not imported:
+                    self.state.reach(module)
+                    self.state.reach(sys.modules.get(name.partition(".")[0]))
+
+    def _read_closure(self, function: FunctionType, code: CodeType) -> None:
+        self.state.reach(function, function.__name__)
+        for name, field in cpython.FUNCTION_FIELDS.items():  # A notebook's reload replaces these.
+            self.state.add(source := Attribute(function, name, function.__name__, field))
+            source.contents = [original_code(source.contents[0])]
+            self.state.reach(source.contents[0], function.__name__)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
+            slot = Attribute(cell, "cell_contents", name, cpython.CELL_CONTENTS)
+            is_list = type(slot.contents[0]) is list
+            is_read = not is_list or any(name in summary_of(x, id(x)).locals_read for x in code_objects(code))
+            self.state.add_slot(slot, is_appended=not is_read)
+
+    def _redirect_next_time(self, function: FunctionType) -> None:
+        if id(original_code(function.__code__)) not in self._nested and redirect_from_the_start(function):
+            raise Retrace
+        raise RunEagerly(f"the builtins that `{function.__name__}` calls cannot be observed")
+
+    def _reflect(self, frame: FrameType, summary: Summary) -> None:
+        variables = frame.f_locals
+        if summary.is_reflective:
+            names = [value for value in variables.values() if type(value) is str]
+            self.state.mention(names)
+            if frame.f_code.co_name in ("__setattr__", "__delattr__") or summary.stores_items:
+                self.stored.update(names)
+        for name in summary.opened:
+            if name in variables and name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
+                self.touched.add(id(getattr(variables[name], "__dict__", None)))
+                self.state.open(variables[name])
+            else:
+                self.stores_anything = True
+                self.state.open_all()
+        self._finish(frame)
+
+    def _on_return(self, frame: FrameType, result: object) -> None:
+        if self._suspended:
+            return self._end_suspension(frame, result) if frame is self._suspended else None
+        if (summary := self._summaries.get(id(frame.f_code))) is None:
+            return
+        if self._origin(frame) is _STANDARD:
+            if id(frame) not in self._standard:
+                return
+            self._standard.remove(id(frame))
+        if summary.stores_items:
+            self.touched.update(map(id, frame.f_locals.values()))
+        if summary.is_reflective:
+            self._reflect(frame, summary)
+
+    def _on_native_call(self, frame: FrameType, function: Any) -> None:
+        if self._suspended or id(function) in self._allowed or not self._is_observed(frame):
+            return
+        if id(function) in REFLECTION:
+            self._redirect_next_time(cpython.function_of(frame))
+        if function is globals:
+            self.touched.add(id(frame.f_globals))
+            self.state.reach(frame.f_globals)
+            return self._finish()
+        owner, readings = allowlist.owner_of(function), allowlist.readings_of_call(function)
+        for frontend in frontends() if readings is None else ():
+            if readings is None and (readings := frontend.readings_of(function)) is not None:
+                self._on_frontend(frontend)
+        if readings is None:
+            raise RunEagerly(f"the code calls {allowlist.name_of(function).removeprefix('builtins.')}")
+        self.state.add_readings(readings)
+        self.takes_locks |= isinstance(owner, allowlist.LOCKS)
+        if owner is None:
+            self._allowed[id(function)] = function
+        elif function.__name__ not in ("get", "items", "keys", "values", "copy", "index", "count"):
+            self.touched.add(id(owner))
+
+    def _fill_cache(self, frame: FrameType) -> None:
+        """A cache keeps its result for every later caller, so the function runs for real, on real arguments."""
+        given = leaves_of(list(frame.f_locals.values()))
+        numbers: list[Any] = [x.expression for x in given if isinstance(x, Symbolic)]
+        symbols: frozenset[Symbol] = symbols_of(*sizes_in(tuple(numbers)))
+        is_traced = any(own.traced_tensor(x) is not None for own in frontends() for x in given)
+        if is_traced or self._tracer.written or not symbols <= self._tracer.environment.examples.keys():
+            raise RunEagerly(f"the code fills the cache of `{frame.f_code.co_name}`", is_once=not is_traced)
+        if numbers:
+            if self._lessons.fixed.issuperset(map(str, symbols)):
+                raise RunEagerly(f"the code fills the cache of `{frame.f_code.co_name}`")
+            self._lessons.fixed.update(map(str, symbols))
+            raise Retrace
+        self._suspend(frame)
+
+    def _suspend(self, frame: FrameType) -> None:
+        for frontend in frontends():
+            self._resume.enter_context(frontend.outside_tracing())
+        cpython.enter_context(context := self._outside.copy())
+        self._resume.callback(cpython.exit_context, context)
+        self._suspended, self.has_suspended = frame, True
+
+    def _end_suspension(self, frame: FrameType, result: object) -> None:
+        self._resume.close()
+        was_logging, caller, code = self._is_logging, frame.f_back, frame.f_code
+        self._suspended, self._is_logging = None, False
+        if caller is None or not self._is_observed(caller):
+            return
+        if was_logging and isinstance(result, int):  # The code asks whether a level is on, and may branch on that.
+            given = [frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]]
+            read = partial(cpython.function_of(frame), *given)
+            self.state.add_readings([Reading(f"the answer of `{code.co_name}` for {given}", read)])
+        if not was_logging and (summary := self._summaries.get(id(caller.f_code))):
+            self._read_globals(caller.f_globals, summary)  # It may have imported a module.
+        self.state.reach(result, f"{code.co_name}()")
+        self._finish()
+
+
+def current_observer() -> Observer | None:
+    found = current_observation()
+    return found if isinstance(found, Observer) else None

@@ -1,0 +1,54 @@
+"""The parts of a split call: each module that its Python calls is a compiled function of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+from anyshape.jit.history import History
+from anyshape.runtime import Program
+from anyshape.runtime.bindings import Bindings
+from anyshape.system.forking import process_lock
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass
+class Family:
+    """What a compiled function shares with its parts, so that layers which are alike share a program."""
+
+    history: History
+    lock: Any = field(default_factory=process_lock)
+    programs: dict[Any, Program] = field(default_factory=dict)
+    bindings: Bindings = field(default_factory=Bindings)
+    profilers: int = 0
+    has_warned: bool = False
+    traces: int = 0  # It counts each start and each end of a trace.
+    part_calls: int = 0  # This many calls of parts were native.
+
+
+class Parts(Generic[F]):
+    def __init__(self, make: Callable[[Callable[..., Any]], F], submodules: Callable[[], Container[int]]) -> None:
+        self._make, self._submodules = make, submodules
+        self._each: dict[int, F] = {}  # A part keeps its module, and so the module's id.
+        self._seen: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.is_first_call = True
+
+    def __iter__(self) -> Iterator[F]:
+        return iter(list(self._each.values()))
+
+    def part_for(self, module: Any, wrap: Callable[[Any], Any]) -> F:
+        if id(module) not in self._each:
+            self._each.setdefault(id(module), self._make(wrap(module)))
+        return self._each[id(module)]
+
+    def call(self, module: Any, wrap: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if part := self._each.get(id(module)):
+            return part(*args, **kwargs)
+        # Code may make a new module at each call. So one that is no submodule is compiled when it is met again.
+        if self.is_first_call or self._seen.pop(id(module), None) is module or id(module) in self._submodules():
+            return self.part_for(module, wrap)(*args, **kwargs)
+        self._seen[id(module)] = module
+        return wrap(module)(*args, **kwargs)
