@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+LIBRARIES_VENV ?= .venv-libraries
 JOBS ?= 2
 SEEDS ?= 0:20000
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick-tests lint sweep fuzz soak conformance architectures bench
+.PHONY: demo test quick-tests lint sweep fuzz soak conformance architectures bench libraries
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -45,6 +46,10 @@ ifndef ARGS
 	$(BIN)/python benchmarks/startup.py --rounds 21
 endif
 
+# With ARGS, such as "raft gat", only those cases run.
+libraries: $(LIBRARIES_VENV)/.libraries-installed
+	$(LIBRARIES_VENV)/bin/python benchmarks/libraries/main.py $(ARGS)
+
 $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
@@ -53,4 +58,9 @@ $(VENV)/.installed: requirements-dev.txt pyproject.toml
 $(VENV)/.peers-installed: $(VENV)/.installed requirements-bench.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --requirement requirements-bench.txt
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+$(LIBRARIES_VENV)/.libraries-installed: requirements-libraries.txt pyproject.toml
+	$(PYTHON) -m venv $(LIBRARIES_VENV)
+	$(LIBRARIES_VENV)/bin/pip install --quiet --requirement requirements-libraries.txt --editable .
 	touch $@
