@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch.nn import functional
@@ -124,6 +125,11 @@ def numbers(x, k, f):
     ]
     flags = [f == 2, f < 0.5, f <= 0.05]
     return [x * 0 + sum(value * (1 + i / 8) for i, value in enumerate(group)) for group in (reals, whole, flags)]
+
+
+@case(_floats)
+def rounding_to_float32(x, y):
+    return [x + y * (x.shape[0] * np.float32(0.1))]
 
 
 @case(_floats)

@@ -480,6 +480,6 @@ REFUSED = {
     "torch.add(x, y, out=a.clone())": "resized",
     "bool(m.any())": "cannot decide",
     "m.any().is_nonzero()": "cannot decide",
-    "torch.equal(x, y)": "needs the values",
-    "torch.allclose(x, y)": "needs the values",
+    "torch.equal(x, y)": "cannot decide",
+    "torch.allclose(x, y)": "cannot decide",
 }

@@ -12,6 +12,7 @@ from anyshape.dispatch.parts import CODES, Argument, Type, name_of_code
 from anyshape.dispatch.schema import Schema
 from anyshape.errors import ArgumentError, SchemaError
 from anyshape.shapes import Expr, Real, SymFloat, SymInt, simplify, specialise, to_user, to_user_float
+from anyshape.shapes.numpy_scalars import NumpyScalar
 
 Converter: TypeAlias = Callable[[Any], Any]
 
@@ -30,7 +31,7 @@ def _size(value: Any) -> Any:
     if isinstance(value, Expr | SymInt):
         return simplify(value.size if isinstance(value, SymInt) else value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return int(value)
+        return _size(value.number) if isinstance(value, NumpyScalar) else int(value)
     raise Mismatch
 
 
@@ -39,6 +40,8 @@ def scalar(value: Any) -> Any:
         return bool(value)
     if isinstance(value, SymFloat | Real):
         return to_user_float(value.bits)
+    if isinstance(value, NumpyScalar):
+        return scalar(value.number)
     return float(value) if isinstance(value, float | np.floating) else _size(value)
 
 

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 from anyshape.shapes.bounds import Narrowed, is_at_least
 from anyshape.shapes.expr import Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of, terms_of, with_remainders
+from anyshape.shapes.floats import as_int64, float_of, holds_float
 
 Relation: TypeAlias = Literal["==", "!=", ">="]
 _TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
@@ -31,6 +32,9 @@ class Comparison(_Undecided):
     def __str__(self) -> str:
         if isinstance(test := self.difference, Call) and test.ends == (0, 1) and self.relation != ">=":
             return f"not {test}" if self.relation == "==" else str(test)
+        number = self.difference.terms[0][0][0]
+        if holds_float(number) and isinstance(bits := number - self.difference, int) and self.relation != ">=":
+            return f"{number} {self.relation} {float_of(as_int64(bits))}"
         difference = with_remainders(self.difference)
         left = from_terms(term for term in terms_of(difference) if term[1] > 0)
         right = left - difference

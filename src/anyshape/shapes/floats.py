@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshape.shapes.bounds import is_nonnegative
-from anyshape.shapes.expr import Call, Size
+from anyshape.shapes.expr import Call, Size, Symbol
 from anyshape.support.interning import intern
 
 LARGEST = 2**63 - 1
@@ -73,6 +73,13 @@ def _divide(numerator: float, divisor: float) -> float:
     return numerator / divisor if divisor else numerator * math.copysign(math.inf, divisor)
 
 
+def _to_float32(number: float) -> float:
+    try:
+        return struct.unpack("<f", struct.pack("<f", number))[0]
+    except OverflowError:
+        return math.copysign(math.inf, number)
+
+
 # Python calls the C library for these, and so does generated code.
 LIBRARY_FUNCTIONS = (
     "acos", "asin", "atan", "atan2", "cos", "cosh", "erf", "exp", "expm1", "log", "log10", "log1p", "log2", "pow",
@@ -95,6 +102,7 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": _saturated(math.trunc),
     "round": _saturated(round),
     "float": Function(float, takes_floats=False, keeps_sign=True),
+    "float32": Function(_to_float32, keeps_sign=True),
     # Tests whether its operand can be computed in 64 bits.
     "fits": Function(lambda size: abs(size) <= LARGEST, bool, takes_floats=False),
     **{name: Function(getattr(math, name), keeps_sign=name in ("sqrt", "exp")) for name in LIBRARY_FUNCTIONS},
@@ -105,6 +113,13 @@ def call(name: str, *operands: Size) -> Size:
     """Applies a function of `FUNCTIONS`. Floats go in and out as their bits, and a bool as 0 or 1."""
     constants = [operand for operand in operands if isinstance(operand, int)]
     return _compute(name, *constants) if len(constants) == len(operands) else intern(_new_call, name, *operands)
+
+
+def holds_float(atom: Size) -> bool:
+    """Tells whether a size is the bits of a float."""
+    if isinstance(atom, Call):
+        return FUNCTIONS[atom.function].result is float
+    return isinstance(atom, Symbol) and atom.is_float
 
 
 def _compute(name: str, *operands: int) -> int:
@@ -120,14 +135,14 @@ def _new_call(name: str, *operands: Size) -> Call:
     function = FUNCTIONS[name]
     shown = [float_of(x) if function.takes_floats and isinstance(x, int) else x for x in operands]
     text = function.template.format(*shown) if function.template else f"{name}({', '.join(map(str, shown))})"
-    has_no_sign = function.result is bool or (function.result is int and _is_never_negative(operands[0]))
+    has_no_sign = function.result is bool or (function.result is int and is_never_negative(operands[0]))
     ends = 0 if has_no_sign else -math.inf, 1 if function.result is bool else math.inf
     return Call(text, name, lambda *values: _compute(name, *values), ends, *operands)
 
 
-def _is_never_negative(bits: Size) -> bool:
+def is_never_negative(bits: Size) -> bool:
     if not isinstance(bits, Call):
         return isinstance(bits, int) and bits >= 0
     if bits.function == "float":
         return is_nonnegative(bits.operands[0])
-    return FUNCTIONS[bits.function].keeps_sign and all(map(_is_never_negative, bits.operands))
+    return FUNCTIONS[bits.function].keeps_sign and all(map(is_never_negative, bits.operands))

@@ -31,6 +31,7 @@ Method = Callable[[Any, Any], Any]
 
 _LONGEST_AXIS = 2**40
 _EXACT_IN_A_FLOAT = 2**53
+_MOST_TERMS = 256
 
 
 class Symbolic:
@@ -385,9 +386,13 @@ def _power(base: Any, exponent: Any) -> Any:
     count = size_of_number(exponent)
     if count is not None and known(conditions.lt(count, 0)):
         return library_function("pow", base, exponent)
-    if isinstance(count, int) and count <= 4:
-        return _on_integers(lambda size, _: product([size] * count))(base, count)
-    return None
+    size = size_of_number(base)
+    # Any base above 1 overflows at a power of 64, and a power of a long sum has too many terms.
+    if size is None or not isinstance(count, int) or count >= 64:
+        return None
+    if count > 4 and math.comb(len(terms_of(size)) + count - 1, count) > _MOST_TERMS:
+        return None
+    return _on_integers(lambda size, _: product([size] * count))(base, count)
 
 
 def _shift(scale: Method) -> Method:
@@ -404,20 +409,22 @@ def _logical(join: Callable[[Condition, Condition], Condition]) -> Method:
     return symbolic
 
 
-def _comparison(name: str) -> Method:
-    def condition(left: Any, right: Any) -> Condition | None:
-        one, other = size_of_number(left), size_of_number(right)
-        if one is not None and other is not None:
-            return getattr(conditions, name)(one, other) if _fits(one - other) else None
-        one, other = bits_of_number(left), bits_of_number(right)
-        if one is None or other is None or not all(map(_is_exact_as_float, (left, right))):
-            return None
-        if name in ("gt", "ge"):
-            return compare_floats("l" + name[1], other, one)
-        return negate(compare_floats("eq", one, other)) if name == "ne" else compare_floats(name, one, other)
+def compare_numbers(name: str, left: Any, right: Any) -> Condition | None:
+    """Returns the condition `left <name> right` without a guard on it, or None if it has no symbolic form."""
+    one, other = size_of_number(left), size_of_number(right)
+    if one is not None and other is not None:
+        return getattr(conditions, name)(one, other) if _fits(one - other) else None
+    one, other = bits_of_number(left), bits_of_number(right)
+    if one is None or other is None or not all(map(_is_exact_as_float, (left, right))):
+        return None
+    if name in ("gt", "ge"):
+        return compare_floats("l" + name[1], other, one)
+    return negate(compare_floats("eq", one, other)) if name == "ne" else compare_floats(name, one, other)
 
+
+def _comparison(name: str) -> Method:
     def symbolic(left: Any, right: Any) -> Any:
-        found = condition(left, right)
+        found = compare_numbers(name, left, right)
         if found is None or isinstance(found, bool):
             return found
         # Prefer a real bool, since only that passes `is True` and every library's bindings.
@@ -435,6 +442,8 @@ def _define(name: str, symbolic: Method | None = None, has_reflection: bool = Tr
             operands = (other, self) if is_reflected else (self, other)
             is_repeated = name == "mul" and isinstance(other, list | tuple | str | bytes)
             if not is_repeated and not isinstance(other, numbers.Number):
+                return NotImplemented
+            if other.__class__.__module__ == "numpy":  # Its scalars have their own rules, and decide the result's type.
                 return NotImplemented
             result = None if is_repeated or modulus or symbolic is None else symbolic(*operands)
             return concrete(*map(value_of, (*operands, *modulus))) if result is None else result

@@ -103,6 +103,8 @@ class SizeEmitter:
         x, other = (operands[position].cast("bitcast", "double") for position in (0, -1))
         if name in ("min", "max"):  # As Python's: the first, unless the second beats it.
             result = x.at_most(other) if name == "min" else x.at_least(other)
+        elif name == "float32":
+            result = x.cast("fptrunc", "float").cast("fpext", "double")
         else:
             result = elements.apply(name, DType.float64, *[x, other][: len(operands)])
         if FUNCTIONS[name].result is int:

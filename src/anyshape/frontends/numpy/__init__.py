@@ -14,7 +14,7 @@ from anyshape.call.library import Frontend
 from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.numpy import functions, indexing, ordering, reductions, sizes, ufuncs  # noqa: F401
-from anyshape.frontends.numpy.factories import traced_factories
+from anyshape.frontends.numpy.factories import shape_functions, traced_factories
 from anyshape.frontends.numpy.operands import as_tensor, reading_arrays
 from anyshape.frontends.numpy.proxy import ArrayProxy, ScalarProxy
 from anyshape.graph import Tracer
@@ -75,7 +75,7 @@ class NumpyFrontend(Frontend):
 
     @contextmanager
     def tracing(self, tracer: Tracer) -> Iterator[None]:
-        with reading_arrays(), traced_factories:
+        with reading_arrays(), shape_functions, traced_factories:
             yield
 
     def proxy(self, traced: Tensor, example: Array) -> ArrayProxy:

@@ -1,4 +1,4 @@
-"""NumPy's functions that make arrays.
+"""NumPy's functions that make arrays, and those that code passes a shape to.
 
 NumPy offers most of them no way to reach a proxy. So, for the length of a trace, they are replaced in its namespace
 by functions that pass on every call without a traced array or a symbolic size among its arguments.
@@ -7,6 +7,7 @@ by functions that pass on every call without a traced array or a symbolic size a
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from functools import partial, wraps
 from typing import Any
 
@@ -26,11 +27,13 @@ from anyshape.frontends.numpy.operands import (
 )
 from anyshape.frontends.numpy.proxy import ArrayProxy, call
 from anyshape.frontends.numpy.table import Function, offer
+from anyshape.graph import current_tracer
 from anyshape.ops.creation import Iota
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import require_valid_sizes
 from anyshape.shapes import Symbolic, ceil_div, maximum, to_user
 from anyshape.shapes.numbers import value_of
+from anyshape.shapes.numpy_arrays import ON_SHAPES, call_function, is_symbolic
 from anyshape.support.pytree import instances_in
 from anyshape.system.patching import Patches, RebindWhileTracing
 from anyshape.tensor import Tensor
@@ -101,18 +104,21 @@ offer(
 def _traced_factory(name: str, original: Function) -> Function:
     @wraps(original)
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() and instances_in([*args, *kwargs.values()], ArrayProxy, Symbolic):
-            package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-            if package not in ("numpy", "anyshape"):  # Their own code needs a real array.
+        package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        if package not in ("numpy", "anyshape"):  # Their own code needs a real array.
+            if name in _FACTORIES and is_tracing() and instances_in([*args, *kwargs.values()], ArrayProxy, Symbolic):
                 return call(name, _FACTORIES[name], *args, **kwargs)
+            if name in ON_SHAPES and current_tracer() and args and is_symbolic(args[0]):
+                return call_function(original, *args, **kwargs)
         return original(*args, **kwargs)
 
     return factory
 
 
-traced_factories = Patches(
-    *(
-        RebindWhileTracing(f"numpy:{name}", partial(_traced_factory, name), "it fixes sizes or refuses traced arrays")
-        for name in _FACTORIES
-    )
-)
+def _patches(names: Iterable[str]) -> Patches:
+    reason = "it fixes sizes or refuses traced arrays"
+    return Patches(*(RebindWhileTracing(f"numpy:{name}", partial(_traced_factory, name), reason) for name in names))
+
+
+shape_functions = _patches(ON_SHAPES)  # A function of torch tensors needs these too.
+traced_factories = _patches(name for name in _FACTORIES if name not in ON_SHAPES)

@@ -14,13 +14,16 @@ from anyshape.frontends.numpy.table import offers
 from anyshape.ops.creation import positions
 from anyshape.ops.rules import axis_of
 from anyshape.shapes import SymInt, eq, require
+from anyshape.shapes.numpy_scalars import python_number
 from anyshape.support.pytree import instances_in
 from anyshape.tensor import DType, Tensor
 
 
 def _as_index(part: Any) -> Any:
+    if isinstance(part, slice):
+        return slice(*map(python_number, (part.start, part.stop, part.step)))
     if not isinstance(part, Tensor | np.ndarray | list | tuple | range):
-        return part
+        return python_number(part)
     index = as_tensor(part)
     is_empty_list = isinstance(part, list | tuple | range) and 0 in index.sizes
     if index.dtype.is_floating_point and not is_empty_list:

@@ -16,6 +16,8 @@ from anyshape.ops.creation import Full
 from anyshape.ops.joining import stack
 from anyshape.ops.pointwise import convert
 from anyshape.shapes import Size, Symbolic, SymFloat, SymInt, all_of, ge, le, require
+from anyshape.shapes.numpy_arrays import SymbolicArray
+from anyshape.shapes.numpy_scalars import NumpyScalar, python_number
 from anyshape.support.pytree import instances_in
 from anyshape.tensor import Array, DType, Tensor
 from anyshape.tensor.dtype import from_numpy_dtype
@@ -57,8 +59,10 @@ def is_weak(operand: Any) -> bool:
 def as_tensor(operand: Any) -> Tensor:
     if isinstance(operand, Tensor):
         return operand
+    if isinstance(operand, SymbolicArray):
+        return as_tensor(operand.value())
     if isinstance(operand, Symbolic):
-        return as_dtype(operand, operand.builtin)
+        return as_dtype(python_number(operand), operand.builtin)
     if instances_in(operand, Tensor, Symbolic):
         return stack(promoted(*map(as_tensor, operand)))
     if isinstance(operand, np.ndarray) and type(operand) not in (np.ndarray, np.memmap):
@@ -76,7 +80,7 @@ def as_dtype(operand: Any, dtype: Any) -> Tensor:
         low, high = map(int, ours.limits)
         fits = all_of(ge(operand.size, low), le(operand.size, high))
         require(fits, "the size {} is out of bounds for {}", operand.size, ours)
-    if isinstance(operand, Symbolic):
+    if isinstance(operand, Symbolic) and not isinstance(operand, NumpyScalar):
         return Full.operator((), +operand, ours)
     return convert(as_tensor(np.array(operand, dtype)[()] if is_weak(operand) else operand), ours)
 
@@ -112,6 +116,6 @@ def listed(value: Any) -> list[Any]:
 
 
 def size_of(number: Any) -> Size:
-    if isinstance(number, Tensor) and not number.ndim:
+    if isinstance(number, Tensor | NumpyScalar) and not number.ndim:
         number = number.item()
     return number.size if isinstance(number, SymInt) else operator.index(number)

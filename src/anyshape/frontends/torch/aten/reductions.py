@@ -11,9 +11,8 @@ from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, our
 from anyshape.ops.arithmetic import in_floats, widened
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, broadcast, require_floating
-from anyshape.shapes import require
+from anyshape.shapes import all_of, assume, eq, guard, require
 from anyshape.tensor import DType, Tensor, result_type
-from anyshape.tensor.core import needs_data
 
 same_as_ours(
     "all amax amin any argmax argmin count_nonzero cumsum.default "
@@ -26,8 +25,10 @@ def _with_mean(spread: str, x: Tensor, dim: Any = None, correction: Any = None, 
     return ours(spread)(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
 
 
-def _needing_data(name: str, *args: Any, **kwargs: Any) -> None:
-    raise needs_data(f"torch.{name}()")
+@translates("equal")
+def _equal(x: Tensor, other: Tensor) -> bool:
+    is_alike = x.ndim == other.ndim and all_of(*map(eq, x.sizes, other.sizes))
+    return (assume(is_alike) or guard(is_alike)) and bool((x == other).all())
 
 
 TRANSLATIONS |= {
@@ -42,8 +43,7 @@ TRANSLATIONS |= {
     "item": Tensor.item,
     "_local_scalar_dense": Tensor.item,
     "is_nonzero": Tensor.__bool__,
-    "equal": partial(_needing_data, "equal"),
-    "allclose": partial(_needing_data, "allclose"),
+    "allclose": Tensor.allclose,
 }
 
 

@@ -1,4 +1,4 @@
-"""Replacements for `torch.cond` and `torch.while_loop`."""
+"""Replacements for `torch.cond`, `torch.while_loop` and the operator `map`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from anyshape.capture.scan import scan
 from anyshape.errors import ArgumentError, UnsupportedError
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.graph.tracer import running_tracer
@@ -61,6 +62,10 @@ def traced_cond(
         return one
 
     return map_leaves(returned[0], either)
+
+
+def traced_map(_: object, f: Callable[..., Any], xs: Any, *args: Any) -> Any:
+    return scan(lambda _, x: (None, f(x, *args)), None, xs)[1]
 
 
 def refuse_while_loop(*_: object, **options: object) -> NoReturn:

@@ -1,9 +1,9 @@
-"""Replacements for `torch._check`, and for the functions by which transformers and Dynamo choose what to run."""
+"""Replacements for `torch._check`, `torch.from_numpy`, and the functions by which libraries choose what to run."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from anyshape.frontends.torch import private
 from anyshape.frontends.torch.tracing.proxy import Proxy
 from anyshape.graph import current_tracer
 from anyshape.introspect.callers import takes_conditions
+from anyshape.shapes.numpy_arrays import fixed
 from anyshape.shapes.queries import check_with
 
 for _function in private.CHECKS:
@@ -44,3 +45,8 @@ def answer_while_tracing(answer: bool | None, original: Callable[..., Any]) -> C
         return answer if not torch.compiler.is_dynamo_compiling() and current_tracer() else original(*args, **kwargs)
 
     return choose
+
+
+def taking_symbolic_arrays(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The tensor shares the array's memory, so the array's elements are fixed."""
+    return wraps(original)(lambda array: original(fixed(array)))

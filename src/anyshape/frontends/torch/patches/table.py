@@ -9,8 +9,8 @@ from anyshape.frontends.torch.autograd import functions, gradients
 from anyshape.frontends.torch.patches import control_flow, libraries, nn, seeding
 from anyshape.frontends.torch.patches.libraries import answer_while_tracing
 from anyshape.frontends.torch.patches.replacing import SwapCode
-from anyshape.frontends.torch.tracing.sizes import TorchBool, TorchFloat, TorchInt, constructor_for
-from anyshape.system.patching import Hook, Patches, Rebind, version_of
+from anyshape.frontends.torch.tracing.sizes import TorchBool, TorchFloat, TorchInt, choose, constructor_for
+from anyshape.system.patching import Hook, Patches, Rebind, RebindWhileTracing, version_of
 from anyshape.system.versions import check_version
 
 _TO_2_13, _FROM_2_14 = ("2.11", "2.13"), ("2.14", None)
@@ -25,6 +25,9 @@ _MANY_PROGRAMS = "transformers calls attention in several ways to suit PyTorch's
 torch_patches = Patches(
     SwapCode("torch:cond", control_flow.traced_cond, _STARTS_DYNAMO),
     SwapCode("torch:while_loop", control_flow.refuse_while_loop, _STARTS_DYNAMO),
+    SwapCode("torch._higher_order_ops.map:map", control_flow.traced_map, _STARTS_DYNAMO),
+    SwapCode("torch:sym_ite", choose, "it refuses to choose between a size and a plain int"),
+    RebindWhileTracing("torch:from_numpy", libraries.taking_symbolic_arrays, "it refuses an array of sizes"),
     # Importing Dynamo rebinds `torch.manual_seed` to a wrapper around this function.
     SwapCode("torch.random:manual_seed", seeding.manual_seed, _TRACE_ONLY),
     SwapCode("torch:seed", seeding.seed, _TRACE_ONLY),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import FunctionType
@@ -10,19 +11,23 @@ from typing import Any
 import torch
 
 from anyshape.frontends.torch import private
+from anyshape.frontends.torch.tracing.sizes import TorchNumpyFloat
 from anyshape.shapes import SymFloat, SymInt
+from anyshape.shapes.numpy_scalars import python_number
 from anyshape.support.pytree import instances_in, map_leaves
 
 _MODE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-_COUNTS = frozenset({"steps", "row", "col", "offset", "bins", "num_classes", "window_length", "total_length"})
+_COUNTS = frozenset({"steps", "row", "col", "offset", "bins", "num_classes", "window_length", "total_length", "length"})
 
 
 def holds_float(value: object) -> bool:
-    return bool(instances_in(value, SymFloat))
+    return bool(instances_in(value, SymFloat, TorchNumpyFloat))
 
 
 def may_fix_count(function: Callable[..., Any], values: Sequence[Any]) -> bool:
-    return any(isinstance(value, SymInt) for value in values) and _takes_count(getattr(function, "__name__", "__"))
+    return any(isinstance(python_number(value), SymInt) for value in values) and _takes_count(
+        getattr(function, "__name__", "__")
+    )
 
 
 @cache
@@ -33,19 +38,22 @@ def _takes_count(name: str) -> bool:
 
 
 def _is_count(parameter: Any) -> bool:
-    return parameter.name in _COUNTS and isinstance(parameter.real_type, torch.IntType)
+    kind = parameter.real_type
+    kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
+    return parameter.name in _COUNTS and isinstance(kind, torch.IntType)
 
 
 def _would_fix(parameter: Any, value: object) -> bool:
     if _is_count(parameter):
-        return isinstance(value, SymInt)
+        return isinstance(python_number(value), SymInt)
     return "float" in str(parameter.real_type) and holds_float(value)
 
 
 @cache
 def without_mode_test(function: FunctionType) -> Callable[..., Any] | None:
     """Returns a copy of a Python wrapper of PyTorch's that skips its `has_torch_function` test, if it has one."""
-    if set(_MODE_TESTS).isdisjoint(function.__code__.co_names):
+    # A test that it reaches through a module cannot be replaced, and would send the call back to the mode.
+    if not any(x.opname == "LOAD_GLOBAL" and x.argval in _MODE_TESTS for x in dis.get_instructions(function)):
         return None
     scope = function.__globals__ | dict.fromkeys(_MODE_TESTS, lambda *args: False)
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
@@ -86,7 +94,7 @@ def as_operator_call(
 
 def _as_bound(parameter: Any, value: Any) -> Any:
     """A translation expects any other plain `int`, such as an axis, to be fixed, as the binding would have done."""
-    kind = parameter.real_type
+    kind, value = parameter.real_type, map_leaves(value, python_number)
     while isinstance(kind, torch.OptionalType | torch.ListType):
         kind = kind.getElementType()
     if _is_count(parameter) or not isinstance(kind, torch.IntType):
@@ -99,5 +107,5 @@ def _fits(parameter: Any, value: Any) -> bool:
     if value is None:
         return kind.startswith("Optional")
     if "List" in kind:
-        return isinstance(value, tuple | list | SymInt | int)
+        return isinstance(python_number(value), tuple | list | SymInt | int)
     return isinstance(value, torch.Tensor) == ("Tensor" in kind) and not isinstance(value, tuple | list)

@@ -5,24 +5,29 @@ Python code gets our own arithmetic. PyTorch's C++ code calls the nodes, through
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from anyshape import shapes
+from anyshape.introspect.callers import takes_conditions
 from anyshape.shapes import Condition, Size, Symbolic, SymBool, SymFloat, SymInt, guard, known, simplify, specialise
-from anyshape.shapes.floats import bits_of, call, float_of
+from anyshape.shapes.floats import LIBRARY_FUNCTIONS, bits_of, call, float_of
 from anyshape.shapes.numbers import (
     bits_of_number,
     checked_floor_div,
     checked_mod,
     condition_of,
     extremum,
+    library_function,
     to_user_bool,
     to_user_float,
 )
+from anyshape.shapes.numpy_scalars import NumpyScalar, python_number
 
 
 class _Number(Symbolic):
@@ -37,20 +42,53 @@ class _Number(Symbolic):
         return _promoted_extremum(False, self, other)
 
     def __sym_float__(self: Any) -> Any:
-        return self * 1.0
+        return python_number(self) * 1.0
+
+
+def _math_method(name: str) -> Callable[[Any], Any]:
+    def method(self: Any) -> Any:
+        result = library_function(name, python_number(self))
+        return getattr(math, name)(self) if result is None else result
+
+    return method
+
+
+for _name in LIBRARY_FUNCTIONS:
+    setattr(_Number, f"__sym_{_name}__", _math_method(_name))
 
 
 def _promoted_extremum(is_max: bool, *operands: Any) -> Any:
-    return extremum(is_max, *(x * 1.0 if any(isinstance(x, float) for x in operands) else x for x in operands))
+    numbers = [x.item() if isinstance(x, np.generic) else x for x in operands]
+    return extremum(is_max, *(x * 1.0 if any(isinstance(x, float) for x in numbers) else x for x in numbers))
+
+
+class _NumpyNumber(NumpyScalar, _Number):
+    """PyTorch's bindings read the node, and so take it as they take a NumPy scalar: as a Python number."""
+
+    @property
+    def node(self) -> _Node:
+        return self.number.node
+
+
+class TorchNumpyInt(_NumpyNumber, torch.SymInt):
+    pass
+
+
+class TorchNumpyFloat(_NumpyNumber, torch.SymFloat):
+    pass
 
 
 class TorchInt(SymInt, _Number, torch.SymInt):
+    numpy_class = TorchNumpyInt
+
     def __init__(self, size: Size | SizeNode) -> None:
         self.node = size if isinstance(size, SizeNode) else SizeNode(size)
         self.size = self.node.size
 
 
 class TorchFloat(SymFloat, _Number, torch.SymFloat):
+    numpy_class = TorchNumpyFloat
+
     def __init__(self, bits: Size | FloatNode) -> None:
         self.node = bits if isinstance(bits, FloatNode) else FloatNode(bits)
         self.bits = self.node.bits
@@ -65,12 +103,20 @@ class TorchBool(SymBool, _Number, torch.SymBool):
         return to_user_bool(shapes.negate(self.condition))
 
     def __sym_ite__(self, if_true: Any, if_false: Any) -> Any:
-        if isinstance(if_true, bool | float):
+        if if_true.__class__ is not int:
             return if_true if self else if_false
         return if_false + self * (if_true - if_false)
 
 
 NUMBER_CLASSES = (TorchInt, TorchFloat, TorchBool)
+takes_conditions(torch.sym_ite)
+
+
+def choose(original: Callable[..., Any], b: Any, t: Any, f: Any) -> Any:
+    """Replaces `torch.sym_ite`, which takes a size and a plain int for numbers of different types."""
+    if not isinstance(b, bool) or t.__class__ is not f.__class__:
+        return original(b, t, f)
+    return b.__sym_ite__(t, f) if isinstance(b, TorchBool) else t if b else f
 
 
 class _Node:
@@ -207,12 +253,16 @@ class ConditionNode(_Node):
 
     # PyTorch asks these where either answer leads to right results.
     def guard_or_false(self, *place: object) -> bool:
+        # Its parser of arguments is the exception: on False, it refuses a tensor of one element as a size.
+        if place and "python_arg_parser" in f"{place[0]}":
+            return shapes.assume(self.condition)
         return known(self.condition)
 
     def guard_or_true(self, *place: object) -> bool:
         return not known(shapes.negate(self.condition))
 
-    statically_known_true = guard_or_false
+    def statically_known_true(self, *place: object) -> bool:
+        return known(self.condition)
 
 
 def constructor_for(ours: type, original: object) -> Any:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from anyshape.frontends.torch.aten.table import Translation, ours
 from anyshape.frontends.torch.tracing.autocast import Autocasts
-from anyshape.frontends.torch.tracing.sizes import NUMBER_CLASSES
+from anyshape.shapes import Symbolic
 from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
 
@@ -54,4 +54,4 @@ def symbolic_translation(function: Callable[..., Any], args: Any, kwargs: dict[s
     translation = _TRANSLATIONS.get(function)
     if translation is None or not args or kwargs.get("antialias") or any(Autocasts.current()):
         return None
-    return translation if instances_in((*args, *kwargs.values()), *NUMBER_CLASSES) else None
+    return translation if instances_in((*args, *kwargs.values()), Symbolic) else None
