@@ -18,10 +18,11 @@ from anyshape.call.tree import TEXT_TYPES, Constant, Leaf, Node, Tree, holder_of
 from anyshape.errors import ArgumentError
 from anyshape.runtime.adapter import MemoryExtent
 from anyshape.shapes.floats import LARGEST_NUMBER, bits_of, float_of
+from anyshape.shapes.numpy_scalars import FLOAT_TYPES, SYMBOLIC_TYPES
 from anyshape.support.pytree import is_container, parts_of
 
-_VALUE, _TEXT, _CONTAINER, _OBJECT, _NUMBER = range(1, 6)
-_roles: dict[type, Frontend | int] = {int: _NUMBER, float: _NUMBER}
+_VALUE, _TEXT, _CONTAINER, _OBJECT, _NUMBER, _NUMPY_NUMBER = range(1, 7)
+_roles: dict[type, Frontend | int] = {int: _NUMBER, float: _NUMBER, **dict.fromkeys(SYMBOLIC_TYPES, _NUMPY_NUMBER)}
 _IS_WRITTEN_IN_PYTHON = 1 << 9  # This is a bit of `type.__flags__`.
 _new: Any = tuple.__new__  # A named tuple's own constructor takes twice as long, and most calls of some kinds run this.
 
@@ -125,7 +126,10 @@ class Arguments(Inputs):
         if role == _NUMBER and (kind is float or abs(value) <= LARGEST_NUMBER):
             self.numbers.append(bits_of(value) if kind is float else value)
             return _new(Leaf, ("number", len(self.numbers) - 1, kind))
-        if role in (_VALUE, _NUMBER):
+        if role == _NUMPY_NUMBER and (kind in FLOAT_TYPES or abs(int(value)) <= LARGEST_NUMBER):
+            self.numbers.append(bits_of(value) if kind in FLOAT_TYPES else int(value))
+            return _new(Leaf, ("number", len(self.numbers) - 1, kind))
+        if role in (_VALUE, _NUMBER, _NUMPY_NUMBER):
             return _new(Constant, (kind, value))
         if role != _TEXT and (kind in self._kinds or id(value) in self.positions):
             return self._flatten_stateful(value)
@@ -149,8 +153,9 @@ class Arguments(Inputs):
         return _new(Node, (kind, tuple(children), keys, names, None, position))
 
     def python_numbers(self) -> list[int | float]:
-        floats = {leaf.which for root in (*self.spec, self.lifted) for leaf in leaves_in(root) if leaf.detail is float}
-        return [float_of(number) if at in floats else number for at, number in enumerate(self.numbers)]
+        """Returns the numbers as they were passed, so some may be NumPy's."""
+        kinds = {x.which: x.detail for root in (*self.spec, self.lifted) for x in leaves_in(root) if x.kind == "number"}
+        return [kinds[at](float_of(n) if kinds[at] in FLOAT_TYPES else n) for at, n in enumerate(self.numbers)]
 
     def type_of(self, tree: Tree) -> type:
         """Returns the type of the argument that a part of the spec stands for."""

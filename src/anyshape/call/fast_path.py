@@ -15,6 +15,7 @@ from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.shapes import SizeCheck
 from anyshape.shapes.floats import LARGEST_NUMBER
+from anyshape.shapes.numpy_scalars import FLOAT_TYPES
 from anyshape.tensor.dlpack_layout import rank_and_dtype
 from anyshape.tensor.options import CPU
 
@@ -70,7 +71,8 @@ class _Table:
             is_value = is_value_type(tree.kind)
             append(*((Kind.VALUE, tree.kind, id(tree.value)) if is_value else (Kind.CONSTANT, tree.value, 0)))
         elif isinstance(tree, Leaf):
-            append({int: Kind.INTEGER, float: Kind.FLOAT}.get(tree.detail, Kind.TENSOR), tree.detail)
+            number = Kind.FLOAT if tree.detail in FLOAT_TYPES else Kind.INTEGER
+            append(number if tree.kind == "number" else Kind.TENSOR, tree.detail)
         elif tree.kind in (tuple, list, dict):
             append(Kind.TUPLE if tree.kind is tuple else Kind.MUTABLE, tree.kind, len(tree.children))
             for at, child in enumerate(tree.children):

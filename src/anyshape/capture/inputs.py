@@ -23,6 +23,7 @@ from anyshape.runtime.adapter import copy_of_memory
 from anyshape.shapes import Symbol, assume, eq, symbol, to_user, to_user_float
 from anyshape.shapes.expr import float_symbol
 from anyshape.shapes.floats import LARGEST_NUMBER
+from anyshape.shapes.numpy_scalars import FLOAT_TYPES, numpy_scalar
 from anyshape.tensor import Tensor
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class TracedInputs:
             self._add_tensor(position)
         numbers = arguments.python_numbers()
         for position, name in names.numbers.items():
-            wanted = float_symbol(name) if type(numbers[position]) is float else _any_integer(name)
+            wanted = float_symbol(name) if type(numbers[position]) in FLOAT_TYPES else _any_integer(name)
             self._numbers[position] = self._add_number(wanted, arguments.numbers[position])
         for group in layout.groups:
             self._add_group(group)
@@ -69,7 +70,9 @@ class TracedInputs:
     def number_proxies(self, are_fixed: bool) -> dict[int, Any]:
         for number in self._numbers.values() if are_fixed else ():
             assume(eq(number, self._values[number]))
-        return {position: (to_user_float if n.is_float else to_user)(n) for position, n in self._numbers.items()}
+        proxies = {position: (to_user_float if n.is_float else to_user)(n) for position, n in self._numbers.items()}
+        given = enumerate(self._arguments.python_numbers())
+        return proxies | {at: numpy_scalar(proxies[at], type(x)) for at, x in given if isinstance(x, np.generic)}
 
     def report_violations(self) -> None:
         report_violations(self._state, self._tracer.environment, self._marked, self.labeller.varying, self.own_checks)

@@ -16,6 +16,7 @@ from anyshape.shapes.conditions import comparisons_of, holds, symbols_in
 from anyshape.shapes.expr import atoms_of, terms_of
 from anyshape.shapes.floats import bits_of
 from anyshape.shapes.knowledge import Knowledge
+from anyshape.shapes.numpy_scalars import FLOAT_TYPES
 
 _MOST_ATTEMPTS = 16
 _SMALL_SIZES = range(1, 17)
@@ -58,7 +59,7 @@ def _across_guards(captured: Captured) -> Iterator[Values]:
     numbers = (example.numbers[position] for position in captured.signature.number_order)
     sizes = (size for position in captured.signature.input_order for size in example.shapes[position])
     seen = dict(
-        zip(graph.symbols, [*sizes, *(bits_of(n) if type(n) is float else int(n) for n in numbers)], strict=True)
+        zip(graph.symbols, [*sizes, *(bits_of(n) if type(n) in FLOAT_TYPES else int(n) for n in numbers)], strict=True)
     )
     knowledge, facts = Knowledge(dict.fromkeys(graph.symbols, 0)), [SizeCheck(fact, None) for fact in graph.facts]
     for fact in graph.facts:
@@ -97,5 +98,6 @@ def _example_at(captured: Captured, values: Values) -> Example:
     for position in captured.signature.input_order:
         shapes[position] = tuple(next(following) for _ in shapes[position])
     for position, value in zip(captured.signature.number_order, following, strict=True):
-        numbers[position] = numbers[position] if type(numbers[position]) is float else value
+        kind = type(numbers[position])
+        numbers[position] = numbers[position] if kind in FLOAT_TYPES else kind(value)
     return example._replace(shapes=shapes, numbers=numbers)

@@ -10,7 +10,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -31,6 +30,10 @@ def backend(
     return Piece(module, examples, _DEFAULT_OPTIONS | (options or {}))
 
 
+class _SteadyFloat(float):
+    """An argument of a subclass of `float` is a constant, where a plain float is a symbol."""
+
+
 class Piece:
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         self._eager, self._is_refused = module, False
@@ -45,7 +48,7 @@ class Piece:
         body, order, count = _function_of(module, graph), [*self._weights, *self._floats, *self._passed], len(inputs)
 
         def piece(weights: Callable[[], list[Any]], floats: list[Any], *args: Any) -> Any:
-            floats = [x.item() if isinstance(x, np.float64) else x for x in floats]
+            floats = [float(x) if isinstance(x, _SteadyFloat) else x for x in floats]
             given = dict(zip(order, [*weights(), *floats, *args], strict=True))
             return body(*(given[at] if at in given else given[sizes[at][0]].shape[sizes[at][1]] for at in range(count)))
 
@@ -66,11 +69,11 @@ class Piece:
         return self._finish(*args, results)
 
     def _floats_in(self, args: Sequence[Any]) -> list[Any]:
-        """Returns the float inputs. Most are settings like epsilon, so each is a NumPy constant until it changes."""
+        """Returns the float inputs. Most are settings like epsilon, so each is a constant until it changes."""
         values = {at: args[at].item() for at in self._floats}
         earlier = values if self._steady_floats is None else self._steady_floats
         self._steady_floats = steady = {at: value for at, value in earlier.items() if values[at] == value}
-        return [np.float64(value) if at in steady else value for at, value in values.items()]
+        return [_SteadyFloat(value) if at in steady else value for at, value in values.items()]
 
 
 def _copy_of(graph: fx.Graph) -> fx.Graph:
