@@ -72,7 +72,7 @@ class Leaf(NamedTuple):
     state, weight    A position among the Python state that the code writes, or among its weights.
     output           A position among the program's outputs. The detail, if any, makes the result of it.
     copy, tensor     A value that the detail copies for each call, or the name of a tensor in a file.
-    int, bool, real  The formula of a Python number.
+    int, bool, real  The formula of a number. The detail, if any, is its NumPy type.
     """
 
     kind: LeafKind
@@ -162,8 +162,8 @@ def _leaf_builder(kind: LeafKind, which: Any, detail: Any) -> Callable[[Values],
         "object": lambda values: values.objects[which],
         "output": lambda values: detail(values.outputs[which]) if detail else values.outputs[which],
         "copy": lambda values: detail(which),
-        "int": lambda values: evaluate(which, values.sizes()),
+        "int": lambda values: (detail or int)(evaluate(which, values.sizes())),
         "bool": lambda values: bool(evaluate(which, values.sizes())),
-        "real": lambda values: float_of(as_int64(evaluate(which, values.sizes()))),
+        "real": lambda values: (detail or float)(float_of(as_int64(evaluate(which, values.sizes())))),
     }
     return builders[kind]

@@ -18,6 +18,7 @@ from anyshape.call.library import frontend_of, frontends
 from anyshape.shapes import Symbolic, SymFloat
 from anyshape.shapes.floats import LIBRARY_FUNCTIONS
 from anyshape.shapes.numbers import extremum, is_infinite, library_function, to_user_bool
+from anyshape.shapes.numpy_scalars import python_number
 from anyshape.system.patching import Patch, Patches
 
 
@@ -39,7 +40,7 @@ def _conversion(kind: type, symbolic: Callable[[Any], Any]) -> Callable[..., Any
             return kind(*args, **kwargs)
         # A module's buffer is also read at run time. An ndarray is left out: its `item` accepts more than `int` does.
         is_buffer = frontend_of(type(args[0])) is not None and type(args[0]) is not np.ndarray
-        number = args[0].item() if is_buffer or _is_traced(args[0]) else args[0]
+        number = args[0].item() if is_buffer or _is_traced(args[0]) else python_number(args[0])
         return symbolic(number) if isinstance(number, Symbolic) else kind(number)
 
     return convert
@@ -62,7 +63,7 @@ def _math_function(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any
 
     @wraps(original := getattr(math, name))
     def function(*args: Any) -> Any:
-        result = symbolic(*args) if any(isinstance(x, Symbolic) for x in args) else None
+        result = symbolic(*map(python_number, args)) if any(isinstance(x, Symbolic) for x in args) else None
         return original(*args) if result is None else result
 
     return function

@@ -15,6 +15,8 @@ from anyshape.capture.state.sources import Attribute
 from anyshape.errors import UnsupportedError
 from anyshape.shapes import Real, Size, Symbolic
 from anyshape.shapes.arguments import sizes_in
+from anyshape.shapes.numpy_arrays import SymbolicArray
+from anyshape.shapes.numpy_scalars import NumpyScalar
 from anyshape.support.pytree import is_container, parts_of
 from anyshape.tensor import Tensor
 
@@ -37,6 +39,7 @@ class Outputs:
         self._open: set[int] = set()
 
     def spec_of(self, value: Any) -> Tree:
+        value = value.value() if isinstance(value, SymbolicArray) else value
         if leaf := self._known.get(id(value)) or self._traced(value):
             self.traced_leaves += 1
             return leaf
@@ -79,6 +82,7 @@ class Outputs:
         if not isinstance(value, Symbolic):
             return None
         self.sizes += sizes_in(formula := value.expression)
+        numpy_type = value.builtin if isinstance(value, NumpyScalar) else None
         if isinstance(formula, Real):
-            return Leaf("real", formula.bits)
-        return Leaf("bool" if value.builtin is bool else "int", formula)
+            return Leaf("real", formula.bits, numpy_type)
+        return Leaf("bool" if value.builtin is bool else "int", formula, numpy_type)

@@ -166,8 +166,8 @@ class Reachable:
                 self.sources.append(ClassDictSize(base))
             elif isinstance(vars(base).get("forward"), types.FunctionType):  # People patch these.
                 self._add_names(base, ["forward"])
-                # PyTorch's layers are written for symbolic sizes, apart from the recurrent ones.
-                if _package(base.__module__) != "torch" or base.__module__.endswith(".rnn"):
+                # PyTorch's layers are written for symbolic sizes, apart from the recurrent ones and batch norm.
+                if _package(base.__module__) != "torch" or base.__module__.endswith((".rnn", ".batchnorm")):
                     self.library_functions |= functions_of_layer(base)
 
     def _visit_object(self, value: Any, path: str) -> None:

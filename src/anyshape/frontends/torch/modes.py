@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import torch
 
 from anyshape.call.aliasing import RunEagerly
+from anyshape.frontends.numpy.factories import shape_functions
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.patches.seeding import following_seeds
 from anyshape.frontends.torch.patches.table import patch_imported_libraries, torch_patches
@@ -35,6 +36,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             dispatch_mode,
             TracingFunctionMode(dispatch_mode),
             torch_patches,
+            shape_functions,
             private.optimized_execution(False),  # TorchScript's profiler would fix every size.
             following_seeds(tracer),
         ):

@@ -17,7 +17,7 @@ from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.flow import note_grad_fn, set_needs_grad
-from anyshape.frontends.torch.tracing.literals import literal_tensor
+from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
     holds_float,
@@ -74,6 +74,7 @@ class TracingFunctionMode(TorchFunctionMode):
         if translation := symbolic_translation(function, args, kwargs):
             result = self._dispatch.run(name, translation, args, kwargs)
             return tuple(result) if isinstance(result, list) else result
+        args = with_sizes_read(name, args, lambda x: self._dispatch.run(name, Tensor.item, [x], {}))
         values = (*args, *kwargs.values())
         if (holds_float(values) or may_fix_count(function, values)) and not any(self._dispatch.autocasts):
             if isinstance(function, FunctionType) and (inner := without_mode_test(function)):

@@ -14,6 +14,8 @@ from anyshape.frontends.torch.tensors import CPU, TORCH_DTYPES
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.shapes import product, to_user
+from anyshape.shapes.numpy_arrays import SymbolicArray
+from anyshape.shapes.numpy_scalars import NumpyScalar
 from anyshape.tensor import DType, Sizes, Tensor, TensorType
 from anyshape.tensor.dtype import unsupported_dtype
 
@@ -133,6 +135,8 @@ class Translator:
             return Pairs(traced) if isinstance(value, ComplexProxy) else traced
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
+        if isinstance(value, NumpyScalar | SymbolicArray):
+            return value.item() if isinstance(value, NumpyScalar) else value.value()
         if isinstance(value, slice):
             return slice(*self.to_ours((value.start, value.stop, value.step)))
         if isinstance(value, torch.dtype) and not (value.is_complex and self._takes_pairs):
