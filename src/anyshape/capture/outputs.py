@@ -20,6 +20,8 @@ from anyshape.introspect.observation import RunEagerly
 from anyshape.introspect.rewriting import code_objects, steps_of
 from anyshape.shapes import Real, Size, Symbolic
 from anyshape.shapes.arguments import sizes_in
+from anyshape.shapes.numpy_arrays import SymbolicArray
+from anyshape.shapes.numpy_scalars import NumpyScalar
 from anyshape.support.pytree import is_container, parts_of
 from anyshape.tensor import Tensor
 
@@ -48,6 +50,7 @@ class Outputs:
             _refuse_attributes(proxy)
 
     def spec_of(self, value: Any) -> Tree:
+        value = value.value() if isinstance(value, SymbolicArray) else value
         self.met[id(value)] = value
         if leaf := self._known.get(id(value)) or self._traced(value):
             self._traced_leaves += 1
@@ -111,9 +114,10 @@ class Outputs:
         if not isinstance(value, Symbolic):
             return None
         self.sizes += sizes_in(formula := value.expression)
+        numpy_type = value.builtin if isinstance(value, NumpyScalar) else None
         if isinstance(formula, Real):
-            return Leaf("real", formula.bits)
-        return Leaf("bool" if value.builtin is bool else "int", formula)
+            return Leaf("real", formula.bits, numpy_type)
+        return Leaf("bool" if value.builtin is bool else "int", formula, numpy_type)
 
 
 def _refuse_attributes(proxy: object) -> None:

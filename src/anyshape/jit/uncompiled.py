@@ -80,8 +80,9 @@ def may_stand_in(ours: Error, theirs: Exception) -> bool:
     traceback = theirs.__traceback__
     while traceback and traceback.tb_next:
         traceback = traceback.tb_next
+    # Outside compiled code, `torch.cond` runs Dynamo, which wraps any error in one of its own.
     if traceback is None or not isinstance(ours, type(theirs)):
-        return False
+        return origin_of(type(theirs).__module__) is Origin.MACHINERY and isinstance(theirs, RuntimeError)
     frame = traceback.tb_frame
     is_statement = dis.opname[frame.f_code.co_code[traceback.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
     return not (is_statement and origin_of(frame.f_globals.get("__name__")) is Origin.USER)

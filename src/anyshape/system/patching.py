@@ -22,6 +22,12 @@ from anyshape.system.versions import is_between
 Switch = Callable[[bool], None]  # Turns a patch on or off. It may be given the same value twice.
 
 PATCHES: list[Patch] = []
+_originals: dict[int, object] = {}
+
+
+def unpatched(value: object) -> object:
+    """Returns the function that a replacement stands for while tracing, and any other value as it is."""
+    return _originals.get(id(value), value)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class RebindWhileTracing(Patch):
 
     def install(self, owner: Any, name: str, original: Any) -> Switch:
         ours = self.replacement(original)
+        _originals[id(ours)] = original
         return lambda is_on: setattr(owner, name, ours if is_on else original)
 
 

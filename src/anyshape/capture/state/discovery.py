@@ -310,7 +310,7 @@ class Discovery:
         with suppress(TypeError, ValueError):
             return self.add(Memory(value, path))
         is_sink = package == "_io" and (value.closed or not value.readable() or hasattr(value, "getvalue"))
-        if not is_sink and any(hasattr(base, name) for name in ("__next__", *_OPERATORS)):
+        if not is_sink and any(name in vars(own) for own in base.__mro__ for name in ("__next__", *_OPERATORS)):
             what = "an iterator" if hasattr(base, "__next__") else f"a {base.__name__}, which is written in C"
             self.obstacle = self.obstacle or f"the code uses {f'`{path}`, ' * bool(path)}{what}"
 

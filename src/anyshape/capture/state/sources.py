@@ -18,6 +18,7 @@ from anyshape.call.tree import TEXT_TYPES, Constant, is_value_type
 from anyshape.introspect.rewriting import original_code
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.system import cpython
+from anyshape.system.patching import unpatched
 
 
 class _Marker(enum.Enum):
@@ -446,8 +447,10 @@ def same_contents(new: Sequence[Any], old: Sequence[Any]) -> bool:
 
 
 def are_interchangeable(new: Any, old: Any) -> bool:
-    if new is old or (kind := type(new)) is not type(old):
-        return new is old
+    if new is old or unpatched(new) is unpatched(old):
+        return True
+    if (kind := type(new)) is not type(old):
+        return False
     if kind is types.CodeType:
         return original_code(new) is original_code(old)
     if kind is _Same:

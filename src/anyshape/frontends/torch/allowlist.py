@@ -18,7 +18,7 @@ _MACHINERY = ["_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit
 set_origins(
     {
         "torch": Origin.LIBRARY,
-        "torch.nn.modules.rnn": Origin.USER,  # It is not written for symbolic sizes.
+        **dict.fromkeys(["torch.nn.modules.rnn", "torch.nn.modules.batchnorm"], Origin.USER),  # These fix numbers.
         **{f"torch.{name}": Origin.MACHINERY for name in _MACHINERY},
         "torch._logging": Origin.LOGGING,
     }
