@@ -63,7 +63,9 @@ class _Environment(ShapeEnvironment):
         del self.origins[new]
         return new
 
-    def _add_check(self, condition: Condition, error_template: ErrorTemplate | None) -> int:
+    def _add_check(
+        self, condition: Condition, error_template: ErrorTemplate | None, is_speculated: bool = False
+    ) -> int:
         """A shape rule's requirement. The running line is the one that loads the file, which is not to blame."""
         self.test(SizeCheck(condition, None, error_template and replace(error_template, at=None)))
         return self._stage_of(condition)

@@ -36,7 +36,6 @@ def _role_of(kind: type) -> Frontend | int:
     return _roles.get(kind, _OBJECT)  # Other classes are not kept: a compiled module's holds the whole model.
 
 
-@lru_cache(maxsize=1 << 8)
 def _is_plain(kind: Any) -> bool:
     return (
         not issubclass(kind, enum.Enum)
@@ -50,10 +49,15 @@ def _is_plain(kind: Any) -> bool:
     )
 
 
+_is_plain_cached = lru_cache(maxsize=1 << 8)(_is_plain)
+
+
 def is_plain_object(value: object, may_be_callable: bool = False) -> bool:
     """Tells whether a value is no more than its `__dict__`. Most callables are models, whose tensors are weights."""
     kind: type = type(value)
-    return (may_be_callable or not callable(value)) and _is_plain(kind)
+    if callable(value):  # Its class is not cached, since a compiled module's holds the whole model.
+        return may_be_callable and _is_plain(kind)
+    return _is_plain_cached(kind)
 
 
 class Inputs:

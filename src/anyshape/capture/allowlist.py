@@ -27,7 +27,7 @@ _PURE_MODULES = frozenset({
     "_weakref", "_abc", "_json", "_contextvars", "_string", "_sre", "_codecs", "_hashlib", "_statistics", "_typing",
     "binascii", "unicodedata", "zlib", "numpy",
 })  # fmt: skip
-_PURE_OWNERS = (
+_PURE_OWNERS: tuple[type, ...] = (
     list, dict, set, collections.deque, bytearray, array.array, memoryview, types.MappingProxyType, property,
     types.GeneratorType, contextvars.ContextVar, contextvars.Context, weakref.ref, BaseException, np.ndarray, np.ufunc,
     type({}.keys()), type({}.items()), type,
@@ -107,7 +107,7 @@ def readings_of_call(function: Any) -> Sequence[Reading] | None:
 def _repeats_warnings() -> bool:
     """Tells whether a warning would be shown or raised at every call, and not just once."""
     for action, message, category, module, _ in warnings.filters:
-        if action in ("always", "all", "error") and not issubclass(category, _RARE_WARNINGS):
+        if action in ("always", "all", "error") and category not in _RARE_WARNINGS:
             return True
         if category is Warning and message is None and module is None:
             break

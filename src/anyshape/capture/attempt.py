@@ -13,13 +13,13 @@ from anyshape.call.arguments import Arguments, Names, is_plain_object
 from anyshape.call.library import Frontend, frontend_of, frontends
 from anyshape.call.signature import CallSignature, Mutation, Placement
 from anyshape.call.tree import Constant, Leaf, Node, Values, builder, walk
+from anyshape.capture.changes import Changes
 from anyshape.capture.examples import Example
 from anyshape.capture.inputs import TracedInputs
 from anyshape.capture.observer import Lessons, Observer
 from anyshape.capture.outputs import Outputs
 from anyshape.capture.padding import Padding
 from anyshape.capture.shape_policy import ShapePolicy
-from anyshape.capture.state.changes import Changes
 from anyshape.capture.state.guards import ArgumentGuards, StateGuards
 from anyshape.capture.state.lifting import drop_unread_inputs, liftable_now, slots_to_lift
 from anyshape.capture.state.sources import Attribute, Computed, Entries, Slot, Source, are_interchangeable

@@ -221,8 +221,8 @@ class Variants:
         if (refusal := self._refusals.get(key)) and not refusal.is_due():
             return refusal.outcome()
         if self._changes_state and set(self._in_python) - {threading.get_ident()}:
-            reason = "another thread is running it in Python"
-            return refusal.outcome() if refusal else Uncompiled(reason, may_split=True, is_quiet=True)
+            waiting = Uncompiled("another thread is running it in Python", may_split=True, is_quiet=True)
+            return refusal.outcome() if refusal else waiting
         is_new_kind = not (misses or refusal or key in self._each)
         is_suspect = all(isinstance(one, Changed | _OtherBranch) for _, one in misses[:1]) and not refusal
         is_suspect &= not (is_new_kind and budget.is_chosen)

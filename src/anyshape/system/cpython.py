@@ -97,7 +97,8 @@ with relying_on("Python", sys.version.split()[0]):
 
 def function_of(frame: FrameType) -> FunctionType:
     """Returns the function that a live frame is running, which Python itself does not tell."""
-    return ctypes.py_object.from_address(_word(frame, _FRAME_DATA) + 8 * _FRAME_FUNCTION).value
+    pointer: Any = ctypes.py_object.from_address(_word(frame, _FRAME_DATA) + 8 * _FRAME_FUNCTION)
+    return pointer.value
 
 
 def dict_field(owner: object, namespace: dict[str, Any]) -> int | None:

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from anyshape.call.library import Frontend, frontend_of
+from anyshape.capture.changes import Changes
 from anyshape.capture.observer import Lessons, Observer
-from anyshape.capture.state.changes import Changes
 from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.sources import Computed
 from anyshape.errors import UnsupportedError

@@ -142,7 +142,7 @@ class Discovery:
             return
 
     def read_runs(self, runs: set[Chain]) -> None:
-        """Notes that the code reads these attributes of something, which may be any module that it has in a variable."""
+        """Notes that the code reads these attributes of something, which may be a module in a variable."""
         for run in sorted(runs - self._runs):
             self._runs.add(run)
             for scope in self._modules:
@@ -263,10 +263,9 @@ class Discovery:
             elif origin_of(base.__module__) is Origin.OURS or origin_of(type(value).__module__) is Origin.OURS:
                 return False
         elif base is threading.local:
-            source = self.sources.setdefault(id(value), ThreadLocal(value, path))
-            assert isinstance(source, ThreadLocal)
-            source.lifted = self._lifted.get(id(value), source.lifted)
-            self._watch(value, source)
+            self.add(local := ThreadLocal(value, path))
+            local.lifted = self._lifted.get(id(value), local.lifted)
+            self._watch(value, local)
             return False
         elif base is ContextVar:
             self.add_slot(InContext(value, path))

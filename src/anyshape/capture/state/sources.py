@@ -234,7 +234,7 @@ class Entries(Source):
             pairs = [pair for pair in values.items() if pair[1] is not _ANYTHING]
             return guards.same_entries(mapping, list(chain.from_iterable(pairs)), ABSENT)
         if self.is_whole:  # An OrderedDict keeps its order apart from its items.
-            guards.same_items(OrderedDict.keys(mapping), contents[::2])
+            guards.same_items(_base_of(mapping).keys(mapping), contents[::2])
         keys = list(dict.keys(mapping))
         unread = (ABSENT if self.is_whole or key in self.mentioned else _ANYTHING for key in keys)
         pairs = list(zip(keys, map(values.get, keys, unread), strict=True))
@@ -351,7 +351,7 @@ class Memory(Source):
 
     def __init__(self, owner: Any, path: str) -> None:
         self._owner, self.identity, self.path, self.contents = owner, id(owner), path, []
-        self._copy = owner.copy(order="K") if isinstance(owner, np.ndarray) else bytes(memoryview(owner))
+        self._copy: Any = owner.copy(order="K") if isinstance(owner, np.ndarray) else bytes(memoryview(owner))
 
     def read(self) -> list[Any]:
         return [] if self._is_unchanged() else [False]

@@ -54,8 +54,8 @@ class Proxy(torch.Tensor):
         return torch.Tensor if self._example is None else type(self._example)
 
     def __getattr__(self, name: str) -> Any:
-        is_callers = self._example is not None and not name.startswith("__") and not hasattr(torch.Tensor, name)
-        if not is_callers or (value := attribute_of_argument(self._example, name)) is ABSENT:
+        example = None if name.startswith("__") or hasattr(torch.Tensor, name) else self._example
+        if example is None or (value := attribute_of_argument(example, name)) is ABSENT:
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
         return value
 
