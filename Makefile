@@ -4,7 +4,7 @@ JOBS ?= 2
 SEEDS ?= 0:20000
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick-tests lint sweep fuzz soak conformance architectures bench
+.PHONY: demo test quick-tests lint sweep fuzz fuzz-python soak conformance architectures bench
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -25,6 +25,10 @@ sweep: $(VENV)/.installed
 
 fuzz: $(VENV)/.installed
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(SEEDS)
+
+fuzz-python: SEEDS = 0:5000
+fuzz-python: $(VENV)/.installed
+	PYTHONPATH=tests $(BIN)/python -m fuzz_python $(SEEDS) --jobs $(JOBS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python conformance/soak.py $(ARGS)

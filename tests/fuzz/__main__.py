@@ -12,17 +12,12 @@ import warnings
 
 import torch
 from fuzz.checking import Verdict
-from fuzz.sweeping import sweep
-
-
-def _seeds(text):
-    first, _, end = text.partition(":")
-    return range(int(first), int(end or int(first) + 1))
+from fuzz.sweeping import parse_seeds, sweep
 
 
 def main():
     parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-    parser.add_argument("seeds", nargs="+", type=_seeds, help="each a seed, or a range such as 0:1000")
+    parser.add_argument("seeds", nargs="+", type=parse_seeds, help="each a seed, or a range such as 0:1000")
     parser.add_argument("--whole", action="store_true", help="print failures without shrinking them")
     parser.add_argument("--excused", action="store_true", help="also print what was refused or ran uncompiled")
     options = parser.parse_args()

@@ -16,7 +16,12 @@ _BATCH = 200  # Seeds for each process. Every fourth has three threads.
 _MOST_CPU_SECONDS = 60
 
 
-def _in_child(work, *arguments):
+def parse_seeds(text):
+    first, _, end = text.partition(":")
+    return range(int(first), int(end or int(first) + 1))
+
+
+def in_child(work, *arguments):
     """Yields what `work` does, and then a verdict if its process died."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
@@ -39,7 +44,8 @@ def _in_child(work, *arguments):
     if child.exitcode > 0:
         sys.exit("the fuzzer itself failed")
     if child.exitcode:
-        yield Verdict("hang" if child.exitcode == -signal.SIGPROF else "crash", signal.strsignal(-child.exitcode))
+        is_late = -child.exitcode in (signal.SIGPROF, signal.SIGALRM)
+        yield Verdict("hang" if is_late else "crash", signal.strsignal(-child.exitcode))
 
 
 def _check_in_time(case, expectations):
@@ -52,7 +58,7 @@ def _verdicts(seeds):
 
 
 def check_in_child(case, expectations):
-    return list(_in_child(lambda: [_check_in_time(case, expectations)]))[-1]
+    return list(in_child(lambda: [_check_in_time(case, expectations)]))[-1]
 
 
 def _shrunk(seed, verdict, shrinks):
@@ -67,11 +73,11 @@ def sweep(seeds, shrinks, shows_excused):
     while seeds:
         batch = list(next(itertools.groupby(seeds, lambda seed: seed // _BATCH))[1])
         os.environ["ANYSHAPE_NUM_THREADS"] = "3" if batch[0] // _BATCH % 4 == 3 else "1"
-        for verdict in _in_child(_verdicts, batch):
+        for verdict in in_child(_verdicts, batch):
             seed, *seeds = seeds
             counts[verdict.kind] += 1
             if verdict.is_failure or (shows_excused and verdict.kind != "right"):
-                (report,) = _in_child(_shrunk, seed, verdict, shrinks)
+                (report,) = in_child(_shrunk, seed, verdict, shrinks)
                 died = isinstance(report, Verdict)
                 print(f"# Seed {seed} died in eager or in shrinking: {report}" if died else report, flush=True)
         print(f"# Through seed {seed}:", ", ".join(f"{n} {kind}" for kind, n in counts.most_common()), flush=True)
