@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import anyshape
+from anyshape.jit.function import compiled_function_of
 
 # Relative and absolute, for elements of size near one.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -94,3 +95,12 @@ def assert_follows_eager(function, calls, programs=1, **options):
     assert len(fast.programs) <= programs, fast.programs
     assert (fast.fallbacks, fast.eager_calls) == ([], 0)
     return fast
+
+
+def variants_of(fast):
+    return list(compiled_function_of(fast, "a test")._variants)
+
+
+def traces_of(fast):
+    """Returns how many traces have been kept for a compiled function and its parts."""
+    return len(compiled_function_of(fast, "a test")._family.history.traces)
