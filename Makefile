@@ -5,11 +5,7 @@ JOBS ?= 2
 SEEDS ?= 0:20000
 BIN := $(VENV)/bin
 
-<<<<<<< HEAD
-.PHONY: demo test quick-tests lint sweep fuzz soak conformance architectures bench libraries
-=======
-.PHONY: demo test quick-tests lint sweep fuzz fuzz-python soak conformance architectures bench
->>>>>>> fuzz
+.PHONY: demo test quick-tests lint sweep fuzz fuzz-python soak conformance architectures bench libraries
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo

@@ -190,10 +190,13 @@ class Attempt:
             trees = [tree for _, tree in walk(spec)]
             objects = [tree.value for tree in trees if isinstance(tree, Constant)]
             kinds = [*(tree.kind for tree in trees if isinstance(tree, Node)), *map(type, arguments.tensors)]
-            returned = observer.run(lambda: settings.function(*args, **kwargs), [settings.function, *objects, *kinds])
+            try:
+                returned = observer.run(
+                    lambda: settings.function(*args, **kwargs), [settings.function, *objects, *kinds]
+                )
+            finally:
+                changes = self._changes = Changes(observer)  # Symbolic numbers can be compared only in here.
             self._has_returned = True
-
-            changes = self._changes = Changes(observer)
             pairs_of_slots = zip(self._lifted, lifted_proxies, strict=True)
             rewritten = [slot for slot, proxy in pairs_of_slots if not are_interchangeable(slot.read()[0], proxy)]
             written: list[Source] = [*changes.own, *rewritten]
@@ -294,8 +297,6 @@ def _spec_of_change(source: Source, outputs: Outputs) -> Any:
     contents = source.read()
     if isinstance(source, Entries):
         contents[::2] = map(outputs.key_of, contents[::2])
-    elif isinstance(source, Slot):
-        source.name = outputs.key_of(source.name)
     return outputs.spec_of(contents)
 
 

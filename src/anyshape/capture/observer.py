@@ -119,6 +119,12 @@ class Observer(Observation):
                 stack.enter_context(frontend.not_tracing())
             return function()
 
+    def compares_identities(self, frame: FrameType | None) -> bool:
+        """Tells whether the nearest frame of the user's has an `is` test that might be between two tensors."""
+        while frame and self._origin(frame) is not _USER:
+            frame = frame.f_back
+        return bool(frame and (summary := self._summaries.get(id(frame.f_code))) and summary.compared)
+
     def note_signal(self, signal: Signal) -> None:
         self.signal = self.signal or signal
 

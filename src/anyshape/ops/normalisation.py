@@ -112,7 +112,7 @@ def _trailing_axes(name: str, x: Tensor, shape: Sizes, *parameters: Tensor | Non
     return tuple(range(x.ndim - len(shape), x.ndim))
 
 
-def _require_parameter_dtypes(name: str, x: Tensor, *parameters: Tensor | None) -> None:
+def require_parameter_dtypes(name: str, x: Tensor, *parameters: Tensor | None) -> None:
     require_same_dtype(name, *parameters)
     for parameter in parameters:
         if parameter is not None and parameter.dtype not in (x.dtype, x.dtype.arithmetic):
@@ -130,7 +130,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 )
 def layer_norm(x: Tensor, shape: Sizes, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     axes = _trailing_axes("layer_norm", x, shape, weight, bias)
-    _require_parameter_dtypes("layer_norm", x, weight, bias)
+    require_parameter_dtypes("layer_norm", x, weight, bias)
     return in_floats(x, lambda x: _affine(Standardise.operator(x, axes, eps), weight, bias))
 
 
@@ -158,6 +158,6 @@ def batch_norm(
         return convert(parameter, x.dtype.arithmetic).view([*parameter.sizes, *[1] * (x.ndim - 2)])
 
     require_floating("batch_norm", x)
-    _require_parameter_dtypes("batch_norm", x, mean, variance, weight, bias)
+    require_parameter_dtypes("batch_norm", x, mean, variance, weight, bias)
     scale = _affine((per_channel(variance) + eps).rsqrt(), per_channel(weight), None)
     return in_floats(x, lambda x: _affine(x - per_channel(mean), scale, per_channel(bias)))

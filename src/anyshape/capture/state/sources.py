@@ -256,8 +256,11 @@ class Entries(Source):
         new = _copy_of(now) if is_tracing else dict(zip(*[iter(self.read())] * 2, strict=True))
         if len(old) == len(new) and same_objects(old, new) and same_objects(old.values(), new.values()):
             return
-        if self.is_whole and not self._kind and not same_contents(list(new)[: len(old)], list(old)):
-            yield self  # Writing the keys one by one would not give their order.
+        keys = list(new) if self.is_whole and not self._kind else None
+        if keys is not None and not (
+            same_contents(keys[: len(old)], list(old)) and all(type(x) in (str, int) for x in keys[len(old) :])
+        ):
+            yield self  # Writing the keys one by one would not give their order, or could not find a symbolic one again.
             return
         for key in {**old, **new}:
             if key not in self.lifted and not are_interchangeable(new.get(key, ABSENT), old.get(key, ABSENT)):

@@ -8,7 +8,7 @@ from typing import Any
 from anyshape.errors import ArgumentError
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, ours, same_as_ours, size_of, translates
 from anyshape.ops.arithmetic import in_floats
-from anyshape.ops.normalisation import Standardise
+from anyshape.ops.normalisation import Standardise, require_parameter_dtypes
 from anyshape.ops.pointwise import convert, greater, where
 from anyshape.ops.rules import axis_of, require_equal, require_floating
 from anyshape.shapes import eq, floor_div, gt, guard, mod, product, require
@@ -51,6 +51,7 @@ def _channel_norm(name: str, batch_axes: list[int], x: Tensor, weight: Any, bias
         require(has_both, f"{name} needs a running mean and variance in evaluation", error=ArgumentError)
         return x.batch_norm(mean, variance, weight, bias, eps=eps)
     require_floating(name, x)
+    require_parameter_dtypes(name, x, weight, bias, *((mean, variance) if batch_axes else ()))
     axes = [*batch_axes, *range(2, x.ndim)]
     result = in_floats(x, lambda x: _per_channel(name, Standardise.operator(x, axes, eps), weight, bias))
     _update_running(name, x, axes, mean, variance, momentum)
@@ -76,6 +77,7 @@ def _group_norm(x: Tensor, groups: Any, weight: Any = None, bias: Any = None, ep
         return _per_channel("group_norm", standard, weight, bias)
 
     require_floating("group_norm", x)
+    require_parameter_dtypes("group_norm", x, weight, bias)
     return in_floats(x, formula)
 
 

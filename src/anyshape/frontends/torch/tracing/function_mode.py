@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from anyshape.capture.observer import current_observer
 from anyshape.errors import DTypeError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
@@ -75,6 +76,11 @@ class TracingFunctionMode(TorchFunctionMode):
         self._dispatch.autocasts = Autocasts.current()
         if name == "__getitem__" and isinstance(args[0], ComplexProxy):
             return self._dispatch.run(name, item_of_pairs, args, {}, takes_pairs=True)
+        observer = current_observer() if name == "contiguous" else None
+        if observer and observer.compares_identities(sys._getframe(1)):  # Eager may return the very same tensor.
+            with self:
+                if args[0].is_contiguous(*args[1:], **kwargs):
+                    return args[0]
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
             return self._dispatch.run(name, _DIRECT[name], args, {}, writes=name == "__setitem__")
         if translation := symbolic_translation(function, args, kwargs):
