@@ -70,6 +70,7 @@ class Settings:
     padding: str | int | None
     speculates: bool
     copies_may_escape: bool  # If not, a container that the code is passed and keeps or returns must be the caller's.
+    is_part: bool  # If so, its caller is eager code that has not asked for it to be compiled.
     written: set[int] = field(default_factory=set)  # The code writes to the tensors at these positions.
     knows_strides: bool = False
     fixes_numbers: bool = False
@@ -85,7 +86,7 @@ class Abandoned(Exception):
     has_started: bool = False  # If not, the arguments themselves were refused.
     is_conditional: bool = False  # If so, a call with other sizes or data might not meet the cause.
     changes_state: bool = False
-    mentioned: frozenset[str] = frozenset()  # The code that ran has these names and strings in it.
+    mentioned: frozenset[str] = frozenset()  # The code that it reached has these names and strings in it.
 
 
 @dataclass(eq=False)
@@ -130,7 +131,7 @@ class Attempt:
                 for slot in self._lifted:
                     slot.restore()
                 untouched.restore()
-        except (Exception, Signal) as error:
+        except (Exception, Signal, SystemExit) as error:
             # The model's own "too many values to unpack" does not say which argument has the wrong rank.
             shapes = (f"{name} of shape {list(arguments.tensors[at].shape)}" for at, name in names.tensors.items())
             error.add_note(f"anyshape was tracing a call with {', '.join(shapes) or 'no tensors'}")
@@ -146,7 +147,7 @@ class Attempt:
         is_conditional = bool(observer.argument_guards or self._speculations() or self._lifted)
         is_conditional |= any(not check.error_template for check in checks) or not is_refusal(cause)
         guards = None if isinstance(cause, Retrace) else self._changes.guards()
-        changes_state, mentioned = bool(self._changes.own or self._lifted), frozenset(observer.state.mentioned)
+        changes_state, mentioned = bool(self._changes.own or self._lifted), frozenset(observer.state.names_in_reach())
         return Abandoned(cause, guards, observer.has_started, is_conditional, changes_state, mentioned)
 
     def _activate(self, frontend: Frontend) -> None:
@@ -202,6 +203,8 @@ class Attempt:
             written: list[Source] = [*changes.own, *rewritten]
             outputs = Outputs(proxies, arguments.positions, state.paths.keys() | state.unread.keys())
             result, results = outputs.spec_of(returned), outputs.tensors.copy()
+            if settings.is_part and any(tracer.alias_of(x).storage.owner for x in results):
+                raise RunEagerly("it returns a view of an argument or a weight, which its caller may write to")
             rebinds = [(Leaf("state", at, x.path), _spec_of_change(x, outputs)) for at, x in enumerate(written)]
             rebinds += [(target, outputs.spec_of(value)) for target, value in lent.changes()]
             self._refuse_lost_changes(written, rebinds, copies, outputs, objects)

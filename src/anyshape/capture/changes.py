@@ -42,7 +42,8 @@ class Changes:
                 return True
             if not source.is_whole:
                 return False
-        return (self._is_alone and not observer.has_suspended) or self._is_touched(source.identity, set())
+        is_possible = source.identity not in observer.changed_outside
+        return is_possible and (self._is_alone or self._is_touched(source.identity, set()))
 
     def _is_touched(self, identity: Hashable, seen: set[Hashable]) -> bool:
         seen.add(identity)

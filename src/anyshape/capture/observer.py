@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import Context
 from functools import partial
 from importlib.util import resolve_name
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, TypeVar
 
 from anyshape.call.library import Frontend, Reading, frontends
@@ -18,11 +19,12 @@ from anyshape.capture import allowlist
 from anyshape.capture.builtins import REFLECTION
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.redirection import Redirection, hidden_names, redirect_from_the_start
-from anyshape.capture.state.discovery import Discovery
+from anyshape.capture.state.discovery import CALL_RESULT, Discovery
 from anyshape.capture.state.guards import ArgumentGuard
 from anyshape.capture.state.sources import Attribute, Slot
+from anyshape.errors import Error
 from anyshape.graph import Tracer
-from anyshape.introspect.callers import is_in_print_or_log
+from anyshape.introspect.callers import is_in_print_or_log, is_under_except
 from anyshape.introspect.observation import Observation, Retrace, RunEagerly, Signal, current_observation, observation
 from anyshape.introspect.rewriting import code_objects, original_code
 from anyshape.introspect.summary import Summary, summary_of
@@ -41,6 +43,7 @@ _CALLBACKS = frozenset(
     {"WeakKeyDictionary.__init__.<locals>.remove", "WeakValueDictionary.__init__.<locals>.remove"}
     | {"WeakSet.__init__.<locals>._remove", "finalize.__call__"}
 )
+_OF_PROXIES = re.compile(r"Proxy\b|\b(Torch|Sym)(Numpy)?(Int|Float|Bool)\b|NumpyScalar|[Ss]ymbolic")
 _CLEAN_UP = "__exit__", "__del__"  # Stopping one of these would leave a lock held or a mode set.
 
 
@@ -71,8 +74,9 @@ class Observer(Observation):
         self.tensors_asked: dict[int, Reading] = {}  # A weight's shape and dtype are checked anyway.
         self.stored: set[str] = set()
         self.compared: set[str] = set()
-        self.touched: set[Hashable] = set()  # The code may have changed the containers that have these ids or names.
-        self.stores_anything = self.takes_locks = self.has_unguarded_text = self.has_suspended = False
+        self.touched: set[Hashable] = {CALL_RESULT}  # It may have changed the containers with these ids or names.
+        self.changed_outside: set[Hashable] = set()  # An import or a cached function has changed these sources.
+        self.stores_anything = self.takes_locks = self.has_unguarded_text = False
         self.has_started = False
         self.signal: BaseException | None = None
         self._refusals: list[Exception] = []
@@ -91,13 +95,14 @@ class Observer(Observation):
         """Calls the code that is to be traced. It can get hold of the roots without naming them."""
         token = observation.set(self)
         handlers = self._on_call, None, None, self._on_return, self._on_native_call, None, None, None
+        on_error = None, self._on_error, *[None] * 6
         try:
             with self._redirection:
                 for root in roots:
                     self.state.reach(root)
                 self._finish()
                 self.has_started = True
-                result = cpython.with_profile_hook(profile_hook_address(), handlers, function)
+                result = cpython.with_hooks(profile_hook_address(), handlers, on_error, function)
         except Exception as error:
             self._raise_if_spoiled(error)
             raise
@@ -124,6 +129,12 @@ class Observer(Observation):
         while frame and self._origin(frame) is not _USER:
             frame = frame.f_back
         return bool(frame and (summary := self._summaries.get(id(frame.f_code))) and summary.compared)
+
+    def is_in_try(self, frame: FrameType) -> bool:
+        """Tells whether the user's frame that called into PyTorch would catch an error from there."""
+        while frame.f_back and self._origin(frame) is not _USER:
+            frame = frame.f_back
+        return is_under_except(frame)
 
     def note_signal(self, signal: Signal) -> None:
         self.signal = self.signal or signal
@@ -313,14 +324,33 @@ class Observer(Observation):
             self._standard.remove(id(frame))
         if summary.stores_items:
             self.touched.update(map(id, frame.f_locals.values()))
+        if (callers := self._summaries.get(id(frame.f_back and frame.f_back.f_code))) and callers.stores_items:
+            self.touched.add(id(result))
         if summary.is_reflective:
             self._reflect(frame, summary)
+
+    def _on_error(self, frame: FrameType, raised: tuple[type, BaseException, TracebackType | None]) -> None:
+        """C code refuses our proxies with ordinary errors, which a handler would take for errors of the program's."""
+        _, error, traceback = raised
+        if not isinstance(error, TypeError | RuntimeError | ValueError) or isinstance(error, Error) or self._unhashed:
+            return
+        while traceback and traceback.tb_next:
+            traceback = traceback.tb_next
+        source = traceback.tb_frame if traceback else frame
+        is_about_number = self._origin(source) not in (_USER, _OURS) and any(
+            isinstance(value, Symbolic) for value in source.f_locals.values()
+        )
+        if not self._suspended and self._origin(frame) is _USER and (is_about_number or _OF_PROXIES.search(str(error))):
+            self._refusals.append(error)
 
     def _on_native_call(self, frame: FrameType, function: Any) -> None:
         if self._suspended or id(function) in self._allowed or not self._is_observed(frame):
             return
         if id(function) in REFLECTION:
             self._redirect_next_time(cpython.function_of(frame))
+        if function is __import__:
+            self.state.reach(sys.modules)
+            self._finish()
         if function is globals:
             self.touched.add(id(frame.f_globals))
             self.state.reach(frame.f_globals)
@@ -358,7 +388,11 @@ class Observer(Observation):
             self._resume.enter_context(frontend.outside_tracing())
         cpython.enter_context(context := self._outside.copy())
         self._resume.callback(cpython.exit_context, context)
-        self._suspended, self.has_suspended = frame, True
+        self._resume.callback(self._note_outside_changes, self.state.fingerprints())
+        self._suspended = frame
+
+    def _note_outside_changes(self, before: dict[Hashable, list[int]]) -> None:
+        self.changed_outside.update(key for key, now in self.state.fingerprints().items() if now != before[key])
 
     def _end_suspension(self, frame: FrameType, result: object) -> None:
         self._resume.close()
@@ -372,7 +406,7 @@ class Observer(Observation):
             self.state.add_readings([Reading(f"the answer of `{code.co_name}` for {given}", read)])
         if not was_logging and (summary := self._summaries.get(id(caller.f_code))):
             self._read_globals(caller.f_globals, summary)  # It may have imported a module.
-        self.state.reach(result, f"{code.co_name}()")
+        self.state.reach(result, f"{code.co_name}()", CALL_RESULT)
         self._finish()
 
 

@@ -32,6 +32,7 @@ class Recorder:
     shapes: ShapePolicy
     padding: str | int | None = None
     speculates: bool = True
+    is_part: bool = False
     to_lift: dict[Hashable, Slot] = field(default_factory=dict)
     set_from_outside: dict[Hashable, Slot] = field(default_factory=dict)  # These are lifted too, except for a file.
     stateful_kinds: set[type] = field(default_factory=set)
@@ -41,7 +42,9 @@ class Recorder:
         """Traces a call, and tries again where a trace shows that the code needs more than it was given."""
         objects = [tree.value for tree in _subtrees(arguments) if isinstance(tree, Constant) and tree.is_object]
         self._learn_stateful_kinds(() if is_for_file else filter(self._is_known_by_structure, objects))
-        settings = Settings(self.function, self.owner, self.shapes, self.padding, self.speculates, is_for_file)
+        settings = Settings(
+            self.function, self.owner, self.shapes, self.padding, self.speculates, is_for_file, self.is_part
+        )
         has_lifted = has_waited = False
         for attempts in range(_MOST_ATTEMPTS, -1, -1):
             slots = self.to_lift | ({} if is_for_file else self.set_from_outside)

@@ -14,6 +14,7 @@ Span = tuple[tuple[int, int], tuple[int, int]]
 _PRINT_AND_LOG_NAMES = frozenset(
     {"print", "warn", "warning", "warning_once", "warning_advice", "info", "info_once", "debug"}
 )
+_CATCH_ERRORS = frozenset({"RuntimeError", "Exception"})
 _condition_functions: dict[int, object] = {}
 _names: set[str] = set()
 
@@ -44,6 +45,16 @@ def is_in_print_or_log(frame: FrameType) -> bool:
     """Returns whether the running instruction is part of a statement that prints, logs or warns."""
     calls = _calls_of(_PRINT_AND_LOG_NAMES, frame)
     return any(first <= start and end <= last and is_unused for (first, last), (start, end), is_unused in calls)
+
+
+def is_under_except(frame: FrameType) -> bool:
+    """Returns whether the running instruction is directly in a `try` that has an `except` clause."""
+    code = frame.f_code
+    if not code.co_exceptiontable or _CATCH_ERRORS.isdisjoint(code.co_names):
+        return False
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    targets = (entry.target for entry in entries if entry.start <= frame.f_lasti < entry.end)
+    return any(dis.opname[code.co_code[target + 2]] == "LOAD_GLOBAL" for target in targets)
 
 
 def _calls_of(names: Collection[str], frame: FrameType) -> Iterator[tuple[Span, Span, bool]]:

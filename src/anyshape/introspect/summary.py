@@ -13,7 +13,7 @@ from anyshape.introspect.rewriting import NAME_SHIFTS, steps_of
 
 APPENDS = ("append", "extend")
 _ATTRIBUTE_METHODS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
-_REFLECTIVE = _ATTRIBUTE_METHODS | {"__dict__", "attrgetter", "methodcaller"}
+_REFLECTIVE = _ATTRIBUTE_METHODS | {"__dict__", "attrgetter", "methodcaller", "modules"}
 _WRITE_TO_ITEMS = frozenset({"setitem", "delitem", "heappush", "heappop", "insort", "_count_elements"})
 _STORES_ITEMS = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _IN_PLACE_OPERATORS = range(13, 26)  # These are operands of BINARY_OP.
@@ -77,7 +77,7 @@ def summary_of(code: CodeType, identity: int) -> Summary:
             summary.opened.add(None)
         elif kind in _STORES_ITEMS or (kind == "BINARY_OP" and value in _IN_PLACE_OPERATORS):
             summary.stores_items = True
-    strings, used = set(_strings_in(code.co_consts)), set(code.co_names)
+    strings, used = set(strings_in(code.co_consts)), set(code.co_names)
     summary.names |= strings
     summary.is_reflective = not _REFLECTIVE.isdisjoint(used)
     summary.stores_items |= not _WRITE_TO_ITEMS.isdisjoint(used)
@@ -122,11 +122,11 @@ def _has_constant_key(steps: list[_Step], at: int) -> bool:
     return first[:2] == ("attribute", "get") and second.kind == "constant" and third.kind in ("CALL", "constant")
 
 
-def _strings_in(constants: Any) -> Iterator[str]:
+def strings_in(constants: Any) -> Iterator[str]:
     """Yields the strings that may name an attribute, also within a dotted path or a format's field."""
     for constant in constants:
         if type(constant) in (tuple, frozenset):
-            yield from _strings_in(constant)
+            yield from strings_in(constant)
         elif type(constant) is str and "\n" not in constant:
             if " " not in constant:
                 yield from (constant, *constant.split("."))

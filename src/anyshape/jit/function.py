@@ -177,7 +177,7 @@ class CompiledFunction:
         try:
             with self._variants.running_python():
                 result = self._run_observed(args, kwargs) if how.should_profile else self._run(args, kwargs, how)
-        except Exception as error:
+        except BaseException as error:
             if how.has_failed:  # The call itself is wrong, and so says nothing about the next.
                 is_counted = False
                 self._variants.forgive(how)

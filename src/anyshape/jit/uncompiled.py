@@ -68,14 +68,14 @@ def _reason_of(cause: BaseException) -> str:
     return f"{text} ({at.short}{f': {at.text}' if at.text else ''})" if at else text
 
 
-def as_error(cause: BaseException) -> Exception:
+def as_error(cause: BaseException) -> BaseException:
     """Returns what to raise for an abandoned trace where the call cannot run in Python."""
-    if isinstance(cause, Exception):
+    if not isinstance(cause, Signal):
         return cause
     return UnsupportedError(f"this call cannot be one program, because {cause}", at=getattr(cause, "at", None))
 
 
-def may_stand_in(ours: Error, theirs: Exception) -> bool:
+def may_stand_in(ours: Error, theirs: BaseException) -> bool:
     """Ours says more than an operator's own error. An error that the user's code raises itself is never replaced."""
     traceback = theirs.__traceback__
     while traceback and traceback.tb_next:

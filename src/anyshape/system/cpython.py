@@ -127,6 +127,7 @@ _thread_state = _function("PyThreadState_Get", ctypes.c_void_p)
 _enter_tracing = _function("PyThreadState_EnterTracing", None, ctypes.c_void_p)
 _leave_tracing = _function("PyThreadState_LeaveTracing", None, ctypes.c_void_p)
 _set_profile = _function("PyEval_SetProfile", None, ctypes.c_void_p, ctypes.c_void_p)
+_set_trace = _function("PyEval_SetTrace", None, ctypes.c_void_p, ctypes.c_void_p)
 enter_context = _function("PyContext_Enter", ctypes.c_int, ctypes.py_object)
 exit_context = _function("PyContext_Exit", ctypes.c_int, ctypes.py_object)
 
@@ -156,16 +157,23 @@ def with_events(function: Callable[[], T]) -> T:
     return sys.call_tracing(call, ())
 
 
-def with_profile_hook(address: int, argument: object, function: Callable[[], T]) -> T:
-    """Calls a function under a native profile hook, and then gives the thread its own profiler back."""
+def with_hooks(address: int, for_profile: object, for_trace: object, function: Callable[[], T]) -> T:
+    """Calls a function under a native hook, which is given each of the two arguments for its kind of event.
+
+    The thread gets its own profiler back afterwards. A debugger or a coverage tool keeps the trace events throughout.
+    """
 
     def call() -> T:
         words = (ctypes.c_int64 * _THREAD_STATE_WORDS).from_address(_thread_state())
         before, previous = list(words), sys.getprofile()
-        _set_profile(address, id(argument))
+        _set_profile(address, id(for_profile))
+        if is_free := sys.gettrace() is None:
+            _set_trace(address, id(for_trace))
         try:
             return function()
         finally:
+            if is_free and sys.gettrace() is for_trace:
+                _set_trace(None, None)
             now = list(words)
             if address in now:  # Or else the code has started a profiler of its own.
                 _set_profile(before[now.index(address)], None if previous is None else id(previous))

@@ -37,9 +37,11 @@ from anyshape.capture.state.sources import (
     Source,
     ThreadLocal,
 )
-from anyshape.introspect.summary import APPENDS, Chain
+from anyshape.introspect.summary import APPENDS, Chain, strings_in
 from anyshape.system import cpython
 
+CALL_RESULT = "<a result>"  # It holds what a cache or an import gives the code.
+_LONGEST_NAME = 200
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, type(ABSENT)})
 _VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
 _CACHE = type(functools.lru_cache(int))
@@ -92,6 +94,8 @@ class Discovery:
     def reach(self, value: object, path: str = "", holder: Hashable = None, is_appended: bool = False) -> None:
         """Notes that the code can get hold of a value. `finish` looks into it."""
         if (kind := type(value)) in _ATOMS:
+            if isinstance(value, str) and len(value) < _LONGEST_NAME:  # It may name a module, or be a format.
+                self.mention(strings_in([value]))
             return
         if holder is not None and issubclass(kind, list | dict | set | deque | tuple):
             self.holders[id(value)].append(holder)
@@ -106,6 +110,22 @@ class Discovery:
 
     def has_reached(self, owner: object) -> bool:
         return id(owner) in self.paths or id(owner) in self.sources
+
+    def fingerprints(self) -> dict[Hashable, list[int]]:
+        """Returns, for each container, a value that differs once it has been changed."""
+        found = {
+            key: list(map(id, x.read()))
+            for key, x in [*self.sources.items(), *self.unread.items()]
+            if isinstance(x, Items)
+        }
+        dicts = ((key, x.mapping) for key, x in self.sources.items() if isinstance(x, Entries) and x.is_whole)
+        return found | {key: list(map(id, dict.values(mapping))) for key, mapping in dicts}
+
+    def names_in_reach(self) -> set[str]:
+        """Returns the names in all the user's functions that were reached, whether they ran or not."""
+        functions = (x for x in self._found if type(x) is types.FunctionType)
+        codes = [x.__code__ for x in functions if origin_of(x.__globals__.get("__name__")) is Origin.USER]
+        return self.mentioned.union(*(strings_in(code.co_consts) for code in codes))
 
     def finish(self) -> None:
         while self._pending:
@@ -195,7 +215,8 @@ class Discovery:
     def _follow(self, source: Entries, key: Any, is_read: bool = False) -> None:
         if key in source.lifted:
             return
-        value = source.before[key]
+        if type(value := source.before[key]) in _ATOMS:
+            return
         if isinstance(key, str):
             # `_parameters` and `_modules` are not how people spell a path.
             path = source.path if isinstance(value, dict) and key.startswith("_") else f"{source.path}.{key}"
@@ -241,7 +262,9 @@ class Discovery:
         if origin is Origin.MACHINERY and not any(frontend.is_model(value) for frontend in frontends()):
             return None
         self.reach(kind)
-        if origin is not Origin.LOGGING and self._visit_native_part(value, allowlist.native_base(kind), path):
+        if origin is Origin.LOGGING:  # The code may read a logger's level. Its handlers and streams are not followed.
+            self._entries(getattr(value, "__dict__", {}), path).mentioned = self.mentioned
+        elif self._visit_native_part(value, allowlist.native_base(kind), path):
             self._visit_attributes(value, path)
 
     def _visit_native_part(self, value: Any, base: type, path: str) -> bool:
@@ -282,7 +305,7 @@ class Discovery:
         elif base is _CACHE:
             self.caches[id(value.__wrapped__)] = value
             for result in cpython.contents_of_cache(value)[1]:
-                self.reach(result, f"{path}()")
+                self.reach(result, f"{path}()", CALL_RESULT)
         elif base in (operator.attrgetter, operator.methodcaller, operator.itemgetter):
             self.mention(part for x in gc.get_referents(value) for part in _names_in(x))
         elif base not in (object, types.ModuleType, types.SimpleNamespace, *_WRAPPED, *allowlist.LOCKS):
@@ -308,7 +331,7 @@ class Discovery:
             return None
         with suppress(TypeError, ValueError):
             return self.add(Memory(value, path))
-        is_sink = package == "_io" and (value.closed or not value.readable() or hasattr(value, "getvalue"))
+        is_sink = package == "_io" and (value in (sys.stdout, sys.stderr) or value.closed or not value.readable())
         if not is_sink and any(name in vars(own) for own in base.__mro__ for name in ("__next__", *_OPERATORS)):
             what = "an iterator" if hasattr(base, "__next__") else f"a {base.__name__}, which is written in C"
             self.obstacle = self.obstacle or f"the code uses {f'`{path}`, ' * bool(path)}{what}"
@@ -363,7 +386,7 @@ class Discovery:
         """The code passes it on, so C code may call it, which the observer would not hear of."""
         self._reach_owner(function, path)
         judges = (allowlist.readings_of_call, *(frontend.readings_of for frontend in frontends()))
-        if function is not print and all(judge(function) is None for judge in judges):
+        if all(judge(function) is None for judge in judges):
             self.obstacle = self.obstacle or f"the code uses {allowlist.name_of(function)}"
 
     def _reach_owner(self, function: Any, path: str) -> None:

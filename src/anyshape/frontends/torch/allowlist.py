@@ -50,7 +50,7 @@ def _readings_of_call(function: Any) -> Sequence[Reading] | None:
         owner is x for x in private.TENSOR_CLASSES
     ):
         return ()
-    if not str(function.__module__).startswith("torch") or name in private.READ_FILES:
+    if not str(function.__module__).startswith("torch") or name in private.READ_MEMORY:
         return None
     if name in private.FOLLOWED_CALLS or name in ("__enter__", "__exit__") or private.is_operator(function):
         return ()

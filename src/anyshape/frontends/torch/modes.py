@@ -56,6 +56,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
             finally:
                 while private.count_function_modes() > modes:
                     private.pop_function_mode()
+        dispatch_mode.refuse_shared_arrays()
         if dispatch_mode.failed_fallback:  # Only the data can tell whether the next call raises too.
             raise RunEagerly(f"the code catches an error that {dispatch_mode.failed_fallback} raised")
     finally:

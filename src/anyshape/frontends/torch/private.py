@@ -68,7 +68,7 @@ with relying_on("torch", torch.__version__):
     version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
-READ_FILES = frozenset({"from_file", "from_dlpack", "_from_dlpack"})
+READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
 # What these read or set is part of a call's mode, is compared when a trace ends, or makes no difference to results.
 FOLLOWED_CALLS = frozenset({
     "is_grad_enabled", "_set_grad_enabled", "is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype",

@@ -19,13 +19,14 @@ from anyshape.frontends.torch.aten.table import NotTranslated
 from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES
-from anyshape.frontends.torch.tracing.fallback import FallbackCall, why_not
+from anyshape.frontends.torch.tracing.fallback import FallbackCall, as_array, why_not
 from anyshape.frontends.torch.tracing.flow import OperatorCall, set_needs_grad
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.tracing.speculation import speculated_values
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import Storage
+from anyshape.introspect.observation import RunEagerly
 from anyshape.support.pytree import unnested
 from anyshape.system.cpython import with_events, without_events
 from anyshape.tensor import DType, Tensor
@@ -33,7 +34,7 @@ from anyshape.tensor import DType, Tensor
 _COMPOSITE = private.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST, _GPU_AUTOCAST = private.DispatchKey.AutocastCPU, private.DispatchKey.AutocastCUDA
 _RESHAPE_IN_PLACE = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")}
-_DETACH_IN_PLACE = torch.ops.aten.detach_.default
+_DETACH_IN_PLACE, _LIFT_FRESH = torch.ops.aten.detach_.default, torch.ops.aten.lift_fresh.default
 _IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 _WITHOUT_GRAD = (
     "aten::detach", "aten::new_", "aten::rand", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full"))
@@ -80,6 +81,7 @@ class TracingDispatchMode(private.DispatchMode):
         self.failed_fallback: str | None = None
         self._in_composite = False
         self._written: list[Storage] = []
+        self._over_arrays: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
         # Inside one of PyTorch's composites, a fallback is better than a guard on data.
         tracer.environment.speculate = lambda symbols: (
             None if self._in_composite else speculated_values(tracer, symbols)
@@ -93,12 +95,23 @@ class TracingDispatchMode(private.DispatchMode):
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
             return args[0]
+        if operator is _LIFT_FRESH and type(args[0]) is torch.Tensor and not args[0].untyped_storage().resizable():
+            self._over_arrays.append((args[0], args[0].clone(), result := self._natively(operator, args, kwargs)))
+            return result
         try:
             return self._natively(operator, args, kwargs)
         except _MissingOperator:
             if self._in_composite:
                 raise
         return self._fall_back(operator, args, kwargs)
+
+    @without_events
+    def refuse_shared_arrays(self) -> None:
+        """A tensor from `from_numpy` is traced as a copy of the array, which is wrong once either is written to."""
+        for shared, copy, result in self._over_arrays:
+            is_written = isinstance(result, Proxy) and self._tracer.alias_of(result.traced).storage.written
+            if is_written or as_array(shared).tobytes() != as_array(copy).tobytes():
+                raise RunEagerly("the code writes to memory that a tensor shares with a NumPy array")
 
     def _natively(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_complex = private.schema_of(operator).name in MAKE_COMPLEX or _holds_complex((*args, *kwargs.values()))

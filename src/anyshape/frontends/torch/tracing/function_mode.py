@@ -76,8 +76,12 @@ class TracingFunctionMode(TorchFunctionMode):
         self._dispatch.autocasts = Autocasts.current()
         if name == "__getitem__" and isinstance(args[0], ComplexProxy):
             return self._dispatch.run(name, item_of_pairs, args, {}, takes_pairs=True)
-        observer = current_observer() if name == "contiguous" else None
-        if observer and observer.compares_identities(sys._getframe(1)):  # Eager may return the very same tensor.
+        observer = current_observer() if name in ("contiguous", "view") else None
+        if observer and name == "view" and observer.is_in_try(sys._getframe(1)):
+            raise RunEagerly("whether view() raises depends on strides, and the code would catch that")
+        if (
+            observer and name == "contiguous" and observer.compares_identities(sys._getframe(1))
+        ):  # Eager may return the very same tensor.
             with self:
                 if args[0].is_contiguous(*args[1:], **kwargs):
                     return args[0]
