@@ -260,7 +260,7 @@ class Entries(Source):
         if keys is not None and not (
             same_contents(keys[: len(old)], list(old)) and all(type(x) in (str, int) for x in keys[len(old) :])
         ):
-            yield self  # Writing the keys one by one would not give their order, or could not find a symbolic one again.
+            yield self  # Writing the keys one by one would lose their order, or fail on a symbolic one.
             return
         for key in {**old, **new}:
             if key not in self.lifted and not are_interchangeable(new.get(key, ABSENT), old.get(key, ABSENT)):
