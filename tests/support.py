@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
@@ -66,6 +67,16 @@ def raises_saying(kind, pattern):
         yield caught
     said = "\n".join([caught.value.cause, *caught.value.because, caught.value.fix or ""])
     assert re.search(pattern, said), said
+
+
+def assert_gives_eagers_result(function, *args, eager_calls=1):
+    """For a call that `strict=True` refuses. It warns once if it runs in Python, and not at all if it speculates."""
+    fast, ours, theirs = anyshape.compile(function), copy.deepcopy(args), copy.deepcopy(args)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = fast(*ours)
+    assert_close([result, ours], [function(*theirs), theirs])
+    assert fast.eager_calls == sum(one.category is RuntimeWarning for one in caught) == eager_calls, caught
+    return fast
 
 
 def assert_matches_eager(function, calls, programs=1):

@@ -8,19 +8,17 @@ from sys import modules
 import pytest
 import sympy
 import torch
-from support import assert_close
+from support import assert_close, traces_of
 from torch import nn
 
 import anyshape
-from anyshape.jit.function import compiled_function_of
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def costs(fast):
     """Returns the numbers of programs, traces and eager calls."""
-    function = compiled_function_of(fast, "costs")
-    return len(fast.programs), len(function._history.traces), fast.eager_calls
+    return len(fast.programs), traces_of(fast), fast.eager_calls
 
 
 def compiled_and_checked(function, inputs):
@@ -99,7 +97,7 @@ class Callable(Plain):
 @pytest.mark.parametrize("kind", [Plain, Callable])
 def test_an_object_that_is_only_read_is_known_by_its_structure(kind):
     fast = compiled_and_checked(lambda data: data.x.relu().sum(0), [kind(torch.randn(n, 4)) for n in range(2, 14)])
-    assert costs(fast) == (1, 1, 0)
+    assert costs(fast) == (2, 2, 0)  # The first of its class is known by its identity, as a model is.
 
 
 @pytest.mark.filterwarnings("ignore")

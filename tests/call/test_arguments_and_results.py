@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_matches_eager, raises_saying
+from support import assert_close, assert_matches_eager, raises_saying, traces_of
 
 import anyshape
 
@@ -169,11 +169,10 @@ def test_keywords_in_any_order_share_a_program():
 
 
 def test_equal_devices_share_a_trace():
-    traces = []
-    move = anyshape.compile(lambda x, device: traces.append(1) or x.to(device) + 1)
+    move = anyshape.compile(lambda x, device: x.to(device) + 1)
     for _ in range(3):
         assert_close(move(torch.ones(2), torch.device("cpu")), torch.full((2,), 2.0))
-    assert len(traces) == 1
+    assert traces_of(move) == 1
 
 
 def test_sizes_that_happen_to_be_equal_are_not_tied():
@@ -182,17 +181,27 @@ def test_sizes_that_happen_to_be_equal_are_not_tied():
 
 
 @pytest.mark.parametrize(
-    ("function", "argument", "message"),
+    ("function", "argument", "message", "read"),
     [
-        (lambda xs: xs.append(1), [torch.ones(2)], "changed a list"),
-        (lambda x: (x + k for k in (1, 2)), torch.ones(2), "generator"),
-        (lambda x: lambda: x, torch.ones(2), "function"),
-        (lambda x: {x + 1}, torch.ones(2), "set"),
-        (lambda x: x + 1, torch.ones(2, dtype=torch.complex64), "complex64"),
-        (lambda x: x + 1, torch.ones(2, device="meta"), "meta"),
-        (lambda x: x + 1, torch.ones(2).to_sparse(), "sparse"),
+        (lambda x: (x + k for k in (1, 2)), torch.ones(2), "generator", list),
+        (lambda x: lambda: x, torch.ones(2), "function", lambda function: function()),
+        (lambda x: {x + 1}, torch.ones(2), "set", list),
+        (lambda x: x + 1, torch.ones(2, dtype=torch.complex64), "complex64", torch.view_as_real),
+        (lambda x: x + 1, torch.ones(2, device="meta"), "meta", repr),
+        (lambda x: x * 2, torch.ones(2).to_sparse(), "sparse", repr),
     ],
 )
-def test_what_cannot_be_passed_or_returned_is_refused(function, argument, message):
+def test_what_cannot_be_passed_or_returned_runs_in_python_or_is_refused(function, argument, message, read):
     with raises_saying(anyshape.UnsupportedError, message):
-        anyshape.compile(function)(argument)
+        anyshape.compile(function, strict=True)(argument)
+    with pytest.warns(RuntimeWarning, match=message):
+        assert_close(read(anyshape.compile(function)(argument)), read(function(argument)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_list_that_is_passed_may_be_changed(strict):
+    fast = anyshape.compile(lambda xs: xs.append(xs[0] + 1), strict=strict)
+    for x in torch.randn(3, 2):
+        fast(xs := [x])
+        assert_close(xs, [x, x + 1])
+    assert (traces_of(fast), fast.eager_calls) == (1, 0)

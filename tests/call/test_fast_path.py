@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, variants_of
 from torch import nn
 
 import anyshape
@@ -68,9 +68,14 @@ def test_other_arguments_are_not_mistaken_for_these(fast, call):
 
 
 @pytest.mark.parametrize("x", [X.to_sparse(), X.to("meta")], ids=["sparse", "meta"])
-def test_what_is_refused_stays_refused(fast, x):
+def test_what_cannot_be_compiled_is_turned_away(x):
     with pytest.raises(anyshape.UnsupportedError):
-        warmed(fast)(x, Y, 1, scale=2.0, negate=True)
+        warmed(anyshape.compile(scaled, strict=True))(x, Y, 1, scale=2.0, negate=True)
+    with pytest.raises(RuntimeError) as expected:
+        scaled(x, Y, 1, scale=2.0, negate=True)
+    with pytest.warns(RuntimeWarning, match="uncompiled"), pytest.raises(RuntimeError) as caught:
+        warmed(anyshape.compile(scaled))(x, Y, 1, scale=2.0, negate=True)
+    assert str(caught.value) == str(expected.value)
 
 
 def test_nested_arguments_are_read_by_their_structure(usual_calls):
@@ -124,17 +129,26 @@ def test_each_mode_is_followed_between_warm_calls():
         with mode:
             assert_close([fast(X) for _ in range(3)], [function(X)] * 3)
         assert_close(fast(X), function(X))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(anyshape.UnsupportedError, match="forward-mode"):
-        fast(X)
-    with torch.device("meta"), pytest.raises(anyshape.UnsupportedError, match="meta"):
-        fast(X)
+    strict = anyshape.compile(function, strict=True)
+    for _ in range(3):
+        strict(X)
+    with torch.autograd.forward_ad.dual_level():
+        with pytest.raises(anyshape.UnsupportedError, match="forward-mode"):
+            strict(X)
+        with pytest.warns(RuntimeWarning, match="forward-mode"):
+            assert_close(fast(X), function(X))
+    with torch.device("meta"):
+        with pytest.raises(anyshape.UnsupportedError, match="meta"):
+            strict(X)
+        product, ones, _ = fast(X)
+    assert_close(product, X @ X.T)
+    assert ones.is_meta and fast.eager_calls == 2
 
 
 def test_programs_share_what_they_prepare_until_it_changes():
     def prepared(fast):
-        with anyshape.jit.function.compiled_function_of(fast, "").paused() as (traces, _):
-            held = filter(None, (trace.runner.entry.binding.prepacked for trace in traces))
-            return {id(array) for one in held for array in one._results.values()}
+        held = filter(None, (variant.runner.entry.binding.prepacked for variant in variants_of(fast)))
+        return {id(array) for one in held for array in one._results.values()}
 
     model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
     fast, inputs = anyshape.compile(model), [torch.randn(2, 40), torch.randn(2, 3, 40), torch.randn(1, 2, 3, 40)]

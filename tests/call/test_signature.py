@@ -65,12 +65,17 @@ def test_the_fast_path_turns_away_arrays_that_it_would_misread(reloaded):
     x = np.arange(4, dtype=np.float32)
     unaligned = np.frombuffer(b"-" + x.tobytes(), x.dtype, offset=1)
     overlapping = np.lib.stride_tricks.as_strided(np.arange(16, dtype=np.uint8).view(np.float32), [4], [1])
-    for fast in anyshape.compile(lambda x: x + x), reloaded(lambda x: x + x, [x]):
+    lenient, masked = anyshape.compile(lambda x: x + x), np.ma.masked_equal(x, 1)
+    strict, loaded = anyshape.compile(lambda x: x + x, strict=True), reloaded(lambda x: x + x, [x])
+    for fast in lenient, strict, loaded:
         for other in x.astype(">f4"), unaligned, overlapping, x[::-1]:
             fast(x), fast(x), fast(x)
             np.testing.assert_array_equal(fast(other), other + other)
+    for fast in strict, loaded:
         with pytest.raises(anyshape.UnsupportedError, match="subclass"):
-            fast(np.ma.masked_equal(x, 1))
+            fast(masked)
+    with pytest.warns(RuntimeWarning, match="subclass"):
+        assert lenient(masked).tolist() == (masked + masked).tolist()
 
 
 def test_a_loaded_function_keeps_refusing_what_its_file_lacks(reloaded):

@@ -167,9 +167,23 @@ def test_the_caller_may_edit_a_cache(fast, pair, edit):
     assert_close(*before)
 
 
-@pytest.mark.parametrize("bad", [torch.full((2, 1), 99), torch.ones(3, 1).long(), torch.ones(2, 1, 1).long()])
-def test_a_failed_call_leaves_a_cache_as_it_was(fast, pair, bad):
-    ours, theirs = pair
+BAD_TOKENS = torch.full((2, 1), 99), torch.ones(3, 1).long(), torch.ones(2, 1, 1).long()
+
+
+@pytest.mark.parametrize("bad", BAD_TOKENS)
+def test_a_failed_call_leaves_a_cache_as_eager_does(fast, pair, bad):
+    for function, cache in zip((fast, step), pair, strict=True):
+        with pytest.raises((IndexError, RuntimeError)):
+            function(bad, cache)
+    assert_close(*map(contents, pair))
+    advance(fast, *pair)
+
+
+@pytest.mark.parametrize("bad", BAD_TOKENS)
+def test_a_failed_strict_call_leaves_a_cache_as_it_was(bad):
+    fast, ours, theirs = anyshape.compile(step, strict=True), Cache(), Cache()
+    for length in 3, 1, 1:
+        advance(fast, ours, theirs, length)
     held = [layer.keys for layer in ours.layers]
     with pytest.raises((IndexError, RuntimeError)):
         fast(bad, ours)

@@ -150,15 +150,18 @@ class Ring(nn.Module):
 
 
 @torch.no_grad()
-def test_buffers_follow_eager_from_call_to_call_and_a_failed_call_leaves_them():
+@pytest.mark.parametrize("strict", [False, True])
+def test_buffers_follow_eager_from_call_to_call_and_a_failed_strict_call_leaves_them(strict):
     theirs, ours = Ring(), Ring()
-    fast = anyshape.compile(ours)
+    fast = anyshape.compile(ours, strict=strict)
     for rows in 2, 1, 0, 7, 6:
         x = torch.randn(rows, 4)
         assert_close(fast(x), theirs(x))
         assert_close(ours.state_dict(), theirs.state_dict())
-    with pytest.raises(RuntimeError):
-        fast(torch.randn(5, 4))
+    x = torch.randn(5, 4)
+    for model in [fast] if strict else [fast, theirs]:
+        with pytest.raises(RuntimeError):
+            model(x)
     assert_close(ours.state_dict(), theirs.state_dict())
     assert (len(fast.programs), fast.eager_calls) == (1, 0)
 
@@ -171,8 +174,9 @@ def test_buffers_follow_eager_from_call_to_call_and_a_failed_call_leaves_them():
         (lambda x, n: x.narrow(0, 0, n.item()), RuntimeError, "cannot take"),
     ],
 )
-def test_a_failed_assertion_gives_the_line_and_the_value_and_writes_nothing(fail, error, words):
-    @anyshape.compile
+@pytest.mark.parametrize(("strict", "writes"), [(True, 1), (False, 2)])
+def test_a_failed_assertion_gives_its_line_and_value_and_writes_nothing_if_strict(fail, error, words, strict, writes):
+    @anyshape.compile(strict=strict)
     def function(x, n):
         x.add_(1)
         return fail(x, n)
@@ -182,7 +186,7 @@ def test_a_failed_assertion_gives_the_line_and_the_value_and_writes_nothing(fail
     with raises_saying(error, words) as caught:
         function(x, torch.tensor(777))
     assert f"test_writes.py:{fail.__code__.co_firstlineno}" in str(caught.value) and "777" in str(caught.value)
-    assert x.tolist() == [1] * 5
+    assert x.tolist() == [writes] * 5
 
 
 class Decoder(nn.Module):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_close, raises_saying
+from support import assert_close, assert_gives_eagers_result, raises_saying, traces_of
 
 import anyshape
 
@@ -25,21 +25,20 @@ def test_a_check_on_data_decides_a_branch_and_is_tested_at_every_call(check):
     assert len(fast.programs) == 1
 
 
-def test_without_it_the_branch_is_an_error_that_suggests_it():
+def test_without_it_the_branch_is_speculated_or_an_error_that_suggests_it():
     def function(t):
         return t if t.sum().item() > 2 else -t
 
     with pytest.raises(anyshape.DataDependentError, match=r"anyshape.check\(t.sum\(\).item\(\) > 2\)") as caught:
-        anyshape.compile(function)(torch.tensor([3]))
+        anyshape.compile(function, strict=True)(torch.tensor([3]))
     assert caught.value.at == (__file__, function.__code__.co_firstlineno + 1)
+    fast = assert_gives_eagers_result(function, torch.tensor([3]), eager_calls=0)
+    assert (fast(torch.tensor([2])).tolist(), fast.eager_calls) == ([-2], 0)
 
 
 @both
 def test_a_check_on_a_backed_size_is_a_requirement_and_no_guard(check):
-    traces = []
-
     def function(x):
-        traces.append(None)
         check(x.shape[0] % 2 == 0)
         return x + 1 if x.shape[0] % 2 == 0 else None
 
@@ -47,7 +46,7 @@ def test_a_check_on_a_backed_size_is_a_requirement_and_no_guard(check):
     fast(torch.ones(2))
     with pytest.raises(RuntimeError, match=r"x.shape\[0\] is 5"):
         fast(torch.ones(5))
-    assert len(traces) == 1
+    assert traces_of(fast) == 1
 
 
 @both
@@ -68,7 +67,8 @@ def test_a_check_is_kept_when_nothing_uses_its_value():
         fast(torch.ones(2), torch.tensor(3))
 
 
-def test_a_failed_check_leaves_arguments_and_buffers_unwritten():
+@pytest.mark.parametrize(("strict", "writes"), [(True, 1), (False, 2)])
+def test_a_failed_check_leaves_eagers_writes_or_none_if_strict(strict, writes):
     class Counting(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -80,11 +80,11 @@ def test_a_failed_check_leaves_arguments_and_buffers_unwritten():
             anyshape.check(t.max().item() < len(x))
             return x
 
-    fast, x = anyshape.compile(Counting()), torch.ones(3)
+    fast, x = anyshape.compile(Counting(), strict=strict), torch.ones(3)
     fast(x, torch.tensor([2]))
     with pytest.raises(RuntimeError, match=r"x.shape\[0\] is 3\n +t.max\(\).item\(\) is 7"):
         fast(x, torch.tensor([7]))
-    assert (x.tolist(), fast.calls.item()) == ([2, 2, 2], 1)
+    assert (x.tolist(), fast.calls.item()) == ([2**writes] * 3, writes)
 
 
 @pytest.mark.parametrize(

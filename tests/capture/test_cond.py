@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from interpreting import interpret
-from support import assert_close, raises_saying
+from support import assert_close, assert_gives_eagers_result, raises_saying
 from torch import cond, nn
 
 import anyshape
@@ -157,6 +157,24 @@ REFUSED = {
 @pytest.mark.parametrize("mention", REFUSED)
 def test_what_cannot_be_compiled_is_named(mention):
     with raises_saying(anyshape.Error, mention):
+        anyshape.compile(REFUSED[mention], strict=True)(torch.ones(3))
+
+
+@pytest.mark.parametrize("mention", ["one element", "one dtype", "one rank", "as many", "alike", "not in a str"])
+def test_a_mistake_is_named_without_strict_too(mention):
+    with raises_saying(anyshape.Error, mention):
+        anyshape.compile(REFUSED[mention])(torch.ones(3))
+
+
+def test_a_while_loop_runs_in_python():
+    assert_gives_eagers_result(REFUSED["while_loop is not"], torch.ones(3))
+
+
+@pytest.mark.parametrize("mention", ["finds in the data", "cannot write"])
+def test_what_pytorch_refuses_too_raises_its_error(mention):
+    with pytest.raises(RuntimeError) as expected:
+        REFUSED[mention](torch.ones(3))
+    with pytest.warns(RuntimeWarning, match=mention), pytest.raises(expected.type):
         anyshape.compile(REFUSED[mention])(torch.ones(3))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_follows_eager
+from support import assert_close, assert_follows_eager, assert_gives_eagers_result
 
 import anyshape
 
@@ -141,9 +141,13 @@ def test_a_weight_that_is_read_follows_its_changes():
         lambda x: [one for one in x[x > 0]],  # noqa: C416
     ],
 )
-def test_what_python_cannot_know_is_an_error_that_says_where_the_size_came_from(function):
+def test_what_python_cannot_know_is_speculated_or_an_error_that_says_where_the_size_came_from(function):
     with pytest.raises(anyshape.DataDependentError, match=r"count\(.*\) is .*test_data_dependent.py:\d+"):
-        anyshape.compile(function)(torch.ones(3))
+        anyshape.compile(function, strict=True)(torch.ones(3))
+    fast = assert_gives_eagers_result(function, torch.ones(3), eager_calls=0)
+    for x in torch.tensor([1.0, -2.0, -3.0]), -torch.ones(2):
+        assert_close(fast(x), function(x))
+    assert fast.eager_calls == 0
 
 
 @pytest.mark.parametrize(
@@ -156,8 +160,9 @@ def test_what_python_cannot_know_is_an_error_that_says_where_the_size_came_from(
 )
 def test_the_error_quotes_the_condition_and_not_the_call_that_needed_it(function, condition):
     with pytest.raises(anyshape.DataDependentError) as caught:
-        anyshape.compile(function)(torch.ones(3))
+        anyshape.compile(function, strict=True)(torch.ones(3))
     assert f"cannot decide whether `{condition}`," in caught.value.cause
+    assert_gives_eagers_result(function, torch.ones(3), eager_calls=0)
 
 
 def test_a_check_takes_a_length_as_python_would():
@@ -173,11 +178,14 @@ def test_a_size_that_cannot_be_allocated_raises_and_the_next_call_works(size):
     assert fast(torch.tensor(2))[1][0] == 3
 
 
-def test_arithmetic_that_64_bits_cannot_hold_raises():
-    fast = anyshape.compile(lambda t: t.item() * t.item())
-    assert fast(torch.tensor(-3)) == 9
+def test_arithmetic_that_64_bits_cannot_hold_runs_in_python_or_raises():
+    fast, strict = (anyshape.compile(lambda t: t.item() * t.item(), strict=strict) for strict in (False, True))
+    assert fast(torch.tensor(-3)) == strict(torch.tensor(-3)) == 9
     with pytest.raises(OverflowError, match=str(2**80)):
-        fast(torch.tensor(2**40))
+        strict(torch.tensor(2**40))
+    with pytest.warns(RuntimeWarning, match=str(2**80)):
+        assert fast(torch.tensor(2**40)) == 2**80
+    assert (fast(torch.tensor(4)), fast.eager_calls) == (16, 1)
 
 
 def test_counts_by_class_can_be_listed_and_a_further_class_bails_out():

@@ -5,8 +5,10 @@ from collections import OrderedDict, defaultdict, deque
 import numpy as np
 import pytest
 
-from anyshape.capture.state.discovery import Reachable
+from anyshape.capture.state.discovery import Discovery
 from anyshape.capture.state.guards import StateGuards
+from anyshape.capture.state.sources import Entries
+from anyshape.runtime.guard_table import UNCHANGED
 
 
 class Holder:
@@ -38,14 +40,28 @@ CHANGES = {
 }
 
 
+def guards_of(holder, reads_all):
+    """Returns the guards for code that names each attribute, or that reads them all through `vars`."""
+    state = Discovery((), (), lambda function: None, lambda frontend: None)
+    state.reach(holder)
+    state.finish()
+    state.open(holder) if reads_all else state.mention(vars(holder))
+    state.finish()
+    for source in state.sources.values():
+        if isinstance(source, Entries):
+            source.settle()
+    return StateGuards(list(state.sources.values()))
+
+
+@pytest.mark.parametrize("reads_all", [False, True])
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("has_equal_number", [False, True])
-def test_a_change_is_seen(change, has_equal_number):
+def test_a_change_is_seen(change, has_equal_number, reads_all):
     holder = Holder()
-    state = Reachable([holder])
-    state_guards = StateGuards(state.sources, state.arrays)
+    state_guards = guards_of(holder, reads_all)
     for _ in range(200):  # The interpreter then specialises the store.
         store(holder, int("1000") if has_equal_number else holder.number)
         assert state_guards.holds()
+    assert state_guards.table.first_failure() == UNCHANGED
     change(holder)
     assert not state_guards.holds()

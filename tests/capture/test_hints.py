@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close
+from support import assert_close, variants_of
 
 import anyshape
 from anyshape.kernel.loops import MatmulKernel
@@ -128,11 +128,7 @@ def test_guards_and_facts_are_the_same_with_any_hint():
             assert_close(fast(hinted(sample(*shape), hints)), function(sample(*shape)))
         with pytest.raises(anyshape.ShapeError):
             fast(hinted(sample(20, 1), hints))
-        guards = [
-            [check.condition for check in trace.captured.signature.checks]
-            for traces in fast._variants.values()
-            for trace in traces
-        ]
+        guards = [[check.condition for check in variant.captured.signature.checks] for variant in variants_of(fast)]
         return guards, [program.graph.facts for program in fast.programs]
 
     guards, facts = plain = assumptions((None, None))

@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, variants_of
 
 import anyshape
 from anyshape import ConstraintViolationError, DataDependentError, mark_dynamic, mark_static, mark_unbacked
@@ -88,8 +88,8 @@ def answers(function, x):
     """And the guards that asking left behind."""
     fast = anyshape.compile(lambda x: function(x.shape[0]))
     result = fast(x)
-    ((trace,),) = fast._variants.values()
-    return result, [str(check.condition) for check in trace.runner.entry.checks]
+    (variant,) = variants_of(fast)
+    return result, [str(check.condition) for check in variant.runner.entry.checks]
 
 
 def test_the_heuristic_query_sees_the_override_and_records_nothing():

@@ -5,6 +5,7 @@ import json
 import math
 import operator
 import random
+import struct
 from math import sqrt
 
 import numpy as np
@@ -95,7 +96,7 @@ SPECIALISING = {
     "a key": lambda x, k: x * {1: 2.0, -1: 3.0}.get(k, 4.0),
     "a branch": lambda x, k: x + 1 if (k > 0) is True else x,
     "text": lambda x, k: f"{k} {k / 2:.2f} {k!r}",
-    "a library in C": lambda x, k: (json.dumps({"k": k}), random.Random(k).random()),
+    "a library in C": lambda x, k: (json.dumps({"k": k}), struct.pack("i", k)),
     "an integer power": lambda x, k: x.long() ** abs(k),
     "match": lambda x, k: next(name for name, kind in [("bool", bool), ("int", int)] if isinstance(k, kind)),
 }
@@ -104,6 +105,13 @@ SPECIALISING = {
 @pytest.mark.parametrize("name", SPECIALISING)
 def test_what_needs_the_value_gets_it_under_a_guard(name):
     assert_follows_eager(SPECIALISING[name], [(torch.randn(3, 4), k) for k in (1, -1, 2, 1)], programs=3)
+
+
+def test_a_generator_that_is_seeded_with_an_argument_runs_in_python():
+    fast = anyshape.compile(lambda x, k: x * random.Random(k).random())
+    with pytest.warns(RuntimeWarning, match="Random"):
+        for k in 1, -1, 2, 1:
+            assert_close(fast(torch.ones(2), k), torch.ones(2) * random.Random(k).random())
 
 
 def test_ints_floats_and_bools_are_never_taken_for_each_other():

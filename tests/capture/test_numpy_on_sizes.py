@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, traces_of
 from torch.nn import functional
 
 import anyshape
@@ -20,13 +20,13 @@ def assert_same(actual, expected):
         assert_close(actual, expected)
 
 
-def traces_of(function, calls):
+def count_traces(function, calls):
     """Compares each call with eager's, and counts the traces."""
     fast = anyshape.compile(function)
     for args in calls:
         assert_same(fast(*args), function(*args))
     assert fast.eager_calls == 0
-    return sum(map(len, fast._variants.values()))
+    return traces_of(fast)
 
 
 def refuses_odd_sizes(x):
@@ -107,12 +107,12 @@ CALLS = [(torch.randn(shape),) for shape in ((6, 4), (2, 8), (10, 6), (4, 4))]
 
 @pytest.mark.parametrize("function", SYMBOLIC.values(), ids=SYMBOLIC)
 def test_one_trace_serves_every_size(function):
-    assert traces_of(function, CALLS) == 1
+    assert count_traces(function, CALLS) == 1
 
 
 @pytest.mark.parametrize("function", SPECIALISING.values(), ids=SPECIALISING)
 def test_what_has_no_symbolic_form_is_guarded(function):
-    assert traces_of(function, CALLS) > 1
+    assert count_traces(function, CALLS) > 1
 
 
 def test_a_branch_on_an_array_of_sizes_is_guarded():
@@ -124,7 +124,9 @@ def test_a_branch_on_an_array_of_sizes_is_guarded():
 
 def test_division_by_zero_gives_what_numpy_does():
     with np.errstate(all="ignore"):
-        traces_of(lambda x: (np.prod(x.shape) // (len(x) - 2), np.sqrt(len(x) - 4), 1 / (np.sum(x.shape) - 8)), CALLS)
+        count_traces(
+            lambda x: (np.prod(x.shape) // (len(x) - 2), np.sqrt(len(x) - 4), 1 / (np.sum(x.shape) - 8)), CALLS
+        )
 
 
 ON_SCALARS = {
@@ -155,7 +157,7 @@ def test_a_new_value_of_a_scalar_argument_needs_no_trace(kind, library):
     calls = [
         (library(np.arange(rows, dtype=np.float32)), kind(n)) for rows, n in ((5, 2.3), (4, 3.7), (6, 1.1), (5, 4))
     ]
-    assert traces_of(function, calls) == 1
+    assert count_traces(function, calls) == 1
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
@@ -170,14 +172,14 @@ def test_float_arithmetic_is_numpys_to_the_last_bit(kind):
 
 def test_an_integer_argument_serves_as_a_size_an_index_and_an_axis():
     calls = [(torch.randn(5, 4), np.int64(n), np.int64(1)) for n in (2, 3, 1)]
-    assert traces_of(lambda x, n, axis: (x[n], x[:n].sum(axis), x.topk(n)[0], torch.linspace(0, 1, n)), calls) == 1
+    assert count_traces(lambda x, n, axis: (x[n], x[:n].sum(axis), x.topk(n)[0], torch.linspace(0, 1, n)), calls) == 1
     calls = [(x.numpy(), *rest) for x, *rest in calls]
-    assert traces_of(lambda x, n, axis: (x[n], x[:n].sum(axis), np.zeros(n), np.arange(n)), calls) == 1
+    assert count_traces(lambda x, n, axis: (x[n], x[:n].sum(axis), np.zeros(n), np.arange(n)), calls) == 1
 
 
 def test_each_type_of_scalar_has_its_own_trace():
     numbers = [2, np.int64(2), np.float32(2), 2.0, np.float64(2), np.uint8(2), np.int64(2**63 - 1)]
-    assert traces_of(lambda x, n: (x + 1, n // 1, n / 3), [(torch.ones(2), n) for n in numbers]) == len(numbers)
+    assert count_traces(lambda x, n: (x + 1, n // 1, n / 3), [(torch.ones(2), n) for n in numbers]) == len(numbers)
 
 
 def test_a_saved_function_takes_other_values_of_a_scalar(tmp_path):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_matches_eager
+from support import assert_close, assert_matches_eager, traces_of
 
 import anyshape
 
@@ -43,8 +43,7 @@ CALLS = [(torch.randn(rows, 3),) for rows in (5, 2, 1, 5)]
 @pytest.mark.parametrize("function", SYMBOLIC.values(), ids=SYMBOLIC)
 def test_one_trace_serves_every_size(function):
     """Traces that fix a size may still share one program."""
-    (traces,) = assert_matches_eager(function, CALLS)._variants.values()
-    assert len(traces) == 1
+    assert traces_of(assert_matches_eager(function, CALLS)) == 1
 
 
 @pytest.mark.parametrize("function", SPECIALISING.values(), ids=SPECIALISING)

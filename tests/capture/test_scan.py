@@ -1,9 +1,11 @@
 """`anyshape.scan` against a Python loop over eager PyTorch tensors."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
-from support import assert_close, raises_saying
+from support import assert_close, assert_gives_eagers_result, raises_saying
 from torch import nn
 
 import anyshape
@@ -160,12 +162,13 @@ def test_no_steps_and_unequal_lengths_are_refused_and_the_next_call_works(kind):
             assert call(one, 4, 4) == 4
 
 
-def test_a_failure_in_a_late_step_raises_and_writes_nothing():
+@pytest.mark.parametrize(("strict", "writes"), [(True, 0), (False, 1)])
+def test_a_failure_in_a_late_step_leaves_eagers_writes_or_none_if_strict(strict, writes):
     def step(total, item):
         anyshape.check(item.item() >= 0, "a count is negative")
         return total + item, total
 
-    @anyshape.compile
+    @anyshape.compile(strict=strict)
     def function(counts, log):
         log += 1
         return anyshape.scan(step, counts[0] * 0, counts)[1]
@@ -173,8 +176,8 @@ def test_a_failure_in_a_late_step_raises_and_writes_nothing():
     log = torch.zeros(2)
     with raises_saying(anyshape.ShapeError, "a count is negative"):
         function(torch.tensor([1, 2, -3, 4]), log)
-    assert log.tolist() == [0, 0]
-    assert function(torch.tensor([1, 2, 3]), log).tolist() == [0, 1, 3] and log.tolist() == [1, 1]
+    assert log.tolist() == [writes] * 2
+    assert function(torch.tensor([1, 2, 3]), log).tolist() == [0, 1, 3] and log.tolist() == [writes + 1] * 2
 
 
 @pytest.mark.parametrize(
@@ -190,27 +193,40 @@ def test_a_failure_in_a_late_step_raises_and_writes_nothing():
         (lambda total, row: (total, row.zero_()), "cannot write to what it is given"),
     ],
 )
-def test_a_step_that_cannot_be_one_loop_is_refused_by_name(step, cause):
+def test_a_step_that_cannot_be_one_loop_is_refused_by_name_or_runs_in_python(step, cause):
+    def function(x):
+        return anyshape.scan(step, x[0] * 0, x)
+
+    x = torch.arange(-2.0, 10).view(3, 4)
     with raises_saying(anyshape.Error, cause):
-        anyshape.compile(lambda x: anyshape.scan(step, x[0] * 0, x))(torch.randn(3, 4))
+        anyshape.compile(function, strict=True)(x.clone())
+    try:
+        function(x.clone())
+    except (RuntimeError, TypeError) as error:
+        with warnings.catch_warnings(action="ignore"), pytest.raises(type(error)):
+            anyshape.compile(function)(x)
+    else:
+        assert_gives_eagers_result(function, x)
 
 
-def test_a_tensor_cannot_leave_a_step_by_the_side():
+def test_a_tensor_leaves_a_step_by_the_side_only_in_python():
     def function(x):
         seen = []
         anyshape.scan(lambda total, row: (total, seen.append(row * 2)), x[0], x)
         return seen[-1]
 
     with pytest.raises(anyshape.UnsupportedError, match="made in a step of scan"):
-        anyshape.compile(function)(np.ones((3, 2)))
+        anyshape.compile(function, strict=True)(np.ones((3, 2)))
+    assert_gives_eagers_result(function, np.arange(6.0).reshape(3, 2))
 
 
 @pytest.mark.parametrize("use", [lambda x, n: x * n, lambda x, n: x[:n], lambda x, n: n])
-def test_a_size_cannot_leave_a_step_by_the_side(use):
+def test_a_size_leaves_a_step_by_the_side_only_in_python(use):
     def function(x):
         seen = []
         anyshape.scan(lambda total, row: (total, seen.append(len(row[row > 0]))), x[0], x)
         return use(x, seen[0])
 
     with pytest.raises(anyshape.UnsupportedError, match="in a step of scan"):
-        anyshape.compile(function)(torch.ones(3, 2))
+        anyshape.compile(function, strict=True)(torch.ones(3, 2))
+    assert_gives_eagers_result(function, torch.arange(6.0).view(3, 2))

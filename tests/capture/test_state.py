@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import assert_close, raises_saying
+from support import assert_close, assert_gives_eagers_result, raises_saying
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -227,9 +227,24 @@ def test_an_attribute_of_a_weight_shows():
         lambda numbers=np.random.default_rng(0): numbers.normal(),  # noqa: B008
     ],
 )
-def test_a_number_that_python_draws_while_tracing_gets_a_warning(draw):
-    with pytest.warns(RuntimeWarning, match="every later call gets those same numbers"):
-        anyshape.compile(lambda x: x * draw())(torch.ones(2))
+def test_python_draws_a_new_number_at_every_call(draw):
+    fast = anyshape.compile(lambda x: x * draw())
+    with pytest.warns(RuntimeWarning, match="uncompiled.*(Random.random|NumPy's generator)") as caught:
+        drawn = {fast(torch.ones(())).item() for _ in range(4)}
+    assert (len(drawn), len(caught), fast.eager_calls) == (4, 1, 4)
+
+
+@pytest.mark.filterwarnings("ignore:anyshape runs")
+@pytest.mark.parametrize(("seed", "draw"), [(random.seed, random.random), (np.random.seed, np.random.rand)])
+def test_a_trace_uses_up_no_draw(seed, draw):
+    def function(x):
+        return x * draw()
+
+    def results(call):
+        seed(0)
+        return [call(torch.ones(2)) for _ in range(4)]
+
+    assert_close(results(anyshape.compile(function)), results(function))
 
 
 @pytest.mark.filterwarnings("error")
@@ -279,9 +294,15 @@ def test_a_write_to_a_captured_matrix_shows(make):
 
 
 def test_a_numpy_function_never_freezes_work_on_torch_weights():
+    def function(x):
+        return x * (weight * 2).numpy()
+
     weight = torch.ones(3)
     with raises_saying(anyshape.DataDependentError, "numpy"):
-        anyshape.compile(lambda x: x * (weight * 2).numpy())(np.ones(3))
+        anyshape.compile(function, strict=True)(np.ones(3))
+    fast = assert_gives_eagers_result(function, np.ones(3))
+    weight += 1
+    assert_close(fast(np.ones(3)), np.full(3, 4.0))
 
 
 def test_weights_made_in_inference_mode_are_read_live():

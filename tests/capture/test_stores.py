@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, traces_of
 from torch import nn
 
 import anyshape
@@ -73,12 +73,6 @@ def fill_once(self, y):
     return y @ self.last
 
 
-def counted(function):
-    """The function, and a list that grows whenever its Python runs."""
-    runs = []
-    return lambda *args: runs.append(1) or function(*args), runs
-
-
 def run_both(fast, twin, lengths):
     for length in lengths:
         x = torch.randn(length, 4)
@@ -89,33 +83,30 @@ def run_both(fast, twin, lengths):
 
 def pair(step):
     twin = Stateful(step)
-    model = copy.deepcopy(twin)
-    model.step, runs = counted(step)
-    return anyshape.compile(model), twin, runs
+    return anyshape.compile(copy.deepcopy(twin)), twin
 
 
 @pytest.mark.parametrize(
     "step", [remember, accumulate, grow, recur, use_old_size, return_old_size, branch_on_old_size, swap, fill_once]
 )
 def test_rebound_attributes_are_replayed_with_no_new_trace(step):
-    fast, twin, runs = pair(step)
+    fast, twin = pair(step)
     run_both(fast, twin, [2, 3, 1, 4, 2])
-    runs.clear()
+    traces = traces_of(fast)
     fast.total.add_(1), twin.total.add_(1)
     run_both(fast, twin, [5, 1, 2])
-    traces = len(runs)  # Clearing the list was itself a change of state.
     run_both(fast, twin, [1, 2, 7, 3] * 10)
-    assert (len(runs), fast.eager_calls) == (traces, 0)
+    assert (traces_of(fast), fast.eager_calls) == (traces, 0)
 
 
 def test_an_attribute_that_is_only_written_costs_no_second_program():
-    fast, twin, _ = pair(remember)
+    fast, twin = pair(remember)
     run_both(fast, twin, [2, 3, 1, 4, 2])
     assert len(fast.programs) == 1
 
 
 def test_the_caller_may_replace_carried_state():
-    fast, twin, _ = pair(grow)
+    fast, twin = pair(grow)
     for value in None, None, torch.ones(7, 4), torch.ones(1, 4, dtype=torch.float16), None:
         fast.last = twin.last = value
         run_both(fast, twin, [2, 3, 1])
@@ -123,14 +114,14 @@ def test_the_caller_may_replace_carried_state():
 
 
 def test_other_attributes_are_still_watched_beside_carried_ones():
-    fast, twin, _ = pair(remember)
+    fast, twin = pair(remember)
     run_both(fast, twin, [2, 3, 1, 4])
     fast.step = twin.step = accumulate
     run_both(fast, twin, [2, 3, 1, 4])
 
 
 def test_a_failed_call_leaves_carried_state_as_it_was():
-    fast, twin, _ = pair(grow)
+    fast, twin = pair(grow)
     run_both(fast, twin, [2, 3, 1, 4])
     for bad in torch.ones(2, 5), torch.ones(2, 2, 4):
         with torch.no_grad(), pytest.raises(anyshape.ShapeError):
@@ -168,7 +159,7 @@ def test_a_global_and_a_cell_are_carried():
     assert function.eager_calls == 0
 
 
-def test_state_that_cannot_be_carried_stays_right_and_warns():
+def test_a_counter_and_a_history_are_replayed():
     class Logging(nn.Module):
         def __init__(self):
             super().__init__()
@@ -180,18 +171,31 @@ def test_state_that_cannot_be_carried_stays_right_and_warns():
             return x + 1
 
     fast = anyshape.compile(Logging(), max_programs=1)
-    with pytest.warns(RuntimeWarning, match="changes its own state at every call"):
-        for k in range(8):
-            assert_close(fast(torch.tensor(k)), torch.tensor(k + 1))
+    for k in range(8):
+        assert_close(fast(torch.tensor(k)), torch.tensor(k + 1))
+    assert (traces_of(fast), fast.eager_calls) == (1, 0)
     assert (fast.calls, [int(x) for x in fast.history]) == (8, list(range(0, 16, 2)))
 
 
-def test_other_side_effects_happen_only_while_tracing():
-    function, runs = counted(torch.relu)
-    fast = anyshape.compile(function)
+def test_state_that_cannot_be_carried_stays_right_and_warns():
+    def function(x, history):
+        history.append(x * 2)
+        return sum(history)
+
+    ours, theirs = [], []
+    fast = anyshape.compile(lambda x: function(x, ours))
+    with pytest.warns(RuntimeWarning, match="traced again at every call"):
+        for x in torch.randn(12, 3):
+            assert_close([fast(x), ours], [function(x, theirs), theirs])
+    assert traces_of(fast) + fast.eager_calls == 12 and traces_of(fast) <= 7
+
+
+def test_an_append_happens_once_at_every_call():
+    runs = []
+    fast = anyshape.compile(lambda x: runs.append(1) or x.relu())
     for shape in [1], [2, 2], [3], [1, 4], [2]:
         fast(torch.ones(shape))
-    assert len(runs) == 2
+    assert (len(runs), traces_of(fast), fast.eager_calls) == (5, 2, 0)
 
 
 def test_a_failed_trace_leaves_the_model_usable():
@@ -200,9 +204,12 @@ def test_a_failed_trace_leaves_the_model_usable():
         return y.numpy() if y.ndim == 2 else y
 
     model = Stateful(fail_on_matrices)
-    fast, total = anyshape.compile(model), model.total
+    fast, total = anyshape.compile(model, strict=True), model.total
     with pytest.raises(anyshape.DataDependentError):
         fast(torch.ones(2, 4))
     assert model.last is None and model.total is total and not hasattr(model, "extra")
     assert "len" not in globals() and torch.is_grad_enabled()
     assert_close(fast(torch.ones(4)), model(torch.ones(4)))
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="numpy"):
+        result = anyshape.compile(model)(x := torch.ones(2, 4))
+    assert_close([result, model.last, model.total, model.extra], [model.linear(x)] * 4)

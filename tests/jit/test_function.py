@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_close, raises_saying
+from support import assert_close, assert_gives_eagers_result, raises_saying
 from torch import nn
 
 import anyshape
@@ -88,20 +88,22 @@ def test_an_operator_that_cannot_be_compiled_is_named_with_the_users_line():
         return x.as_strided((2,), (1,))
 
     with pytest.raises(anyshape.UnsupportedError) as caught:
-        anyshape.compile(function)(torch.ones(2))
+        anyshape.compile(function, strict=True)(torch.ones(2))
     message = str(caught.value)
     assert message.startswith(f"{__file__}:{function.__code__.co_firstlineno + 1}: the operator aten::as_strided")
     assert "return x.as_strided((2,), (1,))" in message
+    assert_gives_eagers_result(function, torch.randn(3))
 
 
 @pytest.mark.parametrize(
-    "function",
-    [lambda x: x if x.sum() > 0 else -x, lambda x: range(x.long().sum()), lambda x: x.numpy()],
+    ("function", "eager_calls"),
+    [(lambda x: x if x.sum() > 0 else -x, 0), (lambda x: range(x.long().sum()), 0), (lambda x: x.numpy(), 1)],
     ids=["branch", "range", "numpy"],
 )
-def test_asking_for_data_is_refused(function):
+def test_asking_for_data_is_refused_only_if_strict(function, eager_calls):
     with pytest.raises(anyshape.DataDependentError, match=r"test_function\.py"):
-        anyshape.compile(function)(torch.ones(2))
+        anyshape.compile(function, strict=True)(torch.ones(2))
+    assert_gives_eagers_result(function, torch.ones(2), eager_calls=eager_calls)
 
 
 def test_a_warm_call_is_one_native_call_and_no_pytorch_operator(monkeypatch):

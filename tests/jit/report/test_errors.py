@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, assert_gives_eagers_result
 from torch import nn
 
 import anyshape
@@ -191,11 +191,20 @@ def load(folder, code):
     return found["f"], found["args"]
 
 
+SPECULATED = [name for name, mistake in MISTAKES.items() if mistake.error.startswith("DataDependentError")]
+
+
 def error_of(mistake, folder):
     function, args = load(folder, mistake.code)
     with pytest.raises(anyshape.Error) as caught:
-        anyshape.compile(function)(*args)
+        anyshape.compile(function, strict=mistake.error.startswith("DataDependentError"))(*args)
     return caught.value
+
+
+@pytest.mark.parametrize("name", SPECULATED)
+def test_a_question_about_data_is_a_mistake_only_if_strict(name, tmp_path):
+    function, args = load(tmp_path / "speculated", MISTAKES[name].code)
+    assert_gives_eagers_result(function, *args, eager_calls=0)
 
 
 @pytest.mark.parametrize("name", MISTAKES)
@@ -213,7 +222,7 @@ def test_the_suggested_fix_works(name, tmp_path):
     quoted = re.search("`(.*)`", fix) or re.search("make sure that (.*)", fix)
     old, new = mistake.edit
     function, args = load(tmp_path / "fixed", mistake.code.replace(old, new.format(quoted[1])))
-    fast = anyshape.compile(function)
+    fast = anyshape.compile(function, strict=name in SPECULATED)
     assert_close(fast(*args), function(*args))
     assert (len(fast.programs), fast.eager_calls) == (1, 0)
 
@@ -236,15 +245,16 @@ def test_a_model_of_library_layers_names_the_call_that_failed():
     assert (caught.value.at.file, caught.value.at.text) == (__file__, "fast(torch.ones(2, 9))")
 
 
-def test_the_users_own_error_keeps_only_their_frames_until_tracebacks_are_logged():
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_users_own_error_keeps_only_their_frames_until_tracebacks_are_logged(strict):
     def unpack(x):
         batch, length = x.shape
         return batch * length
 
     def files():
         with pytest.raises(ValueError, match="not enough values") as caught:
-            anyshape.compile(unpack)(torch.ones(3))
-        assert caught.value.__notes__ == ["anyshape was tracing a call with x of shape [3]"]
+            anyshape.compile(unpack, strict=strict)(torch.ones(3))
+        assert getattr(caught.value, "__notes__", []) == ["anyshape was tracing a call with x of shape [3]"] * strict
         return {frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)}
 
     assert files() == {__file__}

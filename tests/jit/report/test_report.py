@@ -36,6 +36,7 @@ def test_the_whole_text_of_a_report():
         "program 1: 2 calls served",
         "  serves        x: float32[any, any]",
         "                weights: float32[x.shape[1], any]",
+        "  runs          whole",
         "  arena         4*weights.shape[1]*x.shape[0] bytes",
         "  because       it was the first call",
         "  guard         x.shape[0] <= 64  # test_report.py:+1: if x.shape[0] > 64:",
@@ -45,6 +46,7 @@ def test_the_whole_text_of_a_report():
         "program 2: 1 call served",
         "  serves        x: float32[any, any]",
         "                weights: float32[x.shape[1], any]",
+        "  runs          whole",
         "  arena         4*weights.shape[1]*x.shape[0] + 4*x.shape[0]*x.shape[1] bytes",
         "  because       program 1: the guard `x.shape[0] <= 64` from test_report.py:+1 failed: x.shape[0] is 65",
         "  guard         x.shape[0] >= 65  # test_report.py:+1: if x.shape[0] > 64:",
@@ -94,7 +96,10 @@ def test_changed_state_and_modes_are_named():
     assert last_reasons(fast) == ["program 1: `1.negative_slope` was 0.5, and is now 0.25"]
     model[0].bias = nn.Parameter(torch.ones(2), requires_grad=False)
     fast(ONE)
-    assert last_reasons(fast) == ["program 2: `0.bias` has been replaced"]
+    assert last_reasons(fast) == [
+        "program 1: `1.negative_slope` was 0.5, and is now 0.25",
+        "program 2: `0.bias` has been replaced",
+    ]
     assert "requirement   input.shape[0] == 2  # linear.py:" in str(fast.explain())
 
 
@@ -163,6 +168,6 @@ def test_history_is_bounded_and_keeps_no_tensor_alive():
     del x
     gc.collect()
     assert reference() is None
-    assert "1,500 calls served" in str(fast.explain()) and len(fast._history.calls) == 1000
+    assert "1,500 calls served" in str(fast.explain()) and len(fast._family.history.calls) == 1000
     fast.reset()
     assert "0 programs, 0 native calls" in str(fast.explain())
