@@ -21,11 +21,21 @@ def _next_forward(module: torch.nn.Module) -> Callable[..., Any]:
     return vars(_next).pop("forward", module.forward)
 
 
+class _Getter:
+    """It is not a `property`, since TorchScript compiles each property of a module's class."""
+
+    def __init__(self, get: Callable[[Any], Any]) -> None:
+        self._get = get
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else self._get(instance)
+
+
 class _AddBeside(Patch):
-    """Gives the target's class a property under a name that is no identifier."""
+    """Gives the target's class a descriptor under a name that is no identifier."""
 
     def install(self, owner: Any, name: str, original: Any) -> None:
-        setattr(owner, _HIDDEN, property(self.replacement))
+        setattr(owner, _HIDDEN, _Getter(self.replacement))
 
 
 _patches = Patches(
