@@ -6,6 +6,7 @@ import sys
 from contextvars import ContextVar
 from types import FrameType
 
+from anyshape.introspect.callers import is_in_print_or_log
 from anyshape.introspect.frames import user_line
 
 
@@ -47,7 +48,7 @@ class Observation:
 
     def is_logged(self, writer: FrameType) -> bool:
         """Tells whether the text that a frame is formatting goes only to a log or a warning."""
-        return True
+        return is_in_print_or_log(writer)
 
     def refuses_hash(self, asker: FrameType) -> bool:
         """Tells whether the frame expects a symbolic number to be unhashable, as PyTorch's own are."""
@@ -60,5 +61,5 @@ current_observation = observation.get
 
 def require_logged_text() -> None:
     """A traced tensor has no values to show, so its text will do only for a log."""
-    if not current_observation().is_logged(sys._getframe(2)):
+    if (current := observation.get(None)) and not current.is_logged(sys._getframe(2)):
         raise RunEagerly("the code makes text of a tensor's values")
