@@ -45,7 +45,7 @@ def _is_plain(kind: Any) -> bool:
         and all(
             base.__flags__ & _IS_WRITTEN_IN_PYTHON and not vars(base).get("__slots__") for base in kind.__mro__[:-1]
         )
-        and kind.__module__.partition(".")[0] not in ("anyshape", *sys.stdlib_module_names)
+        and str(kind.__module__).partition(".")[0] not in ("anyshape", *sys.stdlib_module_names)
     )
 
 

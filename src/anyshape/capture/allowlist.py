@@ -61,7 +61,7 @@ def native_base(kind: type) -> type:
 
 
 def _is_native(kind: type) -> bool:
-    if not kind.__flags__ & _IS_HEAP_TYPE or type(kind).__module__.startswith(("pybind11", "nanobind")):
+    if not kind.__flags__ & _IS_HEAP_TYPE or str(type(kind).__module__).startswith(("pybind11", "nanobind")):
         return True
     slots = (x for x in vars(kind).values() if type(x) in (types.WrapperDescriptorType, types.MethodDescriptorType))
     return any(slot.__objclass__ is kind for slot in slots)
@@ -96,7 +96,7 @@ def readings_of_call(function: Any) -> Sequence[Reading] | None:
         return () if name in ("__enter__", "__exit__") else None
     if isinstance(owner, type):
         base = native_base(owner)
-        is_pure = base.__module__.partition(".")[0] in (*_PURE_MODULES, "collections") or is_immutable(base)
+        is_pure = str(base.__module__).partition(".")[0] in (*_PURE_MODULES, "collections") or is_immutable(base)
         return () if is_pure or name in vars(type) or name == "__new__" else None
     is_pure = isinstance(owner, _PURE_OWNERS) or is_immutable(type(owner)) or name in vars(object)
     # An iterator that was there before the trace has ended it already.

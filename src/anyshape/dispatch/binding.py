@@ -111,7 +111,7 @@ def _ready_types(kind: Type, numbers_as_tensors: bool) -> frozenset[type]:
 
 def describe(value: Any) -> str:
     """Names the class of a value for an error message, so that another library's `Tensor` does not read as ours."""
-    package, name = type(value).__module__.partition(".")[0], type(value).__name__
+    package, name = str(type(value).__module__).partition(".")[0], type(value).__name__
     if isinstance(value, tuple | list):
         return f"{name} of {', '.join(dict.fromkeys(map(describe, value))) or 'nothing'}"
     return "None" if value is None else name if package in ("builtins", "anyshape") else f"{package}.{name}"

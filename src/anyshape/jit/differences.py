@@ -72,7 +72,7 @@ def _shown(value: object) -> Trait:
 
 
 def _name_of(kind: type) -> str:
-    package = kind.__module__.partition(".")[0]
+    package = str(kind.__module__).partition(".")[0]
     return (
         {"NoneType": "None"}.get(kind.__name__, kind.__name__)
         if package == "builtins"

@@ -301,8 +301,9 @@ class Discovery:
             if (readings := frontend.readings_of(value)) is not None:
                 self._on_frontend(frontend)
                 return self.add_readings(readings)
-        package = base.__module__.partition(".")[0]
-        if base.__module__.startswith("numpy.random") and hasattr(value, "__setstate__"):
+        module = str(base.__module__)  # The class of Cython's functions has a descriptor there.
+        package = module.partition(".")[0]
+        if module.startswith("numpy.random") and hasattr(value, "__setstate__"):
             return self.add_readings([_state_of_generator(value, path)])
         if allowlist.is_immutable(base) or issubclass(base, BaseException) or _is_numpys(value, package):
             return None

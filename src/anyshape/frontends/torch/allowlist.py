@@ -14,13 +14,12 @@ from anyshape.capture.allowlist import owner_of
 from anyshape.capture.origins import Origin, set_origins
 from anyshape.frontends.torch import private
 
-_MACHINERY = ["_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal"]
 set_origins(
     {
         "torch": Origin.LIBRARY,
         **dict.fromkeys(["torch.nn.modules.rnn", "torch.nn.modules.batchnorm"], Origin.USER),  # These fix numbers.
-        **{f"torch.{name}": Origin.MACHINERY for name in _MACHINERY},
-        "torch._logging": Origin.LOGGING,
+        **dict.fromkeys(private.MACHINERY_MODULES, Origin.MACHINERY),
+        private.LOGGING_MODULE: Origin.LOGGING,
     }
 )
 
@@ -40,7 +39,8 @@ def readings_of(native: Any) -> Sequence[Reading] | None:
         return _readings_of_script(native)
     # The operator that is given a generator refuses it. A script module is read through its methods.
     is_inert = isinstance(native, (*_VALUES, torch.Generator, *private.INERT_CLASSES))
-    return () if is_inert or (type(native).__module__.startswith("torch") and hasattr(native, "__members__")) else None
+    is_enum = str(type(native).__module__).startswith("torch") and hasattr(native, "__members__")
+    return () if is_inert or is_enum else None
 
 
 def _readings_of_call(function: Any) -> Sequence[Reading] | None:

@@ -68,6 +68,10 @@ with relying_on("torch", torch.__version__):
     version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
+MACHINERY_MODULES = [
+    f"torch.{name}" for name in ("_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal")
+]
+LOGGING_MODULE = "torch._logging"
 READ_FILES = frozenset({"from_file", "from_dlpack", "_from_dlpack"})
 # What these read or set is part of a call's mode, is compared when a trace ends, or makes no difference to results.
 FOLLOWED_CALLS = frozenset({
