@@ -8,19 +8,17 @@ from sys import modules
 import pytest
 import sympy
 import torch
-from support import assert_close
+from support import assert_close, traces_of
 from torch import nn
 
 import anyshape
-from anyshape.jit.function import compiled_function_of
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def costs(fast):
     """Returns the numbers of programs, traces and eager calls."""
-    function = compiled_function_of(fast, "costs")
-    return len(fast.programs), len(function._history.traces), fast.eager_calls
+    return len(fast.programs), traces_of(fast), fast.eager_calls
 
 
 def compiled_and_checked(function, inputs):

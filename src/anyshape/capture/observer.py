@@ -94,15 +94,18 @@ class Observer(Observation):
     def run(self, function: Callable[[], T], roots: Iterable[object]) -> T:
         """Calls the code that is to be traced. It can get hold of the roots without naming them."""
         token = observation.set(self)
-        handlers = self._on_call, None, None, self._on_return, self._on_native_call, None, None, None
-        on_error = None, self._on_error, *[None] * 6
+        on_call, on_error, on_return, on_native_call = map(
+            _signalling, (self._on_call, self._on_error, self._on_return, self._on_native_call)
+        )
+        # The events are numbered as `PyTrace_CALL` and its kin are.
+        handlers = (on_call, None, None, on_return, on_native_call, None, None, None), (None, on_error, *[None] * 6)
         try:
             with self._redirection:
                 for root in roots:
                     self.state.reach(root)
                 self._finish()
                 self.has_started = True
-                result = cpython.with_hooks(profile_hook_address(), handlers, on_error, function)
+                result = cpython.with_hooks(profile_hook_address(), *handlers, function)
         except Exception as error:
             self._raise_if_spoiled(error)
             raise
@@ -408,6 +411,18 @@ class Observer(Observation):
             self._read_globals(caller.f_globals, summary)  # It may have imported a module.
         self.state.reach(result, f"{code.co_name}()", CALL_RESULT)
         self._finish()
+
+
+def _signalling(handler: Callable[[FrameType, Any], None]) -> Callable[[FrameType, Any], None]:
+    """Looking into an object can run its own code, whose errors must not be taken for those of the traced code."""
+
+    def handle(frame: FrameType, detail: Any) -> None:
+        try:
+            handler(frame, detail)
+        except Exception as error:
+            raise RunEagerly(f"looking at its state raised {error!r}") from error
+
+    return handle
 
 
 def current_observer() -> Observer | None:

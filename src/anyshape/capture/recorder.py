@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from anyshape.graph.aliases import NeedsStrides
 from anyshape.introspect.observation import Retrace, RunEagerly, Signal
 
 _MOST_ATTEMPTS = 32
+_LARGEST_IN_A_BATCH = 1 << 20
 
 
 class NewStatefulKind(Exception):
@@ -78,17 +80,26 @@ class Recorder:
             self.set_from_outside.pop(identity, None)
 
     def _is_known_by_structure(self, value: object) -> bool:
-        """An object that is only read is known by its identity, until a second one of its class is passed."""
+        """An object that may hold weights is known by its identity, until a second one of its class is passed."""
         if any(frontend.is_stateful(value) for frontend in frontends()):
             return is_plain_object(value) or may_become_stateful(value)
         if not is_plain_object(value, may_be_callable=True) or any(own.is_model(value) for own in frontends()):
             return False
-        return self._first_of_kind.setdefault(type(value), id(value)) != id(value)
+        return self._first_of_kind.setdefault(type(value), id(value)) != id(value) or _is_batch(value)
 
     def _learn_stateful_kinds(self, objects: Iterable[object]) -> None:
         if kinds := set(map(type, objects)) - self.stateful_kinds:
             self.stateful_kinds |= kinds
             raise NewStatefulKind
+
+
+def _is_batch(value: object) -> bool:
+    """Tells whether an object holds tensors, and none that is worth prepacking."""
+    parts = Arguments((value,), {}, {type(value)})
+    others = (tree.value for tree in _subtrees(parts) if isinstance(tree, Constant))
+    pairs = zip(parts.frontends, parts.tensors, strict=True)
+    has_weights = any(own.is_weight(x) or math.prod(x.shape) > _LARGEST_IN_A_BATCH for own, x in pairs)
+    return bool(parts.tensors) and not has_weights and not any(own.is_model(x) for x in others for own in frontends())
 
 
 def _subtrees(arguments: Arguments) -> Iterator[Tree]:

@@ -69,6 +69,10 @@ with relying_on("torch", torch.__version__):
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
+MACHINERY_MODULES = [
+    f"torch.{name}" for name in ("_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal")
+]
+LOGGING_MODULE = "torch._logging"
 # What these read or set is part of a call's mode, is compared when a trace ends, or makes no difference to results.
 FOLLOWED_CALLS = frozenset({
     "is_grad_enabled", "_set_grad_enabled", "is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype",
