@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 
 from anyshape.call.library import Frontend, frontend_of
 from anyshape.call.tree import TEXT_TYPES, Constant, Leaf, Node, Tree, holder_of, is_value_type, leaves_in
+from anyshape.call.unreadable import UNREADABLE, is_unreadable
 from anyshape.errors import ArgumentError
 from anyshape.runtime.adapter import MemoryExtent
 from anyshape.shapes.floats import LARGEST_NUMBER, bits_of, float_of
 from anyshape.shapes.numpy_scalars import FLOAT_TYPES, SYMBOLIC_TYPES
 from anyshape.support.pytree import is_container, parts_of
 
-_VALUE, _TEXT, _CONTAINER, _OBJECT, _NUMBER, _NUMPY_NUMBER = range(1, 7)
+_VALUE, _TEXT, _CONTAINER, _OBJECT, _NUMBER, _NUMPY_NUMBER, _UNREADABLE = range(1, 8)
 _roles: dict[type, Frontend | int] = {int: _NUMBER, float: _NUMBER, **dict.fromkeys(SYMBOLIC_TYPES, _NUMPY_NUMBER)}
 _IS_WRITTEN_IN_PYTHON = 1 << 9  # This is a bit of `type.__flags__`.
 _new: Any = tuple.__new__  # A named tuple's own constructor takes twice as long, and most calls of some kinds run this.
@@ -33,7 +34,14 @@ def _role_of(kind: type) -> Frontend | int:
         _roles[kind] = _TEXT
     elif role := (is_value_type(kind) and _VALUE) or frontend_of(kind) or (is_container(kind) and _CONTAINER):
         _roles[kind] = role
+    elif is_unreadable(kind):
+        _roles[kind] = _UNREADABLE
     return _roles.get(kind, _OBJECT)  # Other classes are not kept: a compiled module's holds the whole model.
+
+
+def _holds_unreadable(items: list[Any]) -> bool:
+    """Such a list has an item for each row of a batch, so its length must not be part of the call's structure."""
+    return bool(items) and (_roles.get(kind := type(items[0])) or _role_of(kind)) == _UNREADABLE
 
 
 def _is_plain(kind: Any) -> bool:
@@ -137,6 +145,8 @@ class Arguments(Inputs):
             return _new(Leaf, ("number", len(self.numbers) - 1, kind))
         if role in (_VALUE, _NUMBER, _NUMPY_NUMBER):
             return _new(Constant, (kind, value))
+        if role == _UNREADABLE or (kind is list and _holds_unreadable(value)):
+            return Constant.of(UNREADABLE)
         if role != _TEXT and (kind in self._kinds or id(value) in self.positions):
             return self._flatten_stateful(value)
         self.copied.add(id(value))
@@ -146,7 +156,7 @@ class Arguments(Inputs):
         return _new(Node, (kind, tuple(map(self._flatten, children)), keys, names, option, None))
 
     def _flatten_held(self, value: Any) -> Tree:
-        if type(value) in (list, dict) or is_plain_object(value):
+        if (kind := type(value)) is dict or (kind is list and not _holds_unreadable(value)) or is_plain_object(value):
             return self._flatten_stateful(value)
         if type(value) is weakref.ref and (position := self.positions.get(id(value()))) is not None:
             return Leaf("object", position, weakref.ref)

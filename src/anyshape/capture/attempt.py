@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from anyshape.call.arguments import Arguments, Names, is_plain_object
 from anyshape.call.library import Frontend, frontend_of, frontends
 from anyshape.call.signature import CallSignature, Mutation, Placement
 from anyshape.call.tree import Constant, Leaf, Node, Values, builder, walk
+from anyshape.call.unreadable import UNREADABLE
 from anyshape.capture.changes import Changes
 from anyshape.capture.examples import Example
 from anyshape.capture.inputs import TracedInputs
@@ -33,6 +34,7 @@ from anyshape.runtime import Weight
 from anyshape.shapes import assume, eq, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.size_classes import Run
+from anyshape.support.pytree import is_container
 from anyshape.tensor.options import CPU
 
 _MOST_SPECULATIONS = 32  # With more, a second call is unlikely to take the same path.
@@ -57,7 +59,7 @@ class Captured:
     leaves: dict[Value, int]  # The arguments that need gradients have these positions among the call's tensors.
     flow: Flow
     is_speculated: bool
-    changed: frozenset[int]  # These are the ids of the objects and containers that the code changes.
+    changed: frozenset[int]  # These are the ids of the containers that the code changes.
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Settings:
     speculates: bool
     copies_may_escape: bool  # If not, a container that the code is passed and keeps or returns must be the caller's.
     is_part: bool  # If so, its caller is eager code that has not asked for it to be compiled.
+    set_under_lock: Container[Hashable]  # Earlier traces have changed these slots under a lock.
     written: set[int] = field(default_factory=set)  # The code writes to the tensors at these positions.
     knows_strides: bool = False
     fixes_numbers: bool = False
@@ -108,6 +111,7 @@ class Attempt:
         self._changes: Changes | None = None
         self._has_returned = False
         self.unreached: list[Hashable] = []  # The code cannot get at these lifted slots.
+        self.set_under_lock: set[Hashable] = set()
         self.is_out_of_date = False
 
     @starts_traces
@@ -208,8 +212,9 @@ class Attempt:
             rebinds = [(Leaf("state", at, x.path), _spec_of_change(x, outputs)) for at, x in enumerate(written)]
             rebinds += [(target, outputs.spec_of(value)) for target, value in lent.changes()]
             self._refuse_lost_changes(written, rebinds, copies, outputs, objects)
-            if observer.takes_locks and rewritten:
-                raise RunEagerly(f"the code updates `{rewritten[0].path}` under a lock")
+            if id(UNREADABLE) in outputs.met:
+                raise RunEagerly("the code returns or keeps an argument that is written in C")
+            rebound = self._slots_to_lift(changes.own, rewritten)
             if self._speculations() > _MOST_SPECULATIONS:
                 raise RunEagerly(f"the code branches on the values of tensors over {_MOST_SPECULATIONS} times")
             tracer.refuse_ended(symbols_of(*outputs.sizes))
@@ -241,12 +246,13 @@ class Attempt:
         )  # fmt: skip
         weights = [Weight(_frontend_of_tensor(source), source) for source in tracer.weight_sources]
         shared = {node: at for node, at in arguments.positions.items() if node in state.paths}
-        rebound, self.is_out_of_date = slots_to_lift(changes.own), changes.has_foreign
+        self.is_out_of_date = changes.has_foreign
+        containers = frozenset(id(x) for x in _owners(written) if is_container(type(x)))
         self.unreached = [x.identity for x in self._lifted if not state.has_reached(x.owner)]
         return lambda: Captured(
             signature, weights, written, self._lifted, changes.guards(self._weight_guards(has_history), outputs.met),
             argument_guards, rebound, inputs.labeller.run, inputs.own_checks, self._example, frozenset(state.paths),
-            shared, leaves, tracer.flow, bool(self._speculations()), frozenset(map(id, _owners(written))),
+            shared, leaves, tracer.flow, bool(self._speculations()), containers,
         )  # fmt: skip
 
     def _refuse_lost_changes(
@@ -272,6 +278,16 @@ class Attempt:
         changed += [x for x in objects if _holds_only_state(x, owners, self._tracer)]
         if changed and not self._settings.copies_may_escape:
             raise NewStatefulKinds(changed)
+
+    def _slots_to_lift(self, changed: list[Source], rewritten: list[Slot]) -> dict[Hashable, Slot]:
+        """A replay takes no lock, so it may do under one only what the code does once, such as setting itself up."""
+        slots = slots_to_lift(changed)
+        if not self._observer.takes_locks:
+            return slots
+        for slot in (*rewritten, *(x for identity, x in slots.items() if identity in self._settings.set_under_lock)):
+            raise RunEagerly(f"the code updates `{slot.path}` under a lock")
+        self.set_under_lock = set(slots)
+        return {}
 
     def _argument_guards(self) -> ArgumentGuards:
         state = self._observer.state

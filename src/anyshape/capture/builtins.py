@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.call.library import frontend_of, frontends
+from anyshape.call.unreadable import UNREADABLE
 from anyshape.introspect.observation import RunEagerly, current_observation
 from anyshape.shapes import Symbolic, SymFloat
 from anyshape.shapes.floats import LIBRARY_FUNCTIONS
@@ -33,6 +34,8 @@ def _len(value: Any, /) -> Any:
 
 
 def _type(value: Any, *rest: Any, **options: Any) -> type:
+    if value is UNREADABLE:
+        raise RunEagerly("the code uses an argument that is written in C")
     return value.__class__ if isinstance(value, Symbolic) or _is_traced(value) else type(value, *rest, **options)
 
 

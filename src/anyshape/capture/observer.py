@@ -103,8 +103,8 @@ class Observer(Observation):
             with self._redirection:
                 for root in roots:
                     self.state.reach(root)
-                self._finish()
                 self.has_started = True
+                self._finish()
                 result = cpython.with_hooks(profile_hook_address(), *handlers, function)
         except Exception as error:
             self._raise_if_spoiled(error)
@@ -149,6 +149,7 @@ class Observer(Observation):
     def note_attribute(self, owner: object, name: object, stores: bool) -> None:
         if type(name) is not str or self._suspended:
             return
+        self.touched.add(name)
         if stores:
             self.stored.add(name)
         if name == "__dict__":
@@ -333,9 +334,9 @@ class Observer(Observation):
             self._reflect(frame, summary)
 
     def _on_error(self, frame: FrameType, raised: tuple[type, BaseException, TracebackType | None]) -> None:
-        """C code refuses our proxies with ordinary errors, which a handler would take for errors of the program's."""
+        """No handler may get an error that eager's would differ from: one of ours, or C code's refusal of a proxy."""
         _, error, traceback = raised
-        if not isinstance(error, TypeError | RuntimeError | ValueError) or isinstance(error, Error) or self._unhashed:
+        if not isinstance(error, TypeError | RuntimeError | ValueError) or self._unhashed or self._suspended:
             return
         while traceback and traceback.tb_next:
             traceback = traceback.tb_next
@@ -343,7 +344,9 @@ class Observer(Observation):
         is_about_number = self._origin(source) not in (_USER, _OURS) and any(
             isinstance(value, Symbolic) for value in source.f_locals.values()
         )
-        if not self._suspended and self._origin(frame) is _USER and (is_about_number or _OF_PROXIES.search(str(error))):
+        if self._origin(frame) is _USER and (
+            isinstance(error, Error) or is_about_number or _OF_PROXIES.search(str(error))
+        ):
             self._refusals.append(error)
 
     def _on_native_call(self, frame: FrameType, function: Any) -> None:

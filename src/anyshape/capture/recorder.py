@@ -38,6 +38,7 @@ class Recorder:
     to_lift: dict[Hashable, Slot] = field(default_factory=dict)
     set_from_outside: dict[Hashable, Slot] = field(default_factory=dict)  # These are lifted too, except for a file.
     stateful_kinds: set[type] = field(default_factory=set)
+    _set_under_lock: set[Hashable] = field(default_factory=set)
     _first_of_kind: dict[type, int] = field(default_factory=dict)
 
     def record(self, arguments: Arguments, is_for_file: bool = False) -> Captured:
@@ -71,6 +72,7 @@ class Recorder:
             elif attempt.is_out_of_date and not has_waited:  # An import or a cache has changed what it read.
                 has_waited = True
             else:
+                self._set_under_lock |= attempt.set_under_lock
                 return captured
         raise Abandoned(RunEagerly("each trace of it needed another"))
 

@@ -157,7 +157,9 @@ class Variants:
                 variant.fast_path, variant.awaits_fast_path = None, False
             return _OtherBranch(str(failure), seconds=seconds)
         except Exception as error:
-            if self._options.strict or isinstance(error, OutOfMemoryError) or arguments.is_committed:
+            # On a GPU, eager code meets a bad index with an assertion that ruins the context for every later call.
+            is_final = isinstance(error, OutOfMemoryError) or variant.captured.signature.graph.is_on_gpu
+            if self._options.strict or is_final or arguments.is_committed:
                 raise
             ours = error if isinstance(error, Error) else None
             return Uncompiled(

@@ -40,7 +40,7 @@ from anyshape.capture.state.sources import (
 from anyshape.introspect.summary import APPENDS, Chain, strings_in
 from anyshape.system import cpython
 
-CALL_RESULT = "<a result>"  # It holds what a cache or an import gives the code.
+CALL_RESULT = "<a result>"  # It holds what C code or an import gives the code.
 _LONGEST_NAME = 200
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, type(ABSENT)})
 _VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
@@ -189,7 +189,8 @@ class Discovery:
     def add_slot(self, slot: Slot, is_appended: bool = False) -> None:
         if slot.name not in self._lifted.get(id(slot.owner), ()):
             slot = self.sources.setdefault(slot.identity, slot)  # type: ignore[assignment]
-            self.reach(slot.contents[0], slot.path, slot.path, is_appended)
+            holder = CALL_RESULT if isinstance(slot, InContext) else slot.path.rpartition(".")[2]
+            self.reach(slot.contents[0], slot.path, holder, is_appended)
         else:
             self.paths.setdefault(id(slot.owner), slot.path)
 
@@ -295,7 +296,7 @@ class Discovery:
         elif base is types.CellType:
             self.add_slot(Attribute(value, "cell_contents", path, cpython.CELL_CONTENTS))
         elif base is weakref.ref:
-            self.reach(weakref.ref.__call__(value), path)
+            self.reach(weakref.ref.__call__(value), path, CALL_RESULT)
         elif base in weakref.ProxyTypes:
             with suppress(ReferenceError):
                 self.reach(value.__repr__.__self__, path)

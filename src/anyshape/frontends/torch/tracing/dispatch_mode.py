@@ -95,9 +95,12 @@ class TracingDispatchMode(private.DispatchMode):
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
             return args[0]
-        if operator is _LIFT_FRESH and type(args[0]) is torch.Tensor and not args[0].untyped_storage().resizable():
-            self._over_arrays.append((args[0], args[0].clone(), result := self._natively(operator, args, kwargs)))
-            return result
+        if operator is _LIFT_FRESH and type(args[0]) is torch.Tensor:
+            with private.without_function_modes():
+                copy = None if args[0].untyped_storage().resizable() else args[0].clone()
+            if copy is not None:
+                self._over_arrays.append((args[0], copy, result := self._natively(operator, args, kwargs)))
+                return result
         try:
             return self._natively(operator, args, kwargs)
         except _MissingOperator:
