@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import mmap
+import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,12 @@ import torch
 from support import assert_close, assert_matches_eager, raises_saying
 
 import anyshape
+from anyshape.call.fast_path import FastPath
+from anyshape.call.library import frontend_of
+from anyshape.call.runner import Runner
+from anyshape.frontends.torch import private
+from anyshape.frontends.torch.resizable import find_storage_fields
+from anyshape.runtime.c_api import StorageFields
 
 KINDS = {"torch": torch.from_numpy, "numpy": np.asarray, "anyshape": anyshape.from_dlpack}
 
@@ -196,3 +205,124 @@ def test_sizes_that_happen_to_be_equal_are_not_tied():
 def test_what_cannot_be_passed_or_returned_is_refused(function, argument, message):
     with raises_saying(anyshape.UnsupportedError, message):
         anyshape.compile(function)(argument)
+
+
+on_the_cpu = pytest.mark.skipif("config.getoption('--on-gpu')", reason="a GPU's results are copied through NumPy")
+
+
+def doubled(x):
+    return x * 2, x.sum(0)
+
+
+@pytest.fixture(params=["general path", "fast path", "loaded"])
+def doubling(request, monkeypatch, tmp_path):
+    if request.param == "general path":
+        monkeypatch.setattr(FastPath, "of", lambda *args: None)
+    fast = anyshape.compile(doubled)
+    fast(torch.ones(3, 4))
+    if request.param == "loaded":
+        anyshape.save(fast, tmp_path / "doubled.anyshape")
+        fast = anyshape.load(tmp_path / "doubled.anyshape")
+    for _ in range(2):
+        fast(torch.ones(3, 4))
+    if request.param != "general path":
+        monkeypatch.setattr(Runner, "run", lambda *args, **options: pytest.fail("the call left the fast path"))
+    return fast
+
+
+def grow_under_a_view(y):
+    view, count = y[1:], y.numel()
+    y.resize_(5000)[count:] = 7
+    view.add_(1)
+    return y, view
+
+
+def free_and_allocate(y):
+    size = y.untyped_storage().nbytes()
+    y.untyped_storage().resize_(0).resize_(size)
+    return y.fill_(3)
+
+
+RESIZES = {
+    "grow": lambda y: y.view(-1).resize_(5000)[: y.numel()],
+    "grow twice": lambda y: y.view(-1).resize_(500).resize_(5000)[: y.numel()],
+    "shrink": lambda y: y.resize_(y.numel() // 2),
+    "out": lambda y: torch.add(torch.arange(500.0), 1, out=y.resize_(0)),
+    "view": grow_under_a_view,
+    "storage": free_and_allocate,
+}
+
+
+@on_the_cpu
+def test_results_can_be_resized(doubling):
+    for resize in RESIZES.values():
+        for x in torch.randn(3, 4), torch.randn(0, 4):
+            assert_close(list(map(resize, doubling(x))), list(map(resize, doubled(x))))
+
+
+@on_the_cpu
+def test_a_result_that_numpy_shares_cannot_grow(doubling):
+    for function in doubled, doubling:
+        y, _ = function(torch.ones(3, 4))
+        shared = y.numpy()
+        with pytest.raises(RuntimeError, match="not resizable"):
+            y.resize_(5000)
+        assert (shared == 2).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@on_the_cpu
+def test_resized_results_are_freed(doubling):
+    def resident_after(calls):
+        for _ in range(calls):
+            doubling(x)[0].resize_(2 * x.numel())
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    x = torch.ones(1 << 16, 4)
+    before = resident_after(20)
+    assert resident_after(400) - before < 100 * x.nbytes
+
+
+@on_the_cpu
+def test_results_and_gradients_of_training_can_be_resized():
+    def train(function):
+        x = torch.linspace(-1, 1, 12).reshape(3, 4).requires_grad_()
+        y = function(x)
+        with pytest.raises(RuntimeError, match="require grad"):
+            y.resize_(5000)
+        loss = y.sum()
+        y.untyped_storage().resize_(5000)
+        loss.backward()
+        return y.detach().resize_(5000)[:12], x.grad.resize_(5000)[:12]
+
+    fast = anyshape.compile(lambda x: x.exp())
+    for _ in range(3):
+        assert_close(train(fast), train(torch.exp))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("TENSOR_OBJECT_BYTES", 16), ("identity_of_storage", lambda x: x._cdata + 8)]
+)
+def test_an_uncertain_probe_writes_nothing(monkeypatch, name, value):
+    monkeypatch.setattr(private, name, value)
+    monkeypatch.setattr(StorageFields, "make_resizable", lambda *args: pytest.fail("it wrote to a storage"))
+    assert find_storage_fields() is None
+
+
+def test_the_probe_ignores_modes():
+    expected = find_storage_fields()
+    assert expected
+    for mode in torch.device("meta"), torch.inference_mode(), torch._subclasses.FakeTensorMode():
+        with mode:
+            assert find_storage_fields() == expected
+    assert torch.func.grad(lambda x: x * (find_storage_fields() == expected))(torch.ones(())) == 1
+
+
+def test_without_the_fields_results_have_a_fixed_size(monkeypatch):
+    frontend = frontend_of(torch.Tensor)
+    monkeypatch.setattr(frontend, "_storage_fields", None)
+    monkeypatch.setattr(frontend, "access", frontend.access and frontend.access._replace(storage_fields=None))
+    fast, x = anyshape.compile(doubled), torch.randn(3, 4)
+    for _ in range(3):
+        assert_close(results := fast(x), doubled(x))
+        assert not any(y.untyped_storage().resizable() for y in results)

@@ -146,6 +146,11 @@ def test_a_tensor_that_the_caller_kept_shares_nothing_with_the_next(fast, pair, 
     advance(fast, ours, theirs)
 
 
+@on_the_cpu
+def test_a_view_of_a_buffer_cannot_be_resized(pair):
+    assert not any(layer.keys.untyped_storage().resizable() for layer in pair[0].layers)
+
+
 EDITS = {
     "crop": lambda x: x[:, :-2],
     "drop the front": lambda x: x[:, 2:],

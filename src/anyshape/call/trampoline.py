@@ -16,7 +16,15 @@ from typing import Any, NamedTuple
 from anyshape.backends.host import abi
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable, leave_if
 from anyshape.backends.llvm.toolchain import Library
-from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, linked, words_at
+from anyshape.runtime.c_api import (
+    StorageFields,
+    TensorFunctions,
+    are_equal,
+    call_at,
+    emit_make_resizable,
+    linked,
+    words_at,
+)
 from anyshape.runtime.executable import address_of
 from anyshape.runtime.guard_table import UNCHANGED, GuardTable, check_guards_address
 from anyshape.system import cpython
@@ -69,11 +77,13 @@ class TensorAccess(NamedTuple):
     needs_grad: Callable[[Any], bool] | None = None
     negates: Callable[[Any], bool] | None = None
     has_byte_strides: bool = False
+    storage_fields: StorageFields | None = None
 
 
 _COUNT, _TEMPLATE, _LARGEST, _RETURNED, _FIRST_OUTPUT, _END_OF_OUTPUTS, _FRAME_WORDS, _ENTRY = range(8)
 _VIEW, _WRAP_OUTPUT, _DENSE, _NEEDS_GRAD, _NEGATES, _GUARDS = range(8, 14)
-_PARAMETERS = _GUARDS + 2
+_STORAGE_FIELDS = _GUARDS + 2
+_PARAMETERS = _STORAGE_FIELDS + len(StorageFields._fields)
 _WEIGHT_GUARDS, _WEIGHT_TABLE, _WEIGHT_FINGERPRINT = range(3)
 _WIDTH = len(Parameter._fields)
 
@@ -99,6 +109,7 @@ def trampoline(
     table = array("q", [len(parameters), id(template), largest_integer, symbols, outputs.start, outputs.stop])
     table.extend([words, entry, *access.functions, *(id(ask) if ask else 0 for ask in access[1:4])])
     table.extend([*(one.address for one in guards), 0, 0][:2])
+    table.extend(access.storage_fields or [0] * len(StorageFields._fields))
     table.extend(word for parameter in parameters for word in parameter)
     return cpython.new_builtin(address_of(_definition()[0]), (address_of(table), table, access, guards, template), None)
 
@@ -246,6 +257,7 @@ def _define_run(module: Module) -> None:
     place, adopted = (table + _COUNT).load() * 2, function.stack("ptr", 1)
     with function.loop(first, end) as word:
         leave_if(call_at(function, (table + _WRAP_OUTPUT).load(), [(frame + word).load(), adopted], "i32").differs(0))
+        emit_make_resizable(table + _STORAGE_FIELDS, adopted.load())
         _put(found, place + (word - first + 1), adopted.load())
     _put(found, place, sizes := function.call("PyList_New", [returned + (words - end)], "ptr"))
     with function.loop(0, returned + (words - end)) as position:

@@ -14,6 +14,8 @@ from anyshape.support.timing import stage
 from anyshape.system.cpython import PY_EQ, capsule_pointer
 from anyshape.tensor import dlpack_layout as dlpack
 
+word_at = ctypes.c_int64.from_address
+
 
 class TensorFunctions(NamedTuple):
     """The addresses of a tensor type's DLPack C functions. Each returns zero, or sets an exception."""
@@ -32,6 +34,32 @@ class TensorFunctions(NamedTuple):
         words = (ctypes.c_int64 * (dlpack.API_VIEW + 1)).from_address(table)
         found = TensorFunctions(words[dlpack.API_VIEW], words[dlpack.API_TO_OBJECT])
         return found if all(found) else None
+
+
+class StorageFields(NamedTuple):
+    """The way from a tensor to the fields that make its storage resizable. All but the last are offsets in bytes."""
+
+    impl: int  # This is in the Python object, and points to the native tensor.
+    storage: int  # This is in the native tensor.
+    flag: int  # This and the next are in the storage.
+    allocator: int
+    cpu_allocator: int  # This is the address of the allocator that an ordinary storage has.
+
+    def make_resizable(self, tensor: object) -> None:
+        """The tensor must be on the CPU, fresh from DLPack, and the only user of its memory."""
+        storage = word_at(word_at(id(tensor) + self.impl).value + self.storage).value
+        word_at(storage + self.allocator).value = self.cpu_allocator
+        ctypes.c_uint8.from_address(storage + self.flag).value = 1
+
+
+def emit_make_resizable(fields: Pointer, tensor: Value) -> None:
+    """Emits `StorageFields.make_resizable`. It does nothing if the words at `fields` are zeros."""
+    function = tensor.function
+    impl, storage, flag, allocator, cpu_allocator = ((fields + at).load() for at in range(len(StorageFields._fields)))
+    with function.when(cpu_allocator.differs(0)):
+        start = words_at(words_at(tensor.cast("ptrtoint", "i64") + impl).load() + storage).load()
+        words_at(start + allocator).store(cpu_allocator)
+        words_at(start + flag).of("i8").store(function.constant(1, "i8"))
 
 
 def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> Library:

@@ -22,6 +22,7 @@ from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
 from anyshape.frontends.torch.interop.splitting import splitting
 from anyshape.frontends.torch.modes import intercepting, not_intercepting
+from anyshape.frontends.torch.resizable import find_storage_fields
 from anyshape.frontends.torch.tensors import tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
@@ -56,8 +57,11 @@ class TorchFrontend(Frontend):
 
     def __init__(self) -> None:
         lend_allocator(TorchAllocator())
+        self._storage_fields = fields = find_storage_fields()
         if functions := TensorFunctions.of(torch.Tensor):
-            self.access = TensorAccess(functions, self.dense, attrgetter("requires_grad"), torch.Tensor.is_neg)
+            self.access = TensorAccess(
+                functions, self.dense, attrgetter("requires_grad"), torch.Tensor.is_neg, storage_fields=fields
+            )
 
     def describe(self, tensor: torch.Tensor) -> Hashable:
         # Whatever `readable_dtype` refuses must differ here from all that it accepts.
@@ -174,7 +178,10 @@ class TorchFrontend(Frontend):
         return tensor.detach()
 
     def wrap_output(self, block: int, dtype: DType) -> torch.Tensor:
-        return private.from_dlpack_capsule(dlpack_capsule(block))
+        tensor = private.from_dlpack_capsule(dlpack_capsule(block))
+        if self._storage_fields:
+            self._storage_fields.make_resizable(tensor)
+        return tensor
 
     def add_guards(self, guards: GuardTable, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
         for tensor in tensors:

@@ -52,6 +52,7 @@ with relying_on("torch", torch.__version__):
     CALL_WITH_HOOKS = _module.Module._call_impl.__name__
     GLOBAL_HOOKS = [x for name, x in vars(_module).items() if name.startswith("_global_") and name.endswith("_hooks")]
     TENSOR_CLASSES = _C.TensorBase, torch.Tensor, torch.nn.Parameter
+    TENSOR_OBJECT_BYTES = _C.TensorBase.__basicsize__
     INERT_CLASSES = (
         _C.ScriptModule, _C.ModuleDict, _C.ParameterDict, _C.BufferDict, _C._InferenceMode,
         _C.DisableTorchFunctionSubclass, _C._VariableFunctionsClass,
