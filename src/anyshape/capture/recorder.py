@@ -46,7 +46,7 @@ class Recorder:
         objects = [tree.value for tree in _subtrees(arguments) if isinstance(tree, Constant) and tree.is_object]
         self._learn_stateful_kinds(() if is_for_file else filter(self._is_known_by_structure, objects))
         settings = Settings(
-            self.function, self.owner, self.shapes, self.padding, self.speculates, is_for_file, self.is_part
+            self.function, self.owner, self.shapes, self.padding, self.speculates, is_for_file, self.is_part, self._set_under_lock
         )
         has_lifted = has_waited = False
         for attempts in range(_MOST_ATTEMPTS, -1, -1):
