@@ -47,7 +47,9 @@ class Piece:
         def piece(weights: Callable[[], list[Any]], floats: list[Any], *args: Any) -> Any:
             floats = [float(x) if isinstance(x, _SteadyFloat) else x for x in floats]
             given = dict(zip(order, [*weights(), *floats, *args], strict=True))
-            return body(*(given[at] if at in given else given[sizes[at][0]].shape[sizes[at][1]] for at in range(count)))
+            values = [given[at] if at in given else given[sizes[at][0]].shape[sizes[at][1]] for at in range(count)]
+            with torch.set_grad_enabled(torch.is_grad_enabled()):  # `_finish` repeats a change that outlasts the piece.
+                return body(*values)
 
         self.compiled = compile(piece, **options)
 
