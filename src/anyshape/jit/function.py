@@ -183,6 +183,8 @@ class CompiledFunction:
                 self._variants.forgive(how)
             if how.error and may_stand_in(how.error, error):
                 raise how.error from None
+            for note in how.notes:
+                error.add_note(note)
             raise
         finally:
             if is_counted:

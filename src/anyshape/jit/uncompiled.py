@@ -29,6 +29,7 @@ class Uncompiled(Miss):
     error: Error | None = None  # A program or a trace raised this. It is raised in place of a like one from Python.
     has_failed: bool = False  # If so, the Python is expected to raise.
     refusal: Refusal | None = None
+    notes: tuple[str, ...] = ()  # The trace's error had these, and the one from Python gets them.
 
 
 class Refusal:

@@ -294,6 +294,7 @@ class Variants:
         how = refusal.outcome()
         if not is_refusal(cause):
             how.has_failed, how.may_split, how.error = True, False, cause if isinstance(cause, Error) else None
+            how.notes = tuple(getattr(cause, "__notes__", ()))[-1:]
         return how
 
     def _compile(
