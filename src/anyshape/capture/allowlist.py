@@ -50,7 +50,8 @@ _native_bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary
 
 
 def is_immutable(kind: type) -> bool:
-    return issubclass(kind, _IMMUTABLE) or kind.__module__ in _IMMUTABLE_MODULES
+    is_method = (kind.__module__, kind.__name__) == ("builtins", "instancemethod")  # These are pybind11's descriptors.
+    return is_method or issubclass(kind, _IMMUTABLE) or kind.__module__ in _IMMUTABLE_MODULES
 
 
 def native_base(kind: type) -> type:

@@ -14,7 +14,7 @@ from anyshape.capture.allowlist import owner_of
 from anyshape.capture.origins import Origin, set_origins
 from anyshape.frontends.torch import private
 
-_MACHINERY = ["_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal"]
+_MACHINERY = ["_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal", "_functorch.predispatch"]
 set_origins(
     {
         "torch": Origin.LIBRARY,

@@ -84,6 +84,7 @@ FOLLOWED_CALLS = frozenset({
     "_accelerator_getAccelerator", "_is_fwd_grad_enabled", "_is_alias_of", "is_batchedtensor",
     "is_functorch_wrapped_tensor", "is_legacy_batchedtensor", "peek_interpreter_stack", "_get_cudnn_enabled",
     "_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported", "_cuda_isCurrentStreamCapturing", "_jit_is_tracing",
+    "_disabled_torch_dispatch_impl",
 })  # fmt: skip
 
 __all__ = [
