@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -98,6 +99,9 @@ class Proxy(torch.Tensor):
         raise escaped_tensor()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        # PyTorch writes an error for each overload that it tries, and discards them once one fits.
+        if sys._getframe(1).f_globals.get("__name__") == "torch._ops":
+            return "tensor(...)"
         return repr(self.traced)
 
 
