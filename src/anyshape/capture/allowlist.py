@@ -45,7 +45,10 @@ _IMMUTABLE = (
     types.ClassMethodDescriptorType,
 )  # fmt: skip
 _IMMUTABLE_MODULES = frozenset({"datetime", "decimal", "fractions", "pathlib", "typing", "uuid", "_struct"})
-_RARE_WARNINGS = DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning
+# NumPy itself sets a filter that always shows its RankWarning.
+_RARE_WARNINGS = (
+    DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning, np.exceptions.RankWarning,
+)  # fmt: skip
 _native_bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
 
 
