@@ -20,6 +20,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from peers.native import require_native
+
 import anyshape
 
 OURS = ("anyshape", "anyshape, cached")
@@ -115,6 +117,8 @@ def serve(name: str, folder: str, connection: Connection) -> None:
     for batch in *stream[:4], large:
         actual, expected = fast(*batch)[0].float(), exact(*batch)[0]
         errors.append(((actual - expected).norm() / expected.norm()).item())
+    if name in OURS:
+        require_native(fast)
     warm = [statistics.median(times) for times in zip(*rounds[3:], strict=True)]
     connection.send((torch.cuda.get_device_name(), Timings(rounds[0], warm, on_large, max(errors))))
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 import transformers
+from peers.native import require_native
 
 import anyshape
 
@@ -86,6 +87,7 @@ def main() -> None:
             expected = exact(*(x.double() for x in arguments))
             errors = [((one(*arguments) - expected).norm() / expected.norm()).item() for one in contenders]
             times = [timed(lambda one=one, arguments=arguments: one(*arguments)) for one in contenders]
+            require_native(contenders[1])
             print(f"{name:36}{label:18}{times[0] * 1e6:9.1f}{times[1] * 1e6:9.1f}  {errors[0]:.1e} {errors[1]:.1e}")
             if not errors[1] < 4 * errors[0]:
                 raise SystemExit(f"{name} is less exact than eager")

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).with_name("peers")))
+from native import require_native
 from streams import STREAMS, tensors_of
 
 Calls = list[Callable[[], Any]]
@@ -85,7 +86,13 @@ def sample(source: Path, name: str, seconds: float) -> tuple[float, float]:
     import anyshape
 
     assert Path(anyshape.__file__).is_relative_to(source)
-    calls = CASES[name](anyshape)
+    compiled = []
+
+    def compile_and_keep(function: Any, **options: Any) -> Any:
+        compiled.append(anyshape.compile(function, **options))
+        return compiled[-1]
+
+    calls = CASES[name](SimpleNamespace(compile=compile_and_keep, save=anyshape.save, load=anyshape.load))
 
     def timed(call: Callable[[], Any]) -> float:
         start = time.perf_counter()
@@ -95,6 +102,8 @@ def sample(source: Path, name: str, seconds: float) -> tuple[float, float]:
     first, rounds, end = timed(calls[0]), [], time.perf_counter() + seconds
     while len(rounds) < min(len(calls), 2) or time.perf_counter() < end:
         rounds.append(list(map(timed, calls)))
+    for fast in compiled:
+        require_native(fast)
     return first, sum(map(min, zip(*rounds, strict=True))) / len(calls)
 
 

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from peers.native import require_native
 
 import anyshape
 from anyshape.archive import ContainerFile
@@ -57,6 +58,7 @@ def compare_speeds(name: str, file: Path, rounds: int) -> None:
                 start = time.perf_counter()
                 hub.run(function, inputs)
                 times.append(time.perf_counter() - start)
+        require_native(fast)
         compiled, from_file = np.median(np.reshape(times, (-1, 2))[1:], axis=0) * 1e3
         print(f"{'{}x{}'.format(*shape):14}{compiled:9.2f} ms{from_file:9.2f} ms{from_file / compiled:8.2f}")
 

@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 import transformers
+from peers.native import require_native
 from peers.streams import ENCODER, Batches, Inputs, tensors_of
 
 import anyshape
@@ -65,6 +66,8 @@ def serve(contender: str, options: argparse.Namespace, threads: int, stream: lis
             optimiser.step()
             optimiser.zero_grad()
             steps.append((time.perf_counter() - start, loss.item()))
+        if contender == "anyshape":
+            require_native(contestant)
         pipe.send(steps)
     pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 

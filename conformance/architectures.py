@@ -54,7 +54,7 @@ TOLERANCE = 2e-4  # Of the norm of each result.
 # What a compiled call does to hand its tensors over.
 NOT_ARITHMETIC = re.compile("aten::(alias|as_strided|clone|contiguous|copy_|detach|empty.*|resolve_neg)")
 NATIVE, WITH_PYTORCH, REFUSED, WRONG, CRASHED = "native", "right, with PyTorch", "refused", "WRONG", "CRASHED"
-NOT_BUILT = "not run: eager fails"
+IN_PYTHON, NOT_BUILT = "uncompiled", "not run: eager fails"
 
 
 class Outcome(NamedTuple):
@@ -121,16 +121,20 @@ def judge(model_type, shows_tracebacks=False):
     try:
         model, calls = working_model(model_type)
         fast, verdict_of_error = anyshape.compile(model), REFUSED
-        for inputs, expected in calls:
-            if fault := difference(fast(**inputs), expected):
-                return Outcome(WRONG, fault)
-        by_pytorch = fast.fallbacks or aten_arithmetic(fast, inputs)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for inputs, expected in calls:
+                if fault := difference(fast(**inputs), expected):
+                    return Outcome(WRONG, fault)
+            by_pytorch = fast.fallbacks or aten_arithmetic(fast, inputs)
     except Exception as error:
         if shows_tracebacks:
             traceback.print_exc()
         return Outcome(verdict_of_error, f"{type(error).__name__}: {str(error).strip()[:200].partition(chr(10))[0]}")
-    if fast.eager_calls or by_pytorch:
-        return Outcome(WITH_PYTORCH, f"{fast.eager_calls} eager calls" if fast.eager_calls else " ".join(by_pytorch))
+    if fast.eager_calls:
+        reasons = [text for one in caught if (text := str(one.message)).startswith("anyshape runs")]
+        return Outcome(IN_PYTHON, " ".join([f"{fast.eager_calls} calls.", *reasons[:1]]))
+    if by_pytorch:
+        return Outcome(WITH_PYTORCH, " ".join(by_pytorch))
     return Outcome(NATIVE, f"{len(fast.programs)} programs" if fast.programs[1:] else "")
 
 

@@ -49,7 +49,8 @@ def judge_entry(
 ) -> Outcome:
     """Runs at most so many samples, spread evenly. One compiled function gets them all, so programs meet new sizes."""
     torch.manual_seed(0)
-    outcome, shared = Outcome(), anyshape.compile(entry.op, max_programs=10**4)
+    # Without `strict`, a refusal or a crash would run in Python, and be right.
+    outcome, shared = Outcome(), anyshape.compile(entry.op, max_programs=10**4, strict=True)
     with warnings.catch_warnings(action="ignore"):
         needs_grad = has_gradients and entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
         samples = list(enumerate(entry.sample_inputs("cpu", dtype, requires_grad=needs_grad)))
@@ -61,7 +62,7 @@ def judge_entry(
         for number, sample in samples:
             call = _with_tensors(((sample.input, *sample.args), sample.kwargs), lambda x: x)
             function, call = _closed_over(entry.op, call) if fixes_numbers else (entry.op, call)
-            fast = anyshape.compile(function) if fixes_numbers else shared
+            fast = anyshape.compile(function, strict=True) if fixes_numbers else shared
             verdict, detail = judge_sample(function, fast, call, entry.name in UNINITIALISED)
             outcome.samples += 1
             outcome.fallbacks = sorted({*outcome.fallbacks, *fast.fallbacks})

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from native import require_native
 from streams import Inputs, Stream, tensors_of
 
 import anyshape
@@ -28,13 +29,20 @@ class Contender:
     def compile(self, model: Any, folder: Path) -> Any:
         return model
 
+    def check(self) -> None:
+        """Raises if the calls so far did not run as this contender's."""
+
 
 class Anyshape(Contender):
     def __init__(self, **options: Any) -> None:
         self._options = options
 
     def compile(self, model: Any, folder: Path) -> Any:
-        return anyshape.compile(model, **self._options)
+        self._fast = anyshape.compile(model, **self._options)
+        return self._fast
+
+    def check(self) -> None:
+        require_native(self._fast)
 
 
 class TorchCompile(Contender):

@@ -7,6 +7,7 @@ import time
 import memory
 import torch
 import transformers
+from native import require_native
 from processes import Remote
 from streams import ENCODER, STREAMS, tensors_of
 
@@ -20,8 +21,9 @@ class _Compilation:
         config, stream = transformers.AutoConfig.from_pretrained(ENCODER, num_hidden_layers=layers), STREAMS["batches"]
         model, inputs = transformers.AutoModel.from_config(config).eval(), stream.example()
         before, start = memory.restart_peak(), time.perf_counter()
-        result = stream.bind(anyshape.compile(model), tensors_of(inputs))()
+        result = stream.bind(fast := anyshape.compile(model), tensors_of(inputs))()
         seconds, used = time.perf_counter() - start, memory.peak() - before - memory.weight_bytes(model)[1]
+        require_native(fast)
         return seconds, used, stream.error(model, inputs, result.numpy())
 
 

@@ -54,6 +54,7 @@ class Runner:
 
     def unseen_over_repeat(self) -> float | None:
         unseen, repeated = (sum(map(_timed, self._calls[1:])) for _ in range(2))
+        self._contender.check()
         return unseen / repeated if repeated else None
 
     def result(self, number: int) -> np.ndarray:
@@ -82,4 +83,5 @@ class Runner:
         passes, end = [], time.perf_counter() + _SHORTEST_ROUND
         while time.perf_counter() < end:
             passes.append(list(map(_timed, self._calls)))
+        self._contender.check()
         return np.median(passes, axis=0)

@@ -66,7 +66,18 @@ def test_bench_times_and_checks_a_folder(kind, calls, tmp_path):
     assert result.exit_code == 0, result.output
     rows = [re.split(r" *│ *", line)[1:-1] for line in result.stdout.splitlines() if line.startswith("│")]
     assert [row[0] for row in rows] == calls and all(float(row[-1]) < 1e-5 for row in rows)
-    assert "0 uncompiled calls" in result.stdout
+    assert "and 0 uncompiled calls" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["bench", "export"])
+def test_a_command_fails_for_a_model_that_runs_in_python(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.models.bert.modeling_bert.BertPooler.forward", lambda _, x: print() or x[:, 0])
+    transformers.AutoModel.from_config(TINY["encoder"]()).save_pretrained(tmp_path)
+    options = ["--shape", "1x4", "--rounds", "1"] if command == "bench" else ["-o", str(tmp_path / "file")]
+    with pytest.warns(RuntimeWarning, match="uncompiled"):
+        result = CliRunner().invoke(app, [command, str(tmp_path), *options])
+    assert result.exit_code == 1 and "of the model's calls ran in Python" in result.output and "print" in result.output
+    assert not (tmp_path / "file").exists()
 
 
 @pytest.mark.parametrize("culprit", ["input_ids [1, 4]", "generate 2 after 32"])

@@ -110,7 +110,8 @@ class Case(NamedTuple):
         lines += [f"{name} = {data}" for name, data in self.weights.items()]
         lines += [
             self.source,
-            f"fast = anyshape.compile(program, shapes={self.shapes!r}, padding={self.padding!r})  # {options}",
+            f"# {options}",
+            f"fast = anyshape.compile(program, shapes={self.shapes!r}, padding={self.padding!r}, strict=True)",
         ]
         for number, call in enumerate(self.calls):
             arguments = list(map(str, call.values()))

@@ -79,7 +79,9 @@ def check(case, expectations):
 
 def _make_calls(case, expectations, memory):
     weights = {name: data.make(memory) for name, data in case.weights.items()}
-    fast, results, kept = anyshape.compile(case.function(weights), shapes=case.shapes, padding=case.padding), None, []
+    # Without `strict`, a call whose trace or program crashes would run in Python, and be excused.
+    fast = anyshape.compile(case.function(weights), shapes=case.shapes, padding=case.padding, strict=True)
+    results, kept = None, []
     for number, (call, expectation) in enumerate(zip(case.calls, expectations, strict=True)):
         arguments = {name: data.make(memory) for name, data in call.items()}
         for name, axis, hint in case.hints:

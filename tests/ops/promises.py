@@ -199,7 +199,7 @@ def compiled_for(subject, samples):
         calls = [dict(own) if i % 2 else with_tensors(constants[i], own) for i, own in enumerate(passed)]
         return [operator(*[call.pop(name) for name in required], **call) for call in calls]
 
-    return anyshape.compile(run_all)
+    return anyshape.compile(run_all, strict=True)
 
 
 def assert_compiled_matches(subject, fast, samples):

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import describe, relative_error, step, timed
+from anyshape.cli.comparing import describe, relative_error, require_native, step, timed
 from anyshape.errors import ArgumentError, Error
 from anyshape.jit import compile
 from anyshape.jit.function import compiled_function_of
@@ -66,6 +66,7 @@ def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds:
     for case, error in zip(cases, errors, strict=True):
         if not error <= tolerance:
             raise Error(f"at {case.title}, it differs from eager by {error:.1e}, and {tolerance:.1e} is allowed")
+    require_native(fast, "these times are not those of whole programs")
 
 
 def _forward_cases(hub: HubModel, shapes: Sequence[tuple[int, int]]) -> list[_Case]:

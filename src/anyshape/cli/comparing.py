@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import typer
 
+from anyshape.errors import Error
+from anyshape.jit.function import compiled_function_of
 from anyshape.support.timing import describe_duration
 from anyshape.tensor import Array
 
@@ -32,6 +34,14 @@ def timed(call: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
     start = time.perf_counter()
     result = call(argument)
     return time.perf_counter() - start, result
+
+
+def require_native(fast: object, consequence: str) -> None:
+    """A call that runs in Python equals eager, so no comparison of results would notice it."""
+    function = compiled_function_of(fast, "a command")
+    if calls := function.eager_calls:
+        with function.paused() as (_, _, obstacles):
+            raise Error(f"{calls} of the model's calls ran in Python, so {consequence}", because=obstacles)
 
 
 def describe(inputs: Inputs) -> str:

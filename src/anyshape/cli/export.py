@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import Inputs, describe, relative_error, step
+from anyshape.cli.comparing import Inputs, describe, relative_error, require_native, step
 from anyshape.errors import ArgumentError, Error, ShapeError
 from anyshape.jit import compile
 from anyshape.saved.load import load
@@ -42,6 +42,7 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
                         continue  # The eager model does not run at this shape either.
                     if shape in _TRACED:
                         hub.run(fast, inputs)
+        require_native(fast, "no file was written")
         with step("Saving"):
             try:
                 save(fast, unchecked := Path(folder) / output.name)
