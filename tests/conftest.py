@@ -23,6 +23,9 @@ from anyshape.graph import Tracer
 os.environ["ANYSHAPE_CACHE_MB"] = "0"
 gc.disable()  # Until the first test.
 
+# These test what runs in Python. Any other test must expect the warning.
+MAY_RUN_IN_PYTHON = {"behaviour", "call", "capture", "fuzz_python", "jit", "serving", "shapes", "test_docs.py"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -46,6 +49,13 @@ def _llvm_sees_each_text_once():
 def seed(number):
     (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(number)  # The first records a stack.
     anyshape.manual_seed(number)
+
+
+def pytest_collection_modifyitems(items):
+    """A call that runs in Python equals eager, so a test of compiled code would pass without testing any."""
+    for item in items:
+        if item.path.relative_to(Path(__file__).parent).parts[0] not in MAY_RUN_IN_PYTHON:
+            item.add_marker(pytest.mark.filterwarnings("error:anyshape runs .* uncompiled"), append=False)
 
 
 def pytest_collectstart():

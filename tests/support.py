@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
@@ -95,6 +96,15 @@ def assert_follows_eager(function, calls, programs=1, **options):
     assert len(fast.programs) <= programs, fast.programs
     assert (fast.fallbacks, fast.eager_calls) == ([], 0)
     return fast
+
+
+@contextmanager
+def runs_in_python(pattern=""):
+    """Expects exactly one warning that a call runs uncompiled."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    said = [str(one.message) for one in caught if str(one.message).startswith("anyshape runs")]
+    assert len(said) == 1 and re.search(pattern, said[0]), said
 
 
 def variants_of(fast):

@@ -130,8 +130,11 @@ def test_grad_works_under_no_grad_and_is_differentiable_outside_it():
         (lambda x: anyshape.grad(lambda x: x.sum(), has_aux=True)(x), "must return a pair"),
         (lambda x: anyshape.grad(x), "use backward"),
         (lambda x: anyshape.compile(anyshape.grad(lambda x: x.exp().add_(1).sum()))(x), "overwritten"),
-        (lambda x: anyshape.compile(lambda x: x.sum().backward())(x.requires_grad_()), "use anyshape.grad"),
-        (lambda x: anyshape.grad(anyshape.compile(lambda x: x.sum()))(x), "compile the gradient itself"),
+        (
+            lambda x: anyshape.compile(lambda x: x.backward(), strict=True)(x.sum().requires_grad_()),
+            "use anyshape.grad",
+        ),
+        (lambda x: anyshape.grad(anyshape.compile(lambda x: x.sum(), strict=True))(x), "compile the gradient itself"),
     ],
 )
 def test_misuse_names_its_cause(attempt, cause):

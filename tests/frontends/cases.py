@@ -1,9 +1,13 @@
 """Runs cases that are written one to a line: statements between semicolons, and then the expression to compare."""
 
+import copy
+import re
 import warnings
+from contextlib import nullcontext
 
 import pytest
-from support import assert_close
+import torch
+from support import assert_close, runs_in_python
 
 import anyshape
 
@@ -47,15 +51,22 @@ def assert_both_raise(case, inputs, namespace):
     with pytest.raises((RuntimeError, IndexError, ValueError, TypeError, OverflowError)) as eager:
         function(**inputs)
     kind = next(kind for kind in eager.type.__mro__ if kind.__module__ == "builtins")
-    with pytest.raises(RuntimeError if kind is NotImplementedError else kind) as ours:
-        anyshape.compile(function)(**inputs)
-    assert not isinstance(ours.value, anyshape.UnsupportedError)
+    for strict in True, False:  # Without `strict`, the error may be the library's own.
+        with pytest.raises(RuntimeError if kind is NotImplementedError else kind) as ours:
+            anyshape.compile(function, strict=strict)(**inputs)
+        assert not isinstance(ours.value, anyshape.UnsupportedError)
 
 
 def assert_refused(case, name, inputs, namespace):
+    """Under `strict` it is an error. Otherwise a branch on data is speculated, and anything else runs in Python."""
     function = function_of([case], inputs, namespace)
     with pytest.raises((anyshape.UnsupportedError, anyshape.DataDependentError)) as raised:
-        anyshape.compile(function)(**inputs)
+        anyshape.compile(function, strict=True)(**inputs)
     assert name in raised.value.cause
     assert raised.value.at.file == function.__code__.co_filename
-    function(**inputs)  # It is valid code.
+    fast, is_branch = anyshape.compile(function), name == "cannot decide"
+    ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
+    with nullcontext() if is_branch else runs_in_python(re.escape(name)):
+        actual = fast(**ours)
+    assert fast.eager_calls == (not is_branch)
+    torch.testing.assert_close((actual, ours), (function(**theirs), theirs), rtol=0, atol=0, equal_nan=True)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from architectures import difference, working_model
-from support import assert_close
+from support import assert_close, runs_in_python
 from torch import nn
 
 from anyshape.frontends.torch.interop import dynamo
@@ -89,6 +89,7 @@ def test_a_change_of_the_gradient_mode_outlives_a_piece(pieces):
         with torch.enable_grad():
             fast(torch.ones(2))
             assert not torch.is_grad_enabled()
+    assert_native(pieces)
 
 
 def test_cond_stays_inside_a_piece(pieces):
@@ -103,7 +104,7 @@ def test_cond_stays_inside_a_piece(pieces):
 
 def test_a_piece_that_cannot_be_compiled_is_left_to_pytorch(pieces):
     x = torch.randn(4).to(torch.complex64)
-    with pytest.warns(RuntimeWarning, match="leaves a piece of this code to PyTorch"):
+    with runs_in_python("complex64 is not supported"):
         assert torch.equal(torch.compile(lambda x: x * 2, backend="anyshape")(x), x * 2)
 
 

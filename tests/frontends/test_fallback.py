@@ -4,7 +4,7 @@ import pytest
 import torch
 from frontends.cases import NOT_EMPTY, assert_cases_match
 from frontends.torch_cases import NAMESPACE, inputs
-from support import assert_close, lines
+from support import assert_close, lines, runs_in_python
 
 import anyshape
 
@@ -128,14 +128,18 @@ def test_a_write_through_a_view_that_pytorch_made_runs_uncompiled():
     uncompiled_like_eager(function, torch.ones(2), reason="reaches another tensor")
 
 
-def test_code_that_catches_a_fallbacks_error_runs_uncompiled():
+def test_code_that_catches_a_fallbacks_error_runs_uncompiled_when_it_raises():
     def function(x):
         try:
             return torch.linalg.cholesky(x)
         except torch.linalg.LinAlgError:
             return x * 0
 
-    uncompiled_like_eager(function, -torch.eye(2), torch.eye(2), reason="catches an error")
+    fast = anyshape.compile(function)
+    with runs_in_python("linalg.cholesky"):
+        for x in -torch.eye(2), torch.eye(2), -torch.eye(2), torch.eye(2):
+            assert_close(fast(x), function(x))
+    assert (len(fast.programs), fast.eager_calls) == (1, 2)
 
 
 def test_pytorchs_error_reaches_the_caller_and_the_next_call_works():
@@ -155,7 +159,10 @@ def test_another_number_of_results_bails_out():
 
 def test_a_write_that_the_schema_hides_is_refused():
     with pytest.raises(anyshape.UnsupportedError, match="schema does not say so"):
-        anyshape.compile(lambda x: torch.ops.long_tail.sly(x))(torch.ones(2))
+        anyshape.compile(lambda x: torch.ops.long_tail.sly(x), strict=True)(torch.ones(2))
+    with runs_in_python("schema does not say so"):
+        result = anyshape.compile(lambda x: torch.ops.long_tail.sly(x))(x := torch.ones(2))
+    assert (result.tolist(), x.tolist()) == ([2, 2], [2, 2])
 
 
 def test_autocast_inside_the_function_reaches_the_operator():

@@ -109,9 +109,10 @@ def test_a_block_that_is_named_for_the_profiler_compiles():
     assert_matches_eager(named, [(torch.randn(n),) for n in (3, 5)])
 
 
-def test_a_lazy_module_is_refused_until_it_has_weights():
+def test_a_lazy_module_is_compiled_once_it_has_weights():
     fast, x = anyshape.compile(model := torch.nn.Sequential(torch.nn.LazyLinear(3))), torch.randn(2, 4)
     with pytest.raises(anyshape.UnsupportedError, match="no weights yet"):
-        fast(x)
-    expected = model(x)
-    torch.testing.assert_close(fast(x), expected)
+        anyshape.compile(model, strict=True)(x)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), model(x))
+    assert (len(fast.programs), fast.eager_calls) == (1, 1)

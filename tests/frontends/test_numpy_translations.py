@@ -1,6 +1,7 @@
 """Compiled NumPy code gives what NumPy gives."""
 
 import numpy as np
+import numpy.fft  # NumPy's lazy import may warn, so under the tests' filters a trace would stop at it.
 import pytest
 from frontends import numpy_cases as cases
 from frontends.cases import ANY_SIZE, NOT_EMPTY, assert_both_raise, assert_cases_match, assert_refused, function_of
@@ -9,6 +10,7 @@ from support import assert_close, lines
 
 import anyshape
 from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNCS
+from anyshape.system.cpython import without_events
 
 
 @pytest.mark.parametrize("family", cases.AT_ANY_SIZE)
@@ -48,7 +50,7 @@ def test_an_array_has_the_tensor_methods_that_numpy_lacks():
 def test_numpy_has_its_own_factories_back_after_a_trace_that_fails():
     before = dict(vars(np))
     with pytest.raises(anyshape.UnsupportedError):
-        anyshape.compile(lambda x: np.fft.fft(np.zeros(x.shape)))(np.ones(3))
+        anyshape.compile(lambda x: np.fft.fft(np.zeros(x.shape)), strict=True)(np.ones(3))
     assert all(vars(np)[name] is value for name, value in before.items())
 
 
@@ -59,6 +61,7 @@ def test_every_ufunc_and_function_has_a_case(monkeypatch):
     unused = set()
 
     def noting(function):
+        @without_events  # A trace undoes the changes that it observes.
         def noted(*args, **kwargs):
             unused.discard(function)
             return function(*args, **kwargs)
@@ -70,12 +73,15 @@ def test_every_ufunc_and_function_has_a_case(monkeypatch):
         for key, function in table.items():
             monkeypatch.setitem(table, key, noting(function))
 
+    families = *cases.AT_ANY_SIZE.values(), *cases.WHEN_NOT_EMPTY.values()
+    functions = [function_of(lines(family), inputs(3, 5), NAMESPACE) for family in families]
+
     def trace_all(**arguments):
-        for family in *cases.AT_ANY_SIZE.values(), *cases.WHEN_NOT_EMPTY.values():
-            function_of(lines(family), arguments, {**NAMESPACE, "len": lambda x: x.shape[0]})(**arguments)
+        for function in functions:
+            function(**arguments)
         raise Traced
 
     with pytest.raises(Traced):
-        anyshape.compile(trace_all)(**inputs(3, 5))
+        anyshape.compile(trace_all, strict=True)(**inputs(3, 5))
     monkeypatch.undo()
     assert [key for table in (UFUNCS, FUNCTIONS, METHODS) for key in table if table[key] in unused] == []

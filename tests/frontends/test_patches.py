@@ -61,7 +61,7 @@ def test_a_trace_undoes_its_patches(rows, make, fails):
 
     before, code = targets(), function.__code__
     with pytest.raises(Seen) if fails else nullcontext():
-        anyshape.compile(function)(make(3))
+        anyshape.compile(function, strict=True)(make(3))
     assert all(old is new for old, new in zip(before, targets(), strict=True)) and function.__code__ is code
 
 

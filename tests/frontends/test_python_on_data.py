@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_close, assert_follows_eager
+from support import assert_close, assert_follows_eager, runs_in_python
 from torch import nn
 from torch.nn import functional
 
@@ -41,7 +41,7 @@ exec(DEMANDS, functions := {})
     [
         ("asserts", [-1.0, -2.0], AssertionError, "nothing is left"),
         ("asserts", [3.0, torch.nan], AssertionError, "nothing is left"),
-        ("asserts", [3.0, 0.5], AssertionError, "assertion"),
+        ("asserts", [3.0, 0.5], AssertionError, "^(\\n|$)"),
         ("raises", [9.0], IndexError, "too large"),
         ("raises", [0.0, 6.0], ValueError, "some are large"),
     ],
@@ -60,9 +60,14 @@ def test_a_distribution_validates_its_parameters():
     assert_follows_eager(lambda x: torch.distributions.Normal(x, x).log_prob(x * 2), calls)
 
 
-def test_any_other_branch_points_to_cond_and_to_the_back_end():
+def test_any_other_branch_is_speculated_and_under_strict_points_to_cond():
     with pytest.raises(anyshape.DataDependentError, match=r'torch\.cond.*backend="anyshape"'):
-        anyshape.compile(functions["does_more"])(-torch.ones(2))
+        anyshape.compile(functions["does_more"], strict=True)(-torch.ones(2))
+    fast = anyshape.compile(functions["does_more"])
+    assert_close(fast(-torch.ones(2)), -torch.ones(2))
+    with pytest.raises(ValueError):
+        fast(torch.ones(2))
+    assert fast.eager_calls == 0
 
 
 class Settings(nn.Module):
@@ -91,8 +96,10 @@ def test_python_may_follow_what_weights_and_sizes_decide():
 def test_a_module_cannot_be_converted_inside_compiled_code():
     layer = nn.Linear(2, 2)
     with pytest.raises(anyshape.UnsupportedError, match="converting or moving a module"):
-        anyshape.compile(lambda x: layer.double()(x))(torch.ones(2).double())
+        anyshape.compile(lambda x: layer.double()(x), strict=True)(x := torch.ones(2).double())
     assert layer.weight.dtype is torch.float32
+    with runs_in_python("converting or moving a module"):
+        assert_close(anyshape.compile(lambda x: layer.double()(x))(x), layer(x))
 
 
 def windows(x):
@@ -145,14 +152,22 @@ def test_a_cache_of_the_users_keeps_no_tensor_without_data():
     assert_close(anyshape.compile(function)(x := torch.randn(3, 3)), function(x))
 
 
-def test_a_size_in_a_log_costs_no_program_but_one_in_a_result_does(capsys, caplog):
+def test_code_that_prints_sizes_runs_in_python(capsys):
+    fast = anyshape.compile(lambda x: print(x.shape, f"{len(x):03d}", len(x[x > 0])))
+    with runs_in_python("print"):
+        fast(torch.ones(3)), fast(-torch.ones(5))
+    assert capsys.readouterr().out == "torch.Size([3]) 003 3\ntorch.Size([5]) 005 0\n"
+
+
+def test_a_size_in_a_log_costs_no_program_but_one_in_a_result_does(caplog):
     def function(x):
-        print(x.shape, f"{len(x):03d}", len(x[x > 0]))
+        logging.getLogger(__name__).warning(f"{x.shape} {len(x):03d} {len(x[x > 0])}")
         logging.getLogger(__name__).warning(f"padding from {len(x)}")
         return x + 1
 
     fast = anyshape.compile(function)
     assert [len(fast(torch.ones(n))) for n in (3, 5)] == [3, 5]
-    assert (capsys.readouterr().out, caplog.messages) == ("torch.Size([3]) 003 ?\n", ["padding from 3"])
+    assert caplog.messages == ["torch.Size([3]) 003 ?", "padding from 3"]
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)
     log = SimpleNamespace(info=str.upper)
     assert_follows_eager(lambda x: (x, log.info(f"{len(x)}x")), [(torch.ones(3),), (torch.ones(5),)], 2)

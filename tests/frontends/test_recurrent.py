@@ -115,7 +115,7 @@ def test_a_packed_sequence_may_be_an_argument_and_a_result():
 
 
 def test_lengths_must_be_sorted_and_exist():
-    fast = anyshape.compile(lambda x, lengths: pack_padded_sequence(x, lengths).data)
+    fast = anyshape.compile(lambda x, lengths: pack_padded_sequence(x, lengths).data, strict=True)
     for lengths, mention in ([1, 2], "decreasing"), ([4, 1], "not within"):
         with pytest.raises(RuntimeError, match=mention):
             fast(torch.ones(3, 2), torch.tensor(lengths))

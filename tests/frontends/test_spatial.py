@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from frontends.cases import function_of
-from support import assert_close, assert_matches_eager, lines
+from support import assert_close, assert_matches_eager, lines, runs_in_python
 from torch import nn
 from torch.nn import functional
 
@@ -138,11 +138,13 @@ INVALID = lines("""
 def test_what_eager_refuses_is_refused(case):
     arguments = inputs(2, 7, 10)
     function = function_of([case], arguments, NAMESPACE)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError) as eager:
         function(**arguments)
     with pytest.raises(anyshape.Error) as raised:
-        anyshape.compile(function)(**arguments)
+        anyshape.compile(function, strict=True)(**arguments)
     assert isinstance(raised.value, RuntimeError) and not isinstance(raised.value, anyshape.UnsupportedError)
+    with pytest.raises(eager.type):
+        anyshape.compile(function)(**arguments)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
@@ -174,7 +176,9 @@ def test_a_write_through_windows_that_overlap_is_refused(size, step):
         return y
 
     with pytest.raises(anyshape.UnsupportedError, match="writing in place"):
-        anyshape.compile(write)(torch.ones(1))
+        anyshape.compile(write, strict=True)(torch.ones(1))
+    with runs_in_python("writing in place"):
+        assert_close(anyshape.compile(write)(torch.ones(1)), write(torch.ones(1)))
 
 
 # These are valid in both libraries. `F` is `anyshape`, or `torch.nn.functional`.
@@ -194,11 +198,7 @@ DIFFERENTIABLE = lines("""
 
 @pytest.mark.parametrize("case", DIFFERENTIABLE)
 def test_our_own_operators_and_their_gradients_match_eager(case):
-    def ours(x, w):
-        def loss(x, w):
-            return eval(case, {"F": anyshape, "x": x, "w": w}).sin().sum() + w.sum()
-
-        return anyshape.value_and_grad(loss, (0, 1))(x, w)
+    ours = anyshape.value_and_grad(eval(f"lambda x, w: ({case}).sin().sum() + w.sum()", {"F": anyshape}), (0, 1))
 
     fast = anyshape.compile(ours)
     for shape in (2, 4, 7, 6), (1, 4, 3, 9):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_close, assert_matches_eager
+from support import assert_close, assert_matches_eager, traces_of
 from torch._higher_order_ops.map import map as map_rows
 
 import anyshape
@@ -23,20 +23,16 @@ SYMBOLIC = {
 CALLS = [(torch.randn(rows, 3),) for rows in (5, 2, 1, 7)]
 
 
-def count_traces(fast):
-    return sum(map(len, fast._variants.values()))
-
-
 @pytest.mark.parametrize("function", SYMBOLIC.values(), ids=SYMBOLIC)
 def test_one_trace_serves_every_size(function):
-    assert count_traces(assert_matches_eager(function, CALLS)) == 1
+    assert traces_of(assert_matches_eager(function, CALLS)) == 1
 
 
 def test_map_is_one_loop():
     fast = anyshape.compile(lambda x: map_rows(lambda row, gain: (row.cumsum(0) * gain, row.sum()), x, x.sum(0)))
     for (x,) in CALLS:
         assert_close(fast(x), (x.cumsum(1) * x.sum(0), x.sum(1)))
-    assert count_traces(fast) == 1
+    assert traces_of(fast) == 1
 
 
 def test_a_power_beyond_64_bits_is_exact():
@@ -48,7 +44,7 @@ def test_a_power_beyond_64_bits_is_exact():
         assert fast(torch.ones(n)) == function(torch.ones(n))
     fast = anyshape.compile(lambda x: len(x) ** 20)
     assert [fast(torch.ones(n)) for n in (2, 8, 9, 3)] == [2**20, 8**20, 9**20, 3**20]
-    assert count_traces(fast) == 2
+    assert traces_of(fast) == 2
 
 
 def test_a_tensor_of_one_element_is_a_size():

@@ -1,7 +1,5 @@
 """Compiled PyTorch code gives what eager PyTorch gives."""
 
-from contextlib import suppress
-
 import pytest
 import torch
 from frontends import torch_cases as cases
@@ -9,10 +7,11 @@ from frontends.cases import ANY_SIZE, NOT_EMPTY, assert_both_raise, assert_cases
 from frontends.test_random import DRAWS
 from frontends.torch_cases import NAMESPACE, inputs
 from support import lines
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyshape
 from anyshape.frontends.torch.aten import TRANSLATIONS
+from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
+from anyshape.system.cpython import without_events
 
 
 @pytest.mark.parametrize("family", cases.AT_ANY_SIZE)
@@ -45,18 +44,23 @@ def test_a_missing_operator_is_named_with_the_users_line(case):
     assert_refused(case, cases.REFUSED[case], inputs(3, 5), NAMESPACE)
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
+@pytest.fixture
+def seen(monkeypatch):
+    """Collects the overloads that traced code calls, without those that a decomposition calls for it."""
+    seen, running, dispatch = set(), [], TracingDispatchMode.__torch_dispatch__
 
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False
+    @without_events  # A trace undoes the changes that it observes.
+    def noting(self, operator, *args, **kwargs):
+        if not running:
+            seen.add(str(operator))  # PyTorch may make a second object for one overload.
+        running.append(operator)
+        try:
+            return dispatch(self, operator, *args, **kwargs)
+        finally:
+            running.pop()
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.seen.add(str(operator))  # PyTorch may make a second object for one overload.
-        return operator(*args, **kwargs or {})
+    monkeypatch.setattr(TracingDispatchMode, "__torch_dispatch__", noting)
+    return seen
 
 
 def overloads_served_by(key):
@@ -75,21 +79,21 @@ class Traced(Exception):
     pass
 
 
-def overloads_called_by(function):
+def trace_only(function):
     def traced(**arguments):
-        with Recorder() as recorder, suppress(anyshape.UnsupportedError, anyshape.DataDependentError):
-            function(**arguments)
-        raise Traced(recorder.seen)  # Nothing need be compiled.
+        function(**arguments)
+        raise Traced  # Nothing need be compiled.
 
-    with pytest.raises(Traced) as raised:
-        anyshape.compile(traced)(**inputs(3, 5))
-    return raised.value.args[0]
+    with pytest.raises((Traced, anyshape.UnsupportedError, anyshape.DataDependentError)):
+        anyshape.compile(traced, strict=True)(**inputs(3, 5))
 
 
-def test_every_overload_that_is_translated_has_a_case():
+def test_every_overload_that_is_translated_has_a_case(seen):
     families = [*cases.AT_ANY_SIZE.values(), *cases.WHEN_NOT_EMPTY.values(), *cases.RARER.values(), *cases.REFUSED]
     functions = [function_of(lines(family), inputs(3, 5), NAMESPACE) for family in families]
     functions += [lambda x, draw=draw, **_: draw(x.flatten().sigmoid()) for draw in DRAWS.values()]
     served = {str(operator) for key in TRANSLATIONS for operator in overloads_served_by(key)}
-    missing = served.difference(*map(overloads_called_by, functions))
+    for function in functions:
+        trace_only(function)
+    missing = served - seen
     assert not missing, " ".join(sorted(missing))

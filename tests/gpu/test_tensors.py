@@ -9,7 +9,7 @@ import pytest
 from gpu.placing import HAS_GPU, needs_simulator
 from ops.drawing import for_anyshape, mapped, tensors_in
 from ops.promises import Subject, check_compiled, public_operators
-from support import assert_close
+from support import assert_close, runs_in_python
 
 import anyshape
 from anyshape.dispatch import Key
@@ -135,7 +135,9 @@ def test_each_gpu_has_its_own_programs():
     fast, (x, y) = anyshape.compile(lambda x, y: (x * 2, y)), (anyshape.ones(2, device=f"cuda:{n}") for n in (0, 1))
     assert [fast(z, z)[0].device for z in (x, y, x.to(y.device))] == ["cuda:0", "cuda:1", "cuda:1"]
     with pytest.raises(anyshape.UnsupportedError, match="both cuda:0 and cuda:1"):
-        fast(x, y)
+        anyshape.compile(fast.__wrapped__, strict=True)(x, y)
+    with runs_in_python("both cuda:0 and cuda:1"):
+        assert [(z.device, z.tolist()) for z in fast(x, y)] == [("cuda:0", [2, 2]), ("cuda:1", [1, 1])]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("cuda:99", "there is no cuda:99"), ("cuda:x", "names no device")])

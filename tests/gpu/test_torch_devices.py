@@ -27,7 +27,7 @@ def test_results_live_where_eager_puts_them():
 
 def test_a_model_may_move_between_calls_and_mixed_devices_are_named():
     model, x = nn.Linear(3, 2).requires_grad_(False), torch.randn(5, 3)
-    fast = anyshape.compile(model)
+    fast = anyshape.compile(model, strict=True)  # The simulator lets eager code mix devices.
     for device, other in ("cpu", CUDA), (CUDA, "cpu"), ("cpu", CUDA):
         model.to(device)
         assert_close(fast(x.to(device)), model(x.to(device)))

@@ -1,15 +1,18 @@
 """Operators that a user defines: in eager, under `grad`, and inside compiled programs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from support import assert_close
+from support import assert_close, traces_of
 
 import anyshape
 from anyshape.dispatch import revision
 
 COMPOSITE = "CompositeImplicitAutograd"
-both_ways = pytest.mark.parametrize("wrap", [lambda function: function, anyshape.compile], ids=["eager", "compiled"])
+compile_strictly = partial(anyshape.compile, strict=True)
+both_ways = pytest.mark.parametrize("wrap", [lambda function: function, compile_strictly], ids=["eager", "compiled"])
 
 
 @pytest.fixture
@@ -78,7 +81,7 @@ def test_an_opaque_kernel_and_its_derivative_serve_every_shape(arctan, wrap):
     for x, their_x in pairs((1, 1), (4, 3), (0, 2), (7, 1)):
         assert_close(first(x)[::-1], torch.func.grad_and_value(loss(theirs))(their_x))
         assert_close(second(x), curvature(torch.func.grad, theirs)(their_x))
-    if wrap is anyshape.compile:
+    if wrap is compile_strictly:
         assert [(len(fast.programs), fast.eager_calls) for fast in (first, second)] == [(1, 0)] * 2
 
 
@@ -167,7 +170,7 @@ def test_a_kernel_may_keep_its_arguments_and_return_nothing(define, wrap):
     for value in (1.0, 2.0, 3.0):
         function(anyshape.full((3,), value))
     assert [x.tolist() for x in kept] == [[value] * 3 for value in (2, 2, 4, 4, 6, 6)]
-    if wrap is anyshape.compile:
+    if wrap is compile_strictly:
         assert len(function.programs) == 1
 
 
@@ -189,7 +192,7 @@ def test_an_operator_runs_inside_compiled_numpy_code(arctan):
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_compiled_code_follows_registration_and_removal(define, key, requires_grad):
     scale = define("scale(Tensor x) -> Tensor", **({"Meta": like} if key == "CPU" else {}))
-    fast, x = anyshape.compile(lambda x: scale(x)), anyshape.ones((), requires_grad=requires_grad)
+    fast, x = anyshape.compile(lambda x: scale(x), strict=True), anyshape.ones((), requires_grad=requires_grad)
     with scale.register(key, lambda x: x * 2):
         assert fast(x).item() == 2
         with scale.register(key, lambda x: x * 3):
@@ -216,10 +219,9 @@ def test_compiled_code_follows_the_state_that_kernels_and_derivatives_read(defin
         assert [x.item() for x in fast(anyshape.ones(()))] == [forward, backward]
 
 
-def test_operators_that_were_never_traced_cost_no_trace(define, capsys):
+def test_operators_that_were_never_traced_cost_no_trace(define):
     @anyshape.compile
     def fast(x):
-        print("traced")
         return x + 1
 
     before = revision()
@@ -228,7 +230,7 @@ def test_operators_that_were_never_traced_cost_no_trace(define, capsys):
         other = define(f"other{number}(Tensor x) -> Tensor", CPU=lambda x: x, Meta=like)
         other(ones())
         other.register("CPU", lambda x: -x).remove()
-    assert (capsys.readouterr().out, revision()) == ("traced\n", before)
+    assert (traces_of(fast), fast.eager_calls, revision()) == (1, 0, before)
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,6 @@ def test_a_mistaken_declaration_names_its_cause():
     with pytest.raises(ArgumentError, match=r"\[batch, length\], but is of shape \[3, 19, 8\]"):
         anyshape.compile(model, padding="x")(x, mask)
     with pytest.raises(anyshape.ShapeError, match="must be zero at the padding"):
-        anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1)(x, mask == 0)
+        anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1, strict=True)(x, mask == 0)
     with pytest.raises(anyshape.ShapeError, match="must be zero at the padding"):
-        anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1)(x, mask < 0)
+        anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1, strict=True)(x, mask < 0)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import lines
+from support import lines, runs_in_python
 from twins import assert_both_refuse, assert_same, run
 
 import anyshape
@@ -161,7 +161,10 @@ def test_assigning_data_is_not_ignored_in_compiled_code():
         x.data = x.T.detach()
 
     with pytest.raises(anyshape.UnsupportedError, match="other memory"):
-        anyshape.compile(transposed)(anyshape.eye(2))
+        anyshape.compile(transposed, strict=True)(anyshape.eye(2))
+    with runs_in_python("other memory"):
+        anyshape.compile(transposed)(x := anyshape.tensor([[1, 2], [3, 4]]))
+    assert x.tolist() == [[1, 3], [2, 4]]
 
 
 def test_random_fills_follow_their_parameters():

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import raises_saying
+from support import raises_saying, runs_in_python
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -188,17 +188,27 @@ def with_a_legacy_hook(x):
     ("function", "cause"),
     [
         (through_a_detached_tensor, "detached tensor"),
-        (with_a_legacy_hook, "grad_fn"),
         (lambda x: F.embedding(torch.arange(2), x, sparse=True), "sparse"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond"),
         (lambda x: torch._standard_gamma(x.exp()), "random"),
     ],
 )
-def test_what_cannot_be_differentiated_runs_forward_and_raises_at_backward(function, cause):
-    result = anyshape.compile(function)(variable(2, 3))
+def test_what_cannot_be_differentiated_runs_forward_and_under_strict_raises_at_backward(function, cause):
+    result = anyshape.compile(function, strict=True)(variable(2, 3))
     assert result.requires_grad
     with raises_saying(anyshape.UnsupportedError, cause):
         result.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(through_a_detached_tensor, "detached tensor"), (with_a_legacy_hook, "grad_fn")]
+)
+def test_what_the_trace_cannot_differentiate_runs_in_python(function, cause):
+    with raises_saying(anyshape.UnsupportedError, cause):
+        anyshape.compile(function, strict=True)(x := variable(2, 3)).sum().backward()
+    with runs_in_python(cause):
+        result = anyshape.compile(function)(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, function(x))))
 
 
 def test_a_refusal_on_one_path_leaves_the_others_open():
@@ -212,7 +222,15 @@ def test_hooks_inside_are_refused():
     inner.register_full_backward_hook(lambda *_: None)
     for function in nn.Sequential(nn.Tanh(), inner), lambda x: x.sin().register_hook(print):
         with raises_saying(anyshape.UnsupportedError, "hook"):
-            anyshape.compile(function)(variable(2, dtype=torch.float32))
+            anyshape.compile(function, strict=True)(variable(2, dtype=torch.float32))
+
+
+def test_a_backward_hook_inside_is_called_by_running_in_python():
+    inner, seen = nn.Linear(2, 2), []
+    inner.register_full_backward_hook(lambda module, to_inputs, to_outputs: seen.append(to_outputs[0].tolist()))
+    with runs_in_python("hook"):
+        anyshape.compile(nn.Sequential(nn.Tanh(), inner))(variable(2, dtype=torch.float32)).sum().backward()
+    assert seen == [[1, 1]]
 
 
 def test_a_double_backward_raises():
@@ -224,11 +242,15 @@ def test_a_double_backward_raises():
         torch.autograd.grad(gradient.sum() + weight.sum(), weight)
 
 
-def test_forward_mode_is_refused():
-    fast, x = anyshape.compile(torch.sin), torch.randn(3)
-    fast(x)
-    with forward_ad.dual_level(), pytest.raises(anyshape.UnsupportedError, match="forward-mode"):
-        fast(forward_ad.make_dual(x, x))
+def test_forward_mode_runs_in_python():
+    fast, strict, x = anyshape.compile(torch.sin), anyshape.compile(torch.sin, strict=True), torch.randn(3)
+    fast(x), strict(x)
+    with forward_ad.dual_level():
+        with pytest.raises(anyshape.UnsupportedError, match="forward-mode"):
+            strict(forward_ad.make_dual(x, x))
+        with runs_in_python("forward-mode"):
+            tangent = forward_ad.unpack_dual(fast(forward_ad.make_dual(x, x))).tangent
+    torch.testing.assert_close(tangent, x.cos() * x)
 
 
 class Remembering(nn.Module):
@@ -259,6 +281,11 @@ def test_a_backward_stays_out_of_the_history_of_an_argument_that_is_detached_or_
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
-def test_a_transform_of_torch_func_is_refused(transform):
-    with raises_saying(anyshape.UnsupportedError, "a tensor that has no memory"):
-        transform(anyshape.compile(lambda x: x.sin().sum()))(torch.ones(2, 3))
+def test_a_transform_of_torch_func_runs_in_python(transform):
+    def function(x):
+        return x.sin().sum()
+
+    with raises_saying(anyshape.UnsupportedError, "a transform such as vmap"):
+        transform(anyshape.compile(function, strict=True))(x := torch.randn(2, 3))
+    with runs_in_python("a transform such as vmap"):
+        torch.testing.assert_close(transform(anyshape.compile(function))(x), transform(function)(x))
