@@ -162,9 +162,8 @@ def test_assigning_data_is_not_ignored_in_compiled_code():
 
     with pytest.raises(anyshape.UnsupportedError, match="other memory"):
         anyshape.compile(transposed, strict=True)(anyshape.eye(2))
-    with runs_in_python("other memory"):
-        anyshape.compile(transposed)(x := anyshape.tensor([[1, 2], [3, 4]]))
-    assert x.tolist() == [[1, 3], [2, 4]]
+    with runs_in_python("other memory"), pytest.raises(anyshape.UnsupportedError, match="other memory"):
+        anyshape.compile(transposed)(anyshape.eye(2))  # Eager code refuses it too.
 
 
 def test_random_fills_follow_their_parameters():
