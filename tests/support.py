@@ -108,6 +108,15 @@ def assert_follows_eager(function, calls, programs=1, **options):
     return fast
 
 
+@contextmanager
+def runs_in_python(pattern=""):
+    """Expects exactly one warning that a call runs uncompiled."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    said = [str(one.message) for one in caught if str(one.message).startswith("anyshape runs")]
+    assert len(said) == 1 and re.search(pattern, said[0]), said
+
+
 def variants_of(fast):
     return list(compiled_function_of(fast, "a test")._variants)
 

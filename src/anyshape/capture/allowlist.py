@@ -45,12 +45,16 @@ _IMMUTABLE = (
     types.ClassMethodDescriptorType,
 )  # fmt: skip
 _IMMUTABLE_MODULES = frozenset({"datetime", "decimal", "fractions", "pathlib", "typing", "uuid", "_struct"})
-_RARE_WARNINGS = DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning
+# NumPy itself sets a filter that always shows its RankWarning.
+_RARE_WARNINGS = (
+    DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning, np.exceptions.RankWarning,
+)  # fmt: skip
 _native_bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
 
 
 def is_immutable(kind: type) -> bool:
-    return issubclass(kind, _IMMUTABLE) or kind.__module__ in _IMMUTABLE_MODULES
+    is_method = (kind.__module__, kind.__name__) == ("builtins", "instancemethod")  # These are pybind11's descriptors.
+    return is_method or issubclass(kind, _IMMUTABLE) or kind.__module__ in _IMMUTABLE_MODULES
 
 
 def native_base(kind: type) -> type:

@@ -71,7 +71,8 @@ with relying_on("torch", torch.__version__):
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
 MACHINERY_MODULES = [
-    f"torch.{name}" for name in ("_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal")
+    f"torch.{name}"
+    for name in ("_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal", "_functorch.predispatch")
 ]
 LOGGING_MODULE = "torch._logging"
 # What these read or set is part of a call's mode, is compared when a trace ends, or makes no difference to results.
@@ -89,6 +90,7 @@ FOLLOWED_CALLS = frozenset({
     "_accelerator_getAccelerator", "_is_fwd_grad_enabled", "_is_alias_of", "is_batchedtensor",
     "is_functorch_wrapped_tensor", "is_legacy_batchedtensor", "peek_interpreter_stack", "_get_cudnn_enabled",
     "_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported", "_cuda_isCurrentStreamCapturing", "_jit_is_tracing",
+    "_disabled_torch_dispatch_impl",
 })  # fmt: skip
 
 __all__ = [
