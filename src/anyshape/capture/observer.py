@@ -270,10 +270,10 @@ class Observer(Observation):
         self._finish(frame)
 
     def _read_globals(self, scope: dict[str, Any], summary: Summary) -> None:
-        for names, is_called in sorted(summary.chains):
-            self.state.read_chain(scope, names, is_called)
-            if names[0] not in scope:
-                self.state.read_chain(vars(builtins), names, is_called)
+        for chain in sorted(summary.chains):
+            self.state.read_chain(scope, *chain)
+            if chain.names[0] not in scope:
+                self.state.read_chain(vars(builtins), *chain)
         for name, level, imported in summary.imports:
             with suppress(ImportError):
                 name = resolve_name("." * level + name, scope.get("__package__"))
@@ -309,7 +309,8 @@ class Observer(Observation):
             if frame.f_code.co_name in ("__setattr__", "__delattr__") or summary.stores_items:
                 self.stored.update(names)
         for name in summary.opened:
-            if name in variables and name in frame.f_code.co_varnames[: frame.f_code.co_argcount]:
+            code = frame.f_code
+            if name in variables and name in (*code.co_varnames[: code.co_argcount], *code.co_freevars):
                 self.touched.add(id(getattr(variables[name], "__dict__", None)))
                 self.state.open(variables[name])
             else:

@@ -32,6 +32,7 @@ class Chain(NamedTuple):
 
     names: tuple[str, ...]
     is_called: bool
+    is_searched: bool = False  # If so, it is the right side of an `in`.
 
 
 @dataclass
@@ -89,7 +90,8 @@ def summary_of(code: CodeType, identity: int) -> Summary:
 
 def _chain_from(steps: list[_Step], at: int) -> Chain:
     end = next(end for end in range(at + 1, len(steps)) if steps[end].kind != "attribute")
-    return Chain(tuple(step.value for step in steps[at:end]), steps[at].is_called or steps[end - 1].is_called)
+    is_called = steps[at].is_called or steps[end - 1].is_called
+    return Chain(tuple(step.value for step in steps[at:end]), is_called, steps[end].kind == "CONTAINS_OP")
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:

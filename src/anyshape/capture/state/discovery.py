@@ -13,7 +13,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -142,7 +142,9 @@ class Discovery:
             for follow in self._waiting.pop(name):
                 self._when_mentioned(name, follow)
 
-    def read_chain(self, scope: dict[str, Any], names: Sequence[str], is_called: bool = True) -> None:
+    def read_chain(
+        self, scope: dict[str, Any], names: Sequence[str], is_called: bool = True, is_searched: bool = False
+    ) -> None:
         """Notes that the code reads a global and these attributes of it. A module is guarded only for those."""
         for position, name in enumerate(names):
             source = self._entries(scope, "")
@@ -157,6 +159,10 @@ class Discovery:
                 continue
             if is_called and not rest and type(value) is types.BuiltinFunctionType:
                 self._reach_owner(value, name)  # The observer judges the call if it is made.
+            elif type(value) is set and (rest == ("add",) or (is_searched and not rest)):
+                self.add(Items(value, set, name))  # The code cannot get at its members, as in a registry of classes.
+                self.holders[id(value)].append(name)
+                self.keys.update(map(id, value))
             elif not (is_called and type(value) is types.ModuleType and not rest):
                 self.reach(value, name, name, bool(rest) and rest[0] in APPENDS)
             return
@@ -256,6 +262,8 @@ class Discovery:
             return self._visit_builtin(value, path)
         if value is sys.modules:  # The code asks what has been imported, and reads no more than the modules it names.
             return self._watch(value, self._entries(value, ""))
+        if kind is dict or (kind is OrderedDict and not vars(value)):  # Each module has several, for its hooks.
+            return self._open(self._entries(value, path))
         origin = origin_of(getattr(kind, "__module__", None))
         if origin is Origin.OURS and not frontend_of(kind):
             self.mention(getattr(kind, "attributes_read", ()))
@@ -275,8 +283,8 @@ class Discovery:
         if issubclass(base, dict):
             self._open(self._entries(value, path))
         elif issubclass(base, list | set | deque) or (issubclass(base, np.ndarray) and value.dtype.hasobject):
-            self.add(source := self.unread.pop(id(value), None) or Items(value, base, path))
-            self._reach_items(value, source.contents, path)
+            self.add(self.unread.pop(id(value), None) or Items(value, base, path))
+            self._reach_items(value, self.sources[id(value)].contents, path)
         elif issubclass(base, tuple | frozenset):
             self._reach_items(value, base.__iter__(value), path)
         elif frontend := frontend_of(base) or frontend_of(type(value)):

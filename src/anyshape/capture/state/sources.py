@@ -216,6 +216,8 @@ class Entries(Source):
         return self._selected(self.mapping)
 
     def _selected(self, mapping: dict[Any, Any]) -> list[Any]:
+        if self.is_whole and not dict.__len__(mapping):  # Most are a module's hooks.
+            return []
         if self.is_whole:
             pairs = list(_base_of(mapping).items(mapping))
         else:
@@ -252,6 +254,8 @@ class Entries(Source):
     def changed_parts(self) -> Iterator[Source]:
         """While the trace runs, it compares the keys that nothing has named too."""
         is_tracing, now = hasattr(self, "before"), self.mapping
+        if is_tracing and not (self.before or dict.__len__(now)):
+            return
         old = self.before if is_tracing else dict(zip(self.contents[::2], self.contents[1::2], strict=True))
         new = _copy_of(now) if is_tracing else dict(zip(*[iter(self.read())] * 2, strict=True))
         if len(old) == len(new) and same_objects(old, new) and same_objects(old.values(), new.values()):

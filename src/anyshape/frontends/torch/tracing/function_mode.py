@@ -33,6 +33,7 @@ from anyshape.frontends.torch.tracing.windowed import symbolic_translation
 from anyshape.introspect.observation import RunEagerly, current_observation, require_logged_text
 from anyshape.shapes import Symbolic
 from anyshape.support.pytree import instances_in
+from anyshape.system.cpython import with_events, without_events
 from anyshape.tensor import Tensor
 from anyshape.tensor.core import needs_data
 
@@ -71,6 +72,7 @@ class TracingFunctionMode(TorchFunctionMode):
         self._dispatch = dispatch
         self._asked_for_strides: list[Proxy] = []
 
+    @without_events
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._dispatch.autocasts = Autocasts.current()
@@ -95,7 +97,7 @@ class TracingFunctionMode(TorchFunctionMode):
         if (holds_float(values) or may_fix_count(function, values)) and not any(self._dispatch.autocasts):
             if isinstance(function, FunctionType) and (inner := without_mode_test(function)):
                 with self:
-                    return inner(*args, **kwargs)
+                    return _call(inner, args, kwargs)
             if call := as_operator_call(function, args, kwargs):
                 result = self._dispatch.__torch_dispatch__(call[0], (), *call[1:])
                 return tuple(result) if len(private.schema_of(call[0]).returns) > 1 else result
@@ -115,10 +117,10 @@ class TracingFunctionMode(TorchFunctionMode):
         if args and isinstance(args[0], Proxy):
             return self._call_on_proxy(name, function, args, kwargs)
         if not (args and isinstance(args[0], torch.Tensor)):
-            return function(*args, **kwargs)
+            return _call(function, args, kwargs)
         if name in _CHANGE_TENSOR and not (name == "requires_grad_" and _keeps_requires_grad(*args, **kwargs)):
             raise RunEagerly(f"the code calls {name}() on a tensor from outside it")
-        result = function(*args, **kwargs)
+        result = _call(function, args, kwargs)
         if not isinstance(result, torch.Tensor) and not instances_in(values, Proxy, Symbolic):
             note_answer(name, args[0], partial(function, *args, **kwargs), result)
         return result
@@ -140,7 +142,7 @@ class TracingFunctionMode(TorchFunctionMode):
             return proxy
         if name in _ABOUT_MEMORY or name in ("dim_order", "share_memory_"):
             raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no memory")
-        return function(*args, **kwargs)
+        return _call(function, args, kwargs)
 
     def _access(self, accessor: Any, args: Any) -> Any:
         attribute, tensor = getattr(accessor.__self__, "__name__", ""), args[0]
@@ -165,6 +167,13 @@ class TracingFunctionMode(TorchFunctionMode):
                 fix="put any backward hook on a parameter, or on a result of the compiled code",
             )
         return accessor(*args)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The observer must see PyTorch's Python functions run, since they and those that they call can be patched."""
+    if type(function) is FunctionType:
+        return with_events(lambda: function(*args, **kwargs))
+    return function(*args, **kwargs)
 
 
 def _keeps_requires_grad(tensor: torch.Tensor, requires_grad: bool = True) -> bool:
