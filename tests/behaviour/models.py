@@ -57,3 +57,7 @@ def fixed(*shape, grad=False):
 def small_mlp(width=6):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(width, 12), nn.Tanh(), nn.Linear(12, 3))
+
+
+def thrice(function, *args):
+    return [function(*(args or [rows()])) for _ in range(3)]

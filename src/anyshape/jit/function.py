@@ -171,7 +171,7 @@ class CompiledFunction:
         if self._options.strict and not (how.should_profile or how.is_bail_out):
             raise UnsupportedError(f"this call cannot be one program, because {how}", fix="leave out strict=True")
         family, start, is_counted = self._family, perf_counter(), True
-        before = family.part_calls
+        before = self.parts.native_calls
         if not (how.has_failed or how.should_profile):
             self._warn(how)
         try:
@@ -189,7 +189,7 @@ class CompiledFunction:
         finally:
             if is_counted:
                 self.eager_calls += 1
-                is_split = family.part_calls > before
+                is_split = self.parts.native_calls > before
                 family.history.note_eager_call(start, str(how), how.is_bail_out, is_split, self._variants.part)
                 if how.refusal and how.may_split:
                     how.refusal.note_split(is_split)

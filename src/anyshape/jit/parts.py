@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from anyshape.jit.history import History
@@ -12,7 +12,14 @@ from anyshape.runtime import Program
 from anyshape.runtime.bindings import Bindings
 from anyshape.system.forking import process_lock
 
-F = TypeVar("F", bound=Callable[..., Any])
+
+class Part(Protocol):
+    eager_calls: int
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+F = TypeVar("F", bound=Part)
 
 
 @dataclass
@@ -26,7 +33,6 @@ class Family:
     profilers: int = 0
     has_warned: bool = False
     traces: int = 0  # It counts each start and each end of a trace.
-    part_calls: int = 0  # This many calls of parts were native.
 
 
 class Parts(Generic[F]):
@@ -34,7 +40,7 @@ class Parts(Generic[F]):
         self._make, self._submodules = make, submodules
         self._each: dict[int, F] = {}  # A part keeps its module, and so the module's id.
         self._seen: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self.is_first_call = True
+        self.is_first_call, self.native_calls = True, 0
 
     def __iter__(self) -> Iterator[F]:
         return iter(list(self._each.values()))
@@ -45,10 +51,18 @@ class Parts(Generic[F]):
         return self._each[id(module)]
 
     def call(self, module: Any, wrap: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if part := self._each.get(id(module)):
-            return part(*args, **kwargs)
-        # Code may make a new module at each call. So one that is no submodule is compiled when it is met again.
+        if not (part := self._each.get(id(module))):
+            if not self._is_lasting(module):
+                return wrap(module)(*args, **kwargs)
+            part = self.part_for(module, wrap)
+        before = part.eager_calls
+        result = part(*args, **kwargs)
+        self.native_calls += part.eager_calls == before
+        return result
+
+    def _is_lasting(self, module: Any) -> bool:
+        """Code may make a new module at each call. So one that is no submodule is compiled when it is met again."""
         if self.is_first_call or self._seen.pop(id(module), None) is module or id(module) in self._submodules():
-            return self.part_for(module, wrap)(*args, **kwargs)
+            return True
         self._seen[id(module)] = module
-        return wrap(module)(*args, **kwargs)
+        return False

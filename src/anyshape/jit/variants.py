@@ -92,7 +92,6 @@ class Variants:
             misses: _Misses = []
             result = self._try_each(key, arguments, start, misses)
             if not isinstance(result, Miss):
-                self._family.part_calls += self.part is not None
                 return result
             if result.is_final:
                 return result if isinstance(result, Uncompiled) else Uncompiled(str(result))
@@ -260,7 +259,6 @@ class Variants:
         result = self._run(key, variant, arguments, perf_counter(), is_new=True)
         if isinstance(result, Miss):  # Rounding may have taken the program down another branch than the trace.
             return result if isinstance(result, Uncompiled) else Uncompiled(str(result))
-        self._family.part_calls += self.part is not None
         return result
 
     def _learn_from_change(self, latest: Variant) -> None:
