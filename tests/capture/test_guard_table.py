@@ -5,9 +5,9 @@ from collections import OrderedDict, defaultdict, deque
 import numpy as np
 import pytest
 
+from anyshape.capture.state.containers import Entries
 from anyshape.capture.state.discovery import Discovery
 from anyshape.capture.state.guards import StateGuards
-from anyshape.capture.state.sources import Entries
 from anyshape.runtime.guard_table import UNCHANGED
 
 

@@ -113,6 +113,14 @@ def test_state_that_returns_costs_no_trace():
     assert (traces_of(fast), fast.eager_calls) == (2, 0)
 
 
+def test_a_hook_that_only_appends_costs_no_trace():
+    model, kept = nn.Sequential(nn.Tanh()), {"tanh": []}
+    model[0].register_forward_hook(lambda module, given, result: kept["tanh"].append(result))
+    fast = anyshape.compile(model)
+    assert_close([fast(torch.randn(rows)) for rows in range(20)], kept["tanh"])
+    assert (traces_of(fast), fast.eager_calls) == (1, 0)
+
+
 def test_an_equal_list_is_still_watched():
     settings = {"sizes": [1, 2]}
     fast = anyshape.compile(lambda x: x * sum(settings["sizes"]))

@@ -18,48 +18,27 @@ from anyshape.capture.changes import Changes
 from anyshape.capture.examples import Example
 from anyshape.capture.inputs import TracedInputs
 from anyshape.capture.observer import Lessons, Observer
+from anyshape.capture.outcomes import Abandoned, Captured, NewStatefulKinds, is_refusal
 from anyshape.capture.outputs import Outputs
 from anyshape.capture.padding import Padding
 from anyshape.capture.shape_policy import ShapePolicy
-from anyshape.capture.state.guards import ArgumentGuards, StateGuards
+from anyshape.capture.state.containers import Entries
+from anyshape.capture.state.guards import ArgumentGuards
 from anyshape.capture.state.lifting import drop_unread_inputs, liftable_now, slots_to_lift
-from anyshape.capture.state.sources import Attribute, Computed, Entries, Slot, Source, are_interchangeable
+from anyshape.capture.state.native import Computed
+from anyshape.capture.state.sources import Attribute, Slot, Source, are_interchangeable
 from anyshape.capture.state.stateful_arguments import Contents, Copies, may_become_stateful
-from anyshape.errors import ConstraintViolationError, DataDependentError, UnsupportedError
-from anyshape.graph import Tracer, Value
-from anyshape.graph.flow import Flow
+from anyshape.errors import ConstraintViolationError, UnsupportedError
+from anyshape.graph import Tracer
 from anyshape.introspect.frames import starts_traces
 from anyshape.introspect.observation import Retrace, RunEagerly, Signal
 from anyshape.runtime import Weight
 from anyshape.shapes import assume, eq, symbols_of
 from anyshape.shapes.arguments import sizes_in
-from anyshape.shapes.size_classes import Run
 from anyshape.support.pytree import is_container
 from anyshape.tensor.options import CPU
 
 _MOST_SPECULATIONS = 32  # With more, a second call is unlikely to take the same path.
-
-
-@dataclass
-class Captured:
-    """The outcome of one trace. What the code did to Python's state has been undone, and each call does it again."""
-
-    signature: CallSignature
-    weights: list[Weight]
-    written: list[Source]  # The signature's mutations of state refer to these.
-    lifted: list[Slot]  # These supply the signature's lifted state.
-    state_guards: StateGuards  # They cover the state that the code started from, apart from what is lifted.
-    argument_guards: ArgumentGuards
-    rebound: dict[Hashable, Slot]  # The next trace should lift these slots.
-    run: Run  # These are the shapes that the trace saw.
-    own_checks: int  # This many of the first checks come from the marks and the policy.
-    example: Example
-    state: frozenset[int]  # These are the ids of all that the code could reach without its stateful arguments.
-    shared_objects: dict[int, int]  # It could reach these nodes of its stateful arguments that way too.
-    leaves: dict[Value, int]  # The arguments that need gradients have these positions among the call's tensors.
-    flow: Flow
-    is_speculated: bool
-    changed: frozenset[int]  # These are the ids of the containers that the code changes.
 
 
 @dataclass
@@ -78,28 +57,6 @@ class Settings:
     knows_strides: bool = False
     fixes_numbers: bool = False
     lessons: Lessons = field(default_factory=Lessons)
-
-
-@dataclass(eq=False)
-class Abandoned(Exception):
-    """The trace cannot be kept. Its cause is a signal, a refusal, or any error that the code raised."""
-
-    cause: BaseException
-    state_guards: StateGuards | None = None  # While these hold, another trace would start in the same way.
-    has_started: bool = False  # If not, the arguments themselves were refused.
-    is_conditional: bool = False  # If so, a call with other sizes or data might not meet the cause.
-    changes_state: bool = False
-    mentioned: frozenset[str] = frozenset()  # The code that it reached has these names and strings in it.
-
-
-@dataclass(eq=False)
-class NewStatefulKinds(Exception):
-    objects: list[object]
-
-
-def is_refusal(cause: BaseException) -> bool:
-    """Tells whether eager code would not have raised this."""
-    return isinstance(cause, Signal | UnsupportedError | DataDependentError)
 
 
 class Attempt:

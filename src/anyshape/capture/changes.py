@@ -7,8 +7,10 @@ from collections.abc import Collection, Hashable
 
 from anyshape.call.library import frontends
 from anyshape.capture.observer import Observer
+from anyshape.capture.state.containers import Entries, Items, Tail
 from anyshape.capture.state.guards import StateGuards
-from anyshape.capture.state.sources import Cached, Computed, Entries, Items, Slot, Source, Tail
+from anyshape.capture.state.native import Cached, Computed
+from anyshape.capture.state.sources import Slot, Source
 from anyshape.shapes import Symbolic
 from anyshape.support.pytree import unnested
 

@@ -255,6 +255,7 @@ class Observer(Observation):
             self._scopes.add((id(code), id(function.__globals__)))
             self._nested.update(id(inner) for inner in code.co_consts if type(inner) is CodeType)
             self.stored |= summary.stored
+            state.note_nested(summary.nested)
             self.stores_anything |= summary.stores_anything
             if origin is _USER:
                 self.compared |= summary.compared | {"id"}.intersection(code.co_names)
@@ -292,8 +293,10 @@ class Observer(Observation):
             self.state.reach(source.contents[0], function.__name__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
             slot = Attribute(cell, "cell_contents", name, cpython.CELL_CONTENTS)
-            is_list = type(slot.contents[0]) is list
-            is_read = not is_list or any(name in summary_of(x, id(x)).locals_read for x in code_objects(code))
+            may_be_log = isinstance(slot.contents[0], list | dict)
+            summaries = [summary_of(x, id(x)) for x in code_objects(code)] if may_be_log else []
+            self.state.note_nested({name for summary in summaries for name in summary.nested})
+            is_read = not may_be_log or any(name in summary.locals_read for summary in summaries)
             self.state.add_slot(slot, is_appended=not is_read)
 
     def _redirect_next_time(self, function: FunctionType) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 from anyshape.call.arguments import Arguments, is_plain_object
 from anyshape.call.library import Frontend, frontends
 from anyshape.call.tree import Constant, Node, Tree, walk
-from anyshape.capture.attempt import Abandoned, Attempt, Captured, NewStatefulKinds, Settings
+from anyshape.capture.attempt import Attempt, Settings
+from anyshape.capture.outcomes import Abandoned, Captured, NewStatefulKinds
 from anyshape.capture.shape_policy import ShapePolicy
 from anyshape.capture.state.sources import Slot
 from anyshape.capture.state.stateful_arguments import may_become_stateful

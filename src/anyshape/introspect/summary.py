@@ -39,6 +39,7 @@ class Chain(NamedTuple):
 class Summary:
     names: set[str] = field(default_factory=set)  # These are attributes, and strings that may name one.
     appended: set[str] = field(default_factory=set)  # Here these attributes are used only as in `x.log.append`.
+    nested: set[str] = field(default_factory=set)  # These names are used as in `logs[key].append`.
     stored: set[str] = field(default_factory=set)  # These attributes and globals are assigned or deleted.
     chains: set[Chain] = field(default_factory=set)
     runs: set[Chain] = field(default_factory=set)  # These start at an attribute, which may be of a module.
@@ -54,9 +55,11 @@ class Summary:
 @lru_cache(maxsize=1 << 12)
 def summary_of(code: CodeType, identity: int) -> Summary:
     """`identity` is `id(code)`, since equal code can differ in its constants' types. Nested code is left out."""
-    summary, steps = Summary(), [*[_Step("", None)] * 2, *_steps(code), *[_Step("", None)] * 3]
+    summary, steps = Summary(), [*[_Step("", None)] * 2, *_steps(code), *[_Step("", None)] * 4]
     for at, (kind, value, _) in enumerate(steps):
-        is_appended = kind != "" and steps[at + 1].kind == "attribute" and steps[at + 1].value in APPENDS
+        is_nested = kind in ("attribute", "global", "local") and _appends_to_item(steps, at)
+        is_appended = is_nested or (kind != "" and _is_append(steps[at + 1]))
+        summary.nested.update([value] if is_nested else ())
         if kind == "attribute" and value == "__dict__":
             if code.co_name not in _ATTRIBUTE_METHODS and not _has_constant_key(steps, at):
                 summary.opened.add(steps[at - 1].value if steps[at - 1].kind == "local" else None)
@@ -88,8 +91,19 @@ def summary_of(code: CodeType, identity: int) -> Summary:
     return summary
 
 
+def _is_append(step: _Step) -> bool:
+    return step.kind == "attribute" and step.value in APPENDS
+
+
+def _appends_to_item(steps: list[_Step], at: int) -> bool:
+    key, subscript, following = steps[at + 1 : at + 4]
+    return key.kind in ("constant", "local") and subscript.kind == "BINARY_SUBSCR" and _is_append(following)
+
+
 def _chain_from(steps: list[_Step], at: int) -> Chain:
     end = next(end for end in range(at + 1, len(steps)) if steps[end].kind != "attribute")
+    if _appends_to_item(steps, end - 1):
+        return Chain((*(step.value for step in steps[at:end]), APPENDS[0]), False)
     is_called = steps[at].is_called or steps[end - 1].is_called
     return Chain(tuple(step.value for step in steps[at:end]), is_called, steps[end].kind == "CONTAINS_OP")
 

@@ -10,6 +10,8 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -33,6 +35,7 @@ from anyshape.shapes.profiling import Observations
 
 logger = logging.getLogger(__name__)
 
+_is_split: ContextVar[bool] = ContextVar("anyshape_is_split", default=False)
 _STEADY_CALLS = 32  # After this many alike ran in Python, as many more go there without a look at their arguments.
 
 
@@ -151,12 +154,12 @@ class CompiledFunction:
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result of a program, or else an `Uncompiled`."""
+        if self._steady and self._steady_calls > _STEADY_CALLS:  # Under a mode, its parts would be eager too.
+            self._steady_calls = (self._steady_calls + 1) % (2 * _STEADY_CALLS) or _STEADY_CALLS
+            return self._steady
         for frontend in frontends():
             if mode := frontend.unfollowed():
                 return Uncompiled(f"it is called under {mode}")
-        if self._steady and self._steady_calls > _STEADY_CALLS:
-            self._steady_calls = (self._steady_calls + 1) % (2 * _STEADY_CALLS) or _STEADY_CALLS
-            return self._steady.refusal.outcome() if self._steady.refusal else self._steady
         while True:
             try:
                 result = self._variants.serve(args, kwargs)
@@ -170,13 +173,13 @@ class CompiledFunction:
     def _run_in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], how: Uncompiled) -> Any:
         if self._options.strict and not (how.should_profile or how.is_bail_out):
             raise UnsupportedError(f"this call cannot be one program, because {how}", fix="leave out strict=True")
-        family, start, is_counted = self._family, perf_counter(), True
-        before = self.parts.native_calls
+        family, start, is_counted, parts = self._family, perf_counter(), True, self.parts
+        before = parts.native_calls
         if not (how.has_failed or how.should_profile):
             self._warn(how)
+        running = self._variants.start_python()
         try:
-            with self._variants.running_python():
-                result = self._run_observed(args, kwargs) if how.should_profile else self._run(args, kwargs, how)
+            result = self._run_observed(args, kwargs) if how.should_profile else self._run(args, kwargs, how)
         except BaseException as error:
             if how.has_failed:  # The call itself is wrong, and so says nothing about the next.
                 is_counted = False
@@ -187,9 +190,10 @@ class CompiledFunction:
                 error.add_note(note)
             raise
         finally:
+            running.remove(get_ident())
             if is_counted:
                 self.eager_calls += 1
-                is_split = self.parts.native_calls > before
+                is_split = parts.native_calls > before
                 family.history.note_eager_call(start, str(how), how.is_bail_out, is_split, self._variants.part)
                 if how.refusal and how.may_split:
                     how.refusal.note_split(is_split)
@@ -198,6 +202,8 @@ class CompiledFunction:
         return result
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], how: Uncompiled) -> Any:
+        if not (how.may_split or _is_split.get()):
+            return self._function(*args, **kwargs)
         with self.splitting(how.may_split):
             return self._function(*args, **kwargs)
 
@@ -206,6 +212,7 @@ class CompiledFunction:
         """While it is on, each module that this thread calls is compiled as a part of this function."""
         parts = self.parts if is_on else None
         with ExitStack() as stack:
+            stack.callback(_is_split.reset, _is_split.set(is_on))
             for frontend in frontends():
                 stack.enter_context(frontend.splitting(parts))
             yield

@@ -6,8 +6,8 @@ import dis
 from dataclasses import dataclass
 
 from anyshape.call.runner import Miss
-from anyshape.capture.attempt import Abandoned
 from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.outcomes import Abandoned
 from anyshape.errors import Error, UnsupportedError
 from anyshape.introspect.frames import SourceLine
 from anyshape.introspect.observation import RunEagerly, Signal

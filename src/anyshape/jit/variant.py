@@ -14,8 +14,8 @@ from anyshape.call.fast_path import FastPath
 from anyshape.call.kv_cache import with_appends
 from anyshape.call.library import frontends
 from anyshape.call.runner import CallLog, Miss, Runner
-from anyshape.capture.attempt import Captured
 from anyshape.capture.marks import marks_by_tensor
+from anyshape.capture.outcomes import Captured
 from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.lifting import replaced_objects
 from anyshape.graph import current_tracer

@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -17,8 +17,8 @@ from anyshape.call.fast_path import FastPath
 from anyshape.call.kv_cache import appendable_inputs
 from anyshape.call.library import Frontend, frontends
 from anyshape.call.runner import Miss
-from anyshape.capture.attempt import Abandoned, Captured, is_refusal
 from anyshape.capture.marks import Mark, marks_by_tensor
+from anyshape.capture.outcomes import Abandoned, Captured, is_refusal
 from anyshape.capture.recorder import Recorder
 from anyshape.capture.state.lifting import set_from_outside
 from anyshape.errors import DataDependentError, Error, OutOfMemoryError
@@ -100,15 +100,14 @@ class Variants:
                 if traces == self._family.traces:
                     return self._answer_miss(key, arguments, result, misses)
 
-    @contextmanager
-    def running_python(self) -> Iterator[None]:
-        """A trace puts proxies in the state that the code changes, so the code's Python must not run beside one."""
+    def start_python(self) -> list[int]:
+        """Adds this thread to those that run the function's Python, and returns them. The caller removes it.
+
+        A trace puts proxies in the state that the code changes, so the code's Python must not run beside one.
+        """
         with self._lock:
-            self._in_python.append(thread := threading.get_ident())
-        try:
-            yield
-        finally:
-            self._in_python.remove(thread)
+            self._in_python.append(threading.get_ident())
+        return self._in_python
 
     def forgive(self, how: Uncompiled) -> None:
         with self._lock:

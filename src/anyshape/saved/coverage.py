@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from anyshape.capture.attempt import Captured
 from anyshape.capture.examples import Example
+from anyshape.capture.outcomes import Captured
 from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.shapes.conditions import comparisons_of, holds, symbols_in
 from anyshape.shapes.expr import atoms_of, terms_of

@@ -20,8 +20,8 @@ from anyshape.archive import (
 )
 from anyshape.archive.structures import CONSTANT_TYPES
 from anyshape.call.tree import Constant, Node, walk
-from anyshape.capture.attempt import Abandoned, Captured
 from anyshape.capture.examples import Example
+from anyshape.capture.outcomes import Abandoned, Captured
 from anyshape.capture.recorder import Recorder
 from anyshape.errors import ArchiveError, ArgumentError, UnsupportedError
 from anyshape.jit.function import CompiledFunction, compiled_function_of

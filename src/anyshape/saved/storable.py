@@ -14,7 +14,7 @@ from anyshape.archive.structures import CONSTANT_TYPES, StoredClass
 from anyshape.call.library import frontend_of
 from anyshape.call.signature import CallSignature
 from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, leaves_in, map_tree
-from anyshape.capture.attempt import Captured
+from anyshape.capture.outcomes import Captured
 from anyshape.errors import UnsupportedError
 from anyshape.saved.weights import StoredTensors
 from anyshape.shapes import Symbol, symbols_of

@@ -15,7 +15,7 @@ from anyshape.call.library import Frontend
 from anyshape.call.runner import CallLog, Miss, Runner
 from anyshape.call.signature import CallSignature, Placement
 from anyshape.call.tree import Leaf, Node, Values
-from anyshape.capture.attempt import Captured
+from anyshape.capture.outcomes import Captured
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.graph import Value
 from anyshape.graph.flow import refusal

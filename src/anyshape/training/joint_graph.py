@@ -14,7 +14,7 @@ from anyshape.call.library import Frontend, frontend_of
 from anyshape.capture.changes import Changes
 from anyshape.capture.observer import Lessons, Observer
 from anyshape.capture.state.guards import StateGuards
-from anyshape.capture.state.sources import Computed
+from anyshape.capture.state.native import Computed
 from anyshape.errors import UnsupportedError
 from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.graph.differentiation import Differentiation

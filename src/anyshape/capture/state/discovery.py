@@ -24,19 +24,9 @@ import numpy as np
 from anyshape.call.library import Frontend, Reading, frontend_of, frontends
 from anyshape.capture import allowlist
 from anyshape.capture.origins import Origin, origin_of
-from anyshape.capture.state.sources import (
-    ABSENT,
-    Attribute,
-    Computed,
-    Entries,
-    InContext,
-    Instance,
-    Items,
-    Memory,
-    Slot,
-    Source,
-    ThreadLocal,
-)
+from anyshape.capture.state.containers import Entries, Items, ThreadLocal
+from anyshape.capture.state.native import Computed, Memory
+from anyshape.capture.state.sources import ABSENT, Attribute, InContext, Instance, Slot, Source
 from anyshape.introspect.summary import APPENDS, Chain, strings_in
 from anyshape.system import cpython
 
@@ -81,9 +71,11 @@ class Discovery:
         self.keys: set[int] = set()  # These are the ids of what dicts and sets look up by identity.
         self.caches: dict[int, Any] = {}  # Each `lru_cache` is under the id of the function that it wraps.
         self.mentioned: set[str] = set()
+        self._nested: set[str] = set()
         self.obstacle: str | None = None
         self._appended: set[str] = set()
         self._opens_all = False
+        self._opened: set[Hashable] = set()
         self._runs: set[Chain] = set()
         self._modules: list[dict[str, Any]] = []
         self._namespaces: dict[int, Entries] = {}  # Each is under the id of its owner.
@@ -101,12 +93,32 @@ class Discovery:
             self.holders[id(value)].append(holder)
         if id(value) in self.paths:
             return
-        if is_appended and kind is list and id(value) not in self._apart:
-            self.unread.setdefault(id(value), Items(value, list, path))
-            return
+        if is_appended and id(value) not in self._apart:
+            if kind is list and holder not in self._nested:
+                self.unread.setdefault(id(value), Items(value, list, path))
+                return
+            if kind in (dict, defaultdict) and holder in self._nested and self._reach_logs(value, path):
+                return
         self.paths[id(value)] = path
         self._found.append(value)
         self._pending.append((value, path))
+
+    def _reach_logs(self, logs: Any, path: str) -> bool:
+        """Reaches a dict of lists to which the code only appends, as a hook does, and returns whether it is one."""
+        if getattr(logs, "default_factory", list) is not list or not all(type(key) in _ATOMS for key in logs):
+            return False
+        source = self._entries(logs, path)
+        source.is_whole = True
+        for key, log in source.before.items():
+            self.reach(log, f"{path}.{key}", id(logs), is_appended=True)
+        return True
+
+    def note_nested(self, names: set[str]) -> None:
+        """Notes that the code appends to items of what has these names. So it reads a list that has one."""
+        self._nested |= names
+        for identity, items in list(self.unread.items()) if names else ():
+            if not names.isdisjoint(self.holders[identity]):
+                self.reach(items.container, items.path)
 
     def has_reached(self, owner: object) -> bool:
         return id(owner) in self.paths or id(owner) in self.sources
@@ -244,7 +256,8 @@ class Discovery:
                     self._when_mentioned(key, functools.partial(self._follow, source, key))
 
     def _open(self, source: Entries) -> None:
-        if not source.is_whole:
+        if source.identity not in self._opened:
+            self._opened.add(source.identity)
             source.is_whole = True
             for key in source.before:
                 self._follow(source, key, is_read=True)

@@ -7,7 +7,9 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from anyshape.capture.state.sources import ABSENT, Computed, Entries, Items, Source, are_interchangeable
+from anyshape.capture.state.containers import Entries, Items
+from anyshape.capture.state.native import Computed
+from anyshape.capture.state.sources import ABSENT, Source, are_interchangeable
 from anyshape.runtime.guard_table import UNCHANGED, GuardTable
 
 _Found = list[tuple[Source, list[Any]]]

@@ -15,7 +15,8 @@ from anyshape.call.arguments import is_plain_object
 from anyshape.call.library import frontend_of
 from anyshape.call.tree import holder_of
 from anyshape.capture.allowlist import is_immutable
-from anyshape.capture.state.sources import Items, Slot, Source
+from anyshape.capture.state.containers import Items
+from anyshape.capture.state.sources import Slot, Source
 from anyshape.graph import Graph
 from anyshape.shapes import Size, SizeCheck, symbols_of
 from anyshape.shapes.arguments import sizes_in

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import enum
-import threading
 import types
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from anyshape.call.library import Reading
 from anyshape.call.tree import TEXT_TYPES, Constant, is_value_type
 from anyshape.introspect.rewriting import original_code
 from anyshape.runtime.guard_table import GuardTable
@@ -26,7 +21,7 @@ class _Marker(enum.Enum):
     ANYTHING = enum.auto()
 
 
-ABSENT, _ANYTHING = _Marker
+ABSENT, ANYTHING = _Marker
 
 
 class Source:
@@ -89,7 +84,7 @@ class Entry(Slot):
         return [dict.get(self.owner, self.name, ABSENT)]
 
     def write(self, contents: Sequence[Any]) -> None:
-        base = _base_of(self.owner)
+        base = base_of(self.owner)
         if contents[0] is not ABSENT:
             base.__setitem__(self.owner, self.name, contents[0])
         elif dict.__contains__(self.owner, self.name):
@@ -191,262 +186,8 @@ class InContext(Slot):
             self.owner.set(contents[0])
 
 
-class Entries(Source):
-    """The items of a dict: all of them in order, or only those that the code names, as in an object's `__dict__`."""
-
-    def __init__(self, mapping: dict[Any, Any], path: str, kind: type | None = None) -> None:
-        """`kind` is the class whose attributes these are, if any."""
-        self._mapping, self._kind = mapping, kind
-        self.is_whole = False
-        self.names: set[Any] = set()  # These are guarded whether the dict has them or not.
-        self.mentioned: set[str] | frozenset[str] = frozenset()  # Any of these matters if the dict has or gains it.
-        self.lifted: set[Any] = set()
-        self.before = _copy_of(self.mapping)
-        self.identity, self.path, self.contents = id(mapping), path, []
-
-    @property
-    def mapping(self) -> dict[Any, Any]:
-        return self._mapping
-
-    def settle(self) -> None:
-        """Fixes the contents once all names are known."""
-        self.contents = self._selected(self.before)
-
-    def read(self) -> list[Any]:
-        return self._selected(self.mapping)
-
-    def _selected(self, mapping: dict[Any, Any]) -> list[Any]:
-        if self.is_whole and not dict.__len__(mapping):  # Most are a module's hooks.
-            return []
-        if self.is_whole:
-            pairs = list(_base_of(mapping).items(mapping))
-        else:
-            keys = sorted(self.names.union(mapping.keys() & self.mentioned))
-            pairs = [(key, mapping.get(key, ABSENT)) for key in keys]
-        if self.lifted:
-            pairs = [(key, _ANYTHING if key in self.lifted else value) for key, value in pairs]
-        return list(chain.from_iterable(pairs))
-
-    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
-        mapping = self.mapping
-        if self.is_whole and (len(contents) <= 2 or not isinstance(mapping, OrderedDict)):
-            return guards.same_dict(mapping, contents, _ANYTHING)
-        values = dict(zip(contents[::2], contents[1::2], strict=True))
-        if not (self.is_whole or self.mentioned):
-            pairs = [pair for pair in values.items() if pair[1] is not _ANYTHING]
-            return guards.same_entries(mapping, list(chain.from_iterable(pairs)), ABSENT)
-        if self.is_whole:  # An OrderedDict keeps its order apart from its items.
-            guards.same_items(_base_of(mapping).keys(mapping), contents[::2])
-        keys = list(dict.keys(mapping))
-        unread = (ABSENT if self.is_whole or key in self.mentioned else _ANYTHING for key in keys)
-        pairs = list(zip(keys, map(values.get, keys, unread), strict=True))
-        guards.same_dict(mapping, list(chain.from_iterable(pairs)), _ANYTHING)
-
-    def slot(self, key: Any, old: object) -> Slot:
-        path = f"{self.path}.{key}".lstrip(".") if isinstance(key, str) else f"{self.path}[...]"
-        slot = self._slot(key, path)
-        slot.contents = [old]
-        return slot
-
-    def _slot(self, key: Any, path: str) -> Slot:
-        return ClassEntry(self._kind, key, path) if self._kind else Entry(self.mapping, key, path)
-
-    def changed_parts(self) -> Iterator[Source]:
-        """While the trace runs, it compares the keys that nothing has named too."""
-        is_tracing, now = hasattr(self, "before"), self.mapping
-        if is_tracing and not (self.before or dict.__len__(now)):
-            return
-        old = self.before if is_tracing else dict(zip(self.contents[::2], self.contents[1::2], strict=True))
-        new = _copy_of(now) if is_tracing else dict(zip(*[iter(self.read())] * 2, strict=True))
-        if len(old) == len(new) and same_objects(old, new) and same_objects(old.values(), new.values()):
-            return
-        keys = list(new) if self.is_whole and not self._kind else None
-        if keys is not None and not (
-            same_contents(keys[: len(old)], list(old)) and all(type(x) in (str, int) for x in keys[len(old) :])
-        ):
-            yield self  # Writing the keys one by one would lose their order, or fail on a symbolic one.
-            return
-        for key in {**old, **new}:
-            if key not in self.lifted and not are_interchangeable(new.get(key, ABSENT), old.get(key, ABSENT)):
-                yield self.slot(key, old.get(key, ABSENT))
-
-    def write(self, contents: Sequence[Any]) -> None:
-        mapping, base = self.mapping, _base_of(self.mapping)
-        lifted = {key: dict.get(mapping, key) for key in self.lifted}
-        base.clear(mapping)
-        for key, value in zip(contents[::2], contents[1::2], strict=True):
-            base.__setitem__(mapping, key, lifted.get(key, value))
-
-
-class _LocalEntry(Slot):
-    def read(self) -> list[Any]:
-        return [vars(self.owner).get(self.name, ABSENT)]
-
-    def write(self, contents: Sequence[Any]) -> None:
-        Entry(vars(self.owner), self.name).write(contents)
-
-
-class ThreadLocal(Entries):
-    """The attributes of a `threading.local`, as the calling thread sees them."""
-
-    add_guards = Source.add_guards
-
-    def __init__(self, local: threading.local, path: str) -> None:
-        self._local = local
-        super().__init__({}, path)
-        self.identity = id(local)
-
-    @property
-    def mapping(self) -> dict[Any, Any]:
-        return vars(self._local)
-
-    def _slot(self, key: Any, path: str) -> Slot:
-        return _LocalEntry(self._local, key, path)
-
-
-class Items(Source):
-    """All the items of a list, a deque, a set or an array of objects."""
-
-    def __init__(self, container: Any, base: Any, path: str) -> None:
-        """`base` is its class among those, whose methods are used in place of a subclass's own."""
-        self.container, self._base = container, base
-        super().__init__(id(container), path)
-
-    def read(self) -> list[Any]:
-        return list(self.container.flat if self._base is np.ndarray else self._base.__iter__(self.container))
-
-    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
-        if type(self.container) is not self._base or self._base is np.ndarray:
-            super().add_guards(guards, contents)
-        elif contents:
-            guards.same_items(self.container, contents)
-        else:
-            guards.same(0, len, self.container)
-
-    def write(self, contents: Sequence[Any]) -> None:
-        if self._base is np.ndarray:
-            for position, item in enumerate(contents):
-                self.container.flat[position] = item
-        elif self._base is list:
-            list.__setitem__(self.container, slice(None), contents)
-        else:
-            self._base.clear(self.container)
-            (set.update if self._base is set else self._base.extend)(self.container, contents)
-
-
-class Tail(Source):
-    """What the code appends to a list that it never reads, such as a history. It needs no guard."""
-
-    def __init__(self, items: Items) -> None:
-        self.container, self._length = items.container, len(items.contents)
-        self.identity, self.path, self.contents = items.identity, items.path, []
-
-    def read(self) -> list[Any]:
-        return self.container[self._length :]
-
-    def write(self, contents: Sequence[Any]) -> None:
-        self.container.extend(contents)
-
-    def restore(self) -> None:
-        del self.container[self._length :]
-
-
-class Memory(Source):
-    """The bytes of an array or another buffer. NumPy counts no writes, so they are compared at each call."""
-
-    can_be_replayed = False
-
-    def __init__(self, owner: Any, path: str) -> None:
-        self._owner, self.identity, self.path, self.contents = owner, id(owner), path, []
-        self._copy: Any = owner.copy(order="K") if isinstance(owner, np.ndarray) else bytes(memoryview(owner))
-
-    def read(self) -> list[Any]:
-        return [] if self._is_unchanged() else [False]
-
-    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
-        guards.same(True, self._is_unchanged)
-
-    def _is_unchanged(self) -> bool:
-        owner, copy = self._owner, self._copy
-        if isinstance(copy, bytes):
-            return bytes(memoryview(owner)) == copy
-        if owner.shape != copy.shape or owner.dtype != copy.dtype:
-            return False
-        if owner.strides == copy.strides:
-            return not cpython.compare_memory(owner.ctypes.data, copy.ctypes.data, owner.nbytes)
-        return np.asarray(owner).tobytes() == np.asarray(copy).tobytes()
-
-    def restore(self) -> None:
-        owner, copy = self._owner, self._copy
-        if isinstance(owner, np.ndarray):
-            owner.shape = copy.shape
-            owner[...] = copy
-        elif hasattr(owner, "extend"):  # Its length may have changed too.
-            del owner[:]
-            getattr(owner, "frombytes", owner.extend)(copy)
-        else:
-            memoryview(owner).cast("B")[:] = copy
-
-    def describe_change(self) -> str:
-        is_array = isinstance(self._owner, np.ndarray)
-        return "a NumPy array that the code reads has been written to" if is_array else super().describe_change()
-
-
-class Computed(Source):
-    """State that only a function can tell, such as a setting of PyTorch's."""
-
-    can_be_replayed = False
-
-    def __init__(self, reading: Reading) -> None:
-        """It is read only if it may have to be put back. Its guard is for its value when the trace has ended."""
-        self.reading, self.identity, self.path = reading, reading.identity, reading.name
-        self.contents = self.read() if reading.write else []
-
-    def read(self) -> list[Any]:
-        return [self.reading.read(*self.reading.arguments)]
-
-    def has_changed(self) -> bool:
-        return self.read() != self.contents
-
-    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
-        guards.equal(contents[0], self.reading.read, *self.reading.arguments)
-
-    def write(self, contents: Sequence[Any]) -> None:
-        if self.reading.write:
-            self.reading.write(contents[0])
-
-    def describe_change(self) -> str:
-        return f"{self.path} has changed"
-
-
-class Cached(Source):
-    """The entries that a `functools.lru_cache` had when the trace ended. It may gain others."""
-
-    def __init__(self, wrapper: object, path: str) -> None:
-        self._table = cpython.contents_of_cache(wrapper)[0]
-        self._entries = list(self._table.values())
-        super().__init__(id(wrapper), path)
-
-    def read(self) -> list[Any]:
-        return [set(map(id, self._table.values())).issuperset(map(id, self._entries))]
-
-    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
-        guards.same_dict(self._table, list(chain.from_iterable(self._table.items())), _ANYTHING)
-
-    def describe_change(self) -> str:
-        return f"the cache of `{self.path}` has lost an entry"
-
-
-def _base_of(mapping: dict[Any, Any]) -> Any:
+def base_of(mapping: dict[Any, Any]) -> Any:
     return OrderedDict if isinstance(mapping, OrderedDict) else dict
-
-
-def _copy_of(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    return mapping.copy() if type(mapping) is dict else dict(_base_of(mapping).items(mapping))
-
-
-def same_objects(new: Any, old: Any) -> bool:
-    return list(map(id, new)) == list(map(id, old))
 
 
 def same_contents(new: Sequence[Any], old: Sequence[Any]) -> bool:

@@ -66,7 +66,8 @@ class Proxy(torch.Tensor):
 
     @property
     def attributes_given(self) -> set[str]:
-        return vars(self).keys() - {"traced", "_example", "_needs_grad", "_took_grad"}
+        names = vars(self).keys() - {"traced", "_example", "_needs_grad", "_took_grad"}
+        return {name for name in names if "_capsule" not in name}  # PyTorch keeps a subclass's sizes in those.
 
     def rebind(self, traced: Tensor) -> None:
         """Makes this proxy represent another tensor, as after `unsqueeze_`."""

@@ -1,0 +1,100 @@
+"""Guard sources for state that C code keeps: the bytes of an array, a setting, or the entries of a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from anyshape.call.library import Reading
+from anyshape.capture.state.sources import ANYTHING, Source
+from anyshape.runtime.guard_table import GuardTable
+from anyshape.system import cpython
+
+
+class Memory(Source):
+    """The bytes of an array or another buffer. NumPy counts no writes, so they are compared at each call."""
+
+    can_be_replayed = False
+
+    def __init__(self, owner: Any, path: str) -> None:
+        self._owner, self.identity, self.path, self.contents = owner, id(owner), path, []
+        self._copy: Any = owner.copy(order="K") if isinstance(owner, np.ndarray) else bytes(memoryview(owner))
+
+    def read(self) -> list[Any]:
+        return [] if self._is_unchanged() else [False]
+
+    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
+        guards.same(True, self._is_unchanged)
+
+    def _is_unchanged(self) -> bool:
+        owner, copy = self._owner, self._copy
+        if isinstance(copy, bytes):
+            return bytes(memoryview(owner)) == copy
+        if owner.shape != copy.shape or owner.dtype != copy.dtype:
+            return False
+        if owner.strides == copy.strides:
+            return not cpython.compare_memory(owner.ctypes.data, copy.ctypes.data, owner.nbytes)
+        return np.asarray(owner).tobytes() == np.asarray(copy).tobytes()
+
+    def restore(self) -> None:
+        owner, copy = self._owner, self._copy
+        if isinstance(owner, np.ndarray):
+            owner.shape = copy.shape
+            owner[...] = copy
+        elif hasattr(owner, "extend"):  # Its length may have changed too.
+            del owner[:]
+            getattr(owner, "frombytes", owner.extend)(copy)
+        else:
+            memoryview(owner).cast("B")[:] = copy
+
+    def describe_change(self) -> str:
+        is_array = isinstance(self._owner, np.ndarray)
+        return "a NumPy array that the code reads has been written to" if is_array else super().describe_change()
+
+
+class Computed(Source):
+    """State that only a function can tell, such as a setting of PyTorch's."""
+
+    can_be_replayed = False
+
+    def __init__(self, reading: Reading) -> None:
+        """It is read only if it may have to be put back. Its guard is for its value when the trace has ended."""
+        self.reading, self.identity, self.path = reading, reading.identity, reading.name
+        self.contents = self.read() if reading.write else []
+
+    def read(self) -> list[Any]:
+        return [self.reading.read(*self.reading.arguments)]
+
+    def has_changed(self) -> bool:
+        return self.read() != self.contents
+
+    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
+        guards.equal(contents[0], self.reading.read, *self.reading.arguments)
+
+    def write(self, contents: Sequence[Any]) -> None:
+        if self.reading.write:
+            self.reading.write(contents[0])
+
+    def describe_change(self) -> str:
+        return f"{self.path} has changed"
+
+
+class Cached(Source):
+    """The entries that a `functools.lru_cache` had when the trace ended. It may gain others."""
+
+    def __init__(self, wrapper: object, path: str) -> None:
+        self._table = cpython.contents_of_cache(wrapper)[0]
+        self._entries = list(self._table.values())
+        super().__init__(id(wrapper), path)
+
+    def read(self) -> list[Any]:
+        return [set(map(id, self._table.values())).issuperset(map(id, self._entries))]
+
+    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
+        guards.same_dict(self._table, list(chain.from_iterable(self._table.items())), ANYTHING)
+
+    def describe_change(self) -> str:
+        return f"the cache of `{self.path}` has lost an entry"
