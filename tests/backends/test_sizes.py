@@ -23,7 +23,7 @@ def test_sizes_divide_as_python_does_and_never_trap():
         # Beneath the user's arithmetic, which would leave to Python whatever comes near 64 bits.
         return [x + to_user(function(carried(*left), carried(*right))) for function in (checked_floor_div, checked_mod)]
 
-    fast, zero = anyshape.compile(divide), torch.tensor(0)
+    fast, zero = anyshape.compile(divide, strict=True), torch.tensor(0)
     for a, b in itertools.product(EDGES, repeat=2):
         quotient, rest = map(int, fast(zero, carriers(a), carriers(b)))
         assert (quotient % 2**64, rest) == (a // b % 2**64, a % b), (a, b)

@@ -220,7 +220,7 @@ def test_a_refusal_on_one_path_leaves_the_others_open():
 def test_hooks_inside_are_refused():
     inner = nn.Linear(2, 2)
     inner.register_full_backward_hook(lambda *_: None)
-    for function in nn.Sequential(nn.Tanh(), inner), lambda x: x.sin().register_hook(print):
+    for function in nn.Sequential(nn.Tanh(), inner), lambda x: x.sin().register_hook(lambda _: None):
         with raises_saying(anyshape.UnsupportedError, "hook"):
             anyshape.compile(function, strict=True)(variable(2, dtype=torch.float32))
 

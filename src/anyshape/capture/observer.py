@@ -33,6 +33,7 @@ from anyshape.shapes import Symbol, Symbolic, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.support.pytree import leaves_of
 from anyshape.system import cpython
+from anyshape.system.gc import collector_paused
 
 T = TypeVar("T")
 
@@ -100,7 +101,8 @@ class Observer(Observation):
         # The events are numbered as `PyTrace_CALL` and its kin are.
         handlers = (on_call, None, None, on_return, on_native_call, None, None, None), (None, on_error, *[None] * 6)
         try:
-            with self._redirection:
+            # A collection would run finalizers and callbacks in the code's frames.
+            with self._redirection, collector_paused(makes_all_old=False):
                 for root in roots:
                     self.state.reach(root)
                 self.has_started = True

@@ -21,7 +21,7 @@ from anyshape.graph.aliases import NeedsStrides
 from anyshape.introspect.observation import Retrace, RunEagerly, Signal
 
 _MOST_ATTEMPTS = 32
-_LARGEST_IN_A_BATCH = 1 << 20
+_LARGEST_IN_A_BATCH = 1 << 16
 
 
 class NewStatefulKind(Exception):
@@ -95,7 +95,10 @@ class Recorder:
             return is_plain_object(value) or may_become_stateful(value)
         if not is_plain_object(value, may_be_callable=True) or any(own.is_model(value) for own in frontends()):
             return False
-        return self._first_of_kind.setdefault(type(value), id(value)) != id(value) or _is_batch(value)
+        if self._first_of_kind.setdefault(type(value), id(value)) != id(value):
+            return True
+        is_self = hasattr(type(value), getattr(self.function, "__name__", ""))
+        return not is_self and _is_batch(value)
 
     def _learn_stateful_kinds(self, objects: Iterable[object]) -> None:
         if kinds := set(map(type, objects)) - self.stateful_kinds:

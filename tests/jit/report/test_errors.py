@@ -254,7 +254,7 @@ def test_the_users_own_error_keeps_only_their_frames_until_tracebacks_are_logged
     def files():
         with pytest.raises(ValueError, match="not enough values") as caught:
             anyshape.compile(unpack, strict=strict)(torch.ones(3))
-        assert getattr(caught.value, "__notes__", []) == ["anyshape was tracing a call with x of shape [3]"] * strict
+        assert getattr(caught.value, "__notes__", []) == ["anyshape was tracing a call with x of shape [3]"]
         return {frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)}
 
     assert files() == {__file__}

@@ -296,7 +296,8 @@ class Discovery:
         if issubclass(base, dict):
             self._open(self._entries(value, path))
         elif issubclass(base, list | set | deque) or (issubclass(base, np.ndarray) and value.dtype.hasobject):
-            self.add(self.unread.pop(id(value), None) or Items(value, base, path))
+            items = self.unread.pop(id(value), None)
+            self.add(items or Items(value, base, path))
             self._reach_items(value, self.sources[id(value)].contents, path)
         elif issubclass(base, tuple | frozenset):
             self._reach_items(value, base.__iter__(value), path)

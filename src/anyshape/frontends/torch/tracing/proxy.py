@@ -101,7 +101,7 @@ class Proxy(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # PyTorch writes an error for each overload that it tries, and discards them once one fits.
-        if sys._getframe(1).f_globals.get("__name__") == "torch._ops":
+        if sys._getframe(1).f_globals.get("__name__") == private.OpOverload.__module__:
             return "tensor(...)"
         return repr(self.traced)
 
