@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from operator import sub
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -174,7 +175,7 @@ class CompiledFunction:
         if self._options.strict and not (how.should_profile or how.is_bail_out):
             raise UnsupportedError(f"this call cannot be one program, because {how}", fix="leave out strict=True")
         family, start, is_counted, parts = self._family, perf_counter(), True, self.parts
-        before = parts.native_calls
+        before = parts.tally()
         if not (how.has_failed or how.should_profile):
             self._warn(how)
         running = self._variants.start_python()
@@ -193,10 +194,10 @@ class CompiledFunction:
             running.remove(get_ident())
             if is_counted:
                 self.eager_calls += 1
-                is_split = parts.native_calls > before
-                family.history.note_eager_call(start, str(how), how.is_bail_out, is_split, self._variants.part)
+                seconds, native, eager = map(sub, parts.tally(), before)
+                family.history.note_eager_call(start, str(how), how.is_bail_out, native > 0, self._variants.part)
                 if how.refusal and how.may_split:
-                    how.refusal.note_split(is_split)
+                    how.refusal.note_split(seconds, native, eager)
         if how.has_failed:
             self._warn(how)
         return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
@@ -40,10 +41,14 @@ class Parts(Generic[F]):
         self._make, self._submodules = make, submodules
         self._each: dict[int, F] = {}  # A part keeps its module, and so the module's id.
         self._seen: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self.is_first_call, self.native_calls = True, 0
+        self.is_first_call = True
+        self.native_seconds, self.native_calls, self.eager_calls = 0.0, 0, 0
 
     def __iter__(self) -> Iterator[F]:
         return iter(list(self._each.values()))
+
+    def tally(self) -> tuple[float, int, int]:
+        return self.native_seconds, self.native_calls, self.eager_calls
 
     def part_for(self, module: Any, wrap: Callable[[Any], Any]) -> F:
         if id(module) not in self._each:
@@ -55,9 +60,13 @@ class Parts(Generic[F]):
             if not self._is_lasting(module):
                 return wrap(module)(*args, **kwargs)
             part = self.part_for(module, wrap)
-        before = part.eager_calls
+        before, start = part.eager_calls, perf_counter()
         result = part(*args, **kwargs)
-        self.native_calls += part.eager_calls == before
+        if part.eager_calls == before:
+            self.native_seconds += perf_counter() - start
+            self.native_calls += 1
+        else:
+            self.eager_calls += 1
         return result
 
     def _is_lasting(self, module: Any) -> bool:

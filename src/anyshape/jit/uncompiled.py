@@ -14,6 +14,7 @@ from anyshape.introspect.observation import RunEagerly, Signal
 
 _QUICK_RETRIES = 2
 _FRUITLESS_SPLITS = 2
+_SECONDS_PER_PART, _FREE_PARTS = 1e-4, 3
 # A compiled backward cannot be differentiated again.
 _NEED_PYTORCHS_AUTOGRAD = frozenset({"create_graph"})
 
@@ -56,8 +57,10 @@ class Refusal:
         may_split = self._may_split and self._fruitless < _FRUITLESS_SPLITS and not self._is_once
         return Uncompiled(self.reason, is_final=True, may_split=may_split, is_quiet=self._is_once, refusal=self)
 
-    def note_split(self, has_native_calls: bool) -> None:
-        self._fruitless = 0 if has_native_calls else self._fruitless + 1
+    def note_split(self, native_seconds: float, native_parts: int, eager_parts: int) -> None:
+        """Where several parts are eager, the native ones must take long enough to pay for dispatching them all."""
+        is_gain = native_seconds > _SECONDS_PER_PART * (native_parts + eager_parts) * (eager_parts > _FREE_PARTS)
+        self._fruitless = 0 if is_gain else self._fruitless + 1
 
 
 def _reason_of(cause: BaseException) -> str:
