@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from anyshape.archive import limits
 from anyshape.archive.fields import float_spelled, items, malformed, position, record, shown, tagged, too_new, typed
 from anyshape.archive.formulas import FormulaReader, FormulaWriter
-from anyshape.call.tree import Constant, Leaf, Node, Tree
+from anyshape.call.tree import Constant, Leaf, Node, Tree, View
+from anyshape.call.views import ARRAY_VIEWS
 
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 BASES = {"tuple": tuple, "list": list, "dict": dict, "object": object}
@@ -40,6 +41,8 @@ def write_structure(tree: Tree, formulas: FormulaWriter) -> Any:
     if isinstance(tree, Leaf):
         return {tree.kind: formulas.size(tree.which) if tree.kind in ("int", "bool", "real") else tree.which}
     children = [write_structure(child, formulas) for child in tree.children]
+    if tree.kind is View:
+        return {"view": {"name": tree.option, "of": children[0], "numbers": children[1:]}}
     count = len(children) - len(tree.names)
     fields = {
         "items": children[:count],
@@ -71,6 +74,8 @@ class StructureReader(NamedTuple):
             if typed(body, str, "a tensor's name") not in self.tensors:
                 raise malformed(f"it has no tensor {body!r}")
             return Leaf(kind, body)
+        if self.formulas and kind == "view":
+            return self._view(record(body, "a view", ("name", "of", "numbers")), depth)
         if kind not in BASES:
             raise too_new(f"an argument or a result is of the kind {kind!r}")
         fields = record(body, f"a {kind}", (), ("items", "keys", "attributes", "class"))
@@ -82,3 +87,11 @@ class StructureReader(NamedTuple):
         stored = StoredClass(BASES[kind], (origin[0], origin[-1]) if origin else None, () if kind == "dict" else keys)
         children = tuple(self.read(item, depth + 1) for item in (*parts, *attributes.values()))
         return Node(stored, children, keys if kind == "dict" else None, tuple(attributes))
+
+    def _view(self, fields: dict[str, Any], depth: int) -> Tree:
+        if (name := typed(fields["name"], str, "a view's name")) not in ARRAY_VIEWS:
+            raise too_new(f"a result is a view of the kind {name!r}")
+        base, *numbers = (self.read(item, depth + 1) for item in (fields["of"], *items(fields, "numbers")))
+        if base.kind not in (View, "input", "output", "tensor") or any(x.kind not in (int, "int") for x in numbers):
+            raise malformed("a view takes a tensor and whole numbers")
+        return Node(View, (base, *numbers), option=name)

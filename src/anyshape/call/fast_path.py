@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from anyshape.backends.host import abi
 from anyshape.call.arguments import Inputs
+from anyshape.call.library import Frontend
 from anyshape.call.runner import Runner
 from anyshape.call.trampoline import Fetch, Kind, Parameter, TensorAccess, trampoline
 from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, is_value_type
+from anyshape.graph.dim_orders import is_in_order
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.shapes import SizeCheck
@@ -28,6 +31,13 @@ _MOST_PARAMETERS = 1 << 13  # The trampoline compares them in pairs, on its stac
 
 class _TooIntricate(Exception):
     """An argument is in two places, or in a container that only Python can read, or there are too many."""
+
+
+def _dense_if_in_order(frontend: Frontend, tensor: Any) -> Any:
+    """Only the general path gives results the order of an argument that lies otherwise."""
+    if not is_in_order(frontend.dim_order(tensor)):
+        raise _TooIntricate
+    return frontend.dense(tensor)
 
 
 class _Table:
@@ -98,7 +108,8 @@ class FastPath:
         graph, main = entry.program.graph, entry.main
         self._runner, self._table, self._binding, self._log = runner, table, entry.binding, runner.log
         self._symbols, self._sizes = (*graph.symbols, *main.inner_symbols), 2 * len(table.parameters)
-        self._gives_one_output = runner.signature.result == Leaf("output", 0)
+        self._arranger = runner.arranger if runner.arranger and runner.arranger.orders.stored else None
+        self._gives_one_output = runner.signature.result == Leaf("output", 0) and not self._arranger
         self._pool, self._arena_parts = ArenaPool.shared(), main.arena_parts
         frame = len(graph.symbols), main.outputs, main.outputs.stop + len(main.inner_symbols)
         address = 0 if table.objects else entry.address
@@ -116,8 +127,11 @@ class FastPath:
         placement = runner.signature.sole_placement
         if not (placement and placement.device == CPU and runner.is_repeatable) or runner.signature.graph.is_on_gpu:
             return None
+        access, orders = placement.frontend.access, runner.signature.orders
+        if access and orders and orders.inputs:
+            access = access._replace(dense=partial(_dense_if_in_order, placement.frontend))
         try:
-            table = (access := placement.frontend.access) and _Table(runner, examples, access)
+            table = access and _Table(runner, examples, access)
         except _TooIntricate:
             return None
         return (_StatefulFastPath if table.objects else FastPath)(runner, table, guards, state, test) if table else None
@@ -144,6 +158,8 @@ class FastPath:
         if self._gives_one_output:
             return found[self._sizes + 1]
         outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._table.tensors))
+        if self._arranger:
+            self._arranger.present(outputs)
         values = Values(tensors, outputs, lambda: dict(zip(self._symbols, sizes, strict=True)), (), (), {})
         return self._runner.build_result(values)
 

@@ -8,7 +8,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from anyshape.call.trampoline import TensorAccess
+from anyshape.call.views import ViewFunctions
 from anyshape.graph import Tracer
+from anyshape.graph.dim_orders import Order, order_of
 from anyshape.runtime import TensorAdapter
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.system.forking import process_lock
@@ -18,8 +20,18 @@ from anyshape.tensor.options import CPU
 COMPILED_ATTRIBUTE = "_anyshape_compiled"  # A compiled module's class keeps its compiled function under this name.
 
 
-# It takes the kept tensors, the results' gradients and whether it may run again, and returns the sources' gradients.
-Backward = Callable[[Sequence[Any], Sequence[Any], bool], list[Any]]
+Kept = Callable[[], Sequence[Any]]  # It returns the tensors that a node keeps, or raises if they are freed or changed.
+Backward = Callable[[Kept, Any], list[Any]]  # It takes a result's gradient, or None, and returns those of the sources.
+# It takes what `asked_for` gave, and tells whether anyone would see the gradient of a result.
+Watcher = Callable[[Collection[Any] | None], bool]
+
+
+class BackwardPass(NamedTuple):
+    """One run of a library's autograd engine."""
+
+    identity: Hashable
+    keeps_graph: bool
+    is_recorded: bool  # If so, the gradients need a history of their own.
 
 
 class Reading(NamedTuple):
@@ -46,8 +58,24 @@ class Parts(Protocol):
 class Autograd:
     """A library's own autograd, of which a compiled backward becomes a part."""
 
-    def link(self, results: list[Any], sources: Sequence[Any], kept: Sequence[Any], backward: Backward) -> Any:
-        """Returns the results with a history that leads to the sources, holds what is `kept` and sees writes to it."""
+    def link(self, result: Any, sources: Sequence[Any], kept: Sequence[Any] | None, backward: Backward) -> Any:
+        """Returns the result, or an empty tensor for None, with a node that leads to the sources and holds `kept`."""
+        raise NotImplementedError
+
+    def kept_by(self, result: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def current_pass(self) -> BackwardPass:
+        raise NotImplementedError
+
+    def after_pass(self, action: Callable[[], object]) -> None:
+        raise NotImplementedError
+
+    def asked_for(self) -> Collection[Any] | None:
+        """Returns the nodes whose gradients the running pass is to return, or None if that cannot be told."""
+        raise NotImplementedError
+
+    def watcher(self, result: Any) -> Watcher:
         raise NotImplementedError
 
     def copy(self, tensor: Any) -> Any:
@@ -82,6 +110,7 @@ class KVCacheViews:
 
 class Frontend(TensorAdapter):
     tensor_type: type
+    views: ViewFunctions
     autograd: Autograd | None = None
     value_types: tuple[type, ...] = ()  # These are immutable, so equal values may share a trace.
     access: TensorAccess | None = None  # The fast path needs this.
@@ -169,9 +198,13 @@ class Frontend(TensorAdapter):
         """Returns the device of the tensor that a proxy stands for."""
         return CPU
 
-    def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
-        """Returns a function from a program's output to the tensor that the proxy stood for, if the two differ."""
-        return None
+    def is_complex(self, proxy: Any) -> bool:
+        """If so, the traced tensor holds its parts, and the view `complex` joins them."""
+        return False
+
+    def dim_order(self, tensor: Any) -> Order:
+        extent = self.memory_extent(tensor)
+        return order_of([abs(step) * (size != 1) for size, step in zip(extent.shape, extent.strides, strict=True)])
 
     def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> Any:
         """Returns a proxy for a tensor that the trace has computed."""

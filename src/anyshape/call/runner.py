@@ -13,6 +13,7 @@ from anyshape.call.kv_cache import Borrow, KVCaches
 from anyshape.call.mutations import State, committer
 from anyshape.call.signature import CallSignature
 from anyshape.call.tree import Values, builder
+from anyshape.call.views import Arranger
 from anyshape.introspect.observation import RunEagerly
 from anyshape.runtime import Entry, StaleVariant
 from anyshape.runtime.executable import Frame
@@ -64,6 +65,7 @@ class Runner:
             for position, placement in enumerate(signature.outputs)
             if position not in in_place
         ]
+        self.arranger = signature.orders and Arranger(signature.orders, [x.frontend.views for x in signature.outputs])
         self._finishers = self._make_finishers(weights)
         self._commits = [committer(signature, x, weights, state) for x in signature.mutations if x.kind != "append"]
         self.build_result = builder(signature.result)
@@ -102,7 +104,7 @@ class Runner:
             return storages
         sizes: list[int] = []
         numbers = [inputs.numbers[position] for position in signature.number_order]
-        addresses, in_use = [], []
+        addresses, in_use, has_strides = [], [], bool(storages)
         for position in signature.input_order:
             if position in self.appended:  # It is read in its KV-cache buffer.
                 sizes += tensors[position].shape
@@ -110,6 +112,7 @@ class Runner:
                 continue
             adapter = self._adapters[position]
             in_use.append(dense := adapter.dense(tensors[position]))
+            has_strides |= dense is not tensors[position]
             sizes += dense.shape
             addresses.append(adapter.address(dense))
         for storage, group in zip(storages, signature.layout.groups, strict=True) if storages else ():
@@ -126,7 +129,7 @@ class Runner:
         frame, borrows = self.launch(entry, words, tensors, is_profiled)
         if isinstance(frame, SizeCheck):
             return Miss(frame, zip(signature.graph.symbols, words, strict=False))
-        result = self.finish(entry, frame, borrows, inputs, is_profiled)
+        result = self.finish(entry, frame, borrows, inputs, is_profiled, has_strides)
         self.note_call(start, sizes)
         return result
 
@@ -151,12 +154,25 @@ class Runner:
             frame = entry.call_profiled(words) if is_profiled else entry.call(words)
         return frame, borrows
 
-    def finish(self, entry: Entry, frame: Frame, borrows: Sequence[Borrow], inputs: Inputs, is_profiled: bool) -> Any:
+    def finish(
+        self,
+        entry: Entry,
+        frame: Frame,
+        borrows: Sequence[Borrow],
+        inputs: Inputs,
+        is_profiled: bool,
+        has_strides: bool = False,
+    ) -> Any:
         """Commits the call's mutations, and returns its result."""
         blocks = frame[entry.outputs]  # Those that are saved for a backward come last.
         outputs = [wrap(block, dtype) for (wrap, dtype), block in zip(self._wrappers, blocks, strict=False)]
         if self._caches:
             outputs = self._caches.all_outputs(outputs, borrows)
+        if arranger := self.arranger:
+            arranger.present(outputs)
+            if has_strides:
+                orders = (inputs.frontends[at].dim_order(inputs.tensors[at]) for at in arranger.orders.inputs)
+                arranger.rearrange(outputs, tuple(orders))
         values = Values(inputs.tensors, outputs, lambda: entry.sizes(frame), inputs.objects, built={})
         self._before_commit(entry, frame, outputs, values, inputs, is_profiled)
         inputs.is_committed = True

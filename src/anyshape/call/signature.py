@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from anyshape.call.aliasing import Layout
 from anyshape.call.arguments import NOTHING_LIFTED
 from anyshape.call.library import Frontend
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View
+from anyshape.call.views import ResultOrders
 from anyshape.graph import Graph
 from anyshape.passes.kv_cache import KVBuffer
 from anyshape.shapes import Size, SizeCheck, all_of
@@ -59,6 +60,7 @@ class CallSignature:
     inputs: Sequence[Placement] = ()
     outputs: Sequence[Placement] = ()
     needing_grad: Sequence[int] = ()  # These are positions among the outputs.
+    orders: ResultOrders | None = None
     seeder: Frontend | None = None  # If the code draws random numbers, this gives the seed: the graph's last input.
 
     @staticmethod
@@ -109,6 +111,8 @@ class CallSignature:
             shown = list(map(self._show, tree.children))
             if tree.kind is Shared:
                 return shown[0]
+            if tree.kind is View:
+                return f"{shown[0]}.{tree.option}({', '.join(shown[1:])})"
             items = shown[: len(shown) - len(tree.names)]
             if tree.keys is None and (items or not tree.names):
                 return ("[{}]" if getattr(tree.kind, "base", tree.kind) is list else "({})").format(", ".join(items))

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from anyshape.call.library import frontends
+from anyshape.call.library import frontend_of, frontends
 from anyshape.shapes import Symbol, evaluate
 from anyshape.shapes.floats import as_int64, float_of
 from anyshape.support.pytree import assembler
@@ -71,7 +71,7 @@ class Leaf(NamedTuple):
     object           A position among the nodes of its stateful arguments. A mutation's detail is the key in that node.
                      An argument's detail, if any, makes a weak reference to the node.
     state, weight    A position among the Python state that the code writes, or among its weights.
-    output           A position among the program's outputs. The detail, if any, makes the result of it.
+    output           A position among the program's outputs.
     copy, tensor     A value that the detail copies for each call, or the name of a tensor in a file.
     int, bool, real  The formula of a number. The detail, if any, is its NumPy type.
     """
@@ -93,8 +93,8 @@ class Node(NamedTuple):
 
     def labelled(self) -> Iterator[tuple[str, Tree]]:
         """Yields each child with its step in a key path, such as `[0]` or `.keys`."""
-        if self.kind is Shared:
-            return zip([""], self.children, strict=True)
+        if self.kind is Shared or self.kind is View:
+            return (("", child) for child in self.children)
         keys = range(len(self.children) - len(self.names)) if self.keys is None else self.keys
         steps = [*(f"[{key!r}]" for key in keys), *(f".{name}" for name in self.names)]
         return zip(steps, self.children, strict=True)
@@ -136,6 +136,10 @@ class Shared:
     """The kind of a node whose one child is a new object that a call leaves in several places. `option` numbers it."""
 
 
+class View:
+    """The kind of a node that is a view of its first child. `option` names the view, and the rest are its numbers."""
+
+
 def holder_of(node: Any) -> Any:
     """Returns the list or the dict that has the contents of a stateful node."""
     return node if type(node) is list or type(node) is dict else vars(node)
@@ -154,6 +158,8 @@ def builder(tree: Tree) -> Callable[[Values], Any]:
         return lambda values: (
             values.built[option] if option in values.built else values.built.setdefault(option, children[0](values))
         )
+    if kind is View:
+        return lambda values: _view(option, *[build(values) for build in children])
     if position is None:
         assemble = assembler(kind, keys, names, option)
         return lambda values: assemble([build(values) for build in children])
@@ -167,12 +173,17 @@ def builder(tree: Tree) -> Callable[[Values], Any]:
     return fill
 
 
+def _view(name: str, tensor: Any, *numbers: int) -> Any:
+    frontend: Any = frontend_of(type(tensor))
+    return frontend.views[name](tensor, *numbers)
+
+
 def _leaf_builder(kind: LeafKind, which: Any, detail: Any) -> Callable[[Values], Any]:
     builders: dict[LeafKind, Callable[[Values], Any]] = {
         "input": lambda values: values.inputs[which],
         "number": lambda values: values.numbers[which],
         "object": lambda values: detail(values.objects[which]) if detail else values.objects[which],
-        "output": lambda values: detail(values.outputs[which]) if detail else values.outputs[which],
+        "output": lambda values: values.outputs[which],
         "copy": lambda values: detail(which),
         "int": lambda values: (detail or int)(evaluate(which, values.sizes())),
         "bool": lambda values: bool(evaluate(which, values.sizes())),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, S
 from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from anyshape.call.aliasing import Layout, layout_of
@@ -28,14 +29,17 @@ from anyshape.capture.state.lifting import drop_unread_inputs, liftable_now, slo
 from anyshape.capture.state.native import Computed
 from anyshape.capture.state.sources import Attribute, Slot, Source, are_interchangeable
 from anyshape.capture.state.stateful_arguments import Contents, Copies, may_become_stateful
+from anyshape.capture.views import Holder, Result, Views
 from anyshape.errors import ConstraintViolationError, UnsupportedError
 from anyshape.graph import Tracer
+from anyshape.graph.aliases import Alias
 from anyshape.introspect.frames import starts_traces
 from anyshape.introspect.observation import Retrace, RunEagerly, Signal
 from anyshape.runtime import Weight
 from anyshape.shapes import assume, eq, symbols_of
 from anyshape.shapes.arguments import sizes_in
 from anyshape.support.pytree import is_container
+from anyshape.tensor import Tensor
 from anyshape.tensor.options import CPU
 
 _MOST_SPECULATIONS = 32  # With more, a second call is unlikely to take the same path.
@@ -51,7 +55,6 @@ class Settings:
     padding: str | int | None
     speculates: bool
     copies_may_escape: bool  # If not, a container that the code is passed and keeps or returns must be the caller's.
-    is_part: bool  # If so, its caller is eager code that has not asked for it to be compiled.
     set_under_lock: Container[Hashable]  # Earlier traces have changed these slots under a lock.
     written: set[int] = field(default_factory=set)  # The code writes to the tensors at these positions.
     knows_strides: bool = False
@@ -163,9 +166,7 @@ class Attempt:
             rewritten = [slot for slot, proxy in pairs_of_slots if not are_interchangeable(slot.read()[0], proxy)]
             written: list[Source] = [*changes.own, *rewritten]
             outputs = Outputs(proxies, arguments.positions, state.paths.keys() | state.unread.keys())
-            result, results = outputs.spec_of(returned), outputs.tensors.copy()
-            if settings.is_part and any(tracer.alias_of(x).storage.owner for x in results):
-                raise RunEagerly("it returns a view of an argument or a weight, which its caller may write to")
+            result, count = outputs.spec_of(returned), len(outputs.results)
             rebinds = [(Leaf("state", at, x.path), _spec_of_change(x, outputs)) for at, x in enumerate(written)]
             rebinds += [(target, outputs.spec_of(value)) for target, value in lent.changes()]
             self._refuse_lost_changes(written, rebinds, copies, outputs, objects)
@@ -175,17 +176,15 @@ class Attempt:
             if self._speculations() > _MOST_SPECULATIONS:
                 raise RunEagerly(f"the code branches on the values of tensors over {_MOST_SPECULATIONS} times")
             tracer.refuse_ended(symbols_of(*outputs.sizes))
-            graph = tracer.finish(
-                [*padding.zeroed(results), *outputs.tensors[len(results) :]] if padding else outputs.tensors
-            )
-        has_history = bool(outputs.needing_grad)
+            zeroed = padding.zeroed([x.tensor for x in outputs.results[:count]]) if padding else []
+            views = Views(tracer, self._results(outputs.results, zeroed), self._holders(inputs))
+            orders = views.orders({at: tracer.alias_of(x) for at, x in inputs.traced.items()}, count)
+            graph = tracer.finish(views.stored(orders))
+        needing_grad = [at for at, output in enumerate(views.outputs) if output.needs_grad]
+        placements, has_history = [x.placement for x in views.outputs], any(x.needs_grad for x in outputs.results)
         if has_history and tracer.flow.refusal and settings.speculates:
             tracer.flow.refusal()
-        if self._given:  # Results are of a kind that was passed in.
-            foreign = Placement(self._given[0], CPU)
-            placements = outputs.placements
-            outputs.placements = [x if x.frontend in self._given or x.device != CPU else foreign for x in placements]
-        copied = list(_copies(tracer, inputs, arguments, outputs))
+        copied = list(_copies(tracer, inputs, arguments, placements, needing_grad))
         settings.written.update(one.target.which for one in copied if one.target.kind == "input")
         if self._layout() != layout:
             raise Retrace
@@ -193,12 +192,13 @@ class Attempt:
         argument_guards = self._argument_guards()
         checks, order = tracer.environment.checks, inputs.order
         if self._lifted:
-            sizes = [*outputs.sizes, *sizes_in(tuple(one.region for one in copied))]
+            sizes = [*outputs.sizes, *views.sizes, *sizes_in(tuple(one.region for one in copied))]
             order = drop_unread_inputs(graph, checks, sizes, order, len(self._given))
-        mutations = [*copied, *(Mutation("rebind", target, outputs.with_sharing(tree)) for target, tree in rebinds)]
+        finished = partial(outputs.finished, results=views.trees)
+        mutations = [*copied, *(Mutation("rebind", target, finished(tree)) for target, tree in rebinds)]
         signature = CallSignature(
-            graph, arguments.spec, outputs.with_sharing(result), checks, order, inputs.number_order, mutations, layout,
-            arguments.lifted, list(map(_placement_of, arguments.tensors)), outputs.placements, outputs.needing_grad,
+            graph, arguments.spec, finished(result), checks, order, inputs.number_order, mutations, layout,
+            arguments.lifted, list(map(_placement_of, arguments.tensors)), placements, needing_grad, orders,
             frontend_of(tracer.seed_kind) if tracer.seed_kind else None,
         )  # fmt: skip
         weights = [Weight(_frontend_of_tensor(source), source) for source in tracer.weight_sources]
@@ -209,8 +209,25 @@ class Attempt:
         return lambda: Captured(
             signature, weights, written, self._lifted, changes.guards(self._weight_guards(has_history), outputs.met),
             argument_guards, rebound, inputs.labeller.run, inputs.own_checks, self._example, frozenset(state.paths),
-            shared, leaves, tracer.flow, bool(self._speculations()), containers,
+            shared, leaves, tracer.flow, views.with_history, bool(self._speculations()), containers,
         )  # fmt: skip
+
+    def _results(self, results: Sequence[Result], zeroed: Sequence[Tensor]) -> list[Result]:
+        """Results are of a kind that was passed in."""
+        results = [x._replace(tensor=zeroed[at]) if at < len(zeroed) else x for at, x in enumerate(results)]
+        return [
+            x._replace(placement=Placement(self._given[0], CPU))
+            if self._given and x.placement.frontend not in self._given and x.placement.device == CPU
+            else x
+            for x in results
+        ]
+
+    def _holders(self, inputs: TracedInputs) -> dict[Alias, Holder]:
+        tracer, tensors = self._tracer, self._arguments.tensors
+        found = {alias: Holder(Constant.of(x), _placement_of(x)) for x, alias in tracer.weight_aliases()}
+        for at, traced in inputs.traced.items():
+            found[tracer.alias_of(traced)] = Holder(Leaf("input", at), _placement_of(tensors[at]))
+        return found
 
     def _refuse_lost_changes(
         self, written: list[Source], rebinds: Sequence[Any], copies: Copies, outputs: Outputs, objects: list[object]
@@ -286,16 +303,18 @@ def _holds_only_state(argument: object, changed: list[object], tracer: Tracer) -
     return not holders.isdisjoint(map(id, changed)) and weights.isdisjoint(map(id, parts.leaves))
 
 
-def _copies(tracer: Tracer, inputs: TracedInputs, arguments: Arguments, outputs: Outputs) -> Iterator[Mutation]:
-    """Yields the in-place writes to the caller's tensors, whose values are the graph's last outputs."""
+def _copies(
+    tracer: Tracer, inputs: TracedInputs, arguments: Arguments, placements: list[Placement], needing_grad: list[int]
+) -> Iterator[Mutation]:
+    """Yields the in-place writes to the caller's tensors, and adds their values, which are the last outputs."""
     for commit in tracer.commits:
         if commit.target in inputs.position_of:
             target, tensors = Leaf("input", inputs.position_of[commit.target]), arguments.tensors
         else:
             target, tensors = Leaf("weight", tracer.graph.weights.index(commit.target)), tracer.weight_sources
-        yield Mutation("copy", target, Leaf("output", len(outputs.placements)), commit.region)
-        outputs.needing_grad += [len(outputs.placements)] * commit.records_grad
-        outputs.placements.append(_placement_of(tensors[target.which]))
+        yield Mutation("copy", target, Leaf("output", len(placements)), commit.region)
+        needing_grad += [len(placements)] * commit.records_grad
+        placements.append(_placement_of(tensors[target.which]))
 
 
 def _frontend_of_tensor(tensor: object) -> Frontend:

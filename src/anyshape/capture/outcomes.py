@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from anyshape.call.signature import CallSignature
+from anyshape.call.tree import Tree
 from anyshape.capture.examples import Example
 from anyshape.capture.state.guards import ArgumentGuards, StateGuards
 from anyshape.capture.state.sources import Slot, Source
@@ -35,6 +36,7 @@ class Captured:
     shared_objects: dict[int, int]  # It could reach these nodes of its stateful arguments that way too.
     leaves: dict[Value, int]  # The arguments that need gradients have these positions among the call's tensors.
     flow: Flow
+    views: list[tuple[Value, Tree]]  # These results need gradients, and are views of other tensors.
     is_speculated: bool
     changed: frozenset[int]  # These are the ids of the containers that the code changes.
 

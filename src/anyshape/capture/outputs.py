@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -11,10 +11,11 @@ from weakref import ref
 
 from anyshape.call.library import frontend_of, frontends
 from anyshape.call.signature import Placement
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, is_value_type
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, is_value_type, map_tree
 from anyshape.capture.allowlist import is_immutable, native_base
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.sources import Attribute
+from anyshape.capture.views import Result
 from anyshape.errors import UnsupportedError
 from anyshape.introspect.observation import RunEagerly
 from anyshape.introspect.rewriting import code_objects, steps_of
@@ -23,7 +24,6 @@ from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.numpy_arrays import SymbolicArray
 from anyshape.shapes.numpy_scalars import NumpyScalar
 from anyshape.support.pytree import is_container, parts_of
-from anyshape.tensor import Tensor
 
 _UNOBSERVED = Origin.OURS, Origin.MACHINERY, Origin.LOGGING
 
@@ -34,13 +34,11 @@ class Outputs:
 
         `existing` has the ids of all else that was there before the trace.
         """
-        self.tensors: list[Tensor] = []
-        self.placements: list[Placement] = []
-        self.needing_grad: list[int] = []
+        self.results: list[Result] = []  # Until `finished`, the specs' outputs are positions among these.
         self.sizes: list[Size] = []
         self.met: dict[int, object] = {}  # It has every value that was met, which also keeps their ids taken.
         self._traced_leaves = 0  # The specs so far take this many tensors and sizes from a call.
-        self._known = {id(proxy): Leaf("input", position) for position, proxy in inputs.items()}
+        self._known: dict[int, Tree] = {id(proxy): Leaf("input", position) for position, proxy in inputs.items()}
         self._known |= {identity: Leaf("object", position) for identity, position in objects.items()}
         self._existing = existing
         self._open: set[int] = set()
@@ -65,11 +63,17 @@ class Outputs:
             self._new[id(value)] = tree
         return tree
 
-    def with_sharing(self, tree: Tree) -> Tree:
-        """Call it once all specs are made. A new object that is left in several places is then built only once."""
+    def finished(self, tree: Tree, results: Sequence[Tree]) -> Tree:
+        """Call it once all specs are made, with the spec of each of the `results`."""
+        return map_tree(
+            self._with_sharing(tree), lambda _, x: results[x.which] if isinstance(x, Leaf) and x.kind == "output" else x
+        )
+
+    def _with_sharing(self, tree: Tree) -> Tree:
+        """A new object that is left in several places is built only once."""
         number = self._shared.get(id(tree))
         if self._shared and isinstance(tree, Node):
-            tree = tree._replace(children=tuple(map(self.with_sharing, tree.children)))
+            tree = tree._replace(children=tuple(map(self._with_sharing, tree.children)))
         return tree if number is None else Node(Shared, (tree,), option=number)
 
     def _spec_of_new(self, value: Any) -> Tree:
@@ -102,14 +106,16 @@ class Outputs:
             raise RunEagerly("the code keeps a traced tensor as a key of a dict")
         return type(key)(map(self.key_of, key)) if isinstance(key, tuple) and not hasattr(key, "_fields") else key
 
-    def _traced(self, value: Any) -> Leaf | None:
+    def _traced(self, value: Any) -> Tree | None:
         for frontend in frontends():
             if (tensor := frontend.traced_tensor(value)) is not None:
                 _refuse_attributes(value)
-                self.needing_grad += [len(self.tensors)] * frontend.needs_grad(value)
-                self._known[id(value)] = Leaf("output", len(self.tensors), frontend.presenter(value))
-                self.placements.append(Placement(frontend, frontend.device_of_proxy(value)))
-                self.tensors.append(tensor)
+                leaf, placement = (
+                    Leaf("output", len(self.results)),
+                    Placement(frontend, frontend.device_of_proxy(value)),
+                )
+                self._known[id(value)] = Node(View, (leaf,), option="complex") if frontend.is_complex(value) else leaf
+                self.results.append(Result(tensor, placement, frontend.needs_grad(value)))
                 return self._known[id(value)]
         if not isinstance(value, Symbolic):
             return None

@@ -35,7 +35,6 @@ class Recorder:
     shapes: ShapePolicy
     padding: str | int | None = None
     speculates: bool = True
-    is_part: bool = False
     to_lift: dict[Hashable, Slot] = field(default_factory=dict)
     set_from_outside: dict[Hashable, Slot] = field(default_factory=dict)  # These are lifted too, except for a file.
     stateful_kinds: set[type] = field(default_factory=set)
@@ -53,7 +52,6 @@ class Recorder:
             self.padding,
             self.speculates,
             is_for_file,
-            self.is_part,
             self._set_under_lock,
         )
         has_lifted = has_waited = False

@@ -10,11 +10,13 @@ from typing import Any
 
 from anyshape.autograd.tape import Step, attach, edge_of
 from anyshape.call.library import Frontend
+from anyshape.call.views import ViewFunctions
 from anyshape.dispatch import local_keys
 from anyshape.errors import UnsupportedError
 from anyshape.gpu import DeviceArray
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.ops.joining import stack
+from anyshape.ops.views import strided_key
 from anyshape.runtime.adapter import MemoryExtent, dense_array, memory_extent_of_array, output_as_array
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.tensor import Array, DType, Tensor
@@ -29,8 +31,21 @@ class _NoBackward(Step):
         )
 
 
+_VIEWS: ViewFunctions = {
+    "slice": lambda x, *numbers: x[strided_key(*numbers)],
+    "permute": lambda x, *axes: x.permute(axes),
+    "reshape": lambda x, *sizes: x.reshape(sizes),
+    "expand": lambda x, *sizes: x.expand(sizes),
+    "contiguous": lambda x: x.contiguous(),
+    "detach": lambda x: x.detach(),
+    "windows": lambda x, axis, size, step: x.unfold(axis, size, step).movedim(-1, axis + 1),
+    "diagonal": lambda x: x.diagonal(0, -2, -1),
+}
+
+
 class NativeFrontend(Frontend):
     tensor_type = Tensor
+    views = _VIEWS
 
     def describe(self, tensor: Tensor) -> Hashable:
         return tensor.dtype, len(tensor.sizes), tensor._keys, tensor._resident and tensor._resident.device

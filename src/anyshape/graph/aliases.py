@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,6 +89,18 @@ class Alias:
         self._value = chain[-1].result if chain else storage.value
         self._derived_in: Node | None = None
         self._derived_from = storage.value
+        self.source: tuple[Alias, Node] | None = None  # In eager code it is, or may be, this view of that tensor.
+
+    @property
+    def sizes(self) -> Sizes:
+        return self._value.sizes
+
+    def lineage(self) -> Iterator[Alias]:
+        """Yields itself and each tensor that it may be a view of. One that was written to as a copy is none."""
+        alias = self
+        yield alias
+        while alias.source and (alias.source[0].storage is alias.storage or not alias.storage.written):
+            yield (alias := alias.source[0])
 
     @property
     def keeps_order(self) -> bool:
@@ -112,6 +124,11 @@ class Alias:
         return None if strides is None else (offset, strides)
 
     def viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:
+        alias = self._viewed_by(node, knows_strides, loop)
+        alias.source = (self, node) if alias.storage.perhaps_shared is self.storage.perhaps_shared else None
+        return alias
+
+    def _viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:
         chain = (*self._chain, node)
         if node.primitive.aliases == "always":
             return Alias(self.storage, chain)

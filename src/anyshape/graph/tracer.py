@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from anyshape.dispatch import Key, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.graph.aliases import Alias, Commit, Storage
+from anyshape.graph.dim_orders import DimOrders
 from anyshape.graph.flow import Flow
 from anyshape.graph.interpreter import Interpreter
 from anyshape.graph.ir import Graph, Node, Value, argument_key
@@ -91,6 +92,7 @@ class Tracer:
         self.own_seed: int | None = None  # What the code has seeded its generator with. It replaces the call's.
         self.draws = 0
         self.flow = Flow()
+        self.dim_orders = DimOrders()
         self._numbers: list[Symbol] = []
         self._lifted: dict[Hashable, Tensor] = {}
         self._owned: list[Storage] = []
@@ -148,6 +150,12 @@ class Tracer:
 
     def tensor_of(self, value: Value, is_row_major: bool = False) -> Tensor:
         return self._tensor(value.type, Alias(Storage(value, None, is_row_major, self.loop)), self.loop)
+
+    def tensor_for(self, alias: Alias) -> Tensor:
+        return self._tensor(alias.read(self.emit, self.loops).type, alias, self.loop)
+
+    def weight_aliases(self) -> Iterator[tuple[Any, Alias]]:
+        return zip(self.weight_sources, map(self.alias_of, self._lifted.values()), strict=True)
 
     def value_of(self, tensor: Tensor) -> Value:
         return self.alias_of(tensor).read(self.emit, self.loops)

@@ -65,7 +65,7 @@ class Variants:
         self._function, self._name, self._options, self._family, self.part = function, name, options, family, part
         self._lock, self._budget = family.lock, Budget(options.max_programs, family.programs)
         self.shapes = FrameState(options.shapes, options.profile_runs)
-        self.recorder = Recorder(function, owner, self.shapes, options.padding, not options.strict, part is not None)
+        self.recorder = Recorder(function, owner, self.shapes, options.padding, not options.strict)
         self.fast_paths: tuple[FastPath, ...] = ()  # They belong to the variants that last served a call in Python.
         self._each: dict[Hashable, tuple[Variant, ...]] = {}
         self._refusals: dict[Hashable, Refusal] = {}

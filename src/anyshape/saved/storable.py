@@ -13,9 +13,10 @@ from anyshape.archive import Parameters
 from anyshape.archive.structures import CONSTANT_TYPES, StoredClass
 from anyshape.call.library import frontend_of
 from anyshape.call.signature import CallSignature
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, leaves_in, map_tree
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, leaves_in, map_tree
 from anyshape.capture.outcomes import Captured
 from anyshape.errors import UnsupportedError
+from anyshape.graph.dim_orders import inverse
 from anyshape.saved.weights import StoredTensors
 from anyshape.shapes import Symbol, symbols_of
 from anyshape.shapes.arguments import sizes_in
@@ -49,7 +50,7 @@ def without_python_state(captured: Captured) -> Captured:
 
 def _has_the_same_structure(value: Any, tree: Tree) -> bool:
     """Code can ask whether something is None without reading it."""
-    if isinstance(tree, Node):
+    if isinstance(tree, Node) and tree.kind not in (Shared, View):
         is_as_long = isinstance(value, tuple | list) and len(value) == len(tree.children)
         return is_as_long and all(map(_has_the_same_structure, value, tree.children))
     return not isinstance(value, tuple) and (value is None) == (tree == Constant.of(None))
@@ -68,12 +69,17 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
     orders: Mapping[str, Any] = {"input": signature.input_order, "number": signature.number_order}
 
     def stored(path: str, tree: Tree) -> Tree:
+        if isinstance(tree, Node) and tree.kind is View:
+            if tree.option == "complex":
+                cause = f"{path} is complex, and a file has no such dtype"
+                raise cannot_save(cause, "return torch.view_as_real() of it")
+            return tree
         if isinstance(tree, Node):
             return tree.children[0] if tree.kind is Shared else _stored_node(path, tree)
         if isinstance(tree, Constant) or tree.kind == "copy":
             return fixed(path, tree.value if isinstance(tree, Constant) else tree.which)
-        if tree.kind == "output" and tree.detail:
-            raise cannot_save(f"{path} is complex, and a file has no such dtype", "return torch.view_as_real() of it")
+        if tree.kind == "output" and signature.orders and (order := signature.orders.stored.get(tree.which)):
+            return Node(View, (tree, *map(Constant.of, inverse(order))), option="permute")
         if tree.kind in orders and tree.which not in orders[tree.kind]:
             raise cannot_save(f"{path} is state from an earlier call")
         return Leaf(tree.kind, orders[tree.kind].index(tree.which)) if tree.kind in orders else tree

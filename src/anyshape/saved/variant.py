@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
@@ -16,8 +16,8 @@ from anyshape.call.fast_path import FastPath
 from anyshape.call.library import frontend_of
 from anyshape.call.mutations import region_keys
 from anyshape.call.runner import Miss, Runner
-from anyshape.call.signature import Placement
-from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, builder, map_tree
+from anyshape.call.signature import CallSignature, Placement
+from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, View, builder, leaves_in, map_tree, walk
 from anyshape.errors import ArchiveError, ArgumentError, DeviceError, ShapeError
 from anyshape.graph import current_tracer
 from anyshape.runtime import BailOut, Entry, Program
@@ -33,6 +33,12 @@ _GUARDS = 6  # A mismatch in the guards has got further than any in the argument
 
 
 class _LoadedRunner(Runner):
+    def __init__(self, signature: CallSignature, entry: Entry, weights: Sequence[Any], results: Placement) -> None:
+        super().__init__(signature, entry, weights)
+        self._results, self._returned_inputs = results, [x for x in leaves_in(signature.result) if x.kind == "input"]
+        if any(tree.kind is View for _, tree in walk(signature.result)):
+            self.build_result = partial(_checked, self.build_result)
+
     def _before_commit(
         self, entry: Entry, frame: Frame, outputs: list[Any], values: Values, inputs: Inputs, is_profiled: bool
     ) -> None:
@@ -43,8 +49,19 @@ class _LoadedRunner(Runner):
             elements: Any = np.broadcast_to(False, tuple(target.shape))
             if any(key[-1].step == 0 for key in keys) or reduce(getitem, keys, elements).shape != value.shape:
                 raise ArchiveError("the saved program is malformed: a write does not fit its target")
+        given = inputs.given if isinstance(inputs, Matched) else inputs.tensors
         for finish in self._finishers:
-            finish(outputs, inputs.given if isinstance(inputs, Matched) else inputs.tensors)
+            finish(outputs, given)
+        for leaf in self._returned_inputs:  # One that was converted is of the same kind as the other results.
+            if (tensor := inputs.tensors[leaf.which]) is not given[leaf.which]:
+                inputs.tensors[leaf.which] = self._results.frontend.placed(tensor, self._results.device)
+
+
+def _checked(build: Callable[[Values], Any], values: Values) -> Any:
+    try:
+        return build(values)
+    except (ValueError, TypeError, IndexError, RuntimeError, OverflowError, ZeroDivisionError) as error:
+        raise ArchiveError(f"the saved program is malformed: a view does not fit its tensor: {error}") from None
 
 
 class LoadedVariant:
@@ -138,9 +155,9 @@ class LoadedVariant:
 
         def resolved(path: str, tree: Tree) -> Tree:
             if isinstance(tree, Node):
-                return with_class(tree)
+                return tree if tree.kind is View else with_class(tree)
             return Leaf("copy", tree.which, copy) if isinstance(tree, Leaf) and tree.kind == "tensor" else tree
 
         result, outputs = map_tree(signature.result, resolved), [results] * count + targets
         signature = replace(signature, result=result, inputs=inputs, outputs=outputs, needing_grad=floats * has_history)
-        return _LoadedRunner(signature, self.entry, self._weights)
+        return _LoadedRunner(signature, self.entry, self._weights, results)

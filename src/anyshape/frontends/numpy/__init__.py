@@ -12,6 +12,7 @@ import numpy as np
 
 from anyshape.call.library import Frontend
 from anyshape.call.trampoline import TensorAccess
+from anyshape.call.views import ARRAY_VIEWS
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.numpy import functions, indexing, ordering, reductions, sizes, ufuncs  # noqa: F401
 from anyshape.frontends.numpy.factories import shape_functions, traced_factories
@@ -26,6 +27,7 @@ from anyshape.tensor.dtype import from_numpy_dtype
 
 class NumpyFrontend(Frontend):
     tensor_type = np.ndarray
+    views = ARRAY_VIEWS
     defers_fast_path = True
 
     @cached_property

@@ -23,7 +23,7 @@ from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
 from anyshape.frontends.torch.interop.splitting import splitting
 from anyshape.frontends.torch.modes import intercepting, not_intercepting
 from anyshape.frontends.torch.resizable import find_storage_fields
-from anyshape.frontends.torch.tensors import tensor_of
+from anyshape.frontends.torch.tensors import VIEWS, tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.profiling import Observer
@@ -51,6 +51,7 @@ def _default_device() -> torch.device | None:
 
 class TorchFrontend(Frontend):
     tensor_type = torch.Tensor
+    views = VIEWS
     autograd = TorchAutograd()
     value_types = (torch.device, torch.dtype)
     kv_cache_views = TorchKVCacheViews()
@@ -239,8 +240,8 @@ class TorchFrontend(Frontend):
     def traced_tensor(self, value: object) -> Tensor | None:
         return value.traced if isinstance(value, Proxy) else None
 
-    def presenter(self, proxy: Any) -> Callable[[Any], Any] | None:
-        return torch.view_as_complex if isinstance(proxy, ComplexProxy) else None
+    def is_complex(self, proxy: Any) -> bool:
+        return isinstance(proxy, ComplexProxy)
 
     def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> Proxy:
         return Proxy(traced, needs_grad, torch.device(device))

@@ -42,6 +42,10 @@ with relying_on("torch", torch.__version__):
     is_any_autocast_enabled = _C._is_any_autocast_enabled
     saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+    current_backward, RUN_BACKWARD = _C._current_graph_task_id, torch.autograd.graph._engine_run_backward.__code__
+    after_backward = torch.autograd.Variable._execution_engine.queue_callback
+    hooks_of, node_class_of = attrgetter("_backward_hooks"), attrgetter("_backward_cls")
+    REGISTER_HOOKS = _C._FunctionBase._register_hook_dict.__name__, "register_hook", "register_prehook"
     native_apply = vars(_C._FunctionBase)["apply"]
 
     count_dispatch_modes, is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from anyshape.call.views import ViewFunctions
 from anyshape.errors import DeviceError, UnsupportedError
+from anyshape.ops.views import strided_key
 from anyshape.runtime.adapter import dense_array
 from anyshape.support.pytree import instances_in
 from anyshape.tensor import Array, DType
@@ -23,6 +25,23 @@ _FOLLOWS = {"aten::copy_": 0, "aten::copy": 0, "aten::type_as": 1, "aten::to.oth
 _FOLLOWS |= {"aten::view_as": 0, "aten::reshape_as": 0, "__setitem__": 0}
 # These accept indices on the CPU, as their second argument.
 _INDEXING = ("aten::index.Tensor", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_", "__getitem__")
+
+
+def _slice(x: torch.Tensor, axis: int, start: int, length: int, step: int) -> torch.Tensor:
+    return x.narrow(axis, start, length) if step == 1 and length else x[strided_key(axis, start, length, step)]
+
+
+VIEWS: ViewFunctions = {
+    "slice": _slice,
+    "permute": lambda x, *axes: x.permute(axes),
+    "reshape": lambda x, *sizes: x.reshape(sizes),
+    "expand": lambda x, *sizes: x.expand(sizes),
+    "contiguous": torch.Tensor.contiguous,
+    "detach": torch.Tensor.detach,
+    "windows": lambda x, axis, size, step: x.unfold(axis, size, step).movedim(-1, axis + 1),
+    "diagonal": lambda x: x.diagonal(0, -2, -1),
+    "complex": lambda x: torch.view_as_complex(x if x.stride(-1) == 1 else x.contiguous()),
+}
 
 
 def resolved(device: torch.device) -> torch.device:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from traceback import walk_stack
 from typing import Any
 
 import torch
 
-from anyshape.call.library import Autograd, Backward
+from anyshape.call.library import Autograd, Backward, BackwardPass, Watcher
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch import private
 
 # Counts optimiser steps by parameter id, since a fused optimiser writes without raising the version counter.
 optimiser_steps: Counter[int] = Counter()
+
+with torch.inference_mode(False):
+    # It is the source of a node that has no other, and is kept so that a second backward raises as eager's does.
+    _ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
 def count_step(optimiser: Any, args: object, kwargs: object) -> None:
@@ -21,10 +29,34 @@ def count_step(optimiser: Any, args: object, kwargs: object) -> None:
 
 
 class TorchAutograd(Autograd):
-    def link(self, results: list[Any], sources: Sequence[Any], kept: Sequence[Any], backward: Backward) -> Any:
-        kept = [self.copy(tensor) if tensor.is_inference() else tensor for tensor in kept]
+    def link(self, result: Any, sources: Sequence[Any], kept: Sequence[Any] | None, backward: Backward) -> Any:
+        result = _ANCHOR.detach() if result is None else result
+        kept = None if kept is None else [self.copy(tensor) if tensor.is_inference() else tensor for tensor in kept]
+        if torch.is_grad_enabled():
+            return CompiledProgram.apply((result, kept, backward), *sources or [_ANCHOR])
         with torch.enable_grad():
-            return CompiledProgram.apply((results, kept, backward), *sources)[:-1]
+            return CompiledProgram.apply((result, kept, backward), *sources or [_ANCHOR])
+
+    def kept_by(self, result: torch.Tensor) -> Sequence[Any]:
+        return _kept_by(result.grad_fn)
+
+    def current_pass(self) -> BackwardPass:
+        return BackwardPass(private.current_backward(), private.backward_keeps_graph(), torch.is_grad_enabled())
+
+    def after_pass(self, action: Callable[[], object]) -> None:
+        private.after_backward(action)
+
+    def asked_for(self) -> Collection[Any] | None:
+        """The engine does not tell, so this reads the arguments of the calls that have started it, on any thread."""
+        frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
+        calls = [frame.f_locals for frame in frames if frame.f_code is private.RUN_BACKWARD]
+        inputs = [call["kwargs"].get("inputs") or (call["args"][3:4] or [()])[0] for call in calls]
+        return [getattr(x, "grad_fn", getattr(x, "node", None)) for each in inputs for x in each] if calls else None
+
+    def watcher(self, result: torch.Tensor) -> Watcher:
+        # Our own node learns of hooks. Those of a view are found on it, which has no memory of its own to hold.
+        is_ours = hasattr(result.grad_fn, "is_hooked")
+        return partial(_is_watched, result.grad_fn, weakref.ref(result) if is_ours else lambda: result)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -36,40 +68,53 @@ class TorchAutograd(Autograd):
         return private.saved_tensor_hooks(True) is not None
 
 
+def _is_watched(node: Any, find: Callable[[], torch.Tensor | None], asked_for: Collection[Any] | None) -> bool:
+    if asked_for is None or getattr(node, "is_hooked", False) or any(node is other for other in asked_for):
+        return True
+    return (tensor := find()) is not None and (tensor.retains_grad or bool(private.hooks_of(tensor)))
+
+
 def _kind_of(tensor: torch.Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+def _kept_by(context: Any) -> Sequence[torch.Tensor]:
+    *kept, _ = context.saved_tensors
+    if list(map(_kind_of, kept)) != context.kinds:
+        raise GradientError("a tensor that the compiled forward saved has another shape, dtype or device now")
+    return kept
+
+
 class CompiledProgram(torch.autograd.Function):
-    """The autograd node of a compiled call. Its `forward` only attaches results that the program has computed."""
+    """An autograd node of a compiled call. Its `forward` only attaches a result that the program has computed."""
 
     @staticmethod
-    def forward(context: Any, call: Any, *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results, kept, context.run_backward = call
-        # This extra output leads to every source in the autograd graph, and keeps the data of none alive.
-        anchor = torch.empty(0, device="cpu")
-        context.save_for_backward(*kept, anchor)
-        context.kinds = list(map(_kind_of, kept))
+    def forward(context: Any, call: Any, *sources: torch.Tensor) -> torch.Tensor:
+        result, kept, context.run_backward = call
+        if kept is not None:
+            context.save_for_backward(*kept, _ANCHOR)
+            context.kinds = list(map(_kind_of, kept))
         context.set_materialize_grads(False)
-        return *results, anchor
+        return result
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
-        (*kept, anchor), is_recorded = context.saved_tensors, torch.is_grad_enabled()
-        if list(map(_kind_of, kept)) != context.kinds:
-            raise GradientError("a tensor that the compiled forward saved has another shape, dtype or device now")
-        with torch.no_grad():
-            given = [x if x is None or x.layout is torch.strided else x.to_dense() for x in gradients[:-1]]
-            found = context.run_backward(kept, given, private.backward_keeps_graph())
-        if is_recorded and (positions := [at for at, gradient in enumerate(found) if gradient is not None]):
-            refuse_backward(found, positions, [*gradients, anchor], _DOUBLE_BACKWARD)
-        return None, *found
+    def backward(context: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
+        dense = gradient if gradient is None or gradient.layout is torch.strided else gradient.to_dense()
+        return None, *(context.run_backward(partial(_kept_by, context), dense) or [None])
 
 
-_DOUBLE_BACKWARD = (
-    "a double backward through a compiled function is not supported",
-    "call the original model or function where you pass create_graph=True",
-)
+def _noting_hook(register: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(node: Any, hook: Any) -> Any:
+        node.is_hooked = True
+        return register(node, hook)
+
+    return noted
+
+
+_node_class = private.node_class_of(CompiledProgram)
+_node_class.is_hooked = False
+for _name in private.REGISTER_HOOKS:
+    setattr(_node_class, _name, _noting_hook(getattr(_node_class, _name)))
 
 
 class _NoBackward(torch.autograd.Function):

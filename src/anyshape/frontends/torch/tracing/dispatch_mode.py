@@ -16,9 +16,10 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
-from anyshape.frontends.torch.tensors import result_device
+from anyshape.frontends.torch.tensors import result_device, tensors_in
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES
+from anyshape.frontends.torch.tracing.dim_orders import CHANNELS_LAST, contiguous, note_results
 from anyshape.frontends.torch.tracing.fallback import FallbackCall, as_array, why_not
 from anyshape.frontends.torch.tracing.flow import OperatorCall, set_needs_grad
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
@@ -91,7 +92,8 @@ class TracingDispatchMode(private.DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
-        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
+        kwargs = dict(kwargs or {})
+        memory_format = kwargs.pop("memory_format", None) or next(filter(_is_format, args), None)
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
             return args[0]
@@ -102,11 +104,22 @@ class TracingDispatchMode(private.DispatchMode):
                 self._over_arrays.append((args[0], copy, result := self._natively(operator, args, kwargs)))
                 return result
         try:
-            return self._natively(operator, args, kwargs)
+            result = self._natively(operator, args, kwargs)
         except _MissingOperator:
             if self._in_composite:
                 raise
-        return self._fall_back(operator, args, kwargs)
+        else:
+            return self._laid_out(operator, args, result, memory_format)
+        return self._laid_out(operator, args, self._fall_back(operator, args, kwargs), memory_format)
+
+    def _laid_out(self, operator: Any, args: Any, result: Any, memory_format: Any) -> Any:
+        if args and result is args[0] and memory_format in (*CHANNELS_LAST, torch.contiguous_format):
+            return self.run("contiguous", contiguous, (result, memory_format), {})  # This may copy after all.
+        if results := [self._tracer.alias_of(x.traced) for x in tensors_in([result]) if isinstance(x, Proxy)]:
+            translator = Translator(self._tracer, takes_pairs=True)
+            operands = [self._tracer.alias_of(translator.traced(x)) for x in tensors_in(args)]
+            note_results(self._tracer, operator, operands, results, memory_format)
+        return result
 
     @without_events
     def refuse_shared_arrays(self) -> None:
@@ -126,7 +139,7 @@ class TracingDispatchMode(private.DispatchMode):
             return self._through(pure, operator, args, kwargs) if pure else self._decompose(operator, args, kwargs)
         if any(self.autocasts) and translation in HIDDEN_FROM_AUTOCAST:
             raise _MissingOperator(operator, "not under autocast")
-        args = [argument for argument in args if not isinstance(argument, torch.memory_format)]
+        args = [argument for argument in args if not _is_format(argument)]
         try:
             keeps_grad, writes = not operator.name().startswith(_WITHOUT_GRAD), private.schema_of(operator).is_mutable
             return self.run(operator.name(), translation, args, kwargs, keeps_grad, writes, is_complex)
@@ -270,6 +283,10 @@ class TracingDispatchMode(private.DispatchMode):
             yield
         finally:
             self._in_composite = before
+
+
+def _is_format(value: object) -> bool:
+    return isinstance(value, torch.memory_format)
 
 
 def _holds_complex(values: Any) -> bool:

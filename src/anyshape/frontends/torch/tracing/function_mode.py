@@ -17,6 +17,7 @@ from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
+from anyshape.frontends.torch.tracing.dim_orders import contiguous
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.flow import set_needs_grad
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
@@ -57,7 +58,7 @@ _DIRECT: dict[str, Translation] = {
     "__index__": _index,
     "tolist": Tensor.tolist,
     # PyTorch's `contiguous` would believe the nominal strides.
-    "contiguous": lambda x, *memory_format, **options: x.contiguous(),
+    "contiguous": contiguous,
 }
 
 
@@ -88,7 +89,7 @@ class TracingFunctionMode(TorchFunctionMode):
                 if args[0].is_contiguous(*args[1:], **kwargs):
                     return args[0]
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
-            return self._dispatch.run(name, _DIRECT[name], args, {}, writes=name == "__setitem__")
+            return self._dispatch.run(name, _DIRECT[name], args, kwargs, writes=name == "__setitem__")
         if translation := symbolic_translation(function, args, kwargs):
             result = self._dispatch.run(name, translation, args, kwargs)
             return tuple(result) if isinstance(result, list) else result

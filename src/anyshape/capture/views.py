@@ -1,0 +1,116 @@
+"""Finds the results that share memory with an argument, a weight or each other. Each call makes those as views."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from anyshape.call.library import frontend_of
+from anyshape.call.signature import Placement
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, leaves_in
+from anyshape.call.views import ResultOrders
+from anyshape.graph import Tracer, Value, ir
+from anyshape.graph.aliases import Alias
+from anyshape.introspect.observation import RunEagerly
+from anyshape.ops.einsum import Diagonal
+from anyshape.ops.views import Contiguous, Detach, Expand, Permute, Reshape, Slice, StrictReshape
+from anyshape.ops.windows import Windows
+from anyshape.shapes import Size
+from anyshape.tensor import Tensor
+
+
+class Result(NamedTuple):
+    """A tensor that the code returned or stored."""
+
+    tensor: Tensor
+    placement: Placement
+    needs_grad: bool
+
+
+class Holder(NamedTuple):
+    """A tensor of the caller's, and where a call finds it."""
+
+    tree: Tree
+    placement: Placement
+
+
+class Views:
+    def __init__(self, tracer: Tracer, results: Sequence[Result], holders: Mapping[Alias, Holder]) -> None:
+        self.outputs: list[Result] = []  # The program computes these.
+        self.aliases: list[Alias] = []  # There is one for each output.
+        self.trees: list[Tree] = []  # There is one for each result.
+        self.sizes: list[Size] = []
+        self.with_history: list[tuple[Value, Tree]] = []  # These are the views that need gradients.
+        self._tracer, self._positions = tracer, dict[object, int]()
+        lineages = [self._lineage(result, holders) for result in results]
+        bases = [(lineage[-1], result.placement) for lineage, result in zip(lineages, results, strict=True)]
+        counts, with_grad = Counter(bases), {base for base, x in zip(bases, results, strict=True) if x.needs_grad}
+        for number, (result, lineage, base) in enumerate(zip(results, lineages, bases, strict=True)):
+            if (holder := holders.get(lineage[-1])) and holder.placement == result.placement:
+                tree = holder.tree
+            elif counts[base] > 1 and not holder:
+                whole = Result(tracer.tensor_for(lineage[-1]), result.placement, base in with_grad)
+                tree = self._output(base, whole, lineage[-1])
+            else:  # Nothing else shows the rest of its base, so only its own elements are computed.
+                tree, lineage = self._output(number, result, lineage[0]), lineage[:1]
+            steps = [step for alias in lineage[-2::-1] if alias.source for step in _steps(alias.source[1])]
+            if steps and not result.needs_grad and result.placement.frontend.has_grad_enabled():
+                steps.append(("detach", ()))
+            for name, numbers in steps:
+                self.sizes += numbers
+                leaves = (Constant.of(n) if isinstance(n, int) else Leaf("int", n) for n in numbers)
+                tree = Node(View, (tree, *leaves), option=name)
+            self.trees.append(Node(Shared, (tree,), option=(View, number)) if steps else tree)
+            if steps and result.needs_grad and not (holder and lineage[-1].storage.written):
+                self.with_history.append((tracer.value_of(result.tensor), self.trees[-1]))
+
+    def orders(self, inputs: Mapping[int, Alias], returned: int) -> ResultOrders | None:
+        """Returns None if all outputs are always row-major. So is state, which the next call reads."""
+        visible = {x.which for tree in self.trees[:returned] for x in leaves_in(tree) if x.kind == "output"}
+        visible |= {at for key, at in self._positions.items() if not isinstance(key, int)}
+        outputs = {at: self.aliases[at] for at in sorted(visible) if len(self.aliases[at].sizes) > 1}
+        strided = ((x, alias) for x, alias in self._tracer.weight_aliases() if not alias.storage.is_row_major)
+        weights = {alias: own.dim_order(x) for x, alias in strided if (own := frontend_of(type(x)))}
+        orders = ResultOrders(self._tracer.dim_orders, weights, inputs, outputs)
+        return orders if orders.stored or orders.inputs else None
+
+    def stored(self, orders: ResultOrders | None) -> list[Tensor]:
+        """Returns the outputs as the program stores them."""
+        turned = orders.stored if orders else {}
+        return [
+            Permute.operator(x.tensor, turned[at]) if at in turned else x.tensor for at, x in enumerate(self.outputs)
+        ]
+
+    def _lineage(self, result: Result, holders: Mapping[Alias, Holder]) -> list[Alias]:
+        """Returns the result's alias, and those that it is a view of, as far as the caller's tensor."""
+        self._tracer.value_of(result.tensor)  # This raises if a write has left it in doubt.
+        lineage = list(self._tracer.alias_of(result.tensor).lineage())
+        lineage = lineage[: next((at + 1 for at, alias in enumerate(lineage) if alias in holders), None)]
+        frontend = result.placement.frontend
+        if lineage[1:] and result.needs_grad and frontend.autograd and not frontend.has_grad_enabled():
+            raise RunEagerly("the code turns gradients on, and returns a view that needs them")
+        return lineage
+
+    def _output(self, key: object, result: Result, alias: Alias) -> Tree:
+        if key not in self._positions:
+            self._positions[key] = len(self.outputs)
+            self.outputs.append(result)
+            self.aliases.append(alias)
+        return Leaf("output", self._positions[key])
+
+
+def _steps(view: ir.Node) -> Iterator[tuple[str, Sequence[Size]]]:
+    primitive = view.primitive
+    if isinstance(primitive, Slice):
+        yield "slice", view.options
+    elif isinstance(primitive, Permute):
+        yield "permute", view.arg("axes")
+    elif isinstance(primitive, Reshape | StrictReshape | Expand):
+        yield "expand" if isinstance(primitive, Expand) else "reshape", view.arg("sizes")
+    elif isinstance(primitive, Windows):
+        axis, count, size, step, dilation = view.options
+        yield "windows", (axis, (size - 1) * dilation + 1, step)
+        yield from (("slice", (axis, 0, count, 1)), ("slice", (axis + 1, 0, size, dilation)))
+    else:
+        yield {Contiguous: "contiguous", Detach: "detach", Diagonal: "diagonal"}[type(primitive)], ()

@@ -1,0 +1,94 @@
+"""Notes, for each ATen call, whether its result is a view, and else the order in which PyTorch lays its axes out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from anyshape.frontends.torch import private
+from anyshape.graph import Tracer
+from anyshape.graph.aliases import Alias
+from anyshape.graph.dim_orders import Order, Rule, Steps, channels_last, inverse, order_of, pointwise_order
+from anyshape.tensor import Tensor
+
+CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
+
+
+def _like_first(rank: int, operands: Sequence[Steps]) -> Order:
+    return pointwise_order(rank, operands[:1])
+
+
+def _channels_last(rank: int, operands: Sequence[Steps]) -> Order:
+    return channels_last(rank)
+
+
+def _is_channels_last(rank: int, steps: Steps) -> bool:
+    if rank not in (4, 5) or len(steps) != rank or not steps[1]:
+        return False
+    real = [axis for axis in channels_last(rank) if steps[axis]]
+    return [axis for axis in order_of(steps) if steps[axis]] == real != sorted(real)
+
+
+def _format_of_first(rank: int, operands: Sequence[Steps]) -> Order:
+    return _format_of_all(rank, operands[:1])
+
+
+def _format_of_all(rank: int, operands: Sequence[Steps]) -> Order:
+    is_last = operands and all(_is_channels_last(rank, steps) for steps in operands)
+    return channels_last(rank) if is_last else tuple(range(rank))
+
+
+def _format_of_any(rank: int, operands: Sequence[Steps]) -> Order:
+    return _format_of_all(rank, [steps for steps in operands if _is_channels_last(rank, steps)])
+
+
+_RULES: dict[str, Rule] = {
+    name: rule
+    for rule, names in (
+        (pointwise_order, "where hardswish hardsigmoid leaky_relu elu relu6 prelu __and__ __or__ __xor__ floor_divide"),
+        (
+            _like_first,
+            "to _to_copy type_as flip dropout zeros_like ones_like full_like empty_like rand_like randn_like",
+        ),
+        (_format_of_any, "conv2d conv3d conv_transpose2d conv_transpose3d convolution"),
+        (_format_of_all, "cat concat concatenate"),
+        (_format_of_first, "batch_norm group_norm pad constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle"),
+    )
+    for name in names.split()
+}
+_SPATIAL = "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "upsample_", "_upsample_"
+
+
+@cache
+def _rule_of(operator: Any) -> Rule | None:
+    name = private.schema_of(operator).name.removeprefix("aten::")
+    if torch.Tag.pointwise in operator.tags and name != "masked_fill":
+        return pointwise_order
+    return _format_of_first if name.startswith(_SPATIAL) else _RULES.get(name)
+
+
+def note_results(
+    tracer: Tracer, operator: Any, operands: Sequence[Alias], results: Sequence[Alias], memory_format: Any
+) -> None:
+    """A translation may end in a view of what it computed, where PyTorch's result has memory of its own."""
+    rule = _rule_of(operator)
+    if memory_format in CHANNELS_LAST:
+        rule = _channels_last
+    elif memory_format is torch.contiguous_format:
+        rule = None
+    for result in results:
+        if not any(alias in operands for alias in result.lineage()):
+            result.source = None
+            if rule and len(result.sizes) > 1 and not result.storage.owner:
+                tracer.dim_orders.note(result, rule, operands)
+
+
+def contiguous(x: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+    if memory_format not in CHANNELS_LAST:
+        return x.contiguous()
+    if x.ndim != 4 + CHANNELS_LAST.index(memory_format):
+        raise RuntimeError(f"required rank {4 + CHANNELS_LAST.index(memory_format)} tensor to use this memory format")
+    return x.permute(order := channels_last(x.ndim)).contiguous().permute(inverse(order))
