@@ -77,7 +77,7 @@ class Runner:
         # Then `run` itself finds out whether the guards hold, while the GPU works.
         self.launches_ahead = graph.is_on_gpu and is_plain and is_current is not None
         # Then a call needs only its arguments, and has no effect until the program has run.
-        self.is_repeatable = is_plain and not (signature.seeder or self._finishers)
+        self.is_repeatable = is_plain and not (signature.seeder or self._finishers or signature.made_leaves)
 
     def _make_finishers(self, weights: Sequence[Any]) -> list[Callable[[list[Any], Sequence[Any]], None]]:
         """Results that need a gradient and have no backward must raise in one, and not give none in silence."""
@@ -158,6 +158,8 @@ class Runner:
         if self._caches:
             outputs = self._caches.all_outputs(outputs, borrows)
         values = Values(inputs.tensors, outputs, lambda: entry.sizes(frame), inputs.objects, built={})
+        for position in self.signature.made_leaves:
+            inputs.tensors[position].requires_grad_()
         self._before_commit(entry, frame, outputs, values, inputs, is_profiled)
         inputs.is_committed = True
         for commit in self._commits:

@@ -60,6 +60,7 @@ class CallSignature:
     outputs: Sequence[Placement] = ()
     needing_grad: Sequence[int] = ()  # These are positions among the outputs.
     seeder: Frontend | None = None  # If the code draws random numbers, this gives the seed: the graph's last input.
+    made_leaves: Sequence[int] = ()  # The code makes the call's tensors at these positions require grad.
 
     @staticmethod
     def by_name(

@@ -159,6 +159,9 @@ class Attempt:
             finally:
                 changes = self._changes = Changes(observer)  # Symbolic numbers can be compared only in here.
             self._has_returned = True
+            flagged = ((value, at) for value, at in pairs if value in tracer.flow.leaves)
+            made = {value: at for value, at in flagged if arguments.frontends[at].needs_grad(proxies[at])}
+            leaves |= made
             pairs_of_slots = zip(self._lifted, lifted_proxies, strict=True)
             rewritten = [slot for slot, proxy in pairs_of_slots if not are_interchangeable(slot.read()[0], proxy)]
             written: list[Source] = [*changes.own, *rewritten]
@@ -199,7 +202,7 @@ class Attempt:
         signature = CallSignature(
             graph, arguments.spec, outputs.with_sharing(result), checks, order, inputs.number_order, mutations, layout,
             arguments.lifted, list(map(_placement_of, arguments.tensors)), outputs.placements, outputs.needing_grad,
-            frontend_of(tracer.seed_kind) if tracer.seed_kind else None,
+            frontend_of(tracer.seed_kind) if tracer.seed_kind else None, list(made.values()),
         )  # fmt: skip
         weights = [Weight(_frontend_of_tensor(source), source) for source in tracer.weight_sources]
         shared = {node: at for node, at in arguments.positions.items() if node in state.paths}

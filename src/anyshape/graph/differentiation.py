@@ -5,7 +5,7 @@ The graph is pure, so no write can spoil what a step has saved.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from anyshape.autograd.engine import propagate
 from anyshape.autograd.recording import CustomStep, PrimitiveStep
 from anyshape.autograd.tape import Step, attach, edge_of
 from anyshape.dispatch import Operator
-from anyshape.errors import Error, UnsupportedError
+from anyshape.errors import Error, GradientError, UnsupportedError
 from anyshape.graph.flow import Derivative, Flow, Gradients
 from anyshape.graph.ir import Node, Value, map_values
 from anyshape.graph.loop_gradients import Loop, grouped_by_loop
@@ -37,6 +37,7 @@ class Differentiation:
     def __init__(self, tracer: Tracer, flow: Flow, is_dry_run: bool = False) -> None:
         self.tracer, self._flow, self._is_dry_run = tracer, flow, is_dry_run
         self.also_read: list[Value] = []  # What the steps that a dry run left out would read.
+        self._zeros: list[Value] = []
 
     def gradients(
         self, nodes: Sequence[Node], leaves: Sequence[Value], seeds: Sequence[tuple[Value, Tensor]]
@@ -44,22 +45,37 @@ class Differentiation:
         """Returns the leaves' gradients, given those of some values. A leaf that leads to none of them gets None."""
         tracked = {leaf: self.tracer.tensor_of(leaf).requires_grad_() for leaf in leaves}
         for part in grouped_by_loop(nodes):
-            for results, step in self._steps(part, tracked):
-                for number, result in enumerate(results):
-                    if result is not None and result.dtype.is_floating_point:
-                        tracked[result] = attach(self.tracer.tensor_of(result), step, number)
+            self._track(part, tracked)
+        ends, reached = [edge_of(tracked[leaf]).step for leaf in leaves], {}
+        if (root := self._root(seeds, tracked)) is not None:
+            with no_grad():
+                reached = propagate(edge_of(root), root, set(ends))
+        zeros = self._flow.reached_from(self._zeros)
+        return [
+            self.tracer.tensor_of(leaf).new_zeros(leaf.sizes) if leaf in zeros and end not in reached else reached.get(end)
+            for leaf, end in zip(leaves, ends, strict=True)
+        ]
+
+    def _track(self, part: Node | Loop, tracked: dict[Value, Tensor]) -> None:
+        for results, step in self._steps(part, tracked):
+            for number, result in enumerate(results):
+                if result is not None and result.dtype.is_floating_point:
+                    tracked[result] = attach(self.tracer.tensor_of(result), step, number)
+
+    def _root(self, seeds: Sequence[tuple[Value, Tensor]], tracked: Mapping[Value, Tensor]) -> Tensor | None:
+        """Returns a tensor whose step hands out the seeds, or None if none of them leads anywhere."""
         seeds = [(value, gradient) for value, gradient in seeds if value in tracked]
-        if not seeds:
-            return [None] * len(leaves)
-        root = _Step([tracked[value] for value, _ in seeds], 1, lambda *_: [gradient for _, gradient in seeds])
-        any_tensor, ends = seeds[0][1], [edge_of(tracked[leaf]).step for leaf in leaves]
-        with no_grad():
-            reached = propagate(edge_of(attach(any_tensor._untracked_alias(), root)), any_tensor, set(ends))
-        return list(map(reached.get, ends))
+        root = GraphStep([tracked[value] for value, _ in seeds], 1, lambda *_: [gradient for _, gradient in seeds])
+        return attach(seeds[0][1]._untracked_alias(), root) if seeds else None
+
+    def _zeros_for(self, value: Value) -> Tensor | None:
+        """Zeros are not sent through the graph. A leaf that only they would reach gets its own at the end."""
+        self._zeros.append(value)
+        return None
 
     def _steps(
         self, part: Node | Loop, tracked: Mapping[Value, Tensor]
-    ) -> Iterator[tuple[Sequence[Value | None], Step]]:
+    ) -> Iterator[tuple[Sequence[Value | None], GraphStep]]:
         """Yields the tape's steps for a node or a loop, each with the results whose history it is."""
         own = [self._flow.derivatives.get(result) for result in part.results]
         if None in own and not any(result in tracked for result in part.results):
@@ -70,7 +86,7 @@ class Differentiation:
             if not any(x in tracked for x in derivative.outputs) and any(x in tracked for x in derivative.inputs):
                 yield derivative.outputs, self._step_of_derivative(derivative, tracked, part.at)
 
-    def _step_of_node(self, node: Node, tracked: Mapping[Value, Tensor]) -> Step | None:
+    def _step_of_node(self, node: Node, tracked: Mapping[Value, Tensor]) -> GraphStep | None:
         inputs = [tracked[operand] for operand in node.operands if operand in tracked]
         if not inputs or isinstance(node.primitive, Detach):
             return None
@@ -94,20 +110,21 @@ class Differentiation:
 
         return self._step(inputs, node.results, backward, [*node.operands, *node.results], node.at)
 
-    def _has_fused_gradients(self, node: Node, tracked: Container[Value]) -> bool:
+    def _has_fused_gradients(self, node: Node, tracked: Mapping[Value, Tensor]) -> bool:
         is_attention = isinstance(node.primitive, Attention | DroppedAttention) and not self.tracer.graph.is_on_gpu
         return is_attention and not any(operand in tracked for operand in node.operands[3:])
 
-    def _step_of_loop(self, loop: Loop, tracked: Mapping[Value, Tensor]) -> Step | None:
+    def _step_of_loop(self, loop: Loop, tracked: Mapping[Value, Tensor]) -> GraphStep | None:
         inputs = [value for value in loop.operands if value in tracked]
         if not inputs:
             return None
         backward = partial(loop.backward, self.tracer, self.gradients, inputs)
         return self._step([tracked[x] for x in inputs], loop.results, lambda given, _: backward(given), (), loop.at)
 
-    def _step_of_derivative(self, own: Derivative, tracked: Mapping[Value, Tensor], at: SourceLine | None) -> Step:
+    def _step_of_derivative(self, own: Derivative, tracked: Mapping[Value, Tensor], at: SourceLine | None) -> GraphStep:
         def backward(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
-            return [x for value, x in zip(own.inputs, own.backward(gradients), strict=True) if value in tracked]
+            pairs = zip(own.inputs, own.backward(gradients), strict=True)
+            return [self._zeros_for(value) if value in own.zero_for else x for value, x in pairs if value in tracked]
 
         inputs = [tracked[value] for value in own.inputs if value in tracked]
         return self._step(inputs, own.outputs, None if self._is_dry_run else backward, own.reads, at)
@@ -119,9 +136,12 @@ class Differentiation:
         backward: Callable[[Gradients, Sequence[bool]], Gradients] | None,
         reads: Sequence[Value],
         at: SourceLine | None,
-    ) -> Step:
+    ) -> GraphStep:
         def run(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
             self.tracer.line = at
+            if not (self._is_dry_run or self._flow.freed.isdisjoint(results)):
+                cause = "Trying to backward through the graph a second time, after autograd.grad has freed it"
+                raise GradientError(cause, at=at, fix="pass retain_graph=True to that call")
             try:
                 if backward:
                     return backward(gradients, wanted)
@@ -131,16 +151,16 @@ class Differentiation:
             self.also_read += [*reads, *(self.tracer.value_of(x) for x in gradients if x is not None)]
             return [x.new_zeros(x.sizes) for x in inputs]
 
-        return _Step(inputs, len(results), run)
+        return GraphStep(inputs, len(results), run)
 
 
-class _Step(Step):
+class GraphStep(Step):
     def __init__(self, inputs: Sequence[Tensor], result_count: int, backward: Callable[..., Gradients]) -> None:
         super().__init__(list(map(edge_of, inputs)), result_count)
-        self._backward = backward
+        self.run = backward
 
     def backward(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
-        return self._backward(gradients, wanted)
+        return self.run(gradients, wanted)
 
 
 def _gradients_of_attention(node: Node, args: Sequence[Any], gradient: Any) -> Gradients:

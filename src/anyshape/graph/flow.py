@@ -25,6 +25,7 @@ class Derivative:
     backward: Callable[[Gradients], Gradients]
     reads: Sequence[Value] = ()  # All that `backward` may read.
     code: Sequence[object] = ()  # The user's objects whose state it depends on.
+    zero_for: Sequence[Value] = ()  # These inputs get a gradient of zeros, where `backward` gives None.
 
 
 @dataclass
@@ -32,6 +33,12 @@ class Flow:
     derivatives: dict[Value, Derivative] = field(default_factory=dict)
     regions: dict[Node, Hashable] = field(default_factory=dict)  # Activation checkpoints: recomputed, and not saved.
     refusal: Callable[[], NoReturn] | None = None  # Raises, if no gradient of this function can be trusted.
+    # The rest is for derivatives that the code takes itself.
+    leaves: set[Value] = field(default_factory=set)  # The code has made these require grad.
+    gradients: set[Value] = field(default_factory=set)  # It has made these with `create_graph`.
+    freed: set[Value] = field(default_factory=set)  # It has passed through these without `retain_graph`.
+    piecewise_linear: set[Value] = field(default_factory=set)  # Eager gives these a second derivative of zeros.
+    unrecorded_writes: dict[Value, Value] = field(default_factory=dict)  # It maps each new value to the old one.
 
     def add(self, derivative: Derivative) -> None:
         self.derivatives.update(dict.fromkeys(derivative.outputs, derivative))

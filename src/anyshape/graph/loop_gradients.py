@@ -38,8 +38,8 @@ class Loop:
         self._start, *self._body, self._end = nodes
         assert self._start.binding_point is not None
         (self._step,), self._length = self._start.binding_point.symbols, self._start.arg("length")
-        own = {result for node in nodes for result in node.results}
-        self.operands = list(dict.fromkeys(x for node in nodes for x in node.operands if x not in own))
+        self.values = {result for node in nodes for result in node.results}
+        self.operands = list(dict.fromkeys(x for node in nodes for x in node.operands if x not in self.values))
         self.results, self.at = self._end.results, self._start.at
 
     def backward(

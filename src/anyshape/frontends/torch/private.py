@@ -42,6 +42,7 @@ with relying_on("torch", torch.__version__):
     is_any_autocast_enabled = _C._is_any_autocast_enabled
     saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+    tensor_hooks = attrgetter("_backward_hooks")
     native_apply = vars(_C._FunctionBase)["apply"]
 
     count_dispatch_modes, is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
@@ -66,7 +67,7 @@ with relying_on("torch", torch.__version__):
 
     # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
-    version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
+    version_of(torch.Tensor), tensor_hooks(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})

@@ -15,6 +15,7 @@ from torch.utils import checkpoint
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.tracing.flow import needs_grad
+from anyshape.frontends.torch.tracing.inner_gradients import has_history
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator
 from anyshape.graph import Tracer, Value, current_tracer
 from anyshape.graph.flow import Derivative, Gradients
@@ -78,6 +79,7 @@ class _Backward:
         """`outputs` are pairs: what was returned, if it is a tensor, and whether it has a gradient."""
         self._kind, self._inputs, self._outputs = kind, inputs, outputs
         self.reads: list[Value] = []
+        self.returned: dict[Value, Value] = {}  # It maps what `forward` made to the output, which has the history.
         self._with_tensors: dict[str, Any] = {}
         self.plain: dict[str, Any] = {}  # These are not copied, so that a change to one is seen.
         for name, value in vars(context).items():
@@ -98,13 +100,13 @@ class _Backward:
     def __call__(self, gradients: Gradients) -> Gradients:
         context, remaining = _Context(), iter(gradients)
         vars(context).update(self.plain)
-        vars(context).update(map_leaves(self._with_tensors, lambda x: x.proxy() if isinstance(x, _Saved) else x))
+        vars(context).update(map_leaves(self._with_tensors, lambda x: self._given(x) if isinstance(x, _Saved) else x))
         given = []
         for saved, is_tracked in self._outputs:
             gradient = next(remaining) if is_tracked else None
             if gradient is None and saved and context.materialize_grads:
                 gradient = running_tracer().tensor_of(saved.value).new_zeros(saved.value.sizes)
-            given.append(None if gradient is None else saved.proxy(gradient))
+            given.append(None if gradient is None else self._given(saved, gradient))
         kind = self._kind
         backward = kind.backward if kind.vjp is private.SingleLevelFunction.vjp else kind.vjp
         answer = backward(context, given) if getattr(kind, "boxed_grads_call", False) else backward(context, *given)
@@ -114,6 +116,14 @@ class _Backward:
                 f"{kind.__name__}.backward must return {len(self._inputs)} gradients, not {len(answers)}"
             )
         return [self._checked(x, saved) for x, saved in zip(answers, self._inputs, strict=False) if saved]
+
+    def _given(self, saved: _Saved, gradient: Tensor | None = None) -> Proxy:
+        """Under `create_graph`, gradients are on, and what `backward` is given has its history."""
+        if not torch.is_grad_enabled():
+            return saved.proxy(gradient)
+        tracer = running_tracer()
+        value = self.returned.get(saved.value, saved.value) if gradient is None else tracer.value_of(gradient)
+        return saved.proxy(tracer.tensor_of(value), has_history(value))
 
     def _checked(self, gradient: Any, of: _Saved) -> Tensor | None:
         who = f"{self._kind.__name__}.backward"
@@ -159,6 +169,8 @@ def _record_call(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
         if one and is_tracked:
             marked = one.proxy(tracer.tensor_of(one.value).clone(), needs=True)
             outputs.append(tracer.value_of(marked.traced))
+            if not needs_grad(result) or any(result is x for x in dirty):
+                backward.returned[one.value] = outputs[-1]
             results[at] = result.copy_(marked) if any(result is x for x in dirty) else marked
         elif needs_grad(result):
             results[at] = result.detach()

@@ -9,6 +9,7 @@ from anyshape.frontends.torch.autograd import functions, gradients
 from anyshape.frontends.torch.patches import control_flow, libraries, nn, seeding
 from anyshape.frontends.torch.patches.libraries import answer_while_tracing
 from anyshape.frontends.torch.patches.replacing import SwapCode
+from anyshape.frontends.torch.tracing.inner_gradients import traced_grad_and_value, traced_variable, traced_vjp
 from anyshape.frontends.torch.tracing.sizes import TorchBool, TorchFloat, TorchInt, choose, constructor_for
 from anyshape.system.patching import Hook, Patches, Rebind, RebindWhileTracing, version_of
 from anyshape.system.versions import check_version
@@ -18,6 +19,7 @@ _STARTS_DYNAMO = "it starts Dynamo inside our trace"
 _TRACE_ONLY = "it takes effect once, while tracing, and not in each call"
 _NO_CHECKPOINT = "a checkpointed region is not recomputed in the compiled backward"
 _NO_BACKWARD = "compiled code cannot use the backward of a custom autograd.Function"
+_NO_TRANSFORM = "code that uses the transform runs in Python"
 _NO_ARITHMETIC = "the symbolic numbers that PyTorch returns lack our arithmetic"
 _MANY_PROGRAMS = "transformers calls attention in several ways to suit PyTorch's kernels, and each needs a program"
 
@@ -45,6 +47,9 @@ torch_patches = Patches(
     # Up to 2.13, `Function.apply` calls `super().apply`, so this reaches even one that was bound to a name earlier.
     Rebind("torch.autograd.function:_SingleLevelFunction.apply", functions.traced_apply, _NO_BACKWARD, _TO_2_13),
     Rebind("torch.autograd:Function.apply", functions.traced_apply, _NO_BACKWARD, _FROM_2_14),
+    RebindWhileTracing("torch._functorch.eager_transforms:grad_and_value_impl", traced_grad_and_value, _NO_TRANSFORM),
+    SwapCode("torch.func:vjp", traced_vjp, _NO_TRANSFORM),
+    Rebind("torch.autograd:Variable.__new__", traced_variable, "a traced Variable never requires grad"),
     Rebind("torch:_check_with", libraries.traced_check, "PyTorch's checks of sizes import sympy, and can only guard"),
     Rebind("torch:SymInt.__new__", partial(constructor_for, TorchInt), _NO_ARITHMETIC),
     Rebind("torch:SymFloat.__new__", partial(constructor_for, TorchFloat), _NO_ARITHMETIC),

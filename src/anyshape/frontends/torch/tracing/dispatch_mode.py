@@ -18,7 +18,7 @@ from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
 from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
-from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES
+from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES, PIECEWISE_LINEAR
 from anyshape.frontends.torch.tracing.fallback import FallbackCall, as_array, why_not
 from anyshape.frontends.torch.tracing.flow import OperatorCall, set_needs_grad
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
@@ -208,6 +208,8 @@ class TracingDispatchMode(private.DispatchMode):
         notes.note_writes(name, ours[:1] if writes else (), records)
         if needs_grad and name in DERIVATIVES:
             DERIVATIVES[name](self._tracer, result, *ours, **options)
+        if needs_grad and name in PIECEWISE_LINEAR:
+            self._tracer.flow.piecewise_linear.add(self._tracer.alias_of(unnested(result)[0]).storage.value)
         result = translator.to_torch(result, needs_grad, device)
         notes.note_results(result, (*args, *kwargs.values()), records, is_hidden)
         if writes and isinstance(args[0], torch.Tensor):

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
-from anyshape.errors import UnsupportedError
+from anyshape.capture.observer import current_observer
+from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.frontends.torch.tracing.derivatives import note_fallback
 from anyshape.frontends.torch.tracing.fallback import Fallback
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
+from anyshape.frontends.torch.tracing.questions import ask_argument
 from anyshape.graph import Tracer
 from anyshape.graph.flow import refusal
 from anyshape.graph.tracer import running_tracer
+from anyshape.introspect.observation import RunEagerly
 from anyshape.support.pytree import unnested
 from anyshape.tensor import Tensor
 
@@ -69,6 +72,7 @@ class OperatorCall:
                 tracer.flow.refuse(list(self._before.values()), [storage.value], cause, "return the value instead")
             else:
                 tracer.flow.pass_on(storage.value, old)
+                tracer.flow.unrecorded_writes[storage.value] = old
 
 
 def needs_grad(value: object) -> bool:
@@ -88,12 +92,46 @@ def refuse_if_history_is_lost(value: object) -> None:
         )
 
 
+def new_leaf(traced: Tensor, keeps_history: bool = False) -> Tensor:
+    """Returns the tensor as a value of its own, so that a derivative by it counts only the uses that follow."""
+    tracer, leaf = running_tracer(), traced.clone()
+    tracer.alias_of(leaf).storage.may_be_view_of(tracer.alias_of(traced).storage)
+    if not keeps_history:
+        tracer.flow.stop(tracer.value_of(leaf))
+    return leaf
+
+
 def set_needs_grad(proxy: Proxy, wanted: bool) -> None:
-    if proxy.needs_grad and not wanted and not proxy.is_argument:
-        proxy.traced = proxy.traced.detach()
-    elif proxy.is_argument and wanted != proxy.needs_grad:
+    if wanted == proxy.needs_grad:
+        return
+    tracer = running_tracer()
+    if wanted and not proxy.traced.dtype.is_floating_point:
+        raise GradientError("only Tensors of floating point dtype can require gradients")
+    if proxy.is_argument:
+        _check_change_of_argument(tracer, proxy, wanted)
+    else:
+        proxy.traced = new_leaf(proxy.traced) if wanted else proxy.traced.detach()
+    if wanted:
+        tracer.flow.leaves.add(tracer.value_of(proxy.traced))
+    proxy.needs_grad = wanted
+
+
+def _check_change_of_argument(tracer: Tracer, proxy: Proxy, wanted: bool) -> None:
+    """A call makes its argument require grad for the whole graph, so nothing may have been computed from it yet."""
+    value, observer = tracer.value_of(proxy.traced), current_observer()
+    if not wanted and value in tracer.flow.leaves:  # The code puts the flag back.
+        return
+    readers = (node for node in tracer.graph.nodes if value in node.operands)
+    is_used = bool(tracer.loop) or any(x.dtype.is_floating_point for node in readers for x in node.results)
+    if not wanted or is_used or value.node or observer is None or proxy._example is None:
         raise UnsupportedError(
-            "compiled code cannot change whether its argument requires grad",
+            "compiled code can only make its argument require grad, and only before it uses that",
             fix="call requires_grad_() before the compiled function",
         )
-    proxy.needs_grad = wanted
+    observer.compared.add("id")  # The argument must not be a weight too.
+    if not ask_argument(proxy._example, "being made outside inference mode", _is_not_inference):
+        raise RunEagerly("the code makes an inference tensor require grad")
+
+
+def _is_not_inference(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference()

@@ -19,6 +19,7 @@ from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.flow import set_needs_grad
+from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
@@ -45,7 +46,7 @@ def _index(x: Tensor) -> int:
 
 
 _NEED_DATA = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "storage", "__reduce_ex__"})
-_NEED_AUTOGRAD = frozenset({"backward", "grad", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"})
+_NEED_AUTOGRAD = frozenset({"backward", "register_hook", "retain_grad", "register_post_accumulate_grad_hook"})
 _CHANGE_TENSOR = frozenset({"requires_grad_", "share_memory_", "detach_", "apply_", "map_", "map2_", "__deepcopy__"})
 _ABOUT_MEMORY = frozenset({"is_contiguous", "storage_offset", "is_pinned", "is_shared", "is_inference", "_is_view"})
 _DIRECT: dict[str, Translation] = {
@@ -76,6 +77,13 @@ class TracingFunctionMode(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._dispatch.autocasts = Autocasts.current()
+        if name == "grad":
+            with self:
+                return autograd_grad(*args, **kwargs)
+        if kwargs.get("requires_grad") is True and name != "requires_grad_" and not isinstance(function, FunctionType):
+            others = {option: value for option, value in kwargs.items() if option != "requires_grad"}
+            made = self.__torch_function__(function, types, args, others)
+            return self.__torch_function__(torch.Tensor.requires_grad_, types, (made,))
         if name == "__getitem__" and isinstance(args[0], ComplexProxy):
             return self._dispatch.run(name, item_of_pairs, args, {}, takes_pairs=True)
         observer = current_observer() if name in ("contiguous", "view") else None
