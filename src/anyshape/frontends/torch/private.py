@@ -44,7 +44,7 @@ with relying_on("torch", torch.__version__):
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
     current_backward, RUN_BACKWARD = _C._current_graph_task_id, torch.autograd.graph._engine_run_backward.__code__
     after_backward = torch.autograd.Variable._execution_engine.queue_callback
-    hooks_of, node_class_of = attrgetter("_backward_hooks"), attrgetter("_backward_cls")
+    tensor_hooks, node_class_of = attrgetter("_backward_hooks"), attrgetter("_backward_cls")
     REGISTER_HOOKS = _C._FunctionBase._register_hook_dict.__name__, "register_hook", "register_prehook"
     native_apply = vars(_C._FunctionBase)["apply"]
 
@@ -70,7 +70,7 @@ with relying_on("torch", torch.__version__):
 
     # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
-    version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
+    version_of(torch.Tensor), tensor_hooks(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})

@@ -71,7 +71,7 @@ class TorchAutograd(Autograd):
 def _is_watched(node: Any, find: Callable[[], torch.Tensor | None], asked_for: Collection[Any] | None) -> bool:
     if asked_for is None or getattr(node, "is_hooked", False) or any(node is other for other in asked_for):
         return True
-    return (tensor := find()) is not None and (tensor.retains_grad or bool(private.hooks_of(tensor)))
+    return (tensor := find()) is not None and (tensor.retains_grad or bool(private.tensor_hooks(tensor)))
 
 
 def _kind_of(tensor: torch.Tensor) -> Hashable:
