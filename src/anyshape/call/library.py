@@ -62,6 +62,14 @@ class Autograd:
         """Returns the result, or an empty tensor for None, with a node that leads to the sources and holds `kept`."""
         raise NotImplementedError
 
+    def history_of(self, tensor: Any) -> Any:
+        """Returns a tensor whose gradient goes to this one, and that does not keep its data alive."""
+        raise NotImplementedError
+
+    def in_backward(self, is_recorded: bool) -> AbstractContextManager[object]:
+        """Sets the modes in which the library would run a derivative."""
+        raise NotImplementedError
+
     def kept_by(self, result: Any) -> Sequence[Any]:
         raise NotImplementedError
 

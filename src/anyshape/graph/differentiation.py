@@ -5,7 +5,7 @@ The graph is pure, so no write can spoil what a step has saved.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,8 @@ class Differentiation:
         self.tracer, self._flow, self._is_dry_run = tracer, flow, is_dry_run
         self.also_read: list[Value] = []  # What the steps that a dry run left out would read.
         self._zeros: list[Value] = []
+        self.cuts: Container[Value] = ()  # What reaches one of these goes no further, though a seed for it does.
+        self._before_cuts: dict[Value, Tensor] = {}
 
     def gradients(
         self, nodes: Sequence[Node], leaves: Sequence[Value], seeds: Sequence[tuple[Value, Tensor]]
@@ -52,7 +54,9 @@ class Differentiation:
                 reached = propagate(edge_of(root), root, set(ends))
         zeros = self._flow.reached_from(self._zeros)
         return [
-            self.tracer.tensor_of(leaf).new_zeros(leaf.sizes) if leaf in zeros and end not in reached else reached.get(end)
+            self.tracer.tensor_of(leaf).new_zeros(leaf.sizes)
+            if leaf in zeros and end not in reached
+            else reached.get(end)
             for leaf, end in zip(leaves, ends, strict=True)
         ]
 
@@ -61,11 +65,15 @@ class Differentiation:
             for number, result in enumerate(results):
                 if result is not None and result.dtype.is_floating_point:
                     tracked[result] = attach(self.tracer.tensor_of(result), step, number)
+                    if result in self.cuts:
+                        self._before_cuts[result] = tracked[result]
+                        tracked[result] = self.tracer.tensor_of(result).requires_grad_()
 
     def _root(self, seeds: Sequence[tuple[Value, Tensor]], tracked: Mapping[Value, Tensor]) -> Tensor | None:
         """Returns a tensor whose step hands out the seeds, or None if none of them leads anywhere."""
         seeds = [(value, gradient) for value, gradient in seeds if value in tracked]
-        root = GraphStep([tracked[value] for value, _ in seeds], 1, lambda *_: [gradient for _, gradient in seeds])
+        starts = [self._before_cuts.get(value, tracked[value]) for value, _ in seeds]
+        root = GraphStep(starts, 1, lambda *_: [gradient for _, gradient in seeds])
         return attach(seeds[0][1]._untracked_alias(), root) if seeds else None
 
     def _zeros_for(self, value: Value) -> Tensor | None:

@@ -25,6 +25,7 @@ class Derivative:
     backward: Callable[[Gradients], Gradients]
     reads: Sequence[Value] = ()  # All that `backward` may read.
     code: Sequence[object] = ()  # The user's objects whose state it depends on.
+    is_refusal: bool = False
     zero_for: Sequence[Value] = ()  # These inputs get a gradient of zeros, where `backward` gives None.
 
 
@@ -64,7 +65,7 @@ class Flow:
 
     def refuse(self, inputs: Sequence[Value], outputs: Sequence[Value], cause: str, fix: str) -> None:
         """Marks a step as not differentiable. Only a backward that passes through it raises."""
-        self.add(Derivative(inputs, outputs, refusal(cause, fix)))
+        self.add(Derivative(inputs, outputs, refusal(cause, fix), is_refusal=True))
 
 
 def refusal(cause: str, fix: str) -> Callable[..., NoReturn]:

@@ -23,7 +23,8 @@ from anyshape.jit.history import History, VariantStats
 from anyshape.runtime import Entry, Program
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.guard_table import GuardTable
-from anyshape.training.backward import TrainingRunner
+from anyshape.training.ends import Ends
+from anyshape.training.runner import TrainingRunner
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,13 @@ def _is_current(revision: int, guards: StateGuards) -> bool:
 
 class Variant:
     def __init__(
-        self, captured: Captured, program: Program, bindings: Bindings, stats: VariantStats, history: History
+        self,
+        captured: Captured,
+        ends: Ends | None,
+        program: Program,
+        bindings: Bindings,
+        stats: VariantStats,
+        history: History,
     ) -> None:
         self.captured, self.stats = captured, stats
         writes_weights = any(mutation.target.kind == "weight" for mutation in captured.signature.mutations)
@@ -49,8 +56,8 @@ class Variant:
         self.is_current = partial(_is_current, self._revision, captured.state_guards)
         signature, log = with_appends(captured.signature, program.appends), CallLog(stats, history.calls.append)
         self.runner: Runner
-        if any(signature.outputs[at].frontend.autograd for at in signature.needing_grad):
-            self.runner = TrainingRunner(captured, program, bindings, log)
+        if ends:
+            self.runner = TrainingRunner(captured, ends, program, bindings, log)
         else:
             entry = Entry(program, signature.checks, bindings.bind(program, captured.weights))
             weights = [weight.tensor for weight in captured.weights]

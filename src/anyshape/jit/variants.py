@@ -35,6 +35,7 @@ from anyshape.jit.variant import Changed, Variant
 from anyshape.runtime import BailOut, Program, StaleVariant
 from anyshape.support.timing import stage, timed_compilation
 from anyshape.system.gc import collector_paused
+from anyshape.training.ends import Ends
 
 _FAST_PATHS_TRIED = 4
 _CHEAP_MISS = 2e-4  # A fast path that fails later than this many seconds into its program is dropped.
@@ -275,11 +276,14 @@ class Variants:
             with suppress(TypeError):
                 self._replaced[id(value)] = value
 
-    def _record(self, key: _Key, arguments: Arguments) -> Captured | Uncompiled:
+    def _record(self, key: _Key, arguments: Arguments) -> tuple[Captured, Ends | None] | Uncompiled:
         self._family.traces += 1
         try:
             with stage("tracing"):
-                return self.recorder.record(arguments)
+                ends = Ends.of(captured := self.recorder.record(arguments))
+                if ends and not self._options.strict and (error := ends.refusal()):
+                    raise Abandoned(error, captured.state_guards, has_started=True)
+                return captured, ends
         except Abandoned as abandoned:
             cause, refusal = abandoned.cause, Refusal(abandoned, self._refusals.get(key))
             self._changes_state |= abandoned.changes_state
@@ -300,8 +304,9 @@ class Variants:
         self, key: _Key, arguments: Arguments, miss: Miss, misses: _Misses, seconds: dict[str, float]
     ) -> Variant | Uncompiled:
         start, description, family = perf_counter(), describe(arguments, self._function), self._family
-        if isinstance(captured := self._record(key, arguments), Uncompiled):
-            return captured
+        if isinstance(recorded := self._record(key, arguments), Uncompiled):
+            return recorded
+        captured, ends = recorded
         self.shapes.note_compilation(captured.run)
         self._changes_state |= bool(captured.written or captured.lifted)
         signature, programs = captured.signature, family.programs
@@ -320,4 +325,4 @@ class Variants:
         stats = VariantStats(number, description, signature.checks, captured.own_checks, reasons, start, seconds)
         stats.part, stats.is_speculated = self.part, captured.is_speculated
         family.history.note_trace(stats, is_new_program)
-        return Variant(captured, programs[fingerprint], family.bindings, stats, family.history)
+        return Variant(captured, ends, programs[fingerprint], family.bindings, stats, family.history)

@@ -33,14 +33,19 @@ _BYTE, _ARITHMETIC, _FUNCTION, _ROW, _MULTIPLY_ADD = 100, 5, 30, 60, 3
 
 
 def choose_saved(
-    graph: Graph, read: Iterable[Value], kept: Collection[Value], regions: Mapping[Node, Hashable]
+    graph: Graph,
+    read: Iterable[Value],
+    kept: Collection[Value],
+    weights: Collection[Value],
+    regions: Mapping[Node, Hashable],
 ) -> list[Value]:
     """Returns the values to save, from which all that is `read` can be recomputed. The `kept` ones cost nothing.
 
-    In an activation checkpoint's region, only the values that leave it are saved.
+    In an activation checkpoint's region, only the values that leave it are saved. As in eager, derivatives and those
+    regions read the weights as they are by then. Anything else is recomputed from a saved copy, since they may change.
     """
     leaving = {x for node in graph.nodes for x in node.operands if x.node and regions.get(x.node) != regions.get(node)}
-    network, pending = Network(), list(read)
+    network, pending = Network(), [value for value in read if beneath_views(value) not in weights]
     for value in pending:
         network.connect((value, "read"), SINK, math.inf)
     seen: set[Value] = set()
@@ -56,8 +61,9 @@ def choose_saved(
         network.connect(SOURCE, (value, "made"), to_recompute)
         network.connect((value, "made"), (value, "read"), to_save)
         for operand in node.operands if node and to_recompute < math.inf else ():
-            network.connect((operand, "read"), (value, "made"), math.inf)
-            pending.append(operand)
+            if not (node in regions and beneath_views(operand) in weights):
+                network.connect((operand, "read"), (value, "made"), math.inf)
+                pending.append(operand)
     in_backward = network.sink_side()
     return [value for value in graph.values() if (value, "read") in in_backward and (value, "made") not in in_backward]
 
@@ -131,54 +137,71 @@ def _orders(rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def backward_graph(
-    backward: Graph, forward: Graph, given: Collection[Value], turned: Container[Value], respell: Callable[[Size], Size]
-) -> tuple[Graph, list[Value]]:
+    backward: Graph,
+    forward: Graph,
+    saved: Collection[Value],
+    weights: Collection[Value],
+    turned: Container[Value],
+    respell: Callable[[Size], Size],
+) -> tuple[Graph, list[tuple[Value, bool]]]:
     """Closes a traced backward: each forward node that it needs is recomputed just before its first reader.
 
-    Also returns the `given` values that the graph reads. Their copies come first among its inputs.
+    Also returns what the graph's first inputs are: each a saved value, or else a weight as it is by then.
     """
     backward, driver = remove_dead_code(backward), Driver()
     copies = {value: value for value in (*backward.inputs, *backward.weights)}
+    live: dict[Value, Value] = {}  # These are the copies of the weights, and of their views.
     nodes: list[Node] = []
-    taken: dict[Value, Value] = {}
+    taken: dict[tuple[Value, bool], Value] = {}
 
-    def copy(node: Node) -> None:
-        args = map_sizes(map_values(node.args, copies.__getitem__), respell)
+    def copy(node: Node, found: Callable[[Value], Value]) -> Iterable[tuple[Value, Value]]:
+        args = map_sizes(map_values(node.args, found), respell)
         kinds = (TensorType(map_sizes(result.sizes, respell), result.dtype) for result in node.results)
         nodes.append(Node(node.primitive, args, *kinds, at=node.at, binding_point=node.binding_point))
-        copies.update(zip(node.results, nodes[-1].results, strict=True))
+        return zip(node.results, nodes[-1].results, strict=True)
 
     def take(value: Value) -> None:
         kind = TensorType(map_sizes(value.sizes, respell), value.dtype)
-        copies[value] = taken[value] = Value(kind, name=value.name)
+        copies[value] = taken[value, False] = Value(kind, name=value.name)
         if value in turned:
             to_last, back = _orders(len(value.sizes))
-            taken[value] = Value(TensorType(tuple(kind.sizes[axis] for axis in to_last), value.dtype))
-            nodes.append(Node(PRIMITIVES[Permute.operator], (taken[value], back), kind, at=None))
+            taken[value, False] = Value(TensorType(tuple(kind.sizes[axis] for axis in to_last), value.dtype))
+            nodes.append(Node(PRIMITIVES[Permute.operator], (taken[value, False], back), kind, at=None))
             copies[value] = nodes[-1].result
 
-    def provide(values: Sequence[Value]) -> None:
-        pending = list(reversed(values))
+    def as_it_is(value: Value) -> Value:
+        if value not in live and value.node:
+            live.update(copy(value.node, as_it_is))
+        elif value not in live:
+            live[value] = taken[value, True] = Value(value.type, name=value.name)
+        return live[value]
+
+    def read(value: Value) -> Value:
+        pending = [] if beneath_views(value) in weights else [value]
         while pending:
-            value = pending[-1]
-            if value in copies:
+            if (last := pending[-1]) in copies:
                 pending.pop()
-            elif value in given:
-                take(value)
-            elif value.node is None or value.node.has_effect:
+            elif last in saved:
+                take(last)
+            elif last in weights:
+                copies[last] = as_it_is(last)
+            elif last.node is None or last.node.has_effect:
                 raise UnsupportedError(
                     "this backward reads a tensor that the compiled forward did not save",
                     fix="in a custom function, pass it to save_for_backward()",
                 )
-            elif missing := [operand for operand in value.node.operands if operand not in copies]:
+            elif missing := [operand for operand in last.node.operands if operand not in copies]:
                 pending += reversed(missing)
             else:
-                copy(value.node)
+                copies.update(copy(last.node, copies.__getitem__))
+        return as_it_is(value) if beneath_views(value) in weights else copies[value]
 
     for node in backward.nodes:
-        provide(node.operands)
-        copy(node)
-    provide(backward.outputs)
-    inputs, outputs = [*taken.values(), *backward.inputs], [copies[x] for x in backward.outputs]
+        if node.results and beneath_views(node.results[0]) in weights:
+            as_it_is(node.results[0])  # It stays on this side of the edge of any loop that reads it.
+        else:
+            copies.update(copy(node, read))
+    outputs = list(map(read, backward.outputs))
+    inputs = [*taken.values(), *backward.inputs]
     graph = replace(backward, inputs=inputs, nodes=nodes, outputs=outputs, inherited_facts=forward.conditions())
     return driver.run(driver.accept(graph, backward_graph), transpose_matmuls, remove_dead_code), list(taken)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from anyshape.call.library import Frontend, frontend_of
 from anyshape.capture.changes import Changes
@@ -19,8 +20,10 @@ from anyshape.errors import UnsupportedError
 from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.graph.differentiation import Differentiation
 from anyshape.graph.flow import Flow
+from anyshape.graph.inner_gradients import InnerDifferentiation
 from anyshape.graph.loop_gradients import grouped_by_loop
 from anyshape.introspect.observation import Retrace, Signal
+from anyshape.ops.views import Permute
 from anyshape.passes.min_cut_partition import (
     backward_graph,
     beneath_views,
@@ -32,6 +35,9 @@ from anyshape.passes.redundancy import remove_dead_code
 from anyshape.runtime import Program, Weight
 from anyshape.shapes import ShapeEnvironment, SizeCheck, Symbol
 from anyshape.system.forking import cached_property, process_lock
+from anyshape.tensor import Tensor
+
+T = TypeVar("T")
 
 MOST_PROGRAMS = 16  # This limit is for one program. A backward is compiled for each set of outputs it starts from.
 
@@ -59,110 +65,160 @@ def compile_for_training(program: Program, kind: Literal["forward", "backward"],
     return one.program
 
 
-class BackwardGraph(NamedTuple):
-    """The graph's inputs are what it takes from the forward, the outputs' gradients, and perhaps a seed."""
+class Request(NamedTuple):
+    """One backward. Its members are positions among the points."""
+
+    starts: tuple[int, ...]
+    cuts: tuple[int, ...] = ()  # What reaches one of these goes no further.
+    target: int | None = None  # It gives the gradient of this one, or else those of the leaves.
+
+
+class Saved(NamedTuple):
+    made: list[Value]  # The forward gives these after the function's own outputs.
+    arguments: list[Value]  # A backward may read these arguments.
+    viewed: set[Value]  # Derivatives read these weights transposed.
+
+
+@dataclass(eq=False)
+class BackwardGraph:
+    """The graph's inputs are what it takes from the forward, the points' gradients, and perhaps a seed."""
 
     graph: Graph
     checks: Sequence[SizeCheck]
     weights: list[Weight]  # Only the user's own derivatives read these.
-    taken: list[Value]
+    taken: list[tuple[Value, bool]]  # Each is saved, or else is a weight as it is then.
     reached: list[int]  # It gives the gradients of these leaves.
     seeder: Frontend | None
     state_guards: StateGuards  # They cover what the user's own derivatives can read.
 
 
 class JointGraph:
-    def __init__(self, graph: Graph, flow: Flow, leaves: Sequence[Value], outputs: Sequence[Value]) -> None:
-        self._graph, self._flow, self._leaves, self._outputs = graph, flow, leaves, outputs
+    """A *point* is a value at which a backward may start: an output, or a view that a call returns."""
+
+    def __init__(self, graph: Graph, flow: Flow, leaves: Sequence[Value], points: Sequence[Value]) -> None:
+        self._graph, self._flow, self.leaves, self.points = graph, flow, leaves, points
         outermost = (part for part in grouped_by_loop(graph.nodes) if isinstance(part, Node))
         bound = (symbol for node in outermost if node.binding_point for symbol in node.binding_point.symbols)
         self.symbols = (*graph.symbols, *bound)
+        self._forward = graph  # If it has a backward's nodes too, only these are saved with their channels last.
 
     @cached_property
     def _channels_last(self) -> set[Value]:
-        return lying_channels_last(self._graph)
+        return lying_channels_last(self._forward)
 
-    def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> tuple[list[Value], list[Value]]:
-        """Returns the values to save and the arguments to keep, which a min-cut chooses to serve every backward.
+    def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> Saved:
+        """Returns what a min-cut chooses to serve every backward.
 
         The caller may overwrite an argument that no derivative reads, so nothing is recomputed from such a one.
         """
         with self._tracing({}) as tracer:
             dry_run = Differentiation(tracer, self._flow, is_dry_run=True)
-            self._differentiate(dry_run, range(len(self._outputs)))
+            self._differentiate(dry_run, Request(tuple(range(len(self.points)))))
         graph = remove_dead_code(replace(tracer.graph, outputs=[*tracer.graph.outputs, *dry_run.also_read]))
         own = {*graph.inputs, *graph.weights, *(result for node in tracer.graph.nodes for result in node.results)}
         read = [*(x for node in graph.nodes for x in node.operands), *graph.outputs]
-        read = [value for value in dict.fromkeys(read) if value not in own]
-        kept = [source for source in dict.fromkeys(map(beneath_views, read)) if source in arguments]
-        saved = choose_saved(self._graph, read, {*kept, *weights}, self._flow.regions)
-        return [value for value in saved if value not in kept and value not in weights], kept
+        sources = {value: beneath_views(value) for value in read if value not in own}
+        kept = [source for source in dict.fromkeys(sources.values()) if source in arguments]
+        made = choose_saved(self._graph, sources, kept, weights, self._flow.regions)
+        transposed = (x for view, x in sources.items() if view.node and isinstance(view.node.primitive, Permute))
+        return Saved([value for value in made if value not in kept], kept, set(transposed).intersection(weights))
 
     def forward(self, saved: Sequence[Value]) -> Graph:
         """Returns the forward graph. Its weights change at every step, so none is prepacked."""
         return replace(forward_graph(self._graph, saved, self._channels_last), unfoldable=set(self._graph.weights))
 
     def backward(
-        self, frontend: Frontend, starts: Sequence[int], given: Collection[Value], sizes: Mapping[Symbol, int]
-    ) -> BackwardGraph:
-        """Differentiates the outputs at `starts`. The sizes are examples, for a user's derivative that branches."""
-        if self._flow.refusal:
-            self._flow.refusal()
-        lessons = Lessons()
-        while True:
-            try:
-                return self._backward(frontend, starts, given, sizes, lessons)
-            except Retrace:
-                pass
-            except Signal as signal:
-                cause = f"a custom backward cannot be compiled, because {signal}"
-                raise UnsupportedError(cause, fix="apply that function outside the compiled code") from None
-
-    def _backward(
         self,
         frontend: Frontend,
-        starts: Sequence[int],
-        given: Collection[Value],
+        request: Request,
+        saved: Collection[Value],
+        weights: Collection[Value],
         sizes: Mapping[Symbol, int],
-        lessons: Lessons,
     ) -> BackwardGraph:
-        outside, roots = copy_context(), [code for one in self._flow.derivatives.values() for code in one.code]
-        with self._tracing(sizes) as tracer:
-            observer = Observer(tracer, outside, lambda _: None, lessons=lessons)
-            observer.state.mention(["backward", "vjp"])
-            differentiate = partial(self._differentiate, Differentiation(tracer, self._flow), starts)
-            try:
-                with frontend.tracing(tracer):
-                    reached = observer.run(differentiate, roots) if any(roots) else differentiate()
-            finally:
-                changes = Changes(observer)
-                described = [source.describe_change() for source in changes.own]
-                changes.undo()
-            if described or tracer.commits:
-                raise UnsupportedError(
-                    "a custom backward that changes anything outside it is not supported in compiled code",
-                    because=described,
-                    fix="apply that function outside the compiled code",
-                )
-            graph, taken = backward_graph(
-                tracer.graph, self._graph, given, self._channels_last, tracer.environment.simplify
-            )
+        """The sizes are examples, for a user's derivative that branches."""
+        tracer, reached, state_guards = self._observed(frontend, sizes, partial(self._first_order, request))
+        turned, respell = self._channels_last, tracer.environment.simplify
+        with tracer.active():
+            graph, taken = backward_graph(tracer.graph, self._graph, saved, weights, turned, respell)
         graph.unfoldable = set(graph.weights)
-        weights = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
+        own = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
-        checks, state_guards = (
-            tracer.environment.checks,
-            changes.guards(list(map(Computed, observer.tensors_asked.values()))),
-        )
-        return BackwardGraph(graph, checks, weights, taken, reached, seeder, state_guards)
+        return BackwardGraph(graph, tracer.environment.checks, own, taken, reached, seeder, state_guards)
 
-    def _differentiate(self, differentiation: Differentiation, starts: Sequence[int]) -> list[int]:
-        tracer = differentiation.tracer
-        tracer.graph.inputs += [Value(self._outputs[at].type, name=f"gradient{at}") for at in starts]
-        seeds = [(self._outputs[at], tracer.tensor_of(x)) for at, x in zip(starts, tracer.graph.inputs, strict=True)]
-        gradients = differentiation.gradients(self._graph.nodes, self._leaves, seeds)
-        tracer.finish([gradient for gradient in gradients if gradient is not None])
+    def rehearse(self, frontend: Frontend, outputs: int) -> None:
+        """Raises what the backward of the first points would."""
+        self._observed(frontend, {}, partial(self._first_order, Request(tuple(range(outputs)))))
+
+    def of_backward(
+        self, frontend: Frontend, request: Request, sizes: Mapping[Symbol, int]
+    ) -> tuple[JointGraph, list[Value]]:
+        """Returns the graph of this one's nodes and a backward's, and its leaves for the gradients that that takes."""
+        tracer, points, _ = self._observed(frontend, sizes, partial(self._recorded, request), records=True)
+        if tracer.weight_sources or tracer.seed is not None:
+            raise UnsupportedError("a custom backward that reads other tensors cannot be differentiated again")
+        graph = replace(self._graph, inputs=[*self._graph.inputs, *tracer.graph.inputs], nodes=tracer.graph.nodes)
+        joint = JointGraph(graph, tracer.flow, [*self.leaves, *tracer.graph.inputs], points)
+        joint._forward, joint.symbols = self._forward, self.symbols
+        return joint, tracer.graph.inputs
+
+    def _observed(
+        self, frontend: Frontend, sizes: Mapping[Symbol, int], action: Callable[[Tracer], T], records: bool = False
+    ) -> tuple[Tracer, T, StateGuards]:
+        """Traces a backward, in which the user's own derivatives are held to the rules for any traced code."""
+        if self._flow.refusal:
+            self._flow.refusal()
+        assert frontend.autograd is not None
+        roots, lessons = [code for one in self._flow.derivatives.values() for code in one.code], Lessons()
+        fix = "apply that function outside the compiled code"
+        while True:
+            outside = copy_context()
+            with self._tracing(sizes) as tracer, frontend.autograd.in_backward(records):
+                observer = Observer(tracer, outside, lambda _: None, lessons=lessons)
+                observer.state.mention(["backward", "vjp"])
+                try:
+                    with frontend.tracing(tracer):
+                        found = observer.run(partial(action, tracer), roots) if any(roots) else action(tracer)
+                except Retrace:
+                    continue
+                except Signal as signal:
+                    raise UnsupportedError(f"a custom backward cannot be compiled, because {signal}", fix=fix) from None
+                finally:
+                    changes = Changes(observer)
+                    described = [source.describe_change() for source in changes.own]
+                    changes.undo()
+            if described or tracer.commits:
+                cause = "a custom backward that changes anything outside it is not supported in compiled code"
+                raise UnsupportedError(cause, because=described, fix=fix)
+            return tracer, found, changes.guards(list(map(Computed, observer.tensors_asked.values())))
+
+    def _first_order(self, request: Request, tracer: Tracer) -> list[int]:
+        return self._differentiate(Differentiation(tracer, self._flow), request)
+
+    def _differentiate(self, differentiation: Differentiation, request: Request) -> list[int]:
+        seeds, leaves = self._start(differentiation, request)
+        gradients = differentiation.gradients(self._graph.nodes, leaves, seeds)
+        differentiation.tracer.finish([gradient for gradient in gradients if gradient is not None])
         return [at for at, gradient in enumerate(gradients) if gradient is not None]
+
+    def _recorded(self, request: Request, tracer: Tracer) -> list[Value]:
+        """Returns a value for each gradient that the backward may give."""
+        tracer.graph.nodes += self._graph.nodes
+        tracer.flow = Flow(**{name: copy(part) for name, part in vars(self._flow).items()})
+        differentiation = InnerDifferentiation(tracer, create_graph=True, retain_graph=True)
+        seeds, leaves = self._start(differentiation, request)
+        tracer.flow.leaves.update(self.leaves, tracer.graph.inputs)
+        gradients = differentiation.total_gradients(leaves, seeds)
+        return [Value(x.type) if g is None else tracer.value_of(g) for x, g in zip(leaves, gradients, strict=True)]
+
+    def _start(
+        self, differentiation: Differentiation, request: Request
+    ) -> tuple[list[tuple[Value, Tensor]], Sequence[Value]]:
+        """Returns the seeds, which become the graph's inputs, and the values whose gradients are wanted."""
+        tracer, points = differentiation.tracer, self.points
+        differentiation.cuts = {points[at] for at in request.cuts}
+        tracer.graph.inputs += [Value(points[at].type, name=f"gradient{at}") for at in request.starts]
+        seeds = [(points[at], tracer.tensor_of(x)) for at, x in zip(request.starts, tracer.graph.inputs, strict=True)]
+        return seeds, self.leaves if request.target is None else [points[request.target]]
 
     @contextmanager
     def _tracing(self, examples: Mapping[Symbol, int]) -> Iterator[Tracer]:

@@ -10,19 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyshape.call.library import Autograd, Kept, Watcher
+from anyshape.training.joint_graph import Request
 from anyshape.training.topology import Component, Output
-
-
-class Request(NamedTuple):
-    """One native backward. Its members are points."""
-
-    starts: tuple[int, ...]
-    cuts: tuple[int, ...] = ()  # What reaches one of these goes no further.
-    targets: tuple[int, ...] | None = None  # It gives the gradients of these, or else of the sources.
-
 
 # It takes what was kept and a gradient for each start, and returns the gradients that it found, by position.
 Differentiate = Callable[[Request, Sequence[Any], Sequence[Any]], Mapping[int, Any]]
@@ -43,7 +35,7 @@ class _Pass:
 def link(
     autograd: Autograd,
     component: Component,
-    points: dict[int, Any],
+    points: Sequence[Any] | Mapping[int, Any],
     view: Callable[[int], Any],
     sources: Sequence[Any],
     kept: Sequence[Any],
@@ -122,5 +114,5 @@ class _Call:
         starts = tuple(output.point for output in outputs)
         run.delivered.update((start, target) for start in starts)
         cuts = tuple(sorted({at for output in outputs for at in output.upstream if run.is_watched[at]}))
-        request = Request(starts, cuts, None if target is None else (target,))
+        request = Request(starts, cuts, target)
         return self._differentiate(request, run.kept, [run.seeds[start] for start in starts])

@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from traceback import walk_stack
 from typing import Any
@@ -37,13 +38,21 @@ class TorchAutograd(Autograd):
         with torch.enable_grad():
             return CompiledProgram.apply((result, kept, backward), *sources or [_ANCHOR])
 
+    def history_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.grad_fn is None:
+            return tensor if tensor.requires_grad else _ANCHOR.detach()
+        return self.link(tensor.new_empty(()).expand(tensor.shape).detach(), [tensor], None, _passed_on)
+
+    def in_backward(self, is_recorded: bool) -> AbstractContextManager[object]:
+        return torch.set_grad_enabled(is_recorded)
+
     def kept_by(self, result: torch.Tensor) -> Sequence[Any]:
         return _kept_by(result.grad_fn)
 
     def current_pass(self) -> BackwardPass:
         return BackwardPass(private.current_backward(), private.backward_keeps_graph(), torch.is_grad_enabled())
 
-    def after_pass(self, action: Callable[[], object]) -> None:
+    def after_pass(self, action: Callable[[], Any]) -> None:
         private.after_backward(action)
 
     def asked_for(self) -> Collection[Any] | None:
@@ -66,6 +75,10 @@ class TorchAutograd(Autograd):
 
     def intercepts_saving(self) -> bool:
         return private.saved_tensor_hooks(True) is not None
+
+
+def _passed_on(kept: object, gradient: torch.Tensor | None) -> list[Any]:
+    return [gradient]
 
 
 def _is_watched(node: Any, find: Callable[[], torch.Tensor | None], asked_for: Collection[Any] | None) -> bool:
@@ -100,7 +113,8 @@ class CompiledProgram(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[Any, ...]:
         dense = gradient if gradient is None or gradient.layout is torch.strided else gradient.to_dense()
-        return None, *(context.run_backward(partial(_kept_by, context), dense) or [None])
+        found = zip(context.run_backward(partial(_kept_by, context), dense), context.needs_input_grad[1:], strict=False)
+        return None, *([gradient if is_needed else None for gradient, is_needed in found] or [None])
 
 
 def _noting_hook(register: Callable[..., Any]) -> Callable[..., Any]:

@@ -72,11 +72,32 @@ DERIVATIVES: dict[str, Callable[..., None]] = {
 # PyTorch's backward of each of these takes the input or the result, and gives it zeros when it is differentiated.
 PIECEWISE_LINEAR = frozenset(
     f"aten::{name}{in_place}"
-    for name in """
-        abs absolute relu relu6 leaky_relu threshold hardtanh hardshrink softshrink l1_loss nll_loss nll_loss_nd
-        max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
-        adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d
-    """.split()
+    for name in [
+        "abs",
+        "absolute",
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "threshold",
+        "hardtanh",
+        "hardshrink",
+        "softshrink",
+        "l1_loss",
+        "nll_loss",
+        "nll_loss_nd",
+        "max_pool1d",
+        "max_pool2d",
+        "max_pool3d",
+        "max_pool1d_with_indices",
+        "max_pool2d_with_indices",
+        "max_pool3d_with_indices",
+        "adaptive_max_pool1d",
+        "adaptive_max_pool2d",
+        "adaptive_max_pool3d",
+        "avg_pool1d",
+        "avg_pool2d",
+        "avg_pool3d",
+    ]
     for in_place in ("", "_")
 )
 

@@ -1,0 +1,157 @@
+"""Training through a trace: its results get a backward, which is one more native program for every shape.
+
+Many calls have gradients on and are never differentiated. So where a call can be repeated, it runs the ordinary program
+and saves nothing; the first backward repeats it, and from then on the forward saves what the backward reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextvars import Context
+from typing import Any
+
+from anyshape.call.arguments import Inputs
+from anyshape.call.runner import CallLog, Runner
+from anyshape.call.signature import Placement
+from anyshape.call.tree import Values, builder
+from anyshape.capture.outcomes import Captured
+from anyshape.graph import Value
+from anyshape.runtime import Entry, Program, Weight
+from anyshape.runtime.bindings import Bindings
+from anyshape.runtime.executable import Frame
+from anyshape.shapes import Symbol
+from anyshape.support.timing import stage, timed_compilation
+from anyshape.system.forking import process_lock
+from anyshape.training.backwards import Backwards, Compiler, Forward, flat_runner, run_flat
+from anyshape.training.ends import Ends
+from anyshape.training.joint_graph import Request, Saved, compile_for_training, programs_of
+from anyshape.training.linking import link
+from anyshape.training.snapshot import Snapshot
+from anyshape.training.topology import components_of
+
+
+class TrainingRunner(Runner):
+    """Runs the forward, and links its outputs to the library's autograd."""
+
+    def __init__(self, captured: Captured, ends: Ends, program: Program, bindings: Bindings, log: CallLog) -> None:
+        signature, graph, frontend = captured.signature, captured.signature.graph, ends.frontend
+        assert frontend.autograd is not None
+        self._captured, self._ends, self._autograd, self._lock = captured, ends, frontend.autograd, process_lock()
+        self._compiler = compiler = Compiler(frontend, frontend.autograd, program, bindings, log.stats.seconds)
+        self._views = [builder(tree) for _, tree in captured.views]
+        sources = [*(signature.inputs[at] for at in ends.leaves.values()), *compiler.placements(ends.trained.values())]
+        points = [
+            *(signature.outputs[at] for at in ends.positions),
+            *[Placement(frontend, graph.device)] * len(self._views),
+        ]
+        self._backwards = Backwards(
+            compiler, ends.joint, lambda request: sources if request.target is None else [points[request.target]]
+        )
+        joint = ends.joint
+        self._components = components_of(
+            graph, captured.flow, joint.leaves, joint.points, len(ends.positions), ends.visible
+        )
+
+        self._saving: Entry | None = None
+        self._saved = Saved([], [], set())
+        self._snapshot: Snapshot | None = None
+        is_repeatable = not (graph.calls_python or signature.of_kind("copy")) and len(ends.arguments) == len(
+            graph.inputs
+        )
+        saves = not is_repeatable or programs_of(program) or len(ends.weights) < len(graph.weights)
+        saves = saves or not Snapshot.can_watch(frontend, ends.weights.values())
+        entry = self._start_saving() if saves else compiler.entry_to(program, signature.checks, captured.weights)
+        super().__init__(signature, entry, [weight.tensor for weight in captured.weights], captured.written, None, log)
+        self.is_repeatable = False
+
+    def _lacks_backward(self, frontend: object) -> bool:
+        return frontend is not self._ends.frontend
+
+    def run(self, inputs: Inputs, start: float = 0.0, is_profiled: bool = False) -> Any:
+        if not self._saving:
+            self._snapshot = snapshot = self._snapshot or Snapshot.of(self._ends.frontend, self._ends.weights)
+            # A hook may count on each call saving as many tensors, and weights that change are being trained.
+            if self._autograd.intercepts_saving() or not snapshot.is_current():
+                self._start_saving()
+        return super().run(inputs, start, is_profiled)
+
+    def _start_saving(self) -> Entry:
+        compiler, ends = self._compiler, self._ends
+        with self._lock, timed_compilation("a forward", compiler.seconds):
+            if not self._saving:
+                with stage("autograd"):
+                    self._saved = Context().run(ends.joint.saved, ends.arguments, ends.weights)
+                forward = compile_for_training(compiler.program, "forward", ends.joint.forward(self._saved.made))
+                self._saving = compiler.entry_to(forward, self._captured.signature.checks, self._captured.weights)
+                self.entry, self._snapshot = self._saving, None
+            return self._saving
+
+    def _before_commit(
+        self, entry: Entry, frame: Frame, outputs: list[Any], values: Values, inputs: Inputs, is_profiled: bool
+    ) -> None:
+        ends, autograd, arguments, snapshot = self._ends, self._autograd, inputs.tensors, None
+        if entry is self._saving:
+            program = self._compiler.program
+            wrap = program.adapter_for(ends.frontend, program.graph.device).wrap_output
+            blocks = zip(frame[entry.outputs][len(outputs) :], self._saved.made, strict=True)
+            kept = {value: wrap(block, value.dtype) for block, value in blocks}
+            kept.update((value, arguments[ends.arguments[value]]) for value in self._saved.arguments)
+        else:  # The caller is free to overwrite any argument that the backward itself does not read.
+            kept = {value: autograd.copy(arguments[at]) for value, at in ends.arguments.items()}
+            snapshot = self._snapshot or Snapshot.of(ends.frontend, ends.weights)
+        leaves, trained = [arguments[at] for at in ends.leaves.values()], ends.trained.values()
+        versions = dict(zip(ends.weights, autograd.versions(list(ends.weights.values())), strict=True))
+        histories = [*map(autograd.history_of, leaves), *trained]
+        forward = Forward(values.sizes(), self._read_by_backward(), versions, histories, is_profiled)
+        points, sources, count = [outputs[at] for at in ends.positions], [*leaves, *trained], len(ends.positions)
+
+        def adopt(point: int, result: Any) -> None:
+            outputs[ends.positions[point]] = result
+
+        for component in self._components:
+            own = kept if snapshot or not component.may_read else {x: kept[x] for x in kept if x in component.may_read}
+            differentiate = _Call(self, forward, list(own), snapshot).differentiate
+            link(
+                autograd,
+                component,
+                points,
+                lambda at: self._views[at - count](values),
+                sources,
+                list(own.values()),
+                differentiate,
+                adopt,
+            )
+        super()._before_commit(entry, frame, outputs, values, inputs, is_profiled)
+
+    def _read_by_backward(self) -> Mapping[Value, Any]:
+        """Eager saves a transposed view of a linear layer's weight, and so keeps its memory if it is given other."""
+        weights, detach = self._ends.weights, self._ends.frontend.views["detach"]
+        return weights | {value: detach(weights[value]) for value in self._saved.viewed}
+
+    def repeat(self, sizes: Mapping[Symbol, int], given: Mapping[Value, Any], snapshot: Snapshot) -> dict[Value, Any]:
+        """Runs a forward again, and returns what it would have saved."""
+        compiler, entry = self._compiler, self._start_saving()
+        if not snapshot.is_current():
+            weights = [Weight(compiler.frontend, tensor) for tensor in snapshot.earlier_weights()]
+            entry = compiler.entry_to(entry.program, entry.checks, weights)
+        outputs = [Placement(compiler.frontend, entry.program.graph.device)] * len(entry.program.graph.outputs)
+        made = run_flat(flat_runner(entry, compiler.placements(given.values()), outputs), sizes, list(given.values()))
+        saved = dict(zip(self._saved.made, made[len(self.signature.outputs) :], strict=True))
+        return saved | {value: given[value] for value in self._saved.arguments}
+
+
+class _Call:
+    """One forward, until its backward."""
+
+    def __init__(self, runner: TrainingRunner, forward: Forward, kept: list[Value], snapshot: Snapshot | None) -> None:
+        """With a snapshot, the forward has saved nothing, and what it keeps are its arguments."""
+        self._runner, self._forward, self._kept, self._snapshot = runner, forward, kept, snapshot
+        self._repeated: dict[Value, Any] | None = None
+
+    def differentiate(self, request: Request, kept: Sequence[Any], gradients: Sequence[Any]) -> Mapping[int, Any]:
+        runner, saved = self._runner, dict(zip(self._kept, kept, strict=True))
+        if self._snapshot:
+            saved = self._repeated or runner.repeat(self._forward.sizes, saved, self._snapshot)
+            self._repeated = saved if runner._autograd.current_pass().keeps_graph else None
+        found = runner._backwards.run(self._forward, request, saved, gradients)
+        return found if request.target is None else dict(zip([request.target], found.values(), strict=False))
