@@ -259,4 +259,4 @@ def test_what_the_native_backward_lacks_runs_in_pytorch(compile):
     compile(table)(torch.tensor([1, 2])).sum().backward()
     x = rows().requires_grad_()
     compile(lambda x: Noted.apply(x).sin())(x).sum().backward()
-    return table.weight.grad.is_sparse, table.weight.grad, seen, x.grad
+    return table.weight.grad.is_sparse, table.weight.grad.to_dense(), seen, x.grad

@@ -212,7 +212,8 @@ class Attempt:
         return lambda: Captured(
             signature, weights, written, self._lifted, changes.guards(self._weight_guards(has_history), outputs.met),
             argument_guards, rebound, inputs.labeller.run, inputs.own_checks, self._example, frozenset(state.paths),
-            shared, leaves, tracer.flow, views.with_history, bool(self._speculations()), containers,
+            shared, leaves, tracer.flow, tracer.environment.examples, views.with_history, bool(self._speculations()),
+            containers,
         )  # fmt: skip
 
     def _results(self, results: Sequence[Result], zeroed: Sequence[Tensor]) -> list[Result]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from anyshape.call.signature import CallSignature
@@ -15,6 +15,7 @@ from anyshape.graph import Value
 from anyshape.graph.flow import Flow
 from anyshape.introspect.observation import Signal
 from anyshape.runtime import Weight
+from anyshape.shapes import Symbol
 from anyshape.shapes.size_classes import Run
 
 
@@ -36,6 +37,7 @@ class Captured:
     shared_objects: dict[int, int]  # It could reach these nodes of its stateful arguments that way too.
     leaves: dict[Value, int]  # The arguments that need gradients have these positions among the call's tensors.
     flow: Flow
+    sizes: Mapping[Symbol, int]  # These are the values that the symbols had in the traced call.
     views: list[tuple[Value, Tree]]  # These results need gradients, and are views of other tensors.
     is_speculated: bool
     changed: frozenset[int]  # These are the ids of the containers that the code changes.

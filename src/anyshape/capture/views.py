@@ -84,10 +84,11 @@ class Views:
 
     def _lineage(self, result: Result, holders: Mapping[Alias, Holder]) -> list[Alias]:
         """Returns the result's alias, and those that it is a view of, as far as the caller's tensor."""
-        self._tracer.value_of(result.tensor)  # This raises if a write has left it in doubt.
         lineage = list(self._tracer.alias_of(result.tensor).lineage())
         lineage = lineage[: next((at + 1 for at, alias in enumerate(lineage) if alias in holders), None)]
-        frontend = result.placement.frontend
+        frontend, value = result.placement.frontend, self._tracer.value_of(result.tensor)
+        if result.needs_grad and value in self._tracer.flow.leaves:
+            raise RunEagerly("the code makes a tensor require grad, and returns or keeps it")
         if lineage[1:] and result.needs_grad and frontend.autograd and not frontend.has_grad_enabled():
             raise RunEagerly("the code turns gradients on, and returns a view that needs them")
         return lineage

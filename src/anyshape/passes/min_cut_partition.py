@@ -143,9 +143,11 @@ def backward_graph(
     weights: Collection[Value],
     turned: Container[Value],
     respell: Callable[[Size], Size],
+    repeatable: Mapping[Value, Sequence[Node]],
 ) -> tuple[Graph, list[tuple[Value, bool]]]:
     """Closes a traced backward: each forward node that it needs is recomputed just before its first reader.
 
+    A node with an effect is repeated only if its result is `repeatable`, by those nodes, which may be a whole loop.
     Also returns what the graph's first inputs are: each a saved value, or else a weight as it is by then.
     """
     backward, driver = remove_dead_code(backward), Driver()
@@ -185,15 +187,18 @@ def backward_graph(
                 take(last)
             elif last in weights:
                 copies[last] = as_it_is(last)
-            elif last.node is None or last.node.has_effect:
+            elif last.node is None or (last.node.has_effect and last not in repeatable):
                 raise UnsupportedError(
                     "this backward reads a tensor that the compiled forward did not save",
                     fix="in a custom function, pass it to save_for_backward()",
                 )
-            elif missing := [operand for operand in last.node.operands if operand not in copies]:
-                pending += reversed(missing)
             else:
-                copies.update(copy(last.node, copies.__getitem__))
+                steps = repeatable.get(last, [last.node])
+                own = {result for node in steps for result in node.results}
+                missing = [x for node in steps for x in node.operands if x not in copies and x not in own]
+                pending += reversed(missing)
+                for node in () if missing else steps:
+                    copies.update(copy(node, copies.__getitem__))
         return as_it_is(value) if beneath_views(value) in weights else copies[value]
 
     for node in backward.nodes:

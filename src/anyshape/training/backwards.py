@@ -45,6 +45,8 @@ class Forward(NamedTuple):
     sizes: Mapping[Symbol, int]
     weights: Mapping[Value, Any]
     versions: Mapping[Value, Hashable]
+    # Eager saves a transposed view of a linear layer's weight, and so keeps its memory if the weight is given other.
+    pinned: Mapping[Value, Any]
     sources: Sequence[Any]  # These have the histories of the leaves, but perhaps no data.
     is_profiled: bool
 
@@ -64,6 +66,7 @@ class Backwards:
         for backward, runner in self._candidates(forward, request, saved, gradients):
             live = {value: forward.weights[value] for value, is_live in backward.taken if is_live}
             self._require_unchanged(forward, live)
+            live |= forward.pinned
             tensors = [*((live if is_live else saved)[value] for value, is_live in backward.taken), *gradients]
             try:
                 found = run_flat(runner, forward.sizes, tensors, forward.is_profiled)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from contextvars import Context
 
 from anyshape.call.library import Frontend
-from anyshape.capture.outcomes import Captured
-from anyshape.errors import UnsupportedError
+from anyshape.capture.outcomes import Captured, is_refusal
 from anyshape.graph.flow import refusal
 from anyshape.training.joint_graph import JointGraph
 
@@ -17,7 +15,7 @@ class Ends:
 
     def __init__(self, captured: Captured, frontend: Frontend) -> None:
         signature, graph, flow = captured.signature, captured.signature.graph, captured.flow
-        self.frontend = frontend
+        self.frontend, self._sizes = frontend, captured.sizes
         self.positions = [at for at in signature.needing_grad if signature.outputs[at].frontend is frontend]
         written = {mutation.target[:2] for mutation in signature.of_kind("copy")}
         inputs = zip(graph.inputs, signature.input_order, strict=False)
@@ -57,12 +55,11 @@ class Ends:
         libraries = (captured.signature.outputs[at].frontend for at in captured.signature.needing_grad)
         return next((Ends(captured, frontend) for frontend in libraries if frontend.autograd), None)
 
-    def refusal(self) -> UnsupportedError | None:
-        """Says why the library itself must run the call. Any other error is the backward's own, and is left to it."""
-        with suppress(Exception):
-            try:
-                if self._may_refuse:
-                    Context().run(self.joint.rehearse, self.frontend, len(self.positions))
-            except UnsupportedError as error:
-                return error
+    def refusal(self) -> Exception | None:
+        """Says why the library itself must run the call. An error that its backward would raise too is no reason."""
+        try:
+            if self._may_refuse:
+                Context().run(self.joint.rehearse, self.frontend, len(self.positions), self._sizes)
+        except Exception as error:
+            return error if is_refusal(error) else None
         return None

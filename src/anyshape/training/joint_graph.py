@@ -106,6 +106,15 @@ class JointGraph:
     def _channels_last(self) -> set[Value]:
         return lying_channels_last(self._forward)
 
+    @cached_property
+    def _repeatable(self) -> dict[Value, list[Node]]:
+        """Nothing of a backward is saved, so its loops and fallbacks run again when it is differentiated."""
+        found, nodes, depth = dict[Value, list[Node]](), list[Node](), 0
+        for node in self._graph.nodes[len(self._forward.nodes) :]:
+            nodes, depth = [*nodes, node] if depth else [node], depth + node.change_of_depth
+            found.update(dict.fromkeys(() if depth else node.results, nodes))
+        return found
+
     def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> Saved:
         """Returns what a min-cut chooses to serve every backward.
 
@@ -139,15 +148,15 @@ class JointGraph:
         tracer, reached, state_guards = self._observed(frontend, sizes, partial(self._first_order, request))
         turned, respell = self._channels_last, tracer.environment.simplify
         with tracer.active():
-            graph, taken = backward_graph(tracer.graph, self._graph, saved, weights, turned, respell)
+            graph, taken = backward_graph(tracer.graph, self._graph, saved, weights, turned, respell, self._repeatable)
         graph.unfoldable = set(graph.weights)
         own = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
         return BackwardGraph(graph, tracer.environment.checks, own, taken, reached, seeder, state_guards)
 
-    def rehearse(self, frontend: Frontend, outputs: int) -> None:
+    def rehearse(self, frontend: Frontend, outputs: int, sizes: Mapping[Symbol, int]) -> None:
         """Raises what the backward of the first points would."""
-        self._observed(frontend, {}, partial(self._first_order, Request(tuple(range(outputs)))))
+        self._observed(frontend, sizes, partial(self._first_order, Request(tuple(range(outputs)))))
 
     def of_backward(
         self, frontend: Frontend, request: Request, sizes: Mapping[Symbol, int]

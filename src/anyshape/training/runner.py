@@ -102,7 +102,8 @@ class TrainingRunner(Runner):
         leaves, trained = [arguments[at] for at in ends.leaves.values()], ends.trained.values()
         versions = dict(zip(ends.weights, autograd.versions(list(ends.weights.values())), strict=True))
         histories = [*map(autograd.history_of, leaves), *trained]
-        forward = Forward(values.sizes(), self._read_by_backward(), versions, histories, is_profiled)
+        pinned = {value: ends.frontend.views["detach"](ends.weights[value]) for value in self._saved.viewed}
+        forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, is_profiled)
         points, sources, count = [outputs[at] for at in ends.positions], [*leaves, *trained], len(ends.positions)
 
         def adopt(point: int, result: Any) -> None:
@@ -122,11 +123,6 @@ class TrainingRunner(Runner):
                 adopt,
             )
         super()._before_commit(entry, frame, outputs, values, inputs, is_profiled)
-
-    def _read_by_backward(self) -> Mapping[Value, Any]:
-        """Eager saves a transposed view of a linear layer's weight, and so keeps its memory if it is given other."""
-        weights, detach = self._ends.weights, self._ends.frontend.views["detach"]
-        return weights | {value: detach(weights[value]) for value in self._saved.viewed}
 
     def repeat(self, sizes: Mapping[Symbol, int], given: Mapping[Value, Any], snapshot: Snapshot) -> dict[Value, Any]:
         """Runs a forward again, and returns what it would have saved."""
@@ -152,6 +148,9 @@ class _Call:
         runner, saved = self._runner, dict(zip(self._kept, kept, strict=True))
         if self._snapshot:
             saved = self._repeated or runner.repeat(self._forward.sizes, saved, self._snapshot)
+            self._forward = self._forward._replace(
+                pinned=self._snapshot.moved(runner._saved.viewed, self._forward.weights)
+            )
             self._repeated = saved if runner._autograd.current_pass().keeps_graph else None
         found = runner._backwards.run(self._forward, request, saved, gradients)
         return found if request.target is None else dict(zip([request.target], found.values(), strict=False))

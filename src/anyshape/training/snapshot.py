@@ -28,6 +28,7 @@ class Snapshot:
         small = [tensor for value, tensor in by_size if (total := total + _bytes_of(value)) <= _MOST_COPIED]
         frontend.add_guards(self._copied, small, True)
         frontend.add_guards(self._others, [tensor for _, tensor in by_size[len(small) :]], True)
+        self._frontend, self._addresses = frontend, frontend.addresses(self._weights)
         self._copies = {id(tensor): frontend.autograd.copy(tensor) for tensor in small}
 
     @staticmethod
@@ -43,6 +44,12 @@ class Snapshot:
 
     def is_current(self) -> bool:
         return self._copied.first_failure() == UNCHANGED and self._others.first_failure() == UNCHANGED
+
+    def moved(self, values: Iterable[Value], weights: Mapping[Value, Any]) -> dict[Value, Any]:
+        """Returns the copies of those weights that have been given other memory."""
+        addresses = zip(self._weights, self._addresses, self._frontend.addresses(self._weights), strict=True)
+        moved = {id(tensor) for tensor, before, now in addresses if before != now}
+        return {value: self._copies[id(weights[value])] for value in values if id(weights[value]) in moved}
 
     def earlier_weights(self) -> list[Any]:
         if self._others.first_failure() != UNCHANGED:

@@ -133,12 +133,6 @@ class Discovery:
         dicts = ((key, x.mapping) for key, x in self.sources.items() if isinstance(x, Entries) and x.is_whole)
         return found | {key: list(map(id, dict.values(mapping))) for key, mapping in dicts}
 
-    def names_in_reach(self) -> set[str]:
-        """Returns the names in all the user's functions that were reached, whether they ran or not."""
-        functions = (x for x in self._found if type(x) is types.FunctionType)
-        codes = [x.__code__ for x in functions if origin_of(x.__globals__.get("__name__")) is Origin.USER]
-        return self.mentioned.union(*(strings_in(code.co_consts) for code in codes))
-
     def finish(self) -> None:
         while self._pending:
             value, path = self._pending.popleft()

@@ -30,6 +30,7 @@ from anyshape.frontends.torch.tracing.profiling import Observer
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer
+from anyshape.graph.dim_orders import Order, order_of
 from anyshape.graph.tracer import running_tracer
 from anyshape.runtime.adapter import MemoryExtent, dlpack_capsule
 from anyshape.runtime.c_api import TensorFunctions
@@ -201,6 +202,10 @@ class TorchFrontend(Frontend):
         is_read_only = tensor.is_neg() or (tensor.is_inference() and not torch.is_inference_mode_enabled())
         strides = [step * dtype.itemsize for step in tensor.stride()]
         return MemoryExtent(tensor.data_ptr(), tensor.shape, strides, dtype, is_read_only)
+
+    def dim_order(self, tensor: torch.Tensor) -> Order:
+        with private.without_function_modes():
+            return order_of([step * (size != 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
 
     def overwrite(self, target: torch.Tensor, region: Sequence[Any], value: torch.Tensor, records_grad: bool) -> None:
         with torch.set_grad_enabled(records_grad):

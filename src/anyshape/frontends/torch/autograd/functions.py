@@ -22,7 +22,7 @@ from anyshape.graph.flow import Derivative, Gradients
 from anyshape.graph.tracer import running_tracer
 from anyshape.introspect.observation import current_observation
 from anyshape.ops.rules import require_broadcasts_to
-from anyshape.support.pytree import map_leaves
+from anyshape.support.pytree import leaves_of, map_leaves
 from anyshape.tensor import Tensor
 
 
@@ -62,7 +62,8 @@ class _Saved:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         tracer = running_tracer()
-        self.value = tracer.value_of(Translator(tracer, takes_pairs=True).traced(tensor))
+        self.value = tracer.value_of(traced := Translator(tracer, takes_pairs=True).traced(tensor))
+        self.is_callers = tracer.alias_of(traced).storage.owner is not None
         self.is_complex, self.device = tensor.is_complex(), tensor.device
 
     def proxy(self, traced: Tensor | None = None, needs: bool = False) -> Proxy:
@@ -100,7 +101,8 @@ class _Backward:
     def __call__(self, gradients: Gradients) -> Gradients:
         context, remaining = _Context(), iter(gradients)
         vars(context).update(self.plain)
-        vars(context).update(map_leaves(self._with_tensors, lambda x: self._given(x) if isinstance(x, _Saved) else x))
+        restored = {x: self._given(x) for x in leaves_of(self._with_tensors) if isinstance(x, _Saved)}
+        vars(context).update(map_leaves(self._with_tensors, lambda x: restored[x] if isinstance(x, _Saved) else x))
         given = []
         for saved, is_tracked in self._outputs:
             gradient = next(remaining) if is_tracked else None
@@ -110,6 +112,10 @@ class _Backward:
         kind = self._kind
         backward = kind.backward if kind.vjp is private.SingleLevelFunction.vjp else kind.vjp
         answer = backward(context, given) if getattr(kind, "boxed_grads_call", False) else backward(context, *given)
+        if any(
+            x.is_callers and running_tracer().alias_of(proxy.traced).storage.written for x, proxy in restored.items()
+        ):
+            raise UnsupportedError(f"{kind.__name__}.backward writes to an argument or a weight of the compiled code")
         answers = answer if isinstance(answer, tuple) else (answer,)
         if len(answers) < len(self._inputs) or any(extra is not None for extra in answers[len(self._inputs) :]):
             raise GradientError(

@@ -21,6 +21,7 @@ from anyshape.ops.opaque import Opaque
 from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, replaced
 from anyshape.ops.scatters import Scatter
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
 
 
@@ -107,7 +108,7 @@ class FallbackGradient(Opaque):
 
     is_fallback = True
 
-    def __init__(self, fallback: Fallback, wanted: tuple[int, ...]) -> None:
+    def __init__(self, fallback: Fallback | FallbackGradient, wanted: tuple[int, ...]) -> None:
         self._fallback, self._wanted = fallback, wanted
         schema = Schema.parse("prim::fallback_gradient(Tensor[] arguments, Tensor?[] gradients) -> Tensor[]")
         self.operator: Any = SimpleNamespace(schema=schema, name=schema.name, full_name=schema.name)
@@ -122,9 +123,15 @@ class FallbackGradient(Opaque):
         return f"the gradient of {self._fallback}"
 
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        return [Tensor(as_array(gradient)) for gradient in self.run_with_history(arguments, None)], []
+
+    def run_with_history(self, arguments: Sequence[Any], outer: Callable[[int, torch.Tensor], Any] | None) -> list[Any]:
+        """Behaves as a fallback's. `outer` tracks the operands for a gradient of this gradient."""
         leaves: list[torch.Tensor] = []
+        tracked = outer or (lambda _, tensor: tensor)
 
         def track(position: int, tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tracked(position, tensor)
             if position not in self._wanted:
                 return tensor
             leaves.append(tensor.requires_grad_())
@@ -138,28 +145,28 @@ class FallbackGradient(Opaque):
                 f"backward through {self._fallback} is not supported in compiled code, since it draws random numbers",
                 fix="move this step out of the compiled function",
             )
-        pairs = [
-            (y, g)
-            for y, g in zip(results, arguments[1], strict=True)
-            if g is not None and tensors_in(y) and y.requires_grad
-        ]
+        given = [(y, g) for y, g in zip(results, arguments[1], strict=True) if g is not None]
+        first = len(instances_in(arguments[0], Tensor))
+        pairs = [(at, y, g) for at, (y, g) in enumerate(given, first) if tensors_in(y) and y.requires_grad]
         found: Sequence[torch.Tensor | None] = [None] * len(leaves)
-        if pairs:
-            seeds = [from_parts(g, y.is_complex(), y.device, True) for y, g in pairs]
-            found = torch.autograd.grad([y for y, _ in pairs], leaves, seeds, allow_unused=True)
-        whole = (torch.zeros_like(x) if g is None else g.to_dense() for x, g in zip(leaves, found, strict=True))
-        return [Tensor(as_array(gradient)) for gradient in whole], []
+        with torch.enable_grad():
+            if pairs:
+                seeds = [tracked(at, from_parts(g, y.is_complex(), y.device, True)) for at, y, g in pairs]
+                ends = [y for _, y, _ in pairs]
+                found = torch.autograd.grad(ends, leaves, seeds, create_graph=bool(outer), allow_unused=True)
+            return [torch.zeros_like(x) if g is None else g.to_dense() for x, g in zip(leaves, found, strict=True)]
 
 
 def note_fallback(tracer: Tracer, node: Node, need_grad: Sequence[bool]) -> None:
     """`need_grad` has an entry for each of the node's operands."""
-    assert isinstance(node.primitive, Fallback)
+    assert isinstance(node.primitive, Fallback | FallbackGradient)
     wanted = tuple(position for position, needs in enumerate(need_grad) if needs)
     inputs, primitive = [node.operands[position] for position in wanted], FallbackGradient(node.primitive, wanted)
 
     def backward(gradients: Gradients) -> Gradients:
         later = running_tracer()
         made = later.append(primitive, (node.args, later.values(gradients)), *(value.type for value in inputs))
+        note_fallback(later, made, [operand.dtype.is_floating_point for operand in made.operands])
         return list(map(later.tensor_of, made.results))
 
     tracer.flow.add(Derivative(inputs, node.results, backward, reads=node.operands))

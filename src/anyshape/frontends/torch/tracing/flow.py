@@ -57,7 +57,17 @@ class OperatorCall:
     def note_fallback(self, given: Sequence[Any]) -> None:
         added = self._tracer.graph.nodes[self._first_node :]
         node = next(node for node in added if isinstance(node.primitive, Fallback))
-        note_fallback(self._tracer, node, list(map(needs_grad, tensors_in(given))))
+        assert isinstance(node.primitive, Fallback)
+        operator, tensors, translator = node.primitive.theirs, tensors_in(given), Translator(self._tracer, True)
+        fixed = (self._tracer.alias_of(translator.traced(x)) for x in tensors if not needs_grad(x))
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            cause = "it draws random numbers"
+        elif operator.namespace != "aten" and any(alias.storage.owner for alias in fixed):
+            cause = "its backward may write to the argument or the buffer that it is given"
+        else:
+            return note_fallback(self._tracer, node, list(map(needs_grad, tensors)))
+        cause = f"backward through {operator.name()} is not supported in compiled code, since {cause}"
+        self._tracer.flow.refuse(node.operands, node.results, cause, "move this step out of the compiled function")
 
     def note_writes(self, name: str, targets: Sequence[Any], records: bool) -> None:
         """A write that autograd does not record, as to a norm's statistics, leaves the tensor's history as it was."""
