@@ -38,6 +38,7 @@ from anyshape.errors import (
     SchemaError,
     SettingError,
     ShapeError,
+    StorageError,
     UnsupportedError,
 )
 from anyshape.jit import compile, explain
@@ -61,12 +62,12 @@ _OTHER_NAMES = {"short": int16, "int": int32, "long": int64, "half": float16, "f
 __all__ = [
     "ArchiveError", "ArgumentError", "CheckError", "ConstraintViolationError", "DType", "DTypeError",
     "DataDependentError", "DeviceError", "DivisionByZeroError", "Error", "GradientError", "NumberError",
-    "OutOfMemoryError", "OutOfRangeError", "Schema", "SchemaError", "SettingError", "ShapeError", "Tensor",
-    "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal", "explain",
-    "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true", "int8",
-    "int16", "int32", "int64", "is_grad_enabled", "load", "manual_seed", "mark_dynamic", "mark_static", "mark_unbacked",
-    "no_grad", "optimization_hint", "register_derivative", "save", "scan", "set_logs", "statically_known_true",
-    "tensor", "uint8", "value_and_grad",
+    "OutOfMemoryError", "OutOfRangeError", "Schema", "SchemaError", "SettingError", "ShapeError", "StorageError",
+    "Tensor", "UnsupportedError", "allclose", "bfloat16", "check", "compile", "define", "enable_grad", "equal",
+    "explain", "float16", "float32", "float64", "from_dlpack", "from_numpy", "grad", "guard_or_false", "guard_or_true",
+    "int8", "int16", "int32", "int64", "is_grad_enabled", "load", "manual_seed", "mark_dynamic", "mark_static",
+    "mark_unbacked", "no_grad", "optimization_hint", "register_derivative", "save", "scan", "set_logs",
+    "statically_known_true", "tensor", "uint8", "value_and_grad",
 ]  # fmt: skip
 
 

@@ -68,6 +68,10 @@ class OutOfMemoryError(Error, RuntimeError, MemoryError):
     """A call needs more memory than can be allocated."""
 
 
+class StorageError(Error, RuntimeError):
+    """A tensor whose storage was resized, and no longer holds its elements."""
+
+
 class SchemaError(Error, RuntimeError, ValueError):
     """A malformed operator schema, or a definition that conflicts with another."""
 

@@ -22,6 +22,7 @@ from anyshape.runtime.c_api import (
     are_equal,
     call_at,
     emit_make_resizable,
+    leave_if_beyond_storage,
     linked,
     words_at,
 )
@@ -84,7 +85,7 @@ _COUNT, _TEMPLATE, _LARGEST, _RETURNED, _FIRST_OUTPUT, _END_OF_OUTPUTS, _FRAME_W
 _VIEW, _WRAP_OUTPUT, _DENSE, _NEEDS_GRAD, _NEGATES, _GUARDS = range(8, 14)
 _STORAGE_FIELDS = _GUARDS + 2
 _PARAMETERS = _STORAGE_FIELDS + len(StorageFields._fields)
-_WEIGHT_GUARDS, _WEIGHT_TABLE, _WEIGHT_FINGERPRINT = range(3)
+_WEIGHT_GUARDS, _WEIGHT_TABLE = range(2)
 _WIDTH = len(Parameter._fields)
 
 
@@ -164,7 +165,7 @@ def _define_tensor_reader(module: Module) -> None:
     leave_if(((view + dlpack.DEVICE).load() & 0xFFFFFFFF).differs(dlpack.DEVICE_CPU))
     leave_if((view + dlpack.RANK_AND_DTYPE).load().differs(fields["rank_and_dtype"]))
     leave_if(_ask_bool(function, table + _NEEDS_GRAD, tensor).differs(fields["needs_grad"]))
-    is_dense = Variable(function.constant(True, "i1"))
+    is_dense, span = Variable(function.constant(True, "i1")), Variable(function.integer(1))
     rank, elements = fields["rank_and_dtype"] & 0xFFFFFFFF, Variable(fields["detail"])
     with function.loop(0, rank) as from_the_end:
         axis = rank - from_the_end - 1
@@ -172,6 +173,11 @@ def _define_tensor_reader(module: Module) -> None:
         (frame + (fields["word"] + axis)).store(size)
         is_dense.set(is_dense.get() & (size.equals(1) | stride.equals(elements.get())))
         elements.set(elements.get() * size)
+        span.set(span.get() + (size - 1) * stride)
+    with function.when(elements.get().differs(0)):
+        first = (view + dlpack.DATA).load() + (view + dlpack.BYTE_OFFSET).load()
+        bits = (view + dlpack.RANK_AND_DTYPE).load() >> 40 & 0xFF
+        leave_if_beyond_storage(table + _STORAGE_FIELDS, tensor, first + span.get() * (bits >> 3))
     leave_if(fields["address"].equals(0), 1)
 
     module.declare_data("_Py_TrueStruct")
@@ -247,7 +253,6 @@ def _define_run(module: Module) -> None:
     with function.when((entry := (table + _ENTRY).load()).differs(0)):
         compare(weights + _WEIGHT_GUARDS)
         (frame + abi.WEIGHTS).store((weights + _WEIGHT_TABLE).load())
-        (frame + abi.FINGERPRINT).store((weights + _WEIGHT_FINGERPRINT).load())
         thread = function.call("PyEval_SaveThread", [], "ptr")
         status = call_at(function, entry, [frame], "i64")
         function.call("PyEval_RestoreThread", [thread])

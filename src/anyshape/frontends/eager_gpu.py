@@ -63,6 +63,7 @@ def overwrite(target: Tensor, source: Tensor) -> Tensor:
     values = _moved(source, target.device)._resident
     copy_array(array, dense_copy(values) if source._memory is target._memory or target._memory.is_foreign else values)
     target._memory.writes += 1
+    target._memory.accesses += 1
     return target
 
 

@@ -12,6 +12,7 @@ from anyshape.autograd.tape import Step, attach, edge_of
 from anyshape.call.library import Frontend
 from anyshape.dispatch import local_keys
 from anyshape.errors import UnsupportedError
+from anyshape.frontends.native_weights import CopiedWeights
 from anyshape.gpu import DeviceArray
 from anyshape.graph.tracer import escaped_tensor
 from anyshape.ops.joining import stack
@@ -27,6 +28,11 @@ class _NoBackward(Step):
             "backward through the result of a compiled function is not supported",
             fix="compile the gradient itself: anyshape.compile(anyshape.grad(function))",
         )
+
+
+def _array_of(tensor: Tensor) -> Array:
+    """Returns the array for reading. `numpy()` would count as an access that may write."""
+    return tensor.numpy() if tensor._data is None else tensor._data
 
 
 class NativeFrontend(Frontend):
@@ -70,13 +76,13 @@ class NativeFrontend(Frontend):
         return tensor.dtype
 
     def address(self, tensor: Tensor) -> int:
-        return tensor.data_ptr()
+        return tensor._resident.address if tensor._resident else _array_of(tensor).ctypes.data
 
     def dense(self, tensor: Tensor) -> Tensor:
         if tensor._resident:
             return tensor if tensor.is_contiguous() else Context().run(tensor._untracked_alias().contiguous)
-        array = dense_array(tensor.numpy())
-        return tensor if array is tensor.numpy() else Tensor(array)
+        array = dense_array(_array_of(tensor))
+        return tensor if array is tensor._data else Tensor(array)
 
     def pinned(self, tensor: Tensor) -> object:
         return tensor
@@ -84,14 +90,15 @@ class NativeFrontend(Frontend):
     def wrap_output(self, block: int, dtype: DType) -> Tensor:
         return Tensor(output_as_array(block, dtype))
 
-    def stamps(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return [tensor._memory.writes for tensor in tensors]
+    def add_guards(self, guards: GuardTable, tensors: Sequence[Tensor], are_copied: bool) -> None:
+        if are_copied:  # A tensor cannot be moved or reshaped.
+            guards.same(True, CopiedWeights(tensors).are_unchanged)
 
     def memory_extent(self, tensor: Tensor) -> MemoryExtent:
         if array := tensor._resident:
             strides = [step * array.dtype.itemsize for step in array.strides]
             return MemoryExtent(array.address, array.shape, strides, array.dtype, is_read_only=False)
-        return memory_extent_of_array(tensor.numpy(), tensor.dtype)
+        return memory_extent_of_array(_array_of(tensor), tensor.dtype)
 
     def overwrite(self, target: Tensor, region: Sequence[Any], value: Tensor, records_grad: bool) -> None:
         with GradMode(records_grad):

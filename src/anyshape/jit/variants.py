@@ -21,7 +21,7 @@ from anyshape.capture.marks import Mark, marks_by_tensor
 from anyshape.capture.outcomes import Abandoned, Captured, is_refusal
 from anyshape.capture.recorder import Recorder
 from anyshape.capture.state.lifting import set_from_outside
-from anyshape.errors import DataDependentError, Error, OutOfMemoryError
+from anyshape.errors import DataDependentError, Error, OutOfMemoryError, StorageError
 from anyshape.introspect.observation import RunEagerly
 from anyshape.jit.budget import Budget
 from anyshape.jit.differences import describe
@@ -38,6 +38,7 @@ from anyshape.system.gc import collector_paused
 
 _FAST_PATHS_TRIED = 4
 _CHEAP_MISS = 2e-4  # A fast path that fails later than this many seconds into its program is dropped.
+_NO_BETTER_IN_PYTHON = OutOfMemoryError, StorageError
 _NEW_ARGUMENTS = Miss("its arguments differ from all before in a dtype, a rank, a Python value or their structure")
 
 _Key = tuple[Hashable, ...]  # It is the spec of the arguments, and then the mode of each front end.
@@ -156,7 +157,7 @@ class Variants:
             return _OtherBranch(str(failure), seconds=seconds)
         except Exception as error:
             # On a GPU, eager code meets a bad index with an assertion that ruins the context for every later call.
-            is_final = isinstance(error, OutOfMemoryError) or variant.captured.signature.graph.is_on_gpu
+            is_final = isinstance(error, _NO_BETTER_IN_PYTHON) or variant.captured.signature.graph.is_on_gpu
             if self._options.strict or is_final or arguments.is_committed:
                 raise
             ours = error if isinstance(error, Error) else None
@@ -286,7 +287,7 @@ class Variants:
         finally:
             self._family.traces += 1
         is_about_mark = isinstance(cause, DataDependentError) and cause.is_about_mark
-        if self._options.strict or is_about_mark or isinstance(cause, OutOfMemoryError):
+        if self._options.strict or is_about_mark or isinstance(cause, _NO_BETTER_IN_PYTHON):
             raise as_error(cause)
         self._refusals[key] = refusal
         self._budget.spend(key, cause=refusal.reason)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from anyshape.gpu import DeviceArray, device_named
 from anyshape.runtime.guard_table import GuardTable
@@ -55,8 +57,6 @@ class MemoryExtent:
 
 
 class TensorAdapter:
-    sees_every_write = False  # Whether `places` differs after a write, too.
-
     def device_of(self, tensor: Any) -> str:
         return CPU
 
@@ -89,6 +89,10 @@ class TensorAdapter:
     def addresses(self, tensors: Sequence[Any]) -> list[int]:
         return list(map(self.address, tensors))
 
+    def is_dense(self, tensor: Any) -> bool:
+        """Returns whether a program reads the tensor's own memory, and not a copy."""
+        return self.dense(tensor) is tensor
+
     def dense(self, tensor: Any) -> Any:
         """Returns the tensor itself if it is contiguous, and otherwise a contiguous copy."""
         raise NotImplementedError
@@ -101,17 +105,9 @@ class TensorAdapter:
         """Wraps an output that a program allocated as a tensor, which then owns the memory."""
         raise NotImplementedError
 
-    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
-        """Adds guards that fail once a tensor is moved or reshaped, or with `counts_writes`, written."""
-        guards.steady(self.stamps if counts_writes else self.places, tensors)
-
-    def stamps(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
-        """Returns a value that changes once any of the tensors has been written, moved or reshaped."""
+    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], are_copied: bool) -> None:
+        """Adds guards that fail once a weight is moved or reshaped, or with `are_copied`, once any element changes."""
         raise NotImplementedError
-
-    def places(self, tensors: Sequence[Any]) -> Hashable | list[Any]:
-        """Returns a value like `stamps`, except that writes need not change it."""
-        return None
 
     def negates(self, tensor: Any) -> bool:
         """Returns whether the tensor is lazily negated, so that its memory holds the opposite signs."""
@@ -129,6 +125,17 @@ def copy_of_memory(device: str, address: int, shape: Sequence[int], dtype: DType
     if device == CPU:
         return array_at(address, shape, dtype).copy()
     return DeviceArray(device_named(device), address, shape, dtype, None).read()
+
+
+def digest_of_memory(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bytes:
+    """Returns a 128-bit hash of every element of a tensor on the host. Strides are in bytes."""
+    if 0 in shape:
+        return b""
+    axes = sorted(((step, size) for step, size in zip(strides, shape, strict=True) if step), reverse=True)
+    steps, sizes = zip(*axes, (1, itemsize), strict=True)
+    interface = {"data": (address, True), "shape": sizes, "strides": steps, "typestr": "|u1", "version": 3}
+    # In the order of memory, a transposed or channels-last tensor needs no copy.
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(SimpleNamespace(__array_interface__=interface)).data)
 
 
 def array_at(address: int, shape: Sequence[int], dtype: DType) -> Array:

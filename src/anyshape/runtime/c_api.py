@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.backends.llvm.target import current_target
 from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
 from anyshape.support.timing import stage
@@ -37,11 +37,13 @@ class TensorFunctions(NamedTuple):
 
 
 class StorageFields(NamedTuple):
-    """The way from a tensor to the fields that make its storage resizable. All but the last are offsets in bytes."""
+    """The way from a tensor to the fields of its storage. All but the last are offsets in bytes."""
 
     impl: int  # This is in the Python object, and points to the native tensor.
     storage: int  # This is in the native tensor.
-    flag: int  # This and the next are in the storage.
+    data: int  # This and the next three are in the storage.
+    size: int
+    flag: int
     allocator: int
     cpu_allocator: int  # This is the address of the allocator that an ordinary storage has.
 
@@ -55,11 +57,28 @@ class StorageFields(NamedTuple):
 def emit_make_resizable(fields: Pointer, tensor: Value) -> None:
     """Emits `StorageFields.make_resizable`. It does nothing if the words at `fields` are zeros."""
     function = tensor.function
-    impl, storage, flag, allocator, cpu_allocator = ((fields + at).load() for at in range(len(StorageFields._fields)))
+    *_, flag, allocator, cpu_allocator = _loaded(fields)
     with function.when(cpu_allocator.differs(0)):
-        start = words_at(words_at(tensor.cast("ptrtoint", "i64") + impl).load() + storage).load()
+        start = _storage_of(fields, tensor)
         words_at(start + allocator).store(cpu_allocator)
         words_at(start + flag).of("i8").store(function.constant(1, "i8"))
+
+
+def leave_if_beyond_storage(fields: Pointer, tensor: Value, stop: Value) -> None:
+    """Leaves if the tensor's storage ends before the address `stop`. It does nothing if the `fields` are zeros."""
+    _, _, data, size, *_, cpu_allocator = _loaded(fields)
+    with tensor.function.when(cpu_allocator.differs(0)):
+        start = _storage_of(fields, tensor)
+        leave_if(stop > words_at(start + data).load() + words_at(start + size).load())
+
+
+def _loaded(fields: Pointer) -> list[Value]:
+    return [(fields + at).load() for at in range(len(StorageFields._fields))]
+
+
+def _storage_of(fields: Pointer, tensor: Value) -> Value:
+    impl, storage, *_ = _loaded(fields)
+    return words_at(words_at(tensor.cast("ptrtoint", "i64") + impl).load() + storage).load()
 
 
 def linked(module: Module, exports: Sequence[str], imports: dict[str, int]) -> Library:

@@ -18,7 +18,7 @@ from anyshape.passes import prepacking_for, prepacking_parts
 from anyshape.runtime.adapter import dense_array
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.program import Program, executable_of
-from anyshape.runtime.weights import NO_FINGERPRINT, Block, Table, address_of_array, finish_prepacking, run_prepacking
+from anyshape.runtime.weights import Block, Table, address_of_array, finish_prepacking, run_prepacking
 from anyshape.support.timing import stage
 from anyshape.tensor import Array
 from anyshape.tensor.dtype import from_numpy_dtype
@@ -77,7 +77,7 @@ class FixedWeights:
         for (program, weights), origins in zip(self._uses, self._origins, strict=True):
             memory = [*map(read_directly.get, weights), *(results[job][position] for job, position in origins)]
             addresses = array("q", [0 if x is None else address_of_array(x) for x in memory])
-            tables.append(Table(addresses, NO_FINGERPRINT, memory))
+            tables.append(Table(addresses, memory))
             finish_prepacking(program.prepacking)
         return tables
 

@@ -12,10 +12,9 @@ from typing import Any
 
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable, leave_if
 from anyshape.backends.llvm.toolchain import Library
-from anyshape.runtime.c_api import TensorFunctions, are_equal, call_at, linked, words_at
+from anyshape.runtime.c_api import are_equal, linked, words_at
 from anyshape.system import cpython
 from anyshape.system.cpython import TUPLE_ITEMS, TUPLE_LENGTH
-from anyshape.tensor import dlpack_layout as dlpack
 
 UNCHANGED, RAISED = -1, -2  # A guard check returns one of these, or the number of the first guard that failed.
 
@@ -24,7 +23,6 @@ _AHEAD = 16  # How many guards ahead the check prefetches.
 _REPLACEMENTS_KEPT = 4
 _TAIL = array("q", [0] * (_AHEAD + 1) * _GUARD_WORDS)  # The end marker, and padding for the prefetch.
 _CHECK = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-_VIEW = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 
 
 class _Kind(IntEnum):
@@ -33,7 +31,7 @@ class _Kind(IntEnum):
     KEYS = 2
     FIELD = 3
     TABLE = 4
-    TENSOR = 5
+    BYTES = 5
     SAME = 6
     EQUAL = 7
     SAME_ITEMS = 8
@@ -88,16 +86,12 @@ class GuardTable:
         self._kept += owner, expected
         self._add(_Kind.FIELD, id(owner), 0 if is_null else id(expected), position, 0)
 
-    def same_layout(self, tensor: object, functions: TensorFunctions) -> None:
-        """Guards that the tensor keeps its present address, device, dtype, shape and strides."""
-        view = (ctypes.c_int64 * dlpack.TENSOR_WORDS)()
-        _VIEW(functions.view)(tensor, view)
-        axes = ctypes.c_int64 * (view[dlpack.RANK_AND_DTYPE] & 0xFFFFFFFF)
-        expected = array("q", view)
-        for pair in zip(axes.from_address(view[dlpack.SHAPE]), axes.from_address(view[dlpack.STRIDES]), strict=True):
-            expected.extend(pair)
-        self._kept += tensor, expected
-        self._add(_Kind.TENSOR, id(tensor), expected.buffer_info()[0], functions.view, 0)
+    def same_bytes(self, expected: bytearray, holds: Callable[[bytearray], bool]) -> None:
+        """Guards that memory is as `encode_bytes` listed it. If not, or if none is listed, `holds(expected)` decides.
+
+        That may put a new list in `expected`.
+        """
+        self._add(*self._call(_Kind.BYTES, True, holds, [expected]))
 
     def replace(self, number: int, table: GuardTable) -> None:
         """Puts a whole table in place of a guard. Other threads may be checking it, so recent ones are kept."""
@@ -111,6 +105,11 @@ class GuardTable:
 
     def _add(self, *guard: int) -> None:
         self._words[-len(_TAIL) : -len(_TAIL)] = array("q", guard)
+
+
+def encode_bytes(pieces: Sequence[tuple[int, bytes]]) -> bytearray:
+    """Takes addresses and the bytes there, which are compared in order until one differs."""
+    return bytearray().join(array("q", [at, len(own)]).tobytes() + own + bytes(-len(own) % 8) for at, own in pieces)
 
 
 def check_guards_address() -> int:
@@ -132,7 +131,7 @@ def _library() -> Library:
     _define_dict_guard(module)
     _define_keys_guard(module)
     _define_profile_hook(module)
-    _define_tensor_guard(module)
+    _define_bytes_guard(module)
     _define_call_guard(module)
     function = Function(module, "check_guards", ["ptr"], "i64")
     number = Variable(function.integer(0))
@@ -151,11 +150,11 @@ def _library() -> Library:
         with function.when(kind.equals(_Kind.TABLE)):
             inner = function.call("check_guards", [subject], "i64")
             holds.set(inner.equals(RAISED).select(function.integer(-1), inner.equals(UNCHANGED).cast("zext", "i64")))
-        tests = {"dict_holds": _Kind.DICT, "keys_hold": _Kind.KEYS, "tensor_holds": _Kind.TENSOR}
+        tests = {"dict_holds": _Kind.DICT, "keys_hold": _Kind.KEYS, "bytes_hold": _Kind.BYTES}
         for name, own in tests.items():
             with function.when(kind.equals(own)):
                 holds.set(function.call(name, [guard()], "i64"))
-        with function.when(kind > _Kind.TENSOR):
+        with function.when((kind > _Kind.TABLE) & holds.get().equals(0)):
             holds.set(function.call("call_holds", [guard()], "i64"))
         with function.when(holds.get() < 1):
             function.leave(holds.get().equals(0).select(number.get(), RAISED))
@@ -225,16 +224,17 @@ def _define_profile_hook(module: Module) -> None:
     function.leave(0)
 
 
-def _define_tensor_guard(module: Module) -> None:
-    function, guard, tensor, expected = _guard_function(module, "tensor_holds")
-    view = function.stack("i64", dlpack.TENSOR_WORDS)
-    leave_if(call_at(function, (guard + _FIRST).load(), [tensor, view], "i32").differs(0), -1)
-    for word in dlpack.DATA, dlpack.DEVICE, dlpack.RANK_AND_DTYPE, dlpack.BYTE_OFFSET:
-        leave_if((view + word).load().differs((expected + word).load()))
-    with function.loop(0, (view + dlpack.RANK_AND_DTYPE).load() & 0xFFFFFFFF) as axis:
-        for offset, word in enumerate([dlpack.SHAPE, dlpack.STRIDES], dlpack.TENSOR_WORDS):
-            leave_if((words_at((view + word).load()) + axis).load().differs((expected + (axis * 2 + offset)).load()))
-    function.leave(1)
+def _define_bytes_guard(module: Module) -> None:
+    function, guard, _, _ = _guard_function(module, "bytes_hold")
+    expected = (guard + _FIRST).of("ptr").load()
+    words = words_at(function.call("PyByteArray_AsString", [expected], "ptr"))
+    length, position = function.call("PyByteArray_Size", [expected], "i64") >> 3, Variable(function.integer(0))
+    with function.repeat_while(lambda: position.get() < length):
+        piece = words + position.get()
+        size = (piece + 1).load()
+        leave_if(function.call("memcmp", [piece.of("ptr").load(), piece + 2, size], "i32").differs(0))
+        position.set(position.get() + ((size + 7) >> 3) + 2)
+    function.leave(length.differs(0).cast("zext", "i64"))
 
 
 def _define_call_guard(module: Module) -> None:

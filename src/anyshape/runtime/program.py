@@ -15,8 +15,8 @@ from anyshape.graph import Graph, Value
 from anyshape.passes import prepacking_for, run_pipeline
 from anyshape.runtime.adapter import TensorAdapter
 from anyshape.runtime.bindings import Binding
-from anyshape.runtime.executable import Executable, Frame, address_of
-from anyshape.runtime.weights import CHANGED_FINGERPRINT, Prepacked, Table
+from anyshape.runtime.executable import Executable, Frame
+from anyshape.runtime.weights import Prepacked, Table
 from anyshape.shapes import SizeCheck
 from anyshape.support.timing import stage
 from anyshape.system.forking import cached_property, process_lock
@@ -138,8 +138,8 @@ class Entry:
         return self._failed_guard(frame)
 
     def refusal(self, inputs: Sequence[int]) -> SizeCheck | None:
-        """Returns the guard that fails, if any. A weight fingerprint that never matches stops the program there."""
-        status, frame = self.main.call(self._function, 0, address_of(CHANGED_FINGERPRINT), inputs)
+        """Returns the guard that fails, if any. The program does not run."""
+        status, frame = self.main.call(self._function, 0, abi.ONLY_GUARDS, inputs)
         return None if status == abi.Status.WEIGHTS_CHANGED else self._failed_guard(frame)
 
     def _failed_guard(self, frame: Frame) -> SizeCheck:

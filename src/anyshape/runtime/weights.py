@@ -1,8 +1,7 @@
-"""A program's weights, what was prepacked from them, and the fingerprint that notices writes to them."""
+"""A program's weights, what was prepacked from them, and the guards that notice writes to them."""
 
 from __future__ import annotations
 
-import ctypes
 import math
 from array import array
 from bisect import bisect_left, bisect_right
@@ -22,11 +21,9 @@ from anyshape.runtime.executable import Executable, address_of
 from anyshape.runtime.guard_table import UNCHANGED, GuardTable
 from anyshape.system.forking import cached_property
 from anyshape.tensor import Array, DType
-from anyshape.tensor.options import CPU
 
-_FINGERPRINT_WORDS = 3  # For each weight.
-NO_FINGERPRINT = array("q", [0, 0, 0])  # For the host, or for a GPU.
-CHANGED_FINGERPRINT = array("q", [1, address_of(NO_FINGERPRINT), 1])  # For the host.
+_FINGERPRINT_WORDS = 3  # For each weight on a GPU.
+_NO_FINGERPRINT = array("q", [0, 0])
 
 
 class Weight(NamedTuple):
@@ -46,17 +43,19 @@ class MemoryExtents:
 
 
 class Table:
-    """The addresses of a program's weights, and the fingerprint that each call compares. `memory` keeps them alive.
+    """The addresses of a program's weights. `memory` keeps them alive.
 
-    `summary` is the address of the three words that the native trampoline reads: the addresses of the guard table
-    (0 if there are no guards), of the weight table and of the fingerprint.
+    `summary` is the address of the two words that the native trampoline reads: the addresses of the guard table
+    (0 if there are no guards) and of the weight table.
     """
 
-    def __init__(self, addresses: array[int], fingerprint: array[int], memory: object, guard_table: int = 0) -> None:
-        self.table, self.fingerprint = address_of(addresses), address_of(fingerprint)
-        summary = array("q", [guard_table, self.table, self.fingerprint])
+    fingerprint = address_of(_NO_FINGERPRINT)
+
+    def __init__(self, addresses: array[int], memory: object, guard_table: int = 0) -> None:
+        self.table = address_of(addresses)
+        summary = array("q", [guard_table, self.table])
         self.summary = address_of(summary)
-        self._memory = addresses, fingerprint, summary, memory
+        self._memory = addresses, summary, memory
 
     @property
     def prepacked(self) -> Table:
@@ -108,27 +107,30 @@ class Prepacked(Table):
         others: Sequence[Prepacked],
     ) -> None:
         """Reuses whatever `others` have prepacked in the same way from the same weights."""
+        read = {operand for node in prepacking.nodes for operand in node.operands}
         groups: dict[tuple[TensorAdapter, bool], list[Any]] = defaultdict(list)
         for (adapter, tensor), value in zip(weights, prepacking.weights, strict=True):
-            groups[adapter, value not in prepacking.unfoldable].append(tensor)
+            groups[adapter, value in read or not adapter.is_dense(tensor)].append(tensor)
         self.guards = GuardTable()
-        for (adapter, counts_writes), tensors in groups.items():
-            adapter.add_guards(self.guards, tensors, counts_writes)
+        for (adapter, are_copied), tensors in groups.items():
+            adapter.add_guards(self.guards, tensors, are_copied)
 
         self._places = [(own.addresses, tensors, own.addresses(tensors)) for (own, _), tensors in groups.items()]
         self._graph, self._weights = prepacking, weights
-        memory, addresses = [], array("q")
-        for (adapter, tensor), value in zip(weights, prepacking.weights, strict=True):
+        memory: list[object] = []
+        addresses = array("q")
+        for adapter, tensor in weights:
             dense = adapter.dense(tensor)
             memory.append(adapter.pinned(dense))
             addresses.append(adapter.address(dense))
-            if dense is not tensor and value in prepacking.unfoldable and not adapter.sees_every_write:
-                self.guards.same(True, bool)  # Always fails, since nothing would say when the copy has gone stale.
-        fingerprints = _fingerprints(prepacking, addresses)
-        self._words = {
-            id(weights[position].tensor): [word for _, word in own] for position, own in fingerprints.items()
-        }
-        fingerprint, pairs = _fingerprint_table(prepacking, [pair for own in fingerprints.values() for pair in own])
+        self._words: dict[int, list[int]] = {}
+        if prepacking.is_on_gpu:
+            found = _fingerprints(prepacking, addresses, read)
+            self._words = {id(weights[position].tensor): [word for _, word in own] for position, own in found.items()}
+            flat = [pair for own in found.values() for pair in own]
+            pairs = DeviceArray.upload(device_named(prepacking.device), np.array(flat, np.int64), DType.int64)
+            self.fingerprint = address_of(words := array("q", [pairs.address, len(flat)]))
+            memory += pairs, words
 
         self._results = self._borrow(others)
         missing = tuple(value for value in prepacking.outputs if value not in self._results)
@@ -136,7 +138,9 @@ class Prepacked(Table):
             self._results.update(zip(missing, run_prepacking(executable, addresses, Block([executable])), strict=True))
         addresses.extend(address_of_array(self._results[value]) for value in prepacking.outputs)
         finish_prepacking(prepacking)
-        super().__init__(addresses, fingerprint, (memory, pairs), self.guards.address)
+        if not self.is_current():  # Another thread wrote meanwhile, and may later put the old values back.
+            self.guards.same(True, bool)
+        super().__init__(addresses, memory, self.guards.address)
 
     def is_current(self) -> bool:
         try:
@@ -188,31 +192,18 @@ def finish_prepacking(prepacking: Graph) -> None:
         device_named(prepacking.device).synchronise()
 
 
-def _fingerprints(prepacking: Graph, addresses: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
-    """Returns the fingerprint of each weight that prepacking reads: a few (address, word) pairs that calls compare.
+def _fingerprints(prepacking: Graph, addresses: Sequence[int], read: set[Value]) -> dict[int, list[tuple[int, int]]]:
+    """Returns a few (address, word) pairs of each weight on a GPU that prepacking reads, which calls compare there.
 
-    They notice a write that no version counter saw, such as `p.data.add_()`, if it changed the whole weight.
+    The replay of a CUDA graph, such as a captured optimiser's step, writes without any sign on the host.
     """
-    read = {operand for node in prepacking.nodes for operand in node.operands}
     fingerprints = {}
     for position, (value, address) in enumerate(zip(prepacking.weights, addresses, strict=True)):
         last = _bytes_of(value) - 8
         if value in read and last >= 0:
             offsets = (last * number // (_FINGERPRINT_WORDS - 1) for number in range(_FINGERPRINT_WORDS))
-            places = (address + (offset // 8 * 8 if prepacking.is_on_gpu else offset) for offset in offsets)
-            fingerprints[position] = [(place, _word_at(prepacking.device, place)) for place in places]
+            places = (address + offset // 8 * 8 for offset in offsets)
+            fingerprints[position] = [
+                (at, int(copy_of_memory(prepacking.device, at, (), DType.int64))) for at in places
+            ]
     return fingerprints
-
-
-def _word_at(device: str, address: int) -> int:
-    if device == CPU:
-        return ctypes.c_int64.from_address(address).value
-    return int(copy_of_memory(device, address, (), DType.int64))
-
-
-def _fingerprint_table(prepacking: Graph, found: Sequence[tuple[int, int]]) -> tuple[array[int], DeviceArray | None]:
-    """Returns the words that `abi.FINGERPRINT` points at, and on a GPU the device copy of the pairs that they name."""
-    if not prepacking.is_on_gpu:
-        return array("q", [len(found), *(word for pair in found for word in pair)]), None
-    pairs = DeviceArray.upload(device_named(prepacking.device), np.array(found, np.int64), DType.int64)
-    return array("q", [0, pairs.address, len(found)]), pairs

@@ -41,6 +41,7 @@ class Memory:
     """The state that a tensor and its views share. Every result makes one, so it has defaults and no `__init__`."""
 
     writes = 0
+    accesses = 0  # Counts each time that it is written or handed out, after which it may have changed.
     is_foreign = False
     views: WeakValueDictionary[int, Tensor] | None = None  # Oldest first.
 
@@ -275,6 +276,7 @@ class Tensor(Methods):
 
     def __dlpack__(self, **options: Any) -> Any:
         if self._resident:
+            self._memory.accesses, self._memory.is_foreign = self._memory.accesses + 1, True
             return self._resident.__dlpack__(**options)
         return export_array(self._read("export through DLPack"), **options)
 
@@ -310,6 +312,7 @@ class Tensor(Methods):
 
     def _read(self, purpose: str) -> Array:
         if self._data is not None:
+            self._memory.accesses += 1
             return self._data
         if self._traced is not None:
             raise needs_data(purpose)

@@ -1,6 +1,6 @@
 """How Python and a GPU program's host code talk. The frame is the CPU's, but its arena word points at a workspace.
 
-In the weight fingerprint, the host's count is zero. After it come the GPU's address of the pairs, and their count.
+The weight fingerprint is two words: the GPU's address of some (address, expected word) pairs, and their count.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ PARTS = 10  # Then two words for each part of the arena: its address and its byt
 
 LAUNCH_EACH, CAPTURING, REPLAYED = range(3)
 
-FINGERPRINT_PAIRS, FINGERPRINT_PAIR_COUNT = 1, 2
+FINGERPRINT_PAIRS, FINGERPRINT_PAIR_COUNT = range(2)
 
 # The table of functions has two entries for each source: with indices of 32 bits, and of 64.
 FUNCTION_HANDLE, FUNCTION_THREADS, FUNCTION_SHARED_BYTES, FUNCTION_WORDS = range(4)

@@ -14,11 +14,13 @@ CACHE_LINE = 64  # In bytes. Every buffer starts on one.
 
 ARENA = 0  # In: the address of two words for each part of the arena: its address and its bytes. The program grows it.
 WEIGHTS = 1  # In: the address of a table of addresses.
-FINGERPRINT = 2  # In: the address of the weight fingerprint: a count, then that many (address, expected word) pairs.
+FINGERPRINT = 2  # In: on a GPU, the address of the weight fingerprint. On any device it may be `ONLY_GUARDS`.
 FAILED = 3  # Out: which requirement or which launch failed.
 FAILING_VALUE = 4  # Out: the element that failed a check, or which check of a binding point failed.
 CLOCK = 5  # In: zero, or the address of the words in which to time each launch.
 HEADER_WORDS = 6
+
+ONLY_GUARDS = -1  # It stops an entry after its guards, with the status `WEIGHTS_CHANGED`.
 
 CLOCK_LAST, CLOCK_SPARE, CLOCK_TOTALS = range(3)  # The time of the last tick, a word for the first, then nanoseconds.
 

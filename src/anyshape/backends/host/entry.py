@@ -1,4 +1,4 @@
-"""A variant's native entry into a program: it tests size guards, requirements and the weight fingerprint."""
+"""A variant's native entry into a program: it tests size guards and requirements."""
 
 from __future__ import annotations
 
@@ -44,9 +44,6 @@ def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Mod
             (frame + abi.FAILED).store(number)
             function.leave(abi.Status.REQUIREMENT_FAILED if check.error_template else abi.Status.GUARD_FAILED)
 
-    fingerprint = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
-    with function.loop(0, fingerprint.load()) as position:
-        pair = fingerprint + (position * 2 + 1)
-        leave_if(Pointer(pair.of("ptr").load(), "i64").load().differs((pair + 1).load()), abi.Status.WEIGHTS_CHANGED)
+    leave_if((frame + abi.FINGERPRINT).load().equals(abi.ONLY_GUARDS), abi.Status.WEIGHTS_CHANGED)
     function.leave(function.call("run", [frame], "i64"))
     return module

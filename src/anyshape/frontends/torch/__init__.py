@@ -14,9 +14,9 @@ import torch
 from anyshape.call.library import Frontend, Parts, Reading
 from anyshape.call.trampoline import TensorAccess
 from anyshape.errors import OutOfMemoryError, UnsupportedError
-from anyshape.frontends.torch import private
+from anyshape.frontends.torch import private, storages
 from anyshape.frontends.torch.allowlist import readings_of
-from anyshape.frontends.torch.autograd.gradients import TorchAutograd, optimiser_steps, refuse_backward
+from anyshape.frontends.torch.autograd.gradients import TorchAutograd, refuse_backward
 from anyshape.frontends.torch.interop.compiled_module import compile_module
 from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
@@ -28,6 +28,7 @@ from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.profiling import Observer
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
+from anyshape.frontends.torch.weight_guards import guard_weights
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import running_tracer
@@ -35,10 +36,6 @@ from anyshape.runtime.adapter import MemoryExtent, dlpack_capsule
 from anyshape.runtime.c_api import TensorFunctions
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.tensor import Array, DType, Tensor
-
-
-def _steps_taken(parameters: Sequence[int]) -> int:
-    return sum(filter(None, map(optimiser_steps.get, parameters))) if optimiser_steps else 0
 
 
 def _default_device() -> torch.device | None:
@@ -152,16 +149,20 @@ class TorchFrontend(Frontend):
 
     def address(self, tensor: torch.Tensor) -> int:
         try:
-            return tensor.data_ptr()
+            return storages.address_of(tensor)
         except RuntimeError:
             cause = "compiled code cannot take a tensor that has no memory, such as those of torch.vmap and torch.func"
             raise UnsupportedError(cause, fix="give it the whole batch, and differentiate with backward()") from None
 
     def addresses(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, tensors))
+        return list(map(private.const_data_ptr or storages.address_of, tensors))
+
+    def is_dense(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_contiguous() and not tensor.is_neg()
 
     def dense(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_contiguous() and not tensor.is_neg():
+        storages.require_storage(tensor, is_contiguous := tensor.is_contiguous())
+        if is_contiguous and not tensor.is_neg():
             return tensor
         try:
             return tensor.detach().resolve_neg().contiguous()
@@ -175,7 +176,7 @@ class TorchFrontend(Frontend):
         return tensor.is_neg()
 
     def pinned(self, tensor: torch.Tensor) -> object:
-        return tensor.detach()
+        return tensor.untyped_storage()  # An alias would count as one more who may write.
 
     def wrap_output(self, block: int, dtype: DType) -> torch.Tensor:
         tensor = private.from_dlpack_capsule(dlpack_capsule(block))
@@ -183,23 +184,15 @@ class TorchFrontend(Frontend):
             self._storage_fields.make_resizable(tensor)
         return tensor
 
-    def add_guards(self, guards: GuardTable, tensors: Sequence[torch.Tensor], counts_writes: bool) -> None:
-        for tensor in tensors:
-            # `p.data = ...` changes these and leaves the version as it was.
-            if self.access:
-                guards.same_layout(tensor, self.access.functions)
-            else:
-                guards.steady(lambda x: (x.data_ptr(), x.stride(), x.shape, x.dtype), tensor)
-            if counts_writes and not tensor.is_inference():  # Such a tensor has no version counter.
-                guards.steady(private.version_of, tensor)
-        if counts_writes:
-            guards.steady(_steps_taken, list(map(id, tensors)))
+    def add_guards(self, guards: GuardTable, tensors: Sequence[torch.Tensor], are_copied: bool) -> None:
+        guard_weights(guards, tensors, are_copied)
 
     def memory_extent(self, tensor: torch.Tensor) -> MemoryExtent:
         dtype = readable_dtype(tensor)
+        storages.require_storage(tensor)
         is_read_only = tensor.is_neg() or (tensor.is_inference() and not torch.is_inference_mode_enabled())
         strides = [step * dtype.itemsize for step in tensor.stride()]
-        return MemoryExtent(tensor.data_ptr(), tensor.shape, strides, dtype, is_read_only)
+        return MemoryExtent(storages.address_of(tensor), tensor.shape, strides, dtype, is_read_only)
 
     def overwrite(self, target: torch.Tensor, region: Sequence[Any], value: torch.Tensor, records_grad: bool) -> None:
         with torch.set_grad_enabled(records_grad):

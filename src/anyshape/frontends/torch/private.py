@@ -37,6 +37,9 @@ with relying_on("torch", torch.__version__):
     make_wrapper_subclass, no_torch_function = torch.Tensor._make_wrapper_subclass, _C._disabled_torch_function_impl
     from_dlpack_capsule, is_zero_tensor = _C._from_dlpack, torch.Tensor._is_zerotensor
     version_of, identity_of_storage = attrgetter("_version"), attrgetter("_cdata")
+    lazy_clone, is_copy_on_write, negated_view = torch._lazy_clone, _C._is_cow_tensor, torch._neg_view
+    count_holders, count_storage_holders, base_of = torch.Tensor._use_count, _C._storage_Use_Count, attrgetter("_base")
+    const_data_ptr = getattr(torch.Tensor, "const_data_ptr", None)  # Older releases lack it.
 
     set_grad_enabled, is_forward_grad_enabled = _C._set_grad_enabled, _C._is_fwd_grad_enabled
     is_any_autocast_enabled = _C._is_any_autocast_enabled
@@ -66,7 +69,7 @@ with relying_on("torch", torch.__version__):
 
     # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
-    version_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
+    version_of(torch.Tensor), base_of(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable
+from functools import cache
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ _SAMPLE_BYTES = 24, 136, 328
 _SEARCHED_BYTES = 80  # Neither a `TensorImpl` nor a `StorageImpl` is smaller.
 
 
+@cache
 def find_storage_fields() -> StorageFields | None:
     """Returns None unless each field has exactly one candidate. Nothing is written until then."""
     with private.without_function_modes(), private.without_dispatch_modes():
@@ -53,16 +55,17 @@ def _locate(
         return not any(words(ours, offset)) and all(found) and len(set(found)) == 1
 
     searched = range(0, _SEARCHED_BYTES, 8)
-    impl = _only(range(0, private.TENSOR_OBJECT_BYTES, 8), lambda at: words(map(id, tensors), at) == impls)
-    storage = _only(searched, lambda at: words(impls, at) == ours)
+    impl = only_offset(range(0, private.TENSOR_OBJECT_BYTES, 8), lambda at: words(map(id, tensors), at) == impls)
+    storage = only_offset(searched, lambda at: words(impls, at) == ours)
     # The flags follow the size. Elsewhere, a byte of a pointer could pass for one by chance.
-    flags = _only(searched[:-1], lambda at: words(ours + theirs, at) == [*_SAMPLE_BYTES] * 2) + 8
-    flag = _only(range(flags, flags + 8), is_flag)
-    allocator = _only(range(flags + 8, _SEARCHED_BYTES, 8), is_allocator)
-    return StorageFields(impl, storage, flag, allocator, word_at(theirs[0] + allocator).value)
+    size = only_offset(searched[:-1], lambda at: words(ours + theirs, at) == [*_SAMPLE_BYTES] * 2)
+    flags, data = size + 8, only_offset(searched, lambda at: words(ours, at) == [x.data_ptr() for x in fixed])
+    flag = only_offset(range(flags, flags + 8), is_flag)
+    allocator = only_offset(range(flags + 8, _SEARCHED_BYTES, 8), is_allocator)
+    return StorageFields(impl, storage, data, size, flag, allocator, word_at(theirs[0] + allocator).value)
 
 
-def _only(offsets: range, fits: Callable[[int], bool]) -> int:
+def only_offset(offsets: range, fits: Callable[[int], bool]) -> int:
     found = list(filter(fits, offsets))
     if len(found) != 1:
         raise LookupError

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import xxhash
-
 from anyshape.backends.cuda.copies import dense_copy
 from anyshape.gpu import DeviceArray, device_named
-from anyshape.runtime.adapter import MemoryExtent, TensorAdapter, array_at
+from anyshape.runtime.adapter import MemoryExtent, TensorAdapter, array_at, digest_of_memory
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.tensor import DType
 from anyshape.tensor.options import CPU
@@ -42,6 +40,9 @@ class _Resident(_Adapter):
     def can_read(self, tensor: Any) -> bool:
         return self._library.device_of(tensor) == self._device.name
 
+    def is_dense(self, tensor: Any) -> bool:
+        return self._library.is_dense(tensor) and not self._library.address(tensor) % _ALIGNMENT
+
     def dense(self, tensor: Any) -> Any:
         dense = self._library.dense(tensor)
         if (address := self._library.address(dense)) % _ALIGNMENT:
@@ -56,17 +57,18 @@ class _Resident(_Adapter):
     def wrap_output(self, block: Any, dtype: DType) -> Any:
         return self._library.from_device(block)
 
-    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], counts_writes: bool) -> None:
-        self._library.add_guards(guards, tensors, counts_writes)
+    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], are_copied: bool) -> None:
+        self._library.add_guards(guards, tensors, are_copied)
 
 
 class _Uploaded(_Adapter):
     """Adapts host tensors. A weight is hashed whole at each call, which costs less than uploading it again."""
 
-    sees_every_write = True
-
     def can_read(self, tensor: Any) -> bool:
         return self._library.can_read(tensor)
+
+    def is_dense(self, tensor: Any) -> bool:
+        return False
 
     def dense(self, tensor: Any) -> DeviceArray:
         dense, dtype = self._library.dense(tensor), self.dtype_of(tensor)
@@ -79,15 +81,13 @@ class _Uploaded(_Adapter):
     def wrap_output(self, block: Any, dtype: DType) -> Any:
         return self._library.from_array(block.read())
 
-    def stamps(self, tensors: Sequence[Any]) -> Any:
-        return [self.can_read(tensor) and self._digest(tensor) for tensor in tensors]
-
-    places = stamps
+    def add_guards(self, guards: GuardTable, tensors: Sequence[Any], are_copied: bool) -> None:
+        guards.steady(lambda: [self.can_read(tensor) and self._digest(tensor) for tensor in tensors])
 
     def _digest(self, tensor: Any) -> object:
-        dense, dtype = self._library.dense(tensor), self.dtype_of(tensor)
-        elements = array_at(self._library.address(dense), dense.shape, dtype).reshape(-1).view("u1")
-        return tuple(dense.shape), dtype, xxhash.xxh3_128_digest(elements.data)
+        own = self.memory_extent(tensor)
+        digest = digest_of_memory(own.address, own.shape, own.strides, own.dtype.itemsize)
+        return tuple(own.shape), tuple(own.strides), own.dtype, self._library.negates(tensor), digest
 
 
 @cache

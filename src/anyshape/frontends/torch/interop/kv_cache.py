@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from anyshape.call.library import KVCacheViews
-from anyshape.frontends.torch import private
+from anyshape.frontends.torch import private, storages
 from anyshape.tensor import Array, DType
 
 _LAYOUT_READERS = torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.is_neg
@@ -19,6 +19,7 @@ class TorchKVCacheViews(KVCacheViews):
         return tuple(tuple(map(read, tensors)) for read in _LAYOUT_READERS)
 
     def as_array(self, tensor: torch.Tensor) -> Array:
+        storages.require_storage(tensor)
         # Not through `numpy()`, after which a storage can never be resized.
         plain = tensor.detach().resolve_neg()
         return np.from_dlpack(plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain)

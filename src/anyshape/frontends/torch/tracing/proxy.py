@@ -12,6 +12,7 @@ from anyshape.capture.state.sources import ABSENT
 from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten.complex import Pairs
+from anyshape.frontends.torch.storages import is_read_live
 from anyshape.frontends.torch.tensors import CPU, TORCH_DTYPES
 from anyshape.frontends.torch.tracing.questions import attribute_of_argument
 from anyshape.graph import Tracer
@@ -194,5 +195,4 @@ class Translator:
             raise RunEagerly("a lazy module has no weights yet", is_once=True)
         kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
         self._tracer.run_on(str(tensor.device))
-        # A tensor made under inference mode has no version counter.
-        return self._tracer.add_weight(tensor, kind, id(tensor), tensor.is_inference(), tensor.is_contiguous())
+        return self._tracer.add_weight(tensor, kind, id(tensor), is_read_live(tensor), tensor.is_contiguous())

@@ -1,0 +1,155 @@
+"""Marks on PyTorch's storages, which any access that could write clears.
+
+A mark is the hook through which PyTorch copies on write, set to a function that does nothing. Unlike a lazy clone's, it
+suits a mapped checkpoint, and threads may clear it at once. Releases without the hook get a lazy clone's mark.
+
+A mark cannot see a pointer that was handed out before it was set. Whoever has one also holds the storage, as a NumPy
+array, a DLPack capsule and a running operator do. So a mark counts only if each holder is known to be a plain tensor.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from time import perf_counter
+from weakref import WeakKeyDictionary
+
+import torch
+
+from anyshape.frontends.torch import private, storages
+from anyshape.runtime.c_api import word_at
+from anyshape.runtime.executable import address_of
+from anyshape.system.forking import process_lock
+
+_DO_NOTHING = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value or 0
+_FIRST_SEARCH_SECONDS = 0.1
+_WORTH_A_SEARCH = 1 << 22  # In bytes.
+
+lock = process_lock()
+_marks: WeakKeyDictionary[torch.UntypedStorage, Mark] = WeakKeyDictionary()
+
+
+class Mark:
+    """All who watch a storage share its mark. `epoch` counts each setting, so that none hides a write from another."""
+
+    def __init__(self) -> None:
+        self.epoch = array("q", [0])
+        self.digests: dict[Hashable, object] = {}  # Those of the storage's tensors, in this epoch.
+        self.is_wanted = False  # Whether only unknown holders keep it from being set.
+        self._expected: tuple[int, bytes] | None = None
+
+    @staticmethod
+    def of(storage: torch.UntypedStorage) -> Mark:
+        with lock:
+            return _marks.get(storage) or _marks.setdefault(storage, Mark())
+
+    def is_set(self) -> bool:
+        expected = self._expected
+        return expected is not None and ctypes.string_at(expected[0], len(expected[1])) == expected[1]
+
+    def expected_bytes(self) -> list[tuple[int, bytes]]:
+        """Returns what stays the same for as long as the mark stays set. Hold the lock."""
+        assert self._expected is not None
+        return [self._expected, (address_of(self.epoch), self.epoch.tobytes())]
+
+    def renew(self, storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor]) -> bool:
+        """Sets the mark unless it is set, and returns whether it counts. `tensors` are the storage's known holders."""
+        with lock:
+            if self.is_set():
+                return True
+            self.epoch[0] += 1
+            self._expected, self.digests = None, {}
+            # The holders are counted last, so that a writer either is among them or clears the mark.
+            expected = _set_mark(storage, tensors[0]) if storages.is_private(storage) else None
+            self.is_wanted = expected is not None and not _are_only_holders(storage, tensors)
+            self._expected = None if self.is_wanted else expected
+            return self._expected is not None
+
+
+def _set_mark(storage: torch.UntypedStorage, tensor: torch.Tensor) -> tuple[int, bytes] | None:
+    """Returns the address and the bytes of the storage's fields, if they are now marked."""
+    fields, start = storages.fields(), private.identity_of_storage(storage)
+    assert fields is not None
+    if fields.hook and fields.has_hook:
+        if word_at(start + fields.hook).value not in (0, _DO_NOTHING):
+            return None
+        word_at(start + fields.hook).value = _DO_NOTHING
+        ctypes.c_uint8.from_address(start + fields.has_hook).value = 1
+        found = ctypes.string_at(start, fields.path.allocator)
+        is_marked = bool(found[fields.has_hook]) and any(found[fields.hook :])
+    else:
+        with suppress(RuntimeError), private.without_function_modes(), private.without_dispatch_modes():
+            private.lazy_clone(tensor.detach())
+        found = ctypes.string_at(start, fields.path.flag + 1)
+        is_marked = private.is_copy_on_write(tensor)
+    return (start + fields.path.data, found[fields.path.data :]) if is_marked else None
+
+
+def _are_only_holders(storage: torch.UntypedStorage, tensors: Iterable[torch.Tensor]) -> bool:
+    """Returns whether only these tensors and their bases hold the storage, and only Python and views hold those."""
+    known = {id(tensor): tensor for tensor in tensors}
+    bases = [base for base in map(private.base_of, known.values()) if base is not None]
+    known.update((id(base), base) for base in bases if base.untyped_storage() is storage)
+    if private.count_storage_holders(private.identity_of_storage(storage)) != len(known) + 1:
+        return False
+    views = Counter(map(id, bases))
+    return all(_is_held_only_by(views[key] + 1, tensor) for key, tensor in known.items())
+
+
+def _is_held_only_by(count: int, tensor: torch.Tensor) -> bool:
+    if private.count_holders(tensor) == count:
+        return True
+    if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference():
+        return False
+    # The node that accumulates its gradient outlives a backward. Here it surely exists, so the count is exact.
+    with torch.inference_mode(False), torch.enable_grad(), private.without_dispatch_modes():
+        _edge = torch.autograd.graph.get_gradient_edge(tensor)
+        return private.count_holders(tensor) == count + 1
+
+
+class _Search:
+    """Looks through all of Python's objects for other holders, such as the tensors of a `state_dict`."""
+
+    def __init__(self) -> None:
+        self._debt, self._price, self._failures = 0.0, _FIRST_SEARCH_SECONDS, 0
+
+    def note_new(self, unmarked_bytes: int) -> None:
+        """Takes the size of the weights that were met for the first time, and could not be marked."""
+        if unmarked_bytes >= _WORTH_A_SEARCH:
+            self._run()
+
+    def note_cost(self, seconds: float) -> None:
+        """Takes time that a mark would have saved. A search is made once it costs less than was lost."""
+        self._debt += seconds
+        if self._debt > self._price * 2**self._failures:
+            self._run()
+
+    def _run(self) -> None:
+        start, self._debt = perf_counter(), 0.0
+        with lock, private.without_function_modes():
+            wanted = {id(storage): storage for storage, mark in _marks.items() if mark.is_wanted}
+            pairs = [(wanted[key], tensors) for key, tensors in _plain_holders(wanted).items() if tensors]
+            renewed = [_marks[storage].renew(storage, tensors) for storage, tensors in pairs]
+        self._price, self._failures = perf_counter() - start, 0 if any(renewed) else self._failures + 1
+
+
+def _plain_holders(wanted: dict[int, torch.UntypedStorage]) -> dict[int, list[torch.Tensor]]:
+    """Returns the tensors of each storage, apart from any that may be the base of a NumPy array."""
+    everything, kinds = gc.get_objects(), {torch.Tensor, torch.nn.Parameter}
+    holders = defaultdict(list)
+    for tensor in [x for x in everything if type(x) in kinds]:
+        with suppress(RuntimeError):  # A sparse tensor, say, has no storage.
+            if (key := id(tensor.untyped_storage())) in wanted:
+                holders[key].append(tensor)
+    # `numpy()` leaves a storage unresizable. The array's base is a new tensor, to which no container refers.
+    suspects = {id(x) for key, own in holders.items() if not wanted[key].resizable() for x in own}
+    for first in range(0, len(everything) if suspects else 0, 1 << 14):
+        suspects.difference_update(map(id, gc.get_referents(*everything[first : first + (1 << 14)])))
+    return {key: [tensor for tensor in own if id(tensor) not in suspects] for key, own in holders.items()}
+
+
+search = _Search()
