@@ -234,6 +234,20 @@ def test_a_finished_backward_leaves_weights_marked(work):
         assert work_of_a_call(fast, work) == [] and loss.grad_fn
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_search_tells_what_autograd_saved_from_an_export(is_exported, work):
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    result = nn.functional.linear(X.clone().requires_grad_(), weight) @ weight
+    exported = torch.from_dlpack(torch.utils.dlpack.to_dlpack(weight)) if is_exported else None
+    fast = anyshape.compile(lambda x: x @ weight)
+    work_of_a_call(fast, work)
+    write_marks.search.note_cost(float("inf"))
+    work_of_a_call(fast, work)
+    assert work_of_a_call(fast, work) == ["hash"] * is_exported
+    result.sum().backward()
+    assert_follows(fast, lambda x: x @ weight, lambda: (exported if is_exported else weight.data)[5].add_(1))
+
+
 @like_eager
 def test_inference_tensors(compile):
     with torch.inference_mode():

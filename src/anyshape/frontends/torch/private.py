@@ -6,6 +6,8 @@ is simply never looked up.
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -130,6 +132,21 @@ def getter_of(setting: str) -> Any:
 def attributes_of_script(module: Any) -> list[tuple[str, Any]]:
     """Returns the attributes, parameters and buffers of a native TorchScript module and of all below it."""
     return _script_iterators(module)["named_attributes_r"]
+
+
+def saved_by(node: Any) -> list[Any]:
+    """Returns what a node of autograd has saved, once for each reference. No hook that would unpack it is run."""
+    saved = []
+    for name in _names_of_saved(node.__class__):
+        with suppress(RuntimeError, AttributeError):  # A backward has freed it, or this release does not show it.
+            found = getattr(node, name)
+            saved += [one.data for one in (found if isinstance(found, tuple) else [found])]
+    return saved
+
+
+@cache
+def _names_of_saved(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def has_parts(module: torch.nn.Module) -> bool:

@@ -11,6 +11,7 @@ from time import perf_counter
 import torch
 
 from anyshape.frontends.torch import private, storages, write_marks
+from anyshape.frontends.torch.holders import Holders
 from anyshape.frontends.torch.write_marks import Mark
 from anyshape.runtime.adapter import digest_of_memory
 from anyshape.runtime.guard_table import GuardTable, encode_bytes
@@ -131,7 +132,7 @@ class _Marked(_Place):
         """Returns the bytes of the mark if it counts, and the digests that were taken since it was set."""
         holders = [tensor for tensor in self._holders if tensor.untyped_storage() is self._storage]
         with write_marks.lock:
-            if holders and self.mark.renew(self._storage, holders):
+            if holders and self.mark.renew(self._storage, Holders(holders)):
                 return self.mark.expected_bytes(), self.mark.digests
         return None, {}
 

@@ -10,10 +10,8 @@ array, a DLPack capsule and a running operator do. So a mark counts only if each
 from __future__ import annotations
 
 import ctypes
-import gc
 from array import array
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
 from time import perf_counter
 from weakref import WeakKeyDictionary
@@ -21,6 +19,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from anyshape.frontends.torch import private, storages
+from anyshape.frontends.torch.holders import Holders, are_only_holders, find_holders
 from anyshape.runtime.c_api import word_at
 from anyshape.runtime.executable import address_of
 from anyshape.system.forking import process_lock
@@ -56,16 +55,16 @@ class Mark:
         assert self._expected is not None
         return [self._expected, (address_of(self.epoch), self.epoch.tobytes())]
 
-    def renew(self, storage: torch.UntypedStorage, tensors: Sequence[torch.Tensor]) -> bool:
-        """Sets the mark unless it is set, and returns whether it counts. `tensors` are the storage's known holders."""
+    def renew(self, storage: torch.UntypedStorage, holders: Holders) -> bool:
+        """Sets the mark unless it is set, and returns whether it counts."""
         with lock:
             if self.is_set():
                 return True
             self.epoch[0] += 1
             self._expected, self.digests = None, {}
             # The holders are counted last, so that a writer either is among them or clears the mark.
-            expected = _set_mark(storage, tensors[0]) if storages.is_private(storage) else None
-            self.is_wanted = expected is not None and not _are_only_holders(storage, tensors)
+            expected = _set_mark(storage, holders.tensors[0]) if storages.is_private(storage) else None
+            self.is_wanted = expected is not None and not are_only_holders(storage, holders)
             self._expected = None if self.is_wanted else expected
             return self._expected is not None
 
@@ -89,28 +88,6 @@ def _set_mark(storage: torch.UntypedStorage, tensor: torch.Tensor) -> tuple[int,
     return (start + fields.path.data, found[fields.path.data :]) if is_marked else None
 
 
-def _are_only_holders(storage: torch.UntypedStorage, tensors: Iterable[torch.Tensor]) -> bool:
-    """Returns whether only these tensors and their bases hold the storage, and only Python and views hold those."""
-    known = {id(tensor): tensor for tensor in tensors}
-    bases = [base for base in map(private.base_of, known.values()) if base is not None]
-    known.update((id(base), base) for base in bases if base.untyped_storage() is storage)
-    if private.count_storage_holders(private.identity_of_storage(storage)) != len(known) + 1:
-        return False
-    views = Counter(map(id, bases))
-    return all(_is_held_only_by(views[key] + 1, tensor) for key, tensor in known.items())
-
-
-def _is_held_only_by(count: int, tensor: torch.Tensor) -> bool:
-    if private.count_holders(tensor) == count:
-        return True
-    if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference():
-        return False
-    # The node that accumulates its gradient outlives a backward. Here it surely exists, so the count is exact.
-    with torch.inference_mode(False), torch.enable_grad(), private.without_dispatch_modes():
-        _edge = torch.autograd.graph.get_gradient_edge(tensor)
-        return private.count_holders(tensor) == count + 1
-
-
 class _Search:
     """Looks through all of Python's objects for other holders, such as the tensors of a `state_dict`."""
 
@@ -132,24 +109,8 @@ class _Search:
         start, self._debt = perf_counter(), 0.0
         with lock, private.without_function_modes():
             wanted = {id(storage): storage for storage, mark in _marks.items() if mark.is_wanted}
-            pairs = [(wanted[key], tensors) for key, tensors in _plain_holders(wanted).items() if tensors]
-            renewed = [_marks[storage].renew(storage, tensors) for storage, tensors in pairs]
+            renewed = [_marks[wanted[key]].renew(wanted[key], own) for key, own in find_holders(wanted).items()]
         self._price, self._failures = perf_counter() - start, 0 if any(renewed) else self._failures + 1
-
-
-def _plain_holders(wanted: dict[int, torch.UntypedStorage]) -> dict[int, list[torch.Tensor]]:
-    """Returns the tensors of each storage, apart from any that may be the base of a NumPy array."""
-    everything, kinds = gc.get_objects(), {torch.Tensor, torch.nn.Parameter}
-    holders = defaultdict(list)
-    for tensor in [x for x in everything if type(x) in kinds]:
-        with suppress(RuntimeError):  # A sparse tensor, say, has no storage.
-            if (key := id(tensor.untyped_storage())) in wanted:
-                holders[key].append(tensor)
-    # `numpy()` leaves a storage unresizable. The array's base is a new tensor, to which no container refers.
-    suspects = {id(x) for key, own in holders.items() if not wanted[key].resizable() for x in own}
-    for first in range(0, len(everything) if suspects else 0, 1 << 14):
-        suspects.difference_update(map(id, gc.get_referents(*everything[first : first + (1 << 14)])))
-    return {key: [tensor for tensor in own if id(tensor) not in suspects] for key, own in holders.items()}
 
 
 search = _Search()
