@@ -305,7 +305,7 @@ def test_a_numpy_function_never_freezes_work_on_torch_weights():
     assert_close(fast(np.ones(3)), np.full(3, 4.0))
 
 
-def test_weights_made_in_inference_mode_are_read_live():
+def test_weights_made_in_inference_mode_are_followed():
     with torch.inference_mode():
         assert_change_shows(make_model(), WEIGHT_CHANGES["one element in place"])
 

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 import anyshape
 from anyshape.backends.cuda import toolchain
 from anyshape.cli.main import app
+from anyshape.frontends.torch import storages
 from anyshape.runtime.gpu import replays
 
 
@@ -145,13 +146,16 @@ class Projections(nn.Module):
         return self.one(x).sum(-1) * self.other(x).amax(-1)
 
 
-def test_a_changed_weight_shows_in_the_next_call(gpu):
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_changed_weight_shows_in_the_next_call(gpu, is_marked, monkeypatch):
+    monkeypatch.setattr(storages, "is_private", lambda storage: is_marked)  # The simulator's memory is not PyTorch's.
     model, x = placed(Projections()), placed(torch.randn(3, 8))
     fast = anyshape.compile(model)
     changes = [
         lambda: None,
         lambda: model.one.weight[1, 2].add_(1),
         lambda: model.other.weight.data.mul_(2),
+        lambda: model.other.weight.data[1, 2].add_(1),
         lambda: setattr(model.one, "bias", None),
         lambda: setattr(model.other, "weight", nn.Parameter(model.other.weight * 3)),
         lambda: setattr(model.one, "bias", nn.Parameter(model.other.bias[:16] + 1)),
@@ -284,6 +288,7 @@ if {not HAS_GPU}:
     Simulator().install()
 del sys.modules["torch"]
 import anyshape
+from anyshape.frontends.torch import storages
 print(*anyshape.load({str(tmp_path / "layer")!r}, device="cuda")({x.tolist()}).ravel())
 assert "torch" not in sys.modules
 """
@@ -294,6 +299,7 @@ def test_without_a_gpu_the_error_says_so(run_python, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code = """
 import anyshape
+from anyshape.frontends.torch import storages
 try:
     anyshape.zeros(2, device="cuda")
 except anyshape.DeviceError as error:

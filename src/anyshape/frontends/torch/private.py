@@ -40,7 +40,8 @@ with relying_on("torch", torch.__version__):
     from_dlpack_capsule, is_zero_tensor = _C._from_dlpack, torch.Tensor._is_zerotensor
     version_of, identity_of_storage = attrgetter("_version"), attrgetter("_cdata")
     lazy_clone, is_copy_on_write, negated_view = torch._lazy_clone, _C._is_cow_tensor, torch._neg_view
-    count_holders, count_storage_holders, base_of = torch.Tensor._use_count, _C._storage_Use_Count, attrgetter("_base")
+    count_holders, count_storage_holders = _C.TensorBase._use_count, _C._storage_Use_Count
+    base_of = attrgetter("_base")
     const_data_ptr = getattr(torch.Tensor, "const_data_ptr", None)  # Older releases lack it.
 
     set_grad_enabled, is_forward_grad_enabled = _C._set_grad_enabled, _C._is_fwd_grad_enabled

@@ -61,7 +61,8 @@ def _locate(path: StorageFields) -> Fields:
     if ctypes.c_int32.from_address(mapping + flags).value:
         raise LookupError
     deleters = word_at(sliced + deleter).value, word_at(file + deleter).value
-    return Fields(path, _locate_layout(), deleter, context, *_locate_hook(path), *deleters, flags)
+    hook, has_hook = _locate_hook(path)
+    return Fields(path, _locate_layout(), deleter, context, hook, has_hook, *deleters, flags)
 
 
 def _locate_layout() -> range:
