@@ -6,6 +6,8 @@ is simply never looked up.
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -37,6 +39,10 @@ with relying_on("torch", torch.__version__):
     make_wrapper_subclass, no_torch_function = torch.Tensor._make_wrapper_subclass, _C._disabled_torch_function_impl
     from_dlpack_capsule, is_zero_tensor = _C._from_dlpack, torch.Tensor._is_zerotensor
     version_of, identity_of_storage = attrgetter("_version"), attrgetter("_cdata")
+    lazy_clone, is_copy_on_write, negated_view = torch._lazy_clone, _C._is_cow_tensor, torch._neg_view
+    count_holders, count_storage_holders = _C.TensorBase._use_count, _C._storage_Use_Count
+    base_of = attrgetter("_base")
+    const_data_ptr = getattr(torch.Tensor, "const_data_ptr", None)  # Older releases lack it.
 
     set_grad_enabled, is_forward_grad_enabled = _C._set_grad_enabled, _C._is_fwd_grad_enabled
     is_any_autocast_enabled = _C._is_any_autocast_enabled
@@ -70,7 +76,7 @@ with relying_on("torch", torch.__version__):
 
     # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
-    version_of(torch.Tensor), tensor_hooks(torch.Tensor), identity_of_storage(torch.UntypedStorage)
+    version_of(torch.Tensor), base_of(torch.Tensor), tensor_hooks(torch.Tensor), identity_of_storage(torch.UntypedStorage)
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
@@ -131,6 +137,21 @@ def getter_of(setting: str) -> Any:
 def attributes_of_script(module: Any) -> list[tuple[str, Any]]:
     """Returns the attributes, parameters and buffers of a native TorchScript module and of all below it."""
     return _script_iterators(module)["named_attributes_r"]
+
+
+def saved_by(node: Any) -> list[Any]:
+    """Returns what a node of autograd has saved, once for each reference. No hook that would unpack it is run."""
+    saved = []
+    for name in _names_of_saved(node.__class__):
+        with suppress(RuntimeError, AttributeError):  # A backward has freed it, or this release does not show it.
+            found = getattr(node, name)
+            saved += [one.data for one in (found if isinstance(found, tuple) else [found])]
+    return saved
+
+
+@cache
+def _names_of_saved(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def has_parts(module: torch.nn.Module) -> bool:
