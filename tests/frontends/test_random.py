@@ -98,7 +98,7 @@ def test_code_may_seed_and_restore_the_generator():
         with torch.random.fork_rng():
             peeked = torch.rand_like(x)
             torch.manual_seed(5)
-            fixed = torch.rand_like(x)
+            fixed = torch.rand(9)
         return peeked, torch.rand_like(x), fixed
 
     fast = anyshape.compile(draw)

@@ -194,3 +194,79 @@ def test_a_mistaken_declaration_names_its_cause():
         anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1, strict=True)(x, mask == 0)
     with pytest.raises(anyshape.ShapeError, match="must be zero at the padding"):
         anyshape.compile(lambda x, is_padding: model(x, ~is_padding), padding=1, strict=True)(x, mask < 0)
+
+
+def _reversed_by_matrix(h):
+    return torch.eye(h.shape[1]).flip(0) @ h
+
+
+def _shifted_by_a_write(h):
+    shifted = h.clone()
+    shifted[:, 1:] = h[:, :-1]
+    return shifted
+
+
+def _backwards(h):
+    return (h.shape[1] - 1 - torch.arange(h.shape[1]))[None, :, None].expand_as(h)
+
+
+REARRANGED = [
+    lambda h: h.flip(1),
+    lambda h: h.flip(0),
+    lambda h: h.roll(1, 1),
+    lambda h: h.roll(4),
+    lambda h: h.gather(1, _backwards(h)),
+    lambda h: h.scatter(1, _backwards(h), h),
+    lambda h: h[:, _backwards(h)[0, :, 0]],
+    lambda h: h[torch.arange(h.shape[0])[:, None], h[..., 0].argsort(1)],
+    lambda h: h.sort(1).values,
+    lambda h: h.argsort(1),
+    lambda h: F.pad(h, (0, 0, 1, -1)),
+    lambda h: F.pad(h, (0, 0, 1, 0))[:, :-1],
+    lambda h: h.transpose(0, 1).reshape(h.shape),
+    lambda h: h.mT.reshape(h.shape),
+    lambda h: h.flatten(0, 1).flip(0).view(h.shape),
+    lambda h: h.flip(1) * h.sigmoid(),
+    lambda h: torch.cat([h, h.flip(1)], -1),
+    lambda h: torch.where(h > 0, _reversed_by_matrix(h), h),
+    lambda h: anyshape.scan(lambda c, row: (c, row.flip(0)), h[:, 0], h.transpose(0, 1))[1].transpose(0, 1),
+    _reversed_by_matrix,
+    _shifted_by_a_write,
+]
+IN_PLACE = [
+    lambda h: h.flip(2).roll(1, 2),
+    lambda h: h.sort(2).values,
+    lambda h: h.log_softmax(2).gather(2, h.argmax(2, keepdim=True)),
+    lambda h: h.scatter(2, h.argmax(2, keepdim=True), 1.0),
+    lambda h: h[..., [2, 0]],
+    lambda h: F.pad(h, (1, 2)).cumsum(1),
+    lambda h: h + h[:, :1],
+    lambda h: (torch.ones(3, 4) @ h.mT).mT,
+    lambda h: F.conv1d(F.pad(h.mT, (2, 0)), torch.ones(4, 4, 3)).mT,
+]
+SQUARE = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0], [1, 1, 1, 0]])
+
+
+@pytest.mark.parametrize("shapes", ["dynamic", "static"])
+def test_only_results_whose_tokens_are_in_place_are_zeroed(shapes):
+    recurrent = nn.GRU(4, 2, batch_first=True, bidirectional=True)
+
+    def model(x, mask):
+        h = x.tanh()
+        in_place = [recurrent(h)[0], *(step(h) for step in IN_PLACE)]
+        return [mask.flip(1), *(step(h) for step in REARRANGED)], in_place, h.transpose(0, 1)
+
+    x, fast = torch.randn(4, 4, 4), anyshape.compile(model, padding="mask", shapes=shapes, strict=True)
+    (rearranged, in_place, transposed), expected = fast(x, SQUARE), model(x, SQUARE)
+    torch.testing.assert_close(rearranged, expected[0])
+    torch.testing.assert_close(in_place, [h * SQUARE[..., None] for h in expected[1]])
+    assert_same_at_real_positions(transposed, expected[2], SQUARE.T)
+
+
+@pytest.mark.parametrize("shapes", ["dynamic", "static"])
+def test_tokens_with_the_length_first_are_not_zeroed_where_it_equals_the_batch(shapes):
+    def model(x, mask):
+        return x + mask.T[..., None]
+
+    x = torch.randn(4, 4, 2)
+    torch.testing.assert_close(anyshape.compile(model, padding="mask", shapes=shapes)(x, SQUARE), model(x, SQUARE))

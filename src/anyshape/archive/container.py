@@ -32,20 +32,23 @@ from anyshape.tensor.dtype import from_numpy_dtype
 
 _CHECKSUM, _DOCUMENT = "anyshape.checksum", "anyshape.document"
 _BLANK = b"0" * 32
-_START = b'{"__metadata__":{"anyshape.checksum":"'
-_DIGITS = slice(8 + len(_START), 8 + len(_START) + len(_BLANK))
+START = b'{"__metadata__":{"anyshape.checksum":"'
+_DIGITS = slice(8 + len(START), 8 + len(START) + len(_BLANK))
 _ALIGNMENT = 64
 _CHUNK = 1 << 18
 _LONGEST_READ = 1 << 30
 _DTYPE_NAMES = {dtype: dtype.short.upper() for dtype in DType}
 _DTYPES = {dtype_name: dtype for dtype, dtype_name in _DTYPE_NAMES.items()}
-_FOREIGN = {
-    rb"version https://git-lfs": ("a Git LFS pointer, and not the file that it stands for", "run `git lfs pull`"),
+DATA_FILES = {
     rb"PK\x03\x04": ("a zip archive, such as a PyTorch checkpoint or an .npz file", None),
     rb"\x80[\x02-\x05][^\0]": ("a pickle, such as an old PyTorch checkpoint", None),
     rb"\x93NUMPY": ("a NumPy array", None),
     rb"GGUF": ("a GGUF model", None),
     rb"\x1f\x8b\x08": ("compressed with gzip", "decompress it"),
+}
+_FOREIGN = {
+    rb"version https://git-lfs": ("a Git LFS pointer, and not the file that it stands for", "run `git lfs pull`"),
+    **DATA_FILES,
     rb"(?i)\s*<(!doctype|html)": ("a web page", "download the file again"),
 }
 _MAKE_ONE = "make one with anyshape.save() or `anyshape export`"
@@ -130,7 +133,7 @@ class ContainerFile:
         if not start:
             raise ArchiveError("it is empty")
         length = int.from_bytes(start[:8], "little")
-        if not start[8:].startswith(_START):
+        if not start[8:].startswith(START):
             raise _what_else(start, length)
         if 8 + length > size:
             raise ArchiveError(f"it is truncated or damaged: it has {size:,} bytes, and its header claims {length:,}")
@@ -184,7 +187,7 @@ class _Place(NamedTuple):
 
 def _what_else(start: bytes, length: int) -> ArchiveError:
     is_safetensors = start[8:9] == b"{" and length <= limits.HEADER_BYTES.most
-    if _START.startswith(start[8:]) and length <= limits.HEADER_BYTES.most and not length % 8:
+    if START.startswith(start[8:]) and length <= limits.HEADER_BYTES.most and not length % 8:
         return ArchiveError(f"it is truncated: it has only {len(start)} bytes")
     if _DOCUMENT.encode() in start or _CHECKSUM.encode() in start:
         return ArchiveError("it is damaged, or another program has rewritten its header")

@@ -138,8 +138,8 @@ class Attempt:
                 assume(eq(symbol, value) if str(symbol) in settings.lessons.fixed else True)
             for frontend in [*self._given, *filter(None, [settings.owner])] or frontends():
                 self._activate(frontend)
-            proxies, ties_by_chance = inputs.proxies(), settings.shapes.policy != "dynamic"
-            padding = Padding.of(settings.padding, settings.function, arguments, inputs.traced, tracer, ties_by_chance)
+            proxies = inputs.proxies()
+            padding = Padding.of(settings.padding, settings.function, arguments, inputs.traced, tracer)
             pairs = inputs.position_of.items()
             leaves = {value: at for value, at in pairs if arguments.frontends[at].needs_grad(proxies[at])}
             values = Values(proxies, objects=arguments.objects, numbers=inputs.number_proxies(settings.fixes_numbers))

@@ -11,7 +11,7 @@ import numpy as np
 from anyshape.call.arguments import Arguments
 from anyshape.call.library import Frontend, frontends
 from anyshape.call.tree import Node, Tree, Values, builder, map_tree
-from anyshape.tensor import DType
+from anyshape.tensor import Array, DType
 
 
 def _as_copy(path: str, tree: Tree) -> Tree:
@@ -24,6 +24,7 @@ class Example(NamedTuple):
     shapes: Sequence[tuple[int, ...]]
     numbers: Sequence[int | float]
     modes: dict[Frontend, Any]
+    data: Sequence[Array] = ()
 
     @staticmethod
     def of(arguments: Arguments) -> Example:
@@ -34,11 +35,16 @@ class Example(NamedTuple):
         spec = map_tree(spec, _as_copy) if arguments.objects else spec
         return Example(spec, kinds, shapes, arguments.python_numbers(), modes)
 
+    def with_data(self, arguments: Arguments) -> Example:
+        pairs = zip(arguments.frontends, arguments.tensors, strict=True)
+        return self._replace(data=[frontend.copy_as_array(frontend.dense(x)) for frontend, x in pairs])
+
     @contextmanager
     def repeated(self) -> Iterator[Arguments]:
-        """Gives the arguments with tensors of zeros, in the modes of the original call."""
+        """Gives the arguments with its data or else with zeros, in the modes of the original call."""
         pairs = zip(self.kinds, self.shapes, strict=True)
-        tensors = [frontend.placed(np.zeros(shape, dtype.numpy), device) for (frontend, dtype, device), shape in pairs]
+        arrays = [x.copy() for x in self.data] or [np.zeros(shape, dtype.numpy) for (_, dtype, _), shape in pairs]
+        tensors = [frontend.placed(x, device) for (frontend, _, device), x in zip(self.kinds, arrays, strict=True)]
         with ExitStack() as stack:
             for frontend, mode in self.modes.items():
                 stack.enter_context(frontend.in_mode(mode))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from anyshape.ops import PRIMITIVES
 from anyshape.ops.pointwise import where
 from anyshape.ops.unpadding import DeclarePadding
 from anyshape.ops.windows import Regroup
-from anyshape.passes.padding.axes import LEADING, Tokens, follow_tokens, in_five, sizes_of
+from anyshape.passes.padding.axes import Tokens, follow_tokens, in_five, sizes_of
+from anyshape.passes.padding.results import TokensInPlace
 from anyshape.shapes import Size, all_of, eq
 from anyshape.shapes.environment import decide
 from anyshape.tensor import Sizes, Tensor
@@ -45,8 +47,8 @@ def _mask_argument(function: Callable[..., Any], arguments: Arguments, padding: 
 class Padding:
     """It is made before the code runs, since that may write to its arguments."""
 
-    def __init__(self, tracer: Tracer, mask: Value, candidates: Sequence[Value], ties_by_chance: bool) -> None:
-        self._tracer, self._mask, self._candidates, self._ties_by_chance = tracer, mask, candidates, ties_by_chance
+    def __init__(self, tracer: Tracer, mask: Value, candidates: Sequence[Value]) -> None:
+        self._tracer, self._mask, self._candidates = tracer, mask, candidates
 
     @staticmethod
     def of(
@@ -55,9 +57,8 @@ class Padding:
         arguments: Arguments,
         traced: Mapping[int, Tensor],
         tracer: Tracer,
-        ties_by_chance: bool,
     ) -> Padding | None:
-        """Returns None for a call with no mask. With `ties_by_chance`, sizes that were equal may be one symbol."""
+        """Returns None for a call with no mask."""
         given = None if padding is None else _mask_argument(function, arguments, padding)
         if given is None or given == Constant.of(None):
             return None
@@ -67,22 +68,31 @@ class Padding:
             found = f"a {kind}" if mask is None else f"of shape {list(arguments.tensors[position].shape)}"
             raise ArgumentError(f"padding={padding!r} must be a tensor of shape [batch, length], but is {found}")
         others = [tracer.value_of(x) for x in traced.values() if x is not mask and x.ndim >= 2]
-        return Padding(tracer, tracer.value_of(mask), others, ties_by_chance)
+        return Padding(tracer, tracer.value_of(mask), others)
 
     def zeroed(self, results: Sequence[Tensor]) -> list[Tensor]:
         tracer, lengths = self._tracer, self._lengths_masked()
         source = next((x for x in self._candidates if not lengths or sizes_of(x)[1] in lengths), None)
-        if source is None or not decide(all_of(*map(eq, self._mask.sizes, source.sizes))):
+        if source is None or self._is_crossed(source) or not decide(all_of(*map(eq, self._mask.sizes, source.sizes))):
             return list(results)
         tracer.append(PRIMITIVES[DeclarePadding.operator], (self._mask, source))
         values, extents = list(map(tracer.value_of, results)), sizes_of(self._mask)
-        found = follow_tokens(tracer.graph.nodes, source)
-        if not self._ties_by_chance and not isinstance(extents[1], int):
-            found = {value: LEADING for value in values if sizes_of(value)[:2] == extents} | found
+        found = TokensInPlace(tracer.graph.nodes, source).found
         return [
             self._zeroed(x, sizes_of(value), found[value]) if value in found and 0 not in extents else x
             for x, value in zip(results, values, strict=True)
         ]
+
+    def _is_crossed(self, source: Value) -> bool:
+        """Tells whether the code applies the mask as if the tokens were `[length, batch]`, which may be equal."""
+        masks, tokens = (follow_tokens(self._tracer.graph.nodes, x) for x in (self._mask, source))
+        for node in self._tracer.graph.nodes:
+            for mask, x in itertools.product(node.operands, repeat=2):
+                if mask in masks and x in tokens and mask not in tokens:
+                    own = masks[mask].shifted(len(x.sizes) - len(mask.sizes))
+                    if own.batch == tokens[x].position != tokens[x].batch:
+                        return True
+        return False
 
     def _lengths_masked(self) -> set[Size]:
         """Returns the lengths that the code masks. A decoder may have as many tokens as its encoder by chance."""

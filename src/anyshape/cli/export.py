@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,6 +54,8 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
         typer.echo("Checking the file against eager PyTorch", err=True)
         if not sum(_is_served(loaded, inputs, expected, tolerance) for inputs, expected in cases):
             raise Error("the file serves none of the shapes that it was checked at", because=["no file was written"])
+        if output.exists():
+            shutil.copymode(output, unchecked)
         unchecked.replace(output.resolve())
     typer.echo(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB\n{loaded}")
 

@@ -11,10 +11,17 @@ from typing import Annotated
 
 import typer
 
+from anyshape.archive.kinds import SAVED
 from anyshape.cli import saved
+from anyshape.cli.paths import REPORT, expanded, model_named, require_replaceable
 from anyshape.errors import DataDependentError, Error, UnsupportedError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 _USUAL_SHAPES = ("2x16", "1x5", "4x48", "1x1", "3x128")
 _HubModel = Annotated[str, typer.Argument(help="A Hugging Face model: its id, or a folder.")]
@@ -52,7 +59,7 @@ def demo(
     from anyshape.cli.demo import run_demo
 
     with _reporting_mistakes():
-        run_demo(model)
+        run_demo(model_named(model))
 
 
 @app.command()
@@ -69,7 +76,7 @@ def bench(
     from anyshape.cli.bench import run_bench
 
     with _reporting_mistakes():
-        run_bench(model, shapes, tokens, rounds, tolerance)
+        run_bench(model_named(model), shapes, tokens, rounds, tolerance)
 
 
 @app.command()
@@ -80,7 +87,8 @@ def explain(
 ) -> None:
     """Compile a model, call it on made-up inputs of several shapes, and print its report and write it as a page."""
     shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
-    _require_writable(output)
+    with _reporting_mistakes():
+        require_replaceable(output := expanded(output), REPORT, [model := model_named(model)])
     _require_hugging_face("this command")
     from anyshape.cli.explain import explain_model
 
@@ -106,7 +114,8 @@ def export(
     tolerance: _Tolerance = 1e-4,
 ) -> None:
     """Save a model as a file that runs without PyTorch, and check the file against eager at several shapes."""
-    _require_writable(output)
+    with _reporting_mistakes():
+        require_replaceable(output := expanded(output), SAVED, [model := model_named(model)])
     _require_hugging_face("this command")
     from anyshape.cli.export import run_export
 
@@ -120,7 +129,7 @@ def inspect(
 ) -> None:
     """Verify a saved file, and show its weights and the calls that it serves."""
     with _reporting_mistakes():
-        saved.inspect_file(file, graph)
+        saved.inspect_file(expanded(file), graph)
 
 
 @app.command()
@@ -131,9 +140,8 @@ def run(
     device: Annotated[str, typer.Option(help="Where to run it, such as cuda or cuda:1.")] = "cpu",
 ) -> None:
     """Call a saved file on arrays, and write its results."""
-    _require_writable(output)
     with _reporting_mistakes():
-        saved.run_file(file, inputs, output, device)
+        saved.run_file(expanded(file), expanded(inputs), expanded(output), device)
 
 
 @app.command()
@@ -141,11 +149,6 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove every entr
     """Show where the cache of machine code is, and how large."""
     with _reporting_mistakes():
         saved.show_cache(clear)
-
-
-def _require_writable(output: Path) -> None:
-    if output.is_dir() or not output.expanduser().parent.is_dir():
-        raise _failure(f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}")
 
 
 def _batch_and_length(text: str) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from anyshape import settings
 from anyshape.archive import ContainerFile, read_document
 from anyshape.backends.llvm import cache
 from anyshape.cli.arrays import flattened, read_arrays, require_known_suffix, write_arrays
-from anyshape.errors import ArgumentError
+from anyshape.cli.paths import ARRAYS, require_replaceable
 from anyshape.saved.load import load, naming_the_file
 from anyshape.tensor import Array
 
@@ -35,8 +35,7 @@ def inspect_file(path: Path, shows_graphs: bool) -> None:
 
 def run_file(path: Path, inputs: Path, output: Path, device: str) -> None:
     require_known_suffix(output)
-    if output.exists() and any(output.samefile(other) for other in (path, inputs)):
-        raise ArgumentError(f"writing to {output} would destroy what this command reads", fix="choose another name")
+    require_replaceable(output, ARRAYS, [path, inputs])
     named = read_arrays(inputs)
     positional: list[Array] = []
     while (name := f"arr_{len(positional)}") in named:  # numpy.savez names its positional arguments so.

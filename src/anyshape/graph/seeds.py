@@ -6,6 +6,7 @@ So passes may merge, move or repeat them as they do any arithmetic, and a mask n
 from __future__ import annotations
 
 from anyshape.graph.tracer import running_tracer
+from anyshape.introspect.observation import RunEagerly
 from anyshape.ops.bits import random_bits
 from anyshape.ops.creation import Iota
 from anyshape.ops.rules import require_valid_sizes
@@ -17,10 +18,12 @@ def drawn_bits(seed_kind: type, sizes: Sizes) -> Tensor:
     """Returns int64 bits, independent of every other draw. The first draw adds the seed as the graph's last input."""
     tracer = running_tracer()
     require_valid_sizes(sizes)
-    if tracer.seed is None and tracer.own_seed is None:
+    if tracer.is_seeded:
+        raise RunEagerly("the code seeds the generator, and only PyTorch can make this draw from that seed")
+    if tracer.seed is None:
         tracer.seed, tracer.seed_kind = tracer.add_input("seed", DType.int64, []), seed_kind
     tracer.draws += 1
-    key = random_bits(tracer.seed if tracer.own_seed is None else tracer.own_seed, tracer.draws)
+    key = random_bits(tracer.seed, tracer.draws)
     for loop in tracer.loops:
         assert loop.binding_point is not None
         key = random_bits(key, loop.binding_point.symbols[0])

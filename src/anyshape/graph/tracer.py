@@ -88,7 +88,7 @@ class Tracer:
         self.numbers_read: dict[Hashable, tuple[Node | None, list[Symbol]]] = {}
         self.seed: Tensor | None = None  # The last input, once the code has drawn random numbers.
         self.seed_kind: type | None = None  # The class of tensor whose library gives the seed.
-        self.own_seed: int | None = None  # What the code has seeded its generator with. It replaces the call's.
+        self.is_seeded = False  # Whether the code has given the generator a seed of its own.
         self.draws = 0
         self.flow = Flow()
         self._numbers: list[Symbol] = []

@@ -26,6 +26,7 @@ from anyshape.introspect.frames import user_line, without_machinery
 from anyshape.jit.fallbacks import fallbacks_in
 from anyshape.jit.history import History
 from anyshape.jit.options import Options
+from anyshape.jit.outer_calls import OuterCalls
 from anyshape.jit.parts import Family, Parts
 from anyshape.jit.report import Report, build_report
 from anyshape.jit.uncompiled import Uncompiled, may_stand_in
@@ -70,6 +71,7 @@ class CompiledFunction:
         self._family, self.eager_calls = family, 0
         part = self._name if self._whole else None
         self._variants = Variants(self._function, self._name, self._options, self._owner, family, part)
+        self.outer_calls = OuterCalls(self._variants)
         self._parts: Parts[CompiledFunction] | None = None
         self._steady: Uncompiled | None = None
         self._steady_calls = 0

@@ -40,6 +40,19 @@ def with_guard_coverage(traces: Sequence[Captured], record: Callable[[Example], 
     return found
 
 
+def serves_example(captured: Captured, example: Example) -> bool:
+    if captured.is_speculated or (captured.example.spec, captured.example.kinds) != (example.spec, example.kinds):
+        return False
+    return _all_hold(captured.signature.checks, _values_at(captured, example))
+
+
+def _values_at(captured: Captured, example: Example) -> dict[Symbol, int]:
+    numbers = (example.numbers[position] for position in captured.signature.number_order)
+    sizes = (size for position in captured.signature.input_order for size in example.shapes[position])
+    values = [*sizes, *(bits_of(n) if type(n) in FLOAT_TYPES else int(n) for n in numbers)]
+    return dict(zip(captured.signature.graph.symbols, values, strict=True))
+
+
 def _all_hold(checks: Sequence[SizeCheck], values: Values) -> bool:
     try:
         return all(holds(check.condition, values) for check in checks)
@@ -55,12 +68,7 @@ def _serves(other: Captured, captured: Captured, values: Values) -> bool:
 
 def _across_guards(captured: Captured) -> Iterator[Values]:
     """Yields for each guard some values that fail it, and meet the graph's facts and the checks before it."""
-    graph, example, checks = captured.signature.graph, captured.example, captured.signature.checks
-    numbers = (example.numbers[position] for position in captured.signature.number_order)
-    sizes = (size for position in captured.signature.input_order for size in example.shapes[position])
-    seen = dict(
-        zip(graph.symbols, [*sizes, *(bits_of(n) if type(n) in FLOAT_TYPES else int(n) for n in numbers)], strict=True)
-    )
+    graph, checks, seen = captured.signature.graph, captured.signature.checks, _values_at(captured, captured.example)
     knowledge, facts = Knowledge(dict.fromkeys(graph.symbols, 0)), [SizeCheck(fact, None) for fact in graph.facts]
     for fact in graph.facts:
         knowledge.learn(fact)
@@ -100,4 +108,4 @@ def _example_at(captured: Captured, values: Values) -> Example:
     for position, value in zip(captured.signature.number_order, following, strict=True):
         kind = type(numbers[position])
         numbers[position] = numbers[position] if kind in FLOAT_TYPES else kind(value)
-    return example._replace(shapes=shapes, numbers=numbers)
+    return example._replace(shapes=shapes, numbers=numbers, data=())

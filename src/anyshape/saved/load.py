@@ -43,7 +43,7 @@ def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunctio
     """
     require_path(path, "load(path)")
     with naming_the_file(path):
-        return LoadedFunction(ContainerFile(path), str(device))
+        return LoadedFunction(ContainerFile(os.path.expanduser(path)), str(device))
 
 
 def require_path(path: object, usage: str) -> None:

@@ -18,17 +18,19 @@ from anyshape.archive import (
     write_container,
     write_document,
 )
+from anyshape.archive.kinds import SAVED, refuse_to_destroy_data
 from anyshape.archive.structures import CONSTANT_TYPES
 from anyshape.call.tree import Constant, Node, walk
 from anyshape.capture.examples import Example
 from anyshape.capture.outcomes import Abandoned, Captured
 from anyshape.capture.recorder import Recorder
-from anyshape.errors import ArchiveError, ArgumentError, UnsupportedError
+from anyshape.errors import ArchiveError, ArgumentError, DataDependentError, UnsupportedError
 from anyshape.jit.function import CompiledFunction, compiled_function_of
+from anyshape.jit.outer_calls import WHOLE_CALL, OuterCalls
 from anyshape.jit.uncompiled import as_error
 from anyshape.jit.variant import Variant
 from anyshape.ops import Pattern
-from anyshape.saved.coverage import with_guard_coverage
+from anyshape.saved.coverage import serves_example, with_guard_coverage
 from anyshape.saved.load import LoadedFunction, require_path
 from anyshape.saved.storable import cannot_save, stored_signature, without_python_state
 from anyshape.saved.weights import StoredTensors
@@ -40,14 +42,28 @@ def save(compiled: Any, path: str | os.PathLike[str], /) -> None:
     """Write a compiled function's traces and weights to one file, which `load` runs without PyTorch.
 
     Call it first, once for each set of arguments that the file is to accept. The file that was at the path stays
-    whole until the new one is complete.
+    whole until the new one is complete, and a checkpoint that is there raises `FileExistsError`.
     """
     require_path(path, "save(compiled, path)")
-    is_loaded = isinstance(compiled, LoadedFunction)
-    write_container(path, compiled.container() if is_loaded else _container_of(compiled_function_of(compiled, "save")))
+    refuse_to_destroy_data(path := os.path.expanduser(path), SAVED)
+    write_container(path, compiled.container() if isinstance(compiled, LoadedFunction) else _whole_container(compiled))
 
 
-def _container_of(function: CompiledFunction) -> Container:
+def _whole_container(compiled: Any) -> Container:
+    """A module's hooks and its own `__call__` run in Python around its programs, so a file needs new traces."""
+    function = compiled_function_of(compiled, "save")
+    whole = getattr(compiled, WHOLE_CALL)() if hasattr(type(compiled), WHOLE_CALL) else None
+    if not (whole and whole.extras):
+        return _container_of(function, None)
+    try:
+        return _container_of(function, whole)
+    except (UnsupportedError, DataDependentError) as error:
+        because = [*error.because, f"a file holds the module's whole call, with {', '.join(whole.extras)}"]
+        fix = f"{error.fix}, or " * bool(error.fix) + "remove any hook that the file does not need"
+        raise UnsupportedError(error.cause, at=error.at, because=because, fix=fix) from None
+
+
+def _container_of(function: CompiledFunction, whole: Any) -> Container:
     tensors = StoredTensors()
     with function.paused() as (variants, recorder, obstacles):
         if obstacles and not variants:
@@ -62,13 +78,14 @@ def _container_of(function: CompiledFunction) -> Container:
             _refuse_python(variant.captured)
             _refuse_stateful_arguments(variant.captured)
 
+        if whole:  # The mask that `padding=` names is the one that `forward` is given.
+            padding = None if whole.changes_arguments else recorder.padding
+            recorder = Recorder(whole, recorder.owner, recorder.shapes, padding, recorder.speculates)
+
         def record(example: Example) -> Captured:
             return _saveable(_recorded(example, recorder))
 
-        # A variant for state that has since changed is kept in case that comes back, which it cannot in a file.
-        current = {variant.captured.example.spec for variant in variants if variant.is_current()}
-        variants = [x for x in variants if x.is_current() or x.captured.example.spec not in current]
-        traces = [_saveable(x.captured) if _is_fresh(x) else record(x.captured.example) for x in variants]
+        traces = _whole_traces(function.outer_calls, record) if whole else _current_traces(variants, record)
         parameters = _parameters_of(recorder.function)
         programs: dict[Hashable, list[StoredTrace]] = {}
         for captured in with_guard_coverage(traces, record):
@@ -86,6 +103,23 @@ def _container_of(function: CompiledFunction) -> Container:
     except ArchiveError as error:
         raise UnsupportedError(f"this program cannot be saved, since the file would not load: {error.cause}") from error
     return container
+
+
+def _current_traces(variants: Sequence[Variant], record: Callable[[Example], Captured]) -> list[Captured]:
+    # A variant for state that has since changed is kept in case that comes back, which it cannot in a file.
+    current = {variant.captured.example.spec for variant in variants if variant.is_current()}
+    variants = [x for x in variants if x.is_current() or x.captured.example.spec not in current]
+    return [_saveable(x.captured) if _is_fresh(x) else record(x.captured.example) for x in variants]
+
+
+def _whole_traces(calls: OuterCalls, record: Callable[[Example], Captured]) -> list[Captured]:
+    traces: list[Captured] = []
+    for example in calls.examples():
+        if not any(serves_example(trace, example) for trace in traces):
+            traces.append(record(example))
+    if not traces:
+        raise cannot_save("it was called with arguments that a file cannot take")
+    return traces
 
 
 def _release() -> str | None:

@@ -24,6 +24,8 @@ def replacing(path: str | os.PathLike[str], is_private: bool = False) -> Iterato
         before = os.stat(target).st_mode if os.path.exists(target) and not is_private else None
         if before is not None and not stat.S_ISREG(before):
             raise OSError(errno.EISDIR if stat.S_ISDIR(before) else errno.EINVAL, "Not a regular file")
+        if before is not None and not os.access(target, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         with open(temporary, "xb", opener=partial(os.open, mode=0o600 if is_private else 0o666)) as file:
             if before is not None:
                 os.chmod(temporary, stat.S_IMODE(before))

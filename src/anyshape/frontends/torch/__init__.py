@@ -22,6 +22,7 @@ from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
 from anyshape.frontends.torch.interop.splitting import splitting
 from anyshape.frontends.torch.modes import intercepting, not_intercepting
+from anyshape.frontends.torch.patches.seeding import leave_seeded_draws_to_pytorch
 from anyshape.frontends.torch.resizable import find_storage_fields
 from anyshape.frontends.torch.tensors import tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
@@ -138,6 +139,7 @@ class TorchFrontend(Frontend):
         return torch.is_grad_enabled()
 
     def draw_seed(self) -> torch.Tensor:
+        leave_seeded_draws_to_pytorch()
         return torch.empty((), dtype=torch.int64, device="cpu").random_()
 
     def peek_seed(self) -> int:

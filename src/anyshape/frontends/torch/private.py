@@ -138,6 +138,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(own) or any(GLOBAL_HOOKS)
 
 
+def forward_hooks(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Returns the hooks that run before its `forward`, and those that run after."""
+    before = [*_module._global_forward_pre_hooks.values(), *module._forward_pre_hooks.values()]
+    return before, [*_module._global_forward_hooks.values(), *module._forward_hooks.values()]
+
+
 def is_compiled_by_dynamo(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 

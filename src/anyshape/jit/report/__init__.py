@@ -6,10 +6,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from anyshape.archive.kinds import refuse_to_destroy_data
 from anyshape.jit.history import History
 from anyshape.jit.report.findings import Findings, gather
 from anyshape.jit.report.text import as_text
 from anyshape.runtime import Program
+from anyshape.system.files import replacing
 
 __all__ = ["Report", "build_report"]
 
@@ -27,8 +29,10 @@ class Report:
         """Writes one page that needs no other file. It holds no weights and no tensor's values."""
         from anyshape.jit.report.page import as_page
 
-        target = Path(path).expanduser()
-        target.write_bytes(as_page(self._findings).encode(errors="backslashreplace"))
+        refuse_to_destroy_data(target := Path(path).expanduser())
+        is_stream = target.exists() and not target.is_file()
+        with target.open("wb") if is_stream else replacing(target) as file:
+            file.write(as_page(self._findings).encode(errors="backslashreplace"))
         return target
 
 

@@ -80,19 +80,19 @@ def follow_tokens(nodes: Iterable[Node], source: Value) -> dict[Value, Tokens]:
     found, extents = {source: LEADING}, sizes_of(source)[:2]
     for node in nodes:
         if len(node.results) == 1 and 0 not in node.result.sizes and any(operand in found for operand in node.operands):
-            tokens = _tokens_of_result(node, found, extents)
+            tokens = tokens_of_result(node, found, extents)
             if tokens is not None:
                 found[node.result] = tokens
     return found
 
 
-def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) -> Tokens | None:
+def tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) -> Tokens | None:
     primitive, sizes = node.primitive, sizes_of(node.result)
     if primitive.pattern is Pattern.POINTWISE or isinstance(primitive, Concatenate | Expand):
-        return _common(node.operands, found, sizes, 0)
+        return common_tokens(node.operands, found, sizes, 0)
     if isinstance(primitive, Take) and node.arg("x") not in found:
         table, indices = node.args_named("x", "indices")
-        return _common(indices, found, sizes, len(table.sizes) - len(indices))
+        return common_tokens(indices, found, sizes, len(table.sizes) - len(indices))
     first = node.operands[0]
     if first not in found or isinstance(primitive, Take):
         return None
@@ -107,13 +107,13 @@ def _tokens_of_result(node: Node, found: dict[Value, Tokens], extents: Sizes) ->
         return batch and position and Tokens(batch, position)
     if isinstance(primitive, Slice):
         keeps_order = node.arg("axis") not in tokens.axes or node.arg("step") == 1
-        return _common([first], found, sizes, 0) if keeps_order else None
+        return common_tokens([first], found, sizes, 0) if keeps_order else None
     if isinstance(primitive, Matmul | Attention) and len(first.sizes) - 1 in tokens.axes:
         return None
-    return None if isinstance(primitive, View) else _common([first], found, sizes, 0)
+    return None if isinstance(primitive, View) else common_tokens([first], found, sizes, 0)
 
 
-def _common(operands: Sequence[Value], found: dict[Value, Tokens], sizes: Sizes, trailing: int) -> Tokens | None:
+def common_tokens(operands: Sequence[Value], found: dict[Value, Tokens], sizes: Sizes, trailing: int) -> Tokens | None:
     """Returns the token axes on which the operands agree, once broadcast to all but the `trailing` sizes."""
     candidates = set()
     for operand in filter(found.__contains__, operands):

@@ -18,11 +18,12 @@ import torch
 
 from anyshape.call.library import COMPILED_ATTRIBUTE
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.interop.hooks import call_with_hooks
+from anyshape.frontends.torch.interop.hooks import WholeCall, call_with_hooks, has_own_call
 from anyshape.frontends.torch.interop.splitting import Call, Forward, current_parts
 from anyshape.frontends.torch.tensors import array_of, tensor_of
 from anyshape.graph import current_tracer
 from anyshape.introspect.rewriting import names_in
+from anyshape.jit.outer_calls import WHOLE_CALL
 from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor
 
@@ -55,7 +56,11 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not private.has_hooks(original):
             return self.forward(*args, **kwargs)
-        return call_with_hooks(original, self.forward, args, kwargs)
+        run = functools.partial(call_with_hooks, original, self.forward, args, kwargs)
+        return run() if has_own_call(base) else compiled.outer_calls.noting(run, args, kwargs)
+
+    def own_call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return compiled.outer_calls.noting(lambda: base.__call__(self, *args, **kwargs), args, kwargs)
 
     def splitting(method: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a method reach compiled submodules. One that only returns a submodule returns it compiled."""
@@ -98,7 +103,10 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
         "forward": _OwnForward(forward, compiled),
         _ORIGINAL: original,
         COMPILED_ATTRIBUTE: staticmethod(compiled),
+        WHOLE_CALL: lambda self: WholeCall(self, original),
     }
+    if has_own_call(base):
+        namespace["__call__"] = functools.wraps(base.__call__)(own_call)
     if isinstance(compiled.__wrapped__, Call):  # It runs the hooks itself.
         namespace[private.CALL_WITH_HOOKS] = forward
     elif getattr(base, private.CALL_WITH_HOOKS) is getattr(torch.nn.Module, private.CALL_WITH_HOOKS):

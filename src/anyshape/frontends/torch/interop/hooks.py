@@ -1,7 +1,8 @@
-"""Runs a module's hooks around another `forward` than its own, so that they are given the module that they are on."""
+"""A compiled module's hooks. They run around another `forward` than their module's own, and a file holds them."""
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -61,3 +62,37 @@ def call_with_hooks(
         return call(module, *args, **kwargs)
     finally:
         vars(_next).pop("forward", None)  # Under `torch.jit.trace`, PyTorch does not ask for it.
+
+
+def has_own_call(kind: type) -> bool:
+    names = "__call__", private.CALL_WITH_HOOKS
+    return any(getattr(kind, name) is not getattr(torch.nn.Module, name) for name in names)
+
+
+class WholeCall:
+    """All that a call of a compiled module runs, as one function, which is what a file must hold."""
+
+    attributes_read = "forward", "__call__", private.CALL_WITH_HOOKS
+
+    def __init__(self, compiled: torch.nn.Module, original: torch.nn.Module) -> None:
+        before, after = private.forward_hooks(original)
+        others = ["its own `__call__`"] * has_own_call(type(original))
+        others += ["the `forward` that was assigned to it"] * (getattr(compiled.forward, "__self__", None) is not compiled)
+        self.__wrapped__, self._kind = compiled, type(original)
+        self.changes_arguments = bool(before or others)
+        self.extras = [*(f"the hook {getattr(x, '__qualname__', type(x).__name__)}" for x in before + after), *others]
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Code that runs before `forward` may take other arguments, and may fill in other defaults."""
+        signature = inspect.signature(self._kind.forward.__get__(self.__wrapped__))  # type: ignore[attr-defined]
+        if not self.changes_arguments:
+            return signature
+        own = inspect.signature(self._kind.__call__.__get__(self.__wrapped__))
+        if any(x.kind <= x.POSITIONAL_OR_KEYWORD for x in own.parameters.values()):
+            return own
+        named = [x.replace(default=x.empty) for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        return own.replace(parameters=[*(x for x in named if x.name not in own.parameters), *own.parameters.values()])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,8 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # The hub, the configuration and the weights each have errors of their own.
         cause = (str(error).strip() or repr(error)).splitlines()[0]
+        if isinstance(error, OSError) and not os.path.isdir(name):
+            cause = f"no folder has that name, and the hub did not supply it. {cause}"
         raise ArgumentError(f"cannot load the model {name!r}: {cause}") from None
 
 

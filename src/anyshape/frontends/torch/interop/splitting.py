@@ -13,6 +13,7 @@ import torch
 from anyshape.call.library import COMPILED_ATTRIBUTE, Parts
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.patches.replacing import SwapCode
+from anyshape.frontends.torch.patches.seeding import noting_seeds
 from anyshape.graph import current_tracer
 from anyshape.system.patching import Patches
 
@@ -82,7 +83,7 @@ def splitting(parts: Parts | None) -> Iterator[None]:
     is_on = parts is None or _parts.get() is not None
     token = _parts.set(parts)
     try:
-        with nullcontext() if is_on else _patches:
+        with nullcontext() if is_on else _patches, nullcontext() if is_on else noting_seeds():
             yield
     finally:
         _parts.reset(token)

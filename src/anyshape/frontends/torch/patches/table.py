@@ -6,7 +6,7 @@ import sys
 from functools import cache, partial
 
 from anyshape.frontends.torch.autograd import functions, gradients
-from anyshape.frontends.torch.patches import control_flow, libraries, nn, seeding
+from anyshape.frontends.torch.patches import control_flow, libraries, nn
 from anyshape.frontends.torch.patches.libraries import answer_while_tracing
 from anyshape.frontends.torch.patches.replacing import SwapCode
 from anyshape.frontends.torch.tracing.sizes import TorchBool, TorchFloat, TorchInt, choose, constructor_for
@@ -15,7 +15,6 @@ from anyshape.system.versions import check_version
 
 _TO_2_13, _FROM_2_14 = ("2.11", "2.13"), ("2.14", None)
 _STARTS_DYNAMO = "it starts Dynamo inside our trace"
-_TRACE_ONLY = "it takes effect once, while tracing, and not in each call"
 _NO_CHECKPOINT = "a checkpointed region is not recomputed in the compiled backward"
 _NO_BACKWARD = "compiled code cannot use the backward of a custom autograd.Function"
 _NO_ARITHMETIC = "the symbolic numbers that PyTorch returns lack our arithmetic"
@@ -28,11 +27,6 @@ torch_patches = Patches(
     SwapCode("torch._higher_order_ops.map:map", control_flow.traced_map, _STARTS_DYNAMO),
     SwapCode("torch:sym_ite", choose, "it refuses to choose between a size and a plain int"),
     RebindWhileTracing("torch:from_numpy", libraries.taking_symbolic_arrays, "it refuses an array of sizes"),
-    # Importing Dynamo rebinds `torch.manual_seed` to a wrapper around this function.
-    SwapCode("torch.random:manual_seed", seeding.manual_seed, _TRACE_ONLY),
-    SwapCode("torch:seed", seeding.seed, _TRACE_ONLY),
-    SwapCode("torch:get_rng_state", seeding.get_rng_state, _TRACE_ONLY),
-    SwapCode("torch:set_rng_state", seeding.set_rng_state, _TRACE_ONLY),
     SwapCode("torch.nn:Module._apply", nn.apply_to_module, "module.to() in a forward rebinds weights while tracing"),
     SwapCode("torch.nn:TransformerEncoder.forward", nn.encode, "it branches on the values of the padding mask"),
     SwapCode("torch.nn.modules.transformer:_detect_is_causal_mask", nn.detect_causal_mask,

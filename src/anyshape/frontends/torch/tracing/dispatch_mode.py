@@ -16,6 +16,7 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
+from anyshape.frontends.torch.patches.seeding import constant_draw
 from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES
@@ -92,6 +93,8 @@ class TracingDispatchMode(private.DispatchMode):
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
+        if self._tracer.is_seeded and (drawn := constant_draw(operator, args, kwargs)) is not None:
+            operator, args, kwargs = _LIFT_FRESH, (drawn,), {}
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
             return args[0]
