@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from behaviour.comparing import like_eager
 from torch import nn
 
 import anyshape
-from behaviour.comparing import like_eager
 
 
 def _thrice(function):

@@ -78,10 +78,10 @@ def test_export_of_an_encoder_and_decoder(tmp_path):
 
 
 def test_an_export_that_differs_from_eager_leaves_the_earlier_file(classifier, tmp_path):
-    (path := tmp_path / "file").write_text("earlier")
+    (path := tmp_path / "file").write_bytes(earlier := (classifier[1] / "model.anyshape").read_bytes())
     said = command("export", classifier[1], "-o", path, "--no-head", "--tolerance", "0", status=1)
     assert "last_hidden_state differs from eager by" in said
-    assert [one.read_text() for one in tmp_path.iterdir()] == ["earlier"]
+    assert [one.read_bytes() for one in tmp_path.iterdir()] == [earlier]
 
 
 def test_run_takes_numbers_and_names_the_parts_of_a_result(saved, tmp_path):
@@ -144,3 +144,55 @@ def test_cache(tmp_path, monkeypatch):
     assert (count := len(list(tmp_path.glob("code/*/*"))))
     assert f"folder   {tmp_path / 'code'}\nentries  {count}\nsize     0.0 MB of at most 7 MB" in command("cache")
     assert "entries  0" in command("cache", "--clear") and not list(tmp_path.glob("code/*/*"))
+
+
+def test_no_command_replaces_what_it_reads_or_a_file_of_another_kind(classifier, tmp_path):
+    folder, inputs = classifier[1], tmp_path / "in.npz"
+    program, checkpoint = folder / "model.anyshape", folder / "model.safetensors"
+    np.savez(inputs, input_ids=[[1, 2]])
+    (link := tmp_path / "link.anyshape").symlink_to(checkpoint)
+    (twin := tmp_path / "twin.npz").hardlink_to(inputs)
+    (page := tmp_path / "index.html").write_text("<!doctype html><title>Mine</title>")
+    torch.save({}, weights := tmp_path / "weights.npz")
+    before = {path: path.read_bytes() for path in (*folder.iterdir(), *tmp_path.iterdir())}
+    for *words, output, cause in [
+        ("export", folder, checkpoint, "would destroy what this command reads"),
+        ("export", folder, link, "would destroy what this command reads"),
+        ("export", folder, folder / "pytorch_model.bin", "a part of the model"),
+        ("export", folder, page, "not a saved program"),
+        ("explain", folder, folder / "config.json", "would destroy what this command reads"),
+        ("explain", folder, page, "not a report"),
+        ("explain", folder, program, "is a saved program"),
+        ("run", program, inputs, twin, "would destroy what this command reads"),
+        ("run", program, inputs, checkpoint, "not a file of arrays"),
+        ("run", program, inputs, weights, "not a file of arrays"),
+    ]:
+        assert cause in command(*words, "-o", output, status=1)
+    loaded = anyshape.load(program)
+    for path in checkpoint, link, weights:
+        for write in lambda path: anyshape.save(loaded, path), anyshape.compile(abs).explain().to_html:
+            with pytest.raises(FileExistsError, match="would destroy"):
+                write(path)
+    assert before == {path: path.read_bytes() for path in (*folder.iterdir(), *tmp_path.iterdir())}
+
+
+def test_a_path_may_start_with_a_tilde_and_a_command_replaces_its_own_output(classifier, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "own").symlink_to(classifier[1])
+    np.savez(tmp_path / "in.npz", input_ids=[[1, 2]])
+    anyshape.compile(abs).explain().to_html("~/page.html")
+    assert "holds no config.json" in command("explain", "~", "-o", "~/page.html", status=1)  # The page would do.
+    for _ in range(2):
+        anyshape.save(anyshape.load("~/own/model.anyshape"), "~/copy")
+        for name in "out.npz", "out.safetensors":
+            command("run", "~/copy", "~/in.npz", f"--output=~/{name}")
+    assert "verified" in command("inspect", "~/copy")
+    assert np.load(tmp_path / "out.npz")["logits"].shape == (1, 2)
+
+
+def test_help_and_a_mistyped_folder(tmp_path):
+    for words in [], ["demo"], ["bench"], ["explain"], ["export"], ["inspect"], ["run"], ["cache"]:
+        assert "Usage" in command(*words, "-h")
+    for words in ["demo", "--model"], ["bench"], ["explain"], ["export", "-o", tmp_path / "file"]:
+        assert "does not exist" in command(*words, tmp_path / "mistyped", status=1)
+        assert "holds no config.json" in command(*words, tmp_path, status=1)

@@ -223,10 +223,10 @@ REARRANGED = [
     lambda h: h.argsort(1),
     lambda h: F.pad(h, (0, 0, 1, -1)),
     lambda h: F.pad(h, (0, 0, 1, 0))[:, :-1],
-    lambda h: h.transpose(0, 1).reshape(h.shape),
-    lambda h: h.mT.reshape(h.shape),
+    lambda h: h.reshape(-1, 2, 4).transpose(0, 1).reshape(h.shape),
     lambda h: h.flatten(0, 1).flip(0).view(h.shape),
     lambda h: h.flip(1) * h.sigmoid(),
+    lambda h: F.pad(h, (0, 0, 1, -1)) * h,
     lambda h: torch.cat([h, h.flip(1)], -1),
     lambda h: torch.where(h > 0, _reversed_by_matrix(h), h),
     lambda h: anyshape.scan(lambda c, row: (c, row.flip(0)), h[:, 0], h.transpose(0, 1))[1].transpose(0, 1),
@@ -252,7 +252,7 @@ def test_only_results_whose_tokens_are_in_place_are_zeroed(shapes):
     recurrent = nn.GRU(4, 2, batch_first=True, bidirectional=True)
 
     def model(x, mask):
-        h = x.tanh()
+        h = x.tanh() + mask[..., None]
         in_place = [recurrent(h)[0], *(step(h) for step in IN_PLACE)]
         return [mask.flip(1), *(step(h) for step in REARRANGED)], in_place, h.transpose(0, 1)
 

@@ -85,7 +85,7 @@ def test_its_own_call_and_an_assigned_forward(reloaded):
     model.register_forward_hook(lambda _, args, out: out.tanh())
     fast = anyshape.compile(model)
     fast(x, y)
-    assert_alike(reloaded(fast), model, right=y[:1], left=x)
+    assert_alike(reloaded(fast), model, right=y, left=x)
     inner = fast.forward
     fast.forward = lambda *args: inner(*args) * 3
     assert_alike(reloaded(fast), fast, x, y)

@@ -88,7 +88,8 @@ def explain(
     """Compile a model, call it on made-up inputs of several shapes, and print its report and write it as a page."""
     shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
     with _reporting_mistakes():
-        require_replaceable(output := expanded(output), REPORT, [model := model_named(model)])
+        require_replaceable(output := expanded(output), REPORT, [expanded(Path(model))])
+        model = model_named(model)
     _require_hugging_face("this command")
     from anyshape.cli.explain import explain_model
 
@@ -115,7 +116,8 @@ def export(
 ) -> None:
     """Save a model as a file that runs without PyTorch, and check the file against eager at several shapes."""
     with _reporting_mistakes():
-        require_replaceable(output := expanded(output), SAVED, [model := model_named(model)])
+        require_replaceable(output := expanded(output), SAVED, [expanded(Path(model))])
+        model = model_named(model)
     _require_hugging_face("this command")
     from anyshape.cli.export import run_export
 

@@ -27,7 +27,8 @@ def model_named(name: str) -> str:
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         if not any(Path(path).glob("*config.json")):
-            raise ArgumentError(f"the folder {path} holds no config.json", fix="give one that save_pretrained wrote")
+            cause = f"cannot load the model {name!r}: that folder holds no config.json"
+            raise ArgumentError(cause, fix="give one that save_pretrained wrote")
     elif os.path.exists(path):
         raise ArgumentError(f"{path} is a file", fix="give the model's folder, or its id")
     elif name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
@@ -35,7 +36,7 @@ def model_named(name: str) -> str:
     return path
 
 
-def require_replaceable(output: Path, kind: str, inputs: Iterable[str | Path]) -> None:
+def require_replaceable(output: Path, kind: str, inputs: Iterable[Path]) -> None:
     """Raises unless the output is new, empty or of this kind, and is none of the inputs, which may be folders."""
     target = Path(os.path.realpath(output))
     if target.is_dir() or not target.parent.is_dir():
@@ -44,7 +45,7 @@ def require_replaceable(output: Path, kind: str, inputs: Iterable[str | Path]) -
     if not os.access(target if target.exists() else target.parent, os.W_OK):
         raise ArgumentError(f"cannot write {output}: permission is denied")
     fix = "choose another name"
-    for given in map(Path, inputs):
+    for given in inputs:
         read = [x for x in given.iterdir() if x.suffix in _READ_FROM_A_MODEL] if given.is_dir() else [given]
         if target.exists() and any(x.exists() and target.samefile(x) for x in read):
             raise ArgumentError(f"writing to {output} would destroy what this command reads", fix=fix)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from anyshape.call.arguments import Arguments
 from anyshape.call.library import frontends
+from anyshape.call.tree import Constant, Node, walk
 from anyshape.capture.examples import Example
 from anyshape.errors import Error
 from anyshape.graph import current_tracer
 from anyshape.jit.variant import Variant
 
 WHOLE_CALL = "_anyshape_whole_call"  # This method of a compiled module returns the function that a file must hold.
-_MOST_SHAPES, _MOST_KINDS = 8, 64
+_MOST_SHAPES, _MOST_KINDS, _MOST_SUMMARIES = 8, 64, 1024
 _MOST_ELEMENTS = 1 << 20  # The data of a call is kept up to this size, since a hook may branch on it.
 
 
@@ -25,29 +27,60 @@ class OuterCalls:
     def __init__(self, variants: Iterable[Variant]) -> None:
         self._variants = variants
         self._each: dict[Hashable, dict[Hashable, Example]] = {}
+        self._latest: deque[Example] = deque(maxlen=_MOST_SHAPES)
+        self._seen: set[Hashable] = set()
         self._made: dict[int, Example] = {}  # The traces of `forward` that these calls caused.
 
     def examples(self) -> list[Example]:
         """Returns these calls, and those that went straight to `forward`, as before a hook was added."""
         direct = [x.captured.example for x in self._variants if id(x.captured.example) not in self._made]
-        return [*(x for own in list(self._each.values()) for x in list(own.values())), *direct]
+        return [*(x for own in list(self._each.values()) for x in list(own.values())), *self._latest, *direct]
 
     def noting(self, call: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes the call, and keeps it if it succeeds."""
         if current_tracer():
             return call()
-        before, example = list(self._variants), None
-        with suppress(Error):  # A file could not take such arguments.
-            arguments = Arguments(args, kwargs)
-            kind = arguments.spec, *[frontend.mode() for frontend in frontends()]
-            shapes: Hashable = tuple(tuple(x.shape) for x in arguments.tensors)
-            known, example = self._each.get(kind, {}), Example.of(arguments)
+        before, summary = list(self._variants), _summary(args, kwargs)
+        arguments = None if summary in self._seen else _flattened(args, kwargs)
         result = call()
-        made = {id(x.captured.example): x.captured.example for x in self._variants if x not in before}
-        self._made |= made
-        is_new = example and shapes not in known and len(known) < _MOST_SHAPES and len(self._each) < _MOST_KINDS
-        if example and (made or is_new):
-            is_small = sum(map(math.prod, example.shapes)) <= _MOST_ELEMENTS
+        if made := {id(x.captured.example) for x in self._variants if x not in before}:
+            examples = (x.captured.example for x in self._variants)
+            self._made = {id(x): x for x in examples if id(x) in made or id(x) in self._made}
+            arguments = arguments or _flattened(args, kwargs)
+        if arguments:
             with suppress(Error):
-                example = example.with_data(arguments) if is_small else example
-            self._each.setdefault(kind, {})[(shapes, *made) if shapes in known else shapes] = example
+                self._keep(arguments, bool(made))
+            if summary and len(self._seen) < _MOST_SUMMARIES:
+                self._seen.add(summary)
         return result
+
+    def _keep(self, arguments: Arguments, was_traced: bool) -> None:
+        kind = arguments.spec, *[frontend.mode() for frontend in frontends()]
+        shapes, known = tuple(tuple(x.shape) for x in arguments.tensors), self._each.get(kind)
+        if known is None:
+            trees = (tree for _, tree in walk(Node(tuple, arguments.spec)))
+            if len(self._each) >= _MOST_KINDS or any(isinstance(x, Constant) and x.is_object for x in trees):
+                return
+            known = self._each[kind] = {}
+        key = shapes, tuple(arguments.numbers)
+        if was_traced or (key not in known and len(known) < _MOST_SHAPES):
+            example, is_small = Example.of(arguments), sum(map(math.prod, shapes)) <= _MOST_ELEMENTS
+            known[len(known) if key in known else key] = example.with_data(arguments) if is_small else example
+        elif key not in known:
+            self._latest.append(Example.of(arguments))
+
+
+def _summary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Tells calls of tensors and flags apart, at less cost than flattening them. It is None for any other call."""
+    values = (*args, *kwargs.values())
+    try:
+        return tuple(kwargs), *[x if x is None or type(x) is bool else (type(x), x.dtype, *x.shape) for x in values]
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+
+
+def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    try:
+        return Arguments(args, kwargs)
+    except Error:  # A file could not take such arguments.
+        return None

@@ -9,7 +9,7 @@ from anyshape.ops import Pattern
 from anyshape.ops.attention import Attention
 from anyshape.ops.attention_training import DroppedAttention
 from anyshape.ops.convolution import Convolution
-from anyshape.ops.creation import Iota
+from anyshape.ops.creation import Full, Iota
 from anyshape.ops.indexing import Take
 from anyshape.ops.joining import Concatenate, SliceScatter
 from anyshape.ops.loops import LoopEnd, LoopStart
@@ -52,20 +52,20 @@ class TokensInPlace:
     def _moves(self, node: Node) -> bool:
         if not self._moved.isdisjoint(self._carriers(node)):
             return True
-        x = node.operands[0]
-        if (tokens := self.found.get(x)) is None or not node.results:
-            return False
-        if isinstance(node.primitive, Take):  # Experts gather from the merged axes, and add their results back.
-            is_merged = tokens.batch.axis == tokens.position.axis
+        if isinstance(node.primitive, Take) and (tokens := self.found.get(node.operands[0])):
+            is_merged = len(tokens.axes) == 1  # Experts gather from the merged axes, and add their results back.
             return not (is_merged or self._taken(node, tokens) or self._extents[1] not in sizes_of(node.result))
-        rearranged = _axes_rearranged(node) & tokens.axes
+        axes = {axis for x in node.operands if x in self.found for axis in self.found[x].axes}
+        rearranged = _axes_rearranged(node) & axes
         return any(sizes_of(node.result)[axis] != 1 for axis in rearranged)
 
     def _carriers(self, node: Node) -> Sequence[Value]:
         """Returns the operands that decide where the result's tokens are."""
         if isinstance(node.primitive, Convolution):
-            x = node.operands[0]
-            return x.node.operands[:1] if x.node and isinstance(x.node.primitive, Pad) else [x]
+            x = node.operands[0]  # A causal one pads its operand first.
+            while x.node and isinstance(x.node.primitive, Pad | SliceScatter) and _only_pads(x.node):
+                x = x.node.operands[-1]
+            return [x]
         mixes = isinstance(node.primitive, Attention | DroppedAttention | Matmul) and node.operands[0] in self.found
         return node.operands[:1] if mixes else node.operands
 
@@ -126,9 +126,15 @@ class TokensInPlace:
                 return
             if node.arg("axis") != 0 or simplify(node.arg("start")) != own:
                 return
-        if reads and not any(_reorders_rows(node, batch) for node in inner if node not in reads):
+        steps = (node for node in inner if node not in reads and not inside.isdisjoint(node.operands))
+        if reads and not any(_reorders_rows(node, batch) for node in steps):
             stacked = end.results[len(end.arg("carried")) :]
             self.found |= {x: Tokens(Source(1), Source(0)) for x in stacked if sizes_of(x)[:2] == (length, batch)}
+
+
+def _only_pads(node: Node) -> bool:
+    base = node.operands[0].node
+    return isinstance(node.primitive, Pad) or bool(base and isinstance(base.primitive, Full))
 
 
 def _reorders_rows(node: Node, batch: object) -> bool:

@@ -77,7 +77,8 @@ class WholeCall:
     def __init__(self, compiled: torch.nn.Module, original: torch.nn.Module) -> None:
         before, after = private.forward_hooks(original)
         others = ["its own `__call__`"] * has_own_call(type(original))
-        others += ["the `forward` that was assigned to it"] * (getattr(compiled.forward, "__self__", None) is not compiled)
+        if getattr(compiled.forward, "__self__", None) is not compiled:
+            others.append("the `forward` that was assigned to it")
         self.__wrapped__, self._kind = compiled, type(original)
         self.changes_arguments = bool(before or others)
         self.extras = [*(f"the hook {getattr(x, '__qualname__', type(x).__name__)}" for x in before + after), *others]

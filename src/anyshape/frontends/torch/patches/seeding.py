@@ -5,6 +5,7 @@ A program cannot make those. So in a trace such a draw is a constant or ends the
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ import torch
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.patches.replacing import SwapCode
 from anyshape.frontends.torch.tracing.fallback import Fallback
-from anyshape.graph import Tracer, current_tracer
+from anyshape.graph import Tracer, Value, current_tracer
 from anyshape.introspect.observation import RunEagerly
 from anyshape.runtime import BailOut
 from anyshape.support.pytree import unnested
@@ -32,6 +33,7 @@ class _Seeding:
     tracer: Tracer
     generator: torch.Generator | None = None  # It stands in for PyTorch's, once the code has seeded that.
     saved: list[tuple[torch.Tensor, torch.Generator | None, int]] = field(default_factory=list)
+    states: set[Value] = field(default_factory=set)  # These stand for the saved states, and hold none of their bytes.
     has_moved: bool = False
 
     def move(self, generator: torch.Generator | None, draws: int) -> None:
@@ -63,7 +65,8 @@ def following_seeds(tracer: Tracer) -> Iterator[None]:
         raise RunEagerly("the code leaves PyTorch's generator seeded, which it would not inside `fork_rng()`")
     if tracer.seed is not None and not tracer.draws:  # A program would advance the generator to get its seed.
         raise RunEagerly("the code draws random numbers, and then puts PyTorch's generator back")
-    if any(state is source for state, _, _ in seeding.saved for source in tracer.weight_sources):
+    read = itertools.chain(tracer.graph.outputs, *(node.operands for node in tracer.graph.nodes))
+    if seeding.states and not seeding.states.isdisjoint(read):
         raise RunEagerly("the code reads, returns or keeps the state of PyTorch's generator")
     for node in tracer.graph.nodes if seeding.has_moved else ():
         if isinstance(node.primitive, Fallback) and node.primitive.may_draw:
@@ -110,7 +113,9 @@ def _seed(original: Any) -> int:
 
 @without_events
 def _get_rng_state(original: Any) -> torch.Tensor:
-    seeding, state = _current.get(), original()
+    seeding = _current.get()
+    state: Any = torch.zeros(original().shape, dtype=torch.uint8, device="cpu")
+    seeding.states.add(seeding.tracer.value_of(state.traced))
     seeding.saved.append((state, seeding.generator and seeding.generator.clone_state(), seeding.tracer.draws))
     return state
 
