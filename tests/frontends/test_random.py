@@ -110,7 +110,7 @@ def test_code_may_seed_and_restore_the_generator():
 def test_code_that_leaves_the_generator_seeded_runs_uncompiled():
     def draw(x):
         torch.manual_seed(5)
-        return torch.rand_like(x)
+        return x + torch.rand(9)
 
     with pytest.warns(RuntimeWarning, match="leaves PyTorch's generator seeded"):
         assert torch.equal(anyshape.compile(draw)(torch.ones(9)), draw(torch.ones(9)))

@@ -70,7 +70,7 @@ class OuterCalls:
             self._latest.append(Example.of(arguments))
 
 
-def _summary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def _summary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
     """Tells calls of tensors and flags apart, at less cost than flattening them. It is None for any other call."""
     values = (*args, *kwargs.values())
     try:

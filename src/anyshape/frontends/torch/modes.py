@@ -11,7 +11,7 @@ import torch
 
 from anyshape.frontends.numpy.factories import shape_functions
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.patches.seeding import following_seeds
+from anyshape.frontends.torch.patches.seeding import constant_draw, following_seeds
 from anyshape.frontends.torch.patches.table import patch_imported_libraries, torch_patches
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
@@ -33,7 +33,8 @@ def _settings() -> tuple[object, ...]:
 @contextmanager
 def intercepting(tracer: Tracer) -> Iterator[None]:
     patch_imported_libraries()
-    dispatch_mode, has_grad, autocasts = TracingDispatchMode(tracer), torch.is_grad_enabled(), Autocasts.current()
+    dispatch_mode = TracingDispatchMode(tracer, constant_draw)
+    has_grad, autocasts = torch.is_grad_enabled(), Autocasts.current()
     cached_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # The cache would keep our proxies, or return casts of older weights.
     classes, token = number_classes.set(NUMBER_CLASSES), _current.set(dispatch_mode)

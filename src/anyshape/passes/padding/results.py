@@ -18,7 +18,7 @@ from anyshape.ops.pointwise import Where
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Argsort
 from anyshape.ops.views import Permute, Rearrangement, Slice
-from anyshape.ops.windows import Pad
+from anyshape.ops.windows import Pad, Windows
 from anyshape.passes.padding.axes import LEADING, Source, Tokens, common_tokens, sizes_of, tokens_of_result
 from anyshape.shapes import simplify
 
@@ -52,17 +52,19 @@ class TokensInPlace:
     def _moves(self, node: Node) -> bool:
         if not self._moved.isdisjoint(self._carriers(node)):
             return True
-        if isinstance(node.primitive, Take) and (tokens := self.found.get(node.operands[0])):
-            is_merged = len(tokens.axes) == 1  # Experts gather from the merged axes, and add their results back.
-            return not (is_merged or self._taken(node, tokens) or self._extents[1] not in sizes_of(node.result))
+        tokens = self.found.get(node.operands[0])
+        if tokens and len(tokens.axes) == 1 and isinstance(node.primitive, Take | Argsort):
+            return False  # Experts sort and gather along the merged axes, and add their results back.
+        if tokens and isinstance(node.primitive, Take):
+            return not (self._taken(node, tokens) or self._extents[1] not in sizes_of(node.result))
         axes = {axis for x in node.operands if x in self.found for axis in self.found[x].axes}
         rearranged = _axes_rearranged(node) & axes
         return any(sizes_of(node.result)[axis] != 1 for axis in rearranged)
 
     def _carriers(self, node: Node) -> Sequence[Value]:
         """Returns the operands that decide where the result's tokens are."""
-        if isinstance(node.primitive, Convolution):
-            x = node.operands[0]  # A causal one pads its operand first.
+        if isinstance(node.primitive, Convolution | Windows):
+            x = node.operands[0]  # Its padding does not move the tokens.
             while x.node and isinstance(x.node.primitive, Pad | SliceScatter) and _only_pads(x.node):
                 x = x.node.operands[-1]
             return [x]

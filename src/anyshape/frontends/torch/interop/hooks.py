@@ -86,7 +86,7 @@ class WholeCall:
     @property
     def __signature__(self) -> inspect.Signature:
         """Code that runs before `forward` may take other arguments, and may fill in other defaults."""
-        signature = inspect.signature(self._kind.forward.__get__(self.__wrapped__))  # type: ignore[attr-defined]
+        signature = inspect.signature(self._kind.forward.__get__(self.__wrapped__))
         if not self.changes_arguments:
             return signature
         own = inspect.signature(self._kind.__call__.__get__(self.__wrapped__))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,6 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
-from anyshape.frontends.torch.patches.seeding import constant_draw
 from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES
@@ -74,9 +73,9 @@ def _translation_of(operator: Any) -> Translation | None:
 class TracingDispatchMode(private.DispatchMode):
     """Records ATen calls. It runs with autograd excluded, so linear, layer_norm and attention arrive undecomposed."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, constant_draw: Callable[..., torch.Tensor | None]) -> None:
         super().__init__()
-        self._tracer = tracer
+        self._tracer, self._constant_draw = tracer, constant_draw
         self._call_records_grad = torch.is_grad_enabled()
         self.autocasts = NO_AUTOCAST  # PyTorch hides autocast from us, so the function mode notes it on the way in.
         self.failed_fallback: str | None = None
@@ -93,7 +92,7 @@ class TracingDispatchMode(private.DispatchMode):
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
-        if self._tracer.is_seeded and (drawn := constant_draw(operator, args, kwargs)) is not None:
+        if self._tracer.is_seeded and (drawn := self._constant_draw(operator, args, kwargs)) is not None:
             operator, args, kwargs = _LIFT_FRESH, (drawn,), {}
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
