@@ -76,7 +76,12 @@ with relying_on("torch", torch.__version__):
 
     # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
-    version_of(torch.Tensor), base_of(torch.Tensor), tensor_hooks(torch.Tensor), identity_of_storage(torch.UntypedStorage)
+    (
+        version_of(torch.Tensor),
+        base_of(torch.Tensor),
+        tensor_hooks(torch.Tensor),
+        identity_of_storage(torch.UntypedStorage),
+    )
     forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
@@ -161,6 +166,12 @@ def has_parts(module: torch.nn.Module) -> bool:
 def has_hooks(module: torch.nn.Module) -> bool:
     own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return any(own) or any(GLOBAL_HOOKS)
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Returns the hooks that run before its `forward`, and those that run after."""
+    before = [*_module._global_forward_pre_hooks.values(), *module._forward_pre_hooks.values()]
+    return before, [*_module._global_forward_hooks.values(), *module._forward_hooks.values()]
 
 
 def is_compiled_by_dynamo(module: torch.nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -74,9 +74,9 @@ def _translation_of(operator: Any) -> Translation | None:
 class TracingDispatchMode(private.DispatchMode):
     """Records ATen calls. It runs with autograd excluded, so linear, layer_norm and attention arrive undecomposed."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, constant_draw: Callable[..., torch.Tensor | None]) -> None:
         super().__init__()
-        self._tracer = tracer
+        self._tracer, self._constant_draw = tracer, constant_draw
         self._call_records_grad = torch.is_grad_enabled()
         self.autocasts = NO_AUTOCAST  # PyTorch hides autocast from us, so the function mode notes it on the way in.
         self.failed_fallback: str | None = None
@@ -92,8 +92,14 @@ class TracingDispatchMode(private.DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
+<<<<<<< HEAD
         kwargs = dict(kwargs or {})
         memory_format = kwargs.pop("memory_format", None) or next(filter(_is_format, args), None)
+=======
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
+        if self._tracer.is_seeded and (drawn := self._constant_draw(operator, args, kwargs)) is not None:
+            operator, args, kwargs = _LIFT_FRESH, (drawn,), {}
+>>>>>>> files
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
             return args[0]
