@@ -213,7 +213,7 @@ def test_what_the_trace_cannot_differentiate_runs_in_python(function, cause):
 
 def test_a_refusal_on_one_path_leaves_the_others_open():
     x = variable(2, 3)
-    _, fine = anyshape.compile(lambda x: (F.embedding(torch.arange(2), x, sparse=True), x.sin()))(x)
+    _, fine = anyshape.compile(lambda x: (F.embedding(torch.arange(2), x, sparse=True), x.sin()), strict=True)(x)
     torch.testing.assert_close(torch.autograd.grad(fine.sum(), x)[0], x.cos())
 
 
@@ -233,13 +233,12 @@ def test_a_backward_hook_inside_is_called_by_running_in_python():
     assert seen == [[1, 1]]
 
 
-def test_a_double_backward_raises():
+def test_a_double_backward_reaches_the_weights():
     x, weight = variable(3), variable(3)
     result = anyshape.compile(lambda x: (x * weight).square().sum())(x)
     (gradient,) = torch.autograd.grad(result, x, create_graph=True)
     torch.testing.assert_close(gradient, 2 * x * weight**2)
-    with pytest.raises(anyshape.UnsupportedError, match="double backward"):
-        torch.autograd.grad(gradient.sum() + weight.sum(), weight)
+    torch.testing.assert_close(torch.autograd.grad(gradient.sum() + weight.sum(), weight)[0], 4 * x * weight + 1)
 
 
 def test_forward_mode_runs_in_python():

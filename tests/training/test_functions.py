@@ -87,7 +87,7 @@ def test_apply_may_have_been_bound_to_a_name_before_anything_was_compiled():
 def test_a_function_that_cannot_be_seen_is_refused_even_if_its_result_comes_from_a_mask():
     from anyshape.frontends.torch.private import native_apply  # Not before `bound_early` is.
 
-    fast = anyshape.compile(lambda x: native_apply(StraightThrough, x) * x)
+    fast = anyshape.compile(lambda x: native_apply(StraightThrough, x) * x, strict=True)
     with pytest.raises(anyshape.UnsupportedError, match="written in C"):
         fast(variable(2, 3)).sum().backward()
 
@@ -127,7 +127,7 @@ def test_a_backward_with_a_side_effect_is_refused():
             return gradient
 
     with raises_saying(anyshape.UnsupportedError, "calls"):
-        anyshape.compile(Counting.apply)(variable(2)).sum().backward()
+        anyshape.compile(Counting.apply, strict=True)(variable(2)).sum().backward()
     assert SETTINGS.calls == 0
 
 

@@ -9,11 +9,9 @@ from typing import Any
 
 from anyshape.backends.host import abi
 from anyshape.call.arguments import Inputs
-from anyshape.call.library import Frontend
 from anyshape.call.runner import Runner
 from anyshape.call.trampoline import Fetch, Kind, Parameter, TensorAccess, trampoline
 from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, is_value_type
-from anyshape.graph.dim_orders import is_in_order
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.shapes import SizeCheck
@@ -33,11 +31,9 @@ class _TooIntricate(Exception):
     """An argument is in two places, or in a container that only Python can read, or there are too many."""
 
 
-def _dense_if_in_order(frontend: Frontend, tensor: Any) -> Any:
-    """Only the general path gives results the order of an argument that lies otherwise."""
-    if not is_in_order(frontend.dim_order(tensor)):
-        raise _TooIntricate
-    return frontend.dense(tensor)
+def _noting_strides(dense: Callable[[Any], Any], seen: set[bool], tensor: Any) -> Any:
+    seen.add(True)
+    return dense(tensor)
 
 
 class _Table:
@@ -108,12 +104,15 @@ class FastPath:
         graph, main = entry.program.graph, entry.main
         self._runner, self._table, self._binding, self._log = runner, table, entry.binding, runner.log
         self._symbols, self._sizes = (*graph.symbols, *main.inner_symbols), 2 * len(table.parameters)
-        self._arranger = runner.arranger if runner.arranger and runner.arranger.orders.stored else None
-        self._gives_one_output = runner.signature.result == Leaf("output", 0) and not self._arranger
+        access, orders = table.access, runner.signature.orders
+        self._gives_one_output = runner.signature.result == Leaf("output", 0) and not (orders and orders.stored)
+        self._has_met_strides: set[bool] = set()  # Until it has, no call needs to look at its arguments' order.
+        if orders and orders.inputs:
+            access = access._replace(dense=partial(_noting_strides, access.dense, self._has_met_strides))
         self._pool, self._arena_parts = ArenaPool.shared(), main.arena_parts
         frame = len(graph.symbols), main.outputs, main.outputs.stop + len(main.inner_symbols)
         address = 0 if table.objects else entry.address
-        self._enter = trampoline(table.parameters, LARGEST_NUMBER, frame, address, table.access, guards)
+        self._enter = trampoline(table.parameters, LARGEST_NUMBER, frame, address, access, guards)
 
     @staticmethod
     def of(
@@ -127,11 +126,8 @@ class FastPath:
         placement = runner.signature.sole_placement
         if not (placement and placement.device == CPU and runner.is_repeatable) or runner.signature.graph.is_on_gpu:
             return None
-        access, orders = placement.frontend.access, runner.signature.orders
-        if access and orders and orders.inputs:
-            access = access._replace(dense=partial(_dense_if_in_order, placement.frontend))
         try:
-            table = access and _Table(runner, examples, access)
+            table = (access := placement.frontend.access) and _Table(runner, examples, access)
         except _TooIntricate:
             return None
         return (_StatefulFastPath if table.objects else FastPath)(runner, table, guards, state, test) if table else None
@@ -155,11 +151,11 @@ class FastPath:
             stats, append = self._log
             stats.calls += 1
             append((start, perf_counter(), stats, sizes))
-        if self._gives_one_output:
+        if self._gives_one_output and not self._has_met_strides:
             return found[self._sizes + 1]
         outputs, tensors = found[self._sizes + 1 :], list(map(found.__getitem__, self._table.tensors))
-        if self._arranger:
-            self._arranger.present(outputs)
+        if arranger := self._runner.arranger:
+            arranger.arrange(outputs, tensors if self._has_met_strides else None)
         values = Values(tensors, outputs, lambda: dict(zip(self._symbols, sizes, strict=True)), (), (), {})
         return self._runner.build_result(values)
 
@@ -182,6 +178,6 @@ class _StatefulFastPath(FastPath):
         found.clear()
         if isinstance(frame, SizeCheck):
             return NOT_TAKEN
-        result = runner.finish(runner.entry, frame, borrows, inputs, is_profiled=False)
+        result = runner.finish(runner.entry, frame, borrows, inputs, False, bool(self._has_met_strides))
         runner.note_call(start, words)
         return result

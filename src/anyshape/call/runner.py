@@ -65,7 +65,11 @@ class Runner:
             for position, placement in enumerate(signature.outputs)
             if position not in in_place
         ]
-        self.arranger = signature.orders and Arranger(signature.orders, [x.frontend.views for x in signature.outputs])
+        self.arranger = signature.orders and Arranger(
+            signature.orders,
+            [x.frontend.dim_order for x in signature.inputs],
+            [x.frontend.views for x in signature.outputs],
+        )
         self._finishers = self._make_finishers(weights)
         self._commits = [committer(signature, x, weights, state) for x in signature.mutations if x.kind != "append"]
         self.build_result = builder(signature.result)
@@ -168,11 +172,8 @@ class Runner:
         outputs = [wrap(block, dtype) for (wrap, dtype), block in zip(self._wrappers, blocks, strict=False)]
         if self._caches:
             outputs = self._caches.all_outputs(outputs, borrows)
-        if arranger := self.arranger:
-            arranger.present(outputs)
-            if has_strides:
-                orders = (inputs.frontends[at].dim_order(inputs.tensors[at]) for at in arranger.orders.inputs)
-                arranger.rearrange(outputs, tuple(orders))
+        if self.arranger:
+            self.arranger.arrange(outputs, inputs.tensors if has_strides else None)
         values = Values(inputs.tensors, outputs, lambda: entry.sizes(frame), inputs.objects, built={})
         for position in self.signature.made_leaves:
             inputs.tensors[position].requires_grad_()

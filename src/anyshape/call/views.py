@@ -62,17 +62,17 @@ class Arranger(NamedTuple):
     """Gives outputs their eager order. What it returns is no view to autograd, so it may be written to."""
 
     orders: ResultOrders
+    dim_orders: Sequence[Callable[[Any], Order]]  # There is one for each argument.
     views: Sequence[ViewFunctions]  # There is one for each output.
 
-    def present(self, outputs: list[Any]) -> None:
+    def arrange(self, outputs: list[Any], arguments: Sequence[Any] | None) -> None:
+        """`arguments` is None if all are row-major. Otherwise some outputs may have to be copied."""
         for at, order in self.orders.stored.items():
             outputs[at] = self._turned_back(at, outputs[at], order)
-
-    def rearrange(self, outputs: list[Any], orders: tuple[Order, ...]) -> None:
-        """Copies those that lie otherwise when the arguments that matter have these orders."""
-        for at, order in self.orders.changed(orders):
-            views = self.views[at]
-            outputs[at] = self._turned_back(at, views["contiguous"](views["permute"](outputs[at], *order)), order)
+        if arguments:
+            for at, order in self.orders.changed(tuple(self.dim_orders[x](arguments[x]) for x in self.orders.inputs)):
+                views = self.views[at]
+                outputs[at] = self._turned_back(at, views["contiguous"](views["permute"](outputs[at], *order)), order)
 
     def _turned_back(self, at: int, stored: Any, order: Order) -> Any:
         return self.views[at]["detach"](self.views[at]["permute"](stored, *inverse(order)))

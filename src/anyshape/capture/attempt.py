@@ -111,8 +111,8 @@ class Attempt:
         is_conditional = bool(observer.argument_guards or self._speculations() or self._lifted)
         is_conditional |= any(not check.error_template for check in checks) or not is_refusal(cause)
         guards = None if isinstance(cause, Retrace) else self._changes.guards()
-        changes_state = bool(self._changes.own or self._lifted)
-        return Abandoned(cause, guards, observer.has_started, is_conditional, changes_state)
+        changes_state, mentioned = bool(self._changes.own or self._lifted), frozenset(observer.state.names_in_reach())
+        return Abandoned(cause, guards, observer.has_started, is_conditional, changes_state, mentioned)
 
     def _activate(self, frontend: Frontend) -> None:
         """A library that was left out would compute with its weights now, and the result would go stale."""

@@ -52,6 +52,7 @@ class Abandoned(Exception):
     has_started: bool = False  # If not, the arguments themselves were refused.
     is_conditional: bool = False  # If so, a call with other sizes or data might not meet the cause.
     changes_state: bool = False
+    mentioned: frozenset[str] = frozenset()  # The code that it reached has these names and strings in it.
 
 
 @dataclass(eq=False)

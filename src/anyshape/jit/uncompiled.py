@@ -15,12 +15,7 @@ from anyshape.introspect.observation import RunEagerly, Signal
 _QUICK_RETRIES = 2
 _FRUITLESS_SPLITS = 2
 _SECONDS_PER_PART, _FREE_PARTS = 1e-4, 3
-<<<<<<< HEAD
-=======
-# A compiled backward cannot be differentiated again.
-_NEED_PYTORCHS_AUTOGRAD = frozenset({"create_graph"})
 _SEEDS_UNSEEN = frozenset({"default_generator", "manual_seed"})  # Compiled parts would not know to draw eager's bits.
->>>>>>> files
 
 
 @dataclass(slots=True)
@@ -48,12 +43,7 @@ class Refusal:
         self._wait = 0 if self._failures <= _QUICK_RETRIES else 4 ** (self._failures - 1)
         self._fruitless: int = earlier._fruitless if earlier else 0
         self._is_once = isinstance(cause, RunEagerly) and cause.is_once and not earlier
-<<<<<<< HEAD
-        self._may_split = abandoned.has_started
-=======
-        self._may_split = abandoned.has_started and _NEED_PYTORCHS_AUTOGRAD.isdisjoint(abandoned.mentioned)
-        self._may_split &= not _SEEDS_UNSEEN.issubset(abandoned.mentioned)
->>>>>>> files
+        self._may_split = abandoned.has_started and not _SEEDS_UNSEEN.issubset(abandoned.mentioned)
 
     def is_due(self) -> bool:
         """Tells whether a new trace might be kept. The waits grow, so that the traces' cost per call tends to zero."""

@@ -32,10 +32,6 @@ class Snapshot:
         self._copies = {id(tensor): frontend.autograd.copy(tensor) for tensor in small}
 
     @staticmethod
-    def can_watch(frontend: Frontend, weights: Iterable[Any]) -> bool:
-        return True
-
-    @staticmethod
     def of(frontend: Frontend, weights: Mapping[Value, Any]) -> Snapshot:
         key = tuple(map(id, weights.values()))
         if (snapshot := _shared.get(key)) is None or not snapshot.is_current():

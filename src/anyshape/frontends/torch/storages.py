@@ -6,7 +6,6 @@ No public function says who owns a storage's memory. The fields move between rel
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -109,9 +108,7 @@ def require_storage(tensor: torch.Tensor, is_contiguous: bool = False) -> None:
         return
     if not (count := tensor.numel()):
         return
-    needed = (
-        tensor.storage_offset() + (count if is_contiguous else _span(tensor.shape, tensor.stride()))
-    ) * tensor.itemsize
+    needed = (tensor.storage_offset() + (count if is_contiguous else span_of(tensor))) * tensor.itemsize
     if needed > held:
         raise StorageError(
             f"a tensor of shape {list(tensor.shape)} needs {needed} bytes, but its storage was resized to {held}",
@@ -119,8 +116,8 @@ def require_storage(tensor: torch.Tensor, is_contiguous: bool = False) -> None:
         )
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+def span_of(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def is_private(storage: torch.UntypedStorage) -> bool:

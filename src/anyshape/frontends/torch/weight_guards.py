@@ -133,12 +133,21 @@ class _Marked(_Place):
         holders = [tensor for tensor in self._holders if tensor.untyped_storage() is self._storage]
         with write_marks.lock:
             if holders and self.mark.renew(self._storage, Holders(holders)):
-                return self.mark.expected_bytes(), self.mark.digests
+                return [*self.mark.expected_bytes(), *self._samples()], self.mark.digests
         return None, {}
+
+    def _samples(self) -> list[tuple[int, bytes]]:
+        """A bare address clears no mark, but a rewrite of the whole weight through one shows in any few elements."""
+        tensor = self._tensor
+        start, last = storages.address_of(tensor), storages.span_of(tensor) - 1
+        places = (start + element * tensor.itemsize for element in (0, last // 2, last))
+        return [_present(place, tensor.itemsize) for place in places] if tensor.is_cpu else []
 
     def _find_digest(self, digests: dict[Hashable, object]) -> object:
         tensor = self._tensor
-        if (key := (self._layout, tensor.is_inference() or private.version_of(tensor))) not in digests:
+        if (
+            key := (self._layout, tensor.is_inference() or private.version_of(tensor), *self._samples())
+        ) not in digests:
             strides = [step * tensor.itemsize for step in tensor.stride()]
             digests[key] = digest_of_memory(storages.address_of(tensor), tensor.shape, strides, tensor.itemsize)
         return digests[key]

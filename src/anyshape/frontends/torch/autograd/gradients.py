@@ -21,7 +21,7 @@ from anyshape.frontends.torch import private
 optimiser_steps: Counter[int] = Counter()
 
 with torch.inference_mode(False):
-    # It is the source of a node that has no other, and is kept so that a second backward raises as eager's does.
+    # It is the source of a node that has no other.
     _ANCHOR = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
 
 
@@ -105,7 +105,7 @@ class CompiledProgram(torch.autograd.Function):
     def forward(context: Any, call: Any, *sources: torch.Tensor) -> torch.Tensor:
         result, kept, context.run_backward = call
         if kept is not None:
-            context.save_for_backward(*kept, _ANCHOR)
+            context.save_for_backward(*kept, _ANCHOR.new_empty(0))  # A second backward raises even if none is kept.
             context.kinds = list(map(_kind_of, kept))
         context.set_materialize_grads(False)
         return result

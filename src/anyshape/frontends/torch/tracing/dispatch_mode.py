@@ -92,14 +92,10 @@ class TracingDispatchMode(private.DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
-<<<<<<< HEAD
         kwargs = dict(kwargs or {})
         memory_format = kwargs.pop("memory_format", None) or next(filter(_is_format, args), None)
-=======
-        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "memory_format"}
         if self._tracer.is_seeded and (drawn := self._constant_draw(operator, args, kwargs)) is not None:
             operator, args, kwargs = _LIFT_FRESH, (drawn,), {}
->>>>>>> files
         if operator is _DETACH_IN_PLACE and isinstance(args[0], Proxy):  # The last step of `torch.tensor()`.
             set_needs_grad(args[0], False)
             return args[0]
