@@ -126,12 +126,18 @@ def _brief(error: Exception) -> str:
 
 
 def _run(function: Callable[..., Any], call: Call, seed: int = 0) -> list[Any]:
-    """The results, the arguments as the call left them, and any gradients. The copies keep their strides."""
+    """The results, the arguments as the call left them, any gradients, and which share memory. Copies keep strides."""
     args, kwargs = copy.deepcopy(call) if all(x.layout is torch.strided for x in _tensors_in(call)) else call
     torch.default_generator.manual_seed(seed)
     results, given = pytree.tree_leaves(function(*args, **kwargs)), _tensors_in((args, kwargs))
     found = [*results, *given, *_gradients(_tensors_in(results), [x for x in given if x.requires_grad])]
-    return [x.detach() if isinstance(x, torch.Tensor) else x for x in found]
+    return [*(x.detach() if isinstance(x, torch.Tensor) else x for x in found), _sharing(_tensors_in(results), given)]
+
+
+def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> torch.Tensor:
+    """Says for each result whether it shares its storage with each argument."""
+    own, others = ([x.layout is torch.strided and x.numel() and x.untyped_storage() for x in xs] for xs in (results, given))
+    return torch.tensor([one is other and not isinstance(one, int) for one in own for other in others], dtype=torch.bool)
 
 
 def _gradients(results: list[torch.Tensor], variables: list[torch.Tensor]) -> list[torch.Tensor]:

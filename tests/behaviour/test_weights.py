@@ -348,6 +348,6 @@ def test_a_storage_that_is_too_small_raises_before_a_write_or_a_branch(function)
 def test_weight_rewritten_through_a_bare_address(compile):
     layer, other = nn.Linear(16, 128).requires_grad_(False), torch.randn(128, 16)
     fast, address = compile(layer), layer.weight.data_ptr()
-    before = [fast(rows()) for _ in range(2)]
+    before = [fast(torch.ones(4, 16)) for _ in range(2)]
     ctypes.memmove(address, other.data_ptr(), other.nbytes)
-    return before, fast(rows())
+    return before, fast(torch.ones(4, 16))
