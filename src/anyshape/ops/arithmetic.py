@@ -91,7 +91,7 @@ def div(x: Any, other: Any, rounding_mode: str | None) -> Tensor:
     if rounding_mode not in _DIVISIONS:
         raise ArgumentError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
     has_axes = isinstance(other, Tensor) and other.ndim > 0
-    if rounding_mode == "trunc" and has_axes and result_type((x, other)).is_floating_point:
+    if rounding_mode == "trunc" and has_axes and result_type((x, other)) in (DType.float16, DType.bfloat16):
         return pointwise.div(x, other).trunc()  # Here PyTorch rounds a half-precision quotient first.
     return _DIVISIONS[rounding_mode](x, other)
 

@@ -77,11 +77,13 @@ class Cumulative(Sequential):
         if function == "add":
             return from_the_end(gradient)
         if function == "mul":
-            # The first zero is counted as one, and the elements after it have no gradient.
+            # A zero is counted as one in its own gradient. That of the second matters only to a second derivative.
             zeros = Cumulative.operator((x == 0).long(), axis, "add")
-            is_first_zero = (x == 0) & (zeros == 1)
-            beyond = from_the_end(gradient * Cumulative.operator(where(is_first_zero, 1, x), axis, "mul"))
-            return where(is_first_zero, beyond, from_the_end(gradient * result) / where(x == 0, 1, x))
+            found = where(x == 0, 0, from_the_end(gradient * result) / where(x == 0, 1, x))
+            for is_chosen in ((x == 0) & (zeros == number) for number in (1, 2)):
+                beyond = from_the_end(gradient * Cumulative.operator(where(is_chosen, 1, x), axis, "mul"))
+                found = where(is_chosen, beyond, found)
+            return found
         return gradient.new_zeros(x.sizes).scatter_add(axis, positions_of_extremes(x, result, axis), gradient)
 
 

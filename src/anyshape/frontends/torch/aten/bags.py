@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from anyshape.errors import ArgumentError, OutOfRangeError
+from anyshape.frontends.torch.aten.slopes import with_gradients
 from anyshape.frontends.torch.aten.table import NotTranslated, ours, translates
 from anyshape.ops.assertions import CheckAll
+from anyshape.ops.creation import positions
 from anyshape.ops.indexing import require_indices
 from anyshape.ops.pointwise import convert, equal, less_equal, where
 from anyshape.ops.rules import require_equal, require_floating, require_same_dtype
@@ -24,6 +26,13 @@ def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
     CheckAll.operator(offsets[:-1] <= offsets[1:], "the offsets of embedding_bag cannot decrease")
     CheckAll.operator(less_equal(offsets, count), "an offset of embedding_bag lies past the end of the indices")
     return offsets.new_zeros([count + 1]).index_add(0, offsets, offsets.ones_like()).narrow(0, 0, count).cumsum(0) - 1
+
+
+def _to_first_maximum(gradient: Tensor, rows: Tensor, largest: Tensor, places: Tensor) -> list[Tensor]:
+    order, count = positions(rows.sizes, 0), rows.sizes[0]
+    candidates = where(rows == largest[places], order, count)
+    first = order.new_full(largest.sizes, count).index_reduce(0, places, candidates, "amin")
+    return [where(order == first[places], gradient[places], 0)]
 
 
 @translates("embedding_bag")
@@ -57,4 +66,6 @@ def _embedding_bag(
         combined = blank.index_add(0, places, rows)
     else:
         combined = blank.index_reduce(0, places, rows, "mean" if mode == _MEAN else "amax", include_self=False)
+    if mode == _MAX:
+        with_gradients(combined, [rows], _to_first_maximum, combined, places)
     return convert(combined.narrow(0, 0, bags), weight.dtype), None, None, None

@@ -38,6 +38,14 @@ def _shared_with_bounds(x: Tensor, low: Tensor | None = None, high: Tensor | Non
     return shared if low is None or high is None else where(low < high, shared, result)
 
 
+def _between_tensors(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    result = clamp(x, low, high)
+    if low is None or high is None or not result.dtype.is_floating_point:
+        return result
+    return where((x < low) & (low == high), result.detach(), result)  # Neither of the equal bounds gets a gradient.
+
+
+_BEFORE_2_14: dict[str, Translation] = {"clamp.Tensor": _between_tensors, "fmax": _fmax, "fmin": _fmin}
 SINCE_2_14: dict[str, Translation] = {
     "clamp.default": _flat_at_bounds,
     "clamp_min.default": _flat_at_bounds,
@@ -50,4 +58,4 @@ SINCE_2_14: dict[str, Translation] = {
 }
 
 same_as_ours("clamp clamp_max clamp_min")
-TRANSLATIONS.update(SINCE_2_14 if release_of(torch.__version__) >= (2, 14) else {"fmax": _fmax, "fmin": _fmin})
+TRANSLATIONS.update(SINCE_2_14 if release_of(torch.__version__) >= (2, 14) else _BEFORE_2_14)

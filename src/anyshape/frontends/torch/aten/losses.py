@@ -8,6 +8,7 @@ from typing import Any
 
 from anyshape.errors import ArgumentError, DTypeError
 from anyshape.frontends.torch.aten.pointwise import log_sigmoid
+from anyshape.frontends.torch.aten.slopes import with_slopes
 from anyshape.frontends.torch.aten.table import translates
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.assertions import CheckAll
@@ -126,24 +127,25 @@ def _cross_entropy(
     return convert(loss, result_type((x, target)))
 
 
+# As in PyTorch, the logarithms are at least -100, and the slope is that of a probability of at least 1e-12.
+_cross_entropy_of = with_slopes(
+    lambda p, wanted: (wanted - 1) * (-p).log1p().clamp_min(-100) - wanted * p.log().clamp_min(-100),
+    lambda p, wanted: (p - wanted) / (p * (1 - p)).clamp_min(1e-12),
+    lambda p, wanted: (-p).log1p() - p.log(),
+)
+
+
 @translates("binary_cross_entropy")
 def _binary_cross_entropy_of_probabilities(
     x: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN
 ) -> Tensor:
-    def floored_log(p: Tensor, logarithm: Tensor) -> Tensor:
-        """Clamps the logarithm at -100. As in PyTorch, its slope is that of a probability of at least 1e-12."""
-        return logarithm.detach().clamp_min(-100) + (p - p.detach()) * slope_of(p.detach())
-
-    def slope_of(p: Tensor) -> Tensor:
-        return (1 - p) / (p * (1 - p)).clamp_min(1e-12)
-
     require_floating("binary_cross_entropy", x)
     require_same_dtype("binary_cross_entropy", x, target)
     require_equal(x.sizes, target.sizes, "probabilities of shape {} have a target of shape {}", x.sizes, target.sizes)
     for name, values in ("input", x), ("target", target):
         CheckAll.operator((values >= 0) & (values <= 1), f"the {name} of binary_cross_entropy must lie between 0 and 1")
     p, wanted = convert(x, x.dtype.arithmetic), convert(target, x.dtype.arithmetic)
-    losses = (wanted - 1) * floored_log(1 - p, (-p).log1p()) - wanted * floored_log(p, p.log())
+    losses = _cross_entropy_of(p, wanted)
     return convert(_reduced(losses if weight is None else losses * weight, reduction), x.dtype)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anyshape.errors import ArgumentError
+from anyshape.frontends.torch.aten.slopes import with_gradients, with_slopes
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, Translation, ours, same_as_ours, translates
 from anyshape.ops.arithmetic import clamp, in_floats
 from anyshape.ops.bits import shift_left, shift_right
@@ -15,12 +16,12 @@ from anyshape.tensor import Tensor
 
 same_as_ours("""
     acos asin atan atan2.default
-    abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh div elu eq erf exp expm1
+    abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos div eq erf exp expm1
     floor floor_divide fmod ge gelu gt isclose isfinite isinf isnan le leaky_relu lerp log log1p log2 logical_and
     logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg reciprocal relu remainder
-    round.default rsqrt sigmoid sign silu sin sinh softplus sqrt square tan tanh trunc where.self where.Scalar
+    round.default rsqrt sigmoid sign silu sin softplus sqrt square tan tanh trunc where.self where.Scalar
     where.ScalarSelf where.ScalarOther
-    addcdiv addcmul exp2 frac hardsigmoid hardswish log10 logaddexp mish nan_to_num
+    addcdiv addcmul exp2 frac hardsigmoid hardswish log10 mish nan_to_num
 """)
 
 
@@ -39,10 +40,16 @@ def log_sigmoid(x: Tensor) -> Tensor:
     return where(x < 0, x, 0) - where(x < 0, x, -x).exp().log1p()
 
 
+def _slope_of_elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor:
+    return where(x > 0, 1, (where(x >= 0, 0, x) * input_scale).exp() * alpha * input_scale) * scale
+
+
+_elu = with_slopes(ours("elu"), _slope_of_elu)
 _ON_FLOATS: dict[str, Translation] = {
     "hardshrink": lambda x, limit=0.5: where(abs(x) <= limit, 0, x),
     "softshrink": lambda x, limit=0.5: x - clamp(x, -_not_negative(limit), limit),
-    "celu": lambda x, alpha=1.0: x.elu(alpha, 1, 1 / alpha),
+    "celu": lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha),
+    "elu": lambda x, alpha=1, scale=1, input_scale=1: _elu(x, alpha, scale, input_scale),
     "log_sigmoid": log_sigmoid,
     "round.decimals": lambda x, decimals: (
         (x * 10.0**decimals).round() / 10.0**decimals
@@ -52,6 +59,9 @@ _ON_FLOATS: dict[str, Translation] = {
 }
 TRANSLATIONS.update({key: _on_floats(key.partition(".")[0], formula) for key, formula in _ON_FLOATS.items()})
 _OTHERS: dict[str, Any] = {
+    "sinh": with_slopes(ours("sinh"), ours("cosh")),
+    "cosh": with_slopes(ours("cosh"), ours("sinh")),
+    "logaddexp": with_slopes(ours("logaddexp"), lambda x, y: (x - y).sigmoid(), lambda x, y: (y - x).sigmoid()),
     "__and__": ours("bitwise_and"),
     "__or__": ours("bitwise_or"),
     "__xor__": ours("bitwise_xor"),
@@ -96,6 +106,11 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
     return in_floats(x, lambda x: x.narrow(dim, 0, half) * x.narrow(dim, half, half).sigmoid())
 
 
+def _gradients_of_prelu(gradient: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
+    """At zero, the first derivatives are those of the left side, and the second those of the right."""
+    return [where(x > 0, gradient, gradient * where(x == 0, weight.detach(), weight)), where(x >= 0, 0, gradient * x)]
+
+
 @translates("prelu")
 def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     require_floating("prelu", x)
@@ -103,4 +118,5 @@ def _prelu(x: Tensor, weight: Tensor) -> Tensor:
     slopes, channels = product(weight.sizes), x.sizes[1] if x.ndim > 1 else 1
     fits = weight.ndim <= 1 and any_of(eq(slopes, 1), eq(slopes, channels))
     require(fits, "prelu with slopes of shape {} cannot take a tensor of shape {}", weight.sizes, x.sizes)
-    return where(x > 0, x, x * weight.reshape([slopes, *[1] * (x.ndim - 2)] if x.ndim > 1 else []))
+    weight = weight.reshape([slopes, *[1] * (x.ndim - 2)] if x.ndim > 1 else [])
+    return with_gradients(where(x > 0, x, x * weight), [x, weight], _gradients_of_prelu)

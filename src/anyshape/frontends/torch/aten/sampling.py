@@ -63,4 +63,5 @@ def _padded(place: Tensor, size: Any, padding: int, aligns_corners: bool) -> Ten
         within = abs(place - edge).fmod(period)
         place = within.minimum(period - within) + edge
     # NaN goes to 0, and so does every position on an axis too short to have a period.
-    return place if padding == _ZEROS else where(place > 0, place, 0).clamp(None, size - 1)
+    inside = where(place >= size - 1, size - 1, place)  # Not clamp, which has a slope at its bounds.
+    return place if padding == _ZEROS else where(place > 0, inside, 0)

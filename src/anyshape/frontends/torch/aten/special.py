@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyshape.frontends.torch.aten.complex import hypot_in_float64
+from anyshape.frontends.torch.aten.slopes import with_slopes
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, Translation, ours, translates
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.bits import shift_left
@@ -43,6 +44,15 @@ def _logit(x: Tensor, eps: float | None = None) -> Tensor:
     return (x / (1 - x)).log()
 
 
+def _slope_of_logit(x: Tensor, eps: float | None = None) -> Tensor:
+    low, outside = (eps, 0) if eps is not None and eps >= 0 else (0, math.nan)
+    return where((x < low) | (x > 1 - low), outside, 1 / (x * (1 - x)))
+
+
+def _entropy(x: Tensor) -> Tensor:
+    return where(x < 0, -math.inf, where(x == 0, 0, -x * x.log()))
+
+
 def _of_one(formula: Translation) -> Translation:
     return lambda x, *args: in_floats(x, lambda x: formula(x, *args))
 
@@ -59,23 +69,27 @@ def _of_two(formula: Callable[[Tensor, Tensor], Tensor]) -> Translation:
     return translation
 
 
-def _times_unless_zero(x: Tensor, y: Tensor, logarithm: Callable[[Tensor], Tensor], root: int) -> Tensor:
-    """Zero times a logarithm that is not finite is zero. `root` replaces `y` there, so the gradient is zero too."""
-    return x * logarithm(where((x == 0) & (y == y) & ~logarithm(y.detach()).isfinite(), root, y))
+def _times_logarithm(logarithm: Translation, pole: int) -> Translation:
+    """Zero times a logarithm that is not finite is zero."""
+    return with_slopes(
+        lambda x, y: where((x == 0) & (y == y), 0, x * logarithm(y)),
+        lambda x, y: where((x == 0) & (y <= pole), 0, logarithm(y)),
+        lambda x, y: x / (y - pole),
+    )
 
 
 TRANSLATIONS |= {
     "asinh": _of_one(_asinh),
-    "acosh": _of_one(_acosh),
+    "acosh": _of_one(with_slopes(_acosh, lambda x: (x * x - 1).rsqrt())),
     "atanh": _of_one(lambda x: (x.log1p() - (-x).log1p()) / 2),
     "sinc": _of_one(_sinc),
-    "logit": _of_one(_logit),
-    "special_entr": _of_one(lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * x.log()))),
+    "logit": _of_one(with_slopes(_logit, _slope_of_logit)),
+    "special_entr": _of_one(with_slopes(_entropy, lambda x: -1 - x.log())),
     "deg2rad": _of_one(lambda x: x * (math.pi / 180)),
     "rad2deg": _of_one(lambda x: x * (180 / math.pi)),
     "angle": _of_one(lambda x: where(x < 0, math.pi, where(x == x, 0, x))),
-    "xlogy": _of_two(lambda x, y: _times_unless_zero(x, y, ours("log"), 1)),
-    "special_xlog1py": _of_two(lambda x, y: _times_unless_zero(x, y, ours("log1p"), 0)),
+    "xlogy": _of_two(_times_logarithm(ours("log"), 0)),
+    "special_xlog1py": _of_two(_times_logarithm(ours("log1p"), -1)),
     "sgn": ours("sign"),
     "isposinf": lambda x: x.isinf() & (x > 0),
     "isneginf": lambda x: x.isinf() & (x < 0),
@@ -95,11 +109,15 @@ def _hypot(x: Tensor, other: Tensor) -> Tensor:
     return hypot_in_float64(x, other)
 
 
-@translates("logaddexp2")
 def _logaddexp2(x: Tensor, other: Tensor) -> Tensor:
     dtype = result_type((x, other))
     require_floating("logaddexp2", x.new_empty((), dtype=dtype))
     return convert((x.double() * math.log(2)).logaddexp(other.double() * math.log(2)) / math.log(2), dtype)
+
+
+TRANSLATIONS["logaddexp2"] = with_slopes(
+    _logaddexp2, lambda x, y: 1 / (1 + (y - x).exp2()), lambda x, y: 1 / (1 + (x - y).exp2())
+)
 
 
 @translates("pow")

@@ -53,8 +53,8 @@ def autograd_grad(
     for position in (at for at, gradient in enumerate(found) if gradient is None and not materialize_grads):
         if not allow_unused:
             raise GradientError(
-                f"The differentiated Tensor at index {position} appears to not have been used in the graph",
-                fix="set allow_unused=True if this is the desired behavior",
+                f"The differentiated Tensor at index {position} appears to not have been used in the graph."
+                " Set allow_unused=True if this is the desired behavior."
             )
         if not reached.isdisjoint(running_tracer().flow.gradients):
             raise RunEagerly("only PyTorch can tell whether this derivative of a derivative is None or zero")
