@@ -2,12 +2,11 @@
 
 import pytest
 import torch
+from behaviour.comparing import like_eager
 from torch import func, nn
 from torch.autograd import Function, Variable, grad
 
 import anyshape
-
-from behaviour.comparing import like_eager
 
 
 def slope(y, x):

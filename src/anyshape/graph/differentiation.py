@@ -52,7 +52,9 @@ class Differentiation:
                 reached = propagate(edge_of(root), root, set(ends))
         zeros = self._flow.reached_from(self._zeros)
         return [
-            self.tracer.tensor_of(leaf).new_zeros(leaf.sizes) if leaf in zeros and end not in reached else reached.get(end)
+            self.tracer.tensor_of(leaf).new_zeros(leaf.sizes)
+            if leaf in zeros and end not in reached
+            else reached.get(end)
             for leaf, end in zip(leaves, ends, strict=True)
         ]
 

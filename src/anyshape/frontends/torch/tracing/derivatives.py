@@ -70,13 +70,12 @@ DERIVATIVES: dict[str, Callable[..., None]] = {
 }
 
 # PyTorch's backward of each of these takes the input or the result, and gives it zeros when it is differentiated.
+_KINKS = "abs absolute relu relu6 leaky_relu threshold hardtanh hardshrink softshrink l1_loss nll_loss nll_loss_nd"
+_POOLS = "max_pool{}d max_pool{}d_with_indices adaptive_max_pool{}d avg_pool{}d"
 PIECEWISE_LINEAR = frozenset(
-    f"aten::{name}{in_place}"
-    for name in """
-        abs absolute relu relu6 leaky_relu threshold hardtanh hardshrink softshrink l1_loss nll_loss nll_loss_nd
-        max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
-        adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d
-    """.split()
+    f"aten::{name.format(rank)}{in_place}"
+    for name in f"{_KINKS} {_POOLS}".split()
+    for rank in (1, 2, 3)
     for in_place in ("", "_")
 )
 

@@ -19,7 +19,7 @@ from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.flow import set_needs_grad
-from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad
+from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad, guard_inference_mode
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
@@ -72,12 +72,15 @@ class TracingFunctionMode(TorchFunctionMode):
         super().__init__()
         self._dispatch = dispatch
         self._asked_for_strides: list[Proxy] = []
+        self._started_in_inference_mode = torch.is_inference_mode_enabled()
 
     @without_events
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._dispatch.autocasts = Autocasts.current()
         if name == "grad":
+            if not self._started_in_inference_mode:  # Otherwise the code leaves that mode itself.
+                guard_inference_mode()
             with self:
                 return autograd_grad(*args, **kwargs)
         if kwargs.get("requires_grad") is True and name != "requires_grad_" and not isinstance(function, FunctionType):

@@ -65,6 +65,11 @@ def autograd_grad(
     )
 
 
+def guard_inference_mode() -> None:
+    """Eager records nothing in inference mode, even under `enable_grad`."""
+    _observer().state.add_readings([Reading("PyTorch's inference mode", torch.is_inference_mode_enabled)])
+
+
 def traced_variable(original: Callable[..., Any]) -> Any:
     """Returns a `__new__` for `Variable`, whose own sets `requires_grad` where no mode sees it."""
 
@@ -163,7 +168,6 @@ def _gradients(
     outputs: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Value], create_graph: bool, retain_graph: bool | None
 ) -> list[Tensor | None]:
     tracer, observer = running_tracer(), _observer()
-    observer.state.add_readings([Reading("PyTorch's inference mode", torch.is_inference_mode_enabled)])
     if torch.is_inference_mode_enabled():
         raise RunEagerly("the code takes a derivative in inference mode")
     pairs = [(_value_of(y), _seed(_traced(y), seed)) for y, seed in zip(outputs, seeds, strict=True)]
