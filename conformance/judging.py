@@ -136,8 +136,12 @@ def _run(function: Callable[..., Any], call: Call, seed: int = 0) -> list[Any]:
 
 def _sharing(results: list[torch.Tensor], given: list[torch.Tensor]) -> torch.Tensor:
     """Says for each result whether it shares its storage with each argument."""
-    own, others = ([x.layout is torch.strided and x.numel() and x.untyped_storage() for x in xs] for xs in (results, given))
-    return torch.tensor([one is other and not isinstance(one, int) for one in own for other in others], dtype=torch.bool)
+    own, others = (
+        [x.layout is torch.strided and x.numel() and x.untyped_storage() for x in xs] for xs in (results, given)
+    )
+    return torch.tensor(
+        [one is other and not isinstance(one, int) for one in own for other in others], dtype=torch.bool
+    )
 
 
 def _gradients(results: list[torch.Tensor], variables: list[torch.Tensor]) -> list[torch.Tensor]:

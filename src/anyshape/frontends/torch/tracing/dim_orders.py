@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from anyshape.frontends.torch import private
+from anyshape.frontends.torch.tensors import tensors_in
+from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.graph import Tracer
-from anyshape.graph.aliases import Alias
 from anyshape.graph.dim_orders import Order, Rule, Steps, channels_last, inverse, order_of, pointwise_order
+from anyshape.support.pytree import instances_in
 from anyshape.tensor import Tensor
 
 CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
@@ -49,32 +50,33 @@ _RULES: dict[str, Rule] = {
     name: rule
     for rule, names in (
         (pointwise_order, "where hardswish hardsigmoid leaky_relu elu relu6 prelu __and__ __or__ __xor__ floor_divide"),
-        (
-            _like_first,
-            "to _to_copy type_as flip dropout zeros_like ones_like full_like empty_like rand_like randn_like",
-        ),
-        (_format_of_any, "conv2d conv3d conv_transpose2d conv_transpose3d convolution"),
+        (pointwise_order, "rsub isclose"),
+        (_like_first, "to _to_copy type_as flip dropout glu sort argsort index_fill index_put slice_scatter"),
+        (_like_first, "select_scatter zeros_like ones_like full_like empty_like rand_like randn_like"),
+        (_format_of_any, "conv2d conv3d conv_transpose2d convolution"),
         (_format_of_all, "cat concat concatenate"),
-        (_format_of_first, "batch_norm group_norm pad constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle"),
+        (_format_of_first, "batch_norm native_batch_norm group_norm pad constant_pad_nd interpolate"),
+        (_format_of_first, "pixel_shuffle pixel_unshuffle channel_shuffle"),
     )
     for name in names.split()
 }
-_SPATIAL = "max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "upsample_", "_upsample_"
+_SPATIAL = "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d", "upsample_", "_upsample_"
 
 
 @cache
-def _rule_of(operator: Any) -> Rule | None:
-    name = private.schema_of(operator).name.removeprefix("aten::")
-    if torch.Tag.pointwise in operator.tags and name != "masked_fill":
+def _rule_of(function: Any) -> Rule | None:
+    name = function.__name__.partition(".")[0]
+    if torch.Tag.pointwise in getattr(function, "tags", ()) and name != "masked_fill":
         return pointwise_order
     return _format_of_first if name.startswith(_SPATIAL) else _RULES.get(name)
 
 
-def note_results(
-    tracer: Tracer, operator: Any, operands: Sequence[Alias], results: Sequence[Alias], memory_format: Any
-) -> None:
+def note_results(tracer: Tracer, function: Any, args: Any, returned: Any, memory_format: Any = None) -> None:
     """A translation may end in a view of what it computed, where PyTorch's result has memory of its own."""
-    rule = _rule_of(operator)
+    if not (results := [tracer.alias_of(x.traced) for x in instances_in([returned], Proxy)]):
+        return
+    translator, rule = Translator(tracer, takes_pairs=True), _rule_of(function)
+    operands = [tracer.alias_of(translator.traced(x)) for x in tensors_in(args)]
     if memory_format in CHANNELS_LAST:
         rule = _channels_last
     elif memory_format is torch.contiguous_format:

@@ -16,7 +16,7 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
-from anyshape.frontends.torch.tensors import result_device, tensors_in
+from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES, PIECEWISE_LINEAR
 from anyshape.frontends.torch.tracing.dim_orders import CHANNELS_LAST, contiguous, note_results
@@ -117,10 +117,7 @@ class TracingDispatchMode(private.DispatchMode):
     def _laid_out(self, operator: Any, args: Any, result: Any, memory_format: Any) -> Any:
         if args and result is args[0] and memory_format in (*CHANNELS_LAST, torch.contiguous_format):
             return self.run("contiguous", contiguous, (result, memory_format), {})  # This may copy after all.
-        if results := [self._tracer.alias_of(x.traced) for x in tensors_in([result]) if isinstance(x, Proxy)]:
-            translator = Translator(self._tracer, takes_pairs=True)
-            operands = [self._tracer.alias_of(translator.traced(x)) for x in tensors_in(args)]
-            note_results(self._tracer, operator, operands, results, memory_format)
+        note_results(self._tracer, operator, args, result, memory_format)
         return result
 
     @without_events

@@ -17,10 +17,10 @@ from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
-from anyshape.frontends.torch.tracing.dim_orders import contiguous
+from anyshape.frontends.torch.tracing.dim_orders import contiguous, note_results
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.flow import set_needs_grad
-from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad
+from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad, guard_inference_mode
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
@@ -32,6 +32,7 @@ from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy
 from anyshape.frontends.torch.tracing.questions import method_of_argument, note_answer
 from anyshape.frontends.torch.tracing.strides import as_strided, is_contiguous, strides_of
 from anyshape.frontends.torch.tracing.windowed import symbolic_translation
+from anyshape.graph.tracer import running_tracer
 from anyshape.introspect.observation import RunEagerly, current_observation, require_logged_text
 from anyshape.shapes import Symbolic
 from anyshape.support.pytree import instances_in
@@ -73,12 +74,15 @@ class TracingFunctionMode(TorchFunctionMode):
         super().__init__()
         self._dispatch = dispatch
         self._asked_for_strides: list[Proxy] = []
+        self._started_in_inference_mode = torch.is_inference_mode_enabled()
 
     @without_events
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._dispatch.autocasts = Autocasts.current()
         if name == "grad":
+            if not self._started_in_inference_mode:  # Otherwise the code leaves that mode itself.
+                guard_inference_mode()
             with self:
                 return autograd_grad(*args, **kwargs)
         if kwargs.get("requires_grad") is True and name != "requires_grad_" and not isinstance(function, FunctionType):
@@ -100,6 +104,7 @@ class TracingFunctionMode(TorchFunctionMode):
             return self._dispatch.run(name, _DIRECT[name], args, kwargs, writes=name == "__setitem__")
         if translation := symbolic_translation(function, args, kwargs):
             result = self._dispatch.run(name, translation, args, kwargs)
+            note_results(running_tracer(), function, args, result)
             return tuple(result) if isinstance(result, list) else result
         args = with_sizes_read(name, args, lambda x: self._dispatch.run(name, Tensor.item, [x], {}))
         values = (*args, *kwargs.values())

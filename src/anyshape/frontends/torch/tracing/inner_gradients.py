@@ -53,8 +53,8 @@ def autograd_grad(
     for position in (at for at, gradient in enumerate(found) if gradient is None and not materialize_grads):
         if not allow_unused:
             raise GradientError(
-                f"The differentiated Tensor at index {position} appears to not have been used in the graph",
-                fix="set allow_unused=True if this is the desired behavior",
+                f"The differentiated Tensor at index {position} appears to not have been used in the graph."
+                " Set allow_unused=True if this is the desired behavior."
             )
         if not reached.isdisjoint(running_tracer().flow.gradients):
             raise RunEagerly("only PyTorch can tell whether this derivative of a derivative is None or zero")
@@ -63,6 +63,11 @@ def autograd_grad(
         torch.zeros_like(x).requires_grad_(create_graph) if g is None and materialize_grads else g
         for g, x in zip(results, inputs, strict=True)
     )
+
+
+def guard_inference_mode() -> None:
+    """Eager records nothing in inference mode, even under `enable_grad`."""
+    _observer().state.add_readings([Reading("PyTorch's inference mode", torch.is_inference_mode_enabled)])
 
 
 def traced_variable(original: Callable[..., Any]) -> Any:
@@ -163,7 +168,6 @@ def _gradients(
     outputs: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Value], create_graph: bool, retain_graph: bool | None
 ) -> list[Tensor | None]:
     tracer, observer = running_tracer(), _observer()
-    observer.state.add_readings([Reading("PyTorch's inference mode", torch.is_inference_mode_enabled)])
     if torch.is_inference_mode_enabled():
         raise RunEagerly("the code takes a derivative in inference mode")
     pairs = [(_value_of(y), _seed(_traced(y), seed)) for y, seed in zip(outputs, seeds, strict=True)]
