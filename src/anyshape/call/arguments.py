@@ -112,6 +112,14 @@ class Arguments(Inputs):
         self.positions: dict[int, Any] = dict.fromkeys(stateful)  # It gives those of `objects`, by their ids.
         return self._node(tuple, self.args, None), self._node(dict, self.kwargs.values(), tuple(self.kwargs))
 
+    def read_again(self) -> bool:
+        """Takes what the stateful arguments hold now, and returns False if their structure no longer fits the spec."""
+        spec, seed = self.spec, self.seed
+        Arguments.__init__(self, self.args, self.kwargs, self._kinds)
+        is_same = self.spec == spec
+        self.spec, self.seed = spec, seed
+        return is_same
+
     def lift(self, state: Sequence[Any]) -> None:
         """Takes values from the function's own state as more arguments, in place of any that were lifted before."""
         tensors, numbers, objects = self._own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -27,6 +28,10 @@ def is_value_type(kind: type) -> bool:
     return issubclass(kind, (_VALUE_TYPES, *(frontend.value_types for frontend in frontends())))
 
 
+class _Weak(weakref.ref[Any]):
+    __slots__ = ()
+
+
 class _Boxed:
     """A value that is compared by its identity or its text, and not by its own `==`."""
 
@@ -39,7 +44,11 @@ class _Boxed:
         return hash(self.token)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Boxed and other.token == self.token
+        is_same = type(other) is _Boxed and other.token == self.token
+        return is_same and (type(self.token) is not int or self.unboxed() is other.unboxed())  # type: ignore[attr-defined]
+
+    def unboxed(self) -> Any:
+        return self.value() if type(self.value) is _Weak else self.value
 
 
 class Constant(NamedTuple):
@@ -56,7 +65,11 @@ class Constant(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return self.key.value if type(self.key) is _Boxed else self.key
+        return self.key.unboxed() if type(self.key) is _Boxed else self.key
+
+    def weaken(self) -> None:
+        """Stops keeping its object alive. Once that has died, the value is None and no other constant is equal."""
+        self.key.value = _Weak(self.value)
 
     @property
     def is_object(self) -> bool:

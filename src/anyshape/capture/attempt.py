@@ -26,7 +26,7 @@ from anyshape.capture.state.containers import Entries
 from anyshape.capture.state.guards import ArgumentGuards
 from anyshape.capture.state.lifting import drop_unread_inputs, liftable_now, slots_to_lift
 from anyshape.capture.state.native import Computed
-from anyshape.capture.state.sources import Attribute, Slot, Source, are_interchangeable
+from anyshape.capture.state.sources import Attribute, Slot, Source, are_interchangeable, holder_id
 from anyshape.capture.state.stateful_arguments import Contents, Copies, may_become_stateful
 from anyshape.errors import ConstraintViolationError, UnsupportedError
 from anyshape.graph import Tracer
@@ -102,14 +102,22 @@ class Attempt:
             raise self._abandoned(error) from None
         return captured()
 
+    def close(self) -> None:
+        """Lets go of the model and the arguments, which the trace's cycles would keep until a collection."""
+        if hasattr(self, "_observer"):
+            self._observer.close()
+        self._tracer.close()
+
     def _abandoned(self, cause: BaseException) -> Abandoned:
         assert self._changes is not None
         observer, checks = self._observer, self._tracer.environment.checks
         is_conditional = bool(observer.argument_guards or self._speculations() or self._lifted)
         is_conditional |= any(not check.error_template for check in checks) or not is_refusal(cause)
-        guards = None if isinstance(cause, Retrace) else self._changes.guards()
-        changes_state, mentioned = bool(self._changes.own or self._lifted), frozenset(observer.state.names_in_reach())
-        return Abandoned(cause, guards, observer.has_started, is_conditional, changes_state, mentioned)
+        is_weak = observer.weakly_held(self._tracer.weight_sources) is not None
+        guards = None if isinstance(cause, Retrace) or is_weak else self._changes.guards()
+        changed = frozenset(map(holder_id, (*self._changes.own, *self._lifted)))
+        mentioned = frozenset(observer.state.names_in_reach())
+        return Abandoned(cause, guards, observer.has_started, is_conditional, changed, mentioned)
 
     def _activate(self, frontend: Frontend) -> None:
         """A library that was left out would compute with its weights now, and the result would go stale."""
@@ -151,6 +159,7 @@ class Attempt:
             copies = Copies([*args, *kwargs.values(), *lent.leaves, *lifted_proxies], arguments.positions)
             trees = [tree for _, tree in walk(spec)]
             objects = [tree.value for tree in trees if isinstance(tree, Constant)]
+            state.transient |= {id(x.value): x.value for x in trees if isinstance(x, Constant) and x.is_object}
             kinds = [*(tree.kind for tree in trees if isinstance(tree, Node)), *map(type, arguments.tensors)]
             try:
                 returned = observer.run(
@@ -221,6 +230,8 @@ class Attempt:
                 raise RunEagerly(
                     f"the code changes {source.path if isinstance(source, Computed) else f'`{source.path}`'}"
                 )
+        if (path := self._observer.weakly_held(self._tracer.weight_sources)) is not None:
+            raise RunEagerly(f"the code has only a weak reference to what `{path}` gives")
         texts = (x for _, tree in rebinds for _, x in walk(tree) if isinstance(x, Constant) and x.kind is str)
         if self._observer.has_unguarded_text and any(texts):
             raise RunEagerly("the code keeps text that it may have formatted from a tensor or a size")

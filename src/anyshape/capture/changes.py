@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Hashable
+from typing import cast
 
 from anyshape.call.library import frontends
 from anyshape.capture.observer import Observer
 from anyshape.capture.state.containers import Entries, Items, Tail
 from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.native import Cached, Computed
-from anyshape.capture.state.sources import Slot, Source
+from anyshape.capture.state.sources import Instance, Slot, Source
 from anyshape.shapes import Symbolic
 from anyshape.support.pytree import unnested
 
@@ -59,6 +60,10 @@ class Changes:
     def guards(self, more: Collection[Source] = (), kept: Collection[int] = ()) -> StateGuards:
         """Call it outside the trace, after `undo`. The call leaves the objects with the ids in `kept` somewhere."""
         state, pinned = self._state, {*kept, *self._changed}
+        for value in state.transient.values():
+            if type(value).__weakrefoffset__ and not isinstance(value, type):
+                instance = Instance(value, None, "")
+                cast(Instance, state.sources.setdefault(instance.identity, instance)).weaken()
         sources = [*state.sources.values(), *more]
         sources += (Cached(wrapper, state.paths[id(wrapper)]) for wrapper in state.caches.values())
         replaceable: dict[int, Source] = {}

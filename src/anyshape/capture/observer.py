@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from contextvars import Context
 from functools import partial
 from importlib.util import resolve_name
+from traceback import clear_frames
 from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.redirection import Redirection, hidden_names, redirect_from_the_start
 from anyshape.capture.state.discovery import CALL_RESULT, Discovery
 from anyshape.capture.state.guards import ArgumentGuard
+from anyshape.capture.state.native import Memory
 from anyshape.capture.state.sources import Attribute, Slot
 from anyshape.errors import Error
 from anyshape.graph import Tracer
@@ -117,6 +119,19 @@ class Observer(Observation):
             self._suspended = None
         self._raise_if_spoiled()
         return result
+
+    def close(self) -> None:
+        """Lets go of all that it found. It is part of several cycles, which only a collection would free."""
+        if self.signal:
+            clear_frames(self.signal.__traceback__)
+        vars(self.state).clear()
+        vars(self).clear()
+
+    def weakly_held(self, weights: Iterable[object]) -> str | None:
+        """Names a tensor or a function that the code has only by a weak reference. A guard would keep it alive."""
+        state, used = self.state, {*map(id, weights), *self._entered}
+        found = (x for x in state.weak_only if x in used or isinstance(state.sources.get(x), Memory))
+        return next((state.paths[x] for x in found), None)
 
     def position_of(self, tensor: object) -> int:
         return next(position for position, own in enumerate(self.arguments) if own is tensor)
@@ -288,7 +303,8 @@ class Observer(Observation):
                     self.state.reach(sys.modules.get(name.partition(".")[0]))
 
     def _read_closure(self, function: FunctionType, code: CodeType) -> None:
-        self.state.reach(function, function.__name__)
+        if id(function) not in self.state.paths:
+            self.state.reach(function, function.__name__)
         for name, field in cpython.FUNCTION_FIELDS.items():  # A notebook's reload replaces these.
             self.state.add(source := Attribute(function, name, function.__name__, field))
             source.contents = [original_code(source.contents[0])]

@@ -47,7 +47,7 @@ class Abandoned(Exception):
     state_guards: StateGuards | None = None  # While these hold, another trace would start in the same way.
     has_started: bool = False  # If not, the arguments themselves were refused.
     is_conditional: bool = False  # If so, a call with other sizes or data might not meet the cause.
-    changes_state: bool = False
+    changed: frozenset[int] = frozenset()  # These are the ids of what holds the state that it has changed.
     mentioned: frozenset[str] = frozenset()  # The code that it reached has these names and strings in it.
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +26,7 @@ _LARGEST_IN_A_BATCH = 1 << 16
 
 
 class NewStatefulKind(Exception):
-    """An argument has turned out to be stateful, so the call must start again."""
+    """An argument has turned out to be stateful, or another thread has changed one, so the call must start again."""
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Recorder:
     set_from_outside: dict[Hashable, Slot] = field(default_factory=dict)  # These are lifted too, except for a file.
     stateful_kinds: set[type] = field(default_factory=set)
     _set_under_lock: set[Hashable] = field(default_factory=set)
-    _first_of_kind: dict[type, int] = field(default_factory=dict)
+    _first_of_kind: dict[type, weakref.ref[Any]] = field(default_factory=dict)
 
     def record(self, arguments: Arguments, is_for_file: bool = False) -> Captured:
         """Traces a call, and tries again where a trace shows that the code needs more than it was given."""
@@ -72,8 +73,11 @@ class Recorder:
                 continue
             finally:
                 arguments.lift(())
+                attempt.close()
             self._forget_slots(attempt.unreached)
             is_news = not captured.rebound.keys() <= self.to_lift.keys()
+            for slot in (*captured.rebound.values(), *captured.lifted):
+                slot.contents = [None]  # Each call reads it anew, and its first tensors must not stay alive.
             self.to_lift |= captured.rebound
             if is_news and not has_lifted:  # A second trace costs less than a program for one call.
                 has_lifted = True
@@ -83,6 +87,11 @@ class Recorder:
                 self._set_under_lock |= attempt.set_under_lock
                 return captured
         raise Abandoned(RunEagerly("each trace of it needed another"))
+
+    def keep_slots(self, identities: Container[Hashable]) -> None:
+        """Forgets the other slots, each of which holds its owner."""
+        self.to_lift = {key: slot for key, slot in self.to_lift.copy().items() if key in identities}
+        self.set_from_outside = {key: slot for key, slot in self.set_from_outside.copy().items() if key in identities}
 
     def _forget_slots(self, identities: Iterable[Hashable]) -> None:
         for identity in identities:
@@ -95,7 +104,7 @@ class Recorder:
             return is_plain_object(value) or may_become_stateful(value)
         if not is_plain_object(value, may_be_callable=True) or any(own.is_model(value) for own in frontends()):
             return False
-        if self._first_of_kind.setdefault(type(value), id(value)) != id(value):
+        if self._first_of_kind.setdefault(type(value), weakref.ref(value))() is not value:
             return True
         is_self = hasattr(type(value), getattr(self.function, "__name__", ""))
         return not is_self and _is_batch(value)

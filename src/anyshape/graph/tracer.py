@@ -104,6 +104,10 @@ class Tracer:
         finally:
             _current.reset(token)
 
+    def close(self) -> None:
+        """Lets go of the real tensors, since a tracer and its own tensors form cycles."""
+        self.weight_sources, self.call = [], None
+
     @property
     def loop(self) -> Node | None:
         return self.loops[-1] if self.loops else None

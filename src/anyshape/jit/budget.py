@@ -35,6 +35,13 @@ class Budget:
         self._spent[key] += traces
         self._cause = cause or self._cause
 
+    def forget(self, key: Hashable, traces: int) -> None:
+        """No call of this kind can come again. What it has spent, and these traces, still count toward the total."""
+        self._spent[None] += self._spent.pop(key, 0) + traces
+        self._numbers[None] |= self._numbers.pop(key, set())
+        self._wasted.pop(key, None)
+        self._wasted_seconds.pop(key, None)
+
     def note_program(self, key: Hashable, number: int) -> None:
         self._numbers[key].add(number)
 

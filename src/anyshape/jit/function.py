@@ -23,6 +23,7 @@ from anyshape.capture.recorder import NewStatefulKind, Recorder
 from anyshape.errors import ArgumentError, Error, UnsupportedError
 from anyshape.graph import current_tracer
 from anyshape.introspect.frames import user_line, without_machinery
+from anyshape.jit.claims import PythonRun
 from anyshape.jit.fallbacks import fallbacks_in
 from anyshape.jit.history import History
 from anyshape.jit.options import Options
@@ -172,14 +173,15 @@ class CompiledFunction:
         return result
 
     def _run_in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any], how: Uncompiled) -> Any:
-        if self._options.strict and not (how.should_profile or how.is_bail_out):
+        if self._options.strict and not (how.should_profile or how.is_bail_out or how.follows):
             raise UnsupportedError(f"this call cannot be one program, because {how}", fix="leave out strict=True")
         family, start, is_counted, parts = self._family, perf_counter(), True, self.parts
         before = parts.tally()
         if not (how.has_failed or how.should_profile):
             self._warn(how)
-        running = self._variants.start_python()
+        running = PythonRun(get_ident(), family.reach, how.follows)
         try:
+            running.start()
             result = self._run_observed(args, kwargs) if how.should_profile else self._run(args, kwargs, how)
         except BaseException as error:
             if how.has_failed:  # The call itself is wrong, and so says nothing about the next.
@@ -191,7 +193,8 @@ class CompiledFunction:
                 error.add_note(note)
             raise
         finally:
-            running.remove(get_ident())
+            running.end()
+            how.error = None  # Its traceback holds the frames that hold `how`.
             if is_counted:
                 self.eager_calls += 1
                 seconds, native, eager = map(sub, parts.tally(), before)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from anyshape.jit.claims import Reach
 from anyshape.jit.history import History
+from anyshape.jit.sweeping import watch
 from anyshape.runtime import Program
 from anyshape.runtime.bindings import Bindings
 from anyshape.system.forking import process_lock
@@ -34,12 +37,14 @@ class Family:
     profilers: int = 0
     has_warned: bool = False
     traces: int = 0  # It counts each start and each end of a trace.
+    reach: Reach = field(default_factory=Reach)
 
 
 class Parts(Generic[F]):
     def __init__(self, make: Callable[[Callable[..., Any]], F], submodules: Callable[[], Container[int]]) -> None:
         self._make, self._submodules = make, submodules
-        self._each: dict[int, F] = {}  # A part keeps its module, and so the module's id.
+        self._each: dict[int, F] = {}
+        self._modules: dict[int, object] = {}  # A part keeps its module, and so the module's id.
         self._seen: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.is_first_call = True
         self.native_seconds, self.native_calls, self.eager_calls = 0.0, 0, 0
@@ -53,7 +58,20 @@ class Parts(Generic[F]):
     def part_for(self, module: Any, wrap: Callable[[Any], Any]) -> F:
         if id(module) not in self._each:
             self._each.setdefault(id(module), self._make(wrap(module)))
+            self._modules[id(module)] = module
+            watch(self)
         return self._each[id(module)]
+
+    def suspects(self) -> list[object]:
+        with suppress(RuntimeError):  # Another thread may be changing the model.
+            own = self._submodules()
+            return [module for at, module in self._modules.copy().items() if at not in own]
+        return []
+
+    def forget(self, dead: Collection[int]) -> None:
+        for at in dead:
+            self._each.pop(at, None)
+            self._modules.pop(at, None)
 
     def call(self, module: Any, wrap: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (part := self._each.get(id(module))):

@@ -27,6 +27,7 @@ class Uncompiled(Miss):
     should_profile: bool = False  # If so, the eager call is observed, so that the next trace does better.
     is_bail_out: bool = False
     is_quiet: bool = False  # If so, the next call is expected to compile, so there is no warning.
+    follows: bool = False  # If so, the only reason is that another thread is running the function's Python.
     error: Error | None = None  # A program or a trace raised this. It is raised in place of a like one from Python.
     has_failed: bool = False  # If so, the Python is expected to raise.
     refusal: Refusal | None = None
@@ -39,7 +40,7 @@ class Refusal:
     def __init__(self, abandoned: Abandoned, earlier: Refusal | None) -> None:
         cause = abandoned.cause
         self.reason = _reason_of(cause)
-        self._guards, self._is_conditional = abandoned.state_guards, abandoned.is_conditional
+        self.guards, self._is_conditional = abandoned.state_guards, abandoned.is_conditional
         self._failures: int = earlier._failures + 1 if earlier else 1
         self._wait = 0 if self._failures <= _QUICK_RETRIES else 4 ** (self._failures - 1)
         self._fruitless: int = earlier._fruitless if earlier else 0
@@ -51,7 +52,7 @@ class Refusal:
         if self._wait:
             self._wait -= 1
             return False
-        return self._is_once or self._is_conditional or not (self._guards is None or self._guards.holds())
+        return self._is_once or self._is_conditional or not (self.guards is None or self.guards.holds())
 
     def outcome(self) -> Uncompiled:
         may_split = self._may_split and self._fruitless < _FRUITLESS_SPLITS and not self._is_once

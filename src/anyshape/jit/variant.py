@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,13 +16,17 @@ from anyshape.call.fast_path import FastPath
 from anyshape.call.kv_cache import with_appends
 from anyshape.call.library import frontends
 from anyshape.call.runner import CallLog, Miss, Runner
+from anyshape.call.tree import Node, Tree, walk
 from anyshape.capture.marks import marks_by_tensor
 from anyshape.capture.outcomes import Captured
 from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.lifting import replaced_objects
+from anyshape.capture.state.sources import holder_id
 from anyshape.graph import current_tracer
+from anyshape.jit.claims import CALLBACK_PATIENCE, Claim, ClaimingFastPath, Reach
 from anyshape.jit.history import History, VariantStats
 from anyshape.runtime import Entry, Program
+from anyshape.runtime.adapter import MemoryExtent
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.training.backward import TrainingRunner
@@ -37,13 +43,31 @@ def _is_current(revision: int, guards: StateGuards) -> bool:
     return revision == dispatch.revision() and guards.holds()
 
 
+def _stateful_parameters(positional: Node, keywords: Node) -> tuple[list[int], list[str] | None]:
+    """Returns the positions and the names of the stateful arguments. It gives no names if one is inside another."""
+
+    def is_stateful(tree: Tree) -> bool:
+        return isinstance(tree, Node) and tree.position is not None
+
+    plain = (x for x in (*positional.children, *keywords.children) if not is_stateful(x))
+    names = [name for name, x in zip(keywords.keys or (), keywords.children, strict=True) if is_stateful(x)]
+    is_nested = any(is_stateful(x) for tree in plain for _, x in walk(tree))
+    return [at for at, x in enumerate(positional.children) if is_stateful(x)], None if is_nested else names
+
+
 class Variant:
     def __init__(
         self, captured: Captured, program: Program, bindings: Bindings, stats: VariantStats, history: History
     ) -> None:
         self.captured, self.stats = captured, stats
-        writes_weights = any(mutation.target.kind == "weight" for mutation in captured.signature.mutations)
-        self.has_state = bool(captured.written or captured.lifted or writes_weights)
+        targets = [mutation.target for mutation in captured.signature.mutations]
+        self._written_inputs = sorted({x.which for x in targets if x.kind == "input"})
+        self._written_weights = [captured.weights[at] for at in {x.which for x in targets if x.kind == "weight"}]
+        buffers = (id(weight.tensor) for weight in self._written_weights)
+        self._state = frozenset([*map(holder_id, (*captured.written, *captured.lifted)), *buffers])
+        self._changes_objects = any(x.kind == "object" for x in targets)
+        self._patience = CALLBACK_PATIENCE if captured.signature.graph.calls_python else math.inf
+        self.has_effects = bool(targets or self._state)
         self._revision, self._has_argument_guards = dispatch.revision(), bool(captured.argument_guards)
         # It is no method, since the runner holds it, and a cycle would keep the weights until a collection.
         self.is_current = partial(_is_current, self._revision, captured.state_guards)
@@ -55,7 +79,7 @@ class Variant:
             entry = Entry(program, signature.checks, bindings.bind(program, captured.weights))
             weights = [weight.tensor for weight in captured.weights]
             self.runner = Runner(signature, entry, weights, captured.written, self.is_current, log)
-        self.fast_path: FastPath | None = None
+        self.fast_path: FastPath | ClaimingFastPath | None = None
         self.awaits_fast_path = self.runner.is_repeatable and not captured.shared_objects
         if logger.isEnabledFor(logging.INFO):
             lines = (f"{'require' if check.error_template else 'guard'} {check}" for check in signature.checks)
@@ -72,7 +96,26 @@ class Variant:
             frontend.guard_mode(guards, mode)
         tables = guards, self.captured.state_guards.table
         test = self.captured.argument_guards.failure if self.captured.argument_guards else None
-        self.fast_path = FastPath.of(self.runner, arguments.tensors, tables, self.captured.state, test)
+        self.fast_path = path = FastPath.of(self.runner, arguments.tensors, tables, self.captured.state, test)
+        if path and self._changes_objects:
+            self.fast_path = ClaimingFastPath(path, *_stateful_parameters(*self.captured.signature.arguments))
+
+    def claim(self, arguments: Arguments, reach: Reach) -> Claim:
+        """Returns a claim on all that a call changes."""
+        return Claim(
+            list(map(id, arguments.objects)) if self._changes_objects else (),
+            self._state,
+            partial(self._written_memory, arguments),
+            reach if self._state or self._written_inputs else None,  # Threads seldom share a KV cache.
+            self._patience,
+        )
+
+    def _written_memory(self, arguments: Arguments) -> Iterator[MemoryExtent]:
+        """Another thread may ask, while the call is adding or removing its lifted tensors."""
+        given = list(zip(arguments.frontends.copy(), arguments.tensors.copy(), strict=False))
+        for adapter, tensor in (*self._written_weights, *(given[at] for at in self._written_inputs if at < len(given))):
+            with suppress(Exception):  # Its own call reports a tensor that has no memory.
+                yield adapter.memory_extent(tensor)
 
     @property
     def is_registered(self) -> bool:

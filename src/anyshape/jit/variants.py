@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
-from weakref import WeakValueDictionary
 
 from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import FastPath
@@ -19,17 +19,22 @@ from anyshape.call.library import Frontend, frontends
 from anyshape.call.runner import Miss
 from anyshape.capture.marks import Mark, marks_by_tensor
 from anyshape.capture.outcomes import Abandoned, Captured, is_refusal
-from anyshape.capture.recorder import Recorder
+from anyshape.capture.recorder import NewStatefulKind, Recorder
+from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.lifting import set_from_outside
+from anyshape.capture.state.sources import FREED, holder_id
 from anyshape.errors import DataDependentError, Error, OutOfMemoryError
 from anyshape.introspect.observation import RunEagerly
 from anyshape.jit.budget import Budget
+from anyshape.jit.claims import TRACE_PATIENCE, Claim, ClaimingFastPath, released_since
 from anyshape.jit.differences import describe
 from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
 from anyshape.jit.frame_state import FrameState
 from anyshape.jit.history import PROFILED, VariantStats
+from anyshape.jit.lifetimes import Lifetimes, objects_in
 from anyshape.jit.options import Options
 from anyshape.jit.parts import Family
+from anyshape.jit.sweeping import sweep, watch
 from anyshape.jit.uncompiled import Refusal, Uncompiled, as_error
 from anyshape.jit.variant import Changed, Variant
 from anyshape.runtime import BailOut, Program, StaleVariant
@@ -51,6 +56,11 @@ class _OtherBranch(Miss):
     seconds: float = 0.0
 
 
+def _following(is_final: bool = False) -> Uncompiled:
+    reason = "another thread is running it in Python"
+    return Uncompiled(reason, is_final=is_final, may_split=True, is_quiet=True, follows=True)
+
+
 class Variants:
     def __init__(
         self,
@@ -66,20 +76,42 @@ class Variants:
         self._lock, self._budget = family.lock, Budget(options.max_programs, family.programs)
         self.shapes = FrameState(options.shapes, options.profile_runs)
         self.recorder = Recorder(function, owner, self.shapes, options.padding, not options.strict, part is not None)
-        self.fast_paths: tuple[FastPath, ...] = ()  # They belong to the variants that last served a call in Python.
+        # They belong to the variants that last served a call in Python.
+        self.fast_paths: tuple[FastPath | ClaimingFastPath, ...] = ()
         self._each: dict[Hashable, tuple[Variant, ...]] = {}
         self._refusals: dict[Hashable, Refusal] = {}
         self._marks_seen: dict[Hashable, dict[int, dict[int, Mark]]] = {}
         self._times_set: Counter[Hashable] = Counter()
-        self._replaced: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._changes_state = False
-        self._in_python: list[int] = []  # These threads are running the function's own Python.
+        self._replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._lifetimes = Lifetimes(self.forget)
+        self._changed: set[int] = set()  # Its traces have changed the state that these hold.
+        self._traced_at = 0.0
 
     def __iter__(self) -> Iterator[Variant]:
         return itertools.chain(*self._each.values())
 
     def obstacles(self) -> list[str]:
         return list(dict.fromkeys(refusal.reason for refusal in self._refusals.values()))
+
+    def suspects(self) -> list[object]:
+        return self._lifetimes.suspects()
+
+    def forget(self, dead: Collection[int] = ()) -> None:
+        """Drops what it knows of objects that have died, or that have these ids."""
+        if not self._lock.acquire(blocking=False):  # The next sweep will do it.
+            return
+        try:
+            gone, keys = self._lifetimes.take_ended(dead)
+            for key in keys:
+                self._budget.forget(key, sum(one.stats.calls <= 1 for one in self._each.get(key, ())))
+                self._marks_seen.pop(key, None)
+            self._refusals = {key: x for key, x in self._refusals.items() if not (x.guards in gone or key in keys)}
+            if gone:
+                self._retire(lambda variant: FREED if variant.captured.state_guards in gone else None)
+                slots = (x for one in self for x in (*one.captured.lifted, *one.captured.rebound.values()))
+                self.recorder.keep_slots({slot.identity for slot in slots})
+        finally:
+            self._lock.release()
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the call's result, or an `Uncompiled`."""
@@ -100,15 +132,6 @@ class Variants:
                 if traces == self._family.traces:
                     return self._answer_miss(key, arguments, result, misses)
 
-    def start_python(self) -> list[int]:
-        """Adds this thread to those that run the function's Python, and returns them. The caller removes it.
-
-        A trace puts proxies in the state that the code changes, so the code's Python must not run beside one.
-        """
-        with self._lock:
-            self._in_python.append(threading.get_ident())
-        return self._in_python
-
     def forgive(self, how: Uncompiled) -> None:
         with self._lock:
             for key in [key for key, refusal in self._refusals.items() if refusal is how.refusal]:
@@ -120,11 +143,7 @@ class Variants:
         """Returns the result of the first variant that serves the call, or the last of the `misses` that it adds."""
         result, variants = _NEW_ARGUMENTS, self._each.get(key, ())
         for variant in variants:
-            if variant.has_state:
-                with self._lock:  # A trace on another thread must not take these writes for its own.
-                    result = self._run(key, variant, arguments, start)
-            else:
-                result = self._run(key, variant, arguments, start)
+            result = (self._run_in_turn if variant.has_effects else self._run)(key, variant, arguments, start)
             if not isinstance(result, Miss):
                 is_waiting = variant.awaits_fast_path or (
                     variant.fast_path and variant.fast_path not in self.fast_paths
@@ -138,6 +157,20 @@ class Variants:
             if result.is_final:
                 break
         return result
+
+    def _run_in_turn(
+        self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False
+    ) -> Any:
+        """Runs a variant that has effects, so that no other thread's update is lost."""
+        claim = variant.claim(arguments, self._family.reach)
+        if not is_new:
+            claim.let_followers_finish()
+        with claim:
+            if claim.python_runs():
+                return _following(is_final=True)
+            if arguments.objects and released_since(0 if is_new else start) and not arguments.read_again():
+                raise NewStatefulKind
+            return self._run(key, variant, arguments, start, is_new and not released_since(self._traced_at))
 
     def _run(self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False) -> Any:
         began = perf_counter() if variant.captured.is_speculated else 0.0
@@ -220,9 +253,8 @@ class Variants:
         budget, why = self._budget, misses[0][1] if misses else miss
         if (refusal := self._refusals.get(key)) and not refusal.is_due():
             return refusal.outcome()
-        if self._changes_state and set(self._in_python) - {threading.get_ident()}:
-            waiting = Uncompiled("another thread is running it in Python", may_split=True, is_quiet=True)
-            return refusal.outcome() if refusal else waiting
+        if self._changed and self._claim_for_trace(arguments).python_runs():
+            return refusal.outcome() if refusal else _following()
         is_new_kind = not (misses or refusal or key in self._each)
         is_suspect = all(isinstance(one, Changed | _OtherBranch) for _, one in misses[:1]) and not refusal
         is_suspect &= not (is_new_kind and budget.is_chosen)
@@ -238,6 +270,8 @@ class Variants:
             return refusal.outcome() if refusal else Uncompiled(reason, may_split=may_split)
         if not self.shapes.may_compile(arguments.shapes(arguments.names(self._function))):
             return Uncompiled(PROFILED, should_profile=True)
+        if self.part is None and is_new_kind and objects_in(arguments):  # The last model may have been dropped.
+            sweep()
         programs = len(self._family.programs)
         # Beside PyTorch, one full collection takes a quarter of a second.
         with timed_compilation(self._name) as seconds, collector_paused(makes_all_old=False):
@@ -255,7 +289,8 @@ class Variants:
                 variant.runner.entry.prepack()
             if variant.awaits_fast_path and not any(own.defers_fast_path for own in arguments.frontends):
                 variant.make_fast_path(arguments, key[1:])
-        result = self._run(key, variant, arguments, perf_counter(), is_new=True)
+        run = self._run_in_turn if variant.has_effects else self._run
+        result = run(key, variant, arguments, perf_counter(), is_new=True)
         if isinstance(result, Miss):  # Rounding may have taken the program down another branch than the trace.
             return result if isinstance(result, Uncompiled) else Uncompiled(str(result))
         return result
@@ -265,7 +300,8 @@ class Variants:
         for slot in set_from_outside(list(latest.captured.state_guards.changes())):
             self._times_set[slot.identity] += 1
             if self._times_set[slot.identity] > 1:
-                self.recorder.set_from_outside[slot.identity] = slot
+                self.recorder.set_from_outside[slot.identity] = emptied = copy.copy(slot)
+                emptied.contents = [None]
         replaced = {variant: variant.replaced_objects() for variant in self if not variant.is_current()}
         gone = {
             x for x, old in replaced.items() if not x.is_registered or any(id(y) not in self._replaced for y in old)
@@ -275,20 +311,43 @@ class Variants:
             with suppress(TypeError):
                 self._replaced[id(value)] = value
 
+    def _claim_for_trace(self, arguments: Arguments) -> Claim:
+        """A trace puts proxies in the state that the code changes, so nothing that uses it may run beside one."""
+        objects, state = list(map(id, arguments.objects)), frozenset(self._changed)
+        return Claim(objects, state, reach=self._family.reach, patience=TRACE_PATIENCE, is_trace=True)
+
     def _record(self, key: _Key, arguments: Arguments) -> Captured | Uncompiled:
         self._family.traces += 1
         try:
-            with stage("tracing"):
-                return self.recorder.record(arguments)
+            with (claim := self._claim_for_trace(arguments)), stage("tracing"):
+                if self._changed and claim.python_runs():
+                    return _following()
+                if arguments.objects and not arguments.read_again():
+                    raise NewStatefulKind
+                captured = self.recorder.record(arguments)
         except Abandoned as abandoned:
-            cause, refusal = abandoned.cause, Refusal(abandoned, self._refusals.get(key))
-            self._changes_state |= abandoned.changes_state
+            self._changed |= abandoned.changed
+            is_about_mark = isinstance(abandoned.cause, DataDependentError) and abandoned.cause.is_about_mark
+            if not (self._options.strict or is_about_mark or isinstance(abandoned.cause, OutOfMemoryError)):
+                self._watch(key, arguments, abandoned.state_guards)
+                return self._refuse(key, abandoned)
+            errors = [as_error(abandoned.cause)]  # A variable would form a cycle with the error's traceback.
+        else:
+            self._watch(key, arguments, captured.state_guards)
+            return captured
         finally:
             self._family.traces += 1
-        is_about_mark = isinstance(cause, DataDependentError) and cause.is_about_mark
-        if self._options.strict or is_about_mark or isinstance(cause, OutOfMemoryError):
-            raise as_error(cause)
-        self._refusals[key] = refusal
+            self._traced_at = perf_counter()
+        raise errors.pop()
+
+    def _watch(self, key: _Key, arguments: Arguments, guards: StateGuards | None) -> None:
+        self._lifetimes.add(key, objects_in(arguments), guards)
+        self._family.reach.update(guards.reached() if guards else ())
+        watch(self)
+
+    def _refuse(self, key: _Key, abandoned: Abandoned) -> Uncompiled:
+        cause = abandoned.cause
+        self._refusals[key] = refusal = Refusal(abandoned, self._refusals.get(key))
         self._budget.spend(key, cause=refusal.reason)
         how = refusal.outcome()
         if not is_refusal(cause):
@@ -303,7 +362,7 @@ class Variants:
         if isinstance(captured := self._record(key, arguments), Uncompiled):
             return captured
         self.shapes.note_compilation(captured.run)
-        self._changes_state |= bool(captured.written or captured.lifted)
+        self._changed.update(map(holder_id, (*captured.written, *captured.lifted)))
         signature, programs = captured.signature, family.programs
         fingerprint = signature.graph.fingerprint(), (appendable := appendable_inputs(signature))
         if is_new_program := fingerprint not in programs:

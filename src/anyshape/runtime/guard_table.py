@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -87,6 +88,12 @@ class GuardTable:
         """Guards a pointer in the object's own memory, at an offset in words."""
         self._kept += owner, expected
         self._add(_Kind.FIELD, id(owner), 0 if is_null else id(expected), position, 0)
+
+    def same_field_behind(self, reference: weakref.ref[Any], position: int, expected: object) -> None:
+        """Guards that an object is alive, and then a pointer in its memory. The table does not keep it alive."""
+        self._kept += reference, expected
+        self._add(_Kind.FIELD, id(reference), id(owner := reference()), cpython.REFERENT, 0)
+        self._add(_Kind.FIELD, id(owner), id(expected), position, 0)
 
     def same_layout(self, tensor: object, functions: TensorFunctions) -> None:
         """Guards that the tensor keeps its present address, device, dtype, shape and strides."""

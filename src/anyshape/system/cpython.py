@@ -7,6 +7,7 @@ import gc
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from functools import wraps
 from itertools import pairwise
@@ -93,6 +94,7 @@ with relying_on("Python", sys.version.split()[0]):
     _FRAME_DATA, _FRAME_FUNCTION = _sample()
     FUNCTION_FIELDS = {x: _field(_sample, getattr(_sample, x)) for x in ("__code__", "__defaults__", "__kwdefaults__")}
     CELL_CONTENTS = _field(CellType(_sample), _sample)
+    REFERENT = _field(weakref.ref(_sample), _sample)
 
 
 def function_of(frame: FrameType) -> FunctionType:

@@ -154,6 +154,8 @@ class JointGraph:
             tracer.environment.checks,
             changes.guards(list(map(Computed, observer.tensors_asked.values()))),
         )
+        observer.close()
+        tracer.close()
         return BackwardGraph(graph, checks, weights, taken, reached, seeder, state_guards)
 
     def _differentiate(self, differentiation: Differentiation, starts: Sequence[int]) -> list[int]:

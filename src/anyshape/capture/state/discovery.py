@@ -69,6 +69,8 @@ class Discovery:
         self.unread: dict[int, Items] = {}  # So far the code only appends to these lists.
         self.tensors: set[int] = set()
         self.keys: set[int] = set()  # These are the ids of what dicts and sets look up by identity.
+        self.transient: dict[int, object] = {}  # It was passed these, or has a weak reference to them.
+        self.weak_only: set[int] = set()  # These are the ids of those that it reaches in no other way.
         self.caches: dict[int, Any] = {}  # Each `lru_cache` is under the id of the function that it wraps.
         self.mentioned: set[str] = set()
         self._nested: set[str] = set()
@@ -92,7 +94,7 @@ class Discovery:
         if holder is not None and issubclass(kind, list | dict | set | deque | tuple):
             self.holders[id(value)].append(holder)
         if id(value) in self.paths:
-            return
+            return self.weak_only.discard(id(value))
         if is_appended and id(value) not in self._apart:
             if kind is list and holder not in self._nested:
                 self.unread.setdefault(id(value), Items(value, list, path))
@@ -102,6 +104,13 @@ class Discovery:
         self.paths[id(value)] = path
         self._found.append(value)
         self._pending.append((value, path))
+
+    def _reach_weakly(self, value: object, path: str) -> None:
+        if value is not None:
+            is_only = id(value) in self.weak_only or id(value) not in self.paths
+            self.reach(value, path, CALL_RESULT)
+            self.transient[id(value)] = value
+            self.weak_only.update([id(value)] * is_only)
 
     def _reach_logs(self, logs: Any, path: str) -> bool:
         """Reaches a dict of lists to which the code only appends, as a hook does, and returns whether it is one."""
@@ -318,10 +327,10 @@ class Discovery:
         elif base is types.CellType:
             self.add_slot(Attribute(value, "cell_contents", path, cpython.CELL_CONTENTS))
         elif base is weakref.ref:
-            self.reach(weakref.ref.__call__(value), path, CALL_RESULT)
+            self._reach_weakly(weakref.ref.__call__(value), path)
         elif base in weakref.ProxyTypes:
             with suppress(ReferenceError):
-                self.reach(value.__repr__.__self__, path)
+                self._reach_weakly(value.__repr__.__self__, path)
             return False
         elif base in _VIEWS_OF_DICTS:
             self.reach(gc.get_referents(value)[0], path)

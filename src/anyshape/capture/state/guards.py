@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from anyshape.capture.state.containers import Entries, Items
 from anyshape.capture.state.native import Computed
-from anyshape.capture.state.sources import ABSENT, Source, are_interchangeable
+from anyshape.capture.state.sources import ABSENT, Instance, Source, are_interchangeable, holder_id
 from anyshape.runtime.guard_table import UNCHANGED, GuardTable
 
 _Found = list[tuple[Source, list[Any]]]
@@ -28,6 +28,8 @@ class StateGuards:
         """An equal container may take the place of one in `replaceable`, unless its id is among the `known`."""
         self._sources, self._replaceable, self._known = sources, replaceable, known
         self.table = GuardTable()
+        # The code was passed these objects or has weak references to them. No guard holds once one has died.
+        self.transient = [x.reference for x in sources if isinstance(x, Instance) and x.reference]
         self._guarded: list[Source] = []
         for source in sources:
             if isinstance(source, Entries) and source.mentioned and source.has_changed():
@@ -64,6 +66,15 @@ class StateGuards:
             with suppress(*_UNREADABLE):
                 if not comparison.holds(source):
                     yield from (part for part in source.changed_parts() if not comparison.holds(part))
+
+    def reached(self) -> Iterator[int]:
+        """Yields the ids of the objects that the code could reach, and of what holds their state."""
+        return chain(self._known, map(holder_id, self._sources))
+
+    def may_have_changed(self) -> bool:
+        with suppress(*_UNREADABLE):
+            return self.table.first_failure() != UNCHANGED
+        return True
 
     def first_change(self) -> str | None:
         """Describes the change that made `holds` false, without a look at all the sources."""

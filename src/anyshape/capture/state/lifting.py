@@ -63,11 +63,11 @@ def replaced_objects(changed: Iterable[Source]) -> list[object]:
     found: list[object] = []
     for source in changed:
         kept = set(map(id, unnested(source.read())))
-        found += (x for x in unnested(source.contents) if id(x) not in kept and _may_hold_memory(x))
+        found += (x for x in unnested(source.contents) if id(x) not in kept and may_hold_memory(x))
     return found
 
 
-def _may_hold_memory(value: object) -> bool:
+def may_hold_memory(value: object) -> bool:
     is_function = isinstance(value, FunctionType) and not value.__closure__
     return not (is_function or isinstance(value, type | BuiltinFunctionType) or is_immutable(type(value)))
 

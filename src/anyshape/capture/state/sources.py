@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ class _Marker(enum.Enum):
 
 
 ABSENT, ANYTHING = _Marker
+FREED = "an object that it read has been freed"
 
 
 class Source:
@@ -139,16 +141,23 @@ class Instance(Source):
 
     def __init__(self, owner: object, namespace: dict[str, Any] | None, path: str) -> None:
         self._owner, self._field = owner, None if namespace is None else cpython.dict_field(owner, namespace)
+        self.reference: weakref.ref[Any] | None = None
         super().__init__((id(owner), "__class__"), path)
 
+    def weaken(self) -> None:
+        """From now on it does not keep the object alive, and its guards fail once that has died."""
+        self._owner, self.reference = None, self.reference or weakref.ref(self._owner)
+
     def read(self) -> list[Any]:
-        namespace = [] if self._field is None else [_Same(object.__getattribute__(self._owner, "__dict__"))]
-        return [type(self._owner), *namespace]
+        if (owner := self.reference() if self.reference else self._owner) is None:
+            return []
+        return [type(owner), *([] if self._field is None else [_Same(object.__getattribute__(owner, "__dict__"))])]
 
     def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
-        guards.same_field(self._owner, cpython.OBJECT_TYPE, contents[0])
+        guard: Any = guards.same_field_behind if self.reference else guards.same_field
+        guard(owner := self.reference or self._owner, cpython.OBJECT_TYPE, contents[0])
         if self._field is not None:
-            guards.same_field(self._owner, self._field, contents[1].value)
+            guard(owner, self._field, contents[1].value)
 
     def write(self, contents: Sequence[Any]) -> None:
         object.__setattr__(self._owner, "__class__", contents[0])
@@ -156,6 +165,8 @@ class Instance(Source):
             object.__setattr__(self._owner, "__dict__", contents[1].value)
 
     def describe_change(self) -> str:
+        if not self.read():
+            return FREED
         return f"`{f'{self.path}.__class__'.lstrip('.')}` has been replaced"
 
 
@@ -184,6 +195,11 @@ class InContext(Slot):
     def write(self, contents: Sequence[Any]) -> None:
         if contents[0] is not ABSENT:  # Only whoever set it can unset it.
             self.owner.set(contents[0])
+
+
+def holder_id(source: Source) -> int:
+    """Returns the id of the dict, the list or the object that holds a source."""
+    return id(source.owner) if isinstance(source, Slot) else hash(source.identity)
 
 
 def base_of(mapping: dict[Any, Any]) -> Any:

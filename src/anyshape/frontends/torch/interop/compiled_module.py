@@ -10,6 +10,7 @@ import copy
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from anyshape.graph import current_tracer
 from anyshape.introspect.rewriting import names_in
 from anyshape.support.pytree import map_leaves
 from anyshape.tensor import Tensor
+from anyshape.tensor.dtype import is_bfloat16
 
 _OUR_ATTRIBUTES = frozenset({"programs", "fallbacks", "eager_calls", "reset", "explain", "profiling"})
 _ABOUT_ARRAYS = frozenset({"ndarray", "from_numpy", "astype", "is_tensor"})
@@ -46,7 +48,7 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
         if type(self) is not kind or added:
             _share_class(original, base, {} if type(self) is kind else dict(vars(type(self))), added)
         for value in (*args, *kwargs.values()):
-            if isinstance(value, np.ndarray | Tensor):
+            if isinstance(value, np.ndarray | Tensor) and _is_foreign(value):
                 takes_arrays = _takes_arrays(original) if takes_arrays is None else takes_arrays
                 if not (takes_arrays and isinstance(value, np.ndarray)):
                     return _call_with_foreign_tensors(compiled, args, kwargs)
@@ -57,11 +59,19 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
             return self.forward(*args, **kwargs)
         return call_with_hooks(original, self.forward, args, kwargs)
 
-    def splitting(method: Callable[..., Any]) -> Callable[..., Any]:
+    def release(_: object) -> None:
+        """Only the cycle collector frees a class, so this one lets go of the model when its instance dies."""
+        nonlocal original, compiled
+        original = compiled = own_forward.__wrapped__ = own_forward.assigned = None  # type: ignore[assignment]
+        for name in _ORIGINAL, COMPILED_ATTRIBUTE:
+            type.__delattr__(kind, name)
+
+    def splitting(method: Callable[..., Any], instance: object = None) -> Callable[..., Any]:
         """Makes a method reach compiled submodules. One that only returns a submodule returns it compiled."""
 
         @functools.wraps(method)
         def split(*args: Any, **kwargs: Any) -> Any:
+            _ = instance  # Another module's method keeps the compiled module alive through this.
             if current_tracer() or current_parts() is compiled.parts:
                 return method(*args, **kwargs)
             with compiled.splitting():
@@ -80,8 +90,9 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
             if name not in _OUR_ATTRIBUTES:
                 raise
             return getattr(compiled, name)
-        is_method = isinstance(found, types.MethodType) and isinstance(found.__self__, torch.nn.Module)
-        return types.MethodType(splitting(found.__func__), found.__self__) if is_method and name[0] != "_" else found
+        if isinstance(found, types.MethodType) and isinstance(found.__self__, torch.nn.Module) and name[0] != "_":
+            return types.MethodType(splitting(found.__func__, self), found.__self__)
+        return found
 
     if isinstance(theirs := inspect.getattr_static(base, "forward"), types.FunctionType):
         functools.update_wrapper(forward, theirs)
@@ -95,7 +106,7 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
         "__reduce_ex__": lambda self, protocol: (compile_module, (original, compile_function)),
         "__copy__": lambda self: compile_module(copy.copy(original), compile_function),
         "__getattr__": attribute,
-        "forward": _OwnForward(forward, compiled),
+        "forward": (own_forward := _OwnForward(forward, compiled)),
         _ORIGINAL: original,
         COMPILED_ATTRIBUTE: staticmethod(compiled),
     }
@@ -105,6 +116,7 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
         namespace[private.CALL_WITH_HOOKS] = call
     compiled_module = object.__new__(kind := type(base)(base.__name__, (base,), namespace))
     object.__setattr__(compiled_module, "__dict__", original.__dict__)
+    own_forward.on_death = weakref.ref(compiled_module, release)
     return compiled_module
 
 
@@ -145,14 +157,22 @@ def _takes_arrays(module: torch.nn.Module) -> bool:
     return any(not _ABOUT_ARRAYS.isdisjoint(names_in(code)) for code in codes)
 
 
+def _is_foreign(value: object) -> bool:
+    """An array of objects, text, dates or another dtype that PyTorch lacks is passed on as it is."""
+    if isinstance(value, np.ndarray):
+        is_number = value.dtype.kind in "biufc" and value.dtype.type not in (np.longdouble, np.clongdouble)
+        return is_number or is_bfloat16(value.dtype)
+    return isinstance(value, Tensor)
+
+
 def _call_with_foreign_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Lets a compiled module take NumPy arrays or anyshape tensors, and give the same kind back."""
     kinds: list[type] = []
 
     def to_torch(value: Any) -> Any:
-        if isinstance(value, np.ndarray | Tensor | torch.Tensor):
+        if _is_foreign(value) or isinstance(value, torch.Tensor):
             kinds.append(type(value))
-        return tensor_of(np.asarray(value)) if isinstance(value, np.ndarray | Tensor) else value
+        return tensor_of(np.asarray(value)) if _is_foreign(value) else value
 
     def from_torch(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -171,15 +191,16 @@ class _OwnForward:
 
     def __init__(self, function: Callable[..., Any], compiled: object) -> None:
         self._function, self.__wrapped__ = function, compiled
-        self._assigned: Callable[..., Any] | None = None
+        self.assigned: Callable[..., Any] | None = None
+        self.on_death: object = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self._function
-        return self._assigned or types.MethodType(self._function, instance)
+        return self.assigned or types.MethodType(self._function, instance)
 
     def __set__(self, instance: object, value: Callable[..., Any]) -> None:
-        self._assigned = value
+        self.assigned = value
 
     def __delete__(self, instance: object) -> None:
-        self._assigned = None
+        self.assigned = None
