@@ -32,12 +32,15 @@ _PURE_OWNERS: tuple[type, ...] = (
     types.GeneratorType, contextvars.ContextVar, contextvars.Context, weakref.ref, BaseException, np.ndarray, np.ufunc,
     type({}.keys()), type({}.items()), type,
 )  # fmt: skip
-_PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.exception", "sys.intern", "sys.getrecursionlimit", "posix.fspath"})
+_PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.exception", "sys.intern", "posix.fspath"})
 _IMPURE_NAMES = frozenset({
     "print", "input", "open", "exec", "eval", "breakpoint", "dir", "now", "today", "utcnow", "fromfile", "tofile",
     "dump", "_load_from_filelike", "_set_madvise_hugepage",
 })  # fmt: skip
-_GETTERS = frozenset({"_thread.get_ident", "_thread.get_native_id", "posix.getpid", "posix.cpu_count"})
+_GETTERS = frozenset({
+    "_thread.get_ident", "_thread.get_native_id", "posix.getpid", "posix.cpu_count", "_abc.get_cache_token",
+    "sys.getrecursionlimit",
+})  # fmt: skip
 _IMMUTABLE = (
     type(None), int, float, complex, str, bytes, tuple, frozenset, range, slice, type(...), type(NotImplemented),
     types.CodeType, types.GenericAlias, types.UnionType, re.Pattern, re.Match, enum.Enum, np.dtype, np.generic,

@@ -36,6 +36,8 @@ def _len(value: Any, /) -> Any:
 def _type(value: Any, *rest: Any, **options: Any) -> type:
     if value is UNREADABLE:
         raise RunEagerly("the code uses an argument that is written in C")
+    if len(rest) == 2 and isinstance(rest[1], dict):  # A new class belongs to the caller's module.
+        rest = rest[0], {"__module__": sys._getframe(1).f_globals.get("__name__"), **rest[1]}
     return value.__class__ if isinstance(value, Symbolic) or _is_traced(value) else type(value, *rest, **options)
 
 

@@ -6,6 +6,7 @@ import builtins
 import inspect
 import re
 import sys
+from abc import ABCMeta
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import Context
@@ -20,6 +21,7 @@ from anyshape.capture import allowlist
 from anyshape.capture.builtins import REFLECTION
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.redirection import Redirection, hidden_names, redirect_from_the_start
+from anyshape.capture.state.definitions import has_finalizer
 from anyshape.capture.state.discovery import CALL_RESULT, Discovery
 from anyshape.capture.state.guards import ArgumentGuard
 from anyshape.capture.state.native import Memory
@@ -47,6 +49,7 @@ _CALLBACKS = frozenset(
     | {"WeakSet.__init__.<locals>._remove", "finalize.__call__"}
 )
 _OF_PROXIES = re.compile(r"Proxy\b|\b(Torch|Sym)(Numpy)?(Int|Float|Bool)\b|NumpyScalar|[Ss]ymbolic")
+_ABOUT_DEFINITIONS = frozenset({"register", "__instancecheck__", "__subclasscheck__", "signature", "getfullargspec"})
 _CLEAN_UP = "__exit__", "__del__"  # Stopping one of these would leave a lock held or a mode set.
 
 
@@ -71,7 +74,7 @@ class Observer(Observation):
         """`outside` is the context in which the trace was started. The rest is for `Discovery`."""
         self._tracer, self._outside, self._on_frontend = tracer, outside, on_frontend
         self._lessons, self._redirection = lessons or Lessons(), Redirection()
-        self.state = Discovery(apart, lifted, self._redirection.add, on_frontend)
+        self.state, self._apart = Discovery(apart, lifted, self._redirection.add, on_frontend), apart
         self.arguments: Sequence[Any] = ()  # These are the call's real tensors.
         self.argument_guards: list[ArgumentGuard] = []
         self.tensors_asked: dict[int, Reading] = {}  # A weight's shape and dtype are checked anyway.
@@ -230,8 +233,10 @@ class Observer(Observation):
         return frame is not None and (self._origin(frame) in _OBSERVED or id(frame) in self._standard)
 
     def _on_call(self, frame: FrameType, _: object) -> None:
-        if self._suspended or (origin := self._origin(frame)) is _OURS or origin is Origin.MACHINERY:
+        if self._suspended or (origin := self._origin(frame)) is _OURS:
             return
+        if origin is Origin.MACHINERY:
+            return self._on_machinery(frame) if frame.f_code.co_name in _ABOUT_DEFINITIONS else None
         if origin is Origin.IMPORTING:
             return self._suspend(frame) if frame.f_code.co_name != "_handle_fromlist" else None
         if origin not in _OBSERVED and (not self._is_observed(frame.f_back) or frame.f_code.co_qualname in _CALLBACKS):
@@ -244,6 +249,8 @@ class Observer(Observation):
             if frame.f_back is not self._unhashed:
                 return self._fill_cache(frame)
             self._unhashed = None
+        if frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
+            self._refuse_finalizer(frame.f_locals.get(frame.f_code.co_varnames[0]))
         if origin is _STANDARD:
             self._standard.add(id(frame))
         if id(function) not in self._entered:
@@ -253,6 +260,27 @@ class Observer(Observation):
             self._reflect(frame, summary)
         if self.signal or self._refusals:
             self._stop_if_spoiled(frame)
+
+    def _on_machinery(self, frame: FrameType) -> None:
+        """These few functions answer from what Python keeps about a class or a function."""
+        if not self._is_observed(frame.f_back):
+            return
+        code, variables = frame.f_code, frame.f_locals
+        if code is ABCMeta.register.__code__:
+            raise RunEagerly("the code registers a class with an abstract class", is_once=True)
+        if code is ABCMeta.__instancecheck__.__code__:
+            self.state.note_subclass_test(variables["instance"].__class__, variables["cls"])
+        elif code is ABCMeta.__subclasscheck__.__code__:
+            self.state.note_subclass_test(variables["subclass"], variables["cls"])
+        elif frame.f_globals is vars(inspect):
+            self.state.read_signature(variables[code.co_varnames[0]])
+            self._finish(frame)
+
+    def _refuse_finalizer(self, new: object) -> None:
+        """Its `__del__` would run once for each trace, as well as for each call."""
+        if has_finalizer(type(new)) and not self.state.has_reached(new) and id(new) not in self._apart:
+            cpython.skip_finalizer(new)
+            raise RunEagerly(f"the code makes a {type(new).__name__}, which has a `__del__`")
 
     def _stop_if_spoiled(self, frame: FrameType) -> None:
         """Code that has swallowed a signal or a refusal must not go on. Handlers and clean-up may finish."""
@@ -305,10 +333,8 @@ class Observer(Observation):
     def _read_closure(self, function: FunctionType, code: CodeType) -> None:
         if id(function) not in self.state.paths:
             self.state.reach(function, function.__name__)
-        for name, field in cpython.FUNCTION_FIELDS.items():  # A notebook's reload replaces these.
-            self.state.add(source := Attribute(function, name, function.__name__, field))
-            source.contents = [original_code(source.contents[0])]
-            self.state.reach(source.contents[0], function.__name__)
+        for name in cpython.FUNCTION_FIELDS:  # A notebook's reload replaces these.
+            self.state.read_attribute(function, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
             slot = Attribute(cell, "cell_contents", name, cpython.CELL_CONTENTS)
             may_be_log = isinstance(slot.contents[0], list | dict)

@@ -14,6 +14,7 @@ from anyshape.call.signature import Placement
 from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, is_value_type
 from anyshape.capture.allowlist import is_immutable, native_base
 from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.state.definitions import has_finalizer, may_be_new
 from anyshape.capture.state.sources import Attribute
 from anyshape.errors import UnsupportedError
 from anyshape.introspect.observation import RunEagerly
@@ -23,6 +24,7 @@ from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.numpy_arrays import SymbolicArray
 from anyshape.shapes.numpy_scalars import NumpyScalar
 from anyshape.support.pytree import is_container, parts_of
+from anyshape.system import cpython
 from anyshape.tensor import Tensor
 
 _UNOBSERVED = Origin.OURS, Origin.MACHINERY, Origin.LOGGING
@@ -55,7 +57,14 @@ class Outputs:
         if leaf := self._known.get(id(value)) or self._traced(value):
             self._traced_leaves += 1
             return leaf
-        if id(value) in self._existing or isinstance(value, type | ModuleType):
+        if id(value) in self._existing:
+            return Constant.of(value)
+        if has_finalizer(type(value)):  # Each call makes its own, and eager code would not have made this one.
+            cpython.skip_finalizer(value)
+        definition = value if isinstance(value, type | ModuleType) else type(value)
+        if id(definition) not in self._existing and may_be_new(definition):
+            raise RunEagerly(f"the code makes `{definition.__name__}`, which outlives the call", is_once=True)
+        if definition is value:
             return Constant.of(value)
         if tree := self._new.get(id(value)):
             self._shared.setdefault(id(tree), len(self._shared))
@@ -134,9 +143,9 @@ def _held_by(value: Any) -> list[Any]:
         inner = (name for code in code_objects(value.__code__) for _, name, _ in steps_of(code))
         cells = [Attribute(cell, "cell_contents").contents[0] for cell in value.__closure__ or ()]
         if not (cells and "STORE_DEREF" in inner):
-            return [*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()]
+            return [*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
     elif kind is partial:
-        return [value.func, value.args, *value.keywords.values()]
+        return [value.func, value.args, *value.keywords.values(), *vars(value).values()]
     elif kind in (MethodType, BuiltinFunctionType):
         return [value.__self__]
     elif kind is ref:

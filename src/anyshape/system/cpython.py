@@ -26,6 +26,7 @@ _DICT_VERSION = OBJECT_TYPE + 2
 
 METH_FASTCALL, PY_EQ = 0x80, 2
 _HAS_MANAGED_DICT = 1 << 4  # This is a bit of `type.__flags__`.
+_IS_FINALIZED = 1  # This is a bit of the collector's last word before an object.
 _THREAD_STATE_WORDS = 20  # The profile hook's address is among this many.
 
 
@@ -93,6 +94,9 @@ def _sample(positional: object = None, *, keyword: object = None) -> tuple[int, 
 with relying_on("Python", sys.version.split()[0]):
     _FRAME_DATA, _FRAME_FUNCTION = _sample()
     FUNCTION_FIELDS = {x: _field(_sample, getattr(_sample, x)) for x in ("__code__", "__defaults__", "__kwdefaults__")}
+    _named: Any = FunctionType(_sample.__code__, {}, "name"), type("name", (), {"__qualname__": "outer.name"})
+    FUNCTION_NAMES = {x: _field(_named[0], getattr(_named[0], x)) for x in ("__name__", "__qualname__")}
+    CLASS_FIELDS = {x: _field(_named[1], getattr(_named[1], x)) for x in ("__name__", "__qualname__", "__bases__")}
     CELL_CONTENTS = _field(CellType(_sample), _sample)
     REFERENT = _field(weakref.ref(_sample), _sample)
 
@@ -108,6 +112,12 @@ def dict_field(owner: object, namespace: dict[str, Any]) -> int | None:
     kind = type(owner)
     position = -3 if kind.__flags__ & _HAS_MANAGED_DICT else max(kind.__dictoffset__, 0) // 8
     return position if _word(owner, position) == id(namespace) else None
+
+
+def skip_finalizer(value: object) -> None:
+    """Marks an object as already finalized, so that its `__del__` will not run."""
+    if gc.is_tracked(value) and not gc.is_finalized(value):
+        ctypes.c_int64.from_address(id(value) - 8).value |= _IS_FINALIZED
 
 
 def dict_of_class(kind: type) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import gc
 import operator
-import pickle
+import re
 import sys
 import threading
 import types
@@ -25,12 +25,16 @@ from anyshape.call.library import Frontend, Reading, frontend_of, frontends
 from anyshape.capture import allowlist
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.containers import Entries, Items, ThreadLocal
-from anyshape.capture.state.native import Computed, Memory
+from anyshape.capture.state.definitions import FUNCTION_ATTRIBUTES, Registrations, attribute_of
+from anyshape.capture.state.native import Computed, Memory, decimal_context, state_of_generator
 from anyshape.capture.state.sources import ABSENT, Attribute, InContext, Instance, Slot, Source
 from anyshape.introspect.summary import APPENDS, Chain, strings_in
 from anyshape.system import cpython
 
 CALL_RESULT = "<a result>"  # It holds what C code or an import gives the code.
+_READS_CLOCK = "the code makes a `numpy.datetime64`, which may read the clock"
+_PRESENT, _DATE_DTYPE = ("now", "today", "NOW", "TODAY", "Now", "Today"), re.compile("datetime64|[<>=]?M8")
+_TEXTS = "__name__", "__qualname__", "__doc__", "__module__"
 _LONGEST_NAME = 200
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, type(ABSENT)})
 _VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
@@ -159,6 +163,8 @@ class Discovery:
         new, new_appended = set(names) - self.mentioned, set(appended) - self._appended
         self.mentioned |= new
         self._appended |= new_appended
+        if new and not self.mentioned.isdisjoint(_PRESENT) and any(map(_DATE_DTYPE.match, self.mentioned)):
+            self.obstacle = self.obstacle or _READS_CLOCK
         for name in sorted((new | new_appended) & self._waiting.keys()):
             for follow in self._waiting.pop(name):
                 self._when_mentioned(name, follow)
@@ -178,6 +184,8 @@ class Discovery:
             if type(value) is types.ModuleType and rest and rest[0] != "__dict__":
                 scope = vars(value)
                 continue
+            if is_called and not rest and value is np.datetime64:
+                self.obstacle = self.obstacle or _READS_CLOCK
             if is_called and not rest and type(value) is types.BuiltinFunctionType:
                 self._reach_owner(value, name)  # The observer judges the call if it is made.
             elif type(value) is set and (rest == ("add",) or (is_searched and not rest)):
@@ -198,6 +206,23 @@ class Discovery:
     def _read_run(self, scope: dict[str, Any], run: Chain) -> None:
         if run.names[0] in scope:
             self.read_chain(scope, *run)
+
+    def read_attribute(self, definition: types.FunctionType | type, name: str) -> None:
+        if (id(definition), name) not in self.sources:
+            self.add(source := attribute_of(definition, name))
+            self.reach(source.contents[0] if name not in _TEXTS else None, source.path)
+
+    def read_signature(self, function: object) -> None:
+        function = function.__func__ if type(function) is types.MethodType else function
+        if type(function) is types.FunctionType and id(function) in self.paths:
+            for name in cpython.FUNCTION_FIELDS:
+                self.read_attribute(function, name)
+            self.read_signature(vars(function).get("__wrapped__"))
+
+    def note_subclass_test(self, kind: object, base: type) -> None:
+        source = self.sources.get(Registrations) or self.sources.setdefault(Registrations, Registrations())
+        if isinstance(source, Registrations) and isinstance(kind, type):
+            source.note(kind, base)
 
     def open(self, owner: object) -> None:
         """Notes that the code can read all of an object's attributes."""
@@ -359,7 +384,7 @@ class Discovery:
         module = str(base.__module__)  # The class of Cython's functions has a descriptor there.
         package = module.partition(".")[0]
         if module.startswith("numpy.random") and hasattr(value, "__setstate__"):
-            return self.add_readings([_state_of_generator(value, path)])
+            return self.add_readings([state_of_generator(value, path)])
         if allowlist.is_immutable(base) or issubclass(base, BaseException) or _is_numpys(value, package):
             return None
         with suppress(TypeError, ValueError):
@@ -404,14 +429,27 @@ class Discovery:
                     self.reach(cell.cell_contents if callable(cell.cell_contents) else None, name)
         elif origin is Origin.USER or vars(function):
             self._watch(function, self._entries(vars(function), function.__name__))
+        if origin is Origin.USER:
+            self._watch_definition(function, FUNCTION_ATTRIBUTES)
+
+    def _watch_definition(self, definition: types.FunctionType | type, names: Iterable[str]) -> None:
+        for name in names:
+            self._when_mentioned(name, functools.partial(self.read_attribute, definition, name))
 
     def _visit_class(self, kind: type) -> None:
+        if kind.__name__ == "Decimal" and kind.__module__ == "decimal":  # Its operators use the context unseen.
+            self.add_readings([decimal_context()])
         if kind.__flags__ & _IS_IMMUTABLE_TYPE or origin_of(vars(kind).get("__module__")) is Origin.MACHINERY:
             return
         if origin_of(vars(kind).get("__module__")) is not Origin.OURS:
             self._watch(kind, source := self._entries(cpython.dict_of_class(kind), kind.__name__, kind))
             # Python calls these without naming them.
             self.mention(name for name, x in source.before.items() if name[:2] == "__" and _is_method(name, x))
+            if origin_of(vars(kind).get("__module__")) is Origin.USER:
+                self._watch_definition(kind, cpython.CLASS_FIELDS)
+                self.read_attribute(kind, "__bases__")
+            if vars(kind).get("_is_protocol"):  # `isinstance` looks for these attributes.
+                self.mention([*source.before, *source.before.get("__annotations__", ())])
         for base in (*kind.__bases__, type(kind)):
             self.reach(base)
 
@@ -439,16 +477,6 @@ def _names_in(value: object) -> list[str]:
     if type(value) is tuple:
         return [name for item in value for name in _names_in(item)]
     return value.split(".") if type(value) is str else []
-
-
-def _state_of_generator(generator: Any, path: str) -> Reading:
-    bits = getattr(generator, "bit_generator", generator)
-    return Reading(
-        f"the state of NumPy's generator `{path}`",
-        lambda own: pickle.dumps(own.__getstate__()),
-        (bits,),
-        lambda state: bits.__setstate__(pickle.loads(state)),
-    )
 
 
 _descriptors: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()

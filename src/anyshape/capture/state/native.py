@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+import sys
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -80,6 +82,29 @@ class Computed(Source):
 
     def describe_change(self) -> str:
         return f"{self.path} has changed"
+
+
+def state_of_generator(generator: Any, path: str) -> Reading:
+    bits = getattr(generator, "bit_generator", generator)
+    return Reading(
+        f"the state of NumPy's generator `{path}`",
+        lambda own: pickle.dumps(own.__getstate__()),
+        (bits,),
+        lambda state: bits.__setstate__(pickle.loads(state)),
+    )
+
+
+def decimal_context() -> Reading:
+    return Reading("the context of `decimal`", _read_decimal_context, (), _write_decimal_flags)
+
+
+def _read_decimal_context() -> tuple[str, dict[Any, bool]]:
+    context = sys.modules["decimal"].getcontext()
+    return repr(context), dict(context.flags)
+
+
+def _write_decimal_flags(state: tuple[str, dict[Any, bool]]) -> None:
+    sys.modules["decimal"].getcontext().flags = state[1]
 
 
 class Cached(Source):

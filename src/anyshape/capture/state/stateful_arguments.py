@@ -11,8 +11,10 @@ from typing import Any
 from anyshape.call.arguments import Arguments
 from anyshape.call.mutations import EVERYTHING, replace_contents
 from anyshape.call.tree import Leaf, holder_of
+from anyshape.capture.state.definitions import has_finalizer
 from anyshape.capture.state.sources import are_interchangeable, same_contents
 from anyshape.support.pytree import Parts, is_container, parts_of, slot_names
+from anyshape.system import cpython
 
 
 def may_become_stateful(value: object) -> bool:
@@ -35,6 +37,8 @@ class Copies:
         if id(value) not in self._stateful and is_container(type(value)):
             owner = owner if isinstance(owner, UserDict | UserList) else value
             self._found.append((value, owner, parts := parts_of(value)))
+            if has_finalizer(type(value)):
+                cpython.skip_finalizer(value)
             for child in parts.children:
                 self._add(child, value)
 
