@@ -1,6 +1,7 @@
 """Classes, functions and finalizers that the code makes or reads, and state that C code uses without a call."""
 
 import abc
+import collections
 import dataclasses
 import decimal
 import functools
@@ -46,8 +47,12 @@ def test_each_call_makes_its_own_class_or_module(compile):
         (made := lambda: None).items = [x * 2]
         return made
 
-    seen = []
-    for make in by_statement, by_call, module, function, lambda x: by_call(x)():
+    def number(x):
+        (made := counted(3)).items = [x * 2]
+        return made
+
+    seen, counted = [], type("Counted", (int,), {})
+    for make in by_statement, by_call, module, function, number, lambda x: by_call(x)():
         first, second, third = map(compile(make), (X, X + 1, X + 2))
         seen.append((first.items, second.items, third.items, second is third, type(second) is type(third)))
     return seen
@@ -91,6 +96,15 @@ def test_a_finalizer_runs_once_for_each_object(compile):
     compile(lambda record: record.value + 1)(Record(X))
     gc.collect()
     return deaths
+
+
+def test_a_modules_finalizer_waits_for_the_module_itself():
+    deaths = []
+    model = type("Closing", (nn.Identity,), {"__del__": lambda _: deaths.append(1)})()
+    anyshape.compile(model)(X)
+    assert not deaths
+    del model
+    assert deaths == [1]
 
 
 @like_eager
@@ -151,7 +165,8 @@ def test_a_change_to_a_definition_shows(compile):
         pass
 
     first, second = type("First", (), {}), type("Second", (), {})
-    kind = type("Kind", (first,), {})
+    kind, error = type("Kind", (first,), {}), ValueError(1)
+    instance, counts = kind(), collections.defaultdict(lambda: 1)
     cases = [
         (lambda: len(function.__name__), function, "__name__", "f"),
         (lambda: len(function.__qualname__), function, "__qualname__", "f"),
@@ -160,8 +175,13 @@ def test_a_change_to_a_definition_shows(compile):
         (lambda: inspect.signature(function).parameters["a"].default, function, "__defaults__", (3,)),
         (lambda: len(kind.__name__), kind, "__name__", "K"),
         (lambda: issubclass(kind, second), kind, "__bases__", (second,)),
+        (lambda: bool(instance), kind, "__bool__", lambda _: False),
+        (lambda: error.args[0], error, "args", (5,)),
+        (lambda: (counts["a"], counts.clear())[0], counts, "default_factory", lambda: 7),
     ]
-    return [around(compile(lambda x, read=read: x + read()), functools.partial(setattr, *rest)) for read, *rest in cases]
+    return [
+        around(compile(lambda x, read=read: x + read()), functools.partial(setattr, *rest)) for read, *rest in cases
+    ]
 
 
 @like_eager

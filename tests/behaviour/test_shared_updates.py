@@ -38,6 +38,15 @@ def test_an_argument_that_threads_add_to(library):
     assert (total.tolist(), add.eager_calls) == ([CALLS / 2, CALLS, CALLS, CALLS], 0)
 
 
+def test_an_argument_that_a_loaded_function_adds_to(tmp_path):
+    fast, total = anyshape.compile(lambda total, x: total.add_((x @ WEIGHT).mean().round()).sum()), torch.zeros(4)
+    fast(total, ROWS)
+    anyshape.save(fast, tmp_path / "add.anyshape")
+    loaded = anyshape.load(tmp_path / "add.anyshape")
+    in_threads(lambda: loaded(total, ROWS), lambda: loaded(total, ROWS), lambda: fast(total, ROWS))
+    assert total.tolist() == [CALLS + 1] * 4
+
+
 def test_state_that_two_functions_share():
     state = SimpleNamespace(count=0, total=torch.zeros(()), log=[])
 

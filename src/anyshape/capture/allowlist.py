@@ -35,7 +35,7 @@ _PURE_OWNERS: tuple[type, ...] = (
 _PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.exception", "sys.intern", "posix.fspath"})
 _IMPURE_NAMES = frozenset({
     "print", "input", "open", "exec", "eval", "breakpoint", "dir", "now", "today", "utcnow", "fromfile", "tofile",
-    "dump", "_load_from_filelike", "_set_madvise_hugepage",
+    "dump", "_load_from_filelike", "_set_madvise_hugepage", "__subclasses__", "fromtimestamp", "astimezone",
 })  # fmt: skip
 _GETTERS = frozenset({
     "_thread.get_ident", "_thread.get_native_id", "posix.getpid", "posix.cpu_count", "_abc.get_cache_token",

@@ -14,7 +14,7 @@ from functools import partial
 from importlib.util import resolve_name
 from traceback import clear_frames
 from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 from anyshape.call.library import Frontend, Reading, frontends
 from anyshape.capture import allowlist
@@ -24,7 +24,6 @@ from anyshape.capture.redirection import Redirection, hidden_names, redirect_fro
 from anyshape.capture.state.definitions import has_finalizer
 from anyshape.capture.state.discovery import CALL_RESULT, Discovery
 from anyshape.capture.state.guards import ArgumentGuard
-from anyshape.capture.state.native import Memory
 from anyshape.capture.state.sources import Attribute, Slot
 from anyshape.errors import Error
 from anyshape.graph import Tracer
@@ -49,7 +48,9 @@ _CALLBACKS = frozenset(
     | {"WeakSet.__init__.<locals>._remove", "finalize.__call__"}
 )
 _OF_PROXIES = re.compile(r"Proxy\b|\b(Torch|Sym)(Numpy)?(Int|Float|Bool)\b|NumpyScalar|[Ss]ymbolic")
-_ABOUT_DEFINITIONS = frozenset({"register", "__instancecheck__", "__subclasscheck__", "signature", "getfullargspec"})
+_ABOUT_DEFINITIONS = frozenset({
+    "register", "__instancecheck__", "__subclasscheck__", "signature", "getfullargspec", "getmembers", "get_type_hints",
+})  # fmt: skip
 _CLEAN_UP = "__exit__", "__del__"  # Stopping one of these would leave a lock held or a mode set.
 
 
@@ -131,10 +132,14 @@ class Observer(Observation):
         vars(self).clear()
 
     def weakly_held(self, weights: Iterable[object]) -> str | None:
-        """Names a tensor or a function that the code has only by a weak reference. A guard would keep it alive."""
-        state, used = self.state, {*map(id, weights), *self._entered}
-        found = (x for x in state.weak_only if x in used or isinstance(state.sources.get(x), Memory))
-        return next((state.paths[x] for x in found), None)
+        """Names something that the code has only by a weak reference, and that a guard would keep alive."""
+        state = self.state
+        if not state.weak_only:
+            return None
+        owners = (x.owner for x in state.sources.values() if isinstance(x, Slot))
+        held = {*map(id, weights), *self.tensors_asked, *self._entered, *state.sources}
+        held.update(id(x) for x in owners if not isinstance(x, type | FunctionType))
+        return next((state.paths[x] for x in state.weak_only & held), None)
 
     def position_of(self, tensor: object) -> int:
         return next(position for position, own in enumerate(self.arguments) if own is tensor)
@@ -272,6 +277,11 @@ class Observer(Observation):
             self.state.note_subclass_test(variables["instance"].__class__, variables["cls"])
         elif code is ABCMeta.__subclasscheck__.__code__:
             self.state.note_subclass_test(variables["subclass"], variables["cls"])
+        elif code is inspect.getmembers.__code__:
+            raise RunEagerly("the code calls inspect.getmembers")
+        elif code is get_type_hints.__code__:
+            self.state.mention(["__annotations__"])
+            self._finish(frame)
         elif frame.f_globals is vars(inspect):
             self.state.read_signature(variables[code.co_varnames[0]])
             self._finish(frame)

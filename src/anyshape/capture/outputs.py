@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Container, Mapping
+from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -96,7 +97,8 @@ class Outputs:
             tree = Node(kind, tuple(map(self.spec_of, children)), keys and tuple(map(self.key_of, keys)), names, option)
             self._open.remove(id(value))
             return tree
-        held = list(map(self.spec_of, _held_by(value)))
+        attributes = () if isinstance(value, Enum) or _is_inert(value) else getattr(value, "__dict__", {}).values()
+        held = list(map(self.spec_of, [*_held_by(value), *attributes]))
         self._open.remove(id(value))
         if self._traced_leaves > before or not all(map(_is_fixed, held)):
             what = "a set of tensors" if isinstance(value, set | frozenset) else f"a {kind.__name__}"
@@ -143,9 +145,9 @@ def _held_by(value: Any) -> list[Any]:
         inner = (name for code in code_objects(value.__code__) for _, name, _ in steps_of(code))
         cells = [Attribute(cell, "cell_contents").contents[0] for cell in value.__closure__ or ()]
         if not (cells and "STORE_DEREF" in inner):
-            return [*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+            return [*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()]
     elif kind is partial:
-        return [value.func, value.args, *value.keywords.values(), *vars(value).values()]
+        return [value.func, value.args, *value.keywords.values()]
     elif kind in (MethodType, BuiltinFunctionType):
         return [value.__self__]
     elif kind is ref:
@@ -158,6 +160,8 @@ def _held_by(value: Any) -> list[Any]:
 
 
 def _is_inert(value: object) -> bool:
+    if hasattr(type(value), "set_state"):  # Whoever gets a random generator will advance it.
+        return False
     return origin_of(type(value).__module__) in _UNOBSERVED or any(own.readings_of(value) == () for own in frontends())
 
 

@@ -62,15 +62,16 @@ class Claim:
         objects: Sequence[int],
         state: Collection[int] = (),
         memory: Callable[[], Iterable[MemoryExtent]] = tuple,
+        tensors: Sequence[int] = (),
         reach: Reach | None = None,
         patience: float = math.inf,
         is_trace: bool = False,
     ) -> None:
-        """`objects` are the ids of stateful arguments, and `state` those of buffers and of what holds Python state.
+        """The ids are of stateful arguments, of buffers and what holds Python state, and of written arguments.
 
         `reach` is the function's own, if its Python may change the same. A trace may change any Python state.
         """
-        self._objects, self._state, self._memory, self._reach = objects, state, memory, reach
+        self._objects, self._state, self._memory, self._tensors, self._reach = objects, state, memory, tensors, reach
         self._patience, self._is_trace, self._thread, self._running = patience, is_trace, get_ident(), Lock()
         self._spans: list[tuple[int, int]] | None = None
 
@@ -95,7 +96,7 @@ class Claim:
             self._running.release()
 
     def is_within(self, reach: Reach) -> bool:
-        return reach is self._reach or not reach.isdisjoint(self._state)
+        return reach is self._reach or not (reach.isdisjoint(self._state) and reach.isdisjoint(self._tensors))
 
     def python_runs(self) -> list[PythonRun]:
         """Returns the calls on other threads whose Python could change the same."""

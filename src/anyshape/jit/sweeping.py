@@ -12,7 +12,8 @@ import weakref
 from collections import Counter
 from collections.abc import Collection
 from functools import partial
-from types import CodeType, ModuleType
+from itertools import chain
+from types import CodeType, ModuleType, NoneType
 from typing import Protocol
 
 from anyshape.graph import Graph, Node, Value
@@ -21,7 +22,8 @@ from anyshape.runtime import Program
 
 _MOST_OBJECTS = 1 << 18  # What lies beyond counts as held by somebody else.
 _OLDEST_GENERATION = 2
-_NOT_FOLLOWED = type, ModuleType, CodeType, Program, Graph, Node, Value, History, VariantStats
+_ATOMS = str, int, float, bool, NoneType, ModuleType, CodeType
+_NOT_FOLLOWED = frozenset(map(id, (*_ATOMS, Program, Graph, Node, Value, History, VariantStats)))
 
 
 class Holder(Protocol):
@@ -68,7 +70,7 @@ def _on_collection(phase: str, info: dict[str, int]) -> None:
 def _held_only_by(holders: list[Holder]) -> set[int]:
     """Returns the ids of the objects that can be reached only through the holders."""
     objects, children = _reachable(holders)
-    inner = Counter(child for own in children.values() for child in own)
+    inner = Counter(chain.from_iterable(children.values()))
     objects.append(object())  # It has only the references that counting them takes.
     *counts, ours = map(sys.getrefcount, objects)
     unreached = children.keys() - set(map(id, holders))
@@ -85,12 +87,14 @@ def _reachable(holders: list[Holder]) -> tuple[list[object], dict[int, list[int]
     objects: list[object] = list(holders)
     children: dict[int, list[int]] = {id(holder): [] for holder in holders}
     for value in objects:
-        is_module = type(value) is dict and "__builtins__" in value
-        if len(objects) < _MOST_OBJECTS and not (is_module or issubclass(type(value), _NOT_FOLLOWED)):
+        if len(objects) > _MOST_OBJECTS:
+            break
+        if type(value) is not dict or "__builtins__" not in value:  # A module's globals lead to everything.
             own = children[id(value)]
             for child in gc.get_referents(value):
-                own.append(at := id(child))
-                if at not in children:
-                    children[at] = []
-                    objects.append(child)
+                if id(type(child)) not in _NOT_FOLLOWED and not issubclass(type(child), type):
+                    own.append(at := id(child))
+                    if at not in children:
+                        children[at] = []
+                        objects.append(child)
     return objects, children

@@ -106,6 +106,7 @@ class Variant:
             list(map(id, arguments.objects)) if self._changes_objects else (),
             self._state,
             partial(self._written_memory, arguments),
+            [id(arguments.tensors[at]) for at in self._written_inputs if at < len(arguments.tensors)],
             reach if self._state or self._written_inputs else None,  # Threads seldom share a KV cache.
             self._patience,
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import reduce
 from operator import getitem
@@ -20,6 +21,7 @@ from anyshape.call.signature import Placement
 from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, builder, map_tree
 from anyshape.errors import ArchiveError, ArgumentError, DeviceError, ShapeError
 from anyshape.graph import current_tracer
+from anyshape.jit.claims import Claim
 from anyshape.runtime import BailOut, Entry, Program
 from anyshape.runtime.executable import Frame
 from anyshape.runtime.guard_table import GuardTable
@@ -63,10 +65,13 @@ class LoadedVariant:
         self.entry = Entry(program, [*trace.signature.checks, *stored.safeguards], table)
         self._weights = [tensors.get(weight.name) for weight in trace.weights]
         self._runners: dict[Hashable, Runner] = {}
+        self._written = {x.target.which for x in trace.signature.mutations if x.target.kind == "input"}
 
     def run(self, matched: Matched) -> Any:
+        written = (matched.frontends[at].memory_extent(matched.tensors[at]) for at in self._written)
         try:
-            result = self._runner_for(matched).run(matched)
+            with Claim((), memory=lambda: written) if self._written else nullcontext():
+                result = self._runner_for(matched).run(matched)
         except BailOut as failure:
             raise Mismatch(_GUARDS, ShapeError, f"it was not saved for this call: {failure}") from None
         if not isinstance(result, Miss):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import operator
 import sys
 from collections.abc import Sequence
 from types import FunctionType, ModuleType
@@ -15,7 +16,13 @@ from anyshape.runtime.guard_table import GuardTable
 from anyshape.system import cpython
 
 _IS_IMMUTABLE_TYPE = 1 << 8  # This is a bit of `type.__flags__`.
-FUNCTION_ATTRIBUTES = (*cpython.FUNCTION_FIELDS, *cpython.FUNCTION_NAMES, "__doc__", "__module__", "__annotations__")
+TEXTS = (*cpython.FUNCTION_NAMES, "__doc__", "__module__")
+FUNCTION_ATTRIBUTES = (*cpython.FUNCTION_FIELDS, *TEXTS, "__annotations__", "__closure__")
+# Python calls these without naming them, so it matters if a class gains one.
+SPECIAL_METHODS = (
+    *(f"__{name}__" for name in ("bool", "len", "iter", "getattr", "getattribute", "setattr", "hash", "str", "repr")),
+    *(name for name, member in vars(operator).items() if name.startswith("__") and callable(member)),
+)
 
 
 def attribute_of(definition: FunctionType | type, name: str) -> Attribute:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import io
 import operator
 import re
 import sys
@@ -25,7 +26,7 @@ from anyshape.call.library import Frontend, Reading, frontend_of, frontends
 from anyshape.capture import allowlist
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.containers import Entries, Items, ThreadLocal
-from anyshape.capture.state.definitions import FUNCTION_ATTRIBUTES, Registrations, attribute_of
+from anyshape.capture.state.definitions import FUNCTION_ATTRIBUTES, SPECIAL_METHODS, TEXTS, Registrations, attribute_of
 from anyshape.capture.state.native import Computed, Memory, decimal_context, state_of_generator
 from anyshape.capture.state.sources import ABSENT, Attribute, InContext, Instance, Slot, Source
 from anyshape.introspect.summary import APPENDS, Chain, strings_in
@@ -33,8 +34,8 @@ from anyshape.system import cpython
 
 CALL_RESULT = "<a result>"  # It holds what C code or an import gives the code.
 _READS_CLOCK = "the code makes a `numpy.datetime64`, which may read the clock"
+_IMPURE_CLASSES = {id(np.datetime64): _READS_CLOCK, id(io.FileIO): "the code opens a file"}
 _PRESENT, _DATE_DTYPE = ("now", "today", "NOW", "TODAY", "Now", "Today"), re.compile("datetime64|[<>=]?M8")
-_TEXTS = "__name__", "__qualname__", "__doc__", "__module__"
 _LONGEST_NAME = 200
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, type(ABSENT)})
 _VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
@@ -49,7 +50,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    defaultdict: ("default_factory",),
     slice: ("start", "stop", "step"),
 }
 
@@ -184,8 +184,8 @@ class Discovery:
             if type(value) is types.ModuleType and rest and rest[0] != "__dict__":
                 scope = vars(value)
                 continue
-            if is_called and not rest and value is np.datetime64:
-                self.obstacle = self.obstacle or _READS_CLOCK
+            if is_called and not rest:  # The observer does not hear of a call of a class.
+                self.obstacle = self.obstacle or _IMPURE_CLASSES.get(id(value))
             if is_called and not rest and type(value) is types.BuiltinFunctionType:
                 self._reach_owner(value, name)  # The observer judges the call if it is made.
             elif type(value) is set and (rest == ("add",) or (is_searched and not rest)):
@@ -210,7 +210,7 @@ class Discovery:
     def read_attribute(self, definition: types.FunctionType | type, name: str) -> None:
         if (id(definition), name) not in self.sources:
             self.add(source := attribute_of(definition, name))
-            self.reach(source.contents[0] if name not in _TEXTS else None, source.path)
+            self.reach(source.contents[0] if name not in TEXTS else None, source.path)
 
     def read_signature(self, function: object) -> None:
         function = function.__func__ if type(function) is types.MethodType else function
@@ -327,6 +327,8 @@ class Discovery:
         """Looks into what C code keeps in an object. Returns whether the object may have attributes too."""
         for name in _WRAPPED.get(base, ()):
             self.reach(getattr(value, name), path)
+        if base is defaultdict or issubclass(base, BaseException):
+            self._follow_descriptor(value, "default_factory" if base is defaultdict else "args", path)
         if issubclass(base, dict):
             self._open(self._entries(value, path))
         elif issubclass(base, list | set | deque) or (issubclass(base, np.ndarray) and value.dtype.hasobject):
@@ -431,6 +433,8 @@ class Discovery:
             self._watch(function, self._entries(vars(function), function.__name__))
         if origin is Origin.USER:
             self._watch_definition(function, FUNCTION_ATTRIBUTES)
+            scope = function.__globals__
+            self._when_mentioned("__globals__", lambda: self._watch(scope, self._entries(scope, "")))
 
     def _watch_definition(self, definition: types.FunctionType | type, names: Iterable[str]) -> None:
         for name in names:
@@ -448,6 +452,7 @@ class Discovery:
             if origin_of(vars(kind).get("__module__")) is Origin.USER:
                 self._watch_definition(kind, cpython.CLASS_FIELDS)
                 self.read_attribute(kind, "__bases__")
+                self.mention(SPECIAL_METHODS)
             if vars(kind).get("_is_protocol"):  # `isinstance` looks for these attributes.
                 self.mention([*source.before, *source.before.get("__annotations__", ())])
         for base in (*kind.__bases__, type(kind)):

@@ -110,6 +110,8 @@ def _module_around(original: torch.nn.Module, compiled: Any, compile_function: C
         _ORIGINAL: original,
         COMPILED_ATTRIBUTE: staticmethod(compiled),
     }
+    if hasattr(base, "__del__"):  # What it would close is the original's too.
+        namespace["__del__"] = lambda self: None
     if isinstance(compiled.__wrapped__, Call):  # It runs the hooks itself.
         namespace[private.CALL_WITH_HOOKS] = forward
     elif getattr(base, private.CALL_WITH_HOOKS) is getattr(torch.nn.Module, private.CALL_WITH_HOOKS):
