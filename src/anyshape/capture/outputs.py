@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Container, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from anyshape.call.signature import Placement
 from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, is_value_type, map_tree
 from anyshape.capture.allowlist import is_immutable, native_base
 from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.state.definitions import has_finalizer, may_be_new
 from anyshape.capture.state.sources import Attribute
 from anyshape.capture.views import Result
 from anyshape.errors import UnsupportedError
@@ -24,6 +26,7 @@ from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.numpy_arrays import SymbolicArray
 from anyshape.shapes.numpy_scalars import NumpyScalar
 from anyshape.support.pytree import is_container, parts_of
+from anyshape.system import cpython
 
 _UNOBSERVED = Origin.OURS, Origin.MACHINERY, Origin.LOGGING
 
@@ -53,7 +56,14 @@ class Outputs:
         if leaf := self._known.get(id(value)) or self._traced(value):
             self._traced_leaves += 1
             return leaf
-        if id(value) in self._existing or isinstance(value, type | ModuleType):
+        if id(value) in self._existing:
+            return Constant.of(value)
+        if has_finalizer(type(value)):  # Each call makes its own, and eager code would not have made this one.
+            cpython.skip_finalizer(value)
+        definition = value if isinstance(value, type | ModuleType) else type(value)
+        if id(definition) not in self._existing and may_be_new(definition):
+            raise RunEagerly(f"the code makes `{definition.__name__}`, which outlives the call", is_once=True)
+        if definition is value:
             return Constant.of(value)
         if tree := self._new.get(id(value)):
             self._shared.setdefault(id(tree), len(self._shared))
@@ -91,7 +101,8 @@ class Outputs:
             tree = Node(kind, tuple(map(self.spec_of, children)), keys and tuple(map(self.key_of, keys)), names, option)
             self._open.remove(id(value))
             return tree
-        held = list(map(self.spec_of, _held_by(value)))
+        attributes = () if isinstance(value, Enum) or _is_inert(value) else getattr(value, "__dict__", {}).values()
+        held = list(map(self.spec_of, [*_held_by(value), *attributes]))
         self._open.remove(id(value))
         if self._traced_leaves > before or not all(map(_is_fixed, held)):
             what = "a set of tensors" if isinstance(value, set | frozenset) else f"a {kind.__name__}"
@@ -155,6 +166,8 @@ def _held_by(value: Any) -> list[Any]:
 
 
 def _is_inert(value: object) -> bool:
+    if hasattr(type(value), "set_state"):  # Whoever gets a random generator will advance it.
+        return False
     return origin_of(type(value).__module__) in _UNOBSERVED or any(own.readings_of(value) == () for own in frontends())
 
 

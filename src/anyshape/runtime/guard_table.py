@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -92,6 +93,12 @@ class GuardTable:
         That may put a new list in `expected`.
         """
         self._add(*self._call(_Kind.BYTES, True, holds, [expected]))
+
+    def same_field_behind(self, reference: weakref.ref[Any], position: int, expected: object) -> None:
+        """Guards that an object is alive, and then a pointer in its memory. The table does not keep it alive."""
+        self._kept += reference, expected
+        self._add(_Kind.FIELD, id(reference), id(owner := reference()), cpython.REFERENT, 0)
+        self._add(_Kind.FIELD, id(owner), id(expected), position, 0)
 
     def replace(self, number: int, table: GuardTable) -> None:
         """Puts a whole table in place of a guard. Other threads may be checking it, so recent ones are kept."""

@@ -152,6 +152,7 @@ class JointGraph:
         graph.unfoldable = set(graph.weights)
         own = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
+        tracer.close()
         return BackwardGraph(graph, tracer.environment.checks, own, taken, reached, seeder, state_guards)
 
     def rehearse(self, frontend: Frontend, outputs: int, sizes: Mapping[Symbol, int]) -> None:
@@ -198,7 +199,9 @@ class JointGraph:
             if described or tracer.commits:
                 cause = "a custom backward that changes anything outside it is not supported in compiled code"
                 raise UnsupportedError(cause, because=described, fix=fix)
-            return tracer, found, changes.guards(list(map(Computed, observer.tensors_asked.values())))
+            guards = changes.guards(list(map(Computed, observer.tensors_asked.values())))
+            observer.close()
+            return tracer, found, guards
 
     def _first_order(self, request: Request, tracer: Tracer) -> list[int]:
         return self._differentiate(Differentiation(tracer, self._flow), request)

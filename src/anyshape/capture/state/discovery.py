@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import gc
+import io
 import operator
-import pickle
+import re
 import sys
 import threading
 import types
@@ -25,12 +26,16 @@ from anyshape.call.library import Frontend, Reading, frontend_of, frontends
 from anyshape.capture import allowlist
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.containers import Entries, Items, ThreadLocal
-from anyshape.capture.state.native import Computed, Memory
+from anyshape.capture.state.definitions import FUNCTION_ATTRIBUTES, SPECIAL_METHODS, TEXTS, Registrations, attribute_of
+from anyshape.capture.state.native import Computed, Memory, decimal_context, state_of_generator
 from anyshape.capture.state.sources import ABSENT, Attribute, InContext, Instance, Slot, Source
 from anyshape.introspect.summary import APPENDS, Chain, strings_in
 from anyshape.system import cpython
 
 CALL_RESULT = "<a result>"  # It holds what C code or an import gives the code.
+_READS_CLOCK = "the code makes a `numpy.datetime64`, which may read the clock"
+_IMPURE_CLASSES = {id(np.datetime64): _READS_CLOCK, id(io.FileIO): "the code opens a file"}
+_PRESENT, _DATE_DTYPE = ("now", "today", "NOW", "TODAY", "Now", "Today"), re.compile("datetime64|[<>=]?M8")
 _LONGEST_NAME = 200
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, complex, type(ABSENT)})
 _VIEWS_OF_DICTS = frozenset({types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())})
@@ -45,7 +50,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    defaultdict: ("default_factory",),
     slice: ("start", "stop", "step"),
 }
 
@@ -69,6 +73,8 @@ class Discovery:
         self.unread: dict[int, Items] = {}  # So far the code only appends to these lists.
         self.tensors: set[int] = set()
         self.keys: set[int] = set()  # These are the ids of what dicts and sets look up by identity.
+        self.transient: dict[int, object] = {}  # It was passed these, or has a weak reference to them.
+        self.weak_only: set[int] = set()  # These are the ids of those that it reaches in no other way.
         self.caches: dict[int, Any] = {}  # Each `lru_cache` is under the id of the function that it wraps.
         self.mentioned: set[str] = set()
         self._nested: set[str] = set()
@@ -92,7 +98,7 @@ class Discovery:
         if holder is not None and issubclass(kind, list | dict | set | deque | tuple):
             self.holders[id(value)].append(holder)
         if id(value) in self.paths:
-            return
+            return self.weak_only.discard(id(value))
         if is_appended and id(value) not in self._apart:
             if kind is list and holder not in self._nested:
                 self.unread.setdefault(id(value), Items(value, list, path))
@@ -102,6 +108,13 @@ class Discovery:
         self.paths[id(value)] = path
         self._found.append(value)
         self._pending.append((value, path))
+
+    def _reach_weakly(self, value: object, path: str) -> None:
+        if value is not None:
+            is_only = id(value) in self.weak_only or id(value) not in self.paths
+            self.reach(value, path, CALL_RESULT)
+            self.transient[id(value)] = value
+            self.weak_only.update([id(value)] * is_only)
 
     def _reach_logs(self, logs: Any, path: str) -> bool:
         """Reaches a dict of lists to which the code only appends, as a hook does, and returns whether it is one."""
@@ -150,6 +163,8 @@ class Discovery:
         new, new_appended = set(names) - self.mentioned, set(appended) - self._appended
         self.mentioned |= new
         self._appended |= new_appended
+        if new and not self.mentioned.isdisjoint(_PRESENT) and any(map(_DATE_DTYPE.match, self.mentioned)):
+            self.obstacle = self.obstacle or _READS_CLOCK
         for name in sorted((new | new_appended) & self._waiting.keys()):
             for follow in self._waiting.pop(name):
                 self._when_mentioned(name, follow)
@@ -169,6 +184,8 @@ class Discovery:
             if type(value) is types.ModuleType and rest and rest[0] != "__dict__":
                 scope = vars(value)
                 continue
+            if is_called and not rest:  # The observer does not hear of a call of a class.
+                self.obstacle = self.obstacle or _IMPURE_CLASSES.get(id(value))
             if is_called and not rest and type(value) is types.BuiltinFunctionType:
                 self._reach_owner(value, name)  # The observer judges the call if it is made.
             elif type(value) is set and (rest == ("add",) or (is_searched and not rest)):
@@ -189,6 +206,23 @@ class Discovery:
     def _read_run(self, scope: dict[str, Any], run: Chain) -> None:
         if run.names[0] in scope:
             self.read_chain(scope, *run)
+
+    def read_attribute(self, definition: types.FunctionType | type, name: str) -> None:
+        if (id(definition), name) not in self.sources:
+            self.add(source := attribute_of(definition, name))
+            self.reach(source.contents[0] if name not in TEXTS else None, source.path)
+
+    def read_signature(self, function: object) -> None:
+        function = function.__func__ if type(function) is types.MethodType else function
+        if type(function) is types.FunctionType and id(function) in self.paths:
+            for name in cpython.FUNCTION_FIELDS:
+                self.read_attribute(function, name)
+            self.read_signature(vars(function).get("__wrapped__"))
+
+    def note_subclass_test(self, kind: object, base: type) -> None:
+        source = self.sources.get(Registrations) or self.sources.setdefault(Registrations, Registrations())
+        if isinstance(source, Registrations) and isinstance(kind, type):
+            source.note(kind, base)
 
     def open(self, owner: object) -> None:
         """Notes that the code can read all of an object's attributes."""
@@ -293,6 +327,8 @@ class Discovery:
         """Looks into what C code keeps in an object. Returns whether the object may have attributes too."""
         for name in _WRAPPED.get(base, ()):
             self.reach(getattr(value, name), path)
+        if base is defaultdict or issubclass(base, BaseException):
+            self._follow_descriptor(value, "default_factory" if base is defaultdict else "args", path)
         if issubclass(base, dict):
             self._open(self._entries(value, path))
         elif issubclass(base, list | set | deque) or (issubclass(base, np.ndarray) and value.dtype.hasobject):
@@ -318,10 +354,10 @@ class Discovery:
         elif base is types.CellType:
             self.add_slot(Attribute(value, "cell_contents", path, cpython.CELL_CONTENTS))
         elif base is weakref.ref:
-            self.reach(weakref.ref.__call__(value), path, CALL_RESULT)
+            self._reach_weakly(weakref.ref.__call__(value), path)
         elif base in weakref.ProxyTypes:
             with suppress(ReferenceError):
-                self.reach(value.__repr__.__self__, path)
+                self._reach_weakly(value.__repr__.__self__, path)
             return False
         elif base in _VIEWS_OF_DICTS:
             self.reach(gc.get_referents(value)[0], path)
@@ -350,7 +386,7 @@ class Discovery:
         module = str(base.__module__)  # The class of Cython's functions has a descriptor there.
         package = module.partition(".")[0]
         if module.startswith("numpy.random") and hasattr(value, "__setstate__"):
-            return self.add_readings([_state_of_generator(value, path)])
+            return self.add_readings([state_of_generator(value, path)])
         if allowlist.is_immutable(base) or issubclass(base, BaseException) or _is_numpys(value, package):
             return None
         with suppress(TypeError, ValueError):
@@ -395,14 +431,30 @@ class Discovery:
                     self.reach(cell.cell_contents if callable(cell.cell_contents) else None, name)
         elif origin is Origin.USER or vars(function):
             self._watch(function, self._entries(vars(function), function.__name__))
+        if origin is Origin.USER:
+            self._watch_definition(function, FUNCTION_ATTRIBUTES)
+            scope = function.__globals__
+            self._when_mentioned("__globals__", lambda: self._watch(scope, self._entries(scope, "")))
+
+    def _watch_definition(self, definition: types.FunctionType | type, names: Iterable[str]) -> None:
+        for name in names:
+            self._when_mentioned(name, functools.partial(self.read_attribute, definition, name))
 
     def _visit_class(self, kind: type) -> None:
+        if kind.__name__ == "Decimal" and kind.__module__ == "decimal":  # Its operators use the context unseen.
+            self.add_readings([decimal_context()])
         if kind.__flags__ & _IS_IMMUTABLE_TYPE or origin_of(vars(kind).get("__module__")) is Origin.MACHINERY:
             return
         if origin_of(vars(kind).get("__module__")) is not Origin.OURS:
             self._watch(kind, source := self._entries(cpython.dict_of_class(kind), kind.__name__, kind))
             # Python calls these without naming them.
             self.mention(name for name, x in source.before.items() if name[:2] == "__" and _is_method(name, x))
+            if origin_of(vars(kind).get("__module__")) is Origin.USER:
+                self._watch_definition(kind, cpython.CLASS_FIELDS)
+                self.read_attribute(kind, "__bases__")
+                self.mention(SPECIAL_METHODS)
+            if vars(kind).get("_is_protocol"):  # `isinstance` looks for these attributes.
+                self.mention([*source.before, *source.before.get("__annotations__", ())])
         for base in (*kind.__bases__, type(kind)):
             self.reach(base)
 
@@ -430,16 +482,6 @@ def _names_in(value: object) -> list[str]:
     if type(value) is tuple:
         return [name for item in value for name in _names_in(item)]
     return value.split(".") if type(value) is str else []
-
-
-def _state_of_generator(generator: Any, path: str) -> Reading:
-    bits = getattr(generator, "bit_generator", generator)
-    return Reading(
-        f"the state of NumPy's generator `{path}`",
-        lambda own: pickle.dumps(own.__getstate__()),
-        (bits,),
-        lambda state: bits.__setstate__(pickle.loads(state)),
-    )
 
 
 _descriptors: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
