@@ -58,8 +58,8 @@ class TrainingRunner(Runner):
         is_repeatable = not (graph.calls_python or signature.of_kind("copy")) and len(ends.arguments) == len(
             graph.inputs
         )
-        saves = not is_repeatable or programs_of(program) or len(ends.weights) < len(graph.weights)
-        saves = saves or graph.unfoldable  # A snapshot would have to hash these at each call.
+        # A snapshot would have to hash a weight that is read live, at each call.
+        saves = not is_repeatable or programs_of(program) or len(ends.weights) < len(graph.weights) or graph.unfoldable
         entry = self._start_saving() if saves else compiler.entry_to(program, signature.checks, captured.weights)
         super().__init__(signature, entry, [weight.tensor for weight in captured.weights], captured.written, None, log)
         self.is_repeatable = False
