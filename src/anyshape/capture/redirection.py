@@ -58,7 +58,7 @@ class Redirection:
         with _lock:
             code = function.__code__
             if function not in _users:
-                if original_code(code) is not code or function.__builtins__ is not vars(builtins):
+                if original_code(code) is not code or function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
                     return  # It is patched, was made by a redirected function, or cannot see our builtins.
                 function.__code__ = renamed(code, id(code), renames, frozenset(HIDDEN_CLASSES))
             _users[function] += 1

@@ -128,17 +128,7 @@ class Backwards:
 
         outputs = [Output(at, frozenset(), [], [0]) for at in results]
         component = Component(outputs, [list(range(len(forward_again.sources)))], None)
-        kept = [*saved.values(), *gradients]
-        link(
-            compiler.autograd,
-            component,
-            results,
-            results.__getitem__,
-            forward_again.sources,
-            kept,
-            differentiate,
-            results.__setitem__,
-        )
+        link(compiler.autograd, component, results, forward_again.sources, [*saved.values(), *gradients], differentiate)
 
 
 def modified(value: Value | None) -> GradientError:

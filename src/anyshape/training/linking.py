@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from anyshape.call.library import Autograd, Kept, Watcher
 from anyshape.training.joint_graph import Request
@@ -32,21 +32,25 @@ class _Pass:
     found: dict[int, Any] = field(default_factory=dict)  # The sources' nodes have yet to take these.
 
 
+class Points(Protocol):
+    """A call's tensors by point. An output is replaced by one with a history before a view of it is asked for."""
+
+    def __getitem__(self, at: int, /) -> Any: ...
+    def __setitem__(self, at: int, result: Any, /) -> None: ...
+
+
 def link(
     autograd: Autograd,
     component: Component,
-    points: Sequence[Any] | Mapping[int, Any],
-    view: Callable[[int], Any],
+    points: Points,
     sources: Sequence[Any],
     kept: Sequence[Any],
     differentiate: Differentiate,
-    adopt: Callable[[int, Any], None],
 ) -> None:
-    """`points` has the outputs. `adopt` is given each with its history, before a `view` of it is asked for."""
     if component.is_one_node:
         at, group = component.outputs[0].point, component.groups[0]
         backward = partial(_whole_backward, differentiate, at, group)
-        adopt(at, autograd.link(points[at], [sources[x] for x in group], kept, backward))
+        points[at] = autograd.link(points[at], [sources[x] for x in group], kept, backward)
         return
     call = _Call(autograd, component, differentiate)
     tokens: list[Any] = []
@@ -54,16 +58,12 @@ def link(
         backward = partial(call.sources_backward, group, tokens[:1])
         tokens.append(autograd.link(None, [sources[x] for x in group], None if tokens else kept, backward))
     watchers: dict[int, Watcher] = {}
-    linked: dict[int, Any] = {}
     for output in component.outputs:
-        for at in output.points:
-            if at not in watchers:
-                watchers[at] = autograd.watcher(linked[at] if at in linked else linked.setdefault(at, view(at)))
-        edges = [*(linked[at] for at in output.points), *(tokens[number] for number in output.groups)]
+        watchers.update((at, autograd.watcher(points[at])) for at in output.points if at not in watchers)
+        edges = [*(points[at] for at in output.points), *(tokens[number] for number in output.groups)]
         # A node refers only to earlier ones, since a cycle through the library's graph would never be collected.
         backward = partial(call.output_backward, output, tokens[:1], watchers.copy())
-        linked[output.point] = autograd.link(points[output.point], edges, None, backward)
-        adopt(output.point, linked[output.point])
+        points[output.point] = autograd.link(points[output.point], edges, None, backward)
 
 
 def _whole_backward(

@@ -6,8 +6,10 @@ and saves nothing; the first backward repeats it, and from then on the forward s
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import Context
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from anyshape.call.arguments import Inputs
@@ -40,26 +42,18 @@ class TrainingRunner(Runner):
         self._compiler = compiler = Compiler(frontend, frontend.autograd, program, bindings, log.stats.seconds)
         self._views = [builder(tree) for _, tree in captured.views]
         sources = [*(signature.inputs[at] for at in ends.leaves.values()), *compiler.placements(ends.trained.values())]
-        points = [
-            *(signature.outputs[at] for at in ends.positions),
-            *[Placement(frontend, graph.device)] * len(self._views),
-        ]
-        self._backwards = Backwards(
-            compiler, ends.joint, lambda request: sources if request.target is None else [points[request.target]]
-        )
-        joint = ends.joint
-        self._components = components_of(
-            graph, captured.flow, joint.leaves, joint.points, len(ends.positions), ends.visible
-        )
+        points = [signature.outputs[at] for at in ends.positions]
+        points += [Placement(frontend, graph.device)] * len(self._views)
+        self._backwards = Backwards(compiler, ends.joint, lambda x: sources if x.target is None else [points[x.target]])
+        self._components = components_of(graph, captured.flow, ends)
 
         self._saving: Entry | None = None
         self._saved = Saved([], [], set())
         self._snapshot: Snapshot | None = None
-        is_repeatable = not (graph.calls_python or signature.of_kind("copy")) and len(ends.arguments) == len(
-            graph.inputs
-        )
+        has_all_inputs = len(ends.arguments) == len(graph.inputs) and len(ends.weights) == len(graph.weights)
+        is_repeatable = has_all_inputs and not (graph.calls_python or signature.of_kind("copy"))
         # A snapshot would have to hash a weight that is read live, at each call.
-        saves = not is_repeatable or programs_of(program) or len(ends.weights) < len(graph.weights) or graph.unfoldable
+        saves = not is_repeatable or programs_of(program) or graph.unfoldable
         entry = self._start_saving() if saves else compiler.entry_to(program, signature.checks, captured.weights)
         super().__init__(signature, entry, [weight.tensor for weight in captured.weights], captured.written, None, log)
         self.is_repeatable = False
@@ -104,27 +98,27 @@ class TrainingRunner(Runner):
         histories = [*map(autograd.history_of, leaves), *trained]
         pinned = {value: ends.frontend.views["detach"](ends.weights[value]) for value in self._saved.viewed}
         forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, is_profiled)
-        points, sources, count = [outputs[at] for at in ends.positions], [*leaves, *trained], len(ends.positions)
-
-        def adopt(point: int, result: Any) -> None:
-            outputs[ends.positions[point]] = result
-
+        points = _Points(ends.positions, outputs, self._views, values)
         for component in self._components:
             own = kept if snapshot or not component.may_read else {x: kept[x] for x in kept if x in component.may_read}
-            differentiate = _Call(self, forward, list(own), snapshot).differentiate
+            call = _Call(forward, list(own), snapshot)
             link(
-                autograd,
-                component,
-                points,
-                lambda at: self._views[at - count](values),
-                sources,
-                list(own.values()),
-                differentiate,
-                adopt,
+                autograd, component, points, [*leaves, *trained], list(own.values()), partial(self._differentiate, call)
             )
         super()._before_commit(entry, frame, outputs, values, inputs, is_profiled)
 
-    def repeat(self, sizes: Mapping[Symbol, int], given: Mapping[Value, Any], snapshot: Snapshot) -> dict[Value, Any]:
+    def _differentiate(
+        self, call: _Call, request: Request, kept: Sequence[Any], gradients: Sequence[Any]
+    ) -> Mapping[int, Any]:
+        forward, saved = call.forward, dict(zip(call.kept, kept, strict=True))
+        if call.snapshot:
+            saved = call.repeated or self._repeat(forward.sizes, saved, call.snapshot)
+            call.repeated = saved if self._autograd.current_pass().keeps_graph else None
+            forward = forward._replace(pinned=call.snapshot.moved(self._saved.viewed, forward.weights))
+        found = self._backwards.run(forward, request, saved, gradients)
+        return found if request.target is None else dict(zip([request.target], found.values(), strict=False))
+
+    def _repeat(self, sizes: Mapping[Symbol, int], given: Mapping[Value, Any], snapshot: Snapshot) -> dict[Value, Any]:
         """Runs a forward again, and returns what it would have saved."""
         compiler, entry = self._compiler, self._start_saving()
         if not snapshot.is_current():
@@ -136,21 +130,26 @@ class TrainingRunner(Runner):
         return saved | {value: given[value] for value in self._saved.arguments}
 
 
+@dataclass(slots=True)
 class _Call:
     """One forward, until its backward."""
 
-    def __init__(self, runner: TrainingRunner, forward: Forward, kept: list[Value], snapshot: Snapshot | None) -> None:
-        """With a snapshot, the forward has saved nothing, and what it keeps are its arguments."""
-        self._runner, self._forward, self._kept, self._snapshot = runner, forward, kept, snapshot
-        self._repeated: dict[Value, Any] | None = None
+    forward: Forward
+    kept: list[Value]
+    snapshot: Snapshot | None  # If it has one, it has saved nothing, and what it keeps are its arguments.
+    repeated: dict[Value, Any] | None = None
 
-    def differentiate(self, request: Request, kept: Sequence[Any], gradients: Sequence[Any]) -> Mapping[int, Any]:
-        runner, saved = self._runner, dict(zip(self._kept, kept, strict=True))
-        if self._snapshot:
-            saved = self._repeated or runner.repeat(self._forward.sizes, saved, self._snapshot)
-            self._forward = self._forward._replace(
-                pinned=self._snapshot.moved(runner._saved.viewed, self._forward.weights)
-            )
-            self._repeated = saved if runner._autograd.current_pass().keeps_graph else None
-        found = runner._backwards.run(self._forward, request, saved, gradients)
-        return found if request.target is None else dict(zip([request.target], found.values(), strict=False))
+
+@dataclass(slots=True)
+class _Points:
+    positions: Sequence[int]
+    outputs: list[Any]
+    views: Sequence[Callable[[Values], Any]]
+    values: Values
+
+    def __getitem__(self, at: int) -> Any:
+        view = at - len(self.positions)
+        return self.outputs[self.positions[at]] if view < 0 else self.views[view](self.values)
+
+    def __setitem__(self, at: int, result: Any) -> None:
+        self.outputs[self.positions[at]] = result

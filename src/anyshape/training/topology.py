@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.flow import Flow
+from anyshape.training.ends import Ends
 
 
 class Output(NamedTuple):
@@ -34,13 +35,11 @@ class Component(NamedTuple):
         return len(self.outputs) == 1 and not self.outputs[0].points
 
 
-def components_of(
-    graph: Graph, flow: Flow, sources: Sequence[Value], points: Sequence[Value], outputs: int, visible: Collection[int]
-) -> list[Component]:
-    """The first points are the `outputs`. The caller gets the `visible` ones, and so may watch their gradients."""
+def components_of(graph: Graph, flow: Flow, ends: Ends) -> list[Component]:
+    sources, points, outputs = ends.joint.leaves, ends.joint.points, len(ends.positions)
     reach = [flow.reached_from([value]) for value in points[:outputs]]
     upstream = [
-        frozenset(at for at in visible if points[at] in reached and points[at] is not points[own])
+        frozenset(at for at in ends.visible if points[at] in reached and points[at] is not points[own])
         for own, reached in enumerate(reach)
     ]
     members = _connected(reach, {*points, *(x for node in graph.nodes if _saves(node, flow) for x in node.results)})
