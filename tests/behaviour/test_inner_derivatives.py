@@ -133,6 +133,15 @@ def test_an_argument_may_be_a_weight_too(compile):
 
 
 @like_eager
+def test_an_operator_may_return_the_tensor_itself(compile):
+    def by_result(operator, x):
+        return grad((x * 2 + (same := operator(x))).sum(), same)
+
+    x = torch.randn(3, requires_grad=True)
+    return [compile(by_result)(operator, x) for operator in (torch.flatten, torch.Tensor.contiguous)]
+
+
+@like_eager
 def test_hooks_that_are_added_later_fire(compile):
     w, x, seen = weight(), torch.randn(3, requires_grad=True), []
     fast = compile(lambda x: grad((x * w).sum(), (x, w)))

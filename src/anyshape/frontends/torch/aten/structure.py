@@ -13,7 +13,7 @@ from anyshape.shapes import eq, guard, product, specialise
 from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
-    arange cat chunk clone contiguous detach empty empty_like eye fill_ flatten flip full full_like index.Tensor
+    arange cat chunk clone contiguous detach empty empty_like eye fill_ flip full full_like index.Tensor
     index_add index_select narrow.default new_empty new_full new_ones new_zeros
     nonzero.default one_hot ones ones_like
     permute repeat reshape roll scatter.src scatter.value scatter_add select slice split_with_sizes squeeze
@@ -78,3 +78,10 @@ def _copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     require_same_dtype("index_put", x, values)
     return x.index_put(indices, values, accumulate)
+
+
+@translates("flatten.using_ints")
+def _flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
+    """With nothing to join, PyTorch returns the tensor itself, which a derivative by it can tell from a view."""
+    flat = x.flatten(start, end)
+    return x if flat.ndim == x.ndim else flat

@@ -15,10 +15,11 @@ from anyshape.frontends.torch.tracing.derivatives import note_fallback
 from anyshape.frontends.torch.tracing.fallback import Fallback
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.frontends.torch.tracing.questions import ask_argument
-from anyshape.graph import Tracer
+from anyshape.graph import Tracer, Value
 from anyshape.graph.flow import refusal
 from anyshape.graph.tracer import running_tracer
 from anyshape.introspect.observation import RunEagerly
+from anyshape.ops.views import Contiguous
 from anyshape.support.pytree import unnested
 from anyshape.tensor import Tensor
 
@@ -101,6 +102,11 @@ def new_leaf(traced: Tensor, keeps_history: bool = False) -> Tensor:
     return leaf
 
 
+def perhaps_same_as(value: Value) -> Value | None:
+    """Returns the value that eager may hold in the very same tensor, depending on strides."""
+    return value.node.source if value.node and isinstance(value.node.primitive, Contiguous) else None
+
+
 def set_needs_grad(proxy: Proxy, wanted: bool) -> None:
     if wanted == proxy.needs_grad:
         return
@@ -109,6 +115,8 @@ def set_needs_grad(proxy: Proxy, wanted: bool) -> None:
         raise GradientError("only Tensors of floating point dtype can require gradients")
     if proxy.is_argument:
         _check_change_of_argument(tracer, proxy, wanted)
+    elif (source := perhaps_same_as(tracer.value_of(proxy.traced))) and source.node is None:
+        raise RunEagerly("whether this changes a tensor from outside the code depends on strides")
     else:
         proxy.traced = new_leaf(proxy.traced) if wanted else proxy.traced.detach()
     if wanted:

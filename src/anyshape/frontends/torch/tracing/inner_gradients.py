@@ -14,7 +14,7 @@ from anyshape.capture.inputs import TracedInputs
 from anyshape.capture.observer import Observer, current_observer
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch import private
-from anyshape.frontends.torch.tracing.flow import needs_grad, new_leaf, refuse_if_history_is_lost
+from anyshape.frontends.torch.tracing.flow import needs_grad, new_leaf, perhaps_same_as, refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.frontends.torch.tracing.questions import ask_argument, note_answer
 from anyshape.graph import Value, current_tracer
@@ -47,7 +47,11 @@ def autograd_grad(
             raise GradientError(f"element {position} of tensors does not require grad and does not have a grad_fn")
     if not all(map(needs_grad, inputs)):
         raise GradientError("One of the differentiated Tensors does not require grad")
-    reached = running_tracer().flow.reached_from(list(map(_value_of, outputs)))
+    reached = running_tracer().flow.reached_from(ends := list(map(_value_of, outputs)))
+    for value in filter(perhaps_same_as, values):
+        others = (x for one in reached if one.node and one is not value for x in one.node.operands)
+        if perhaps_same_as(value) in (*ends, *others):
+            raise RunEagerly("whether this derivative counts the uses of another tensor depends on strides")
     _guard_outside(values, reached)
     found = _gradients(outputs, seeds, values, create_graph, retain_graph)
     for position in (at for at, gradient in enumerate(found) if gradient is None and not materialize_grads):
