@@ -170,7 +170,6 @@ def test_a_change_to_a_definition_shows(compile):
     cases = [
         (lambda: len(function.__name__), function, "__name__", "f"),
         (lambda: len(function.__qualname__), function, "__qualname__", "f"),
-        (lambda: len(function.__doc__ or ""), function, "__doc__", "text"),
         (lambda: function.__defaults__[0], function, "__defaults__", (2,)),
         (lambda: inspect.signature(function).parameters["a"].default, function, "__defaults__", (3,)),
         (lambda: len(kind.__name__), kind, "__name__", "K"),

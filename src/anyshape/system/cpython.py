@@ -97,6 +97,7 @@ with relying_on("Python", sys.version.split()[0]):
     _named: Any = FunctionType(_sample.__code__, {}, "name"), type("name", (), {"__qualname__": "outer.name"})
     FUNCTION_NAMES = {x: _field(_named[0], getattr(_named[0], x)) for x in ("__name__", "__qualname__")}
     CLASS_FIELDS = {x: _field(_named[1], getattr(_named[1], x)) for x in ("__name__", "__qualname__", "__bases__")}
+    FUNCTION_CLOSURE = _field(_closing := (lambda value: lambda: value)(None), _closing.__closure__)
     CELL_CONTENTS = _field(CellType(_sample), _sample)
     REFERENT = _field(weakref.ref(_sample), _sample)
 

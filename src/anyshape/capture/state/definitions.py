@@ -16,8 +16,8 @@ from anyshape.runtime.guard_table import GuardTable
 from anyshape.system import cpython
 
 _IS_IMMUTABLE_TYPE = 1 << 8  # This is a bit of `type.__flags__`.
-TEXTS = (*cpython.FUNCTION_NAMES, "__doc__", "__module__")
-FUNCTION_ATTRIBUTES = (*cpython.FUNCTION_FIELDS, *TEXTS, "__annotations__", "__closure__")
+_FUNCTION_FIELDS = cpython.FUNCTION_FIELDS | cpython.FUNCTION_NAMES | {"__closure__": cpython.FUNCTION_CLOSURE}
+FUNCTION_ATTRIBUTES = (*cpython.FUNCTION_NAMES, "__defaults__", "__kwdefaults__", "__closure__")
 # Python calls these without naming them, so it matters if a class gains one.
 SPECIAL_METHODS = (
     *(f"__{name}__" for name in ("bool", "len", "iter", "getattr", "getattribute", "setattr", "hash", "str", "repr")),
@@ -26,7 +26,7 @@ SPECIAL_METHODS = (
 
 
 def attribute_of(definition: FunctionType | type, name: str) -> Attribute:
-    fields = cpython.CLASS_FIELDS if isinstance(definition, type) else cpython.FUNCTION_FIELDS | cpython.FUNCTION_NAMES
+    fields = cpython.CLASS_FIELDS if isinstance(definition, type) else _FUNCTION_FIELDS
     path = definition.__name__ if name in cpython.FUNCTION_FIELDS else f"{definition.__name__}.{name}"
     source = Attribute(definition, name, path, fields.get(name))
     if name == "__code__":

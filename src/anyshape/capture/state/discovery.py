@@ -26,7 +26,7 @@ from anyshape.call.library import Frontend, Reading, frontend_of, frontends
 from anyshape.capture import allowlist
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.containers import Entries, Items, ThreadLocal
-from anyshape.capture.state.definitions import FUNCTION_ATTRIBUTES, SPECIAL_METHODS, TEXTS, Registrations, attribute_of
+from anyshape.capture.state.definitions import FUNCTION_ATTRIBUTES, SPECIAL_METHODS, Registrations, attribute_of
 from anyshape.capture.state.native import Computed, Memory, decimal_context, state_of_generator
 from anyshape.capture.state.sources import ABSENT, Attribute, InContext, Instance, Slot, Source
 from anyshape.introspect.summary import APPENDS, Chain, strings_in
@@ -210,7 +210,7 @@ class Discovery:
     def read_attribute(self, definition: types.FunctionType | type, name: str) -> None:
         if (id(definition), name) not in self.sources:
             self.add(source := attribute_of(definition, name))
-            self.reach(source.contents[0] if name not in TEXTS else None, source.path)
+            self.reach(source.contents[0] if name not in cpython.FUNCTION_NAMES else None, source.path)
 
     def read_signature(self, function: object) -> None:
         function = function.__func__ if type(function) is types.MethodType else function
