@@ -210,6 +210,10 @@ class Frontend(TensorAdapter):
         """If so, the traced tensor holds its parts, and the view `complex` joins them."""
         return False
 
+    def dense_span(self, tensor: Any) -> tuple[int, int] | None:
+        """Returns the addresses between which a tensor lies, if it is quickly seen to be row-major and writable."""
+        return None
+
     def dim_order(self, tensor: Any) -> Order:
         extent = self.memory_extent(tensor)
         return order_of([abs(step) * (size != 1) for size, step in zip(extent.shape, extent.strides, strict=True)])

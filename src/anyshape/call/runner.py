@@ -195,7 +195,21 @@ class Runner:
         for finish in self._finishers:
             finish(outputs, inputs.tensors)
 
+    def _lie_apart(self, inputs: Inputs) -> bool:
+        """Quickly proves the usual case: all is dense, and nothing else meets what is written."""
+        spans = [frontend.dense_span(x) for frontend, x in zip(inputs.frontends, inputs.tensors, strict=True)]
+        weights = self.entry.prepack()
+        for at in self._written:
+            start, stop = spans[at] or (0, 0)
+            if sum(not span or (span[0] < stop and start < span[1]) for span in spans) != 1 or start == stop:
+                return False
+            if isinstance(weights, Prepacked) and weights.memory_extents.count_between(start, stop):
+                return False
+        return all(spans)
+
     def _shared_storages(self, inputs: Inputs) -> list[SharedStorage] | Miss:
+        if not (self.signature.layout.groups or self._written_weights) and self._lie_apart(inputs):
+            return []
         extents, layout = inputs.memory_extents(), self.signature.layout
         try:
             if layout_of(extents, self._written, layout.knows_strides) != layout:

@@ -38,8 +38,10 @@ class MemoryExtents:
         self._stops = sorted(one.stop for one in each if one.start < one.stop)
 
     def count_meeting(self, other: MemoryExtent) -> int:
-        met = bisect_left(self._starts, other.stop) - bisect_right(self._stops, other.start)
-        return met if other.start < other.stop else 0
+        return self.count_between(other.start, other.stop)
+
+    def count_between(self, start: int, stop: int) -> int:
+        return bisect_left(self._starts, stop) - bisect_right(self._stops, start) if start < stop else 0
 
 
 class Table:

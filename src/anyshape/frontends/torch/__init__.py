@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from operator import attrgetter, getitem
 from typing import Any
@@ -198,12 +198,17 @@ class TorchFrontend(Frontend):
         strides = [step * dtype.itemsize for step in tensor.stride()]
         return MemoryExtent(storages.address_of(tensor), tensor.shape, strides, dtype, is_read_only)
 
+    def dense_span(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_inference():
+            return None
+        return (start := self.address(tensor)), start + tensor.nbytes
+
     def dim_order(self, tensor: torch.Tensor) -> Order:
         with private.without_function_modes():
             return order_of([step * (size != 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
 
     def overwrite(self, target: torch.Tensor, region: Sequence[Any], value: torch.Tensor, records_grad: bool) -> None:
-        with torch.set_grad_enabled(records_grad):
+        with nullcontext() if records_grad == torch.is_grad_enabled() else torch.set_grad_enabled(records_grad):
             reduce(getitem, region, target).copy_(value)
 
     def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from traceback import walk_stack
 from typing import Any
@@ -33,10 +33,8 @@ class TorchAutograd(Autograd):
     def link(self, result: Any, sources: Sequence[Any], kept: Sequence[Any] | None, backward: Backward) -> Any:
         result = _ANCHOR.detach() if result is None else result
         kept = None if kept is None else [self.copy(tensor) if tensor.is_inference() else tensor for tensor in kept]
-        if torch.is_grad_enabled():
-            return CompiledProgram.apply((result, kept, backward), *sources or [_ANCHOR])
-        with torch.enable_grad():
-            return CompiledProgram.apply((result, kept, backward), *sources or [_ANCHOR])
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            return private.native_apply(CompiledProgram, (result, kept, backward), *sources or [_ANCHOR])
 
     def history_of(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.grad_fn is None:
