@@ -2,16 +2,21 @@
 
 import contextlib
 import contextvars
+import functools
 import io
 import linecache
 import os
 import random
+import re
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from fuzz_python.observing import Raised, agree, snapshot
 from fuzz_python.programs import PRELUDE
+
+# Compiled code may give the right gradient where eager raises one of these. The comparison ends there.
+_LIMITS_OF_EAGER = re.compile("the graph a second time|modified by an inplace operation|returns multiple views")
 
 
 class Outcome(NamedTuple):
@@ -39,9 +44,12 @@ def _fresh_process_state():
             del os.environ[name]
 
 
+_compiled = functools.lru_cache(256)(compile)
+
+
 def _code(text, name):
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
-    return compile(text, name, "exec")
+    return _compiled(text, name, "exec")
 
 
 def _run(program, compiler, expected=None):
@@ -57,12 +65,14 @@ def _run(program, compiler, expected=None):
             "random": random.random.__self__,
             "np.random": np.random.rand.__self__,
         }
-        for number, step in enumerate(program.steps):
+        for number, step in enumerate(program.steps[: None if expected is None else len(expected)]):
             code, namespace["result"] = _code(program.text_of(step), "step.py"), None
             try:
                 exec(code, namespace)
             except Exception as error:
                 namespace["result"] = error
+                if expected is None and _LIMITS_OF_EAGER.search(str(error)):
+                    break
             roots = {name: value for name, value in namespace.items() if name not in hidden and name[:2] != "__"}
             leaves = snapshot({"result": namespace["result"], **roots, **shared, "grad mode": torch.is_grad_enabled()})
             records.append((leaves, getattr(namespace["fast"], "eager_calls", None)))

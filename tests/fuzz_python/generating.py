@@ -2,7 +2,7 @@
 
 from random import Random
 
-from fuzz_python import features
+from fuzz_python import features, tensors
 from fuzz_python.programs import Program, Step, indented, joined
 
 _SHARE_THAT_MAY_FORCE_PYTHON = 0.45
@@ -168,9 +168,25 @@ def _draw_change(random, program):
     return Step(random.choice(_GRAD_MODES + (_MODULE_CHANGES + _TOP_HOOKS) * (program.base == "nn.Module")))
 
 
+def _draw_about_tensors(random, base, entry):
+    drawing = tensors.Drawing(random)
+    drawn = drawing.features()
+    if random.random() < 0.3 and not (other := _draw_feature(random, may_force_python=True)).adds_operators:
+        drawn += (other,)
+    drawn = tuple(_numbered(feature, number) for number, feature in enumerate(drawn))
+    program, steps = Program(entry, base, _FIRSTS[0], _LASTS[0], drawn, ()), []
+    for _ in range(random.randint(2, 4)):
+        steps += drawing.call(), *drawing.after_a_call()
+        if any(feature.changes for feature in drawn) and random.random() < 0.5:
+            steps.append(_draw_change(random, program))
+    return program._replace(steps=(*steps, drawing.call()))
+
+
 def draw_program(seed):
     random = Random(seed)
     base, entry = random.choice(_ENTRIES)
+    if seed % 3 == 0:
+        return _draw_about_tensors(random, base, entry)
     races = random.random() < _SHARE_WITH_RACING_THREADS
     program = Program(entry, base, random.choice(_FIRSTS), random.choice(_LASTS), _draw_features(random, races), ())
     count, steps = random.randint(6, 12), []

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import contextvars
 import functools
 import io
@@ -62,6 +63,24 @@ def _cell_contents(cell):
         return {}
 
 
+def _numbers(tensor):
+    """A clone only reads. `numpy()` of a weight itself counts as a write, and so would hide one that was missed."""
+    label = f"{type(tensor).__name__} {tensor.dtype} {list(tensor.shape)} {getattr(tensor, 'scale', '')}"
+    label += " requires_grad" * tensor.requires_grad
+    return Numbers(label, tensor.detach().clone().numpy()) if type(tensor) in _TENSORS else label
+
+
+def _memory(tensor, path, storages):
+    """Describes the order of the axes, and the place in a storage that an earlier path has shown."""
+    if not tensor.numel():
+        return "empty"
+    strides = {axis: step for axis, step in enumerate(tensor.stride()) if tensor.shape[axis] > 1}
+    first, start, _ = storages.setdefault(id(storage := tensor.untyped_storage()), (path, tensor.storage_offset(), storage))
+    if first == path:  # A view of a value that nothing else shows is made dense.
+        return f"axes {sorted(strides, key=strides.get, reverse=True) if all(strides.values()) else strides}"
+    return f"strides {strides}, {tensor.storage_offset() - start} after {first}"
+
+
 def _parts(value):
     """Returns what an object holds, by name."""
     match value:
@@ -120,20 +139,23 @@ def _parts(value):
 
 def snapshot(roots):
     """Returns a leaf for each path from the roots. An object that is met again is given as its first path."""
-    leaves, seen = {}, {}
+    leaves, seen, storages = {}, {}, {}
 
     def visit(path, value):
-        if isinstance(value, torch.Tensor):
-            label = f"{type(value).__name__} {value.dtype} {list(value.shape)} {getattr(value, 'scale', '')}"
-            leaves[path] = Numbers(label, value.detach().numpy().copy()) if type(value) in _TENSORS else label
+        if id(value) in seen:
+            leaves[path] = f"the same object as {seen[id(value)][0]}"
+        elif isinstance(value, torch.Tensor):
+            seen[id(value)] = path, value
+            leaves[path], leaves[f"{path} in memory"] = _numbers(value), _memory(value, path, storages)
+            with contextlib.suppress(RuntimeError):  # A write to its base can leave a view without a history.
+                if (value.is_leaf or value.retains_grad) and value.grad is not None:
+                    leaves[f"{path}.grad"] = _numbers(value.grad)
         elif isinstance(value, np.ndarray) and value.dtype != object:
             leaves[path] = Numbers(f"array {value.dtype} {value.shape}", value.copy())
         elif isinstance(value, BaseException):
             leaves[path] = Raised([kind.__name__ for kind in type(value).__mro__], str(value)[:300])
         elif isinstance(value, _ATOMS + _PRINTABLE):
             leaves[path] = f"{type(value).__name__} {value!r}"
-        elif id(value) in seen:
-            leaves[path] = f"the same object as {seen[id(value)][0]}"
         else:
             if not isinstance(value, tuple | frozenset):
                 seen[id(value)] = path, value

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from anyshape.call.trampoline import TensorAccess
 from anyshape.call.views import ViewFunctions
 from anyshape.graph import Tracer
-from anyshape.graph.dim_orders import Order, order_of
+from anyshape.graph.dim_orders import Order, order_in_memory
 from anyshape.runtime import TensorAdapter
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.system.forking import process_lock
@@ -212,7 +212,7 @@ class Frontend(TensorAdapter):
 
     def dim_order(self, tensor: Any) -> Order:
         extent = self.memory_extent(tensor)
-        return order_of([abs(step) * (size != 1) for size, step in zip(extent.shape, extent.strides, strict=True)])
+        return order_in_memory(extent.shape, extent.strides)
 
     def wrap(self, traced: Tensor, needs_grad: bool, device: str) -> Any:
         """Returns a proxy for a tensor that the trace has computed."""

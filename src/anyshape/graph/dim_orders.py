@@ -22,6 +22,12 @@ def order_of(steps: Sequence[int]) -> Order:
     return pointwise_order(len(steps), [tuple(steps)])
 
 
+def order_in_memory(sizes: Sequence[int], strides: Sequence[int]) -> Order:
+    """Leaves out the axes along which a real tensor is broadcast, since those decide no result's order."""
+    steps = [abs(step) * (size != 1) for size, step in zip(sizes, strides, strict=True)]
+    return tuple(axis for axis in order_of(steps) if steps[axis])
+
+
 def is_in_order(order: Order) -> bool:
     return list(order) == sorted(order)
 
@@ -51,7 +57,7 @@ def pointwise_order(rank: int, operands: Sequence[Steps]) -> Order:
 
 
 def steps_in(order: Order, sizes: Sizes) -> Steps:
-    return tuple(0 if size == 1 else len(order) - order.index(axis) for axis, size in enumerate(sizes))
+    return tuple(len(order) - order.index(at) if size != 1 and at in order else 0 for at, size in enumerate(sizes))
 
 
 class DimOrders:

@@ -34,6 +34,7 @@ class Flow:
     derivatives: dict[Value, Derivative] = field(default_factory=dict)
     regions: dict[Node, Hashable] = field(default_factory=dict)  # Activation checkpoints: recomputed, and not saved.
     refusal: Callable[[], NoReturn] | None = None  # Raises, if no gradient of this function can be trusted.
+    custom_depth: int = 0  # The trace is inside the forwards of this many custom functions.
     # The rest is for derivatives that the code takes itself.
     leaves: set[Value] = field(default_factory=set)  # The code has made these require grad.
     gradients: set[Value] = field(default_factory=set)  # It has made these with `create_graph`.

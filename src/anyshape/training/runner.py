@@ -6,9 +6,10 @@ and saves nothing; the first backward repeats it, and from then on the forward s
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import Context
 from typing import Any
+from weakref import ref
 
 from anyshape.call.arguments import Inputs
 from anyshape.call.runner import CallLog, Runner
@@ -28,6 +29,8 @@ from anyshape.training.joint_graph import Request, Saved, compile_for_training, 
 from anyshape.training.linking import link
 from anyshape.training.snapshot import Snapshot
 from anyshape.training.topology import components_of
+
+_Originals = Mapping[Value, tuple[ref[Any], Hashable]]  # These are arguments that were copied, with their versions.
 
 
 class TrainingRunner(Runner):
@@ -90,6 +93,7 @@ class TrainingRunner(Runner):
         self, entry: Entry, frame: Frame, outputs: list[Any], values: Values, inputs: Inputs, is_profiled: bool
     ) -> None:
         ends, autograd, arguments, snapshot = self._ends, self._autograd, inputs.tensors, None
+        originals: _Originals = {}
         if entry is self._saving:
             program = self._compiler.program
             wrap = program.adapter_for(ends.frontend, program.graph.device).wrap_output
@@ -98,6 +102,8 @@ class TrainingRunner(Runner):
             kept.update((value, arguments[ends.arguments[value]]) for value in self._saved.arguments)
         else:  # The caller is free to overwrite any argument that the backward itself does not read.
             kept = {value: autograd.copy(arguments[at]) for value, at in ends.arguments.items()}
+            given = [arguments[at] for at in ends.arguments.values()]
+            originals = dict(zip(kept, zip(map(ref, given), autograd.versions(given), strict=True), strict=True))
             snapshot = self._snapshot or Snapshot.of(ends.frontend, ends.weights)
         leaves, trained = [arguments[at] for at in ends.leaves.values()], ends.trained.values()
         versions = dict(zip(ends.weights, autograd.versions(list(ends.weights.values())), strict=True))
@@ -111,7 +117,7 @@ class TrainingRunner(Runner):
 
         for component in self._components:
             own = kept if snapshot or not component.may_read else {x: kept[x] for x in kept if x in component.may_read}
-            differentiate = _Call(self, forward, list(own), snapshot).differentiate
+            differentiate = _Call(self, forward, list(own), snapshot, originals).differentiate
             link(
                 autograd,
                 component,
@@ -139,9 +145,17 @@ class TrainingRunner(Runner):
 class _Call:
     """One forward, until its backward."""
 
-    def __init__(self, runner: TrainingRunner, forward: Forward, kept: list[Value], snapshot: Snapshot | None) -> None:
+    def __init__(
+        self,
+        runner: TrainingRunner,
+        forward: Forward,
+        kept: list[Value],
+        snapshot: Snapshot | None,
+        originals: _Originals,
+    ) -> None:
         """With a snapshot, the forward has saved nothing, and what it keeps are its arguments."""
         self._runner, self._forward, self._kept, self._snapshot = runner, forward, kept, snapshot
+        self._originals = originals
         self._repeated: dict[Value, Any] | None = None
 
     def differentiate(self, request: Request, kept: Sequence[Any], gradients: Sequence[Any]) -> Mapping[int, Any]:
@@ -152,5 +166,9 @@ class _Call:
                 pinned=self._snapshot.moved(runner._saved.viewed, self._forward.weights)
             )
             self._repeated = saved if runner._autograd.current_pass().keeps_graph else None
+            for value in runner._saved.arguments:  # Derivatives see a write through `.data`, as they do in later calls.
+                find, version = self._originals[value]
+                if (original := find()) is not None and runner._autograd.versions([original]) == [version]:
+                    saved = saved | {value: original}
         found = runner._backwards.run(self._forward, request, saved, gradients)
         return found if request.target is None else dict(zip([request.target], found.values(), strict=False))

@@ -32,7 +32,7 @@ from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translat
 from anyshape.frontends.torch.weight_guards import guard_weights
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer
-from anyshape.graph.dim_orders import Order, order_of
+from anyshape.graph.dim_orders import Order, order_in_memory
 from anyshape.graph.tracer import running_tracer
 from anyshape.runtime.adapter import MemoryExtent, dlpack_capsule
 from anyshape.runtime.c_api import TensorFunctions
@@ -200,7 +200,7 @@ class TorchFrontend(Frontend):
 
     def dim_order(self, tensor: torch.Tensor) -> Order:
         with private.without_function_modes():
-            return order_of([step * (size != 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)])
+            return order_in_memory(tensor.shape, tensor.stride())
 
     def overwrite(self, target: torch.Tensor, region: Sequence[Any], value: torch.Tensor, records_grad: bool) -> None:
         with torch.set_grad_enabled(records_grad):

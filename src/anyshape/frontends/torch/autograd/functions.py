@@ -33,6 +33,15 @@ def _recomputed(tracer: Tracer) -> Iterator[None]:
     tracer.flow.regions.update(dict.fromkeys(tracer.graph.nodes[first:], first))
 
 
+@contextmanager
+def _in_custom_forward(tracer: Tracer) -> Iterator[None]:
+    tracer.flow.custom_depth += 1
+    try:
+        yield
+    finally:
+        tracer.flow.custom_depth -= 1
+
+
 def around_checkpoint(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
     with _recomputed(running_tracer()):
         yield
@@ -157,7 +166,7 @@ def _record_call(tracer: Tracer, kind: Any, args: Sequence[Any]) -> Any:
     context.needs_input_grad = tuple(needs_grad(x) or (_is_float(x) and bool(tracer.loop)) for x in args)
     records = torch.is_grad_enabled() and any(context.needs_input_grad)
     inputs = [_Saved(x) if records and needs else None for x, needs in zip(args, context.needs_input_grad, strict=True)]
-    with torch.no_grad():
+    with torch.no_grad(), _in_custom_forward(tracer):
         if kind.setup_context is private.SingleLevelFunction.setup_context:
             returned = kind.forward(context, *args)
         else:

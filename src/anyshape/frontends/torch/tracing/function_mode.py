@@ -19,7 +19,7 @@ from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dim_orders import contiguous, note_results
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
-from anyshape.frontends.torch.tracing.flow import set_needs_grad
+from anyshape.frontends.torch.tracing.flow import needs_grad, set_needs_grad
 from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad, guard_inference_mode
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
 from anyshape.frontends.torch.tracing.plain_numbers import (
@@ -75,6 +75,7 @@ class TracingFunctionMode(TorchFunctionMode):
         self._dispatch = dispatch
         self._asked_for_strides: list[Proxy] = []
         self._started_in_inference_mode = torch.is_inference_mode_enabled()
+        self._started_with_grad = torch.is_grad_enabled()
 
     @without_events
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,7 +96,9 @@ class TracingFunctionMode(TorchFunctionMode):
         if observer and name == "view" and observer.is_in_try(sys._getframe(1)):
             raise RunEagerly("whether view() raises depends on strides, and the code would catch that")
         if (
-            observer and name == "contiguous" and observer.compares_identities(sys._getframe(1))
+            observer
+            and name == "contiguous"
+            and (observer.compares_identities(sys._getframe(1)) or self._copy_would_lose_grad(args[0]))
         ):  # Eager may return the very same tensor.
             with self:
                 if args[0].is_contiguous(*args[1:], **kwargs):
@@ -138,6 +141,10 @@ class TracingFunctionMode(TorchFunctionMode):
         if not isinstance(result, torch.Tensor) and not instances_in(values, Proxy, Symbolic):
             note_answer(name, args[0], partial(function, *args, **kwargs), result)
         return result
+
+    def _copy_would_lose_grad(self, tensor: torch.Tensor) -> bool:
+        is_paused = self._started_with_grad and not (torch.is_grad_enabled() or running_tracer().flow.custom_depth)
+        return is_paused and needs_grad(tensor)
 
     def _call_on_proxy(self, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         proxy, tracer = args[0], args[0].traced._traced.tracer
