@@ -36,3 +36,22 @@ def test_contiguous_under_no_grad_keeps_the_history_unless_it_copies(compile):
     results = compile(run)(x := torch.ones(3, 4, requires_grad=True))
     sum(part.sum() for part in results).backward()
     return results, x.grad, weight.grad
+
+
+@like_eager
+def test_contiguous_returns_a_dense_argument_or_buffer_itself(compile):
+    buffer = torch.ones(2, 3)
+    fast = compile(lambda x: (x.contiguous(), buffer.contiguous()))
+    return [(fast(x)[0] is x, fast(x)[1] is buffer) for x in (torch.ones(3, 4), torch.ones(4, 3).T)]
+
+
+@like_eager
+def test_steps_that_save_nothing_allow_a_second_backward(compile):
+    weight, x = nn.Parameter(torch.ones(5, 4)), torch.ones(3, 4, requires_grad=True)
+    for function in lambda x: [x + weight.sum(0) + x.exp().detach()], lambda x: [h := x + weight[0], h.sum(0)]:
+        fast = compile(function)
+        for _ in range(2):
+            loss = sum(result.sum() for result in fast(x))
+            loss.backward()
+            loss.backward()
+    return x.grad, weight.grad

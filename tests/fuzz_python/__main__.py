@@ -1,4 +1,4 @@
-"""A differential fuzzer of Python: state, effects, branches, handlers, changes between calls and threads.
+"""A differential fuzzer of Python: state, effects, branches, handlers, changes between calls, threads and gradients.
 
 Each seed is one program and its steps. They run eagerly and compiled, and all that can be observed is compared after
 every step. A failure is shrunk and printed as Python.

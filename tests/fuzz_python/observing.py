@@ -75,7 +75,9 @@ def _memory(tensor, path, storages):
     if not tensor.numel():
         return "empty"
     strides = {axis: step for axis, step in enumerate(tensor.stride()) if tensor.shape[axis] > 1}
-    first, start, _ = storages.setdefault(id(storage := tensor.untyped_storage()), (path, tensor.storage_offset(), storage))
+    first, start, _ = storages.setdefault(
+        id(storage := tensor.untyped_storage()), (path, tensor.storage_offset(), storage)
+    )
     if first == path:  # A view of a value that nothing else shows is made dense.
         return f"axes {sorted(strides, key=strides.get, reverse=True) if all(strides.values()) else strides}"
     return f"strides {strides}, {tensor.storage_offset() - start} after {first}"

@@ -1,4 +1,4 @@
-"""Programs about weights, views and gradients. Each has one of a few networks, so that its graphs are in the disk cache.
+"""Programs about weights, views and gradients. There are few networks, so that the disk cache has their graphs.
 
 In these texts WEIGHT stands for one of the network's weights, ONE and OTHER for results of the last call, and VALUE for
 a small whole number. The variety is in views and in the steps, which need no new graph.
@@ -13,9 +13,9 @@ DEFINITIONS = """\
 def whole(*sizes):
     return (torch.arange(math.prod(sizes)) * 2 % 7 % 3 - 1.0).reshape(sizes).clone()
 
-def filled(layer, layout=torch.contiguous_format):
+def filled(layer):
     for weight in layer.parameters():
-        weight.data = whole(*weight.shape).contiguous(memory_format=layout if weight.ndim == 4 else torch.contiguous_format)
+        weight.data = whole(*weight.shape)
     return layer
 
 def corner(tensor, number):
@@ -24,7 +24,8 @@ def corner(tensor, number):
 def descend(weight, gradient, **options):
     from torch.optim.sgd import sgd
     step = torch.empty_like(weight).copy_(torch.ones(()) if gradient is None else gradient.sign())
-    sgd([weight], [step], [None], lr=1, weight_decay=0, momentum=0, dampening=0, nesterov=False, maximize=False, **options)
+    options |= dict(lr=1, weight_decay=0, momentum=0, dampening=0, nesterov=False, maximize=False)
+    sgd([weight], [step], [None], **options)
 
 def tensors_in(result):
     return [part for part in (result[0], *result[2]) if isinstance(part, torch.Tensor)]
@@ -58,17 +59,17 @@ def _holding(weight, body):
 
 
 def _layer(layer, body):
-    return Network(f"net = filled({layer})", body, ("net.weight", "net.weight", "net.bias"))
+    return Network(f"net = {layer}", body, ("net.weight", "net.weight", "net.bias"))
 
 
 # A weight of 272 by 4 elements is just over 4 KiB, as is a filter of 32 by 4 by 3 by 3.
 _IMAGE = "y = net(x[:, :, None, None].expand(-1, -1, 3, 3)).flatten(1)"
 _WITH_WEIGHTS = (
-    _layer("nn.Linear(4, 4)", "y = net(x)"),
-    _layer("nn.Linear(4, 272)", "y = net(x)"),
-    _layer("nn.Linear(4, 272)", "y = net(x)"),
-    _layer("nn.Conv2d(4, 4, 3), torch.channels_last", _IMAGE),
-    _layer("nn.Conv2d(4, 32, 3), torch.channels_last", _IMAGE),
+    _layer("filled(nn.Linear(4, 4))", "y = net(x)"),
+    _layer("filled(nn.Linear(4, 272))", "y = net(x)"),
+    _layer("filled(nn.Linear(4, 272))", "y = net(x)"),
+    _layer("filled(nn.Conv2d(4, 4, 3)).to(memory_format=torch.channels_last)", _IMAGE),
+    _layer("filled(nn.Conv2d(4, 32, 3)).to(memory_format=torch.channels_last)", _IMAGE),
     _holding("whole(4, 4).T", "y = x @ net.weight"),
     _holding("whole(272, 4).T", "y = x @ net.weight"),
     _holding("whole(4, 544)[:, ::2]", "y = x @ net.weight"),
@@ -125,13 +126,20 @@ _WITH_WRITES = tuple(
 
 _VIEWS = (
     *("IT", "IT[...]", "IT[None]", "IT[1:]", "IT[..., ::2]", "IT[..., 1]", "IT[:1].expand(2, *IT.shape[1:])"),
-    *("IT.transpose(0, -1)", "IT.transpose(0, -1)[1:]", "IT.flatten()", "IT.reshape(-1)[1:]", "IT.unflatten(-1, (2, 2, -1))"),
+    *(
+        "IT.transpose(0, -1)",
+        "IT.transpose(0, -1)[1:]",
+        "IT.flatten()",
+        "IT.reshape(-1)[1:]",
+        "IT.unflatten(-1, (2, 2, -1))",
+    ),
     *("IT.contiguous()", "IT.transpose(0, -1).contiguous()", "IT.detach()", "IT.data", "IT.detach()[1:]", "IT.float()"),
     *("IT.diagonal()", "IT.unfold(-1, 2, 2)", "IT.chunk(2, -1)[1]", "IT.unbind(-1)[0]"),
 )
 _VIEW_USES = (
     *(Feature("out.append(VIEW)"),) * 5,
-    Feature("with torch.no_grad():\n    out.append(VIEW)"),
+    # Eager says that a view made under `no_grad` requires grad, although it passes none on. So this makes no view.
+    Feature("with torch.no_grad():\n    out.append(IT.contiguous())"),
     Feature("self.kept$ = VIEW", "model.kept$ = data(2, 0)", ("model.kept$.data.add_(1)",), parameters=("self",)),
     Feature("out.append(kept$[0])\nkept$[0] = VIEW", "kept$ = [data(2, 0)]", ("kept$[0].data.add_(1)",)),
     Feature("kept$.append(VIEW)", "kept$ = []", ("kept$[-1].data.add_(1)", "kept$.clear()")),
@@ -260,9 +268,8 @@ class Drawing:
 
     def _view(self):
         random = self._random
-        view = random.choice(_VIEWS).replace("IT", random.choice(("x", "x", "y", "y", self._network.weights[0])))
-        use = random.choice(_VIEW_USES)
-        return use._replace(body=use.body.replace("VIEW", view))
+        base, use = random.choice(("x", "x", "y", "y", self._network.weights[0])), random.choice(_VIEW_USES)
+        return use._replace(body=use.body.replace("VIEW", random.choice(_VIEWS)).replace("IT", base))
 
     def _filled(self, text):
         random = self._random

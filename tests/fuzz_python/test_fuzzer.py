@@ -62,6 +62,23 @@ def test_an_effect_that_happens_twice_is_found(setup, effect, path):
     assert check(program_of(Feature(effect, setup)), runs_twice).difference.startswith(f"after step 1, {path}")
 
 
+@pytest.mark.parametrize(
+    ("fault", "path"),
+    [
+        (lambda view: view.clone(), "x in memory"),
+        (lambda view: view.detach(), "result[2][0] is"),
+        (lambda view: view.register_hook(lambda gradient: gradient * 2) and view, "x.grad"),
+    ],
+)
+def test_a_view_that_is_copied_or_has_another_gradient_is_found(fault, path):
+    def spoils_views(function):
+        return lambda x: (*function(x)[:2], [fault(view) for view in function(x)[2]])
+
+    step = Step("x = data(3, 0).requires_grad_(); result = fast(x); (result[0][1:] + result[2][0]).sum().backward()")
+    program = program_of(Feature("out.append(x[1:])"))._replace(steps=(step,))
+    assert check(program, spoils_views).difference.startswith(f"after step 1, {path}")
+
+
 def test_a_lost_error_is_found():
     def forgets_errors(function):
         return lambda x: function(x) if len(x) != 3 else None

@@ -13,7 +13,7 @@ from anyshape.call.aliasing import Layout, layout_of
 from anyshape.call.arguments import Arguments, Names, is_plain_object
 from anyshape.call.library import Frontend, frontend_of, frontends
 from anyshape.call.signature import CallSignature, Mutation, Placement
-from anyshape.call.tree import Constant, Leaf, Node, Values, builder, walk
+from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, builder, walk
 from anyshape.call.unreadable import UNREADABLE
 from anyshape.capture.changes import Changes
 from anyshape.capture.examples import Example
@@ -237,9 +237,9 @@ class Attempt:
 
     def _holders(self, inputs: TracedInputs) -> dict[Alias, Holder]:
         tracer, tensors = self._tracer, self._arguments.tensors
-        found = {alias: Holder(Constant.of(x), _placement_of(x)) for x, alias in tracer.weight_aliases()}
+        found = {alias: _holder(Constant.of(x), x) for x, alias in tracer.weight_aliases()}
         for at, traced in inputs.traced.items():
-            found[tracer.alias_of(traced)] = Holder(Leaf("input", at), _placement_of(tensors[at]))
+            found[tracer.alias_of(traced)] = _holder(Leaf("input", at), tensors[at])
         return found
 
     def _refuse_lost_changes(
@@ -336,6 +336,10 @@ def _frontend_of_tensor(tensor: object) -> Frontend:
     frontend = frontend_of(type(tensor))
     assert frontend is not None
     return frontend
+
+
+def _holder(tree: Tree, tensor: Any) -> Holder:
+    return Holder(tree, _placement_of(tensor), getattr(tensor, "requires_grad", False))
 
 
 def _placement_of(tensor: object) -> Placement:

@@ -43,16 +43,19 @@ def link(
     adopt: Callable[[int, Any], None],
 ) -> None:
     """`points` has the outputs. `adopt` is given each with its history, before a `view` of it is asked for."""
+    to_free = kept if component.saves else None
+    if not component.saves:
+        differentiate = partial(_with_kept, differentiate, kept)
     if component.is_one_node:
         at, group = component.outputs[0].point, component.groups[0]
         backward = partial(_whole_backward, differentiate, at, group)
-        adopt(at, autograd.link(points[at], [sources[x] for x in group], kept, backward))
+        adopt(at, autograd.link(points[at], [sources[x] for x in group], to_free, backward))
         return
     call = _Call(autograd, component, differentiate)
     tokens: list[Any] = []
     for group in component.groups:  # The first holds what is kept, and frees it once it has run.
         backward = partial(call.sources_backward, group, tokens[:1])
-        tokens.append(autograd.link(None, [sources[x] for x in group], None if tokens else kept, backward))
+        tokens.append(autograd.link(None, [sources[x] for x in group], None if tokens else to_free, backward))
     watchers: dict[int, Watcher] = {}
     linked: dict[int, Any] = {}
     for output in component.outputs:
@@ -64,6 +67,12 @@ def link(
         backward = partial(call.output_backward, output, tokens[:1], watchers.copy())
         linked[output.point] = autograd.link(points[output.point], edges, None, backward)
         adopt(output.point, linked[output.point])
+
+
+def _with_kept(
+    differentiate: Differentiate, kept: Sequence[Any], request: Request, _: object, gradients: Sequence[Any]
+) -> Mapping[int, Any]:
+    return differentiate(request, kept, gradients)
 
 
 def _whole_backward(

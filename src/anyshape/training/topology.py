@@ -28,6 +28,7 @@ class Component(NamedTuple):
     outputs: list[Output]  # Each comes after those that it depends on.
     groups: list[list[int]]  # The sources of a group are reached from the same outputs. The first has the most.
     may_read: Collection[Value] | None  # Its backwards read no other value of the forward.
+    saves: bool = True  # If not, eager allows any number of backwards through it.
 
     @property
     def is_one_node(self) -> bool:
@@ -57,12 +58,19 @@ def components_of(
             groups = [number for number, each in enumerate(readers) if at in each and each.isdisjoint(through)]
             nodes.append(Output(at, upstream[at], nearest, groups))
         may_read = _readable_from([points[at] for at in own], flow) if members[1:] else None
-        found.append(Component(nodes, [by_readers[each] for each in readers], may_read))
+        saves = any(_is_differentiated_by_values(value, flow) for at in own for value in reach[at])
+        found.append(Component(nodes, [by_readers[each] for each in readers], may_read, saves))
     return found
 
 
 def _saves(node: Node, flow: Flow) -> bool:
     return node.primitive.derivative_reads_values or any(x in flow.derivatives for x in node.results)
+
+
+def _is_differentiated_by_values(value: Value, flow: Flow) -> bool:
+    if own := flow.derivatives.get(value):
+        return bool(own.inputs)
+    return value.node is not None and value.node.primitive.derivative_reads_values
 
 
 def _connected(reach: Sequence[set[Value]], joining: set[Value]) -> list[list[int]]:

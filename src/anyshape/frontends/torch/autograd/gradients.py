@@ -92,6 +92,8 @@ def _kind_of(tensor: torch.Tensor) -> Hashable:
 
 
 def _kept_by(context: Any) -> Sequence[torch.Tensor]:
+    if not hasattr(context, "kinds"):
+        return ()
     *kept, _ = context.saved_tensors
     if list(map(_kind_of, kept)) != context.kinds:
         raise GradientError("a tensor that the compiled forward saved has another shape, dtype or device now")
