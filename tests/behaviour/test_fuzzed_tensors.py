@@ -39,10 +39,11 @@ def test_contiguous_under_no_grad_keeps_the_history_unless_it_copies(compile):
 
 
 @like_eager
-def test_contiguous_returns_a_dense_argument_or_buffer_itself(compile):
+def test_contiguous_returns_a_dense_tensor_itself(compile):
     buffer = torch.ones(2, 3)
-    fast = compile(lambda x: (x.contiguous(), buffer.contiguous()))
-    return [(fast(x)[0] is x, fast(x)[1] is buffer) for x in (torch.ones(3, 4), torch.ones(4, 3).T)]
+    fast = compile(lambda x: (x.contiguous(), buffer.contiguous(), y := x * 2, y.contiguous()))
+    calls = [(x, *fast(x)) for x in (torch.ones(3, 4), torch.ones(4, 3).T)]
+    return [(x is dense_x, buffer is dense_buffer, y is dense_y) for x, dense_x, dense_buffer, y, dense_y in calls]
 
 
 @like_eager
@@ -55,3 +56,27 @@ def test_steps_that_save_nothing_allow_a_second_backward(compile):
             loss.backward()
             loss.backward()
     return x.grad, weight.grad
+
+
+def _two_layers(x, first, second, bias):
+    hidden = x @ first
+    return hidden, (hidden * hidden) @ second + bias
+
+
+@like_eager
+def test_a_double_backward_goes_through_the_hooks_of_a_result(compile):
+    leaves = [torch.randn(sizes, requires_grad=True) for sizes in ((3, 4), (4, 4), (4, 2), (2,))]
+    hidden, y = compile(_two_layers)(*leaves)
+    hidden.register_hook(lambda gradient: gradient * 2)
+    hidden.retain_grad()
+    sum(part.square().sum() for part in torch.autograd.grad(y.sum(), leaves[1:3], create_graph=True)).backward()
+    return hidden.grad, [leaf.grad for leaf in leaves]
+
+
+@like_eager
+def test_a_gradient_has_a_history_only_in_what_it_depends_on(compile):
+    leaves = [torch.randn(sizes, requires_grad=True) for sizes in ((3, 4), (4, 4), (4, 2), (2,))]
+    leaves[3].register_hook(lambda gradient: -gradient)
+    gradients = torch.autograd.grad(compile(_two_layers)(*leaves)[1].sum(), leaves, create_graph=True)
+    gradients[0].square().sum().backward()
+    return gradients, [leaf.grad for leaf in leaves]

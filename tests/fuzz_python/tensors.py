@@ -192,7 +192,7 @@ _BEFORE_A_BACKWARD = (
     "WEIGHT.register_hook(lambda gradient: -gradient)",
     "WEIGHT.data.add_(1)",
     "WEIGHT.data = WEIGHT.data + 1",
-    "ONE.mul_(2)",
+    "if ONE.requires_grad: ONE.mul_(2)",
 )
 _ALL = "*(part for part in results if part.requires_grad)"
 _BACKWARDS = (

@@ -86,6 +86,10 @@ class Autograd:
     def watcher(self, result: Any) -> Watcher:
         raise NotImplementedError
 
+    def is_hooked(self, result: Any) -> bool:
+        """Says whether a linked result still has that history, and has a hook or retains its gradient."""
+        raise NotImplementedError
+
     def copy(self, tensor: Any) -> Any:
         raise NotImplementedError
 

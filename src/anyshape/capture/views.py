@@ -56,8 +56,9 @@ class Views:
             else:  # Nothing else shows the rest of its base, so only its own elements are computed.
                 tree, lineage = self._output(number, result, lineage[0]), lineage[:1]
             steps = [step for alias in lineage[-2::-1] if alias.source for step in _steps(alias.source[1])]
-            may_be_holder = holder and not holder.needs_grad and all(name == "contiguous" for name, _ in steps)
-            if steps and not (result.needs_grad or may_be_holder) and result.placement.frontend.has_grad_enabled():
+            base_needs_grad = holder.needs_grad if holder else base in with_grad
+            may_be_base = not base_needs_grad and all(name == "contiguous" for name, _ in steps)
+            if steps and not (result.needs_grad or may_be_base) and result.placement.frontend.has_grad_enabled():
                 steps.append(("detach", ()))
             for name, numbers in steps:
                 self.sizes += numbers

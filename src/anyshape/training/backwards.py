@@ -20,7 +20,7 @@ from anyshape.support.timing import stage, timed_compilation
 from anyshape.system.forking import process_lock
 from anyshape.training.joint_graph import MOST_PROGRAMS, BackwardGraph, JointGraph, Request, compile_for_training
 from anyshape.training.linking import link
-from anyshape.training.topology import Component, Output
+from anyshape.training.topology import Component, Output, components_of
 
 
 class Compiler(NamedTuple):
@@ -48,6 +48,7 @@ class Forward(NamedTuple):
     # Eager saves a transposed view of a linear layer's weight, and so keeps its memory if the weight is given other.
     pinned: Mapping[Value, Any]
     sources: Sequence[Any]  # These have the histories of the leaves, but perhaps no data.
+    results: dict[int, Callable[[], Any]]  # These are weak references to the outputs, by their points.
     is_profiled: bool
 
 
@@ -58,7 +59,8 @@ class Backwards:
         """`placements` gives those of the gradients that a request may find."""
         self._compiler, self._joint, self._placements, self._lock = compiler, joint, placements, process_lock()
         self._each: dict[Request, list[tuple[BackwardGraph, Runner]]] = {}
-        self._higher: dict[BackwardGraph, tuple[Backwards, list[Value]]] = {}
+        self._higher: dict[Hashable, tuple[Backwards, list[Value]]] = {}
+        self._topologies: dict[Hashable, list[Component]] = {}
 
     def run(
         self, forward: Forward, request: Request, saved: Mapping[Value, Any], gradients: Sequence[Any]
@@ -113,32 +115,51 @@ class Backwards:
         saved: Mapping[Value, Any],
         gradients: Sequence[Any],
     ) -> None:
-        """The gradients are functions of the leaves and of the gradients that were given, and read what was saved."""
-        compiler, values, given = self._compiler, list(saved), self._compiler.placements(gradients)
-        forward_again = forward._replace(sources=[*forward.sources, *map(compiler.autograd.history_of, gradients)])
+        """The gradients are functions of the leaves and of the gradients that were given, and read what was saved.
+
+        What they owe to a result with a hook goes through that result, so that the hook sees it.
+        """
+        compiler, autograd, values = self._compiler, self._compiler.autograd, list(saved)
+        hooked = {at: x for at, find in forward.results.items() if (x := find()) is not None and autograd.is_hooked(x)}
+        added = [*gradients, *hooked.values()]
+        sources, given = [*forward.sources, *map(autograd.history_of, added)], compiler.placements(added)
+        forward_again, key = forward._replace(sources=sources, results={}), (backward, tuple(hooked))
+
+        def higher() -> tuple[Backwards, list[Value]]:
+            with self._lock:
+                if key not in self._higher:
+                    with timed_compilation("a backward", compiler.seconds), stage("autograd"):
+                        arguments = compiler.frontend, request, forward.sizes, key[1]
+                        joint, inputs = Context().run(self._joint.of_backward, *arguments)
+                    placements = [*self._placements(Request(())), *given]
+                    self._higher[key] = Backwards(compiler, joint, lambda _: placements), inputs
+                return self._higher[key]
 
         def differentiate(again: Request, kept: Sequence[Any], seeds: Sequence[Any]) -> Mapping[int, Any]:
-            with self._lock, timed_compilation("a backward", compiler.seconds), stage("autograd"):
-                if backward not in self._higher:
-                    joint, inputs = Context().run(self._joint.of_backward, compiler.frontend, request, forward.sizes)
-                    placements = [*self._placements(Request(())), *given]
-                    self._higher[backward] = Backwards(compiler, joint, lambda _: placements), inputs
-            higher, inputs = self._higher[backward]
-            return higher.run(forward_again, again, dict(zip([*values, *inputs], kept, strict=True)), seeds)
+            backwards, inputs = higher()
+            return backwards.run(forward_again, again, dict(zip([*values, *inputs], kept, strict=True)), seeds)
 
-        outputs = [Output(at, frozenset(), [], [0]) for at in results]
-        component = Component(outputs, [list(range(len(forward_again.sources)))], None)
+        try:
+            components = higher()[0]._components(tuple(results), tuple(x.requires_grad for x in sources))
+        except Exception:  # It is raised again if the gradients are ever differentiated.
+            outputs = [Output(at, frozenset(), [], [0]) for at in results]
+            components = [Component(outputs, [list(range(len(sources)))], None)]
         kept = [*saved.values(), *gradients]
-        link(
-            compiler.autograd,
-            component,
-            results,
-            results.__getitem__,
-            forward_again.sources,
-            kept,
-            differentiate,
-            results.__setitem__,
-        )
+        for component in components:
+            link(autograd, component, results, results.__getitem__, sources, kept, differentiate, results.__setitem__)
+
+    def _components(self, starts: tuple[int, ...], need_grad: tuple[bool, ...]) -> list[Component]:
+        """Joins each of these points only to the leaves that it depends on, so that no other's hook is called."""
+        if (key := (starts, need_grad)) not in self._topologies:
+            joint = self._joint
+            leaves = [x if is_needed else Value(x.type) for x, is_needed in zip(joint.leaves, need_grad, strict=True)]
+            found = components_of(joint.graph, joint.flow, leaves, [joint.points[at] for at in starts], len(starts), ())
+            self._topologies[key] = [
+                one._replace(outputs=[output._replace(point=starts[output.point]) for output in one.outputs])
+                for one in found
+                if any(one.groups)
+            ]
+        return self._topologies[key]
 
 
 def modified(value: Value | None) -> GradientError:

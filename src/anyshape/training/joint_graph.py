@@ -96,10 +96,11 @@ class JointGraph:
     """A *point* is a value at which a backward may start: an output, or a view that a call returns."""
 
     def __init__(self, graph: Graph, flow: Flow, leaves: Sequence[Value], points: Sequence[Value]) -> None:
-        self._graph, self._flow, self.leaves, self.points = graph, flow, leaves, points
+        self.graph, self.flow, self.leaves, self.points = graph, flow, leaves, points
         outermost = (part for part in grouped_by_loop(graph.nodes) if isinstance(part, Node))
         bound = (symbol for node in outermost if node.binding_point for symbol in node.binding_point.symbols)
         self.symbols = (*graph.symbols, *bound)
+        self._cuts: set[Value] = set()  # These leaves are computed, but what reaches them goes no further.
         self._forward = graph  # If it has a backward's nodes too, only these are saved with their channels last.
 
     @cached_property
@@ -110,7 +111,7 @@ class JointGraph:
     def _repeatable(self) -> dict[Value, list[Node]]:
         """Nothing of a backward is saved, so its loops and fallbacks run again when it is differentiated."""
         found, nodes, depth = dict[Value, list[Node]](), list[Node](), 0
-        for node in self._graph.nodes[len(self._forward.nodes) :]:
+        for node in self.graph.nodes[len(self._forward.nodes) :]:
             nodes, depth = [*nodes, node] if depth else [node], depth + node.change_of_depth
             found.update(dict.fromkeys(() if depth else node.results, nodes))
         return found
@@ -121,20 +122,20 @@ class JointGraph:
         The caller may overwrite an argument that no derivative reads, so nothing is recomputed from such a one.
         """
         with self._tracing({}) as tracer:
-            dry_run = Differentiation(tracer, self._flow, is_dry_run=True)
+            dry_run = Differentiation(tracer, self.flow, is_dry_run=True)
             self._differentiate(dry_run, Request(tuple(range(len(self.points)))))
         graph = remove_dead_code(replace(tracer.graph, outputs=[*tracer.graph.outputs, *dry_run.also_read]))
         own = {*graph.inputs, *graph.weights, *(result for node in tracer.graph.nodes for result in node.results)}
         read = [*(x for node in graph.nodes for x in node.operands), *graph.outputs]
         sources = {value: beneath_views(value) for value in read if value not in own}
         kept = [source for source in dict.fromkeys(sources.values()) if source in arguments]
-        made = choose_saved(self._graph, sources, kept, weights, self._flow.regions)
+        made = choose_saved(self.graph, sources, kept, weights, self.flow.regions)
         transposed = (x for view, x in sources.items() if view.node and isinstance(view.node.primitive, Permute))
         return Saved([value for value in made if value not in kept], kept, set(transposed).intersection(weights))
 
     def forward(self, saved: Sequence[Value]) -> Graph:
         """Returns the forward graph. Its weights change at every step, so none is prepacked."""
-        return replace(forward_graph(self._graph, saved, self._channels_last), unfoldable=set(self._graph.weights))
+        return replace(forward_graph(self.graph, saved, self._channels_last), unfoldable=set(self.graph.weights))
 
     def backward(
         self,
@@ -148,7 +149,7 @@ class JointGraph:
         tracer, reached, state_guards = self._observed(frontend, sizes, partial(self._first_order, request))
         turned, respell = self._channels_last, tracer.environment.simplify
         with tracer.active():
-            graph, taken = backward_graph(tracer.graph, self._graph, saved, weights, turned, respell, self._repeatable)
+            graph, taken = backward_graph(tracer.graph, self.graph, saved, weights, turned, respell, self._repeatable)
         graph.unfoldable = set(graph.weights)
         own = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
@@ -160,25 +161,29 @@ class JointGraph:
         self._observed(frontend, sizes, partial(self._first_order, Request(tuple(range(outputs)))))
 
     def of_backward(
-        self, frontend: Frontend, request: Request, sizes: Mapping[Symbol, int]
+        self, frontend: Frontend, request: Request, sizes: Mapping[Symbol, int], cuts: Sequence[int]
     ) -> tuple[JointGraph, list[Value]]:
-        """Returns the graph of this one's nodes and a backward's, and its leaves for the gradients that that takes."""
+        """Returns the graph of this one's nodes and a backward's, and its leaves for the gradients that that takes.
+
+        The points among the `cuts` become its last leaves.
+        """
         tracer, points, _ = self._observed(frontend, sizes, partial(self._recorded, request), records=True)
         if tracer.weight_sources or tracer.seed is not None:
             raise UnsupportedError("a custom backward that reads other tensors cannot be differentiated again")
-        graph = replace(self._graph, inputs=[*self._graph.inputs, *tracer.graph.inputs], nodes=tracer.graph.nodes)
-        joint = JointGraph(graph, tracer.flow, [*self.leaves, *tracer.graph.inputs], points)
-        joint._forward, joint.symbols = self._forward, self.symbols
+        graph = replace(self.graph, inputs=[*self.graph.inputs, *tracer.graph.inputs], nodes=tracer.graph.nodes)
+        ends = [self.points[at] for at in cuts]
+        joint = JointGraph(graph, tracer.flow, [*self.leaves, *tracer.graph.inputs, *ends], points)
+        joint._forward, joint.symbols, joint._cuts = self._forward, self.symbols, self._cuts.union(ends)
         return joint, tracer.graph.inputs
 
     def _observed(
         self, frontend: Frontend, sizes: Mapping[Symbol, int], action: Callable[[Tracer], T], records: bool = False
     ) -> tuple[Tracer, T, StateGuards]:
         """Traces a backward, in which the user's own derivatives are held to the rules for any traced code."""
-        if self._flow.refusal:
-            self._flow.refusal()
+        if self.flow.refusal:
+            self.flow.refusal()
         assert frontend.autograd is not None
-        roots, lessons = [code for one in self._flow.derivatives.values() for code in one.code], Lessons()
+        roots, lessons = [code for one in self.flow.derivatives.values() for code in one.code], Lessons()
         fix = "apply that function outside the compiled code"
         while True:
             outside = copy_context()
@@ -204,18 +209,18 @@ class JointGraph:
             return tracer, found, guards
 
     def _first_order(self, request: Request, tracer: Tracer) -> list[int]:
-        return self._differentiate(Differentiation(tracer, self._flow), request)
+        return self._differentiate(Differentiation(tracer, self.flow), request)
 
     def _differentiate(self, differentiation: Differentiation, request: Request) -> list[int]:
         seeds, leaves = self._start(differentiation, request)
-        gradients = differentiation.gradients(self._graph.nodes, leaves, seeds)
+        gradients = differentiation.gradients(self.graph.nodes, leaves, seeds)
         differentiation.tracer.finish([gradient for gradient in gradients if gradient is not None])
         return [at for at, gradient in enumerate(gradients) if gradient is not None]
 
     def _recorded(self, request: Request, tracer: Tracer) -> list[Value]:
         """Returns a value for each gradient that the backward may give."""
-        tracer.graph.nodes += self._graph.nodes
-        tracer.flow = Flow(**{name: copy(part) for name, part in vars(self._flow).items()})
+        tracer.graph.nodes += self.graph.nodes
+        tracer.flow = Flow(**{name: copy(part) for name, part in vars(self.flow).items()})
         differentiation = InnerDifferentiation(tracer, create_graph=True, retain_graph=True)
         seeds, leaves = self._start(differentiation, request)
         tracer.flow.leaves.update(self.leaves, tracer.graph.inputs)
@@ -227,7 +232,7 @@ class JointGraph:
     ) -> tuple[list[tuple[Value, Tensor]], Sequence[Value]]:
         """Returns the seeds, which become the graph's inputs, and the values whose gradients are wanted."""
         tracer, points = differentiation.tracer, self.points
-        differentiation.cuts = {points[at] for at in request.cuts}
+        differentiation.cuts = self._cuts.union(points[at] for at in request.cuts)
         tracer.graph.inputs += [Value(points[at].type, name=f"gradient{at}") for at in request.starts]
         seeds = [(points[at], tracer.tensor_of(x)) for at, x in zip(request.starts, tracer.graph.inputs, strict=True)]
         return seeds, self.leaves if request.target is None else [points[request.target]]
@@ -235,7 +240,7 @@ class JointGraph:
     @contextmanager
     def _tracing(self, examples: Mapping[Symbol, int]) -> Iterator[Tracer]:
         """Gives a tracer that knows all that the forward's graph relies on."""
-        graph, environment = self._graph, ShapeEnvironment()
+        graph, environment = self.graph, ShapeEnvironment()
         for symbol in self.symbols:
             environment.new_symbol(symbol, examples.get(symbol, "a size of the forward"))
         in_loops = environment.new_binding_point()

@@ -109,11 +109,11 @@ class TrainingRunner(Runner):
         versions = dict(zip(ends.weights, autograd.versions(list(ends.weights.values())), strict=True))
         histories = [*map(autograd.history_of, leaves), *trained]
         pinned = {value: ends.frontend.views["detach"](ends.weights[value]) for value in self._saved.viewed}
-        forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, is_profiled)
+        forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, {}, is_profiled)
         points, sources, count = [outputs[at] for at in ends.positions], [*leaves, *trained], len(ends.positions)
 
         def adopt(point: int, result: Any) -> None:
-            outputs[ends.positions[point]] = result
+            outputs[ends.positions[point]], forward.results[point] = result, ref(result)
 
         for component in self._components:
             own = kept if snapshot or not component.may_read else {x: kept[x] for x in kept if x in component.may_read}

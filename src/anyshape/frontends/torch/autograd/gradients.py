@@ -67,6 +67,9 @@ class TorchAutograd(Autograd):
         is_ours = hasattr(result.grad_fn, "is_hooked")
         return partial(_is_watched, result.grad_fn, weakref.ref(result) if is_ours else lambda: result)
 
+    def is_hooked(self, result: torch.Tensor) -> bool:
+        return hasattr(result.grad_fn, "is_hooked") and self.watcher(result)(())
+
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
