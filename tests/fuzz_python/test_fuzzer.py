@@ -33,7 +33,7 @@ def test_random_programs_equal_eager(tmp_path):
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.search(r"Python to run: (\d+)%", done.stdout)[1]) >= 50, done.stdout
+    assert int(re.search(r"Python to run: (\d+)%", done.stdout)[1]) >= 70, done.stdout
 
 
 def test_eager_agrees_with_itself():
