@@ -62,7 +62,7 @@ class TrainingRunner(Runner):
             graph.inputs
         )
         saves = not is_repeatable or programs_of(program) or len(ends.weights) < len(graph.weights)
-        saves = saves or graph.unfoldable  # A snapshot would have to hash these at each call.
+        saves = saves or bool(graph.unfoldable)  # A snapshot would have to hash these at each call.
         entry = self._start_saving() if saves else compiler.entry_to(program, signature.checks, captured.weights)
         super().__init__(signature, entry, [weight.tensor for weight in captured.weights], captured.written, None, log)
         self.is_repeatable = False
