@@ -315,16 +315,16 @@ def test_results_and_gradients_of_training_can_be_resized():
 def test_an_uncertain_probe_writes_nothing(monkeypatch, name, value):
     monkeypatch.setattr(private, name, value)
     monkeypatch.setattr(StorageFields, "make_resizable", lambda *args: pytest.fail("it wrote to a storage"))
-    assert find_storage_fields() is None
+    assert find_storage_fields.__wrapped__() is None
 
 
 def test_the_probe_ignores_modes():
-    expected = find_storage_fields()
+    expected = find_storage_fields.__wrapped__()
     assert expected
     for mode in torch.device("meta"), torch.inference_mode(), torch._subclasses.FakeTensorMode():
         with mode:
-            assert find_storage_fields() == expected
-    assert torch.func.grad(lambda x: x * (find_storage_fields() == expected))(torch.ones(())) == 1
+            assert find_storage_fields.__wrapped__() == expected
+    assert torch.func.grad(lambda x: x * (find_storage_fields.__wrapped__() == expected))(torch.ones(())) == 1
 
 
 def test_without_the_fields_results_have_a_fixed_size(monkeypatch):

@@ -288,7 +288,6 @@ if {not HAS_GPU}:
     Simulator().install()
 del sys.modules["torch"]
 import anyshape
-from anyshape.frontends.torch import storages
 print(*anyshape.load({str(tmp_path / "layer")!r}, device="cuda")({x.tolist()}).ravel())
 assert "torch" not in sys.modules
 """
@@ -299,7 +298,6 @@ def test_without_a_gpu_the_error_says_so(run_python, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code = """
 import anyshape
-from anyshape.frontends.torch import storages
 try:
     anyshape.zeros(2, device="cuda")
 except anyshape.DeviceError as error:

@@ -75,7 +75,7 @@ class Recorder:
             self._forget_slots(attempt.unreached)
             is_news = not captured.rebound.keys() <= self.to_lift.keys()
             for slot in (*captured.rebound.values(), *captured.lifted):
-                slot.contents = [None]  # Each call reads it anew, and its first tensors must not stay alive.
+                slot.contents = _outline(slot.contents)  # Each call reads it anew, so its tensors need not stay alive.
             self.to_lift |= captured.rebound
             if is_news and not has_lifted:  # A second trace costs less than a program for one call.
                 has_lifted = True
@@ -111,6 +111,13 @@ class Recorder:
         if kinds := set(map(type, objects)) - self.stateful_kinds:
             self.stateful_kinds |= kinds
             raise NewStatefulKind
+
+
+def _outline(value: Any) -> Any:
+    """Keeps only the nesting of sequences, and what is None."""
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_outline, value))
+    return None if value is None else True
 
 
 def _is_batch(value: object) -> bool:

@@ -47,16 +47,19 @@ def link(
     kept: Sequence[Any],
     differentiate: Differentiate,
 ) -> None:
+    to_free = kept if component.saves else None
+    if not component.saves:
+        differentiate = partial(_with_kept, differentiate, kept)
     if component.is_one_node:
         at, group = component.outputs[0].point, component.groups[0]
         backward = partial(_whole_backward, differentiate, at, group)
-        points[at] = autograd.link(points[at], [sources[x] for x in group], kept, backward)
+        points[at] = autograd.link(points[at], [sources[x] for x in group], to_free, backward)
         return
     call = _Call(autograd, component, differentiate)
     tokens: list[Any] = []
     for group in component.groups:  # The first holds what is kept, and frees it once it has run.
         backward = partial(call.sources_backward, group, tokens[:1])
-        tokens.append(autograd.link(None, [sources[x] for x in group], None if tokens else kept, backward))
+        tokens.append(autograd.link(None, [sources[x] for x in group], None if tokens else to_free, backward))
     watchers: dict[int, Watcher] = {}
     for output in component.outputs:
         watchers.update((at, autograd.watcher(points[at])) for at in output.points if at not in watchers)
@@ -64,6 +67,12 @@ def link(
         # A node refers only to earlier ones, since a cycle through the library's graph would never be collected.
         backward = partial(call.output_backward, output, tokens[:1], watchers.copy())
         points[output.point] = autograd.link(points[output.point], edges, None, backward)
+
+
+def _with_kept(
+    differentiate: Differentiate, kept: Sequence[Any], request: Request, _: object, gradients: Sequence[Any]
+) -> Mapping[int, Any]:
+    return differentiate(request, kept, gradients)
 
 
 def _whole_backward(

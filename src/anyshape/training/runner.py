@@ -6,11 +6,12 @@ and saves nothing; the first backward repeats it, and from then on the forward s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import ref
 
 from anyshape.call.arguments import Inputs
 from anyshape.call.runner import CallLog, Runner
@@ -31,6 +32,8 @@ from anyshape.training.linking import link
 from anyshape.training.snapshot import Snapshot
 from anyshape.training.topology import components_of
 
+_Originals = Mapping[Value, tuple[ref[Any], Hashable]]  # These are arguments that were copied, with their versions.
+
 
 class TrainingRunner(Runner):
     """Runs the forward, and links its outputs to the library's autograd."""
@@ -45,7 +48,9 @@ class TrainingRunner(Runner):
         points = [signature.outputs[at] for at in ends.positions]
         points += [Placement(frontend, graph.device)] * len(self._views)
         self._backwards = Backwards(compiler, ends.joint, lambda x: sources if x.target is None else [points[x.target]])
-        self._components = components_of(graph, captured.flow, ends)
+        self._components = components_of(
+            graph, captured.flow, ends.joint.leaves, ends.joint.points, len(ends.positions), ends.visible
+        )
 
         self._saving: Entry | None = None
         self._saved = Saved([], [], set())
@@ -84,6 +89,7 @@ class TrainingRunner(Runner):
         self, entry: Entry, frame: Frame, outputs: list[Any], values: Values, inputs: Inputs, is_profiled: bool
     ) -> None:
         ends, autograd, arguments, snapshot = self._ends, self._autograd, inputs.tensors, None
+        originals: _Originals = {}
         if entry is self._saving:
             program = self._compiler.program
             wrap = program.adapter_for(ends.frontend, program.graph.device).wrap_output
@@ -92,16 +98,18 @@ class TrainingRunner(Runner):
             kept.update((value, arguments[ends.arguments[value]]) for value in self._saved.arguments)
         else:  # The caller is free to overwrite any argument that the backward itself does not read.
             kept = {value: autograd.copy(arguments[at]) for value, at in ends.arguments.items()}
+            given = [arguments[at] for at in ends.arguments.values()]
+            originals = dict(zip(kept, zip(map(ref, given), autograd.versions(given), strict=True), strict=True))
             snapshot = self._snapshot or Snapshot.of(ends.frontend, ends.weights)
         leaves, trained = [arguments[at] for at in ends.leaves.values()], ends.trained.values()
         versions = dict(zip(ends.weights, autograd.versions(list(ends.weights.values())), strict=True))
         histories = [*map(autograd.history_of, leaves), *trained]
         pinned = {value: ends.frontend.views["detach"](ends.weights[value]) for value in self._saved.viewed}
-        forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, is_profiled)
-        points = _Points(ends.positions, outputs, self._views, values)
+        forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, {}, is_profiled)
+        points = _Points(ends.positions, outputs, self._views, values, forward.results)
         for component in self._components:
             own = kept if snapshot or not component.may_read else {x: kept[x] for x in kept if x in component.may_read}
-            call = _Call(forward, list(own), snapshot)
+            call = _Call(forward, list(own), snapshot, originals)
             link(
                 autograd, component, points, [*leaves, *trained], list(own.values()), partial(self._differentiate, call)
             )
@@ -114,6 +122,10 @@ class TrainingRunner(Runner):
         if call.snapshot:
             saved = call.repeated or self._repeat(forward.sizes, saved, call.snapshot)
             call.repeated = saved if self._autograd.current_pass().keeps_graph else None
+            for value in self._saved.arguments:  # Derivatives see a write through `.data`, as they do in later calls.
+                find, version = call.originals[value]
+                if (original := find()) is not None and self._autograd.versions([original]) == [version]:
+                    saved = saved | {value: original}
             forward = forward._replace(pinned=call.snapshot.moved(self._saved.viewed, forward.weights))
         found = self._backwards.run(forward, request, saved, gradients)
         return found if request.target is None else dict(zip([request.target], found.values(), strict=False))
@@ -137,6 +149,7 @@ class _Call:
     forward: Forward
     kept: list[Value]
     snapshot: Snapshot | None  # If it has one, it has saved nothing, and what it keeps are its arguments.
+    originals: _Originals
     repeated: dict[Value, Any] | None = None
 
 
@@ -146,10 +159,11 @@ class _Points:
     outputs: list[Any]
     views: Sequence[Callable[[Values], Any]]
     values: Values
+    linked: dict[int, Callable[[], Any]]
 
     def __getitem__(self, at: int) -> Any:
         view = at - len(self.positions)
         return self.outputs[self.positions[at]] if view < 0 else self.views[view](self.values)
 
     def __setitem__(self, at: int, result: Any) -> None:
-        self.outputs[self.positions[at]] = result
+        self.outputs[self.positions[at]], self.linked[at] = result, ref(result)

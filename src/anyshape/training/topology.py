@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.graph.flow import Flow
-from anyshape.training.ends import Ends
 
 
 class Output(NamedTuple):
@@ -29,17 +28,20 @@ class Component(NamedTuple):
     outputs: list[Output]  # Each comes after those that it depends on.
     groups: list[list[int]]  # The sources of a group are reached from the same outputs. The first has the most.
     may_read: Collection[Value] | None  # Its backwards read no other value of the forward.
+    saves: bool = True  # If not, eager allows any number of backwards through it.
 
     @property
     def is_one_node(self) -> bool:
         return len(self.outputs) == 1 and not self.outputs[0].points
 
 
-def components_of(graph: Graph, flow: Flow, ends: Ends) -> list[Component]:
-    sources, points, outputs = ends.joint.leaves, ends.joint.points, len(ends.positions)
+def components_of(
+    graph: Graph, flow: Flow, sources: Sequence[Value], points: Sequence[Value], outputs: int, visible: Collection[int]
+) -> list[Component]:
+    """The first points are the `outputs`. The caller gets the `visible` ones, and so may watch their gradients."""
     reach = [flow.reached_from([value]) for value in points[:outputs]]
     upstream = [
-        frozenset(at for at in ends.visible if points[at] in reached and points[at] is not points[own])
+        frozenset(at for at in visible if points[at] in reached and points[at] is not points[own])
         for own, reached in enumerate(reach)
     ]
     members = _connected(reach, {*points, *(x for node in graph.nodes if _saves(node, flow) for x in node.results)})
@@ -56,12 +58,19 @@ def components_of(graph: Graph, flow: Flow, ends: Ends) -> list[Component]:
             groups = [number for number, each in enumerate(readers) if at in each and each.isdisjoint(through)]
             nodes.append(Output(at, upstream[at], nearest, groups))
         may_read = _readable_from([points[at] for at in own], flow) if members[1:] else None
-        found.append(Component(nodes, [by_readers[each] for each in readers], may_read))
+        saves = any(_is_differentiated_by_values(value, flow) for at in own for value in reach[at])
+        found.append(Component(nodes, [by_readers[each] for each in readers], may_read, saves))
     return found
 
 
 def _saves(node: Node, flow: Flow) -> bool:
     return node.primitive.derivative_reads_values or any(x in flow.derivatives for x in node.results)
+
+
+def _is_differentiated_by_values(value: Value, flow: Flow) -> bool:
+    if own := flow.derivatives.get(value):
+        return bool(own.inputs)
+    return value.node is not None and value.node.primitive.derivative_reads_values
 
 
 def _connected(reach: Sequence[set[Value]], joining: set[Value]) -> list[list[int]]:

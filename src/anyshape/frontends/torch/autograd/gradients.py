@@ -62,8 +62,10 @@ class TorchAutograd(Autograd):
 
     def watcher(self, result: torch.Tensor) -> Watcher:
         # Our own node learns of hooks. Those of a view are found on it, which has no memory of its own to hold.
-        is_ours = hasattr(result.grad_fn, "is_hooked")
-        return partial(_is_watched, result.grad_fn, weakref.ref(result) if is_ours else lambda: result)
+        return partial(_is_watched, result.grad_fn, weakref.ref(result) if self.is_linked(result) else lambda: result)
+
+    def is_linked(self, result: torch.Tensor) -> bool:
+        return isinstance(result.grad_fn, _node_class)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -90,6 +92,8 @@ def _kind_of(tensor: torch.Tensor) -> Hashable:
 
 
 def _kept_by(context: Any) -> Sequence[torch.Tensor]:
+    if not hasattr(context, "kinds"):
+        return ()
     *kept, _ = context.saved_tensors
     if list(map(_kind_of, kept)) != context.kinds:
         raise GradientError("a tensor that the compiled forward saved has another shape, dtype or device now")
