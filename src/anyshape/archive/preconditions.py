@@ -54,6 +54,8 @@ _NEVER_STORED = (
     "prim::pack_panels",
     "prim::matmul_panels",
     "prim::convolve_panels",
+    "prim::convolve_directly",
+    "prim::correlate",
     "prim::ragged_attention",
     "prim::dropped_attention",
     "prim::attention_gradients",

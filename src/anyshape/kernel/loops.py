@@ -143,6 +143,63 @@ class MatmulKernel:
 
 
 @dataclass(frozen=True)
+class Window:
+    """One axis of a convolution. Tap `k < size` of `position` reads `position * stride + k * dilation - before`."""
+
+    place: Symbol  # It runs over the input, which is padded with zeros.
+    position: Symbol
+    size: int
+    stride: int
+    dilation: int
+    before: Size
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class DirectConvolutionKernel:
+    """Convolves `element`, of `image`, `channel` and the places, and stores at `output`. On a CPU only."""
+
+    image: Symbol
+    channel: Symbol
+    output: Symbol
+    windows: tuple[Window, ...]
+    groups: int
+    inputs: int  # Channels in one group.
+    outputs: int
+    element: Scalar
+    panels: Buffer
+    store: Store
+    has_channels_in_lanes: bool  # Only if each group has one input and one output.
+
+
+@dataclass(frozen=True)
+class CorrelationKernel:
+    """For each tap, sums `factor` at each position times `element` at the place that the tap reads. On a CPU only."""
+
+    image: Symbol
+    tap: Symbol
+    channel: Symbol
+    windows: tuple[Window, ...]
+    element: Scalar
+    factor: Scalar
+    store: Store
+
+
+@dataclass(frozen=True)
+class TransposeKernel:
+    """Stores an `element` that lies along the rows into memory that lies along the columns. On a CPU only."""
+
+    batch: Symbol
+    row: Symbol
+    column: Symbol
+    element: Scalar
+    store: Store
+
+
+@dataclass(frozen=True)
 class AttentionKernel:
     """Stores a function of `softmax(queries @ keys.T * scale + bias) @ values`, at `head`, `query` and `column`."""
 
@@ -173,6 +230,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 Kernel: TypeAlias = (
     RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
+    | DirectConvolutionKernel | CorrelationKernel | TransposeKernel
     | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 

@@ -29,11 +29,13 @@ from anyshape.ops.windows import (
     taps_first,
     windows_of,
 )
-from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, known, lt, mod, product, require, total
+from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, known, lt, mod, product, require, symbols_of, total
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
+from anyshape.tensor.options import CUDA
 
 Steps = tuple[int, ...]
 regroup = Regroup.operator
+_NARROW = 6
 
 
 @primitive(
@@ -75,11 +77,12 @@ class Convolution(Primitive):
     ) -> Tensor:
         slides = _slides(weight, *geometry)
         if position == 0:
-            if groups == 1 and all(s.step == 1 and known(lt(s.before, reach(s.size, s.dilation))) for s in slides):
-                turned = weight.transpose(0, 1).flip(list(range(2, weight.ndim)))
-                before = [reach(slide.size, slide.dilation) - 1 - slide.before for slide in slides]
-                return Convolution.operator(gradient, turned, 1, *geometry[:2], before, x.sizes[2:])
+            if groups == 1 and all(slide.step == 1 for slide in slides) and _pads_little(slides):
+                return _with_flipped_weight(gradient, weight, groups, slides, x.sizes[2:])
             return _transposed(gradient, weight, groups, slides, x.sizes[2:])
+        is_grouped = groups != 1 or weight.sizes[1] == 1
+        if is_grouped and _is_plain_on_cpu(weight, groups) and is_narrow(weight.sizes[1], _outputs(weight, groups)):
+            return _of_narrow_weight(gradient, x, weight, groups, *geometry)
         if groups == 1 and slides[-1].dilation == 1:
             return _of_dense_weight(gradient, x, slides)
         products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
@@ -108,6 +111,20 @@ class ConvolvePanels(Primitive):
 
 def is_depthwise(weight: Typed, groups: Size) -> bool:
     return weight.sizes[1] == 1 and groups != 1
+
+
+def is_narrow(*channels: Size) -> bool:
+    """Whether groups with these numbers of channels would leave much of a matmul's tile idle."""
+    return all(isinstance(count, int) and count <= _NARROW for count in channels)
+
+
+def _outputs(weight: Tensor, groups: Size) -> Size:
+    return floor_div(weight.sizes[0], groups)
+
+
+def _is_plain_on_cpu(weight: Tensor, groups: Size) -> bool:
+    is_constant = not symbols_of(groups, *weight.sizes)
+    return is_constant and weight.dtype.is_floating_point and not weight.device.startswith(CUDA)
 
 
 def _slides(weight: Tensor, *geometry: Any) -> list[Slide]:
@@ -144,6 +161,14 @@ def _of_dense_weight(gradient: Tensor, x: Tensor, slides: Sequence[Slide]) -> Te
     left = regroup(Convert.operator(gradient.permute(order), gradient.dtype), (positions, outputs)).mT
     products = regroup(Matmul.operator(left, right), (*kernel[:-1], outputs, last.size, channels))
     return products.permute([rank - 1, rank + 1, *range(rank - 1), rank])
+
+
+def _of_narrow_weight(gradient: Tensor, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
+    """Returns the weight's gradient as a convolution by the result's, in which images and channels change places."""
+    (stride, dilation, before, _), batch, (_, inputs, *kernel) = geometry, x.sizes[0], weight.sizes
+    by_group = regroup(x, (batch, groups, inputs, *x.sizes[2:])).transpose(0, 2)
+    images = regroup(by_group, (inputs, groups * batch, *x.sizes[2:]))
+    return Convolution.operator(images, gradient.transpose(0, 1), groups, dilation, stride, before, kernel).transpose(0, 1)
 
 
 def _grouped_product(matrices: Tensor, columns: Tensor) -> Tensor:
@@ -197,7 +222,32 @@ def _depthwise(x: Tensor, weight: Tensor, slides: Sequence[Slide]) -> Tensor:
     return sum_over(regroup(patches, (batch, channels, 1, *patches.sizes[2:])) * filters, [*range(3, 3 + rank)])
 
 
+def _pads_little(slides: Sequence[Slide]) -> bool:
+    return all(known(lt(slide.before, reach(slide.size, slide.dilation))) for slide in slides)
+
+
+def _with_flipped_weight(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    """Convolves transposed by one plain convolution. For a stride, zeros go between the elements."""
+    (_, outputs, *kernel), inputs = weight.sizes, _outputs(weight, groups)
+    by_group = regroup(weight, (groups, inputs, outputs, *kernel)).transpose(1, 2)
+    flipped = regroup(by_group, (groups * outputs, inputs, *kernel)).flip(list(range(2, weight.ndim)))
+    if any(slide.step != 1 for slide in slides):
+        apart = regroup(x, (*x.sizes[:2], *(size for slide in slides for size in (slide.windows, 1))))
+        apart = Pad.operator(apart, [0] * 2 * len(slides), [n for s in slides for n in (s.windows, s.step)], 0)
+        x = regroup(apart, (*x.sizes[:2], *(slide.windows * slide.step for slide in slides)))
+    before = [reach(slide.size, slide.dilation) - 1 - slide.before for slide in slides]
+    return Convolution.operator(x, flipped, groups, [1] * len(slides), [s.dilation for s in slides], before, sizes)
+
+
 def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    if _is_plain_on_cpu(weight, groups) and _pads_little(slides):
+        spread = product(slide.step for slide in slides)
+        if spread == 1 or (weight.sizes[1] == _outputs(weight, groups) == 1 and spread in (2, 3, 4)):
+            return _with_flipped_weight(x, weight, groups, slides, sizes)
+    return _by_overlapping(x, weight, groups, slides, sizes)
+
+
+def _by_overlapping(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
     """Convolves transposed: a 1x1 convolution makes a patch for each position, and overlapping patches are added."""
     (inputs, outputs, *kernel), rank = weight.sizes, len(slides)
     own_inputs, taps, ones = floor_div(inputs, groups), product(kernel), [1] * rank

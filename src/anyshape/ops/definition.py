@@ -33,6 +33,7 @@ class Pattern(Enum):
     REDUCE = auto()
     CHECK = auto()  # Has no result, and may raise.
     MATMUL = auto()
+    CONVOLUTION = auto()  # One that has a kernel of its own.
     ATTENTION = auto()
     SCATTER = auto()  # Copies the first operand, and overwrites some elements.
     SEQUENTIAL = auto()  # Reads each element once, in order along an axis.

@@ -8,7 +8,8 @@ from anyshape.graph import Graph, Node, Tracer
 from anyshape.graph.differentiation import tensors_for
 from anyshape.ops import Pattern
 from anyshape.ops.attention_training import DroppedAttention
-from anyshape.passes.packing import is_packed_convolution
+from anyshape.ops.direct_convolution import directly
+from anyshape.passes.packing import is_direct_convolution, is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.shapes import ShapeEnvironment
 
@@ -16,7 +17,11 @@ from anyshape.shapes import ShapeEnvironment
 def decompose(graph: Graph) -> Graph:
     if graph.is_on_gpu and any(map(_has_no_gpu_kernel, graph.nodes)):
         graph = _decomposed(graph, _has_no_gpu_kernel)
-    return _decomposed(graph, _is_composite)
+
+    def is_direct(node: Node) -> bool:
+        return not graph.is_on_gpu and is_direct_convolution(node)
+
+    return _decomposed(graph, lambda node: is_direct(node) or _is_composite(node))
 
 
 def _has_no_gpu_kernel(node: Node) -> bool:
@@ -35,5 +40,6 @@ def _decomposed(graph: Graph, is_chosen: Callable[[Node], bool]) -> Graph:
         for node in rebuilder:
             if is_chosen(node):
                 tracer.line = node.at
-                rebuilder.replace(tracer.value_of(node.primitive.decompose(*tensors_for(node.args, tracer.tensor_of))))
+                rule = directly if not graph.is_on_gpu and is_direct_convolution(node) else node.primitive.decompose
+                rebuilder.replace(tracer.value_of(rule(*tensors_for(node.args, tracer.tensor_of))))
     return rebuilder.graph

@@ -19,7 +19,7 @@ from anyshape.ops.views import Clone, Contiguous, Detach, Permute
 from anyshape.passes.driver import Driver
 from anyshape.passes.matmuls import transpose_matmuls
 from anyshape.passes.min_cut import SINK, SOURCE, Network
-from anyshape.passes.packing import is_packed_convolution
+from anyshape.passes.packing import is_direct_convolution, is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.shapes import Size, symbols_of
@@ -103,7 +103,10 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
-        if is_packed_convolution(node) or (
+        if not graph.is_on_gpu and is_direct_convolution(node):
+            if node.operands[0] in found:
+                found.add(node.result)
+        elif is_packed_convolution(node) or (
             keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
         ):
             found.add(node.result)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.convolution import Convolution, ConvolvePanels, is_depthwise
+from anyshape.ops.direct_convolution import is_direct
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.pointwise import Convert
 from anyshape.ops.views import Permute
@@ -30,6 +31,11 @@ def is_packed_convolution(node: Node) -> bool:
     x, weight, groups = node.args_named("x", "weight", "groups")
     is_plain = not symbols_of(groups, *weight.sizes) and 0 not in x.sizes
     return is_plain and weight.dtype.is_floating_point and not is_depthwise(weight, groups)
+
+
+def is_direct_convolution(node: Node) -> bool:
+    """Whether the node is a convolution that a CPU runs without a matmul."""
+    return isinstance(node.primitive, Convolution) and is_direct(*node.args)
 
 
 def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:

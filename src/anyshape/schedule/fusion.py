@@ -18,12 +18,13 @@ from anyshape.ops.pointwise import Elementwise
 from anyshape.ops.views import Expand, Rearrangement, Slice
 from anyshape.ops.windows import Windows
 from anyshape.passes.half_precision import widens_half
+from anyshape.schedule.convolutions import buffers_read_whole
 from anyshape.schedule.matrices import MatmulSpace, stored_source_of_left
 from anyshape.shapes import product
 
 _MAX_DEPTH = 40  # Lowering recurses along a chain.
 _MAX_RECOMPUTED = 12  # Operations on indices alone that are cheaper than a trip through memory.
-_ANCHORS = (Pattern.MATMUL, Pattern.ATTENTION)
+_ANCHORS = (Pattern.MATMUL, Pattern.CONVOLUTION, Pattern.ATTENTION)
 
 
 class Access(NamedTuple):
@@ -97,6 +98,8 @@ def fuse(graph: Graph) -> Fusion:
             (fusion.dense if must_be_dense else read_in_place).add(source)
             if MatmulSpace.of(node).right_index is None:
                 fusion.dense.add(node.operands[1])
+        elif node.primitive.pattern is Pattern.CONVOLUTION:
+            fusion.dense.update(buffers_read_whole(node))
         elif node.primitive.pattern is Pattern.SCATTER:
             fusion.dense.add(node.result)
         elif node.primitive.pattern in (Pattern.OPAQUE, Pattern.READ):
@@ -157,7 +160,7 @@ def _repeats(node: Node, position: int, operand: Value) -> bool:
         return product(operand.sizes) != product(node.result.sizes)
     if pattern is Pattern.SCATTER:
         return 0 < position < len(node.operands) - 1  # The indices.
-    return pattern in (Pattern.GATHER, Pattern.MATMUL)
+    return pattern in (Pattern.GATHER, Pattern.MATMUL, Pattern.CONVOLUTION)
 
 
 def _functions_of_one_input(graph: Graph) -> set[Value]:

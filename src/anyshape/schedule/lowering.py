@@ -34,6 +34,7 @@ from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
 from anyshape.schedule.attention import attention_kernel
+from anyshape.schedule.convolutions import convolution_kernel, copy_with_channels_last
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
@@ -112,6 +113,9 @@ class Lowering:
                 yield Launch(node.primitive.kernel(target.store, *map_values(node.args, self._source)))
             elif (anchor := self._fusion.anchors.get(node)) and anchor.node.primitive.pattern is Pattern.MATMUL:
                 yield from self._matmul(anchor, node.result)
+            elif anchor and anchor.node.primitive.pattern is Pattern.CONVOLUTION:
+                epilogue = partial(self._epilogue, anchor, node.result)
+                yield Launch(convolution_kernel(anchor.node, self._source, epilogue))
             elif anchor:
                 yield Launch(attention_kernel(anchor.node, self._source, partial(self._epilogue, anchor, node.result)))
             else:
@@ -253,6 +257,7 @@ class Lowering:
         is_gpu_image = self._is_on_gpu and isinstance(anchor.node.primitive, ConvolvePanels)
         if matrix.step != 1 and (matrix.taps or matrix.limits or is_gpu_image):
             copy = self._place(Value(left.type), left.sizes, prefers_channels_last=True)
-            yield self._copy(left, copy)
+            transposition = None if self._is_on_gpu else copy_with_channels_last(self._source(left), copy)
+            yield Launch(transposition) if transposition else self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
         yield Launch(MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from anyshape.backends.cpu.attention import AttentionTasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
+from anyshape.backends.cpu.blocks import TransposeTasks
+from anyshape.backends.cpu.direct_convolution import CorrelationTasks, DirectConvolutionTasks
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
@@ -30,6 +32,9 @@ def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.RowKernel: RowTasks,
     loops.MatmulKernel: _matmul_tasks,
+    loops.DirectConvolutionKernel: DirectConvolutionTasks,
+    loops.CorrelationKernel: CorrelationTasks,
+    loops.TransposeKernel: TransposeTasks,
     loops.AttentionKernel: AttentionTasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,
     loops.PrefixKernel: PrefixTasks,

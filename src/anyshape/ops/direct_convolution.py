@@ -1,0 +1,96 @@
+"""Convolutions that a CPU runs without a matmul, because their groups have few channels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anyshape.ops.convolution import Convolution, Steps, is_depthwise, is_narrow
+from anyshape.ops.definition import Pattern, Primitive, primitive
+from anyshape.ops.matmul import PackPanels, unpacked
+from anyshape.ops.reductions import sum_over
+from anyshape.ops.windows import Regroup, reach
+from anyshape.shapes import Size, floor_div, product, symbols_of
+from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
+
+PANEL = 16  # Output channels in a panel of the weight: whole vectors on every processor.
+_LARGEST_WINDOW = 1 << 14  # Elements that one result spans. The patch of a few results must fit in the cache.
+_LARGEST_STRIDE = 8
+
+
+@primitive(
+    "prim::convolve_directly(Tensor x, Tensor panels, int channels, int groups, int[] kernel, int[] stride,"
+    " int[] dilation, SymInt[] before, SymInt[] sizes) -> Tensor"
+)
+class ConvolveDirectly(Primitive):
+    """A convolution whose weight was packed from `[input channel and tap, output channel]`."""
+
+    pattern = Pattern.CONVOLUTION
+
+    def shape(self, x: Typed, panels: Typed, channels: int, groups: int, *geometry: Sizes) -> TensorType:
+        return TensorType((x.sizes[0], channels, *geometry[-1]), x.dtype)
+
+    def reference(
+        self, result: TensorType, x: Array, panels: Array, channels: int, groups: int, kernel: Steps, *geometry: Steps
+    ) -> Array:
+        weight = unpacked(panels, channels).T.reshape(channels, -1, *kernel)
+        return Convolution().reference(result, x, weight, groups, *geometry)
+
+
+@primitive(
+    "prim::correlate(Tensor x, Tensor weight, int groups, int[] stride, int[] dilation, SymInt[] before, int[] sizes)"
+    " -> Tensor"
+)
+class Correlate(Primitive):
+    """A convolution with few results, before its sum over the input channels: `[input, image, position, output]`."""
+
+    pattern = Pattern.CONVOLUTION
+
+    def shape(self, x: Typed, weight: Typed, groups: int, *geometry: Sizes) -> TensorType:
+        return TensorType((weight.sizes[1], x.sizes[0], product(geometry[-1]), weight.sizes[0]), x.dtype)
+
+    def reference(self, result: TensorType, x: Array, weight: Array, groups: int, *geometry: Steps) -> Array:
+        inputs = weight.shape[1]
+        terms = np.empty((inputs, len(x), math.prod(geometry[-1]), len(weight)), x.dtype)
+        for at, term in enumerate(terms):
+            planes = Convolution().reference(result, x[:, at::inputs], weight[:, at : at + 1], groups, *geometry)
+            term[...] = planes.reshape(term.mT.shape).mT
+        return terms
+
+
+def _spans_little(channels: Size, kernel: Sizes, stride: Steps, dilation: Steps) -> bool:
+    span = channels * product(map(reach, kernel, dilation))
+    return isinstance(span, int) and 0 < span <= _LARGEST_WINDOW and max(stride) <= _LARGEST_STRIDE
+
+
+def has_few_results(x: Typed, weight: Typed, groups: Size, stride: Steps, dilation: Steps, *places: Sizes) -> bool:
+    """Whether the kernel is larger than the result, as in the gradient of a narrow convolution's weight."""
+    sizes, taps = places[-1], product(weight.sizes[2:])
+    if symbols_of(groups, weight.sizes[0], x.sizes[0], *sizes) or not _spans_little(1, sizes, dilation, stride):
+        return False
+    is_larger = not isinstance(taps, int) or not isinstance(weight.sizes[1], int) or taps > math.prod(sizes)  # type: ignore[arg-type]
+    return is_larger and is_narrow(x.sizes[0], floor_div(weight.sizes[0], groups))
+
+
+def is_direct(x: Typed, weight: Typed, groups: Size, *geometry: Any) -> bool:
+    """Whether `directly` takes the convolution with these arguments."""
+    if not weight.dtype.is_floating_point or 0 in (*x.sizes, *weight.sizes):
+        return False
+    if has_few_results(x, weight, groups, *geometry):
+        return True
+    outputs, inputs, *kernel = weight.sizes
+    if symbols_of(groups, *weight.sizes) or product(kernel) == 1:
+        return False
+    is_few = is_depthwise(weight, groups) or is_narrow(1, floor_div(outputs, groups))
+    return is_few and _spans_little(inputs, tuple(kernel), *geometry[:2])
+
+
+def directly(x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
+    channels, inputs, *kernel = weight.sizes
+    if has_few_results(x, weight, groups, *geometry):
+        sums = sum_over(Correlate.operator(x, weight, groups, *geometry), [0])
+        return Regroup.operator(sums.mT, (x.sizes[0], channels, *geometry[-1]))
+    panels = PackPanels.operator(Regroup.operator(weight, (channels, inputs * product(kernel))).mT, PANEL)
+    return ConvolveDirectly.operator(x, panels, channels, groups, kernel, *geometry)

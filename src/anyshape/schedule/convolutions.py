@@ -1,0 +1,81 @@
+"""The iteration spaces of the convolutions that a CPU does not run as a plain matmul."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from anyshape.graph import Node, Value
+from anyshape.kernel import Buffer, Source, build, unflatten
+from anyshape.kernel.loops import CorrelationKernel, DirectConvolutionKernel, Kernel, Store, TransposeKernel, Window
+from anyshape.kernel.scalar import Load
+from anyshape.ops.direct_convolution import Correlate
+from anyshape.schedule.layouts import Placement, reads_channels_last
+from anyshape.shapes import Size, floor_div, loop_index, product, stride_of
+from anyshape.tensor import Sizes
+
+_FEW_CHANNELS = 8  # Fewer leave too many lanes idle.
+
+Sources = Callable[[Value], Source]
+
+
+def convolution_kernel(node: Node, source: Sources, epilogue: Callable[..., Store]) -> Kernel:
+    """`epilogue(index, *loops)` stores the element at that index, with its channels last if the last loop is theirs."""
+    return (_correlation if isinstance(node.primitive, Correlate) else _direct)(node, source, epilogue)
+
+
+def buffers_read_whole(node: Node) -> list[Value]:
+    return [] if isinstance(node.primitive, Correlate) else list(node.operands[1:])
+
+
+def _windows(lengths: Sizes, counts: Sizes, *geometry: tuple[Size, ...]) -> tuple[Window, ...]:
+    return tuple(
+        Window(loop_index(f"place{axis}", length), loop_index(f"position{axis}", count), *slide)  # type: ignore[arg-type]
+        for axis, (length, count, *slide) in enumerate(zip(lengths, counts, *geometry, strict=True))
+    )
+
+
+def _buffer_of(dense: Source) -> Buffer:
+    first = dense.at((0,) * len(dense.sizes))
+    assert isinstance(first, Load)
+    return first.buffer
+
+
+def _direct(node: Node, source: Sources, epilogue: Callable[..., Store]) -> Kernel:
+    x, panels, channels, groups, sizes = node.args_named("x", "panels", "channels", "groups", "sizes")
+    windows = _windows(x.sizes[2:], sizes, *node.args_named("kernel", "stride", "dilation", "before"))
+    image, channel = loop_index("image", x.sizes[0]), loop_index("channel", x.sizes[1])
+    read, output = (image, channel, *(window.place for window in windows)), loop_index("output", channels)
+    element, positions = source(x).at(read), [window.position for window in windows]
+    inputs, outputs, is_wide = x.sizes[1] // groups, channels // groups, channels >= _FEW_CHANNELS
+    is_channels_last = is_wide and reads_channels_last(element, read)
+    in_lanes = is_wide and inputs == outputs == 1 and (is_channels_last or windows[-1].stride > 1)
+    loops = (*positions, output) if is_channels_last or in_lanes else (output, *positions)
+    store = epilogue((image, output, *positions), image, *loops)
+    return DirectConvolutionKernel(
+        image, channel, output, windows, groups, inputs, outputs, element, _buffer_of(source(panels)), store, in_lanes
+    )
+
+
+def _correlation(node: Node, source: Sources, epilogue: Callable[..., Store]) -> Kernel:
+    """The weight's taps are the positions that are summed over, so the stride and the dilation change places."""
+    x, weight, groups = node.args_named("x", "weight", "groups")
+    windows = _windows(x.sizes[2:], weight.sizes[2:], *node.args_named("sizes", "dilation", "stride", "before"))
+    inputs, images, taps, channels = node.result.sizes
+    image, tap, channel = loop_index("image", inputs * images), loop_index("tap", taps), loop_index("channel", channels)
+    own, batch = unflatten(image, (inputs, images))
+    read = floor_div(channel, channels // groups) * inputs + own
+    element = source(x).at((batch, read, *(window.place for window in windows)))
+    factor = source(weight).at((channel, own, *(window.position for window in windows)))
+    store = epilogue((own, batch, tap, channel), image, tap, channel)
+    return CorrelationKernel(image, tap, channel, windows, element, factor, store)
+
+
+def copy_with_channels_last(x: Source, target: Placement) -> TransposeKernel | None:
+    """Returns None if the positions do not lie in order in memory, or the channels are too few to gain by it."""
+    batch, row = loop_index("batch", x.sizes[0]), loop_index("row", product(x.sizes[2:]))
+    index = (batch, column := loop_index("column", x.sizes[1]), *unflatten(row, x.sizes[2:]))
+    store = target.store(index, build.accumulated(x.dtype, batch, row, column))
+    element = x.at(index)
+    is_in_order = isinstance(element, Load) and stride_of(element.offset, row) == 1
+    is_wide = isinstance(x.sizes[1], int) and x.sizes[1] >= _FEW_CHANNELS
+    return TransposeKernel(batch, row, column, element, store) if is_in_order and is_wide else None
