@@ -140,6 +140,27 @@ class MatmulKernel:
     left: Matrix
     right: Scalar | Buffer
     store: Store
+    rows_in_image: Size | None = None  # If it is a convolution.
+
+
+@dataclass(frozen=True)
+class WinogradKernel:
+    """A convolution whose last two axes have three taps and a stride of one, and a batch for each group. On a CPU only.
+
+    It stores at `plane`, `y`, `x` and `column`. The positions are cut into squares of four, and `left` has a row for
+    each, with a run of `channels` for each of its 4 x 4 taps.
+    """
+
+    batch: Symbol
+    square: Symbol
+    column: Symbol
+    plane: Symbol
+    y: Symbol
+    x: Symbol
+    channels: Size
+    left: Matrix
+    panels: Buffer
+    store: Store
 
 
 @dataclass(frozen=True)
@@ -230,7 +251,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 Kernel: TypeAlias = (
     RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
-    | DirectConvolutionKernel | CorrelationKernel | TransposeKernel
+    | DirectConvolutionKernel | CorrelationKernel | WinogradKernel | TransposeKernel
     | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 

@@ -16,7 +16,6 @@ from anyshape.kernel.loops import (
     Kernel,
     LoopEndKernel,
     LoopStartKernel,
-    MatmulKernel,
     Matrix,
     Nest,
     PythonKernel,
@@ -243,11 +242,11 @@ class Lowering:
         return self._place(stored, stored.sizes, columns_are_channels).store(index, element)
 
     def _matmul(self, anchor: Anchor, stored: Value) -> Iterator[Nest | Launch]:
-        space = MatmulSpace.of(anchor.node)
+        space = MatmulSpace.of(anchor.node, self._is_on_gpu)
         left, right = anchor.node.operands
         at = space.right_index
         right_side = self.placements[right].buffer if at is None else self._element(right, at)
-        store = self._epilogue(anchor, stored, space.result_index, space.batch, space.row, space.column)
+        store = self._epilogue(anchor, stored, space.result_index, *space.result_loops)
         if 0 in left.sizes:  # An empty sum reads nothing.
             matrix = Matrix(store.buffer, 0, 0)
         else:
@@ -260,4 +259,4 @@ class Lowering:
             transposition = None if self._is_on_gpu else copy_with_channels_last(self._source(left), copy)
             yield Launch(transposition) if transposition else self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
-        yield Launch(MatmulKernel(space.batch, space.row, space.column, space.inner, matrix, right_side, store))
+        yield Launch(space.kernel(matrix, right_side, store))

@@ -6,13 +6,15 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from anyshape.graph import Node, Value
-from anyshape.kernel import Buffer, Index, broadcast_index, flatten, loop_nest, unflatten
-from anyshape.kernel.loops import Matrix
+from anyshape.kernel import Buffer, Index, Scalar, broadcast_index, flatten, loop_nest, unflatten
+from anyshape.kernel.loops import Kernel, MatmulKernel, Matrix, Store, WinogradKernel
 from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels
 from anyshape.ops.views import View
 from anyshape.ops.windows import Slide
-from anyshape.shapes import Size, Symbol, loop_index, product, stride_of, substitute, symbols_of
+from anyshape.shapes import Size, Symbol, ceil_div, extent_of, loop_index, product, stride_of, substitute, symbols_of
+
+_WINOGRAD_CHANNELS = 16  # With fewer in a group, the transforms cost more than they save.
 
 
 class MatmulSpace(NamedTuple):
@@ -26,10 +28,23 @@ class MatmulSpace(NamedTuple):
     along_run: Symbol  # What moves along one run of the left side. With no taps, a row is one run.
     taps: tuple[Symbol, ...] = ()
     limits: tuple[tuple[Size, Size], ...] = ()
+    rows_in_image: Size | None = None
+    in_squares: tuple[Symbol, ...] = ()  # If each row is one of Winograd's squares: the result's plane, y and x.
 
     @staticmethod
-    def of(node: Node) -> MatmulSpace:
-        return _of_convolution(node) if isinstance(node.primitive, ConvolvePanels) else _of_matmul(node)
+    def of(node: Node, is_on_gpu: bool) -> MatmulSpace:
+        return _of_convolution(node, is_on_gpu) if isinstance(node.primitive, ConvolvePanels) else _of_matmul(node)
+
+    @property
+    def result_loops(self) -> tuple[Symbol, ...]:
+        return self.batch, *(self.in_squares or [self.row]), self.column
+
+    def kernel(self, left: Matrix, right: Scalar | Buffer, store: Store) -> Kernel:
+        if not self.in_squares:
+            return MatmulKernel(self.batch, self.row, self.column, self.inner, left, right, store, self.rows_in_image)
+        (plane, y, x), channels = self.in_squares, extent_of(self.along_run)
+        assert isinstance(right, Buffer)
+        return WinogradKernel(self.batch, self.row, self.column, plane, y, x, channels, left, right, store)
 
     def matrix(self, buffer: Buffer, offset: Size) -> Matrix:
         """Describes the left side of the matmul, whose elements lie at `offset` in the buffer."""
@@ -70,12 +85,21 @@ def _of_matmul(node: Node) -> MatmulSpace:
     )  # fmt: skip
 
 
-def _of_convolution(node: Node) -> MatmulSpace:
+def _of_convolution(node: Node, is_on_gpu: bool) -> MatmulSpace:
     """Treats a convolution as a matmul with a batch for each group, and a row for each position in each image."""
     x, panels, channels, kernel, sizes = node.args_named("x", "panels", "channels", "kernel", "sizes")
-    slides = node.args_named("stride", "dilation", "before")
+    stride, dilation, before = node.args_named("stride", "dilation", "before")
     groups, _, depth, _ = panels.sizes
-    outputs, inputs, rows = channels // groups, depth // product(kernel), (x.sizes[0], *sizes)
+    outputs, inputs, rows_in_image = channels // groups, depth // product(kernel), product(sizes)
+    in_squares: tuple[Symbol, ...] = ()
+    is_3x3 = (*kernel[-2:], *stride[-2:], *dilation[-2:]) == (3, 3, 1, 1, 1, 1)
+    if is_3x3 and min(inputs, outputs) >= _WINOGRAD_CHANNELS and not is_on_gpu and 0 not in x.sizes:
+        planes = (x.sizes[0], *sizes[:-2])
+        in_squares = tuple(map(loop_index, ("plane", "y", "x"), (product(planes), *sizes[-2:])))
+        stored = (*unflatten(in_squares[0], planes), *in_squares[1:])
+        kernel, stride = (*kernel[:-2], 4, 4), (*stride[:-2], 2, 2)
+        sizes = (*sizes[:-2], *(ceil_div(size, 2) for size in sizes[-2:]))
+    slides, rows = (stride, dilation, before), (x.sizes[0], *sizes)
     batch, row = loop_index("batch", groups), loop_index("row", product(rows))
     column, inner, channel = loop_index("column", outputs), loop_index("inner", depth), loop_index("channel", inputs)
     (group,), (image, *position) = unflatten(batch, [groups]), unflatten(row, rows)
@@ -86,12 +110,13 @@ def _of_convolution(node: Node) -> MatmulSpace:
         for at, length, *slide in zip(read, x.sizes[2:], kernel, *slides, sizes, strict=True)
         if not Slide(*slide).is_inside(length)
     ]
+    stored = stored if in_squares else (image, *position)
     return MatmulSpace(
         batch, row, column, inner,
-        (image, group * outputs + column, *position),
+        (stored[0], group * outputs + column, *stored[1:]),
         (image, group * inputs + channel, *read),
         None,
-        channel, taps, tuple(overhung),
+        channel, taps, tuple(overhung), rows_in_image, in_squares,
     )  # fmt: skip
 
 
@@ -100,7 +125,7 @@ def stored_source_of_left(node: Node, stops: Container[Value], is_on_gpu: bool) 
 
     Also returns whether that value has to be in row-major order.
     """
-    space, left = MatmulSpace.of(node), node.operands[0]
+    space, left = MatmulSpace.of(node, is_on_gpu), node.operands[0]
     is_on_gpu &= not isinstance(node.primitive, ConvolvePanels)  # Its image is copied if the channels are not last.
     source, index = beneath_views(left, space.left_index, stops)
     if not is_on_gpu and all(space.can_read(coordinate, is_on_gpu) for coordinate in index):

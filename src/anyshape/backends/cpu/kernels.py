@@ -16,6 +16,7 @@ from anyshape.backends.cpu.rows import RowTasks
 from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.unpacked_matmul import UnpackedMatmulTasks
+from anyshape.backends.cpu.winograd import WinogradTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer
@@ -34,6 +35,7 @@ _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.MatmulKernel: _matmul_tasks,
     loops.DirectConvolutionKernel: DirectConvolutionTasks,
     loops.CorrelationKernel: CorrelationTasks,
+    loops.WinogradKernel: WinogradTasks,
     loops.TransposeKernel: TransposeTasks,
     loops.AttentionKernel: AttentionTasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,

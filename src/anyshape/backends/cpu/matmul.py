@@ -6,24 +6,32 @@ and they share the work of fetching the next. The epilogue runs on each tile as 
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TypeVar
 
+from anyshape.backends.cpu.blocks import Axis, drain, fill
 from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.panels import Span
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
 from anyshape.backends.cpu.tiles import FEW_ROWS, Left, Prefetch, Tile, share
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, index_value
-from anyshape.kernel.loops import MatmulKernel
+from anyshape.kernel.loops import MatmulKernel, Matrix, Store
+from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.scalar import Load
 from anyshape.schedule.nests import count_of
-from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum
+from anyshape.shapes import Symbol, ceil_div, extent_of, floor_div, loop_index, maximum, minimum, round_up, stride_of
 from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # A block of the left side stays in the second-level cache while the panels stream past.
 _BLOCK_ROWS = 96, 192  # Fewer would not pay for bringing a panel in, and more would crowd the cache with their sums.
 _SLICE_BYTES = 32 << 10
 _SLICES_FETCHED_TOGETHER = 4  # For few rows. Streams that lie pages apart get a tenth more out of memory.
+
+Access = TypeVar("Access", Load, Store)
 
 
 class MatmulTasks(Tasks):
@@ -47,7 +55,14 @@ class MatmulTasks(Tasks):
         # With few panels, the rows must give the threads their tasks.
         for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(batches * self._panels, 1))
         self._blocks = maximum(ceil_div(rows, block_rows), minimum(for_threads, ceil_div(rows, 4 * tile.height)))
-        self._sums = self.reserve(block_rows * tile.width, tile.dtype)
+        # A row-major image is transposed a block at a time, on the way in and on the way out.
+        left = kernel.left
+        element = Load(left.buffer, left.offset + kernel.row * left.stride + kernel.inner * left.step)
+        self._copied = None if left.step == 1 else _if_row_major(kernel, element)
+        self._turned = _if_row_major(kernel, kernel.store)
+        self._pitch = round_up(length, target.lanes) + target.lanes
+        self._copy = self.reserve((block_rows + target.lanes) * self._pitch if self._copied else 0, tile.dtype)
+        self._sums = self.reserve((block_rows + target.lanes) * tile.width, tile.dtype)
         self._table = self.reserve(block_rows * self._runs, DType.int64)
         self._zeros = self.reserve(length if kernel.left.limits else 0, tile.dtype)
         self.count = batches * self._blocks * self._panels
@@ -60,35 +75,32 @@ class MatmulTasks(Tasks):
             batch = all_blocks // blocks
             top, bottom = share(rows, all_blocks - batch * blocks, blocks)
             with emitter.scope({kernel.batch: batch}):
-                self._find_runs(emitter, top, bottom, scratch)
+                self._find_rows(emitter, top, bottom, scratch)
                 start, stop = (task - all_blocks * panels for task in (first, end))
                 with function.loop(start.at_least(0), stop.at_most(panels)) as panel, emitter.scope():
                     self._emit_task(emitter, top, bottom, panel, batch * panels + panel, scratch)
 
-    def _find_runs(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
-        """Fills the table with the address of each run of the block's rows."""
-        kernel, left = self._kernel, self._kernel.left
-        entry = Variable(self._table.within(scratch, emitter).address)
-        zeros, offset = self._zeros.within(scratch, emitter), left.offset + kernel.row * left.stride
-        if left.limits:
-            zeros.clear(emitter.size(self._run_length * self._tile.dtype.itemsize))
-        uses = [index_value(size) for size in (offset, *(position for position, _ in left.limits))]
-        with ExitStack() as loops:
-            loops.enter_context(emitter.loop(kernel.row, top, bottom, uses))
-            for tap in left.taps:
-                loops.enter_context(emitter.loop(tap, 0, emitter.size(extent_of(tap)), uses))
-            address = (emitter.buffers[left.buffer] + emitter.size(offset)).address
-            for position, limit in left.limits:
-                address = emitter.size(position).compare("ult", emitter.size(limit)).select(address, zeros.address)
-            Pointer(entry.get(), "ptr").store(address)
-            entry.set((Pointer(entry.get(), "ptr") + 1).address)
+    def _find_rows(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
+        kernel, table, length = self._kernel, self._table.within(scratch, emitter), emitter.size(self._run_length)
+        if not self._copied:
+            zeros = self._zeros.within(scratch, emitter)
+            find_runs(emitter, kernel.left, (kernel.row, top, bottom), table, zeros, length)
+            return
+        (element, images), copy = self._copied, self._copy.within(scratch, emitter)
+        pitch = emitter.size(self._pitch)
+        with images.parts(emitter, top, bottom, pitch) as (rows, first):
+            steps = Axis(kernel.inner, top.like(0), length, 1, emitter.is_whole(self._run_length))
+            fill(emitter, element, [rows, steps], copy + first * pitch)
+        with emitter.function.loop(0, bottom - top) as row:
+            (table.of("ptr") + row).store((copy + row * pitch).address)
 
     def _emit_task(
         self, emitter: Emitter, top: Value, bottom: Value, number: Value, among_all: Value, scratch: Pointer
     ) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
-        sizes = self._runs, self._run_length, self._runs_in_slice, self._slices_in_run, self._slices, kernel.left.step
-        runs, length, runs_in_slice, slices_in_run, slices, step = map(emitter.size, sizes)
+        sizes = self._runs, self._run_length, self._runs_in_slice, self._slices_in_run, self._slices
+        runs, length, runs_in_slice, slices_in_run, slices = map(emitter.size, sizes)
+        step = 1 if self._copied else emitter.size(kernel.left.step)
         table, all_sums = self._table.within(scratch, emitter), self._sums.within(scratch, emitter)
         column, tiles = number * tile.width, (bottom - top + (tile.height - 1)) // tile.height
         together = (bottom - top > FEW_ROWS).select(1, top.like(_SLICES_FETCHED_TOGETHER))
@@ -105,13 +117,61 @@ class MatmulTasks(Tasks):
                 start, height = cursor.get(), least + (part < spare).cast("zext", "i64")
                 cursor.set(start + height)
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
-                sums = all_sums + (slices > 1).select(start * tile.width, 0)
+                sums = all_sums + (start * tile.width if self._turned else (slices > 1).select(start * tile.width, 0))
                 turn = (among_all * slices + position) & (together - 1)
                 ahead = Prefetch(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
-                with (
-                    function.when(position.equals(slices - 1)),
-                    emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
-                ):
-                    own_sums = sums + (row - top - start) * tile.width
-                    tile.finish_row(emitter, kernel.store, kernel.column, column, own_sums)
+                if not self._turned:
+                    with (
+                        function.when(position.equals(slices - 1)),
+                        emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
+                    ):
+                        own_sums = sums + (row - top - start) * tile.width
+                        tile.finish_row(emitter, kernel.store, kernel.column, column, own_sums)
+        if self._turned:
+            (store, images), stop = self._turned, tile.end_of_panel(emitter, kernel.column, column)
+            columns = Axis(kernel.column, column, stop)
+            with images.parts(emitter, top, bottom, tile.width) as (rows, first):
+                drain(emitter, store, [rows, columns], all_sums + first * tile.width)
+
+
+class _Images(NamedTuple):
+    """The rows of a convolution, as images and positions. A row-major tensor is contiguous only within one image."""
+
+    image: Symbol
+    position: Symbol
+
+    @contextmanager
+    def parts(self, emitter: Emitter, top: Value, bottom: Value, pitch: Value | int) -> Iterator[tuple[Axis, Value]]:
+        """Loops over the images in a block of rows. Yields the positions, and where they start in the block."""
+        size = emitter.size(extent_of(self.position))
+        with emitter.loop(self.image, top // size, (bottom - 1) // size + 1, ()) as image:
+            start, stop = (top - image * size).at_least(0), (bottom - image * size).at_most(size)
+            yield Axis(self.position, start, stop, pitch), image * size + start - top
+
+
+def _if_row_major(kernel: MatmulKernel, access: Access) -> tuple[Access, _Images] | None:
+    """Returns a load or a store in terms of images and positions, if its positions are adjacent."""
+    size = kernel.rows_in_image
+    if size is None or size == 1:
+        return None
+    images = _Images(loop_index("image", ceil_div(extent_of(kernel.row), maximum(size, 1))), loop_index("position", size))
+    split = Rewriter({kernel.row: images.image * size + images.position})(access)
+    return (split, images) if stride_of(split.offset, images.position) == 1 else None
+
+
+def find_runs(emitter: Emitter, left: Matrix, rows: Span, table: Pointer, zeros: Pointer, length: Value) -> None:
+    """Fills the table with the address of each run of some rows."""
+    entry, offset = Variable(table.address), left.offset + rows[0] * left.stride
+    if left.limits:
+        zeros.clear(length * left.buffer.dtype.itemsize)
+    uses = [index_value(size) for size in (offset, *(position for position, _ in left.limits))]
+    with ExitStack() as loops:
+        loops.enter_context(emitter.loop(*rows, uses))
+        for tap in left.taps:
+            loops.enter_context(emitter.loop(tap, 0, emitter.size(extent_of(tap)), uses))
+        address = (emitter.buffers[left.buffer] + emitter.size(offset)).address
+        for position, limit in left.limits:
+            address = emitter.size(position).compare("ult", emitter.size(limit)).select(address, zeros.address)
+        Pointer(entry.get(), "ptr").store(address)
+        entry.set((Pointer(entry.get(), "ptr") + 1).address)
