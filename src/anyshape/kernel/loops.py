@@ -211,7 +211,7 @@ class CorrelationKernel:
 
 @dataclass(frozen=True)
 class TransposeKernel:
-    """Stores an `element` that lies along the rows into memory that lies along the columns. On a CPU only."""
+    """Copies an `element` that lies along one of `row` and `column` to memory that lies along the other. On a CPU only."""
 
     batch: Symbol
     row: Symbol

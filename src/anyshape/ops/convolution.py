@@ -240,11 +240,28 @@ def _with_flipped_weight(x: Tensor, weight: Tensor, groups: Size, slides: Sequen
 
 
 def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
-    if _is_plain_on_cpu(weight, groups) and _pads_little(slides):
-        spread = product(slide.step for slide in slides)
-        if spread == 1 or (weight.sizes[1] == _outputs(weight, groups) == 1 and spread in (2, 3, 4)):
-            return _with_flipped_weight(x, weight, groups, slides, sizes)
-    return _by_overlapping(x, weight, groups, slides, sizes)
+    if not _is_plain_on_cpu(weight, groups):
+        return _by_overlapping(x, weight, groups, slides, sizes)
+    phases, is_per_channel = product(slide.step for slide in slides), weight.sizes[1] == _outputs(weight, groups) == 1
+    if _pads_little(slides) and (phases == 1 or (is_per_channel and phases in (2, 3, 4))):
+        return _with_flipped_weight(x, weight, groups, slides, sizes)
+    has_equal_phases = all(mod(slide.size, slide.step) == 0 and slide.dilation == 1 for slide in slides)
+    return (_by_phases if has_equal_phases else _by_overlapping)(x, weight, groups, slides, sizes)
+
+
+def _by_phases(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    """Convolves transposed: a plain convolution makes channels for each remainder of the stride, to be interleaved."""
+    outputs, inputs, rank = weight.sizes[1], _outputs(weight, groups), len(slides)
+    steps, kernel, ones = [s.step for s in slides], [floor_div(s.size, s.step) for s in slides], [1] * rank
+    split = regroup(weight, (groups, inputs, outputs, *(n for pair in zip(kernel, steps, strict=True) for n in pair)))
+    by_phase = split.permute([0, *range(4, split.ndim, 2), 2, 1, *range(3, split.ndim, 2)])
+    filters = regroup(by_phase, (groups * product(steps) * outputs, inputs, *kernel)).flip(list(range(2, 2 + rank)))
+    counts = [slide.windows + size - 1 for slide, size in zip(slides, kernel, strict=True)]
+    planes = Convolution.operator(x, filters, groups, ones, ones, [size - 1 for size in kernel], counts)
+    planes = regroup(planes, (x.sizes[0], groups, *steps, outputs, *counts))
+    paired = planes.permute([0, 1, 2 + rank, *(axis + half for axis in range(2, 2 + rank) for half in (rank + 1, 0))])
+    whole = regroup(paired, (x.sizes[0], groups * outputs, *(slide.span for slide in slides)))
+    return Pad.operator(whole, [slide.before * -1 for slide in slides], sizes, 0)
 
 
 def _by_overlapping(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anyshape.graph import Node, Value
-from anyshape.kernel import Buffer, Source, build, unflatten
-from anyshape.kernel.loops import CorrelationKernel, DirectConvolutionKernel, Kernel, Store, TransposeKernel, Window
-from anyshape.kernel.scalar import Load
+from anyshape.kernel import Buffer, Index, Scalar, Source, build, unflatten
+from anyshape.kernel.loops import CorrelationKernel, DirectConvolutionKernel, Kernel, Store, TransposeKernel, Window, loads_of
+from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.scalar import Load, Reduce, walk
 from anyshape.ops.direct_convolution import Correlate
 from anyshape.schedule.layouts import Placement, reads_channels_last
-from anyshape.shapes import Size, floor_div, loop_index, product, stride_of
-from anyshape.tensor import Sizes
+from anyshape.shapes import Size, Symbol, floor_div, loop_index, product, stride_of, symbols_of
+from anyshape.tensor import DType, Sizes
 
 _FEW_CHANNELS = 8  # Fewer leave too many lanes idle.
 
@@ -70,12 +71,26 @@ def _correlation(node: Node, source: Sources, epilogue: Callable[..., Store]) ->
     return CorrelationKernel(image, tap, channel, windows, element, factor, store)
 
 
-def copy_with_channels_last(x: Source, target: Placement) -> TransposeKernel | None:
-    """Returns None if the positions do not lie in order in memory, or the channels are too few to gain by it."""
+def reindexed(element: Scalar, index: Index, sizes: Sizes) -> Source:
+    """Returns the tensor that has this element at that index of loops."""
+
+    def at(other: Index) -> Scalar:
+        return Rewriter({old: new for old, new in zip(index, other, strict=True) if isinstance(old, Symbol)})(element)
+
+    return Source(sizes, element.dtype, at)
+
+
+def transposition(x: Source, target: Placement) -> TransposeKernel | None:
+    """Returns a kernel that stores an image in the other layout than it is read in, if there is one that gains."""
+    channels = x.sizes[1] if len(x.sizes) > 2 else 0
+    if not isinstance(channels, int) or channels < _FEW_CHANNELS or x.dtype not in (DType.float32, DType.float64):
+        return None
     batch, row = loop_index("batch", x.sizes[0]), loop_index("row", product(x.sizes[2:]))
-    index = (batch, column := loop_index("column", x.sizes[1]), *unflatten(row, x.sizes[2:]))
-    store = target.store(index, build.accumulated(x.dtype, batch, row, column))
-    element = x.at(index)
-    is_in_order = isinstance(element, Load) and stride_of(element.offset, row) == 1
-    is_wide = isinstance(x.sizes[1], int) and x.sizes[1] >= _FEW_CHANNELS
-    return TransposeKernel(batch, row, column, element, store) if is_in_order and is_wide else None
+    index = (batch, column := loop_index("column", channels), *unflatten(row, x.sizes[2:]))
+    element, store = x.at(index), target.store(index, build.accumulated(x.dtype, batch, row, column))
+    read, written = (row, column) if target.is_channels_last else (column, row)
+    offsets = [load.offset for load in loads_of(element) if read in load.symbols]
+    is_turned = any(written in symbols_of(at) for at in offsets) and all(stride_of(at, read) == 1 for at in offsets)
+    if not is_turned or stride_of(store.offset, written) != 1 or any(isinstance(x, Reduce) for x in walk(element)):
+        return None
+    return TransposeKernel(batch, row, column, element, store)

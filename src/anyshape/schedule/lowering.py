@@ -33,7 +33,7 @@ from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Sequential
 from anyshape.ops.views import Rearrangement
 from anyshape.schedule.attention import attention_kernel
-from anyshape.schedule.convolutions import convolution_kernel, copy_with_channels_last
+from anyshape.schedule.convolutions import convolution_kernel, reindexed, transposition
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
@@ -143,7 +143,7 @@ class Lowering:
             self._elements[value, index] = value.node.primitive.lower(value.type, index, *sources)
         return self._elements[value, index]
 
-    def _nest(self, value: Value) -> Nest:
+    def _nest(self, value: Value) -> Nest | Launch:
         if value in self.in_place and value.node:  # Nothing reads what it replaces.
             self.placements[value] = self.placements[value.node.arg("base")]
             return self._store_patch(value.node)
@@ -151,7 +151,10 @@ class Lowering:
         element = self._element(value, index)
         idle = [] if value in self._fusion.dense else [loop for loop in loops if loop not in element.symbols]
         stored_sizes = tuple(1 if i in idle else n for i, n in zip(index, value.sizes, strict=True))
-        placement = self._place(value, stored_sizes, reads_channels_last(element, index))
+        is_channels_last, source = reads_channels_last(element, index), reindexed(element, index, value.sizes)
+        placement = self._place(value, stored_sizes, is_channels_last)
+        if is_channels_last and not placement.is_channels_last and (launch := self._transposition(source, placement)):
+            return launch
         loops = placement.loops_over(index)
         # An idle axis runs once, or not at all if it is empty: then the elements to be read may not exist.
         once = [loop_index(loop.text, minimum(extent_of(loop), 1)) for loop in idle]
@@ -221,6 +224,10 @@ class Lowering:
         index = loop_nest("i", value.sizes)[1]
         return Nest(target.loops_over(index), target.store((*leading, *index), self._element(value, index)))
 
+    def _transposition(self, x: Source, target: Placement) -> Launch | None:
+        kernel = None if self._is_on_gpu else transposition(x, target)
+        return kernel and Launch(kernel)
+
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
         """Two stores of a scatter may hit one element, so all of them are in one row, which one thread runs."""
         base, indices, values = map_values(node.args_named("base", "indices", "values"), self._source)
@@ -256,7 +263,6 @@ class Lowering:
         is_gpu_image = self._is_on_gpu and isinstance(anchor.node.primitive, ConvolvePanels)
         if matrix.step != 1 and (matrix.taps or matrix.limits or is_gpu_image):
             copy = self._place(Value(left.type), left.sizes, prefers_channels_last=True)
-            transposition = None if self._is_on_gpu else copy_with_channels_last(self._source(left), copy)
-            yield Launch(transposition) if transposition else self._copy(left, copy)
+            yield self._transposition(self._source(left), copy) or self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
         yield Launch(space.kernel(matrix, right_side, store))
