@@ -9,6 +9,7 @@ import anyshape
 from anyshape.ops.attention_training import DroppedAttention, attention_gradients, swap_heads_and_rows
 from anyshape.ops.bits import random_bits, shift_left, shift_right
 from anyshape.ops.convolution import ConvolvePanels
+from anyshape.ops.direct_convolution import directly
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.strided import Strided
 from anyshape.ops.unpadding import RaggedAttention
@@ -37,6 +38,14 @@ def test_a_convolution_with_packed_panels_is_the_plain_one():
     panels = PackPanels.operator(anyshape.tensor(weight.view(2, 5, 3, 6).permute(0, 3, 2, 1).reshape(2, 18, 5)), 16)
     result = ConvolvePanels.operator(anyshape.tensor(image), panels, 10, (2, 3), (2, 1), (1, 2), (1, 0), (4, 4))
     assert_close(result, torch.conv2d(image, weight, None, (2, 1), (1, 0), (1, 2), 2))
+
+
+@pytest.mark.parametrize("kernel", [(2, 3), (6, 7)])
+def test_a_direct_convolution_is_the_plain_one(kernel):
+    image, weight = torch.randn(2, 6, 7, 8), torch.randn(10, 3, *kernel)
+    expected = torch.conv2d(image, weight, None, (2, 1), (1, 0), 1, 2)
+    result = directly(*map(anyshape.tensor, (image, weight)), 2, (2, 1), (1, 1), (1, 0), tuple(expected.shape[2:]))
+    assert_close(result, expected)
 
 
 def test_ragged_attention_is_attention_within_each_sequence():

@@ -211,7 +211,7 @@ class CorrelationKernel:
 
 @dataclass(frozen=True)
 class TransposeKernel:
-    """Copies an `element` that lies along one of `row` and `column` to memory that lies along the other. On a CPU only."""
+    """Stores an `element` that lies along the rows so that it lies along the columns, or the reverse. On a CPU only."""
 
     batch: Symbol
     row: Symbol

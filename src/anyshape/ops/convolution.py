@@ -29,13 +29,29 @@ from anyshape.ops.windows import (
     taps_first,
     windows_of,
 )
-from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, known, lt, mod, product, require, symbols_of, total
+from anyshape.shapes import (
+    Size,
+    all_of,
+    any_of,
+    eq,
+    floor_div,
+    ge,
+    gt,
+    known,
+    lt,
+    mod,
+    product,
+    require,
+    symbols_of,
+    total,
+)
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 from anyshape.tensor.options import CUDA
 
 Steps = tuple[int, ...]
 regroup = Regroup.operator
 _NARROW = 6
+_LARGEST_WINDOW, _LARGEST_STRIDE = 1 << 14, 8
 
 
 @primitive(
@@ -80,11 +96,12 @@ class Convolution(Primitive):
             if groups == 1 and all(slide.step == 1 for slide in slides) and _pads_little(slides):
                 return _with_flipped_weight(gradient, weight, groups, slides, x.sizes[2:])
             return _transposed(gradient, weight, groups, slides, x.sizes[2:])
-        is_grouped = groups != 1 or weight.sizes[1] == 1
-        if is_grouped and _is_plain_on_cpu(weight, groups) and is_narrow(weight.sizes[1], _outputs(weight, groups)):
+        is_plain, inputs = _is_plain_on_cpu(weight, groups), weight.sizes[1]
+        is_few = (groups != 1 or inputs == 1) and is_narrow(inputs, _outputs(weight, groups))
+        if is_plain and is_few and spans_little(1, weight.sizes[2:], *geometry[:2]):
             return _of_narrow_weight(gradient, x, weight, groups, *geometry)
-        if groups == 1 and slides[-1].dilation == 1:
-            return _of_dense_weight(gradient, x, slides)
+        if is_plain or (groups == 1 and slides[-1].dilation == 1):
+            return _of_wide_weight(gradient, x, groups, slides)
         products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
         return regroup(sum_over(products, [0]), weight.sizes)
 
@@ -118,6 +135,12 @@ def is_narrow(*channels: Size) -> bool:
     return all(isinstance(count, int) and count <= _NARROW for count in channels)
 
 
+def spans_little(channels: Size, kernel: Sizes, stride: Steps, dilation: Steps) -> bool:
+    """Whether the patch that a few neighbouring results read fits in the cache."""
+    span = channels * product(map(reach, kernel, dilation))
+    return isinstance(span, int) and 0 < span <= _LARGEST_WINDOW and max(stride) <= _LARGEST_STRIDE
+
+
 def _outputs(weight: Tensor, groups: Size) -> Size:
     return floor_div(weight.sizes[0], groups)
 
@@ -146,21 +169,32 @@ def _columns(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -
     return regroup(patches, (x.sizes[0], groups, product(weight.sizes[1:]), product(s.windows for s in slides)))
 
 
-def _of_dense_weight(gradient: Tensor, x: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """Returns the weight's gradient. With channels last, the last axis's taps and the channels form the columns."""
-    (batch, channels), outputs, rank, last = x.sizes[:2], gradient.sizes[1], len(slides), slides[-1]
-    order, kernel = [0, *range(2, x.ndim), 1], [slide.size for slide in slides]
-    padded = Pad.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], 0).permute(order)
-    runs = regroup(Convert.operator(padded, x.dtype), (*padded.sizes[:-2], last.span * channels))
-    runs = Windows.operator(runs, rank, last.windows, last.size * channels, last.step * channels, 1)
-    for axis, slide in reversed(list(enumerate(slides[:-1], 1))):
+def _of_wide_weight(gradient: Tensor, x: Tensor, groups: Size, slides: Sequence[Slide]) -> Tensor:
+    """Returns the weight's gradient, by a matmul for each group and tap over copies with their channels last.
+
+    Unless the last axis is dilated, its taps are adjacent, and they join the channels as columns.
+    """
+    batch, rank, last, kernel = x.sizes[0], len(slides), slides[-1], [slide.size for slide in slides]
+    inputs, outputs = floor_div(x.sizes[1], groups), floor_div(gradient.sizes[1], groups)
+
+    def with_channels_last(image: Tensor, channels: Size) -> Tensor:
+        by_group = regroup(image, (batch, groups, channels, *image.sizes[2:]))
+        return Convert.operator(by_group.permute([1, 0, *range(3, 3 + rank), 2]), image.dtype)
+
+    runs = with_channels_last(Pad.operator(x, [s.before for s in slides], [s.span for s in slides], 0), inputs)
+    apart, joined = (slides[:-1], last.size) if last.dilation == 1 else (slides, 1)
+    if last.dilation == 1:
+        runs = regroup(runs, (*runs.sizes[:-2], last.span * inputs))
+        runs = Windows.operator(runs, rank + 1, last.windows, last.size * inputs, last.step * inputs, 1)
+    for axis, slide in reversed(list(enumerate(apart, 2))):
         runs = Windows.operator(runs, axis, slide.windows, slide.size, slide.step, slide.dilation)
-    by_tap = runs.permute([*range(2, 2 * rank, 2), 0, *range(1, 2 * rank, 2), 2 * rank])
+    taps = range(3, 3 + 2 * len(apart), 2)
+    by_tap = runs.permute([0, *taps, *(axis for axis in range(1, runs.ndim) if axis not in taps)])
     positions = batch * product(slide.windows for slide in slides)
-    right = regroup(by_tap, (product(kernel[:-1]), positions, last.size * channels))
-    left = regroup(Convert.operator(gradient.permute(order), gradient.dtype), (positions, outputs)).mT
-    products = regroup(Matmul.operator(left, right), (*kernel[:-1], outputs, last.size, channels))
-    return products.permute([rank - 1, rank + 1, *range(rank - 1), rank])
+    right = regroup(by_tap, (groups, product(kernel[: len(apart)]), positions, joined * inputs))
+    left = regroup(with_channels_last(gradient, outputs), (groups, 1, positions, outputs)).mT
+    products = regroup(Matmul.operator(left, right), (*right.sizes[:2], outputs, joined, inputs))
+    return regroup(products.permute([0, 2, 4, 1, 3]), (groups * outputs, inputs, *kernel))
 
 
 def _of_narrow_weight(gradient: Tensor, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
@@ -168,7 +202,9 @@ def _of_narrow_weight(gradient: Tensor, x: Tensor, weight: Tensor, groups: Size,
     (stride, dilation, before, _), batch, (_, inputs, *kernel) = geometry, x.sizes[0], weight.sizes
     by_group = regroup(x, (batch, groups, inputs, *x.sizes[2:])).transpose(0, 2)
     images = regroup(by_group, (inputs, groups * batch, *x.sizes[2:]))
-    return Convolution.operator(images, gradient.transpose(0, 1), groups, dilation, stride, before, kernel).transpose(0, 1)
+    return Convolution.operator(images, gradient.transpose(0, 1), groups, dilation, stride, before, kernel).transpose(
+        0, 1
+    )
 
 
 def _grouped_product(matrices: Tensor, columns: Tensor) -> Tensor:

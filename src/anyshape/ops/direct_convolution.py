@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.ops.convolution import Convolution, Steps, is_depthwise, is_narrow
+from anyshape.ops.convolution import Convolution, Steps, is_depthwise, is_narrow, spans_little
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.ops.matmul import PackPanels, unpacked
 from anyshape.ops.reductions import sum_over
-from anyshape.ops.windows import Regroup, reach
-from anyshape.shapes import Size, floor_div, product, symbols_of
+from anyshape.ops.windows import Regroup
+from anyshape.shapes import Size, floor_div, is_nonnegative, product, symbols_of
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
 PANEL = 16  # Output channels in a panel of the weight: whole vectors on every processor.
-_LARGEST_WINDOW = 1 << 14  # Elements that one result spans. The patch of a few results must fit in the cache.
-_LARGEST_STRIDE = 8
 
 
 @primitive(
@@ -60,17 +58,12 @@ class Correlate(Primitive):
         return terms
 
 
-def _spans_little(channels: Size, kernel: Sizes, stride: Steps, dilation: Steps) -> bool:
-    span = channels * product(map(reach, kernel, dilation))
-    return isinstance(span, int) and 0 < span <= _LARGEST_WINDOW and max(stride) <= _LARGEST_STRIDE
-
-
 def has_few_results(x: Typed, weight: Typed, groups: Size, stride: Steps, dilation: Steps, *places: Sizes) -> bool:
     """Whether the kernel is larger than the result, as in the gradient of a narrow convolution's weight."""
     sizes, taps = places[-1], product(weight.sizes[2:])
-    if symbols_of(groups, weight.sizes[0], x.sizes[0], *sizes) or not _spans_little(1, sizes, dilation, stride):
+    if symbols_of(groups, weight.sizes[0], x.sizes[0], *sizes) or not spans_little(1, sizes, dilation, stride):
         return False
-    is_larger = not isinstance(taps, int) or not isinstance(weight.sizes[1], int) or taps > math.prod(sizes)  # type: ignore[arg-type]
+    is_larger = bool(symbols_of(*weight.sizes)) or is_nonnegative(taps - product(sizes) - 1)
     return is_larger and is_narrow(x.sizes[0], floor_div(weight.sizes[0], groups))
 
 
@@ -84,7 +77,7 @@ def is_direct(x: Typed, weight: Typed, groups: Size, *geometry: Any) -> bool:
     if symbols_of(groups, *weight.sizes) or product(kernel) == 1:
         return False
     is_few = is_depthwise(weight, groups) or is_narrow(1, floor_div(outputs, groups))
-    return is_few and _spans_little(inputs, tuple(kernel), *geometry[:2])
+    return is_few and spans_little(inputs, tuple(kernel), *geometry[:2])
 
 
 def directly(x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:

@@ -16,6 +16,7 @@ from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
 from anyshape.ops.pointwise import Convert, Domain
 from anyshape.ops.views import Clone, Contiguous, Detach, Permute
+from anyshape.ops.windows import Pad
 from anyshape.passes.driver import Driver
 from anyshape.passes.matmuls import transpose_matmuls
 from anyshape.passes.min_cut import SINK, SOURCE, Network
@@ -103,12 +104,12 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
-        if not graph.is_on_gpu and is_direct_convolution(node):
-            if node.operands[0] in found:
-                found.add(node.result)
-        elif is_packed_convolution(node) or (
-            keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
-        ):
+        if not graph.is_on_gpu and (is_direct_convolution(node) or isinstance(node.primitive, Pad)):
+            is_found = node.operands[0] in found
+        else:
+            is_kept = keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
+            is_found = is_kept or is_packed_convolution(node)
+        if is_found:
             found.add(node.result)
     return found
 

@@ -6,7 +6,15 @@ from collections.abc import Callable
 
 from anyshape.graph import Node, Value
 from anyshape.kernel import Buffer, Index, Scalar, Source, build, unflatten
-from anyshape.kernel.loops import CorrelationKernel, DirectConvolutionKernel, Kernel, Store, TransposeKernel, Window, loads_of
+from anyshape.kernel.loops import (
+    CorrelationKernel,
+    DirectConvolutionKernel,
+    Kernel,
+    Store,
+    TransposeKernel,
+    Window,
+    loads_of,
+)
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Load, Reduce, walk
 from anyshape.ops.direct_convolution import Correlate
@@ -44,10 +52,11 @@ def _buffer_of(dense: Source) -> Buffer:
 def _direct(node: Node, source: Sources, epilogue: Callable[..., Store]) -> Kernel:
     x, panels, channels, groups, sizes = node.args_named("x", "panels", "channels", "groups", "sizes")
     windows = _windows(x.sizes[2:], sizes, *node.args_named("kernel", "stride", "dilation", "before"))
-    image, channel = loop_index("image", x.sizes[0]), loop_index("channel", x.sizes[1])
+    inputs, outputs = panels.sizes[1] // product(node.arg("kernel")), channels // groups
+    image, channel = loop_index("image", x.sizes[0]), loop_index("channel", groups * inputs)
     read, output = (image, channel, *(window.place for window in windows)), loop_index("output", channels)
     element, positions = source(x).at(read), [window.position for window in windows]
-    inputs, outputs, is_wide = x.sizes[1] // groups, channels // groups, channels >= _FEW_CHANNELS
+    is_wide = channels >= _FEW_CHANNELS
     is_channels_last = is_wide and reads_channels_last(element, read)
     in_lanes = is_wide and inputs == outputs == 1 and (is_channels_last or windows[-1].stride > 1)
     loops = (*positions, output) if is_channels_last or in_lanes else (output, *positions)

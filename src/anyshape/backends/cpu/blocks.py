@@ -144,7 +144,10 @@ class TransposeTasks(Tasks):
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, (down, across) = self._kernel, map(emitter.size, self._counts)
         block = self._block.within(scratch, emitter)
-        with emitter.function.loop(first, end) as task, emitter.scope({kernel.batch: (batch := task // across // down)}):
+        with (
+            emitter.function.loop(first, end) as task,
+            emitter.scope({kernel.batch: (batch := task // across // down)}),
+        ):
             line = task // across
             rows = piece_of(emitter, kernel.row, line - batch * down, self._ROWS)._replace(pitch=self._COLUMNS)
             axes = rows, piece_of(emitter, kernel.column, task - line * across, self._COLUMNS)

@@ -58,9 +58,10 @@ class _Boxes:
     def box(self, emitter: Emitter, number: Value) -> tuple[list[Axis], Value]:
         """Returns the box with that number, and the number of its image."""
         axes: list[Axis] = []
-        for window, count, size, pitch in reversed([*zip(self.windows, self.counts, self.sizes, self.pitches)]):  # noqa: B905
-            rest = number // emitter.size(count)
-            axes.insert(0, piece_of(emitter, window.position, number - rest * emitter.size(count), size, pitch))
+        for axis, window in reversed(list(enumerate(self.windows))):
+            rest = number // (count := emitter.size(self.counts[axis]))
+            own = piece_of(emitter, window.position, number - rest * count, self.sizes[axis], self.pitches[axis])
+            axes.insert(0, own)
             number = rest
         return axes, number
 
@@ -117,10 +118,11 @@ class DirectConvolutionTasks(Tasks):
         units[-1] = math.lcm(units[-1], target.lanes)
         budget = _PATCH_BYTES // (dtype.itemsize * depth * max(planes))
         self._boxes = boxes = _Boxes(windows, units, depth, budget, target.lanes + windows[-1].stride)
-        spare = 0 if kernel.has_channels_in_lanes else target.lanes
         self._planes = planes[0]
-        self._patch = self.reserve((planes[0] + spare) * boxes.patch_size, dtype)
-        self._sums = self.reserve((planes[1] + spare) * boxes.size, dtype)
+        # `fill` and `drain` may overrun any axis by a vector.
+        spare = (boxes.patch_pitches[0], boxes.pitches[0]) if depth > 1 else (boxes.patch_size, boxes.size)
+        self._patch = self.reserve(planes[0] * boxes.patch_size + target.lanes * spare[0], dtype)
+        self._sums = self.reserve(planes[1] * boxes.size + target.lanes * spare[1], dtype)
         self._bundles = -(-groups // self._bundle)
         self.count = extent_of(kernel.image) * product(boxes.counts) * self._bundles
         results = count_of((kernel.image, kernel.output, *(window.position for window in windows)))
@@ -156,7 +158,9 @@ class DirectConvolutionTasks(Tasks):
         panel_size = self._inputs * math.prod(window.size for window in kernel.windows) * PANEL
         with function.loop(0, count, self._lanes if in_lanes else self._width) as own:
             channels = [outputs.start + own + extra for extra in range(self._width)]
-            weights = [emitter.buffers[kernel.panels] + (at // PANEL * panel_size + (at & PANEL - 1)) for at in channels]
+            weights = [
+                emitter.buffers[kernel.panels] + (at // PANEL * panel_size + (at & PANEL - 1)) for at in channels
+            ]
             patch += own if in_lanes else own // self._outputs * (self._inputs * boxes.patch_size)
             sums += own if in_lanes else own * boxes.size
             with boxes.tiles(box, patch, sums) as (corner, results):
@@ -169,7 +173,10 @@ class DirectConvolutionTasks(Tasks):
         """Some taps along the tile are unrolled, so that one load serves several of its vectors."""
         function, windows, boxes, lanes = patch.address.function, self._kernel.windows, self._boxes, self._lanes
         along, pitch = windows[self._axis], boxes.patch_pitches[self._axis]
-        apart, places = lanes if self._is_in_row else 1, list(itertools.product(range(self._width), range(self._length)))
+        apart, places = (
+            lanes if self._is_in_row else 1,
+            list(itertools.product(range(self._width), range(self._length))),
+        )
         unrolled = _largest_divisor(along.size, (_REGISTERS - 1 - len(places)) // self._width)
         sums = {place: Variable(function.constant(0, patch.element, lanes)) for place in places}
         in_panel = [PANEL * math.prod(window.size for window in windows[axis:]) for axis in range(len(windows) + 1)]
@@ -217,15 +224,20 @@ class CorrelationTasks(Tasks):
         self._taps, tiles = len(offsets), -(-len(offsets) // 10)
         self._length = -(-len(offsets) // tiles)
         self._offsets = offsets + [0] * (-len(offsets) % self._length)
-        self._patch = self.reserve(boxes.patch_size, dtype)
-        self._factors = self.reserve(boxes.size + target.lanes * PANEL, dtype)
+        self._patch = self.reserve(boxes.patch_size + target.lanes * boxes.patch_pitches[0], dtype)
+        self._factors = self.reserve(boxes.size + target.lanes * boxes.pitches[0], dtype)
         self._sums = self.reserve((len(self._offsets) + target.lanes) * PANEL, dtype)
         self._bundles = ceil_div(extent_of(kernel.channel), PANEL)
         self.count = extent_of(kernel.image) * self._bundles
         self.work = self.count * count_of(tuple(window.position for window in windows)) * (self._taps + 8)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
-        kernel, function, boxes, itemsize = self._kernel, emitter.function, self._boxes, self._kernel.element.dtype.itemsize
+        kernel, function, boxes, itemsize = (
+            self._kernel,
+            emitter.function,
+            self._boxes,
+            self._kernel.element.dtype.itemsize,
+        )
         patch, factors, sums = (part.within(scratch, emitter) for part in (self._patch, self._factors, self._sums))
         bundles, count = emitter.size(self._bundles), emitter.size(product(boxes.counts))
         function.module.define_integers(table := f"{function.name}_taps", self._offsets)

@@ -155,7 +155,9 @@ def _if_row_major(kernel: MatmulKernel, access: Access) -> tuple[Access, _Images
     size = kernel.rows_in_image
     if size is None or size == 1:
         return None
-    images = _Images(loop_index("image", ceil_div(extent_of(kernel.row), maximum(size, 1))), loop_index("position", size))
+    images = _Images(
+        loop_index("image", ceil_div(extent_of(kernel.row), maximum(size, 1))), loop_index("position", size)
+    )
     split = Rewriter({kernel.row: images.image * size + images.position})(access)
     return (split, images) if stride_of(split.offset, images.position) == 1 else None
 

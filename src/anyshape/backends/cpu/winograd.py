@@ -22,12 +22,13 @@ from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import WinogradKernel
 from anyshape.schedule.nests import count_of
-from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum, product
+from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum
 from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # The transformed squares of a block stay in the second-level cache,
 _BLOCK_SQUARES = 60, 96  # unless they would be too few to pay for transforming the panels.
 _SLICE_BYTES = 8 << 10  # For one of the 16 products.
+_FILTER_COST = 80  # Transforming a panel takes as long as multiplying it by this many rows.
 _SPARE = 16  # Elements between planes, so that they do not fall into the same sets of the cache.
 
 
@@ -62,8 +63,8 @@ class WinogradTasks(Tasks):
         groups, blocks, panels, layers, channels, squares, height, width = map(emitter.size, sizes)
         parts = self._table, self._zeros, self._transformed, self._rows, self._sums, self._results
         table, zeros, transformed, rows, sums, results = (part.within(scratch, emitter) for part in parts)
-        # The transforms of a square cost about two products, and those of a panel as much as three squares.
-        pays = (squares + 3) * 18 < emitter.size(product(extents[1:]) * extent_of(kernel.plane) * 9)
+        sides = [height.at_most(2), width.at_most(2)]
+        pays = squares * 18 + _FILTER_COST < squares * sides[0] * sides[1] * 9  # Its transforms cost two products.
         with function.loop(first // groups, (end - 1) // groups + 1) as all_blocks:
             batch = all_blocks // blocks
             top, bottom = share(squares, all_blocks - batch * blocks, blocks)
@@ -75,22 +76,28 @@ class WinogradTasks(Tasks):
                 start = (first - all_blocks * groups).at_least(0) * panels // groups
                 stop = (end - all_blocks * groups).at_most(groups) * panels // groups
                 with function.loop(start, stop) as number, emitter.scope():
-                    panel = emitter.buffers[kernel.panels] + (batch * panels + number) * layers * channels * (9 * tile.width)
+                    panel = emitter.buffers[kernel.panels] + (batch * panels + number) * layers * channels * (
+                        9 * tile.width
+                    )
                     is_done = Variable(function.constant(False, "i1"))
                     with function.when(pays):
                         _call(_multiply_transformed, tile, [*block, transformed, panel, rows, sums])
                         is_done.set(_call(_transform_sums, tile, [bottom - top, sums, results], "i1"))
-                    sides = [height.at_most(2), width.at_most(2)]
                     with function.when(~is_done.get()):
                         _call(_multiply_directly, tile, [*block, *sides, table, panel, rows, results])
                     self._finish(emitter, top, bottom, number * tile.width, is_done.get().select(2, sides[1]), results)
 
-    def _finish(self, emitter: Emitter, top: Value, bottom: Value, column: Value, side: Value, results: Pointer) -> None:
+    def _finish(
+        self, emitter: Emitter, top: Value, bottom: Value, column: Value, side: Value, results: Pointer
+    ) -> None:
         """Runs the epilogue on the block's part of each line of squares. The results are `[y, square, x, column]`."""
         kernel, tile, function = self._kernel, self._tile, emitter.function
         height, width = emitter.size(extent_of(kernel.y)), emitter.size(extent_of(kernel.x))
         down, across = (height + 1) >> 1, (width + 1) >> 1
-        stop, is_whole = tile.end_of_panel(emitter, kernel.column, column), tile.holds_whole_vectors(emitter, kernel.column)
+        stop, is_whole = (
+            tile.end_of_panel(emitter, kernel.column, column),
+            tile.holds_whole_vectors(emitter, kernel.column),
+        )
         with function.loop(top // across, (bottom - 1) // across + 1) as line:
             plane, first = line // down, (line * across).at_least(top)
             y, x = (line - plane * down) * 2, (first - line * across) * 2
@@ -103,7 +110,9 @@ class WinogradTasks(Tasks):
                 drain(emitter, kernel.store, axes, results + (first - top) * side * tile.width)
 
 
-def _call(define: Callable[..., None], tile: Tile, arguments: Sequence[Value | Pointer], returns: str = "void") -> Value:
+def _call(
+    define: Callable[..., None], tile: Tile, arguments: Sequence[Value | Pointer], returns: str = "void"
+) -> Value:
     """Calls `define(tile, *arguments)` as a function, so that a program holds one copy of its code."""
     values = [each.address if isinstance(each, Pointer) else each for each in arguments]
     module: Module = values[0].function.module
@@ -150,9 +159,15 @@ def _transform_squares(tile: Tile, count: Value, layers: Value, channels: Value,
                     place += plane
 
 
-def _transform_filters(tile: Tile, row: Value, start: Value, stop: Value, channels: Value, panel: Pointer, out: Pointer) -> None:
+def _transform_filters(
+    tile: Tile, row: Value, start: Value, stop: Value, channels: Value, panel: Pointer, out: Pointer
+) -> None:
     """Transforms a slice of a panel's depth, for one row of the 16 products."""
-    function, lanes, steps = row.function, tile.target.lanes_of(tile.dtype), _SLICE_BYTES // (tile.width * tile.dtype.itemsize)
+    function, lanes, steps = (
+        row.function,
+        tile.target.lanes_of(tile.dtype),
+        _SLICE_BYTES // (tile.width * tile.dtype.itemsize),
+    )
     with function.loop(start // channels, (stop - 1) // channels + 1) as layer:
         first, end = (layer * channels).at_least(start), ((layer + 1) * channels).at_most(stop)
         taps = [panel + (layer * 8 + tap) * channels * tile.width for tap in range(9)]
@@ -164,7 +179,9 @@ def _transform_filters(tile: Tile, row: Value, start: Value, stop: Value, channe
                     (place + x * (steps * tile.width + _SPARE)).store(value)
 
 
-def _multiply_rows(tile: Tile, count: Value, left: Left, panel: Pointer, sums: Pointer, adds: Value, ahead: Pointer) -> None:
+def _multiply_rows(
+    tile: Tile, count: Value, left: Left, panel: Pointer, sums: Pointer, adds: Value, ahead: Pointer
+) -> None:
     """Multiplies `count` rows by a slice of a panel, and meanwhile fetches as much from `ahead`."""
     function, tiles = count.function, (count + (tile.height - 1)) // tile.height
     least, cursor = count // tiles, Variable(function.integer(0))
@@ -177,7 +194,14 @@ def _multiply_rows(tile: Tile, count: Value, left: Left, panel: Pointer, sums: P
 
 
 def _multiply_transformed(
-    tile: Tile, count: Value, layers: Value, channels: Value, squares: Pointer, panel: Pointer, table: Pointer, sums: Pointer
+    tile: Tile,
+    count: Value,
+    layers: Value,
+    channels: Value,
+    squares: Pointer,
+    panel: Pointer,
+    table: Pointer,
+    sums: Pointer,
 ) -> None:
     function, depth, steps = count.function, layers * channels, _SLICE_BYTES // (tile.width * tile.dtype.itemsize)
     wide, (pitch, plane) = Tile(tile.target, tile.dtype, tile.width), _pitches(count, depth)
@@ -191,8 +215,13 @@ def _multiply_transformed(
             with function.when((number & 3).equals(0)):
                 _call(_transform_filters, tile, [number >> 2, start, stop, channels, panel, filters])
             left = Left(table, stop - start, number * plane + start)
-            right, own = filters + (number & 3) * (steps * tile.width + _SPARE), sums + number * (count * tile.width + _SPARE)
-            _multiply_rows(wide, count, left, right, own, position, following + (number * 9 >> 4) * channels * tile.width)
+            right, own = (
+                filters + (number & 3) * (steps * tile.width + _SPARE),
+                sums + number * (count * tile.width + _SPARE),
+            )
+            _multiply_rows(
+                wide, count, left, right, own, position, following + (number * 9 >> 4) * channels * tile.width
+            )
 
 
 def _transform_sums(tile: Tile, count: Value, sums: Pointer, results: Pointer) -> None:
