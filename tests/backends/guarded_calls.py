@@ -68,6 +68,11 @@ def attend(q, k, v, mask):
     return attention(q, k, v, mask), attention(q, k, v, is_causal=True)
 
 
+def convolutions(x):
+    dense, depthwise = (anyshape.ones(16, inputs, 3, 3) for inputs in (16, 1))
+    return x.conv2d(dense, padding=1), x.conv2d(dense[..., :1, :1]), x.conv2d(depthwise, None, 2, 1, groups=16)
+
+
 def gathers(table, indices):
     return anyshape.embedding(table, indices), table.T[:, indices], table.reshape(-1)[indices]
 

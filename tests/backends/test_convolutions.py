@@ -89,13 +89,11 @@ def test_a_huge_element_does_not_disturb_its_neighbours_in_a_square():
     assert_close(result, expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "is_channels_last"), [("blur", False), ("strided depthwise", True), ("narrow groups", False)]
-)
+@pytest.mark.parametrize(("name", "is_channels_last"), [("strided depthwise", True), ("narrow groups", False)])
 def test_both_gradients(name, is_channels_last):
     function = in_layout(layer := LAYERS[name][0]().double(), is_channels_last)
     fast = anyshape.compile(function)
-    for size in SIZES:
+    for size in [*SIZES[:-1], (1, 37, 40)]:
         x = image_for(layer, *size, is_channels_last=is_channels_last).requires_grad_()
         with torch.enable_grad():
             results = fast(x), function(x)

@@ -22,10 +22,11 @@ INSTRUCTIONS = {
     "sse2": (r"\tmulps\s.*%xmm", r"%[yz]mm|\tv[a-z]|\t(round|blend|pmulld)|\bfmaf?\b|__\w+[bh]f"),
     "neon": (r"fmla\sv\d+\.4s", r"\bz\d+\.[sd]|\bfmaf?\b|__\w+[bh]f"),
 }
-WEIGHT = torch.ones(24, 40)
+WEIGHT, DENSE, DEPTHWISE = torch.ones(24, 40), torch.ones(16, 16, 3, 3), torch.ones(16, 1, 3, 3)
 FUNCTIONS = {
     "matmul": lambda x: F.gelu(x @ WEIGHT),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "convolutions": lambda x: F.conv2d(F.conv2d(x.expand(1, 16, -1, -1, -1)[:, :, 0], DENSE), DEPTHWISE, groups=16),
     "softmax": lambda x: x.softmax(-1),
     "halves": lambda x: (x.half().tanh(), x.bfloat16().exp()),
 }

@@ -16,6 +16,7 @@ from anyshape.shapes import Size, floor_div, is_nonnegative, product, symbols_of
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
 PANEL = 16  # Output channels in a panel of the weight: whole vectors on every processor.
+_SMALL_GROUP = 32, 12  # Inputs and outputs. A matmul would spend too long on finding such short runs.
 
 
 @primitive(
@@ -76,7 +77,9 @@ def is_direct(x: Typed, weight: Typed, groups: Size, *geometry: Any) -> bool:
     outputs, inputs, *kernel = weight.sizes
     if symbols_of(groups, *weight.sizes) or product(kernel) == 1:
         return False
-    is_few = is_depthwise(weight, groups) or is_narrow(1, floor_div(outputs, groups))
+    outputs = floor_div(outputs, groups)
+    is_small = is_nonnegative(_SMALL_GROUP[0] - inputs) and is_nonnegative(_SMALL_GROUP[1] - outputs)
+    is_few = is_depthwise(weight, groups) or is_narrow(outputs) or is_small
     return is_few and spans_little(inputs, tuple(kernel), *geometry[:2])
 
 

@@ -45,8 +45,8 @@ class WinogradTasks(Tasks):
         fitting = floor_div(_BLOCK_BYTES // (16 * tile.dtype.itemsize), depth)
         most = minimum(maximum(fitting, _BLOCK_SQUARES[0]), _BLOCK_SQUARES[1])
         self._blocks = ceil_div(squares, most)
-        # Each group transforms the block again.
-        self._groups = minimum(ceil_div(4 * THREADS - 3, maximum(batches * self._blocks, 1)), self._panels)
+        # Each thread that takes a part of a block transforms it again, so the parts are few.
+        self._groups = minimum(THREADS * maximum(3 - batches * self._blocks, 1), self._panels)
         self._table = self.reserve(most * runs, DType.int64)
         self._zeros = self.reserve(kernel.channels, tile.dtype)
         self._transformed = self.reserve(16 * (most * (depth + _SPARE) + _SPARE), tile.dtype)
