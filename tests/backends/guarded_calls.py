@@ -116,6 +116,7 @@ def main():
     check_bad_indices(
         check(gathers, [[sample(m, 3), random.integers(m or 1, size=n if m else 0)] for m, n in pairs]),
     )
+    check(convolutions, [[sample(2, 16, m, n)] for m, n in [(7, 9), (1, 1), (2, 17), (8, 3)]])
     check_weights("start")
     check_weights("end")
     print("no stray access")
