@@ -38,6 +38,7 @@ from anyshape.shapes import (
     ge,
     gt,
     known,
+    le,
     lt,
     mod,
     product,
@@ -50,7 +51,7 @@ from anyshape.tensor.options import CUDA
 
 Steps = tuple[int, ...]
 regroup = Regroup.operator
-_NARROW = 6
+_NARROW, _SHALLOW = 6, 128  # Channels in a group.
 _LARGEST_WINDOW, _LARGEST_STRIDE = 1 << 14, 8
 
 
@@ -146,8 +147,9 @@ def _outputs(weight: Tensor, groups: Size) -> Size:
 
 
 def _is_plain_on_cpu(weight: Tensor, groups: Size) -> bool:
-    is_constant = not symbols_of(groups, *weight.sizes)
-    return is_constant and weight.dtype.is_floating_point and not weight.device.startswith(CUDA)
+    """Whether to choose the forms that suit a CPU. Any form is right on any device."""
+    device = weight.device if weight._traced is None else weight._traced.tracer.graph.device
+    return not symbols_of(groups, *weight.sizes) and weight.dtype.is_floating_point and not device.startswith(CUDA)
 
 
 def _slides(weight: Tensor, *geometry: Any) -> list[Slide]:
@@ -278,11 +280,17 @@ def _with_flipped_weight(x: Tensor, weight: Tensor, groups: Size, slides: Sequen
 def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
     if not _is_plain_on_cpu(weight, groups):
         return _by_overlapping(x, weight, groups, slides, sizes)
-    phases, is_per_channel = product(slide.step for slide in slides), weight.sizes[1] == _outputs(weight, groups) == 1
-    if _pads_little(slides) and (phases == 1 or (is_per_channel and phases in (2, 3, 4))):
-        return _with_flipped_weight(x, weight, groups, slides, sizes)
-    has_equal_phases = all(mod(slide.size, slide.step) == 0 and slide.dilation == 1 for slide in slides)
-    return (_by_phases if has_equal_phases else _by_overlapping)(x, weight, groups, slides, sizes)
+    inputs, phases = _outputs(weight, groups), product(slide.step for slide in slides)
+    # The other forms also multiply a border of zeros, which is much of a small image. Those have many channels.
+    is_shallow = known(le(inputs, _SHALLOW))
+    has_no_border = all(known(le(reach(s.size, s.dilation), 2 * s.before + 1)) for s in slides)
+    is_per_channel = inputs == weight.sizes[1] == 1
+    if phases == 1 or (is_per_channel and phases in (2, 3, 4)):
+        if _pads_little(slides) and (has_no_border or is_narrow(inputs)):
+            return _with_flipped_weight(x, weight, groups, slides, sizes)
+    elif all(s.dilation == 1 and mod(s.size, s.step) == 0 and (is_shallow or s.size == s.step) for s in slides):
+        return _by_phases(x, weight, groups, slides, sizes)
+    return _by_overlapping(x, weight, groups, slides, sizes)
 
 
 def _by_phases(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:

@@ -38,7 +38,7 @@ def buffers_read_whole(node: Node) -> list[Value]:
 
 def _windows(lengths: Sizes, counts: Sizes, *geometry: tuple[Size, ...]) -> tuple[Window, ...]:
     return tuple(
-        Window(loop_index(f"place{axis}", length), loop_index(f"position{axis}", count), *slide)  # type: ignore[arg-type]
+        Window(loop_index(f"place{axis}", length), loop_index(f"position{axis}", count), *slide)
         for axis, (length, count, *slide) in enumerate(zip(lengths, counts, *geometry, strict=True))
     )
 

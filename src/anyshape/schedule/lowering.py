@@ -226,7 +226,7 @@ class Lowering:
 
     def _transposition(self, x: Source, target: Placement) -> Launch | None:
         kernel = None if self._is_on_gpu else transposition(x, target)
-        return kernel and Launch(kernel)
+        return Launch(kernel) if kernel else None
 
     def _scatter(self, primitive: Scatter, node: Node) -> RowKernel:
         """Two stores of a scatter may hit one element, so all of them are in one row, which one thread runs."""

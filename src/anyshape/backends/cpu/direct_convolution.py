@@ -184,8 +184,8 @@ class DirectConvolutionTasks(Tasks):
             channel = loops.enter_context(function.loop(0, self._inputs))
             patch, row = patch + channel * boxes.patch_size, channel * in_panel[0]
             for axis, window in enumerate(windows):
-                tap = loops.enter_context(function.loop(0, window.size, unrolled if axis == self._axis else 1))
-                patch, row = patch + tap * (window.dilation * boxes.patch_pitches[axis]), row + tap * in_panel[axis + 1]
+                at = loops.enter_context(function.loop(0, window.size, unrolled if axis == self._axis else 1))
+                patch, row = patch + at * (window.dilation * boxes.patch_pitches[axis]), row + at * in_panel[axis + 1]
             terms = [
                 ((vector * apart * along.stride + tap * along.dilation) * pitch, (output, tap), (output, vector))
                 for output, vector in places

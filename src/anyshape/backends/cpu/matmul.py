@@ -82,17 +82,27 @@ class MatmulTasks(Tasks):
 
     def _find_rows(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
         kernel, table, length = self._kernel, self._table.within(scratch, emitter), emitter.size(self._run_length)
-        if not self._copied:
+        function, copies = emitter.function, self._transposes(emitter, self._copied)
+        with function.when(~copies), emitter.scope():
             zeros = self._zeros.within(scratch, emitter)
             find_runs(emitter, kernel.left, (kernel.row, top, bottom), table, zeros, length)
+        if not self._copied:
             return
         (element, images), copy = self._copied, self._copy.within(scratch, emitter)
-        pitch = emitter.size(self._pitch)
-        with images.parts(emitter, top, bottom, pitch) as (rows, first):
-            steps = Axis(kernel.inner, top.like(0), length, 1, emitter.is_whole(self._run_length))
-            fill(emitter, element, [rows, steps], copy + first * pitch)
-        with emitter.function.loop(0, bottom - top) as row:
-            (table.of("ptr") + row).store((copy + row * pitch).address)
+        pitch, is_whole = emitter.size(self._pitch), emitter.is_whole(self._run_length)
+        with function.when(copies), emitter.scope():
+            with images.parts(emitter, top, bottom, pitch) as (rows, first):
+                fill(
+                    emitter, element, [rows, Axis(kernel.inner, top.like(0), length, 1, is_whole)], copy + first * pitch
+                )
+            with function.loop(0, bottom - top) as row:
+                (table.of("ptr") + row).store((copy + row * pitch).address)
+
+    def _transposes(self, emitter: Emitter, split: tuple[object, _Images] | None) -> Value:
+        """Returns whether an access is row-major, and its images are large enough to gain by being transposed."""
+        if split is None:
+            return emitter.function.constant(False, "i1")
+        return emitter.size(extent_of(split[1].position)) > emitter.target.lanes - 1
 
     def _emit_task(
         self, emitter: Emitter, top: Value, bottom: Value, number: Value, among_all: Value, scratch: Pointer
@@ -100,7 +110,8 @@ class MatmulTasks(Tasks):
         kernel, tile, function = self._kernel, self._tile, emitter.function
         sizes = self._runs, self._run_length, self._runs_in_slice, self._slices_in_run, self._slices
         runs, length, runs_in_slice, slices_in_run, slices = map(emitter.size, sizes)
-        step = 1 if self._copied else emitter.size(kernel.left.step)
+        step = self._transposes(emitter, self._copied).select(1, emitter.size(kernel.left.step))
+        turns = self._transposes(emitter, self._turned)
         table, all_sums = self._table.within(scratch, emitter), self._sums.within(scratch, emitter)
         column, tiles = number * tile.width, (bottom - top + (tile.height - 1)) // tile.height
         together = (bottom - top > FEW_ROWS).select(1, top.like(_SLICES_FETCHED_TOGETHER))
@@ -117,22 +128,20 @@ class MatmulTasks(Tasks):
                 start, height = cursor.get(), least + (part < spare).cast("zext", "i64")
                 cursor.set(start + height)
                 left = Left(table + (start * runs + first_run), end - skipped, skipped, step, own_runs, runs)
-                sums = all_sums + (start * tile.width if self._turned else (slices > 1).select(start * tile.width, 0))
+                sums = all_sums + ((slices > 1) | turns).select(start * tile.width, 0)
                 turn = (among_all * slices + position) & (together - 1)
                 ahead = Prefetch(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
-                if not self._turned:
-                    with (
-                        function.when(position.equals(slices - 1)),
-                        emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
-                    ):
-                        own_sums = sums + (row - top - start) * tile.width
-                        tile.finish_row(emitter, kernel.store, kernel.column, column, own_sums)
+                with (
+                    function.when(position.equals(slices - 1) & ~turns),
+                    emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
+                ):
+                    own_sums = sums + (row - top - start) * tile.width
+                    tile.finish_row(emitter, kernel.store, kernel.column, column, own_sums)
         if self._turned:
             (store, images), stop = self._turned, tile.end_of_panel(emitter, kernel.column, column)
-            columns = Axis(kernel.column, column, stop)
-            with images.parts(emitter, top, bottom, tile.width) as (rows, first):
-                drain(emitter, store, [rows, columns], all_sums + first * tile.width)
+            with function.when(turns), emitter.scope(), images.parts(emitter, top, bottom, tile.width) as (rows, first):
+                drain(emitter, store, [rows, Axis(kernel.column, column, stop)], all_sums + first * tile.width)
 
 
 class _Images(NamedTuple):
