@@ -68,6 +68,11 @@ def attend(q, k, v, mask):
     return attention(q, k, v, mask), attention(q, k, v, is_causal=True)
 
 
+def convolutions(x):
+    dense, depthwise = (anyshape.ones(16, inputs, 3, 3) for inputs in (16, 1))
+    return x.conv2d(dense, padding=1), x.conv2d(dense[..., :1, :1]), x.conv2d(depthwise, None, 2, 1, groups=16)
+
+
 def gathers(table, indices):
     return anyshape.embedding(table, indices), table.T[:, indices], table.reshape(-1)[indices]
 
@@ -111,6 +116,7 @@ def main():
     check_bad_indices(
         check(gathers, [[sample(m, 3), random.integers(m or 1, size=n if m else 0)] for m, n in pairs]),
     )
+    check(convolutions, [[sample(2, 16, m, n)] for m, n in [(7, 9), (1, 1), (2, 17), (8, 3)]])
     check_weights("start")
     check_weights("end")
     print("no stray access")

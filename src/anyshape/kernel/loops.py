@@ -140,6 +140,84 @@ class MatmulKernel:
     left: Matrix
     right: Scalar | Buffer
     store: Store
+    rows_in_image: Size | None = None  # If it is a convolution.
+
+
+@dataclass(frozen=True)
+class WinogradKernel:
+    """A convolution whose last two axes have three taps and a stride of one, and a batch for each group. On a CPU only.
+
+    It stores at `plane`, `y`, `x` and `column`. The positions are cut into squares of four, and `left` has a row for
+    each, with a run of `channels` for each of its 4 x 4 taps.
+    """
+
+    batch: Symbol
+    square: Symbol
+    column: Symbol
+    plane: Symbol
+    y: Symbol
+    x: Symbol
+    channels: Size
+    left: Matrix
+    panels: Buffer
+    store: Store
+
+
+@dataclass(frozen=True)
+class Window:
+    """One axis of a convolution. Tap `k < size` of `position` reads `position * stride + k * dilation - before`."""
+
+    place: Symbol  # It runs over the input, which is padded with zeros.
+    position: Symbol
+    size: int
+    stride: int
+    dilation: int
+    before: Size
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class DirectConvolutionKernel:
+    """Convolves `element`, of `image`, `channel` and the places, and stores at `output`. On a CPU only."""
+
+    image: Symbol
+    channel: Symbol
+    output: Symbol
+    windows: tuple[Window, ...]
+    groups: int
+    inputs: int  # Channels in one group.
+    outputs: int
+    element: Scalar
+    panels: Buffer
+    store: Store
+    has_channels_in_lanes: bool  # Only if each group has one input and one output.
+
+
+@dataclass(frozen=True)
+class CorrelationKernel:
+    """For each tap, sums `factor` at each position times `element` at the place that the tap reads. On a CPU only."""
+
+    image: Symbol
+    tap: Symbol
+    channel: Symbol
+    windows: tuple[Window, ...]
+    element: Scalar
+    factor: Scalar
+    store: Store
+
+
+@dataclass(frozen=True)
+class TransposeKernel:
+    """Stores an `element` that lies along the rows so that it lies along the columns, or the reverse. On a CPU only."""
+
+    batch: Symbol
+    row: Symbol
+    column: Symbol
+    element: Scalar
+    store: Store
 
 
 @dataclass(frozen=True)
@@ -173,6 +251,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 Kernel: TypeAlias = (
     RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
+    | DirectConvolutionKernel | CorrelationKernel | WinogradKernel | TransposeKernel
     | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 

@@ -29,11 +29,30 @@ from anyshape.ops.windows import (
     taps_first,
     windows_of,
 )
-from anyshape.shapes import Size, all_of, any_of, eq, floor_div, ge, gt, known, lt, mod, product, require, total
+from anyshape.shapes import (
+    Size,
+    all_of,
+    any_of,
+    eq,
+    floor_div,
+    ge,
+    gt,
+    known,
+    le,
+    lt,
+    mod,
+    product,
+    require,
+    symbols_of,
+    total,
+)
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
+from anyshape.tensor.options import CUDA
 
 Steps = tuple[int, ...]
 regroup = Regroup.operator
+_NARROW, _SHALLOW = 6, 128  # Channels in a group.
+_LARGEST_WINDOW, _LARGEST_STRIDE = 1 << 14, 8
 
 
 @primitive(
@@ -75,13 +94,15 @@ class Convolution(Primitive):
     ) -> Tensor:
         slides = _slides(weight, *geometry)
         if position == 0:
-            if groups == 1 and all(s.step == 1 and known(lt(s.before, reach(s.size, s.dilation))) for s in slides):
-                turned = weight.transpose(0, 1).flip(list(range(2, weight.ndim)))
-                before = [reach(slide.size, slide.dilation) - 1 - slide.before for slide in slides]
-                return Convolution.operator(gradient, turned, 1, *geometry[:2], before, x.sizes[2:])
+            if groups == 1 and all(slide.step == 1 for slide in slides) and _pads_little(slides):
+                return _with_flipped_weight(gradient, weight, groups, slides, x.sizes[2:])
             return _transposed(gradient, weight, groups, slides, x.sizes[2:])
-        if groups == 1 and slides[-1].dilation == 1:
-            return _of_dense_weight(gradient, x, slides)
+        is_plain, inputs = _is_plain_on_cpu(weight, groups), weight.sizes[1]
+        is_few = (groups != 1 or inputs == 1) and is_narrow(inputs, _outputs(weight, groups))
+        if is_plain and is_few and spans_little(1, weight.sizes[2:], *geometry[:2]):
+            return _of_narrow_weight(gradient, x, weight, groups, *geometry)
+        if is_plain or (groups == 1 and slides[-1].dilation == 1):
+            return _of_wide_weight(gradient, x, groups, slides)
         products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
         return regroup(sum_over(products, [0]), weight.sizes)
 
@@ -110,6 +131,27 @@ def is_depthwise(weight: Typed, groups: Size) -> bool:
     return weight.sizes[1] == 1 and groups != 1
 
 
+def is_narrow(*channels: Size) -> bool:
+    """Whether groups with these numbers of channels would leave much of a matmul's tile idle."""
+    return all(isinstance(count, int) and count <= _NARROW for count in channels)
+
+
+def spans_little(channels: Size, kernel: Sizes, stride: Steps, dilation: Steps) -> bool:
+    """Whether the patch that a few neighbouring results read fits in the cache."""
+    span = channels * product(map(reach, kernel, dilation))
+    return isinstance(span, int) and 0 < span <= _LARGEST_WINDOW and max(stride) <= _LARGEST_STRIDE
+
+
+def _outputs(weight: Tensor, groups: Size) -> Size:
+    return floor_div(weight.sizes[0], groups)
+
+
+def _is_plain_on_cpu(weight: Tensor, groups: Size) -> bool:
+    """Whether to choose the forms that suit a CPU. Any form is right on any device."""
+    device = weight.device if weight._traced is None else weight._traced.tracer.graph.device
+    return not symbols_of(groups, *weight.sizes) and weight.dtype.is_floating_point and not device.startswith(CUDA)
+
+
 def _slides(weight: Tensor, *geometry: Any) -> list[Slide]:
     return list(map(Slide, weight.sizes[2:], *geometry))
 
@@ -129,21 +171,42 @@ def _columns(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide]) -
     return regroup(patches, (x.sizes[0], groups, product(weight.sizes[1:]), product(s.windows for s in slides)))
 
 
-def _of_dense_weight(gradient: Tensor, x: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """Returns the weight's gradient. With channels last, the last axis's taps and the channels form the columns."""
-    (batch, channels), outputs, rank, last = x.sizes[:2], gradient.sizes[1], len(slides), slides[-1]
-    order, kernel = [0, *range(2, x.ndim), 1], [slide.size for slide in slides]
-    padded = Pad.operator(x, [slide.before for slide in slides], [slide.span for slide in slides], 0).permute(order)
-    runs = regroup(Convert.operator(padded, x.dtype), (*padded.sizes[:-2], last.span * channels))
-    runs = Windows.operator(runs, rank, last.windows, last.size * channels, last.step * channels, 1)
-    for axis, slide in reversed(list(enumerate(slides[:-1], 1))):
+def _of_wide_weight(gradient: Tensor, x: Tensor, groups: Size, slides: Sequence[Slide]) -> Tensor:
+    """Returns the weight's gradient, by a matmul for each group and tap over copies with their channels last.
+
+    Unless the last axis is dilated, its taps are adjacent, and they join the channels as columns.
+    """
+    batch, rank, last, kernel = x.sizes[0], len(slides), slides[-1], [slide.size for slide in slides]
+    inputs, outputs = floor_div(x.sizes[1], groups), floor_div(gradient.sizes[1], groups)
+
+    def with_channels_last(image: Tensor, channels: Size) -> Tensor:
+        by_group = regroup(image, (batch, groups, channels, *image.sizes[2:]))
+        return Convert.operator(by_group.permute([1, 0, *range(3, 3 + rank), 2]), image.dtype)
+
+    runs = with_channels_last(Pad.operator(x, [s.before for s in slides], [s.span for s in slides], 0), inputs)
+    apart, joined = (slides[:-1], last.size) if last.dilation == 1 else (slides, 1)
+    if last.dilation == 1:
+        runs = regroup(runs, (*runs.sizes[:-2], last.span * inputs))
+        runs = Windows.operator(runs, rank + 1, last.windows, last.size * inputs, last.step * inputs, 1)
+    for axis, slide in reversed(list(enumerate(apart, 2))):
         runs = Windows.operator(runs, axis, slide.windows, slide.size, slide.step, slide.dilation)
-    by_tap = runs.permute([*range(2, 2 * rank, 2), 0, *range(1, 2 * rank, 2), 2 * rank])
+    taps = range(3, 3 + 2 * len(apart), 2)
+    by_tap = runs.permute([0, *taps, *(axis for axis in range(1, runs.ndim) if axis not in taps)])
     positions = batch * product(slide.windows for slide in slides)
-    right = regroup(by_tap, (product(kernel[:-1]), positions, last.size * channels))
-    left = regroup(Convert.operator(gradient.permute(order), gradient.dtype), (positions, outputs)).mT
-    products = regroup(Matmul.operator(left, right), (*kernel[:-1], outputs, last.size, channels))
-    return products.permute([rank - 1, rank + 1, *range(rank - 1), rank])
+    right = regroup(by_tap, (groups, product(kernel[: len(apart)]), positions, joined * inputs))
+    left = regroup(with_channels_last(gradient, outputs), (groups, 1, positions, outputs)).mT
+    products = regroup(Matmul.operator(left, right), (*right.sizes[:2], outputs, joined, inputs))
+    return regroup(products.permute([0, 2, 4, 1, 3]), (groups * outputs, inputs, *kernel))
+
+
+def _of_narrow_weight(gradient: Tensor, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
+    """Returns the weight's gradient as a convolution by the result's, in which images and channels change places."""
+    (stride, dilation, before, _), batch, (_, inputs, *kernel) = geometry, x.sizes[0], weight.sizes
+    by_group = regroup(x, (batch, groups, inputs, *x.sizes[2:])).transpose(0, 2)
+    images = regroup(by_group, (inputs, groups * batch, *x.sizes[2:]))
+    return Convolution.operator(images, gradient.transpose(0, 1), groups, dilation, stride, before, kernel).transpose(
+        0, 1
+    )
 
 
 def _grouped_product(matrices: Tensor, columns: Tensor) -> Tensor:
@@ -197,7 +260,55 @@ def _depthwise(x: Tensor, weight: Tensor, slides: Sequence[Slide]) -> Tensor:
     return sum_over(regroup(patches, (batch, channels, 1, *patches.sizes[2:])) * filters, [*range(3, 3 + rank)])
 
 
+def _pads_little(slides: Sequence[Slide]) -> bool:
+    return all(known(lt(slide.before, reach(slide.size, slide.dilation))) for slide in slides)
+
+
+def _with_flipped_weight(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    """Convolves transposed by one plain convolution. For a stride, zeros go between the elements."""
+    (_, outputs, *kernel), inputs = weight.sizes, _outputs(weight, groups)
+    by_group = regroup(weight, (groups, inputs, outputs, *kernel)).transpose(1, 2)
+    flipped = regroup(by_group, (groups * outputs, inputs, *kernel)).flip(list(range(2, weight.ndim)))
+    if any(slide.step != 1 for slide in slides):
+        apart = regroup(x, (*x.sizes[:2], *(size for slide in slides for size in (slide.windows, 1))))
+        apart = Pad.operator(apart, [0] * 2 * len(slides), [n for s in slides for n in (s.windows, s.step)], 0)
+        x = regroup(apart, (*x.sizes[:2], *(slide.windows * slide.step for slide in slides)))
+    before = [reach(slide.size, slide.dilation) - 1 - slide.before for slide in slides]
+    return Convolution.operator(x, flipped, groups, [1] * len(slides), [s.dilation for s in slides], before, sizes)
+
+
 def _transposed(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    if not _is_plain_on_cpu(weight, groups):
+        return _by_overlapping(x, weight, groups, slides, sizes)
+    inputs, phases = _outputs(weight, groups), product(slide.step for slide in slides)
+    # The other forms also multiply a border of zeros, which is much of a small image. Those have many channels.
+    is_shallow = known(le(inputs, _SHALLOW))
+    has_no_border = all(known(le(reach(s.size, s.dilation), 2 * s.before + 1)) for s in slides)
+    is_per_channel = inputs == weight.sizes[1] == 1
+    if phases == 1 or (is_per_channel and phases in (2, 3, 4)):
+        if _pads_little(slides) and (has_no_border or is_narrow(inputs)):
+            return _with_flipped_weight(x, weight, groups, slides, sizes)
+    elif all(s.dilation == 1 and mod(s.size, s.step) == 0 and (is_shallow or s.size == s.step) for s in slides):
+        return _by_phases(x, weight, groups, slides, sizes)
+    return _by_overlapping(x, weight, groups, slides, sizes)
+
+
+def _by_phases(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
+    """Convolves transposed: a plain convolution makes channels for each remainder of the stride, to be interleaved."""
+    outputs, inputs, rank = weight.sizes[1], _outputs(weight, groups), len(slides)
+    steps, kernel, ones = [s.step for s in slides], [floor_div(s.size, s.step) for s in slides], [1] * rank
+    split = regroup(weight, (groups, inputs, outputs, *(n for pair in zip(kernel, steps, strict=True) for n in pair)))
+    by_phase = split.permute([0, *range(4, split.ndim, 2), 2, 1, *range(3, split.ndim, 2)])
+    filters = regroup(by_phase, (groups * product(steps) * outputs, inputs, *kernel)).flip(list(range(2, 2 + rank)))
+    counts = [slide.windows + size - 1 for slide, size in zip(slides, kernel, strict=True)]
+    planes = Convolution.operator(x, filters, groups, ones, ones, [size - 1 for size in kernel], counts)
+    planes = regroup(planes, (x.sizes[0], groups, *steps, outputs, *counts))
+    paired = planes.permute([0, 1, 2 + rank, *(axis + half for axis in range(2, 2 + rank) for half in (rank + 1, 0))])
+    whole = regroup(paired, (x.sizes[0], groups * outputs, *(slide.span for slide in slides)))
+    return Pad.operator(whole, [slide.before * -1 for slide in slides], sizes, 0)
+
+
+def _by_overlapping(x: Tensor, weight: Tensor, groups: Size, slides: Sequence[Slide], sizes: Sizes) -> Tensor:
     """Convolves transposed: a 1x1 convolution makes a patch for each position, and overlapping patches are added."""
     (inputs, outputs, *kernel), rank = weight.sizes, len(slides)
     own_inputs, taps, ones = floor_div(inputs, groups), product(kernel), [1] * rank

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from anyshape.backends.cpu.attention import AttentionTasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
+from anyshape.backends.cpu.blocks import TransposeTasks
+from anyshape.backends.cpu.direct_convolution import CorrelationTasks, DirectConvolutionTasks
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
@@ -14,6 +16,7 @@ from anyshape.backends.cpu.rows import RowTasks
 from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.unpacked_matmul import UnpackedMatmulTasks
+from anyshape.backends.cpu.winograd import WinogradTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer
@@ -30,6 +33,10 @@ def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.RowKernel: RowTasks,
     loops.MatmulKernel: _matmul_tasks,
+    loops.DirectConvolutionKernel: DirectConvolutionTasks,
+    loops.CorrelationKernel: CorrelationTasks,
+    loops.WinogradKernel: WinogradTasks,
+    loops.TransposeKernel: TransposeTasks,
     loops.AttentionKernel: AttentionTasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,
     loops.PrefixKernel: PrefixTasks,
