@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
 EXCUSED = "uncompiled", "refused"
 _REFUSALS = anyshape.UnsupportedError, anyshape.DataDependentError, anyshape.ConstraintViolationError
 _LOW_LIMITS = {
-    choices: {"_LEAST_PART_OF_COLUMNS": 2, "_LONG_COLUMN": 2, "_SHALLOW_PRODUCT": 2},
+    choices: {"_LEAST_PART_OF_COLUMNS": 2, "_LONG_COLUMN": 2},
     choices.Choices: {"part": 5},
     launches: {"_LEAST_CHUNK_WORK": 1},
     matmul: {"_SLICE_BYTES": 768, "_BLOCK_ROWS": (8, 16)},

@@ -55,6 +55,8 @@ _NEVER_STORED = (
     "prim::matmul_panels",
     "prim::convolve_panels",
     "prim::ragged_attention",
+    "prim::written_out_attention",
+    "prim::ragged_written_out_attention",
     "prim::dropped_attention",
     "prim::attention_gradients",
     "prim::strided",

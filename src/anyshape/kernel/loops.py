@@ -160,6 +160,9 @@ class AttentionKernel:
     store: Store
     length: Scalar | None = None  # How many queries and keys this head has, if fewer than all. Not for a GPU.
     factors: Scalar | None = None  # They multiply the weights after the softmax. Not for a GPU.
+    group: Size = 1  # Each run of this many heads has the same keys and values.
+    hidden: Scalar | None = None  # Where it is true, the score is the bias alone. Not for a GPU.
+    is_safe: bool = True  # Whether a query whose scores are all -inf gets zeros, and not NaN. Not for a GPU.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,29 @@ class Attention(Primitive):
         return attention_derivative(position, gradient, *args)
 
 
+@primitive(
+    "prim::written_out_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor scale, Tensor? hidden)"
+    " -> Tensor"
+)
+class WrittenOutAttention(Attention):
+    """`softmax(where(hidden, bias, query @ key.mT * scale + bias)) @ value`, which only a pass makes, for a CPU.
+
+    A query whose scores are all -inf gets NaN, as from softmax.
+    """
+
+    def shape(self, query: Typed, key: Typed, value: Typed, bias: Typed | None, *_: Any) -> TensorType:
+        return super().shape(query, key, value, bias, None, False)
+
+    def reference(self, result: TensorType, query: Array, key: Array, value: Array, *options: Any) -> Array:
+        bias, scale, hidden = options
+        scores = query @ key.mT * scale + (0 if bias is None else bias)
+        scores = scores if hidden is None else np.where(hidden, bias, scores)
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        return weights / weights.sum(-1, keepdims=True) @ value
+
+    derivative = Primitive.derivative
+
+
 def _scale_of(query: Tensor, scale: float | None) -> Tensor | float:
     return query.new_full((), query.sizes[-1]).clamp(1).rsqrt() if scale is None else scale
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from anyshape.ops.attention import Attention
+from anyshape.ops.attention import Attention, WrittenOutAttention
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.ops.rules import require_equal
 from anyshape.shapes import require
@@ -43,11 +45,28 @@ class RaggedAttention(Primitive):
 
     def reference(
         self, result: TensorType, query: Array, key: Array, value: Array, bias: Array, starts: Array, lengths: Array,
-        scale: float | None,
+        *options: Any,
     ) -> Array:  # fmt: skip
         attended = np.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
-        for own_bias, start, length in zip(bias, starts, lengths, strict=True):
-            own = np.s_[..., start : start + length, :]
-            operands = query[own], key[own], value[own], own_bias[..., :length, :length]
-            attended[own] = Attention().reference(result, *operands, scale, False)
+        for sequence, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+            own, scores = np.s_[..., start : start + length, :], np.s_[sequence, ..., :length, :length]
+            operands = query[own], key[own], value[own], bias[scores]
+            attended[own] = self._attend(result, operands, scores, *options)
         return attended
+
+    def _attend(self, result: TensorType, operands: Any, scores: Any, *options: Any) -> Array:
+        query, key, value, bias = operands
+        return Attention().reference(result, query, key, value, bias, options[0], False)
+
+
+@primitive(
+    "prim::ragged_written_out_attention(Tensor query, Tensor key, Tensor value, Tensor bias, Tensor starts,"
+    " Tensor lengths, Tensor scale, Tensor? hidden) -> Tensor"
+)
+class RaggedWrittenOutAttention(RaggedAttention):
+    """`hidden` lies as the bias does, and the scale is the same for all tokens."""
+
+    def _attend(self, result: TensorType, operands: Any, scores: Any, *options: Any) -> Array:
+        (query, key, value, bias), (scale, hidden) = operands, options
+        own = None if hidden is None else hidden[scores]
+        return WrittenOutAttention().reference(result, query, key, value, bias, scale, own)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from anyshape.graph import Graph, Value
+from anyshape.passes.attention import recognise_attention
 from anyshape.passes.causal import recognise_causal_masks
 from anyshape.passes.decompose import decompose
 from anyshape.passes.driver import Driver, logger
@@ -21,6 +22,7 @@ from anyshape.passes.redundancy import remove_dead_code, share_common_subexpress
 from anyshape.passes.simplify import simplify
 
 PIPELINE = (
+    recognise_attention,  # Padding is then skipped inside it too.
     skip_padding,  # It runs while softmax and the norms are still single nodes.
     decompose,
     hoist_invariants,  # It runs before sharing, which would let code after a loop read a value of its body.

@@ -88,12 +88,12 @@ def transpose_matmuls(graph: Graph) -> Graph:
     rebuilder = Rebuilder(graph)
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         matmul = node.arg("x").node if isinstance(node.primitive, Permute) and readers[old.arg("x")] == 1 else None
-        if matmul and isinstance(matmul.primitive, Matmul) and node.arg("axes") == _last_two_swapped(node.result):
-            left, right = (rebuilder.emit(Permute, x, _last_two_swapped(x)) for x in matmul.operands)
+        if matmul and isinstance(matmul.primitive, Matmul) and node.arg("axes") == last_two_swapped(node.result):
+            left, right = (rebuilder.emit(Permute, x, last_two_swapped(x)) for x in matmul.operands)
             rebuilder.replace(rebuilder.emit(Matmul, right, left, kind=node.result.type))
     return rebuilder.graph
 
 
-def _last_two_swapped(value: Value) -> tuple[int, ...]:
+def last_two_swapped(value: Value) -> tuple[int, ...]:
     rank = len(value.sizes)
     return (*range(rank - 2), rank - 1, rank - 2)

@@ -15,8 +15,6 @@ from anyshape.shapes.hints import hinted
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
 _LEAST_PART_OF_COLUMNS = 32  # Rows read at once: as many streams as a prefetcher follows.
 _LONG_COLUMN = 1024
-_NARROW_PRODUCT = 2  # With more columns, a register tile beats a dot product for each.
-_SHALLOW_PRODUCT = 63  # It does for these short sums, too.
 
 
 @dataclass(frozen=True)
@@ -47,23 +45,16 @@ class Choices:
         least = 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
         return maximum(floor_div(self.part, maximum(elements_in_step, 1)), least)
 
-    def is_narrow(self, columns: Size, depth: Size) -> bool:
-        """Whether a matmul is better done as dot products."""
-        return self._exceeds(columns, _NARROW_PRODUCT) == 0 and self._exceeds(depth, _SHALLOW_PRODUCT) != 0
-
     def _exceeds(self, size: Size, limit: int) -> Size:
         likely = hinted(size, self.hints)
         return is_negative(limit - size) if likely is None else int(likely > limit)
 
 
 class GpuChoices(Choices):
-    """A GPU's tiles take short rows and narrow products as they come."""
+    """A GPU's tiles take short rows as they come."""
 
     few_rows = 128
     part = 1 << 13
 
     def is_short(self, length: Size) -> bool:
-        return False
-
-    def is_narrow(self, columns: Size, depth: Size) -> bool:
         return False

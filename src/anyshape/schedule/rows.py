@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from anyshape.kernel import Buffer, Scalar
-from anyshape.kernel.loops import MatmulKernel, Nest, RowKernel, buffers_of, loads_of, scalars_of
+from anyshape.kernel import Buffer
+from anyshape.kernel.loops import Nest, RowKernel, buffers_of, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Reduce
 from anyshape.schedule.choices import Choices
@@ -28,7 +28,7 @@ from anyshape.schedule.nests import (
     reductions_of,
     with_flat_reductions,
 )
-from anyshape.schedule.stages import Temporaries, as_dot_products, split_reductions
+from anyshape.schedule.stages import Temporaries, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, stride_of
 
 
@@ -40,7 +40,7 @@ class _Group(NamedTuple):
 def form_kernels(
     steps: Sequence[Nest | Launch], outputs: set[Buffer], choices: Choices, temporaries: Temporaries
 ) -> list[Launch]:
-    steps = [new for step in steps for new in _prepared(step, choices, temporaries)]
+    steps = [with_flat_reductions(step) if isinstance(step, Nest) else step for step in steps]
     readers = Counter(buffer for step in steps for buffer in _buffers_read(step))
     readers.update(outputs)
     launches = []
@@ -50,19 +50,6 @@ def form_kernels(
         else:
             launches += map(Launch, _forms(group, readers, choices, temporaries))
     return launches
-
-
-def _prepared(step: Nest | Launch, choices: Choices, temporaries: Temporaries) -> Iterator[Nest | Launch]:
-    if isinstance(step, Nest):
-        yield with_flat_reductions(step)
-    elif (
-        isinstance(kernel := step.kernel, MatmulKernel)
-        and isinstance(kernel.right, Scalar)
-        and choices.is_narrow(extent_of(kernel.column), extent_of(kernel.inner))
-    ):
-        yield from as_dot_products(kernel, kernel.right, temporaries)
-    else:
-        yield step
 
 
 def _forms(

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Iterator
 
 from anyshape.kernel import Buffer, Scalar, build, flatten, unflatten
-from anyshape.kernel.loops import MatmulKernel, Nest, RowKernel, Store, scalars_of
+from anyshape.kernel.loops import Nest, RowKernel, Store
 from anyshape.kernel.rewrite import Rewriter
-from anyshape.kernel.scalar import Accumulated
 from anyshape.schedule.choices import Choices
 from anyshape.schedule.nests import alone, count_of, merge_innermost, reduces_along_memory, reductions_of
 from anyshape.shapes import Size, ceil_div, extent_of, loop_index, minimum, product
@@ -55,20 +54,3 @@ def split_reductions(nest: Nest, runs: Size, choices: Choices, temporaries: Temp
         value = build.reduce(function, (within, *whole), build.cast(in_part(reduction.operands[0]), dtype))
         yield RowKernel(row, (Nest(in_lanes, Store(partial, in_part(offset), value)),), shares_rows=bool(in_lanes))
     yield alone(Nest(loops, Rewriter(scalars=combined)(nest.store)))
-
-
-def as_dot_products(kernel: MatmulKernel, right: Scalar, temporaries: Temporaries) -> Iterator[Nest]:
-    """Lowers a narrow matmul to dot products. The columns of the right side are first copied into rows."""
-    left, inner = kernel.left, kernel.inner
-    loops = (kernel.batch, kernel.column, inner)
-    columns, place = temporaries.add(right.dtype, count_of(loops)), flatten(loops, [extent_of(i) for i in loops])
-    factor = build.load(left.buffer, left.offset + kernel.row * left.stride + inner * left.step)
-    term = build.apply("mul", factor, build.load(columns, place))
-    total = build.reduce("add", (inner,), term)
-    sums: dict[Scalar, Scalar] = {x: total for x in scalars_of(kernel.store) if isinstance(x, Accumulated)}
-    for nest in (
-        Nest(loops, Store(columns, place, right)),
-        Nest((kernel.batch, kernel.row, kernel.column), Rewriter(scalars=sums)(kernel.store)),
-    ):
-        single = {loop: 0 for loop in nest.loops if loop.extent == 1}
-        yield Nest(tuple(loop for loop in nest.loops if loop not in single), Rewriter(single)(nest.store))

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.panels import pack, spare_elements
-from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks, at_most, first_that_suits
+from anyshape.backends.cpu.thin_products import Rows, multiply_thin
 from anyshape.backends.cpu.tiles import Tile, share
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm import elements
@@ -15,10 +19,73 @@ from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.backends.llvm.transcendental import LOG2_E, exp2_of_nonpositive
 from anyshape.kernel.loops import AttentionKernel
-from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
+from anyshape.shapes import Symbol, ceil_div, extent_of, floor_div, maximum, minimum, round_up
 
-_LEAST_BLOCK_QUERIES = 32  # Each block packs the keys and values again.
+_LEAST_BLOCK_QUERIES = 32  # A block may have to pack the keys and values again.
 _VECTORS_IN_A_SLICE = 32  # A row's weights are summed in slices, since rounding errors grow with a chain's length.
+_FEW_QUERIES = 3  # They would leave most of a tile idle.
+_FEW_ROWS = 16  # Queries of a whole group of heads. So few would not pay for packing the keys and values.
+
+
+def attention_tasks(kernel: AttentionKernel, target: Target) -> Tasks:
+    queries = extent_of(kernel.query)
+    is_decoding = maximum(at_most(queries, _FEW_QUERIES), at_most(queries * kernel.group, _FEW_ROWS))
+    # With no more keys than queries, a few queries are too little work to be worth compiling a second form.
+    if kernel.is_causal or kernel.factors is not None or queries == extent_of(kernel.key):
+        is_decoding = 0
+    return first_that_suits(
+        (is_decoding, partial(DecodingTasks, kernel, target)), (1, partial(AttentionTasks, kernel, target))
+    )
+
+
+class DecodingTasks(Tasks):
+    """Few queries over many keys. A task takes the queries of a group of heads, and reads their keys in place."""
+
+    def __init__(self, kernel: AttentionKernel, target: Target) -> None:
+        self._kernel, dtype = kernel, kernel.queries.dtype
+        self._element = elements.register_type(dtype)
+        groups, keys = floor_div(extent_of(kernel.head), maximum(kernel.group, 1)), extent_of(kernel.key)
+        self._rows = rows = extent_of(kernel.query) * kernel.group
+        features, columns = extent_of(kernel.feature), extent_of(kernel.column)
+        self._blocks = maximum(ceil_div(rows, _FEW_ROWS), minimum(ceil_div(THREADS, maximum(groups, 1)), rows))
+        self._strides = features, round_up(keys, target.lanes), round_up(columns, target.lanes)
+        self._scratch = [self.reserve(2 * minimum(rows, _FEW_ROWS) * stride, dtype) for stride in self._strides]
+        self.count = groups * self._blocks
+        self.work = groups * (rows + 2) * ceil_div(keys + 16, target.lanes) * (features + columns + 32)
+
+    def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
+        kernel, function, zero = self._kernel, emitter.function, emitter.function.integer(0)
+        count, keys, columns = (emitter.size(extent_of(index)) for index in (kernel.query, kernel.key, kernel.column))
+        blocks, normalisers = emitter.size(self._blocks), function.stack(self._element, _FEW_ROWS)
+        with function.loop(first, end) as task, emitter.scope():
+            head = task // blocks * emitter.size(kernel.group)
+            top, bottom = share(emitter.size(self._rows), task - task // blocks * blocks, blocks)
+            queries, scores, sums = (
+                Rows(place.within(scratch, emitter), emitter.size(stride), bottom - top)
+                for place, stride in zip(self._scratch, self._strides, strict=True)
+            )
+
+            @contextmanager
+            def each_row() -> Iterator[Value]:
+                with function.loop(top, bottom) as row:
+                    member = row // count
+                    with emitter.scope({kernel.head: head + member, kernel.query: row - member * count}):
+                        yield row - top
+
+            def finish() -> None:
+                emitter.accumulated = emitter.get(sums.at(row)) * (normalisers + row).load()
+                emitter.store(kernel.store)
+
+            with each_row() as row:
+                emitter.fill(queries.at(row), kernel.feature, kernel.queries)
+            with emitter.scope({kernel.head: head}):
+                multiply_thin(emitter, kernel.keys, (kernel.key, zero, keys), kernel.feature, queries, scores)
+            with each_row() as row:
+                (normalisers + row).store(emit_softmax(emitter, kernel, scores.at(row), zero, keys))
+            with emitter.scope({kernel.head: head}):
+                multiply_thin(emitter, kernel.values, (kernel.column, zero, columns), kernel.key, scores, sums)
+            with each_row() as row:
+                emitter.nest([kernel.column], finish, [kernel.store])
 
 
 class _Workspace(NamedTuple):
@@ -53,16 +120,17 @@ class AttentionTasks(Tasks):
         with function.loop(0, tile.height) as row:
             for table, rows, width in zip(tables, (space.queries, space.scores), widths, strict=True):
                 (table + row).store((rows + row * width).address)
-        blocks = emitter.size(self._blocks)
+        blocks, in_group = emitter.size(self._blocks), emitter.size(self._blocks * kernel.group)
         features, columns = (emitter.size(extent_of(index)) for index in (kernel.feature, kernel.column))
         with function.loop(first, end) as task, emitter.scope({kernel.head: task // blocks}):
             queries, keys = self._count(emitter, kernel.query), self._count(emitter, kernel.key)
-            with function.loop(0, keys, tile.width) as start, emitter.scope():
-                panel = space.keys + start * features
-                pack(emitter, tile, kernel.keys, (kernel.feature, zero, features), (kernel.key, start), panel)
-            with function.loop(0, columns, tile.width) as start, emitter.scope():
-                panel = space.values + start * keys
-                pack(emitter, tile, kernel.values, (kernel.key, zero, keys), (kernel.column, start), panel)
+            with function.when(task.equals(first) | (task // in_group * in_group).equals(task)):
+                with function.loop(0, keys, tile.width) as start, emitter.scope():
+                    panel = space.keys + start * features
+                    pack(emitter, tile, kernel.keys, (kernel.feature, zero, features), (kernel.key, start), panel)
+                with function.loop(0, columns, tile.width) as start, emitter.scope():
+                    panel = space.values + start * keys
+                    pack(emitter, tile, kernel.values, (kernel.key, zero, keys), (kernel.column, start), panel)
             top, bottom = share(queries, task - task // blocks * blocks, blocks)
             tiles = (bottom - top + (tile.height - 1)) // tile.height
             with function.loop(0, tiles) as number, emitter.scope():
@@ -114,6 +182,8 @@ def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, que
         score = emitter.get(scores) * emitter.value(kernel.scale)
         if kernel.bias is not None:
             score += emitter.value(kernel.bias)
+            if kernel.hidden is not None:
+                score = emitter.value(kernel.hidden).select(emitter.value(kernel.bias), score)
         if kernel.is_causal:
             score = (emitter.size(kernel.key) > query).select(-math.inf, score)
         emitter.put(scores, score)
@@ -129,9 +199,9 @@ def emit_softmax(emitter: Emitter, kernel: AttentionKernel, scores: Pointer, que
         emitter.accumulate(of_slice, of_slice.get() + weight)
 
     zero = function.integer(0)
-    emitter.vector_loop(kernel.key, zero, visible, scale, [] if kernel.bias is None else [kernel.bias])
+    emitter.vector_loop(kernel.key, zero, visible, scale, [x for x in (kernel.scale, kernel.bias, kernel.hidden) if x])
     peak = peaks.get().across(Value.at_least)
-    shift = peak.equals(-math.inf).select(0.0, peak)
+    shift = peak.equals(-math.inf).select(0.0, peak) if kernel.is_safe else peak
     length = _VECTORS_IN_A_SLICE * emitter.target.lanes
     with function.loop(0, visible, length) as start, emitter.scope():
         emitter.vector_loop(kernel.key, start, visible.at_most(start + length), exponentiate)

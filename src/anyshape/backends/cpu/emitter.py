@@ -35,7 +35,7 @@ from anyshape.shapes.expr import Atom, atoms_of
 from anyshape.tensor import DType
 
 # Terms that one lane adds in a row. A longer sum, or one of unknown length, is taken in float64.
-# If it is float64 already, its roundings are summed too.
+# If its terms are float64 already, its roundings are summed too.
 _LONGEST_PLAIN_SUM = 128
 
 
@@ -262,7 +262,9 @@ class Emitter(SizeEmitter):
         is_long_sum = scalar.function == "add" and not (isinstance(steps, int) and steps <= _LONGEST_PLAIN_SUM)
         dtype = DType.float64 if is_long_sum and body.dtype is DType.float32 else body.dtype
         identity = self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes)
-        total, lost = Variable(identity), Variable(identity) if is_long_sum and body.dtype is DType.float64 else None
+        is_widened = isinstance(body, Apply) and body.function == "cast" and body.operands[0].dtype.is_floating_point
+        is_compensated = is_long_sum and body.dtype is DType.float64 and not is_widened
+        total, lost = Variable(identity), Variable(identity) if is_compensated else None
 
         def combine(left: Value, right: Value) -> Value:
             return elements.apply(scalar.function, dtype, left, right)

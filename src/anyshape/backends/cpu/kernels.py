@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from anyshape.backends.cpu.attention import AttentionTasks
+from anyshape.backends.cpu.attention import attention_tasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks
@@ -13,7 +13,7 @@ from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
 from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
 from anyshape.backends.cpu.tasks import Tasks
-from anyshape.backends.cpu.unpacked_matmul import UnpackedMatmulTasks
+from anyshape.backends.cpu.thin_matmul import unpacked_matmul_tasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer
@@ -24,13 +24,13 @@ from anyshape.kernel.rewrite import with_numbered_buffers
 
 
 def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
-    return (MatmulTasks if isinstance(kernel.right, Buffer) else UnpackedMatmulTasks)(kernel, target)
+    return (MatmulTasks if isinstance(kernel.right, Buffer) else unpacked_matmul_tasks)(kernel, target)
 
 
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.RowKernel: RowTasks,
     loops.MatmulKernel: _matmul_tasks,
-    loops.AttentionKernel: AttentionTasks,
+    loops.AttentionKernel: attention_tasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,
     loops.PrefixKernel: PrefixTasks,
     loops.SortKernel: SortTasks,

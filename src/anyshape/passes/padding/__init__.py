@@ -7,9 +7,9 @@ from typing import Any
 
 from anyshape.graph import Graph, Node, Tracer, Value, map_values
 from anyshape.ops import PRIMITIVES, Pattern
-from anyshape.ops.attention import Attention
+from anyshape.ops.attention import Attention, WrittenOutAttention
 from anyshape.ops.matmul import Matmul
-from anyshape.ops.unpadding import DeclarePadding, RaggedAttention
+from anyshape.ops.unpadding import DeclarePadding, RaggedAttention, RaggedWrittenOutAttention
 from anyshape.ops.views import Expand, Reshape, StrictReshape
 from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.padding.axes import Tokens
@@ -40,7 +40,7 @@ def skip_padding(graph: Graph) -> Graph:
     skipping, layers = len((products - mixing) & demand.packed), len(products - mixing)
     remarks = [f"padding is skipped in {skipping} of the {layers} matmuls over tokens", *_obstacles(demand)]
     if skipping and products & mixing:
-        remarks.append("attention that is spelled out is left padded, unlike scaled_dot_product_attention")
+        remarks.append("attention that is spelled out is left padded, since it could not be fused")
     return replace(_Packer(graph, demand, mask).graph if skipping else graph, remarks=tuple(remarks))
 
 
@@ -111,11 +111,20 @@ class _Packer:
         last, tracer, live = mixer.nodes[-1], self._tracer, self._live
         operands, heads = (mixer.query, *mixer.keys), last.result.sizes[:-2]
         is_ragged = isinstance(last.primitive, Attention) and all(x.sizes[:-2] == heads for x in operands)
+        rank, is_written_out = len(last.result.sizes), isinstance(last.primitive, WrittenOutAttention)
+        if is_written_out:
+            of_scale = ((1,) * rank + last.arg("scale").sizes)[-rank:]
+            is_ragged &= of_scale[0] == of_scale[-2] == of_scale[-1] == 1
+
+        def compact(x: Value | None) -> Value | None:
+            return x and tracer.value_of(live.compact(tracer.tensor_of(x), rank))
+
         if is_ragged and last in self._demand.packed:
-            bias = live.compact(tracer.tensor_of(mixer.bias), len(last.result.sizes))
-            args = *map(self._own_rows, operands), *tracer.values((bias, live.starts, live.lengths)), last.arg("scale")
+            args = *map(self._own_rows, operands), compact(mixer.bias), *tracer.values((live.starts, live.lengths))
+            args += (last.arg("scale"), compact(last.arg("hidden"))) if is_written_out else (last.arg("scale"),)
+            ragged = RaggedWrittenOutAttention if is_written_out else RaggedAttention
             kind = TensorType(live.packed_sizes(last.result.sizes, self._demand.tokens[last.result]), last.result.dtype)
-            self._packed[last.result] = tracer.emit(PRIMITIVES[RaggedAttention.operator], args, kind)
+            self._packed[last.result] = tracer.emit(PRIMITIVES[ragged.operator], args, kind)
         else:
             for node in mixer.nodes:
                 self._copy(node)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
-from anyshape.ops.attention import Attention
+from anyshape.ops.attention import Attention, WrittenOutAttention
 from anyshape.ops.indexing import Take
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.normalisation import Softmax
@@ -130,7 +130,8 @@ class Demand:
     def _as_mixer(self, node: Node) -> Mixer | None:
         if isinstance(node.primitive, Attention):
             query, key, value, bias = node.args_named("query", "key", "value", "bias")
-            is_masked = self._is_mask(bias) and not node.arg("is_causal")
+            is_masked = self._is_mask(bias) and self.early.issuperset(node.operands[3:])
+            is_masked &= isinstance(node.primitive, WrittenOutAttention) or not node.arg("is_causal")
             mixer = Mixer([node], query, (key, value), bias, []) if is_masked else None
             key_axis = -2
         else:
