@@ -54,6 +54,35 @@ def test_heads_may_share_keys_and_come_from_a_projection(target):
     assert_matches_eager(grouped, calls)
 
 
+def repeated(x, times):
+    batch, heads, keys, width = x.shape
+    return x[:, :, None].expand(batch, heads, times, keys, width).reshape(batch, heads * times, keys, width)
+
+
+SHARING = {
+    "by the flag": lambda q, k, v, bias: attention(q, k, v, bias, enable_gqa=True),
+    "expanded": lambda q, k, v, bias: attention(q, *(repeated(x, q.shape[1] // x.shape[1]) for x in (k, v)), bias),
+    "interleaved": lambda q, k, v, bias: attention(
+        q, *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k.half().float(), v * 2)), bias
+    ),
+    "broadcast": lambda q, k, v, bias: attention(q, k[:, :1], v[:, :1], bias),
+    "tiled": lambda q, k, v, bias: attention(q, *(x.repeat(1, q.shape[1] // x.shape[1], 1, 1) for x in (k, v)), bias),
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_heads_that_share_keys_read_them_together(name):
+    sizes = [(2, 6, 2, 3, 4, 9, 5, 7), (1, 8, 2, 2, 1, 1100, 64, 40), (2, 64, 1, 1, 1, 3, 9, 3)]
+    sizes += [(1, 4, 2, 2, 45, 900, 64, 64), (1, 4, 4, 4, 2, 17, 520, 530), (2, 4, 2, 2, 1, 0, 3, 3)]
+    calls = [
+        (torch.randn(b, h, n, d), torch.randn(b, kh, m, d), torch.randn(b, vh, m, c), torch.randn(b, h, n, m))
+        for b, h, kh, vh, n, m, d, c in sizes
+    ]
+    (program,) = assert_matches_eager(SHARING[name], calls).programs
+    (group,) = (step.kernel.group for step in program.schedule.launches if hasattr(step.kernel, "group"))
+    assert (group != 1) == (name != "tiled")
+
+
 def test_extreme_scores_neither_overflow_nor_hide_a_nan(target):
     def written_out(q, k, v):
         return (q @ k.mT).softmax(-1) @ v

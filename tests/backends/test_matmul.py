@@ -57,6 +57,22 @@ def test_packed_weights_of_any_size_serve_any_number_of_rows(target, dtype):
     assert_matches_eager(products, [(whole(m, 701, dtype=dtype),) for m in rows])
 
 
+def test_thin_and_small_products_serve_any_layout_and_epilogue(target):
+    def products(x, y, bias):
+        return x @ y, x.mT.clone().mT @ (y * 2) + bias, (y.mT @ x.mT).mT.relu()
+
+    sizes = [
+        (5, 3, 4, 2),
+        (70, 3, 3, 3),
+        (2, 131, 8, 4),
+        (3, 1, 1, 1),
+        (2, 1100, 9, 1),
+        (2, 3, 1030, 21),
+        (1, 8, 20, 1100),
+    ]
+    assert_matches_eager(products, [(whole(b, m, k), whole(b, k, n), whole(n)) for b, m, k, n in sizes])
+
+
 def test_batches_broadcast_and_vectors_multiply(target):
     def products(x, y):
         return x @ y, x.sum(0) @ y, x @ y.sum((0, 1)), x @ y.sum((0, 1, 3)), x.sum((0, 1, 2)) @ y

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from support import assert_close, variants_of
 
 import anyshape
-from anyshape.kernel.loops import MatmulKernel
 from anyshape.passes import optimise
 from anyshape.schedule import schedule
 from anyshape.shapes import evaluate
@@ -79,10 +78,10 @@ def test_nan_and_small_terms_survive_every_form(hints):
 
 
 @pytest.mark.parametrize("mark", [anyshape.mark_dynamic, anyshape.mark_unbacked])
-def test_a_hint_of_short_rows_puts_them_side_by_side(mark):
-    for length, is_side_by_side in (4, True), (400, False):
-        (kernel,) = kernels_of(lambda x: x.softmax(1), hinted(sample(5, 50), (None, length), mark))
-        assert kernel.rows_in_lanes == is_side_by_side
+def test_a_hint_may_rule_out_rows_side_by_side_but_never_forces_them(mark):
+    for length, forms in (4, [False, True]), (400, [False]):
+        kernels = kernels_of(lambda x: x.softmax(1), hinted(sample(5, 50), (None, length), mark))
+        assert [kernel.rows_in_lanes for kernel in kernels] == forms
 
 
 def test_a_constant_is_its_own_hint():
@@ -99,20 +98,14 @@ def test_a_hint_decides_whether_a_reduction_is_split(axis, hints, stages):
     assert [kernel.runs for kernel in kernels] == [1] * stages
 
 
-def test_a_hint_of_few_columns_turns_a_matmul_into_dot_products():
-    for columns, is_tiled in (1, False), (100, True), (None, True):
-        kernels = kernels_of(torch.matmul, sample(5, 6), hinted(sample(6, 7), (None, columns)))
-        assert any(isinstance(kernel, MatmulKernel) for kernel in kernels) == is_tiled
-
-
 def test_with_no_hint_the_sizes_of_each_call_decide_and_the_first_does_not():
     def softmax(x):
         return x.softmax(1)
 
     graph = graph_of(softmax, sample(2, 3))
-    whole, *split = kernels = [launch.kernel for launch in schedule(graph).launches]
+    whole, short, *split = kernels = [launch.kernel for launch in schedule(graph).launches]
     assert kernels == kernels_of(softmax, sample(1, 100_000))
-    for shape, expected in ((1000, 1000), [whole]), ((1, 10), [whole]), ((1, 10**7), split):
+    for shape, expected in ((1000, 1000), [whole]), ((1, 10), [whole]), ((1000, 4), [short]), ((1, 10**7), split):
         sizes = dict(zip(graph.symbols, shape, strict=True))
         assert [kernel for kernel in kernels if evaluate(kernel.runs, sizes)] == expected
 

@@ -113,6 +113,7 @@ def test_attention_that_is_spelled_out_is_right_however_weak_its_mask(fill):
     for mask in masks():
         x = torch.randn(*mask.shape, 8)
         assert_same_at_real_positions(fast(x, mask), model(x, mask), mask)
+    assert "ragged_written_out_attention" in str(fast.programs[0].graph)
     right = masks()[0]
     assert tokens_computed(fast, torch.randn(3, 19, 8), right) == (right.numel() if fill == -5 else right.sum())
 

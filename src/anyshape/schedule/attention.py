@@ -59,10 +59,11 @@ def _group(keys: Value, values: Value, heads: Sizes) -> Size:
         _repeats(x, product(x.sizes[-2:])) if x.sizes[:-2] == heads else _broadcast_run(x.sizes[:-2], heads)
         for x in (keys, values)
     )
-    if size != other or 0 in keys.sizes + values.sizes:
+    if 1 in (size, other) or 0 in keys.sizes + values.sizes:
         return 1
     # A reshape of no elements may give any number of heads.
-    return 1 + (size - 1) * is_negative(mod(product(heads), maximum(size, 1)) - 1) if size != 1 else 1
+    misfit = maximum(size - other, other - size) + mod(product(heads), maximum(size, 1))
+    return maximum(size * is_negative(misfit - 1), 1)
 
 
 def _repeats(value: Value, block: Size) -> Size:

@@ -23,12 +23,15 @@ class Choices:
     few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
     part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
 
-    def is_short(self, length: Size) -> bool:
-        """Whether to give each lane a row of its own, and not an element of one row."""
-        return self._exceeds(length, _SHORT_ROW) == 0
+    def is_short(self, length: Size) -> Size:
+        """Whether to give each lane a row of its own: 1, 0, or a size that is one of those at run time.
+
+        A hint can only rule it out, since it would be very slow for long rows.
+        """
+        return 0 if self._exceeds(length, _SHORT_ROW) == 1 else is_negative(length - _SHORT_ROW - 1)
 
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
-        """Whether threads share each reduction along memory: 1, 0, or a size that is one of those at run time."""
+        """Whether threads share each reduction along memory, answered as `is_short` does."""
         fewest = hinted(rows, dict.fromkeys(symbols_of(rows), 1) | dict(self.hints)) or 0
         if length == 0 or fewest >= self.few_rows or mod(rows, length) == 0:
             return 0  # A second form takes time to compile, and here long rows come in numbers.
@@ -56,5 +59,5 @@ class GpuChoices(Choices):
     few_rows = 128
     part = 1 << 13
 
-    def is_short(self, length: Size) -> bool:
-        return False
+    def is_short(self, length: Size) -> Size:
+        return 0

@@ -29,12 +29,13 @@ from anyshape.schedule.nests import (
     with_flat_reductions,
 )
 from anyshape.schedule.stages import Temporaries, split_reductions
-from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, stride_of
+from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, minimum, mod, stride_of
 
 
 class _Group(NamedTuple):
     nests: Sequence[Nest]
     fused: RowKernel
+    is_short: Size  # 1 at the sizes for which its rows run side by side, and otherwise 0.
 
 
 def form_kernels(
@@ -63,8 +64,10 @@ def _forms(
     else:
         whole = _with_local_buffers(group.fused, readers)
         splits = choices.splits_rows(extent_of(whole.row), length, is_alone=len(nests) == 1)
-    if splits != 1:
-        yield replace(whole, runs=1 - splits)
+    is_short = group.is_short if isinstance(group, _Group) and splits != 1 else 0
+    for runs, in_lanes in (minimum(1 - splits, 1 - is_short), False), (minimum(1 - splits, is_short), True):
+        if runs != 0 and splits != 1 and is_short != 1 - in_lanes:
+            yield replace(whole, runs=runs, rows_in_lanes=in_lanes)
     if splits != 0:
         for local, _ in whole.local_sizes:
             temporaries.bytes_of[replace(local, is_local=False)] *= splits
@@ -90,24 +93,35 @@ def _groups(steps: Sequence[Nest | Launch], choices: Choices) -> Iterator[Nest |
             first, nests = first - 1, [nest, *nests]
         while seed.loops and end < len(steps) and (nest := _joining(steps[end], row, nests, [])):
             end, nests = end + 1, [*nests, nest]
-        is_short = bool(seed.loops) and _reductions_are_short(seed, choices)
-        if is_short and not all(_suits_lanes(nest, row, choices) for nest in nests):
+        is_short = _are_short(_reduced_lengths(seed), choices) if seed.loops else 0
+        suits_lanes = _suits_lanes(nests, row, choices) if is_short != 0 else 0
+        if is_short == 1 and suits_lanes == 0:
             continue  # Apart, each nest can have its own last loop in lanes.
         yield from steps[done:first]
         members = [step for step in steps[first:end] if isinstance(step, Nest)]
-        yield _Group(members, RowKernel(row, tuple(nests), rows_in_lanes=is_short))
+        yield _Group(members, RowKernel(row, tuple(nests)), suits_lanes)
         done = end
     yield from steps[done:]
 
 
-def _reductions_are_short(nest: Nest, choices: Choices) -> bool:
-    return all(choices.is_short(extent_of(x.indices[-1])) for x in scalars_of(nest) if isinstance(x, Reduce))
+def _reduced_lengths(nest: Nest) -> list[Size]:
+    return [extent_of(x.indices[-1]) for x in scalars_of(nest) if isinstance(x, Reduce)]
 
 
-def _suits_lanes(nest: Nest, row: Symbol, choices: Choices) -> bool:
+def _are_short(lengths: Sequence[Size], choices: Choices) -> Size:
+    return reduce(minimum, map(choices.is_short, dict.fromkeys(lengths)), 1)
+
+
+def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
     """A row that has to be taken apart into axes would cost a division in every lane."""
-    is_evenly_spaced = all(stride_of(size, row) is not None for size in indices_in(nest.store))
-    return is_evenly_spaced and choices.is_short(count_of(nest.loops)) and _reductions_are_short(nest, choices)
+    if any(stride_of(size, row) is None for nest in nests for size in indices_in(nest.store)):
+        return 0
+    lengths = [length for nest in nests for length in (count_of(nest.loops), *_reduced_lengths(nest))]
+    # A second form takes time to compile. The area of an image and the side of a square matrix are seldom short.
+    unknown = [length for length in lengths if not isinstance(length, int)]
+    if any(not isinstance(length, Symbol) or mod(extent_of(row), length) == 0 for length in unknown):
+        return 0
+    return _are_short(lengths, choices)
 
 
 def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:

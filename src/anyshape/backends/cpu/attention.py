@@ -1,4 +1,4 @@
-"""Attention: one task for each head and block of queries. Only one tile's rows of scores exist at any time."""
+"""Attention: one task for each head and block of queries. Only a few rows of scores exist at any time."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ from anyshape.shapes import Symbol, ceil_div, extent_of, floor_div, maximum, min
 
 _LEAST_BLOCK_QUERIES = 32  # A block may have to pack the keys and values again.
 _VECTORS_IN_A_SLICE = 32  # A row's weights are summed in slices, since rounding errors grow with a chain's length.
+_CACHED_BYTES = 384 << 10  # Larger keys and values are not in the second-level cache,
+_TILES_TOGETHER = 6  # so this many tiles use each of their panels at once.
 _FEW_QUERIES = 3  # They would leave most of a tile idle.
-_FEW_ROWS = 16  # Queries of a whole group of heads. So few would not pay for packing the keys and values.
+_FEW_ROWS = 24  # Queries of a whole group of heads. So few would not pay for packing the keys and values.
 
 
 def attention_tasks(kernel: AttentionKernel, target: Target) -> Tasks:
@@ -44,7 +46,7 @@ class DecodingTasks(Tasks):
     def __init__(self, kernel: AttentionKernel, target: Target) -> None:
         self._kernel, dtype = kernel, kernel.queries.dtype
         self._element = elements.register_type(dtype)
-        groups, keys = floor_div(extent_of(kernel.head), maximum(kernel.group, 1)), extent_of(kernel.key)
+        groups, keys = floor_div(extent_of(kernel.head), kernel.group), extent_of(kernel.key)
         self._rows = rows = extent_of(kernel.query) * kernel.group
         features, columns = extent_of(kernel.feature), extent_of(kernel.column)
         self._blocks = maximum(ceil_div(rows, _FEW_ROWS), minimum(ceil_div(THREADS, maximum(groups, 1)), rows))
@@ -104,7 +106,9 @@ class AttentionTasks(Tasks):
         heads, queries, keys = extent_of(kernel.head), extent_of(kernel.query), extent_of(kernel.key)
         features, columns = extent_of(kernel.feature), round_up(extent_of(kernel.column), tile.width)
         self._padded_keys = round_up(keys, tile.width)
-        counts = tile.height * features, self._padded_keys * features, columns * keys, tile.height * self._padded_keys
+        are_cached = at_most(keys * (features + columns) * tile.dtype.itemsize, _CACHED_BYTES)
+        self._height = height = tile.height * maximum(_TILES_TOGETHER * (1 - are_cached), 1)
+        counts = height * features, self._padded_keys * features, columns * keys, height * self._padded_keys
         self._scratch = [self.reserve(count + spare_elements(tile), tile.dtype) for count in counts]
         for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(heads, 1))
         self._blocks = minimum(for_threads, ceil_div(queries, _LEAST_BLOCK_QUERIES))
@@ -113,11 +117,11 @@ class AttentionTasks(Tasks):
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
-        tables = function.stack("ptr", tile.height), function.stack("ptr", tile.height)
+        tables = [function.stack("ptr", tile.height * _TILES_TOGETHER) for _ in range(2)]
         space = _Workspace._make([*(place.within(scratch, emitter) for place in self._scratch), *tables])
-        zero = function.integer(0)
+        zero, height = function.integer(0), emitter.size(self._height)
         widths = emitter.size(extent_of(kernel.feature)), emitter.size(self._padded_keys)
-        with function.loop(0, tile.height) as row:
+        with function.loop(0, height) as row:
             for table, rows, width in zip(tables, (space.queries, space.scores), widths, strict=True):
                 (table + row).store((rows + row * width).address)
         blocks, in_group = emitter.size(self._blocks), emitter.size(self._blocks * kernel.group)
@@ -132,29 +136,33 @@ class AttentionTasks(Tasks):
                     panel = space.values + start * keys
                     pack(emitter, tile, kernel.values, (kernel.key, zero, keys), (kernel.column, start), panel)
             top, bottom = share(queries, task - task // blocks * blocks, blocks)
-            tiles = (bottom - top + (tile.height - 1)) // tile.height
+            tiles = (bottom - top + (height - 1)) // height
             with function.loop(0, tiles) as number, emitter.scope():
                 start, stop = (top + row for row in share(bottom - top, number, tiles))
-                self._emit_tile(emitter, space, start, stop)
+                self._emit_rows(emitter, space, start, stop)
 
     def _count(self, emitter: Emitter, index: Symbol) -> Value:
         """Returns how many queries or keys the current head has."""
         extent, length = emitter.size(extent_of(index)), self._kernel.length
         return extent if length is None else emitter.value(length).at_most(extent)
 
-    def _emit_tile(self, emitter: Emitter, space: _Workspace, top: Value, bottom: Value) -> None:
+    def _emit_rows(self, emitter: Emitter, space: _Workspace, top: Value, bottom: Value) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
         features, columns = (emitter.size(extent_of(index)) for index in (kernel.feature, kernel.column))
         keys, rows, stride = self._count(emitter, kernel.key), bottom - top, emitter.size(self._padded_keys)
         visible = keys.at_most(bottom) if kernel.is_causal else keys
-        normalisers = function.stack(tile.element, tile.height)
-        sums = function.stack(tile.element, tile.height * tile.width)
+        normalisers = function.stack(tile.element, tile.height * _TILES_TOGETHER)
+        sums = function.stack(tile.element, tile.height * _TILES_TOGETHER * tile.width)
+
+        def multiply(table: Pointer, depth: Value, panel: Pointer, result: Pointer, apart: Value | int) -> None:
+            with function.loop(0, rows, tile.height) as row:
+                own = (rows - row).at_most(tile.height)
+                tile.multiply_in_slices(own, table + row, depth, panel, (result + row * apart, apart))
 
         with emitter.loop(kernel.query, top, bottom, ()) as query:
             emitter.fill(space.queries + (query - top) * features, kernel.feature, kernel.queries)
         with function.loop(0, visible, tile.width) as start:
-            panel = space.keys + start * features
-            tile.multiply_in_slices(rows, space.query_rows, features, panel, (space.scores + start, stride))
+            multiply(space.query_rows, features, space.keys + start * features, space.scores + start, stride)
         with emitter.loop(kernel.query, top, bottom, [kernel.scale]) as query:
             weights = space.scores + (query - top) * stride
             (normalisers + (query - top)).store(emit_softmax(emitter, kernel, weights, query, visible))
@@ -164,7 +172,7 @@ class AttentionTasks(Tasks):
                     lambda: emitter.put(weights, emitter.get(weights) * emitter.value(factors)), [factors],
                 )  # fmt: skip
         with function.loop(0, columns, tile.width) as start:
-            tile.multiply_in_slices(rows, space.score_rows, visible, space.values + start * keys, (sums, tile.width))
+            multiply(space.score_rows, visible, space.values + start * keys, sums, tile.width)
             with emitter.loop(kernel.query, top, bottom, [kernel.store]) as query:
                 normaliser = (normalisers + (query - top)).load()
                 row = sums + (query - top) * tile.width

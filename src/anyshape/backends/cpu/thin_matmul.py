@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
@@ -14,11 +16,14 @@ from anyshape.backends.llvm.elements import register_type
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Scalar, build
-from anyshape.kernel.loops import MatmulKernel
+from anyshape.kernel.loops import MatmulKernel, Store, scalars_of
+from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.scalar import Accumulated
+from anyshape.schedule.nests import merge_innermost
 from anyshape.shapes import Symbol, ceil_div, extent_of, maximum, minimum, round_up
 
-_FEW = 6  # Rows or columns.
-_SMALL = 8  # Columns and depth.
+_FEW = 8  # Rows or columns.
+_SMALL_DEPTH = 8
 _MOST_LINES = 1024  # In a task, so that its sums stay in the first-level cache.
 _UNIT = 16  # A task has a multiple of this many lines, which is whole vectors on every target.
 _SMALL_ROWS = 64  # In a task.
@@ -26,7 +31,8 @@ _SMALL_ROWS = 64  # In a task.
 
 def unpacked_matmul_tasks(kernel: MatmulKernel, target: Target) -> Tasks:
     rows, columns, depth = map(extent_of, (kernel.row, kernel.column, kernel.inner))
-    is_small, has_few_rows = at_most(maximum(columns, depth), _SMALL), at_most(rows, _FEW)
+    is_small = minimum(at_most(columns, target.lanes), at_most(depth, _SMALL_DEPTH))
+    has_few_rows = at_most(rows, _FEW)
     if isinstance(columns, int):  # It is a layer in training, and each form adds to the time to compile.
         is_small, has_few_rows = (x if isinstance(x, int) else 0 for x in (is_small, has_few_rows))
     return first_that_suits(
@@ -77,37 +83,68 @@ class ThinMatmulTasks(Tasks):
                 )
                 multiply_thin(emitter, self._matrix, (line, *span), kernel.inner, vectors, sums)
                 with emitter.loop(few, 0, count, ()) as row:
-                    finish = partial(_finish, emitter, kernel, sums.at(row) + (top.like(0) - top))
+                    finish = partial(_finish, emitter, kernel.store, sums.at(row) + (top.like(0) - top))
                     emitter.vector_loop(line, *span, finish, [kernel.store], emitter.is_whole(extent_of(line)))
 
 
-def _finish(emitter: Emitter, kernel: MatmulKernel, sums: Pointer) -> None:
+def _finish(emitter: Emitter, store: Store, sums: Pointer) -> None:
     emitter.accumulated = emitter.get(sums)
-    emitter.store(kernel.store)
+    emitter.store(store)
 
 
 class SmallMatmulTasks(Tasks):
-    """With few columns and short sums, each row is summed in a register straight from the operands."""
+    """Rows of at most one vector, and short sums. A task is a run of rows, which may span many matrices."""
 
     def __init__(self, kernel: MatmulKernel, target: Target) -> None:
-        self._kernel = kernel
-        batches, rows = extent_of(kernel.batch), extent_of(kernel.row)
-        self._blocks = ceil_div(rows, _SMALL_ROWS)
-        self.count = batches * self._blocks
-        self.work = batches * rows * (2 * extent_of(kernel.inner) + 16)
+        self._kernel, self._rows = kernel, extent_of(kernel.batch) * extent_of(kernel.row)
+        self.count = ceil_div(self._rows, _SMALL_ROWS)
+        self.work = self._rows * (2 * extent_of(kernel.inner) + 16)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
-        kernel, function, (left, right) = self._kernel, emitter.function, _factors(self._kernel)
-        rows, depth, blocks = map(emitter.size, (extent_of(kernel.row), extent_of(kernel.inner), self._blocks))
-        with function.loop(first // blocks, (end - 1) // blocks + 1) as batch, emitter.scope({kernel.batch: batch}):
-            top, bottom = ((task - batch * blocks) * _SMALL_ROWS for task in (first, end))
+        kernel, function, lanes = self._kernel, emitter.function, emitter.target.lanes
+        rows, columns = (emitter.size(extent_of(index)) for index in (kernel.row, kernel.column))
+        # Masked stores are slow, so rows that lie end to end are collected and stored as whole vectors.
+        indices = kernel.batch, kernel.row, kernel.column
+        loops, merged = merge_innermost(kernel.store, tuple(index for index in indices if index.extent != 1))
+        sums = function.stack(register_type(_factors(kernel)[1].dtype), _SMALL_ROWS * lanes)
+        with function.loop(first, end) as task, emitter.scope():
+            top = task * _SMALL_ROWS
+            bottom, place = (top + _SMALL_ROWS).at_most(emitter.size(self._rows)), Variable(sums.address)
 
-            def step() -> None:
-                with emitter.loop(kernel.row, top.at_least(0), bottom.at_most(rows), [kernel.store]):
-                    total = Variable(function.constant(0, register_type(right.dtype), emitter.target.lanes))
-                    with emitter.loop(kernel.inner, 0, depth, [left, right]):
-                        total.set(emitter.value(left).multiply_add(emitter.value(right), total.get()))
-                    emitter.accumulated = total.get()
+            def keep(total: Value) -> None:
+                emitter.accumulated = total
+                if len(loops) != 1:
                     emitter.store(kernel.store)
+                else:
+                    Pointer(place.get(), sums.element).store(total)
+                    place.set((Pointer(place.get(), sums.element) + columns).address)
 
-            emitter.nest([kernel.column], step, ())
+            with function.loop(top // rows, (bottom - 1) // rows + 1) as batch, emitter.scope({kernel.batch: batch}):
+                span = (top - batch * rows).at_least(0), (bottom - batch * rows).at_most(rows)
+                emitter.nest([kernel.column], partial(self._multiply, emitter, *span, keep), ())
+            if len(loops) == 1:
+                found = (x for x in scalars_of(kernel.store) if isinstance(x, Accumulated))
+                moved: dict[Scalar, Scalar] = {x: build.accumulated(x.dtype, loops[0]) for x in found}
+                store = Rewriter({index: 0 for index in indices if index.extent == 1} | merged, scalars=moved)(
+                    kernel.store
+                )
+                finish = partial(_finish, emitter, store, sums + (top.like(0) - top * columns))
+                emitter.vector_loop(loops[0], top * columns, bottom * columns, finish)
+
+    def _multiply(self, emitter: Emitter, top: Value, bottom: Value, keep: Callable[[Value], None]) -> None:
+        kernel, function, lanes = self._kernel, emitter.function, emitter.target.lanes
+        left, right, depth = kernel.left, _factors(kernel)[1], emitter.size(extent_of(kernel.inner))
+        panel = function.stack(register_type(right.dtype), _SMALL_DEPTH * lanes)
+        with emitter.loop(kernel.inner, 0, depth, [right]) as step:
+            (panel + step * lanes).store(emitter.value(right).splat(lanes))
+        with emitter.loop(kernel.row, top, bottom, [kernel.store]):
+            start = emitter.buffers[left.buffer].of(panel.element) + emitter.size(
+                left.offset + kernel.row * left.stride
+            )
+            total, apart = Variable(function.constant(0, panel.element, lanes)), emitter.size(left.step)
+            with ExitStack() as unrolled:
+                for number in range(_SMALL_DEPTH):
+                    unrolled.enter_context(function.when(depth > number))
+                    factor = (start + apart * number).load()
+                    total.set(factor.multiply_add((panel + number * lanes).load(lanes), total.get()))
+            keep(total.get())
