@@ -143,6 +143,13 @@ def padded(x, mask):
     return [x @ _WEIGHTS[0].view(4, 9) * mask[..., None]]
 
 
+@case(lambda n: {"x": torch.randn(2, n + 8)})
+def spectra(x):
+    window = torch.hann_window(8)
+    frames = torch.stft(x, 8, window=window, return_complex=True)
+    return [frames.abs(), torch.istft(frames, 8, window=window), torch.fft.fft(x).imag, torch.fft.ifft(x).real]
+
+
 class Result(NamedTuple):
     product: torch.Tensor
     rows: int

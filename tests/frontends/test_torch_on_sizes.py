@@ -81,7 +81,6 @@ def test_batch_norm_with_a_plain_average_needs_one_program():
     assert (len(fast.programs), fast.eager_calls) == (1, 0)
 
 
-@pytest.mark.filterwarnings("ignore:anyshape lets PyTorch run")
 def test_a_spectrogram_and_its_inverse_need_one_program():
     window = torch.hann_window(64)
 

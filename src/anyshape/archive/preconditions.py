@@ -14,6 +14,7 @@ from anyshape.dispatch import Schema
 from anyshape.errors import OutOfRangeError
 from anyshape.graph import Tracer
 from anyshape.ops import BUILT_IN_PRIMITIVES
+from anyshape.ops.fourier import frequencies_of
 from anyshape.ops.rules import broadcast, replaced
 from anyshape.ops.sequential import UFUNCS
 from anyshape.shapes import (
@@ -168,6 +169,23 @@ def _running(_: Tracer, x: Tensor, axis: int, function: str) -> Needs:
 def _order(_: Tracer, x: Tensor, axis: int, descending: bool, count: Size) -> Needs:
     yield _has_axes(x, axis)
     yield le(count, x.sizes[axis])
+
+
+@_rule("dft")
+def _dft(_: Tracer, real: Tensor, imag: Tensor, inverse: bool) -> Needs:
+    yield _computes_in_place(real, imag) and real.ndim > 0
+    yield all_of(_same_sizes(real.sizes, imag.sizes), gt(real.sizes[-1], 0))
+
+
+@_rule("real_dft")
+def _real_dft(tracer: Tracer, x: Tensor) -> Needs:
+    yield from _dft(tracer, x, x, False)
+
+
+@_rule("inverse_real_dft")
+def _inverse_real_dft(tracer: Tracer, real: Tensor, imag: Tensor, length: Size) -> Needs:
+    yield from _dft(tracer, real, imag, True)
+    yield all_of(gt(length, 0), eq(real.sizes[-1], frequencies_of(length)))
 
 
 @_rule("true_positions")

@@ -109,6 +109,21 @@ class SortKernel:
 
 
 @dataclass(frozen=True)
+class FourierKernel:
+    """Transforms each row, on a CPU only. `parts` are its real and imaginary elements, or the real ones alone.
+
+    The result is dense, with the two parts of each complex number adjacent.
+    """
+
+    row: Symbol
+    position: Symbol
+    length: Size  # Of the signal.
+    form: str  # fft, ifft, rfft or irfft.
+    parts: tuple[Scalar, ...]
+    result: Buffer
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Rows `stride` apart, of elements `step` apart.
 
@@ -175,7 +190,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 
 Kernel: TypeAlias = (
-    RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
+    RowKernel | MatmulKernel | AttentionKernel | FourierKernel | PrefixKernel | SortKernel
     | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 

@@ -8,6 +8,7 @@ from anyshape.graph import Graph, Node, Tracer
 from anyshape.graph.differentiation import tensors_for
 from anyshape.ops import Pattern
 from anyshape.ops.attention_training import DroppedAttention
+from anyshape.ops.fourier import Fourier
 from anyshape.passes.packing import is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.shapes import ShapeEnvironment
@@ -20,7 +21,7 @@ def decompose(graph: Graph) -> Graph:
 
 
 def _has_no_gpu_kernel(node: Node) -> bool:
-    return isinstance(node.primitive, DroppedAttention)
+    return isinstance(node.primitive, DroppedAttention | Fourier)
 
 
 def _is_composite(node: Node) -> bool:

@@ -60,19 +60,31 @@ def _forms(
     nests = [group] if isinstance(group, Nest) else group.nests
     length = reduce(maximum, {count_of(x.indices): 0 for nest in nests for x in reductions_of(nest)} or [0])
     if isinstance(group, Nest):
-        whole, splits = alone(group), choices.splits_columns(length)
+        whole, splits = _alone(group, choices), choices.splits_columns(length)
     else:
         whole = _with_local_buffers(group.fused, readers)
         splits = choices.splits_rows(extent_of(whole.row), length, is_alone=len(nests) == 1)
     is_short = group.is_short if isinstance(group, _Group) and splits != 1 else 0
-    for runs, in_lanes in (minimum(1 - splits, 1 - is_short), False), (minimum(1 - splits, is_short), True):
-        if runs != 0 and splits != 1 and is_short != 1 - in_lanes:
-            yield replace(whole, runs=runs, rows_in_lanes=in_lanes)
+    if splits != 1 and is_short != 1:
+        yield replace(whole, runs=(1 - splits) * (1 - is_short))
+    if is_short != 0:
+        yield replace(whole, runs=(1 - splits) * is_short, rows_in_lanes=True)
     if splits != 0:
         for local, _ in whole.local_sizes:
             temporaries.bytes_of[replace(local, is_local=False)] *= splits
         for nest in nests:
             yield from (replace(kernel, runs=splits) for kernel in split_reductions(nest, splits, choices, temporaries))
+
+
+def _alone(nest: Nest, choices: Choices) -> RowKernel:
+    """A last loop over a pair, such as the parts of a complex number, is not the one to run in lanes."""
+    kernel = alone(nest)
+    inner = kernel.nests[0]
+    if len(nest.loops) < 2 or count_of(inner.loops) != 2 or choices.is_short(2) == 0 or reductions_of(nest):
+        return kernel
+    if _suits_lanes([inner], kernel.row, choices) == 1:
+        return replace(kernel, shares_rows=False, rows_in_lanes=True)
+    return alone(replace(nest, loops=(*nest.loops[:-2], nest.loops[-1], nest.loops[-2])))
 
 
 def _buffers_read(step: Nest | Launch) -> set[Buffer]:

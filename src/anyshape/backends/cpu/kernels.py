@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from anyshape.backends.cpu.attention import attention_tasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
 from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.fourier import FourierTasks
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
@@ -32,6 +33,7 @@ _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
     loops.MatmulKernel: _matmul_tasks,
     loops.AttentionKernel: attention_tasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,
+    loops.FourierKernel: FourierTasks,
     loops.PrefixKernel: PrefixTasks,
     loops.SortKernel: SortTasks,
 }

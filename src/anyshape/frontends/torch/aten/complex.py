@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from anyshape.frontends.torch.aten.table import NotTranslated, Translation, ours
@@ -27,6 +28,8 @@ class Pairs:
         return self.parts.select(-1, 1)
 
     def axis(self, dim: int, added: int = 0) -> int:
+        if self.parts.ndim + added == 1:  # PyTorch gives a scalar one axis, which here would be that of its parts.
+            raise NotTranslated
         return axis_of(dim, self.parts.ndim - 1 + added)
 
 
@@ -69,6 +72,12 @@ def _magnitude(x: Pairs) -> Tensor:
     return ours("where")(is_zero, 0, hypot_in_float64(ours("where")(is_zero, 1, x.real), x.imag))
 
 
+def _combined(name: str, x: Pairs, other: Any, alpha: Any = None) -> Pairs:
+    if not isinstance(other, Pairs) or other.parts.dtype is not x.parts.dtype or alpha is not None:
+        raise NotTranslated
+    return Pairs(ours(name)(x.parts, other.parts))
+
+
 def hypot_in_float64(x: Tensor, other: Tensor) -> Tensor:
     """Returns `hypot` of float32 or narrower tensors, whose squares cannot overflow in float64."""
     a, b = x.double(), other.double()
@@ -100,6 +109,12 @@ _OF_PAIRS: dict[str, Translation] = {
     "real": lambda x: x.real,
     "imag": lambda x: x.imag,
     "abs": _magnitude,
+    "angle": lambda x: x.imag.atan2(x.real),
+    "neg": lambda x: Pairs(-x.parts),
+    "add.Tensor": partial(_combined, "add"),
+    "sub.Tensor": partial(_combined, "sub"),
+    "permute": lambda x, axes: Pairs(x.parts.permute([*map(x.axis, axes), x.parts.ndim - 1])),
+    "select.int": lambda x, dim, index: Pairs(x.parts.select(x.axis(dim), index)),
     "clone": lambda x: Pairs(x.parts.clone()),
     "to.dtype_layout": _moved,
     "unsqueeze": lambda x, dim: Pairs(x.parts.unsqueeze(x.axis(dim, 1))),
