@@ -14,7 +14,7 @@ from anyshape.passes.driver import Driver, logger
 from anyshape.passes.half_precision import multiply_in_half_precision
 from anyshape.passes.kv_cache import Append, append_in_place
 from anyshape.passes.loops import hoist_invariants
-from anyshape.passes.matmuls import merge_sibling_matmuls
+from anyshape.passes.matmuls import merge_sibling_matmuls, recognise_matrix_by_vector
 from anyshape.passes.packing import PanelWidth, pack_convolutions, pack_weights
 from anyshape.passes.padding import skip_padding
 from anyshape.passes.prepacking import independent_parts, into_given_memory, split_off_prepacking
@@ -29,6 +29,7 @@ PIPELINE = (
     simplify,  # It writes equal values in one way, for the next pass to find.
     share_common_subexpressions,  # Sibling matmuls are found by the identity of their input.
     recognise_causal_masks,  # It runs after sharing, so that the mask of all layers is looked at once.
+    recognise_matrix_by_vector,
     remove_dead_code,  # A dead matmul must not be merged into a live one.
     merge_sibling_matmuls,
 )

@@ -67,6 +67,8 @@ def _continues(node: Node, scores: Value, has_softmax: bool) -> bool:
     kept = slice(-2 if isinstance(node.primitive, Reshape | StrictReshape) else None, None)
     if sizes_of(node.result)[kept] != sizes_of(scores)[kept]:
         return False
+    if isinstance(node.primitive, Permute):
+        return node.arg("axes") == tuple(range(len(scores.sizes)))
     if isinstance(node.primitive, _MOVES) or has_softmax:
         return isinstance(node.primitive, _MOVES)
     if isinstance(node.primitive, Softmax):
@@ -88,7 +90,7 @@ class _Attention:
         self._bias: Value | None = None
         self._hidden: Value | None = None
         for step in steps:
-            if not isinstance(step.primitive, (Softmax, *_MOVES)):
+            if not isinstance(step.primitive, (Softmax, Permute, *_MOVES)):
                 self._apply(step, scores)
             elif sizes_of(step.result) != sizes_of(scores):
                 self._regroup(scores.sizes[:-2], step.result.sizes[:-2])

@@ -1,4 +1,4 @@
-"""Rewrites of matmuls: merging those of one input by different weights, and moving a transpose to the operands."""
+"""Rewrites of matmuls: merging those of one input, finding those by a vector, and moving transposes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from dataclasses import replace
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
-from anyshape.ops.pointwise import Convert, add
+from anyshape.ops.pointwise import Convert, add, mul
+from anyshape.ops.reductions import sum_over
 from anyshape.ops.views import Permute, Slice
+from anyshape.ops.windows import Regroup
 from anyshape.passes.rebuild import Rebuilder, foldable_nodes, foldable_values
+from anyshape.passes.redundancy import remove_dead_code
 from anyshape.shapes import product, total
-from anyshape.tensor import TensorType
+from anyshape.tensor import DType, TensorType
 
 _LARGEST_GPU_WEIGHT = 8 << 20  # In bytes. A larger one hides its launch, and is not worth a second copy.
 
@@ -80,6 +83,32 @@ def _merged(family: list[list[Node]], rebuilder: Rebuilder) -> Value:
             option = rebuilder.emit(Concatenate, pieces, len(option.sizes) - 1)
         result = rebuilder.emit(steps[0].primitive, result, option, kind=TensorType(sizes, steps[0].result.dtype))
     return result
+
+
+def recognise_matrix_by_vector(graph: Graph) -> Graph:
+    """`(x * vector).sum(-1)`, as `x @ vector` is traced, becomes a matmul, which takes several rows at a time.
+
+    If `x` is computed, the sum is left to fuse with that.
+    """
+    if graph.is_on_gpu or not any(map(_matrix_and_vector, graph.nodes)):
+        return graph
+    readers, fixed, rebuilder = graph.read_counts(), foldable_values(graph), Rebuilder(graph)
+    for old, _ in zip(graph.nodes, rebuilder, strict=True):
+        if (factors := _matrix_and_vector(old)) and readers[old.source] == 1 and factors[1] not in fixed:
+            column = rebuilder.emit(Regroup, rebuilder.new_value(factors[1]), (*factors[1].sizes, 1))
+            rebuilder.replace(rebuilder.emit(Matmul, factors[0], column, kind=old.result.type))
+    return remove_dead_code(rebuilder.graph)
+
+
+def _matrix_and_vector(node: Node) -> list[Value] | None:
+    terms = node.source.node if node.primitive.operator is sum_over else None
+    if terms is None or terms.primitive.operator is not mul or len(terms.operands) != 2:
+        return None
+    x, vector = terms.operands
+    fits = len(x.sizes) > 1 and node.arg("axes") == (len(x.sizes) - 1,) and vector.sizes == x.sizes[-1:]
+    return (
+        [x, vector] if fits and x.node is None and x.dtype is vector.dtype in (DType.float32, DType.float64) else None
+    )
 
 
 def transpose_matmuls(graph: Graph) -> Graph:

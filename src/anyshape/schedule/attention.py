@@ -55,15 +55,19 @@ def attention_kernel(node: Node, source: Callable[[Value], Source], epilogue: Ca
 
 def _group(keys: Value, values: Value, heads: Sizes) -> Size:
     """Returns how many heads in a row have the same keys and values."""
-    size, other = (
-        _repeats(x, product(x.sizes[-2:])) if x.sizes[:-2] == heads else _broadcast_run(x.sizes[:-2], heads)
-        for x in (keys, values)
-    )
+    (size, misfit), (other, other_misfit) = _run_of(keys, heads), _run_of(values, heads)
     if 1 in (size, other) or 0 in keys.sizes + values.sizes:
         return 1
-    # A reshape of no elements may give any number of heads.
-    misfit = maximum(size - other, other - size) + mod(product(heads), maximum(size, 1))
+    # Sizes may be equal by a fact that their expressions do not show, so that is tested at run time.
+    misfit += other_misfit + maximum(size - other, other - size) + mod(product(heads), maximum(size, 1))
     return maximum(size * is_negative(misfit - 1), 1)
+
+
+def _run_of(value: Value, heads: Sizes) -> tuple[Size, Size]:
+    """Returns how many heads in a row read the same matrix, and a size that must be zero for that to hold."""
+    if (run := _broadcast_run(value.sizes[:-2], heads)) != 1:
+        return run, 0
+    return _repeats(value, product(value.sizes[-2:])), maximum(product(heads) - product(value.sizes[:-2]), 0)
 
 
 def _repeats(value: Value, block: Size) -> Size:
