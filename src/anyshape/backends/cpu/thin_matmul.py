@@ -32,12 +32,15 @@ _SMALL_ROWS = 64  # In a task.
 def unpacked_matmul_tasks(kernel: MatmulKernel, target: Target) -> Tasks:
     rows, columns, depth = map(extent_of, (kernel.row, kernel.column, kernel.inner))
     is_small = minimum(at_most(columns, target.lanes), at_most(depth, _SMALL_DEPTH))
-    has_few_rows = at_most(rows, _FEW)
-    if isinstance(columns, int):  # It is a layer in training, and each form adds to the time to compile.
+    has_few_rows, has_few_columns = at_most(rows, _FEW), at_most(columns, _FEW)
+    # Each form adds to the time to compile, so the products of training are spared those that they seldom need.
+    if isinstance(columns, int):
         is_small, has_few_rows = (x if isinstance(x, int) else 0 for x in (is_small, has_few_rows))
+    elif columns == rows:
+        has_few_rows = has_few_columns = 0
     return first_that_suits(
         (is_small, partial(SmallMatmulTasks, kernel, target)),
-        (at_most(columns, _FEW), partial(ThinMatmulTasks, kernel, target, kernel.column)),
+        (has_few_columns, partial(ThinMatmulTasks, kernel, target, kernel.column)),
         (has_few_rows, partial(ThinMatmulTasks, kernel, target, kernel.row)),
         (1, partial(UnpackedMatmulTasks, kernel, target)),
     )
