@@ -45,13 +45,13 @@ def test_constants_are_folded_repeats_shared_and_dead_code_removed(trace):
     found = operators(optimise(trace(block, sample(2, 3, 8))[0]))
     assert found["tanh"] == 1
     assert found["sqrt"] == 1  # The norm's own; the root of two is a constant.
-    assert found["permute"] == 1  # `mT`; the two transposes undo each other.
+    assert found["permute"] == 0  # The two transposes undo each other, and attention takes in `mT`.
     assert found["softmax"] == found["standardise"] == 0
 
 
 def test_sibling_matmuls_become_one_without_the_dead_one(trace):
     graph = optimise(trace(block, sample(2, 3, 8))[0])
-    assert operators(graph)["matmul"] == 3
+    assert operators(graph)["matmul"] == operators(graph)["written_out_attention"] == 1
     assert [node.result.sizes for node in graph.nodes if str(node.primitive) == "cat"] == [(8, 29)]
 
 
@@ -59,7 +59,7 @@ def test_work_on_weights_alone_runs_in_the_prepare_step(trace):
     graph, weights = trace(block, sample(2, 3, 8))
     prepare, main = split_off_prepacking(pack_weights(optimise(graph), lambda dtype, columns: 16))
     assert operators(prepare) == {"exp": 1, "cat": 1, "pack_panels": 1}
-    assert operators(main)["exp"] == 1  # The softmax's.
+    assert operators(main)["exp"] == 0
     x = sample(2, 5, 8)
     assert_close(interpret(main, [x], [*weights, *interpret(prepare, [], weights)]), block(x))
 

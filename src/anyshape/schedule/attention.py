@@ -37,7 +37,7 @@ def attention_kernel(node: Node, source: Callable[[Value], Source], epilogue: Ca
         return 0, *head_index[1:], token, within
 
     def of_scores(value: Value | None) -> Scalar | None:
-        return value and source(value).at(in_batch(value, query, key))
+        return None if value is None else source(value).at(in_batch(value, query, key))
 
     factor = of_scores(scale) if is_written_out else scale_in_kernel(scale, queries.sizes[-1], queries.dtype.arithmetic)
     assert factor is not None

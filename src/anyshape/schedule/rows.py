@@ -121,7 +121,7 @@ def _reduced_lengths(nest: Nest) -> list[Size]:
 
 
 def _are_short(lengths: Sequence[Size], choices: Choices) -> Size:
-    return reduce(minimum, map(choices.is_short, dict.fromkeys(lengths)), 1)
+    return reduce(minimum, [1, *map(choices.is_short, dict.fromkeys(lengths))])
 
 
 def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
