@@ -109,6 +109,21 @@ class SortKernel:
 
 
 @dataclass(frozen=True)
+class FourierKernel:
+    """Transforms each row, on a CPU only. `parts` are its real and imaginary elements, or the real ones alone.
+
+    The result is dense, with the two parts of each complex number adjacent.
+    """
+
+    row: Symbol
+    position: Symbol
+    length: Size  # Of the signal.
+    form: str  # fft, ifft, rfft or irfft.
+    parts: tuple[Scalar, ...]
+    result: Buffer
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Rows `stride` apart, of elements `step` apart.
 
@@ -238,6 +253,9 @@ class AttentionKernel:
     store: Store
     length: Scalar | None = None  # How many queries and keys this head has, if fewer than all. Not for a GPU.
     factors: Scalar | None = None  # They multiply the weights after the softmax. Not for a GPU.
+    group: Size = 1  # Each run of this many heads has the same keys and values.
+    hidden: Scalar | None = None  # Where it is true, the score is the bias alone. Not for a GPU.
+    is_safe: bool = True  # Whether a query whose scores are all -inf gets zeros, and not NaN. Not for a GPU.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,7 +268,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 
 Kernel: TypeAlias = (
-    RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
+    RowKernel | MatmulKernel | AttentionKernel | FourierKernel | PrefixKernel | SortKernel
     | DirectConvolutionKernel | CorrelationKernel | WinogradKernel | TransposeKernel
     | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip

@@ -15,8 +15,6 @@ from anyshape.shapes.hints import hinted
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
 _LEAST_PART_OF_COLUMNS = 32  # Rows read at once: as many streams as a prefetcher follows.
 _LONG_COLUMN = 1024
-_NARROW_PRODUCT = 2  # With more columns, a register tile beats a dot product for each.
-_SHALLOW_PRODUCT = 63  # It does for these short sums, too.
 
 
 @dataclass(frozen=True)
@@ -25,12 +23,15 @@ class Choices:
     few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
     part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
 
-    def is_short(self, length: Size) -> bool:
-        """Whether to give each lane a row of its own, and not an element of one row."""
-        return self._exceeds(length, _SHORT_ROW) == 0
+    def is_short(self, length: Size) -> Size:
+        """Whether to give each lane a row of its own: 1, 0, or a size that is one of those at run time.
+
+        A hint can only rule it out, since it would be very slow for long rows.
+        """
+        return 0 if self._exceeds(length, _SHORT_ROW) == 1 else is_negative(length - _SHORT_ROW - 1)
 
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
-        """Whether threads share each reduction along memory: 1, 0, or a size that is one of those at run time."""
+        """Whether threads share each reduction along memory, answered as `is_short` does."""
         fewest = hinted(rows, dict.fromkeys(symbols_of(rows), 1) | dict(self.hints)) or 0
         if length == 0 or fewest >= self.few_rows or mod(rows, length) == 0:
             return 0  # A second form takes time to compile, and here long rows come in numbers.
@@ -47,23 +48,16 @@ class Choices:
         least = 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
         return maximum(floor_div(self.part, maximum(elements_in_step, 1)), least)
 
-    def is_narrow(self, columns: Size, depth: Size) -> bool:
-        """Whether a matmul is better done as dot products."""
-        return self._exceeds(columns, _NARROW_PRODUCT) == 0 and self._exceeds(depth, _SHALLOW_PRODUCT) != 0
-
     def _exceeds(self, size: Size, limit: int) -> Size:
         likely = hinted(size, self.hints)
         return is_negative(limit - size) if likely is None else int(likely > limit)
 
 
 class GpuChoices(Choices):
-    """A GPU's tiles take short rows and narrow products as they come."""
+    """A GPU's tiles take short rows as they come."""
 
     few_rows = 128
     part = 1 << 13
 
-    def is_short(self, length: Size) -> bool:
-        return False
-
-    def is_narrow(self, columns: Size, depth: Size) -> bool:
-        return False
+    def is_short(self, length: Size) -> Size:
+        return 0
