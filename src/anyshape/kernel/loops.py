@@ -84,7 +84,7 @@ class LoopEndKernel:
 class PrefixKernel:
     """For each row and column, combines `element` over the positions in order, and stores after each one.
 
-    A kernel with a `condition` has one column, and stores only where it is true.
+    A kernel with a `condition` has one line, counts elements that are 0 or 1, and stores only where both are true.
     """
 
     row: Symbol
@@ -106,6 +106,7 @@ class SortKernel:
     rank: Symbol
     key: Scalar
     store: Store
+    first_rank: Size = 0  # Nothing reads the ranks before it, so they need not be stored.
 
 
 @dataclass(frozen=True)

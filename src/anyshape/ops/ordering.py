@@ -13,9 +13,10 @@ from anyshape.ops.creation import filled, positions
 from anyshape.ops.definition import composite
 from anyshape.ops.indexing import Take, at_least_a_vector
 from anyshape.ops.pointwise import convert, less, maximum, mul, sub, where
-from anyshape.ops.reductions import NAMED_PAIR, Extreme, require_elements
+from anyshape.ops.reductions import NAMED_PAIR, Extreme, require_elements, smallest_over
 from anyshape.ops.rules import axis_of, require_not_bool, require_same_dtype
 from anyshape.ops.sequential import Argsort
+from anyshape.ops.views import Slice
 from anyshape.shapes import Size, all_of, ge, gt, le, require
 from anyshape.tensor import DType, Tensor
 from anyshape.tensor.modes import is_tracing
@@ -64,6 +65,11 @@ def _chosen(x: Tensor, axis: int, index: Tensor, keepdim: bool) -> Extreme:
     return Extreme(*(part if keepdim and x.ndim else part.squeeze(axis) for part in found))
 
 
+def _position_of_rank(keys: Tensor, axis: int, rank: Size) -> Tensor:
+    """The schedule sees that only the last rank is read, and selects it without sorting."""
+    return Slice.operator(Argsort.operator(keys, axis, False, rank + 1), axis, rank, 1, 1)
+
+
 def _length_with_elements(name: str, x: Tensor, axis: int) -> Size:
     require_not_bool(name, x.dtype)
     require_elements(name, x, (axis,))
@@ -75,18 +81,19 @@ def kthvalue(x: Tensor, k: Size, dim: int, keepdim: bool) -> Extreme:
     axis = axis_of(dim, x.ndim)
     length = _length_with_elements("kthvalue", x, axis)
     require(all_of(ge(k, 1), le(k, length)), "kthvalue needs a k from 1 to {}, not {}", length, k)
-    order = Argsort.operator(at_least_a_vector(x.detach()), axis, False, k)
-    return _chosen(x, axis, order.narrow(axis, k - 1, 1).clone(), keepdim)
+    return _chosen(x, axis, _position_of_rank(at_least_a_vector(x.detach()), axis, k - 1).clone(), keepdim)
 
 
 def _median_along(name: str, x: Tensor, dim: int, keepdim: bool) -> Extreme:
     axis, keys = axis_of(dim, x.ndim), at_least_a_vector(x.detach())
-    length, numbers = _length_with_elements(name, x, axis), (keys == keys).sum(axis, True)
+    length = _length_with_elements(name, x, axis)
     if name == "nanmedian":
+        numbers = (keys == keys).sum(axis, True)
         rank = (where(numbers == 0, length, numbers) - 1) // 2
-    else:
-        rank = where(less(numbers, length), numbers, shapes.floor_div(length - 1, 2))
-    return _chosen(x, axis, picked_along(argsort(keys, axis), axis, rank), keepdim)
+        return _chosen(x, axis, picked_along(argsort(keys, axis), axis, rank), keepdim)
+    first_nan = smallest_over(where(keys == keys, length, positions(keys.sizes, axis)), (axis,))
+    middle = _position_of_rank(keys, axis, shapes.floor_div(length - 1, 2))
+    return _chosen(x, axis, where(less(first_nan, length), first_nan, middle), keepdim)
 
 
 def _median_of_all(name: str, x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from anyshape.ops.indexing import (
     require_mask_fits,
     selection_of,
 )
-from anyshape.ops.pointwise import convert, floored_quotient, maximum, mul
+from anyshape.ops.pointwise import convert, floored_quotient, maximum, mul, where
 from anyshape.ops.reductions import product_of_the_others
 from anyshape.ops.rules import (
     axis_of,
@@ -111,14 +111,19 @@ def _function_named(reduce: str) -> str:
 def _reduced_into(
     base: Tensor, indices: list[Tensor], values: Tensor, function: str | None, include_self: bool
 ) -> Tensor:
+    if include_self and function != "mean":
+        return Scatter.operator(base, indices, values, function)
+    # The elements of a slice all get as many values, so those are counted once for each slice.
+    within = base.ndim - len(indices)
+    ones, places = filled(values.sizes[: values.ndim - within], 1, DType.int64), base.sizes[: len(indices)]
+    counts = Scatter.operator(ones.new_zeros(places), indices, ones, "add").view([*places, *[1] * within])
     if not include_self:
         identity = 0 if function in (None, "mean") else neutral_number(str(function), base.dtype)
-        base = Scatter.operator(base, indices, filled(values.sizes, identity, base.dtype), None)
+        base = where(counts > 0, filled((), identity, base.dtype), base)
     if function != "mean":
         return Scatter.operator(base, indices, values, function)
     require_not_bool("a mean", base.dtype)
-    ones = filled(values.sizes, 1, DType.int64)
-    counts = maximum(Scatter.operator(ones.new_full(base.sizes, int(include_self)), indices, ones, "add"), 1)
+    counts = counts + 1 if include_self else maximum(counts, 1)
     totals = Scatter.operator(base, indices, values, "add")
     return totals / counts if base.dtype.is_floating_point else convert(floored_quotient(totals, counts), base.dtype)
 

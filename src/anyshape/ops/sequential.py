@@ -123,10 +123,12 @@ def _sort_key(element: Scalar) -> Scalar:
     """Returns an int64 key that sorts as the element does."""
     if not element.dtype.is_floating_point:
         return cast(element, DType.int64)
-    number, zero = cast(element, DType.float64), constant(0, DType.float64)
-    magnitude = bitcast(apply("abs", number), DType.int64)
-    signed = select(apply("lt", number, zero), apply("neg", magnitude), magnitude)
-    return select(apply("le", number, constant(math.inf, DType.float64)), signed, index_value(2**63 - 1))
+    number = cast(element, element.dtype.arithmetic)
+    bits = DType.int64 if number.dtype is DType.float64 else DType.int32
+    magnitude = bitcast(apply("abs", number), bits)
+    signed = select(apply("lt", number, constant(0, number.dtype)), apply("neg", magnitude), magnitude)
+    is_number = apply("le", number, constant(math.inf, number.dtype))
+    return cast(select(is_number, signed, constant(bits.limits[1], bits)), DType.int64)
 
 
 @primitive("prim::true_positions(Tensor mask, SymInt count) -> Tensor")

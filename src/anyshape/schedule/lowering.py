@@ -21,6 +21,7 @@ from anyshape.kernel.loops import (
     Nest,
     PythonKernel,
     RowKernel,
+    SortKernel,
     Store,
 )
 from anyshape.ops import Pattern
@@ -31,8 +32,8 @@ from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Convert
 from anyshape.ops.rules import replaced
 from anyshape.ops.scatters import Scatter
-from anyshape.ops.sequential import Sequential
-from anyshape.ops.views import Rearrangement
+from anyshape.ops.sequential import Argsort, Sequential
+from anyshape.ops.views import Rearrangement, Slice
 from anyshape.schedule.attention import attention_kernel
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.layouts import Placement, reads_channels_last
@@ -69,6 +70,18 @@ def _pair_loops(graph: Graph) -> dict[Node, Node]:
     return pairs
 
 
+def _first_ranks(graph: Graph, readers: Counter[Value]) -> dict[Node, Size]:
+    """Finds the sorts of which only one rank is read, and that the last."""
+    found: dict[Node, Size] = {}
+    for node in graph.nodes:
+        sort = node.source.node if isinstance(node.primitive, Slice) else None
+        if sort and isinstance(sort.primitive, Argsort) and sort.arg("axis") == node.arg("axis"):
+            is_last = node.arg("start") == sort.arg("count") - 1 and node.result.sizes[node.arg("axis")] == 1
+            if is_last and node.source not in graph.outputs and readers[node.source] == 1:
+                found[sort] = node.arg("start")
+    return found
+
+
 def _name_behind(value: Value) -> str | None:
     """Returns the name of the argument or the weight of which this value is a view or a conversion."""
     while value.node and (isinstance(value.node.primitive, Convert) or value.node.primitive.aliases != "never"):
@@ -86,6 +99,7 @@ class Lowering:
         self._accumulated: dict[Value, Scalar] = {}
         self._other_end = _pair_loops(graph)
         self._readers = Counter(operand for node in graph.nodes for operand in node.operands)
+        self._first_ranks = _first_ranks(graph, self._readers)
         for value in (*graph.inputs, *graph.weights):
             self._place(value, value.sizes)
 
@@ -109,7 +123,10 @@ class Lowering:
                 self._place(node.result, node.result.sizes)
             elif isinstance(node.primitive, Sequential):
                 target = self._place(node.result, node.result.sizes)
-                yield Launch(node.primitive.kernel(target.store, *map_values(node.args, self._source)))
+                kernel = node.primitive.kernel(target.store, *map_values(node.args, self._source))
+                if isinstance(kernel, SortKernel):
+                    kernel = replace(kernel, first_rank=self._first_ranks.get(node, 0))
+                yield Launch(kernel)
             elif (anchor := self._fusion.anchors.get(node)) and anchor.node.primitive.pattern is Pattern.MATMUL:
                 yield from self._matmul(anchor, node.result)
             elif anchor:

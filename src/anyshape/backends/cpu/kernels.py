@@ -11,7 +11,9 @@ from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
-from anyshape.backends.cpu.sequential import PrefixTasks, SortTasks
+from anyshape.backends.cpu.scatters import ScatterTasks
+from anyshape.backends.cpu.sequential import CompactionTasks, PrefixTasks
+from anyshape.backends.cpu.sorting import SortTasks
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.unpacked_matmul import UnpackedMatmulTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
@@ -28,11 +30,11 @@ def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
 
 
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
-    loops.RowKernel: RowTasks,
+    loops.RowKernel: lambda kernel, target: (RowTasks if kernel.scattered_over is None else ScatterTasks)(kernel, target),
     loops.MatmulKernel: _matmul_tasks,
     loops.AttentionKernel: AttentionTasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,
-    loops.PrefixKernel: PrefixTasks,
+    loops.PrefixKernel: lambda kernel, target: (CompactionTasks if kernel.condition else PrefixTasks)(kernel, target),
     loops.SortKernel: SortTasks,
 }
 

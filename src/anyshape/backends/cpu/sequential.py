@@ -1,18 +1,20 @@
-"""Running totals and sorts: one task for each line, or for each vector of neighbouring lines."""
+"""Running totals: one task for each line, for each vector of neighbouring lines, or for a part of a mask."""
 
 from __future__ import annotations
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm import elements
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel.build import identity_of
-from anyshape.kernel.loops import PrefixKernel, SortKernel
-from anyshape.shapes import ceil_div, extent_of
+from anyshape.kernel.build import apply, identity_of, index_value
+from anyshape.kernel.loops import PrefixKernel
+from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum
 from anyshape.tensor import DType
 
-_LONGEST_INSERTION = 24  # Up to this many are found in one pass. For more, a whole merge sort is cheaper.
+_BLOCK = 1024  # Elements of a mask that are worked out at a time.
+_LEAST_PART, _MOST_PARTS = 1 << 14, 16
 
 
 class PrefixTasks(Tasks):
@@ -40,91 +42,48 @@ class PrefixTasks(Tasks):
         with emitter.loop(kernel.position, 0, emitter.size(extent_of(kernel.position)), [kernel.element]):
             emitter.accumulated = elements.apply(kernel.function, dtype, total.get(), emitter.value(kernel.element))
             total.set(emitter.accumulated)
-            is_stored = emitter.value(kernel.condition) if kernel.condition else emitter.function.constant(True, "i1")
-            with emitter.function.when(is_stored), emitter.scope():
-                emitter.store(kernel.store)
+            emitter.store(kernel.store)
 
 
-class SortTasks(Tasks):
-    def __init__(self, kernel: SortKernel, target: Target) -> None:
-        self._kernel = kernel
-        length = extent_of(kernel.position)
-        self._keys, self._order, self._spare = (self.reserve(length, DType.int64) for _ in range(3))
-        self.count = extent_of(kernel.row) * extent_of(kernel.column)
-        self.work = self.count * (length * 4 + extent_of(kernel.rank) * 64)
+class CompactionTasks(Tasks):
+    """A running count with a condition. Each thread first counts what lies before its part of the line."""
+
+    def __init__(self, kernel: PrefixKernel, target: Target) -> None:
+        self._kernel, length = kernel, extent_of(kernel.position)
+        self._flags = self.reserve(_BLOCK, DType.uint8)
+        self.count = maximum(minimum(minimum(THREADS, _MOST_PARTS), floor_div(length, _LEAST_PART)), 1)
+        self.work = length
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, function = self._kernel, emitter.function
-        keys, order, spare = (place.within(scratch, emitter) for place in (self._keys, self._order, self._spare))
-        columns, length, count = (emitter.size(extent_of(i)) for i in (kernel.column, kernel.position, kernel.rank))
-        if "sort" not in function.module.functions:
-            _define_sort(function.module)
+        flags, length = self._flags.within(scratch, emitter), emitter.size(extent_of(kernel.position))
+        is_counted, seen = apply("ne", kernel.element, index_value(0)), Variable(function.integer(0))
+        share = (length // (emitter.size(self.count) * _BLOCK) + 1) * _BLOCK
+        stop = (end * share).at_most(length)
 
-        def store() -> None:
-            emitter.accumulated = emitter.get(ranked)
-            emitter.store(kernel.store)
+        def flag() -> None:
+            emitter.put(flags + (block.like(0) - block), emitter.value(is_counted).cast("zext", "i8"))
 
-        with function.loop(first, end) as task, function.when(count > 0):
-            row = task // columns
-            with emitter.scope({kernel.row: row, kernel.column: task - row * columns}):
-                emitter.fill(keys, kernel.position, kernel.key)
-                ranked = Pointer(function.call("sort", [keys, order, spare, length, count], "ptr"), "i64")
-                emitter.nest([kernel.rank], store, ())
+        with emitter.scope(dict.fromkeys((kernel.row, kernel.column), function.integer(0))):
+            with function.loop(0, stop, _BLOCK) as block:
+                size = (stop - block).at_most(_BLOCK)
+                emitter.vector_loop(kernel.position, block, block + size, flag, [is_counted])
+                with function.loop(0, size, 64) as word:
+                    exists = function.integer(-1) >> (word + 64 - size).at_least(0)
+                    bits = function.emit(f"bitcast {(flags + word).load(64).differs(0)} to i64", "i64") & exists
+                    is_own = ~(block < first * share)
+                    seen.set(seen.get() + is_own.select(0, bits.intrinsic("ctpop")))
+                    self._store_at_bits(emitter, block + word, is_own.select(bits, 0), seen)
 
-
-def _define_sort(module: Module) -> None:
-    """`sort(keys, order, spare, length, count)` returns whichever of the two holds the first `count` positions."""
-    function = Function(module, "sort", ["ptr", "ptr", "ptr", "i64", "i64"], "ptr")
-    keys, order, spare = (Pointer(address, "i64") for address in function.parameters[:3])
-    length, count = function.parameters[3:]
-    with function.when(count < _LONGEST_INSERTION + 1):
-        _insert(keys, order, function.integer(0), length, count)
-        function.leave(order.address)
-    run = _LONGEST_INSERTION // 3
-    with function.loop(0, length, run) as start:
-        stop = (start + run).at_most(length)
-        _insert(keys, order + start, start, stop, stop - start)
-    width, source, target = Variable(function.integer(run)), Variable(order.address), Variable(spare.address)
-    with function.repeat_while(lambda: width.get() < length):
-        read, written, half = source.get(), target.get(), width.get()
-        with function.loop(0, (length + (half * 2 - 1)) // (half * 2)) as pair:
-            start = pair * half * 2
-            middle, stop = (start + half).at_most(length), (start + half * 2).at_most(length)
-            _merge(keys, Pointer(read, "i64"), Pointer(written, "i64"), start, middle, stop)
-        source.set(written)
-        target.set(read)
-        width.set(half * 2)
-    function.leave(source.get())
-
-
-def _insert(keys: Pointer, best: Pointer, start: Value, stop: Value, count: Value) -> None:
-    """Keeps the `count` least of the positions from `start` to `stop`, in order."""
-    function = start.function
-    with function.loop(start, stop) as position:
-        key, place = (keys + position).load(), Variable((position - start).at_most(count))
-
-        def moves_up() -> Value:
-            beats = Variable(function.constant(False, "i1"))
-            with function.when(place.get() > 0):
-                beats.set(key < (keys + (best + (place.get() - 1)).load()).load())
-            return beats.get()
-
-        with function.repeat_while(moves_up):
-            with function.when(place.get() < count):
-                (best + place.get()).store((best + (place.get() - 1)).load())
-            place.set(place.get() - 1)
-        with function.when(place.get() < count):
-            (best + place.get()).store(position)
-
-
-def _merge(keys: Pointer, source: Pointer, target: Pointer, start: Value, middle: Value, stop: Value) -> None:
-    """Merges two sorted runs with no branch on the keys, which would be mispredicted half of the time."""
-    function = start.function
-    left, right = Variable(start), Variable(middle)
-    with function.loop(start, stop) as place:
-        i, j = left.get(), right.get()
-        first, second = (source + i.at_most(middle - 1)).load(), (source + j.at_most(stop - 1)).load()
-        takes_second = (j < stop) & (~(i < middle) | ((keys + second).load() < (keys + first).load()))
-        (target + place).store(takes_second.select(second, first))
-        left.set(i + (~takes_second).cast("zext", "i64"))
-        right.set(j + takes_second.cast("zext", "i64"))
+    def _store_at_bits(self, emitter: Emitter, start: Value, bits: Value, seen: Variable) -> None:
+        """A branch on each element would be mispredicted often. This loop's is, at most once for 64."""
+        kernel, function, left = self._kernel, emitter.function, Variable(bits)
+        assert kernel.condition is not None
+        with function.repeat_while(lambda: left.get().differs(0)):
+            bit = function.call("llvm.cttz.i64", [left.get(), function.constant(True, "i1")], "i64")
+            left.set(left.get() & (left.get() - 1))
+            seen.set(seen.get() + 1)
+            with emitter.scope({kernel.position: start + bit}):
+                emitter.accumulated = seen.get()
+                with function.when(emitter.value(kernel.condition)), emitter.scope():
+                    emitter.store(kernel.store)
