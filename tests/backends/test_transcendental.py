@@ -5,7 +5,8 @@ import torch
 import anyshape
 
 # The most that each may be off, in units in the last place of the exact result.
-BOUNDS = {"exp": 1.5, "log": 3.0, "tanh": 2.5, "erf": 3.0}
+BOUNDS = {"exp": 1.5, "log": 3.0, "tanh": 2.5, "erf": 3.0, "expm1": 2.5, "log1p": 3.5}
+BOUNDS |= {"sin": 2.0, "cos": 2.0, "tan": 4.0, "asin": 3.0, "acos": 2.0, "atan": 2.5}
 
 
 def functions(x):
@@ -28,6 +29,7 @@ def assert_within_bounds(fast, patterns):
 def test_errors_stay_within_a_few_units_in_the_last_place(target):
     # Where a formula changes, a result leaves the range, or the input does.
     edges = torch.tensor([0, 2.0**-126, 0.5**0.5, 0.625, 0.75, 1, 2**0.5, 4, 9, 87.3365, 88.72284, 103.972, torch.inf])
+    edges = torch.cat([edges, torch.tensor([2.0**-24, 0.5, 2.0**24, 2.0**28]), torch.arange(1, 9) * torch.pi / 4])
     near_edges = torch.cat([edges, -edges]).view(torch.int32)[:, None] + torch.arange(-2000, 2000)
     patterns = torch.cat([torch.arange(-(2**31), 2**31, 4099), near_edges.flatten()])
     assert_within_bounds(anyshape.compile(functions), patterns)
@@ -46,6 +48,29 @@ def test_special_values_are_exact(target, dtype):
     results = anyshape.compile(functions)(x)
     for name, expected in functions(x).items():
         assert list(map(repr, results[name].tolist())) == list(map(repr, expected.tolist())), name
+
+
+def test_angles_near_a_multiple_of_a_quarter_turn_keep_their_precision(target):
+    quarters = torch.cat([torch.arange(50_000), torch.randint(2**28, (50_000,))]).double()
+    assert_within_bounds(anyshape.compile(functions), (quarters * torch.pi / 2).float().view(torch.int32))
+
+
+@pytest.mark.parametrize(("function", "ulps"), [(torch.pow, 1), (torch.atan2, 3)])
+def test_functions_of_two_numbers(target, function, ulps):
+    edges = torch.tensor([0, 1e-45, 1e-38, 0.5, 1, 1.5, 2, 3, 10, 2**23 + 1, 2**24, 1e10, 3e38, torch.inf, torch.nan])
+    edges = torch.cat([edges, -edges])
+    any_floats = torch.randint(-(2**31), 2**31, (2, 20_000)).int().view(torch.float32)
+    near_one = torch.stack([1 + torch.randn(20_000) / 8, torch.randn(20_000) * 300])
+    x, y = torch.cat([torch.cartesian_prod(edges, edges).T, any_floats, near_one, torch.randn(2, 20_000) * 9], 1)
+    actual, exact = anyshape.compile(lambda x, y: function(x, y))(x, y), function(x.double(), y.double()).float()
+    assert torch.equal(actual.isnan(), exact.isnan())
+    apart = actual.view(torch.int32).long() - exact.view(torch.int32)
+    assert apart[~exact.isnan()].abs().max() <= ulps
+
+
+def test_powers_that_a_float_holds_are_exact(target):
+    x, y = torch.cartesian_prod(torch.arange(-15.0, 16), torch.arange(7.0)).T
+    assert torch.equal(anyshape.compile(lambda x, y: x**y)(x, y), x**y)
 
 
 def test_functions_from_the_maths_library_get_every_lane(target):

@@ -14,7 +14,7 @@ from anyshape.schedule.nests import reductions_of
 from anyshape.shapes import Size, Symbol, extent_of, product, stride_of, substitute, symbols_of, total
 
 _COSTLY = dict.fromkeys(("exp", "log", "tanh", "erf", "div", "sqrt"), 16) | dict.fromkeys(
-    ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 200
+    ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 100
 )
 
 Stream = tuple[Buffer, Size, Symbol]  # Elements at an offset, which are adjacent along a loop.

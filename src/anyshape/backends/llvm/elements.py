@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from anyshape.backends.llvm.ir import Value, widened
+from anyshape.backends.llvm.ir import Value
 from anyshape.backends.llvm.target import Target
-from anyshape.backends.llvm.transcendental import FLOAT32_FUNCTIONS
+from anyshape.backends.llvm.transcendental import FLOAT32_FUNCTIONS, call_math_library
+from anyshape.backends.llvm.trigonometry import TRIGONOMETRIC_FUNCTIONS
 from anyshape.tensor import DType
 
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt", "abs": "fabs"}
@@ -131,18 +132,6 @@ def _apply_to_floats(name: str, *operands: Value) -> Value:
         return x / operands[1]
     if name in _INTRINSICS:
         return x.intrinsic(_INTRINSICS[name])
-    if x.element == "float" and name in FLOAT32_FUNCTIONS:
-        return FLOAT32_FUNCTIONS[name](x)
-    return _call_math_library(name + "f" * (x.element == "float"), *widened(*operands))
-
-
-def _call_math_library(name: str, *operands: Value) -> Value:
-    function, element, lanes = operands[0].function, operands[0].element, operands[0].lanes
-    if not lanes:
-        return function.call(name, operands, element)
-    spilled = [function.stack(element, lanes) for _ in operands]
-    for slot, operand in zip(spilled, operands, strict=True):
-        slot.store(operand)
-    with function.loop(0, lanes) as lane:
-        (spilled[0] + lane).store(function.call(name, [(slot + lane).load() for slot in spilled], element))
-    return spilled[0].load(lanes)
+    if x.element == "float" and (function := FLOAT32_FUNCTIONS.get(name) or TRIGONOMETRIC_FUNCTIONS.get(name)):
+        return function(*operands)
+    return call_math_library(name, *operands)

@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf of float32 vectors, to within a few units in the last place.
+"""exp, log, pow, tanh and erf of float32 vectors, to within a few units in the last place.
 
 Each table holds a minimax fit, highest power first, of the function and on the interval that its comment gives.
 """
@@ -6,13 +6,15 @@ Each table holds a minimax fit, highest power first, of the function and on the 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
-from anyshape.backends.llvm.ir import Value
+from anyshape.backends.llvm.ir import Value, widened
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
 _EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934)
+# (exp(x) - 1 - x) / x**2 for |x| <= 1
+_EXPM1 = (2.75705272e-6, 2.54121656e-5, 1.98476931e-4, 0.00138844704, 0.00833328288, 0.0416667818, 0.166666676, 0.5)
 # 2**r for |r| <= 1 / 2
 _EXP2 = (0.00132646978, 0.00967151698, 0.0555073385, 0.24022242, 0.693146978, 1.0)
 # (tanh(x) / x - 1) / x**2, in x**2, for |x| <= 0.625
@@ -28,7 +30,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 LOG2_E = math.log2(math.e)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return reduce(lambda value, c: value.multiply_add(x, c), coefficients[1:], x.like(coefficients[0]))
 
 
@@ -41,7 +43,7 @@ def exp(x: Value) -> Value:
     shifted = x.multiply_add(LOG2_E, _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
-    near_one = _polynomial(rest, _EXP).multiply_add(rest * rest, rest) + 1.0
+    near_one = polynomial(rest, _EXP).multiply_add(rest * rest, rest) + 1.0
     if x.lanes == 16:  # AVX-512 scales in one instruction.
         every_lane, usual_rounding = x.function.constant(-1, "i16"), x.function.constant(4, "i32")
         arguments = [near_one, whole, near_one, every_lane, usual_rounding]
@@ -57,7 +59,7 @@ def exp2_of_nonpositive(x: Value) -> Value:
     x = x.at_least(-127.0)
     shifted = x + (_ROUNDER + 127)
     scale = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "float")
-    return _polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * scale
+    return polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * scale
 
 
 def log(x: Value) -> Value:
@@ -67,7 +69,7 @@ def log(x: Value) -> Value:
     exponent = bits.binary("ashr", 23).cast("sitofp", "float") - is_denormal.select(23.0, x.like(0.0))
     mantissa = ((bits & 0x7FFFFF) + root_half).cast("bitcast", "float")  # In [sqrt(1/2), sqrt(2)).
     ratio = (mantissa - 1.0) / (mantissa + 1.0)  # log(mantissa) is 2 * atanh(ratio).
-    series = _polynomial(ratio * ratio, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)) * ratio
+    series = polynomial(ratio * ratio, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)) * ratio
     result = exponent.multiply_add(_LN2_HIGH, exponent.multiply_add(_LN2_LOW, series))
     special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).select(result, special)
@@ -75,7 +77,7 @@ def log(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     magnitude, square = x.intrinsic("fabs"), x * x
-    near_zero = (_polynomial(square, _TANH) * square).multiply_add(magnitude, magnitude)
+    near_zero = (polynomial(square, _TANH) * square).multiply_add(magnitude, magnitude)
     decay = exp2_of_nonpositive(magnitude * (-2 * LOG2_E))
     far = (x.like(1.0) - decay) / (decay + 1.0)
     return (magnitude < 0.625).select(near_zero, far).intrinsic("copysign", x)
@@ -83,8 +85,61 @@ def tanh(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     magnitude = x.intrinsic("fabs").at_most(4.0)
-    far = x.like(1.0) - exp2_of_nonpositive(_polynomial(magnitude, _LOG2_ERFC))
-    return (magnitude < 0.75).select(_polynomial(x * x, _ERF) * x, far.intrinsic("copysign", x))
+    far = x.like(1.0) - exp2_of_nonpositive(polynomial(magnitude, _LOG2_ERFC))
+    return (magnitude < 0.75).select(polynomial(x * x, _ERF) * x, far.intrinsic("copysign", x))
 
 
-FLOAT32_FUNCTIONS = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+def expm1(x: Value) -> Value:
+    near_zero = polynomial(x, _EXPM1).multiply_add(x * x, x)
+    return (x.intrinsic("fabs") < 1.0).select(near_zero, exp(x) - 1.0).intrinsic("copysign", x)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1.0
+    lost = ((rounded > 0.0) & (rounded < 2.0**24)).select((x - (rounded - 1.0)) / rounded, 0.0)
+    return (x.intrinsic("fabs") < 2.0**-24).select(x, log(rounded) + lost)
+
+
+def power(x: Value, y: Value) -> Value:
+    """Works in float64, since an error in `y * log(x)` is one relative to the result. Special cases are as in C."""
+    magnitude, root_half = x.intrinsic("fabs"), 0x3FE6A09E667F3BCD
+    bits = magnitude.cast("fpext", "double").cast("bitcast", "i64") - root_half
+    exponent = (bits >> 32).cast("trunc", "i32").binary("ashr", 20).cast("sitofp", "float")
+    # The logarithms of zero, infinity and NaN.
+    exponent = (magnitude < math.inf).select((magnitude > 0.0).select(exponent, -math.inf), magnitude)
+    mantissa = ((bits & (2**52 - 1)) + root_half).cast("bitcast", "double")
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = polynomial(ratio * ratio, [2 * LOG2_E / n for n in range(13, 0, -2)])
+    logarithm = series.multiply_add(ratio, exponent.cast("fpext", "double")) * y.cast("fpext", "double")
+    logarithm, rounder = logarithm.at_least(-200.0).at_most(200.0), 1.5 * 2**52 + 1023
+    shifted = logarithm + rounder
+    rest = polynomial(logarithm - (shifted - rounder), [math.log(2) ** n / math.factorial(n) for n in range(8, -1, -1)])
+    result = (rest * (shifted.cast("bitcast", "i64") << 52).cast("bitcast", "double")).cast("fptrunc", "float")
+
+    # From 2**24 on, every float32 is even.
+    size = (y.intrinsic("fabs") < 2.0**24).select(y, 0.0)
+    whole = size.cast("fptosi", "i32")
+    is_whole = whole.cast("sitofp", "float").equals(size)
+    result = (y.equals(0.0) | x.equals(1.0) | (x.equals(-1.0) & y.equals(y))).select(1.0, result)
+    result = (is_whole & ((whole << 31) < 0)).select(result.intrinsic("copysign", x), result)
+    return (~is_whole & (x < 0.0) & (x > -math.inf)).select(math.nan, result)
+
+
+def call_math_library(name: str, *given: Value) -> Value:
+    """Calls a function of C's for each lane in turn."""
+    operands = widened(*given)
+    function, element, lanes = operands[0].function, operands[0].element, operands[0].lanes
+    name += "f" * (element == "float")
+    if not lanes:
+        return function.call(name, operands, element)
+    spilled = [function.stack(element, lanes) for _ in operands]
+    for slot, operand in zip(spilled, operands, strict=True):
+        slot.store(operand)
+    with function.loop(0, lanes) as lane:
+        (spilled[0] + lane).store(function.call(name, [(slot + lane).load() for slot in spilled], element))
+    return spilled[0].load(lanes)
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "pow": power, "tanh": tanh, "erf": erf,
+}  # fmt: skip
