@@ -37,7 +37,8 @@ class RowKernel:
     nests: tuple[Nest, ...]
     local_sizes: tuple[tuple[Buffer, Size], ...] = ()
     runs: Size = 1  # It is 0 at sizes for which other kernels do the same work.
-    shares_rows: bool = False  # There is one nest, of one loop, and threads may take parts of that too.
+    # There is one nest, and threads may take parts of its first loop too. If it has a second, neither runs in lanes.
+    shares_rows: bool = False
     rows_in_lanes: bool = False  # Neighbouring rows run side by side, and the loops within a row run in order.
     scattered_over: Size | None = None  # If its stores may meet: the elements of their buffer. There is one row.
 

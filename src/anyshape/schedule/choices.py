@@ -13,6 +13,7 @@ from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, 
 from anyshape.shapes.hints import hinted
 
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
+_TINY_ROW = 4  # A masked store alone costs more than so many plain ones.
 _LEAST_PART_OF_COLUMNS = 32  # Rows read at once: as many streams as a prefetcher follows.
 _LONG_COLUMN = 1024
 _NARROW_PRODUCT = 2  # With more columns, a register tile beats a dot product for each.
@@ -28,6 +29,17 @@ class Choices:
     def is_short(self, length: Size) -> bool:
         """Whether to give each lane a row of its own, and not an element of one row."""
         return self._exceeds(length, _SHORT_ROW) == 0
+
+    def is_tiny(self, length: Size) -> Size:
+        """Whether a pointwise row is quicker without vectors, answered as `splits_rows` does."""
+        if len(symbols_of(length)) > 1 and hinted(length, self.hints) is None:
+            return 0  # A second form takes time to compile, and a row of several axes is seldom so short.
+        return 1 - self._exceeds(length, _TINY_ROW)
+
+    def fills_vectors(self, length: Size) -> bool:
+        """Whether a loop of this length is likely to keep its lanes busy."""
+        likely = hinted(length, self.hints)
+        return likely is None or likely % _SHORT_ROW == 0 or likely > 2 * _SHORT_ROW
 
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
         """Whether threads share each reduction along memory: 1, 0, or a size that is one of those at run time."""
@@ -63,6 +75,12 @@ class GpuChoices(Choices):
     part = 1 << 13
 
     def is_short(self, length: Size) -> bool:
+        return False
+
+    def is_tiny(self, length: Size) -> Size:
+        return 0
+
+    def fills_vectors(self, length: Size) -> bool:
         return False
 
     def is_narrow(self, columns: Size, depth: Size) -> bool:

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from anyshape.kernel import Scalar, build, unflatten
 from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
-from anyshape.kernel.scalar import Apply, Reduce, size_of
-from anyshape.shapes import Size, Symbol, extent_of, loop_index, product, stride_of
+from anyshape.kernel.scalar import Apply, Reduce, indirect_values, size_of
+from anyshape.shapes import Expr, Size, Symbol, extent_of, floor_div, loop_index, mod, product, stride_of
+from anyshape.shapes.expr import FloorDiv, factors_of
+
+# Roughly how many instructions each of these functions takes.
+COSTLY = dict.fromkeys(("exp", "log", "tanh", "erf", "div", "sqrt"), 16) | dict.fromkeys(
+    ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 100
+)
+_MOST_WITHOUT_LANES = 24  # Operations. With more, even a vector that is mostly idle is quicker.
 
 
 def count_of(loops: tuple[Symbol, ...]) -> Size:
@@ -29,10 +39,43 @@ def reduces_along_memory(nest: Nest) -> bool:
     reductions = [scalar for scalar in scalars_of(nest) if isinstance(scalar, Reduce)]
     if not reductions or not nest.loops:
         return bool(reductions)
+    if _loop_along_gathered(nest) is nest.loops[-1]:
+        return False
     offsets = [(reduction.indices[-1], load.offset) for reduction in reductions for load in loads_of(reduction)]
     along = sum(stride_of(offset, index) == 1 for index, offset in offsets)
     across = sum(stride_of(offset, nest.loops[-1]) == 1 for _, offset in offsets)
     return along >= across
+
+
+def _loop_along_gathered(nest: Nest) -> Symbol | None:
+    """Returns the loop that runs along the slices that a reduction gathers, as a sum of embeddings does."""
+    for reduction in reductions_of(nest):
+        for load in loads_of(reduction):
+            if any(reduction.indices[-1] in index.symbols for index in indirect_values(load.offset)):
+                for loop in nest.loops:
+                    if stride_of(load.offset, loop) == 1:
+                        return loop
+    return None
+
+
+def with_gathered_slices_last(nest: Nest) -> Nest:
+    """One scattered store is cheaper than a scattered load for each term."""
+    last = _loop_along_gathered(nest)
+    return nest if last is None else replace(nest, loops=(*(loop for loop in nest.loops if loop is not last), last))
+
+
+def with_last_loop_split(nest: Nest, is_long: Callable[[Size], bool]) -> Nest:
+    """A loop over several axes of what it reads becomes two loops, to spare a division and a gather in each lane."""
+    for size in indices_in(nest.store) if nest.loops else ():
+        for atom in factors_of(size) if isinstance(size, Expr) else ():
+            if isinstance(atom, FloorDiv) and atom.operands[0] is (last := nest.loops[-1]):
+                length = atom.operands[1]
+                if is_long(length) and mod(extent_of(last), length) == 0:
+                    outer, inner = loop_index("runs", floor_div(extent_of(last), length)), loop_index("along", length)
+                    store = Rewriter({last: outer * length + inner})(nest.store)
+                    if all(stride_of(size, inner) is not None for size in indices_in(store)):
+                        return replace(nest, loops=(*nest.loops[:-1], outer, inner), store=store)
+    return nest
 
 
 def with_flat_reductions(nest: Nest) -> Nest:
@@ -49,6 +92,17 @@ def alone(nest: Nest) -> RowKernel:
     split = len(nest.loops) - _mergeable(nest.store, nest.loops)
     row = loop_index("row", count_of(nest.loops[:split]))
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=bool(nest.loops))
+
+
+def without_lanes(nest: Nest) -> RowKernel | None:
+    """Returns the form of `alone(nest)` for very short rows, if the nest has rows and is cheap enough to need one."""
+    split = len(nest.loops) - _mergeable(nest.store, nest.loops) - 1
+    scalars = list(scalars_of(nest))
+    is_costly = any(isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars)
+    if split < 0 or is_costly or len(scalars) > _MOST_WITHOUT_LANES:
+        return None
+    row = loop_index("row", count_of(nest.loops[:split]))
+    return RowKernel(row, (by_row(nest, row, split),), shares_rows=True)
 
 
 def by_row(nest: Nest, row: Symbol, split: int) -> Nest:

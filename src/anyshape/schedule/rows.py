@@ -27,6 +27,9 @@ from anyshape.schedule.nests import (
     reduces_along_memory,
     reductions_of,
     with_flat_reductions,
+    with_gathered_slices_last,
+    with_last_loop_split,
+    without_lanes,
 )
 from anyshape.schedule.stages import Temporaries, as_dot_products, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, stride_of
@@ -54,7 +57,7 @@ def form_kernels(
 
 def _prepared(step: Nest | Launch, choices: Choices, temporaries: Temporaries) -> Iterator[Nest | Launch]:
     if isinstance(step, Nest):
-        yield with_flat_reductions(step)
+        yield with_gathered_slices_last(with_flat_reductions(step))
     elif (
         isinstance(kernel := step.kernel, MatmulKernel)
         and isinstance(kernel.right, Scalar)
@@ -69,6 +72,9 @@ def _forms(
     group: Nest | _Group, readers: Counter[Buffer], choices: Choices, temporaries: Temporaries
 ) -> Iterator[RowKernel]:
     """Yields the kernel that runs the group whole, the kernels that split its reductions, or both."""
+    if isinstance(group, Nest) and not reductions_of(group):
+        yield from _pointwise_forms(with_last_loop_split(group, choices.fills_vectors), choices)
+        return
     nests = [group] if isinstance(group, Nest) else group.nests
     length = reduce(maximum, {count_of(x.indices): 0 for nest in nests for x in reductions_of(nest)} or [0])
     if isinstance(group, Nest):
@@ -83,6 +89,16 @@ def _forms(
             temporaries.bytes_of[replace(local, is_local=False)] *= splits
         for nest in nests:
             yield from (replace(kernel, runs=splits) for kernel in split_reductions(nest, splits, choices, temporaries))
+
+
+def _pointwise_forms(nest: Nest, choices: Choices) -> Iterator[RowKernel]:
+    """Yields the kernel with each row in lanes, the one for tiny rows, or both."""
+    whole = alone(nest)
+    is_tiny = choices.is_tiny(count_of(whole.nests[0].loops)) if whole.row.extent != 1 else 0
+    if is_tiny == 0 or (plain := without_lanes(nest)) is None:
+        yield whole
+        return
+    yield from (replace(form, runs=runs) for form, runs in ((whole, 1 - is_tiny), (plain, is_tiny)) if runs != 0)
 
 
 def _buffers_read(step: Nest | Launch) -> set[Buffer]:

@@ -47,17 +47,16 @@ def _bit_length(number: Value) -> Value:
 
 def _insert(items: Pointer, end: Value, key: Value, position: Value) -> None:
     """Adds an item to the sorted ones before `end`, behind those with an equal key."""
-    function, place = key.function, Variable(end)
+    function, place, passed = key.function, Variable(end), Variable(key)
 
     def moves_up() -> Value:
-        beats = Variable(function.constant(False, "i1"))
+        passed.set(key)
         with function.when(place.get() > 0):
-            beats.set(key < key_of(items + (place.get() - 1)))
-        return beats.get()
+            passed.set(key_of(items + (place.get() - 1)))
+        return key < passed.get()
 
     with function.repeat_while(moves_up):
-        before = items + (place.get() - 1)
-        put_item(before + 1, key_of(before), _position_of(before))
+        put_item(items + place.get(), passed.get(), _position_of(items + (place.get() - 1)))
         place.set(place.get() - 1)
     put_item(items + place.get(), key, position)
 

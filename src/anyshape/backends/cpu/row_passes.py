@@ -10,12 +10,8 @@ from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Apply, Reduce, indirect_values, walk
-from anyshape.schedule.nests import reductions_of
+from anyshape.schedule.nests import COSTLY, reductions_of
 from anyshape.shapes import Size, Symbol, extent_of, product, stride_of, substitute, symbols_of, total
-
-_COSTLY = dict.fromkeys(("exp", "log", "tanh", "erf", "div", "sqrt"), 16) | dict.fromkeys(
-    ("sin", "cos", "asin", "acos", "atan", "atan2", "pow", "expm1", "log1p", "fmod"), 100
-)
 
 Stream = tuple[Buffer, Size, Symbol]  # Elements at an offset, which are adjacent along a loop.
 
@@ -31,7 +27,7 @@ def _cost(scalar: object) -> Size:
 
 
 def _cost_of_function(scalar: object) -> int:
-    return _COSTLY.get(scalar.function, 1) if isinstance(scalar, Apply) else 1
+    return COSTLY.get(scalar.function, 1) if isinstance(scalar, Apply) else 1
 
 
 def emit_row(emitter: Emitter, kernel: RowKernel) -> None:

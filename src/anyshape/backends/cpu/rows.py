@@ -28,7 +28,8 @@ class RowTasks(Tasks):
         self._pieces = ceil_div(extent_of(kernel.nests[0].loops[0]), _PIECE) if kernel.shares_rows else 1
         self.count = kernel.runs * ceil_div(rows, together) * self._pieces
         first_row = substitute(total(map(operations_in, kernel.nests)), {kernel.row: 0})
-        self.work = rows * (floor_div(first_row, target.lanes) + 8)
+        lanes = 1 if kernel.shares_rows and len(kernel.nests[0].loops) > 1 else target.lanes
+        self.work = rows * (floor_div(first_row, lanes) + 8)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         places = {buffer: place.within(scratch, emitter) for buffer, place in self._locals.items()}
@@ -45,11 +46,17 @@ class RowTasks(Tasks):
     def _emit_pieces(self, emitter: Emitter, first: Value, end: Value) -> None:
         """A run of tasks may start and end in mid-row."""
         (nest,), row, pieces = self._kernel.nests, self._kernel.row, emitter.size(self._pieces)
-        (loop,), store = nest.loops, partial(emitter.store, nest.store)
+        (loop, *tiny), store = nest.loops, partial(emitter.store, nest.store)
         length, is_whole = emitter.size(extent_of(loop)), emitter.is_whole(extent_of(loop))
         with emitter.loop(row, first // pieces, (end - 1) // pieces + 1, ()) as position:
             start, stop = ((task - position * pieces) * _PIECE for task in (first, end))
-            emitter.vector_loop(loop, start.at_least(0), stop.at_most(length), store, [nest.store], is_whole)
+            start, stop, uses = start.at_least(0), stop.at_most(length), [nest.store]
+            if not tiny:
+                emitter.vector_loop(loop, start, stop, store, uses, is_whole)
+                return
+            steps = emitter.size(extent_of(tiny[0]))
+            with emitter.loop(loop, start, stop, uses), emitter.loop(tiny[0], 0, steps, uses):
+                store()
 
     def _emit_side_by_side(self, emitter: Emitter, first: Value, end: Value, places: dict[Buffer, Pointer]) -> None:
         """Runs one row in each lane, so a local buffer holds a vector for each element of a row."""

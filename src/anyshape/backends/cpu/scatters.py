@@ -10,10 +10,14 @@ from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel.loops import Nest, RowKernel
+from anyshape.kernel import index_value
+from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
+from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.scalar import Branch, Reduce
 from anyshape.shapes import Size, extent_of, floor_div, lies_below, maximum, minimum, mod, stride_of, symbols_of
 from anyshape.shapes.expr import split_linear
 
+_STEPS_AHEAD = 12
 _LEAST_SLICE = 32  # Elements. To skip a shorter slice costs about as much as to store it.
 
 
@@ -24,6 +28,7 @@ class ScatterTasks(Tasks):
         assert kernel.scattered_over is not None
         self._kernel, (nest,), self._elements = kernel, kernel.nests, kernel.scattered_over
         self._steps_are_apart, self._slice = _steps_are_apart(nest), _slice_length(nest)
+        self._upcoming = _upcoming_slices(nest)
         if self._steps_are_apart:
             self.count = extent_of(nest.loops[0])
         else:
@@ -32,7 +37,7 @@ class ScatterTasks(Tasks):
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         (nest,), function = self._kernel.nests, emitter.function
-        store, uses = partial(emitter.store, nest.store), [nest.store]
+        store, uses = partial(self._step, emitter), [nest.store, *self._upcoming]
         emitter.bind(self._kernel.row, function.integer(0))
         if self._steps_are_apart:
             with emitter.loop(nest.loops[0], first, end, uses):
@@ -54,7 +59,22 @@ class ScatterTasks(Tasks):
         with emitter.function.when(emitter.size(self._slice) > 0), emitter.scope():
             is_owned = (emitter.size(nest.store.offset - loop) - start).compare("ult", stop - start)
             with emitter.function.when(is_owned), emitter.scope():
-                emitter.nest([loop], partial(emitter.store, nest.store), uses)
+                emitter.nest([loop], partial(self._step, emitter), [*uses, *self._upcoming])
+
+    def _step(self, emitter: Emitter) -> None:
+        for upcoming in self._upcoming:
+            emitter.prefetch(upcoming.buffer, upcoming.offset)
+        emitter.store(self._kernel.nests[0].store)
+
+
+def _upcoming_slices(nest: Nest) -> list[Store]:
+    """Returns where the slices lie that a later step will gather, which no processor can foresee."""
+    if len(nest.loops) < 2 or any(isinstance(scalar, Branch | Reduce) for scalar in scalars_of(nest)):
+        return []
+    step, last = nest.loops[-2:]
+    later = Rewriter({step: minimum(step + _STEPS_AHEAD, extent_of(step) - 1)})
+    gathered = [x for x in loads_of(nest) if stride_of(x.offset, last) == 1 and stride_of(x.offset, step) is None]
+    return [Store(load.buffer, later(load.offset), index_value(0)) for load in gathered]
 
 
 def _steps_are_apart(nest: Nest) -> bool:

@@ -9,6 +9,7 @@ from functools import reduce
 
 from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Function, Value
+from anyshape.backends.llvm.transcendental import call_math_library
 from anyshape.shapes import Condition, Size, Symbol, is_nonnegative, symbols_of
 from anyshape.shapes.conditions import Junction
 from anyshape.shapes.expr import Atom, Call, Expr, Extremum
@@ -105,6 +106,8 @@ class SizeEmitter:
             result = x.at_most(other) if name == "min" else x.at_least(other)
         elif name == "float32":
             result = x.cast("fptrunc", "float").cast("fpext", "double")
+        elif name in ("sin", "cos"):  # Python's own, to the last bit.
+            result = call_math_library(name, x)
         else:
             result = elements.apply(name, DType.float64, *[x, other][: len(operands)])
         if FUNCTIONS[name].result is int:

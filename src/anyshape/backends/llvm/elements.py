@@ -5,7 +5,7 @@ from __future__ import annotations
 from anyshape.backends.llvm.ir import Value
 from anyshape.backends.llvm.target import Target
 from anyshape.backends.llvm.transcendental import FLOAT32_FUNCTIONS, call_math_library
-from anyshape.backends.llvm.trigonometry import TRIGONOMETRIC_FUNCTIONS
+from anyshape.backends.llvm.trigonometry import FLOAT32_INVERSES, sine_or_cosine
 from anyshape.tensor import DType
 
 _INTRINSICS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt", "abs": "fabs"}
@@ -132,6 +132,8 @@ def _apply_to_floats(name: str, *operands: Value) -> Value:
         return x / operands[1]
     if name in _INTRINSICS:
         return x.intrinsic(_INTRINSICS[name])
-    if x.element == "float" and (function := FLOAT32_FUNCTIONS.get(name) or TRIGONOMETRIC_FUNCTIONS.get(name)):
+    if name in ("sin", "cos"):
+        return sine_or_cosine(name, x)
+    if x.element == "float" and (function := FLOAT32_FUNCTIONS.get(name) or FLOAT32_INVERSES.get(name)):
         return function(*operands)
     return call_math_library(name, *operands)

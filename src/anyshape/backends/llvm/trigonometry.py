@@ -1,4 +1,4 @@
-"""The trigonometric functions of float32 vectors and their inverses, to within a few units in the last place.
+"""sin and cos of vectors, and the inverse trigonometric functions of float32, to within a few units in the last place.
 
 Each table holds a minimax fit in `x**2`, highest power first, of the function and on the interval in its comment.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from fractions import Fraction
 
 from anyshape.backends.llvm.ir import Value, Variable, widened
 from anyshape.backends.llvm.transcendental import call_math_library, polynomial
@@ -20,37 +20,52 @@ _ATAN = (0.00292067901, -0.016367877, 0.0432117811, -0.0755220782, 0.106660018, 
 # (asin(x) / x - 1) / x**2 for |x| <= 1 / 2
 _ASIN = (0.0421663461, 0.0241794939, 0.0454703799, 0.0749529761, 0.166667525)
 
-_ROUNDER = 1.5 * 2**52  # Adding it leaves the nearest integer in the low bits.
-_HUGE = 2.0**28
-_QUARTER_HIGH = math.floor(math.pi / 2 * 2**24) / 2**24  # Its product with an integer up to `_HUGE` is exact.
-_QUARTER_LOW = (math.pi / 2 - _QUARTER_HIGH) + math.cos(math.pi / 2)  # The cosine is what a float64 lacks of pi / 2.
+# In float64, Taylor's series are short enough.
+_SERIES = {"float": (_SIN, _COS)} | {
+    "double": tuple(tuple((-1) ** n / math.factorial(2 * n + odd) for n in range(8, 0, -1)) for odd in (1, 0))
+}
+_QUARTER_TURN = Fraction(0x3243F6A8885A308D313198A2E03707344A4093822299F31D0, 2**193)
 
 
 def _odd(x: Value, square: Value, coefficients: Sequence[float]) -> Value:
     return (polynomial(square, coefficients) * square).multiply_add(x, x)
 
 
-def _sign_of(x: Value) -> Value:
-    return x.cast("bitcast", "i32") & -(2**31)
+def _bits_of(x: Value) -> Value:
+    return x.cast("bitcast", "i32" if x.element == "float" else "i64")
 
 
-def _with_sign_flipped(x: Value, sign: Value) -> Value:
-    return x.cast("bitcast", "i32").binary("xor", sign).cast("bitcast", "float")
+def _reduced(angle: Value, bits: int, parts: int) -> tuple[Value, Value]:
+    """Returns the nearest count of quarter turns, in the low bits of an integer, and the rest of the angle.
+
+    A quarter turn is taken off in parts of so few bits that their products with the count are exact, and then the rest.
+    """
+    rounder = 1.5 * 2 ** (23 if angle.element == "float" else 52)
+    shifted, left = angle.multiply_add(2 / math.pi, rounder), _QUARTER_TURN
+    whole = shifted - rounder
+    for _ in range(parts):
+        unit = Fraction(2) ** (math.frexp(left)[1] - bits)
+        part = round(left / unit) * unit
+        angle, left = whole.multiply_add(-float(part), angle), left - part
+    return _bits_of(shifted), whole.multiply_add(-float(left), angle)
 
 
-def _periodic(name: str, x: Value) -> Value:
-    """Reduces the angle in float64. The maths library takes a huge one, which needs hundreds of bits of pi."""
-    magnitude = x.intrinsic("fabs")
-    wide = magnitude.cast("fpext", "double")
-    shifted = wide.multiply_add(2 / math.pi, _ROUNDER)
-    whole, quarters = shifted - _ROUNDER, shifted.cast("bitcast", "i64").cast("trunc", "i32")
-    rest = whole.multiply_add(-_QUARTER_LOW, whole.multiply_add(-_QUARTER_HIGH, wide)).cast("fptrunc", "float")
-    square = rest * rest
-    sine, cosine = _odd(rest, square, _SIN), polynomial(square, _COS).multiply_add(square, 1.0)
-    quarters = quarters + 1 if name == "cos" else quarters
-    found = _with_sign_flipped(((quarters << 31) < 0).select(cosine, sine), (quarters >> 1) << 31)
-    result, is_huge = Variable(found if name == "cos" else _with_sign_flipped(found, _sign_of(x))), magnitude > _HUGE
-    with x.function.when(is_huge.any()):
+def sine_or_cosine(name: str, x: Value) -> Value:
+    """Takes float64 too. The maths library gets a huge angle, whose reduction needs hundreds of bits of pi."""
+    function, magnitude, is_narrow = x.function, x.intrinsic("fabs"), x.element == "float"
+    quarters, rest = map(Variable, _reduced(magnitude, 12 if is_narrow else 33, 3))
+    if is_narrow:
+        with function.when((is_large := magnitude > 2.0**12).any()):
+            count, remainder = _reduced(magnitude.cast("fpext", "double"), 25, 1)
+            quarters.set(is_large.select(count.cast("trunc", "i32"), quarters.get()))
+            rest.set(is_large.select(remainder.cast("fptrunc", "float"), rest.get()))
+    angle, count, top = rest.get(), quarters.get() + int(name == "cos"), 31 if is_narrow else 63
+    square, (of_sine, of_cosine) = angle * angle, _SERIES[x.element]
+    sine, cosine = _odd(angle, square, of_sine), polynomial(square, of_cosine).multiply_add(square, 1.0)
+    sign = (count << top - 1).binary("xor", _bits_of(x) if name == "sin" else 0) & -(2**top)
+    found = _bits_of(((count << top) < 0).select(cosine, sine)).binary("xor", sign)
+    result, is_huge = Variable(found.cast("bitcast", x.element)), magnitude > 2.0 ** (28 if is_narrow else 20)
+    with function.when(is_huge.any()):
         result.set(is_huge.select(call_math_library(name, x), result.get()))
     return result.get()
 
@@ -63,7 +78,7 @@ def atan2(y: Value, x: Value) -> Value:
     ratio = height.equals(width).select((width > 0.0).cast("uitofp", "float"), ratio)  # Both may be 0, or infinite.
     angle = _odd(ratio, ratio * ratio, _ATAN)
     angle = is_steep.select(x.like(math.pi / 2) - angle, angle)
-    return (_sign_of(x) < 0).select(x.like(math.pi) - angle, angle).intrinsic("copysign", y)
+    return (_bits_of(x) < 0).select(x.like(math.pi) - angle, angle).intrinsic("copysign", y)
 
 
 def _small_arcsine(x: Value) -> tuple[Value, Value]:
@@ -86,9 +101,7 @@ def acos(x: Value) -> Value:
     return is_large.select(far, x.like(math.pi / 2) - angle.intrinsic("copysign", x))
 
 
-TRIGONOMETRIC_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "sin": partial(_periodic, "sin"),
-    "cos": partial(_periodic, "cos"),
+FLOAT32_INVERSES: dict[str, Callable[..., Value]] = {
     "atan": lambda x: atan2(x, x.like(1.0)),
     "atan2": atan2,
     "asin": asin,

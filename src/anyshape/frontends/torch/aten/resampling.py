@@ -14,7 +14,7 @@ from anyshape.ops.creation import Iota, positions
 from anyshape.ops.pointwise import convert, div, equal, greater, maximum, minimum, where
 from anyshape.ops.resizing import cubic_far, cubic_near
 from anyshape.ops.rules import require_equal, require_floating
-from anyshape.ops.windows import picked, require_image
+from anyshape.ops.windows import axis_by_axis, picked, require_image
 from anyshape.shapes import Size, ceil_div, gt, product, require, to_user
 from anyshape.shapes import maximum as larger_size
 from anyshape.shapes import minimum as smaller_size
@@ -68,10 +68,8 @@ def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_c
 
 
 def _antialiased(reach: int, x: Tensor, size: Any, align_corners: bool, *factors: Any) -> Tensor:
-    def formula(x: Tensor) -> Tensor:
-        for axis in 1, 0:
-            x = _filtered(x, 2 + axis, sizes[axis], (*factors, None, None)[axis], reach, align_corners)
-        return x
+    def filtered(x: Tensor, axis: int, number: int) -> Tensor:
+        return _filtered(x, axis, sizes[number], (*factors, None, None)[number], reach, align_corners)
 
     if x.dtype is DType.uint8:  # PyTorch filters these in fixed point.
         raise NotTranslated
@@ -81,7 +79,7 @@ def _antialiased(reach: int, x: Tensor, size: Any, align_corners: bool, *factors
         require(gt(one, 0), message, x.sizes, sizes)
     require_image("interpolate", x, 2)
     require_floating("interpolate", x)
-    return in_floats(x, formula)
+    return in_floats(x, lambda x: axis_by_axis(x, 2, filtered))
 
 
 def _antialiased_by_size_or_factors(reach: int, x: Tensor, size: Any, align_corners: bool, factors: Any) -> Tensor:
