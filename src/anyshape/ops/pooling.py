@@ -26,10 +26,9 @@ from anyshape.ops.pointwise import (
     where,
 )
 from anyshape.ops.reductions import NAMED_PAIR, Extreme, largest_over, mean_over, smallest_over, sum_over
-from anyshape.ops.rules import require_floating, require_not_bool
+from anyshape.ops.rules import replaced, require_floating, require_not_bool
 from anyshape.ops.windows import (
     Slide,
-    axis_by_axis,
     for_each_axis,
     picked,
     reach,
@@ -164,11 +163,13 @@ def _adaptive_max_pool(rank: int, x: Tensor, counts: Sizes) -> Extreme:
 
 
 def adaptive_average_pool(rank: int, x: Tensor, counts: Sizes) -> Tensor:
-    def pooled(x: Tensor, axis: int, number: int) -> Tensor:
-        (positions, sizes), behind = _bins(x.sizes[axis], counts[number]), [1] * (x.ndim - axis - 1)
-        exists = (positions >= 0).view([*positions.sizes, *behind])
-        sums = sum_over(where(exists, picked(x, axis, maximum(positions, 0)), 0), [axis + 1])
-        return sums.squeeze(axis + 1) / sizes.view([counts[number], *behind])
+    def formula(x: Tensor) -> Tensor:
+        for axis, count in enumerate(counts, x.ndim - rank):
+            (positions, sizes), behind = _bins(x.sizes[axis], count), [1] * (x.ndim - axis - 1)
+            exists = (positions >= 0).view([*positions.sizes, *behind])
+            sums = sum_over(where(exists, picked(x, axis, maximum(positions, 0)), 0), [axis + 1])
+            x = (sums / sizes.view([*sizes.sizes, *behind])).view(replaced(x.sizes, axis, count))
+        return x
 
     name = f"adaptive_avg_pool{rank}d"
     require_floating(name, x)
@@ -176,7 +177,7 @@ def adaptive_average_pool(rank: int, x: Tensor, counts: Sizes) -> Tensor:
     if all(count == 1 for count in counts) and x.ndim > rank:
         return in_floats(x, lambda x: mean_over(x, tuple(range(x.ndim - rank, x.ndim))))
     require_image(name, x, rank, may_lack_channels=rank < 3 or x.ndim == 4)
-    return in_floats(x, lambda x: axis_by_axis(x, rank, pooled))
+    return in_floats(x, formula)
 
 
 for _rank in (1, 2, 3):

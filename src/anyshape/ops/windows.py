@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce as fold_left
 from typing import Any, NamedTuple, TypeVar
 
@@ -201,18 +201,6 @@ def picked(x: Tensor, axis: int, *indices: Tensor) -> Tensor:
         done += index.ndim
         spread.append(index.view([*index.sizes, *[1] * (len(sizes) - done)]))
     return Take.operator(x, spread)
-
-
-def axis_by_axis(x: Tensor, rank: int, resample: Callable[[Tensor, int, int], Tensor]) -> Tensor:
-    """Resamples each of the last axes by `resample(x, axis, its number among them)`.
-
-    Each is first among them in memory when its turn comes, so whole slices are read and never single elements.
-    """
-    if rank == 1:
-        return resample(x.transpose(-1, -2).clone(), x.ndim - 2, 0).transpose(-1, -2).clone()
-    for number in range(rank):
-        x = resample(x, x.ndim - rank, number).movedim(-rank, -1).clone()
-    return x
 
 
 def for_each_axis(name: str, what: str, values: tuple[T, ...], rank: int, least: int | None = None) -> tuple[T, ...]:

@@ -41,6 +41,10 @@ class Choices:
         likely = hinted(length, self.hints)
         return likely is None or likely % _SHORT_ROW == 0 or likely > 2 * _SHORT_ROW
 
+    def copies_rows(self, rows: Size, length: Size, terms: Size) -> Size:
+        """Whether rows are copied side by side before so many terms are gathered from each."""
+        return self._exceeds(rows, _TINY_ROW - 1) * self._exceeds(terms * 2 - length, 0)
+
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
         """Whether threads share each reduction along memory: 1, 0, or a size that is one of those at run time."""
         fewest = hinted(rows, dict.fromkeys(symbols_of(rows), 1) | dict(self.hints)) or 0
@@ -82,6 +86,9 @@ class GpuChoices(Choices):
 
     def fills_vectors(self, length: Size) -> bool:
         return False
+
+    def copies_rows(self, rows: Size, length: Size, terms: Size) -> Size:
+        return 0
 
     def is_narrow(self, columns: Size, depth: Size) -> bool:
         return False

@@ -39,7 +39,7 @@ def reduces_along_memory(nest: Nest) -> bool:
     reductions = [scalar for scalar in scalars_of(nest) if isinstance(scalar, Reduce)]
     if not reductions or not nest.loops:
         return bool(reductions)
-    if _loop_along_gathered(nest) is nest.loops[-1]:
+    if gathers_slices(nest):
         return False
     offsets = [(reduction.indices[-1], load.offset) for reduction in reductions for load in loads_of(reduction)]
     along = sum(stride_of(offset, index) == 1 for index, offset in offsets)
@@ -47,21 +47,14 @@ def reduces_along_memory(nest: Nest) -> bool:
     return along >= across
 
 
-def _loop_along_gathered(nest: Nest) -> Symbol | None:
-    """Returns the loop that runs along the slices that a reduction gathers, as a sum of embeddings does."""
-    for reduction in reductions_of(nest):
-        for load in loads_of(reduction):
-            if any(reduction.indices[-1] in index.symbols for index in indirect_values(load.offset)):
-                for loop in nest.loops:
-                    if stride_of(load.offset, loop) == 1:
-                        return loop
-    return None
-
-
-def with_gathered_slices_last(nest: Nest) -> Nest:
-    """One scattered store is cheaper than a scattered load for each term."""
-    last = _loop_along_gathered(nest)
-    return nest if last is None else replace(nest, loops=(*(loop for loop in nest.loops if loop is not last), last))
+def gathers_slices(nest: Nest) -> bool:
+    """Whether the terms of a reduction are gathered, and lie along the last loop, as in a sum of embeddings."""
+    return bool(nest.loops) and any(
+        stride_of(load.offset, nest.loops[-1]) == 1 and reduction.indices[-1] in index.symbols
+        for reduction in reductions_of(nest)
+        for load in loads_of(reduction)
+        for index in indirect_values(load.offset)
+    )
 
 
 def with_last_loop_split(nest: Nest, is_long: Callable[[Size], bool]) -> Nest:

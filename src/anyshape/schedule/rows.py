@@ -27,10 +27,10 @@ from anyshape.schedule.nests import (
     reduces_along_memory,
     reductions_of,
     with_flat_reductions,
-    with_gathered_slices_last,
     with_last_loop_split,
     without_lanes,
 )
+from anyshape.schedule.resampling import resampling_forms
 from anyshape.schedule.stages import Temporaries, as_dot_products, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, stride_of
 
@@ -57,7 +57,8 @@ def form_kernels(
 
 def _prepared(step: Nest | Launch, choices: Choices, temporaries: Temporaries) -> Iterator[Nest | Launch]:
     if isinstance(step, Nest):
-        yield with_gathered_slices_last(with_flat_reductions(step))
+        nest = with_flat_reductions(step)
+        yield from [*map(Launch, resampling_forms(nest, choices, temporaries))] or [nest]
     elif (
         isinstance(kernel := step.kernel, MatmulKernel)
         and isinstance(kernel.right, Scalar)

@@ -10,7 +10,7 @@ from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
-from anyshape.backends.cpu.rows import RowTasks
+from anyshape.backends.cpu.rows import RowTasks, target_for
 from anyshape.backends.cpu.scatters import ScatterTasks
 from anyshape.backends.cpu.sequential import CompactionTasks, PrefixTasks
 from anyshape.backends.cpu.sorting import SortTasks
@@ -66,14 +66,15 @@ class Kernels:
             buffer: Pointer((context + (operands + position).load()).of("ptr").load(), memory_type(buffer.dtype))
             for position, buffer in enumerate(buffers)
         }
-        emitter = Emitter(function, self._target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)
+        target = target_for(kernel, self._target) if isinstance(kernel, loops.RowKernel) else self._target
+        emitter = Emitter(function, target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)
         if isinstance(kernel, CheckKernel):
             failed = emitter.value(kernel.failed)
             with function.when(failed):
                 (context + FAILING_VALUE).store(emitter.value(kernel.failing_value))
             function.leave(failed)
             return None
-        tasks = _TASKS[type(kernel)](kernel, self._target)
+        tasks = _TASKS[type(kernel)](kernel, target)
         first, end, thread = function.parameters[2:]
         scratch = Pointer((context + SCRATCH).of("ptr").load(), "i8") + thread * (context + SCRATCH_STRIDE).load()
         tasks.emit(emitter, first, end, scratch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
@@ -10,11 +11,23 @@ from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer
-from anyshape.kernel.loops import RowKernel
+from anyshape.kernel.loops import RowKernel, scalars_of
 from anyshape.kernel.rewrite import Rewriter
+from anyshape.kernel.scalar import Apply, indirect_values, size_of
+from anyshape.schedule.nests import gathers_slices
 from anyshape.shapes import ceil_div, extent_of, floor_div, substitute, total
 
 _PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
+
+
+def target_for(kernel: RowKernel, target: Target) -> Target:
+    """Where a step is a long chain, or mostly arithmetic on indices, it takes two registers of elements at once."""
+    scalars = list(scalars_of(kernel))
+    functions = {scalar.function for scalar in scalars if isinstance(scalar, Apply)}
+    is_resampling = kernel.rows_in_lanes and any(indirect_values(size_of(scalar)) for scalar in scalars)
+    pays = is_resampling or functions & {"sin", "cos"} or any(map(gathers_slices, kernel.nests))
+    # For 16 lanes, `exp` uses an instruction of AVX-512.
+    return replace(target, lanes=2 * target.lanes) if pays and not functions & {"exp", "expm1"} else target
 
 
 class RowTasks(Tasks):

@@ -14,7 +14,7 @@ from anyshape.ops.creation import Iota, positions
 from anyshape.ops.pointwise import convert, div, equal, greater, maximum, minimum, where
 from anyshape.ops.resizing import cubic_far, cubic_near
 from anyshape.ops.rules import require_equal, require_floating
-from anyshape.ops.windows import axis_by_axis, picked, require_image
+from anyshape.ops.windows import picked, require_image
 from anyshape.shapes import Size, ceil_div, gt, product, require, to_user
 from anyshape.shapes import maximum as larger_size
 from anyshape.shapes import minimum as smaller_size
@@ -51,7 +51,7 @@ def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_c
         spacing, most = convert(1 / x.new_full((), factor, dtype=DType.float64), x.dtype), math.ceil(2 * reach / factor)
     else:
         spacing, most = div(x.new_full((), length), size), ceil_div(2 * reach * length, size)
-    count = smaller_size(larger_size(size_of(most), 2 * reach) + 2, length)
+    count = smaller_size(larger_size(size_of(most), 2 * reach) + 1, length)  # One more allows for rounding.
     stretch, centres = spacing.clamp_min(1), (convert(positions((size, count), 0), x.dtype) + 0.5) * spacing
     first, end = (convert(centres + stretch * side + 0.5, DType.int64) for side in (-reach, reach))
     sources = maximum(first, 0) + Iota.operator(count)
@@ -68,8 +68,10 @@ def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_c
 
 
 def _antialiased(reach: int, x: Tensor, size: Any, align_corners: bool, *factors: Any) -> Tensor:
-    def filtered(x: Tensor, axis: int, number: int) -> Tensor:
-        return _filtered(x, axis, sizes[number], (*factors, None, None)[number], reach, align_corners)
+    def formula(x: Tensor) -> Tensor:
+        for axis in 0, 1:  # The last axis costs most for each element, so it waits until the image has shrunk.
+            x = _filtered(x, 2 + axis, sizes[axis], (*factors, None, None)[axis], reach, align_corners)
+        return x
 
     if x.dtype is DType.uint8:  # PyTorch filters these in fixed point.
         raise NotTranslated
@@ -79,7 +81,7 @@ def _antialiased(reach: int, x: Tensor, size: Any, align_corners: bool, *factors
         require(gt(one, 0), message, x.sizes, sizes)
     require_image("interpolate", x, 2)
     require_floating("interpolate", x)
-    return in_floats(x, lambda x: axis_by_axis(x, 2, filtered))
+    return in_floats(x, formula)
 
 
 def _antialiased_by_size_or_factors(reach: int, x: Tensor, size: Any, align_corners: bool, factors: Any) -> Tensor:
