@@ -7,11 +7,12 @@ wanted rank. So it takes linear time on any input, and a median costs less than 
 from __future__ import annotations
 
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.shapes import Size, minimum
 
 ITEM = "[2 x i64]"
 LONGEST_INSERTION = 24  # Insertion sorts so few items more quickly.
 _DIGIT = 11  # Bits. The ends of so many buckets stay in the first cache.
-COUNTERS = 6 << _DIGIT  # The digits of all the levels of a sort add up to at most 64 bits.
+_LAST_DIGIT = 16  # A longer one is worth it if it spares a level.
 _SPARE_CANDIDATES = 256
 _VECTOR = 8
 
@@ -27,6 +28,11 @@ def _position_of(item: Pointer) -> Value:
 def put_item(item: Pointer, key: Value, position: Value) -> None:
     item.of("i64").store(key)
     (item.of("i64") + 1).store(position)
+
+
+def counters_for(length: Size) -> Size:
+    """The digits of all the levels of a sort add up to at most 64 bits."""
+    return minimum(length * 2, 1 << _LAST_DIGIT) + (6 << _DIGIT)
 
 
 def room_for_candidates(count: Value) -> Value:
@@ -84,7 +90,8 @@ def _define_sort(module: Module) -> None:
     least, span = lowest.get(), highest.get() - lowest.get()  # The span is unsigned.
     with function.when(span.equals(0)):
         function.leave()
-    shift = (_bit_length(span) - _bit_length(length).at_most(_DIGIT)).at_least(0)
+    bits, digit = _bit_length(span), _bit_length(length)
+    shift = (bits > digit.at_most(_LAST_DIGIT)).select(bits - digit.at_most(_DIGIT), 0)
     buckets = (span >> shift) + 1
 
     counters.clear(buckets * 8)

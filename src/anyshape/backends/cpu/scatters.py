@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.row_passes import operations_in
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel import index_value
-from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
+from anyshape.kernel.loops import Nest, RowKernel, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
-from anyshape.kernel.scalar import Branch, Reduce
-from anyshape.shapes import Size, extent_of, floor_div, lies_below, maximum, minimum, mod, stride_of, symbols_of
-from anyshape.shapes.expr import split_linear
+from anyshape.kernel.scalar import Branch, Indirect, Reduce
+from anyshape.shapes import Expr, Size, Symbol, extent_of, floor_div, lies_below, maximum, minimum, mod, product, stride_of, symbols_of
+from anyshape.shapes.expr import factors_of, split_linear
 
 _STEPS_AHEAD = 12
+_CACHED_BYTES, _MOST_PREFETCHED = 1 << 22, 512
 _LEAST_SLICE = 32  # Elements. To skip a shorter slice costs about as much as to store it.
 
 
@@ -26,9 +28,9 @@ class ScatterTasks(Tasks):
 
     def __init__(self, kernel: RowKernel, target: Target) -> None:
         assert kernel.scattered_over is not None
-        self._kernel, (nest,), self._elements = kernel, kernel.nests, kernel.scattered_over
+        (nest,) = kernel.nests
+        self._row, self._nest, self._elements = kernel.row, nest, kernel.scattered_over
         self._steps_are_apart, self._slice = _steps_are_apart(nest), _slice_length(nest)
-        self._upcoming = _upcoming_slices(nest)
         if self._steps_are_apart:
             self.count = extent_of(nest.loops[0])
         else:
@@ -36,45 +38,49 @@ class ScatterTasks(Tasks):
         self.work = floor_div(operations_in(nest), target.lanes if self._slice != 0 else 1)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
-        (nest,), function = self._kernel.nests, emitter.function
-        store, uses = partial(self._step, emitter), [nest.store, *self._upcoming]
-        emitter.bind(self._kernel.row, function.integer(0))
+        loops, uses = self._nest.loops, [self._nest.store]
+        emitter.bind(self._row, emitter.function.integer(0))
         if self._steps_are_apart:
-            with emitter.loop(nest.loops[0], first, end, uses):
-                emitter.nest(nest.loops[1:], store, uses)
+            with emitter.loop(loops[0], first, end, uses):
+                self._emit_loops(emitter, loops[1:], None)
         elif self.count == 1:
-            emitter.nest(nest.loops, store, uses)
+            self._emit_loops(emitter, loops, None)
         else:
             share = emitter.size(self._elements) // emitter.size(self.count) + 1
-            self._emit_range(emitter, 0, first * share, end * share)
+            self._emit_loops(emitter, loops, (first * share, (end - first) * share))
 
-    def _emit_range(self, emitter: Emitter, depth: int, start: Value, stop: Value) -> None:
-        """Stores the slices that start in this range of the destination."""
-        (nest,) = self._kernel.nests
-        loop, uses = nest.loops[depth], [nest.store]
-        if depth < len(nest.loops) - 1:
-            with emitter.loop(loop, 0, emitter.size(extent_of(loop)), uses):
-                self._emit_range(emitter, depth + 1, start, stop)
-            return
-        with emitter.function.when(emitter.size(self._slice) > 0), emitter.scope():
-            is_owned = (emitter.size(nest.store.offset - loop) - start).compare("ult", stop - start)
-            with emitter.function.when(is_owned), emitter.scope():
-                emitter.nest([loop], partial(self._step, emitter), [*uses, *self._upcoming])
+    def _emit_loops(self, emitter: Emitter, loops: Sequence[Symbol], owned: tuple[Value, Value] | None) -> None:
+        """If `owned` gives the start and length of a range, stores only the slices that start in it."""
+        store, function = self._nest.store, emitter.function
+        if len(loops) > 1:
+            with emitter.loop(loops[0], 0, emitter.size(extent_of(loops[0])), [store]):
+                self._emit_loops(emitter, loops[1:], owned)
+        elif self._slice == 0:
+            emitter.nest(loops, partial(emitter.store, store), [store])
+        else:
+            with function.when(emitter.size(self._slice) > 0), emitter.scope():
+                is_owned = function.constant(True, "i1")
+                if owned:
+                    is_owned = (emitter.size(store.offset - loops[0]) - owned[0]).compare("ult", owned[1])
+                with function.when(is_owned), emitter.scope():
+                    self._prefetch(emitter)
+                    emitter.nest(loops, partial(emitter.store, store), [store])
 
-    def _step(self, emitter: Emitter) -> None:
-        for upcoming in self._upcoming:
-            emitter.prefetch(upcoming.buffer, upcoming.offset)
-        emitter.store(self._kernel.nests[0].store)
-
-
-def _upcoming_slices(nest: Nest) -> list[Store]:
-    """Returns where the slices lie that a later step will gather, which no processor can foresee."""
-    if len(nest.loops) < 2 or any(isinstance(scalar, Branch | Reduce) for scalar in scalars_of(nest)):
-        return []
-    step, last = nest.loops[-2:]
-    later = Rewriter({step: minimum(step + _STEPS_AHEAD, extent_of(step) - 1)})
-    gathered = [x for x in loads_of(nest) if stride_of(x.offset, last) == 1 and stride_of(x.offset, step) is None]
-    return [Store(load.buffer, later(load.offset), index_value(0)) for load in gathered]
+    def _prefetch(self, emitter: Emitter) -> None:
+        """Prefetches the slices that a later step will gather from a large table, which no processor can foresee."""
+        if any(isinstance(scalar, Branch | Reduce) for scalar in scalars_of(self._nest)):
+            return  # The indices under those may not exist.
+        function, (step, last) = emitter.function, self._nest.loops[-2:]
+        later = Rewriter({step: minimum(step + _STEPS_AHEAD, extent_of(step) - 1), last: 0})
+        for load in loads_of(self._nest):
+            if stride_of(load.offset, last) == 1 and stride_of(load.offset, step) is None:
+                assert isinstance(load.offset, Expr)
+                rows = product(extent_of(x) for x in factors_of(load.offset) if isinstance(x, Indirect))
+                length = self._slice * load.dtype.itemsize
+                with function.when(emitter.size(rows * length) > _CACHED_BYTES), emitter.scope():
+                    start = (emitter.buffers[load.buffer] + emitter.size(later(load.offset))).of("i8")
+                    with function.loop(0, emitter.size(length).at_most(_MOST_PREFETCHED), CACHE_LINE) as byte:
+                        (start + byte).prefetch()
 
 
 def _steps_are_apart(nest: Nest) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.radix_sort import (
-    COUNTERS,
     ITEM,
     LONGEST_INSERTION,
+    counters_for,
     define_sorts,
     key_of,
     put_item,
@@ -33,7 +33,7 @@ class SortTasks(Tasks):
         length, lines = extent_of(kernel.position), extent_of(kernel.row) * extent_of(kernel.column)
         wanted = extent_of(kernel.rank) - kernel.first_rank
         self._items, self._spare = (self.reserve(length * 2 + _PADDING, DType.int64) for _ in range(2))
-        self._counters = self.reserve(COUNTERS, DType.int64)
+        self._counters = self.reserve(counters_for(length), DType.int64)
         idle = minimum(floor_div(THREADS, maximum(lines, 1)), _MOST_PARTS)
         self._parts = maximum(minimum(idle, floor_div(wanted, _LEAST_PART)), 1)
         self.count = lines * self._parts

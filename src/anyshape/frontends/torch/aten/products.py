@@ -7,9 +7,14 @@ from typing import Any
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, ours, same_as_ours, translates
 from anyshape.ops.arithmetic import widened
 from anyshape.ops.einsum import einsum, tensordot
+from anyshape.ops.joining import cat
+from anyshape.ops.pointwise import where
 from anyshape.ops.rules import axis_of, require_equal, require_same_dtype
-from anyshape.shapes import eq, guard, require
+from anyshape.ops.views import Slice
+from anyshape.shapes import Size, eq, guard, is_negative, maximum, require
 from anyshape.tensor import DType, Tensor
+
+_MOST_MEASURED_DIRECTLY = 25  # Points. Between more, PyTorch finds Euclidean distances by a matmul.
 
 same_as_ours("addmm.default baddbmm.default bmm.default dot linear matmul mm.default mv")
 
@@ -29,7 +34,23 @@ def _distances(x: Tensor, other: Tensor, p: float = 2, compute_mode: int | None 
     require(min(x.ndim, other.ndim) >= 2 and p >= 0, message, x.sizes, other.sizes, p)
     require(eq(x.sizes[-1], other.sizes[-1]), message, x.sizes, other.sizes, p)
     require_same_dtype("cdist", x, other)
+    is_euclidean, rows = p == 2 and x.dtype in (DType.float32, DType.float64), x.sizes[-2]
+    by_product: Size = int(is_euclidean and compute_mode == 1)
+    if is_euclidean and not compute_mode:  # PyTorch's rule, as a size, so that one program serves both sides of it.
+        by_product = is_negative(_MOST_MEASURED_DIRECTLY - maximum(rows, other.sizes[-2]))
+    if isinstance(by_product, int):
+        return _by_product(x, other) if by_product else _directly(x, other, p)
+    some, rest = (Slice.operator(x, x.ndim - 2, 0, rows * share, 1) for share in (by_product, 1 - by_product))
+    return cat([_by_product(some, other), _directly(rest, other, p)], -2)
+
+
+def _directly(x: Tensor, other: Tensor, p: float) -> Tensor:
     return (x.unsqueeze(-2) - other.unsqueeze(-3)).norm(p, -1)
+
+
+def _by_product(x: Tensor, other: Tensor) -> Tensor:
+    squares = (x * x).sum(-1, True) + (other * other).sum(-1).unsqueeze(-2) - (x @ other.transpose(-1, -2)) * 2
+    return where(squares <= 0, 0, where(squares <= 0, 1, squares).sqrt())  # At zero there is no gradient.
 
 
 @translates("addmv.default")

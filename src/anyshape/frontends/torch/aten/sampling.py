@@ -8,6 +8,7 @@ from typing import Any
 
 from anyshape.errors import ArgumentError
 from anyshape.frontends.torch.aten.table import NotTranslated, translates
+from anyshape.ops.ordering import picked_along
 from anyshape.ops.pointwise import where
 from anyshape.ops.resizing import cubic_weights
 from anyshape.ops.rules import require_floating, require_same_dtype
@@ -39,7 +40,7 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corner
         for (place, _), size in zip(corner, x.shape[2:], strict=True):
             is_inside = (place >= 0) & (place <= size - 1) & is_inside
             position = position * size + place.nan_to_num().clamp(0, size - 1).long()
-        values = flat.gather(2, position.expand([*flat.sizes[:2], position.sizes[2]]))
+        values = picked_along(flat, 2, position)
         terms.append(where(is_inside, values, 0) * math.prod(weight for _, weight in corner))
     return sum(terms[1:], terms[0]).reshape([*x.sizes[:2], *grid.sizes[1:-1]])
 
