@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -73,7 +75,14 @@ def test_powers_that_a_float_holds_are_exact(target):
     assert torch.equal(anyshape.compile(lambda x, y: x**y)(x, y), x**y)
 
 
-def test_functions_from_the_maths_library_get_every_lane(target):
+def test_float64_sines_stay_within_three_units_in_the_last_place(target):
+    near_zeros = torch.randint(2**21, (20_000,)).double() * (torch.pi / 2)
+    x = torch.cat([near_zeros, torch.randn(20_000).double() * 5, torch.logspace(-300, 300, 2001, dtype=torch.float64)])
+    for actual, exact in zip(anyshape.compile(lambda x: (x.sin(), x.cos()))(x), (math.sin, math.cos), strict=True):
+        np.testing.assert_array_max_ulp(actual.numpy(), np.array([*map(exact, x.tolist())]), 3)
+
+
+def test_numpy_functions_get_every_lane(target):
     def library(x, y):
         return np.sin(x), np.cos(x), np.expm1(x), np.log1p(y), y**x, np.fmod(x, y)
 

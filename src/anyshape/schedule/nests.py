@@ -91,7 +91,9 @@ def without_lanes(nest: Nest) -> RowKernel | None:
     """Returns the form of `alone(nest)` for very short rows, if the nest has rows and is cheap enough to need one."""
     split = len(nest.loops) - _mergeable(nest.store, nest.loops) - 1
     scalars = list(scalars_of(nest))
-    is_costly = any(isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars)
+    is_costly = any(
+        isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars
+    )
     if split < 0 or is_costly or len(scalars) > _MOST_WITHOUT_LANES:
         return None
     row = loop_index("row", count_of(nest.loops[:split]))

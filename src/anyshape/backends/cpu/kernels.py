@@ -30,7 +30,9 @@ def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
 
 
 _TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
-    loops.RowKernel: lambda kernel, target: (RowTasks if kernel.scattered_over is None else ScatterTasks)(kernel, target),
+    loops.RowKernel: lambda kernel, target: (RowTasks if kernel.scattered_over is None else ScatterTasks)(
+        kernel, target
+    ),
     loops.MatmulKernel: _matmul_tasks,
     loops.AttentionKernel: AttentionTasks,
     loops.AttentionGradientKernel: AttentionGradientTasks,

@@ -108,6 +108,7 @@ def _define_sort(module: Module) -> None:
         counter = counters + ((key - least) >> shift)
         place = counter.load()
         counter.store(place + 1)
+        (spare + (place + 4)).prefetch(1)  # The bucket's next cache line.
         put_item(spare + place, key, _position_of(items + step))
 
     passed.set(0)

@@ -15,19 +15,21 @@ from anyshape.kernel.loops import RowKernel, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Apply, indirect_values, size_of
 from anyshape.schedule.nests import gathers_slices
-from anyshape.shapes import ceil_div, extent_of, floor_div, substitute, total
+from anyshape.shapes import ceil_div, extent_of, floor_div, mod, substitute, total
 
 _PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
 
 
 def target_for(kernel: RowKernel, target: Target) -> Target:
-    """Where a step is a long chain, or mostly arithmetic on indices, it takes two registers of elements at once."""
+    """Where a step is a long chain, or mostly arithmetic on indices, it takes several registers at once."""
     scalars = list(scalars_of(kernel))
     functions = {scalar.function for scalar in scalars if isinstance(scalar, Apply)}
     is_resampling = kernel.rows_in_lanes and any(indirect_values(size_of(scalar)) for scalar in scalars)
-    pays = is_resampling or functions & {"sin", "cos"} or any(map(gathers_slices, kernel.nests))
+    registers = 2 if is_resampling or functions & {"sin", "cos"} or any(map(gathers_slices, kernel.nests)) else 1
+    if kernel.scattered_over is not None and (loops := kernel.nests[0].loops):
+        registers = 4 if mod(extent_of(loops[-1]), 4 * target.lanes) == 0 else 1
     # For 16 lanes, `exp` uses an instruction of AVX-512.
-    return replace(target, lanes=2 * target.lanes) if pays and not functions & {"exp", "expm1"} else target
+    return target if functions & {"exp", "expm1"} else replace(target, lanes=registers * target.lanes)
 
 
 class RowTasks(Tasks):

@@ -15,7 +15,20 @@ from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import Nest, RowKernel, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Branch, Indirect, Reduce
-from anyshape.shapes import Expr, Size, Symbol, extent_of, floor_div, lies_below, maximum, minimum, mod, product, stride_of, symbols_of
+from anyshape.shapes import (
+    Expr,
+    Size,
+    Symbol,
+    extent_of,
+    floor_div,
+    lies_below,
+    maximum,
+    minimum,
+    mod,
+    product,
+    stride_of,
+    symbols_of,
+)
 from anyshape.shapes.expr import factors_of, split_linear
 
 _STEPS_AHEAD = 12

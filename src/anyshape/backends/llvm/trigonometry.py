@@ -43,8 +43,8 @@ def _reduced(angle: Value, bits: int, parts: int) -> tuple[Value, Value]:
     rounder = 1.5 * 2 ** (23 if angle.element == "float" else 52)
     shifted, left = angle.multiply_add(2 / math.pi, rounder), _QUARTER_TURN
     whole = shifted - rounder
-    for _ in range(parts):
-        unit = Fraction(2) ** (math.frexp(left)[1] - bits)
+    for number in range(1, parts + 1):
+        unit = Fraction(2) ** (1 - bits * number)
         part = round(left / unit) * unit
         angle, left = whole.multiply_add(-float(part), angle), left - part
     return _bits_of(shifted), whole.multiply_add(-float(left), angle)
