@@ -143,7 +143,8 @@ def _define_keep_least(module: Module) -> None:
         put_item(items + position, (keys + position).load(), position)
     drop_the_rest()
     with function.loop(count, length, _VECTOR) as start:
-        with function.when(((keys + start).load(_VECTOR) < limit.get()).any()):
+        beats = (keys + start).load(_VECTOR) < limit.get()
+        with function.when(beats.any()):
             with function.loop(start, (start + _VECTOR).at_most(length)) as position:
                 key = (keys + position).load()
                 with function.when(~is_few):

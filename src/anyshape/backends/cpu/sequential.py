@@ -64,16 +64,17 @@ class CompactionTasks(Tasks):
         def flag() -> None:
             emitter.put(flags + (block.like(0) - block), emitter.value(is_counted).cast("zext", "i8"))
 
-        with emitter.scope(dict.fromkeys((kernel.row, kernel.column), function.integer(0))):
-            with function.loop(0, stop, _BLOCK) as block:
-                size = (stop - block).at_most(_BLOCK)
-                emitter.vector_loop(kernel.position, block, block + size, flag, [is_counted])
-                with function.loop(0, size, 64) as word:
-                    exists = function.integer(-1) >> (word + 64 - size).at_least(0)
-                    bits = function.emit(f"bitcast {(flags + word).load(64).differs(0)} to i64", "i64") & exists
-                    is_own = ~(block < first * share)
-                    seen.set(seen.get() + is_own.select(0, bits.intrinsic("ctpop")))
-                    self._store_at_bits(emitter, block + word, is_own.select(bits, 0), seen)
+        for index in kernel.row, kernel.column:
+            emitter.bind(index, function.integer(0))
+        with function.loop(0, stop, _BLOCK) as block:
+            size = (stop - block).at_most(_BLOCK)
+            emitter.vector_loop(kernel.position, block, block + size, flag, [is_counted])
+            with function.loop(0, size, 64) as word:
+                exists = function.integer(-1) >> (word + 64 - size).at_least(0)
+                bits = function.emit(f"bitcast {(flags + word).load(64).differs(0)} to i64", "i64") & exists
+                is_own = ~(block < first * share)
+                seen.set(seen.get() + is_own.select(0, bits.intrinsic("ctpop")))
+                self._store_at_bits(emitter, block + word, is_own.select(bits, 0), seen)
 
     def _store_at_bits(self, emitter: Emitter, start: Value, bits: Value, seen: Variable) -> None:
         """A branch on each element would be mispredicted often. This loop's is, at most once for 64."""
