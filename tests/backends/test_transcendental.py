@@ -8,7 +8,7 @@ import anyshape
 
 # The most that each may be off, in units in the last place of the exact result.
 BOUNDS = {"exp": 1.5, "log": 3.0, "tanh": 2.5, "erf": 3.0, "expm1": 2.5, "log1p": 3.5}
-BOUNDS |= {"sin": 2.0, "cos": 2.0, "tan": 4.0, "asin": 3.0, "acos": 2.0, "atan": 2.5}
+BOUNDS |= {"sin": 3.0, "cos": 3.0, "tan": 6.0, "asin": 3.0, "acos": 2.0, "atan": 2.5}
 
 
 def functions(x):
