@@ -70,6 +70,7 @@ class RowTasks(Tasks):
                 emitter.vector_loop(loop, start, stop, store, uses, is_whole)
                 return
             steps = emitter.size(extent_of(tiny[0]))
+            stop = (steps > 0).select(stop, start)  # Nothing may be hoisted out of an empty row.
             with emitter.loop(loop, start, stop, uses), emitter.loop(tiny[0], 0, steps, uses):
                 store()
 
