@@ -118,8 +118,8 @@ def _define_sort(module: Module) -> None:
         low, high = first.at_least(start), end.at_most(stop)
         # A small bucket that is wanted whole is left to the insertion below.
         with function.when((high - low).at_most(LONGEST_INSERTION) < stop - start), function.when(low < high):
-            arguments = [spare + start, items + start, counters + buckets, stop - start, low - start, high - start]
-            function.call("sort_items", arguments)
+            sizes = stop - start, low - start, high - start
+            function.call("sort_items", [spare + start, items + start, counters + buckets, *sizes])
     _insertion_sort(spare + first, items + first, end - first)
 
 
