@@ -58,7 +58,8 @@ def form_kernels(
 def _prepared(step: Nest | Launch, choices: Choices, temporaries: Temporaries) -> Iterator[Nest | Launch]:
     if isinstance(step, Nest):
         nest = with_flat_reductions(step)
-        yield from [*map(Launch, resampling_forms(nest, choices, temporaries))] or [nest]
+        forms = resampling_forms(nest, choices, temporaries)
+        yield from map(Launch, forms) if forms else [nest]
     elif (
         isinstance(kernel := step.kernel, MatmulKernel)
         and isinstance(kernel.right, Scalar)
