@@ -37,7 +37,8 @@ class RowKernel:
     nests: tuple[Nest, ...]
     local_sizes: tuple[tuple[Buffer, Size], ...] = ()
     runs: Size = 1  # It is 0 at sizes for which other kernels do the same work.
-    shares_rows: bool = False  # There is one nest, of one loop, and threads may take parts of that too.
+    # There is one nest, and threads may take parts of its first loop too. If it has a second, neither runs in lanes.
+    shares_rows: bool = False
     rows_in_lanes: bool = False  # Neighbouring rows run side by side, and the loops within a row run in order.
     scattered_over: Size | None = None  # If its stores may meet: the elements of their buffer. There is one row.
 
@@ -84,7 +85,7 @@ class LoopEndKernel:
 class PrefixKernel:
     """For each row and column, combines `element` over the positions in order, and stores after each one.
 
-    A kernel with a `condition` has one column, and stores only where it is true.
+    A kernel with a `condition` has one line, counts elements that are 0 or 1, and stores only where both are true.
     """
 
     row: Symbol
@@ -106,6 +107,7 @@ class SortKernel:
     rank: Symbol
     key: Scalar
     store: Store
+    first_rank: Size = 0  # Nothing reads the ranks before it, so they need not be stored.
 
 
 @dataclass(frozen=True)

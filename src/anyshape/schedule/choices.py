@@ -13,6 +13,7 @@ from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, 
 from anyshape.shapes.hints import hinted
 
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
+_TINY_ROW = 4  # A masked store alone costs more than so many plain ones.
 _LEAST_PART_OF_COLUMNS = 32  # Rows read at once: as many streams as a prefetcher follows.
 _LONG_COLUMN = 1024
 
@@ -29,6 +30,21 @@ class Choices:
         A hint can only rule it out, since it would be very slow for long rows.
         """
         return 0 if self._exceeds(length, _SHORT_ROW) == 1 else is_negative(length - _SHORT_ROW - 1)
+
+    def is_tiny(self, length: Size) -> Size:
+        """Whether a pointwise row is quicker without vectors, answered as `splits_rows` does."""
+        if len(symbols_of(length)) > 1 and hinted(length, self.hints) is None:
+            return 0  # A second form takes time to compile, and a row of several axes is seldom so short.
+        return 1 - self._exceeds(length, _TINY_ROW)
+
+    def fills_vectors(self, length: Size) -> bool:
+        """Whether a loop of this length is likely to keep its lanes busy."""
+        likely = hinted(length, self.hints)
+        return likely is None or likely % _SHORT_ROW == 0 or likely > 2 * _SHORT_ROW
+
+    def copies_rows(self, rows: Size, length: Size, terms: Size) -> Size:
+        """Whether rows are copied side by side before so many terms are gathered from each."""
+        return self._exceeds(rows, _TINY_ROW - 1) * self._exceeds(terms * 2 - length, 0)
 
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
         """Whether threads share each reduction along memory, answered as `is_short` does."""
@@ -60,4 +76,13 @@ class GpuChoices(Choices):
     part = 1 << 13
 
     def is_short(self, length: Size) -> Size:
+        return 0
+
+    def is_tiny(self, length: Size) -> Size:
+        return 0
+
+    def fills_vectors(self, length: Size) -> bool:
+        return False
+
+    def copies_rows(self, rows: Size, length: Size, terms: Size) -> Size:
         return 0

@@ -27,7 +27,10 @@ from anyshape.schedule.nests import (
     reduces_along_memory,
     reductions_of,
     with_flat_reductions,
+    with_last_loop_split,
+    without_lanes,
 )
+from anyshape.schedule.resampling import resampling_forms
 from anyshape.schedule.stages import Temporaries, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, minimum, mod, stride_of
 
@@ -41,7 +44,7 @@ class _Group(NamedTuple):
 def form_kernels(
     steps: Sequence[Nest | Launch], outputs: set[Buffer], choices: Choices, temporaries: Temporaries
 ) -> list[Launch]:
-    steps = [with_flat_reductions(step) if isinstance(step, Nest) else step for step in steps]
+    steps = [new for step in steps for new in _prepared(step, choices, temporaries)]
     readers = Counter(buffer for step in steps for buffer in _buffers_read(step))
     readers.update(outputs)
     launches = []
@@ -53,14 +56,24 @@ def form_kernels(
     return launches
 
 
+def _prepared(step: Nest | Launch, choices: Choices, temporaries: Temporaries) -> list[Nest | Launch]:
+    if not isinstance(step, Nest):
+        return [step]
+    nest = with_flat_reductions(step)
+    return [*map(Launch, resampling_forms(nest, choices, temporaries))] or [nest]
+
+
 def _forms(
     group: Nest | _Group, readers: Counter[Buffer], choices: Choices, temporaries: Temporaries
 ) -> Iterator[RowKernel]:
     """Yields the kernel that runs the group whole, the kernels that split its reductions, or both."""
+    if isinstance(group, Nest) and not reductions_of(group):
+        yield from _pointwise_forms(with_last_loop_split(group, choices.fills_vectors), choices)
+        return
     nests = [group] if isinstance(group, Nest) else group.nests
     length = reduce(maximum, {count_of(x.indices): 0 for nest in nests for x in reductions_of(nest)} or [0])
     if isinstance(group, Nest):
-        whole, splits = _alone(group, choices), choices.splits_columns(length)
+        whole, splits = alone(group), choices.splits_columns(length)
     else:
         whole = _with_local_buffers(group.fused, readers)
         splits = choices.splits_rows(extent_of(whole.row), length, is_alone=len(nests) == 1)
@@ -76,15 +89,24 @@ def _forms(
             yield from (replace(kernel, runs=splits) for kernel in split_reductions(nest, splits, choices, temporaries))
 
 
-def _alone(nest: Nest, choices: Choices) -> RowKernel:
+def _for_pairs(nest: Nest, kernel: RowKernel, choices: Choices) -> RowKernel:
     """A last loop over a pair, such as the parts of a complex number, is not the one to run in lanes."""
-    kernel = alone(nest)
-    inner = kernel.nests[0]
-    if len(nest.loops) < 2 or count_of(inner.loops) != 2 or choices.is_short(2) == 0 or reductions_of(nest):
-        return kernel
-    if _suits_lanes([inner], kernel.row, choices) == 1:
+    if _suits_lanes(kernel.nests, kernel.row, choices) == 1:
         return replace(kernel, shares_rows=False, rows_in_lanes=True)
     return alone(replace(nest, loops=(*nest.loops[:-2], nest.loops[-1], nest.loops[-2])))
+
+
+def _pointwise_forms(nest: Nest, choices: Choices) -> Iterator[RowKernel]:
+    """Yields the kernel with each row in lanes, the one for tiny rows, or both."""
+    whole = alone(nest)
+    if nest.loops[1:] and count_of(whole.nests[0].loops) == 2 and choices.is_short(2) != 0:
+        yield _for_pairs(nest, whole, choices)
+        return
+    is_tiny = choices.is_tiny(count_of(whole.nests[0].loops)) if whole.row.extent != 1 else 0
+    if is_tiny == 0 or (plain := without_lanes(nest)) is None:
+        yield whole
+        return
+    yield from (replace(form, runs=runs) for form, runs in ((whole, 1 - is_tiny), (plain, is_tiny)) if runs != 0)
 
 
 def _buffers_read(step: Nest | Launch) -> set[Buffer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
@@ -10,11 +11,25 @@ from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer
-from anyshape.kernel.loops import RowKernel
+from anyshape.kernel.loops import RowKernel, scalars_of
 from anyshape.kernel.rewrite import Rewriter
-from anyshape.shapes import ceil_div, extent_of, floor_div, substitute, total
+from anyshape.kernel.scalar import Apply, indirect_values, size_of
+from anyshape.schedule.nests import gathers_slices
+from anyshape.shapes import ceil_div, extent_of, floor_div, mod, substitute, total
 
 _PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
+
+
+def target_for(kernel: RowKernel, target: Target) -> Target:
+    """Where a step is a long chain, or mostly arithmetic on indices, it takes several registers at once."""
+    scalars = list(scalars_of(kernel))
+    functions = {scalar.function for scalar in scalars if isinstance(scalar, Apply)}
+    is_resampling = kernel.rows_in_lanes and any(indirect_values(size_of(scalar)) for scalar in scalars)
+    registers = 2 if is_resampling or functions & {"sin", "cos"} or any(map(gathers_slices, kernel.nests)) else 1
+    if kernel.scattered_over is not None and (loops := kernel.nests[0].loops):
+        registers = 4 if mod(extent_of(loops[-1]), 4 * target.lanes) == 0 else 1
+    # For 16 lanes, `exp` uses an instruction of AVX-512.
+    return target if functions & {"exp", "expm1"} else replace(target, lanes=registers * target.lanes)
 
 
 class RowTasks(Tasks):
@@ -28,7 +43,8 @@ class RowTasks(Tasks):
         self._pieces = ceil_div(extent_of(kernel.nests[0].loops[0]), _PIECE) if kernel.shares_rows else 1
         self.count = kernel.runs * ceil_div(rows, together) * self._pieces
         first_row = substitute(total(map(operations_in, kernel.nests)), {kernel.row: 0})
-        self.work = rows * (floor_div(first_row, target.lanes) + 8)
+        lanes = 1 if kernel.shares_rows and len(kernel.nests[0].loops) > 1 else target.lanes
+        self.work = rows * (floor_div(first_row, lanes) + 8)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         places = {buffer: place.within(scratch, emitter) for buffer, place in self._locals.items()}
@@ -45,11 +61,18 @@ class RowTasks(Tasks):
     def _emit_pieces(self, emitter: Emitter, first: Value, end: Value) -> None:
         """A run of tasks may start and end in mid-row."""
         (nest,), row, pieces = self._kernel.nests, self._kernel.row, emitter.size(self._pieces)
-        (loop,), store = nest.loops, partial(emitter.store, nest.store)
+        (loop, *tiny), store = nest.loops, partial(emitter.store, nest.store)
         length, is_whole = emitter.size(extent_of(loop)), emitter.is_whole(extent_of(loop))
         with emitter.loop(row, first // pieces, (end - 1) // pieces + 1, ()) as position:
             start, stop = ((task - position * pieces) * _PIECE for task in (first, end))
-            emitter.vector_loop(loop, start.at_least(0), stop.at_most(length), store, [nest.store], is_whole)
+            start, stop, uses = start.at_least(0), stop.at_most(length), [nest.store]
+            if not tiny:
+                emitter.vector_loop(loop, start, stop, store, uses, is_whole)
+                return
+            steps = emitter.size(extent_of(tiny[0]))
+            stop = (steps > 0).select(stop, start)  # Nothing may be hoisted out of an empty row.
+            with emitter.loop(loop, start, stop, uses), emitter.loop(tiny[0], 0, steps, uses):
+                store()
 
     def _emit_side_by_side(self, emitter: Emitter, first: Value, end: Value, places: dict[Buffer, Pointer]) -> None:
         """Runs one row in each lane, so a local buffer holds a vector for each element of a row."""

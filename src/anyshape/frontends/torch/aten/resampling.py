@@ -51,7 +51,7 @@ def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_c
         spacing, most = convert(1 / x.new_full((), factor, dtype=DType.float64), x.dtype), math.ceil(2 * reach / factor)
     else:
         spacing, most = div(x.new_full((), length), size), ceil_div(2 * reach * length, size)
-    count = smaller_size(larger_size(size_of(most), 2 * reach) + 2, length)
+    count = smaller_size(larger_size(size_of(most), 2 * reach) + 1, length)  # One more allows for rounding.
     stretch, centres = spacing.clamp_min(1), (convert(positions((size, count), 0), x.dtype) + 0.5) * spacing
     first, end = (convert(centres + stretch * side + 0.5, DType.int64) for side in (-reach, reach))
     sources = maximum(first, 0) + Iota.operator(count)
@@ -69,7 +69,7 @@ def _filtered(x: Tensor, axis: int, size: Size, factor: Any, reach: int, align_c
 
 def _antialiased(reach: int, x: Tensor, size: Any, align_corners: bool, *factors: Any) -> Tensor:
     def formula(x: Tensor) -> Tensor:
-        for axis in 1, 0:
+        for axis in 0, 1:  # The last axis costs most for each element, so it waits until the image has shrunk.
             x = _filtered(x, 2 + axis, sizes[axis], (*factors, None, None)[axis], reach, align_corners)
         return x
 
