@@ -38,7 +38,7 @@ class Value:
 class Node:
     """A call of a primitive. `args` follow its schema, with values for tensors. A node may bind new symbols."""
 
-    __slots__ = ("args", "at", "binding_point", "primitive", "results")
+    __slots__ = ("args", "at", "binding_point", "operands", "primitive", "results")
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class Node:
         self.binding_point = binding_point
         self.primitive = primitive
         self.args = args
+        self.operands = _values_in(args)  # The list is shared, so it must not be changed.
         self.results = tuple(Value(kind, self) for kind in kinds)
         self.at = at
 
@@ -75,10 +76,6 @@ class Node:
     def result(self) -> Value:
         (only,) = self.results
         return only
-
-    @property
-    def operands(self) -> list[Value]:
-        return _values_in(self.args)
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -231,14 +228,14 @@ def _binding_point_key(binding_point: BindingPoint) -> Hashable:
 
 def map_values(argument: Any, replace: Callable[[Value], Any]) -> Any:
     if isinstance(argument, tuple):
-        return tuple(map_values(item, replace) for item in argument)
+        return tuple([item if type(item) is int else map_values(item, replace) for item in argument])
     return replace(argument) if isinstance(argument, Value) else argument
 
 
 def argument_key(argument: Any, identify: Callable[[Value], Hashable]) -> Hashable:
     """Returns a hashable key for an argument. It tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(argument, tuple):
-        return tuple(argument_key(item, identify) for item in argument)
+        return tuple([item if type(item) is int else argument_key(item, identify) for item in argument])
     if isinstance(argument, Value):
         return Value, identify(argument)
     return ("number", repr(argument)) if type(argument) in (bool, float) else argument
@@ -247,7 +244,7 @@ def argument_key(argument: Any, identify: Callable[[Value], Hashable]) -> Hashab
 def _values_in(arguments: tuple[Any, ...]) -> list[Value]:
     found = []
     for argument in arguments:
-        if isinstance(argument, Value):
+        if type(argument) is Value:
             found.append(argument)
         elif isinstance(argument, tuple):
             found += _values_in(argument)

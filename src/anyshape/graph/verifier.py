@@ -10,6 +10,7 @@ import random
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import compress
 from operator import attrgetter
 
 from anyshape.errors import Error
@@ -20,6 +21,7 @@ from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.shapes import Condition, ShapeEnvironment, Symbol, evaluate
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds, symbols_in
+from anyshape.shapes.expr import Atom
 from anyshape.tensor import TensorType
 
 _WITHOUT_SHAPE_RULE = (Pattern.LOOP, Pattern.OPAQUE, Pattern.READ)
@@ -32,7 +34,7 @@ class Verifier:
     """Verifies the graphs of one pipeline. It derives a type once for all nodes that are alike, in all of them."""
 
     def __init__(self) -> None:
-        self._seen: dict[Node, tuple[list[Value], frozenset[Symbol]]] = {}  # The operands and symbols of each node.
+        self._seen: dict[Node, frozenset[Symbol]] = {}  # The symbols of each node.
         self._alike: dict[Hashable, frozenset[Symbol]] = {}
 
     def verify(self, graph: Graph) -> None:
@@ -44,14 +46,13 @@ class Verifier:
             return AssertionError(f"after {graph.made_by}, {subject} {text}")
 
         for node in graph.nodes:
-            if node not in self._seen:
+            if (symbols := self._seen.get(node)) is None:
                 key = node.primitive, argument_key(node.args, _type_of), *map(_type_of, node.results)
                 if (symbols := self._alike.get(key)) is None:
                     symbols = self._alike[key] = node.symbols
                     new.append(node)
-                self._seen[node] = node.operands, symbols
-            operands, symbols = self._seen[node]
-            if not defined.issuperset(operands):
+                self._seen[node] = symbols
+            if not defined.issuperset(node.operands):
                 raise fault(node.primitive, "reads a value that is not yet defined")
             bound.update(node.binding_point.symbols if node.binding_point else ())
             if not symbols <= bound:
@@ -104,7 +105,7 @@ def _type_fault(node: Node, sizes: Mapping[Symbol, int], satisfies_facts: bool) 
 def _sample_sizes(symbols: tuple[Symbol, ...], facts: tuple[Condition, ...]) -> list[tuple[dict[Symbol, int], bool]]:
     """Returns random values of the symbols, and whether they satisfy the facts: a few that do, or one that does not."""
     environment, generator = ShapeEnvironment.without_examples(symbols), random.Random(0)
-    facts = tuple(fact for fact in facts if symbols_in(fact).issubset(symbols))
+    facts = tuple(compress(facts, map(frozenset(symbols).issuperset, map(symbols_in, facts))))
     for fact in facts:
         environment.take_as_given(fact)
     ranges, found = {size: environment.range_of(size) for size in symbols}, []
@@ -112,7 +113,9 @@ def _sample_sizes(symbols: tuple[Symbol, ...], facts: tuple[Condition, ...]) -> 
         free = {x: int(min(max(generator.randrange(2, 99) * scale, low), high)) for x, (low, high) in ranges.items()}
         with suppress(ArithmeticError, ValueError):
             sizes = {size: evaluate(environment.simplify(size), free) for size in symbols}
-            if all(size.low <= n <= size.high for size, n in sizes.items()) and all(holds(x, sizes) for x in facts):
+            values: dict[Atom, int] = {}
+            is_in_range = all(size.low <= n <= size.high for size, n in sizes.items())
+            if is_in_range and all(holds(fact, sizes, values) for fact in facts):
                 found.append((sizes, True))
         if len(found) == _SAMPLES:
             break

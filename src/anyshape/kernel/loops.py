@@ -43,6 +43,17 @@ class RowKernel:
 
 
 @dataclass(frozen=True)
+class JoinKernel:
+    """Each row of `target` is that row of every piece in turn. `width` is the sum of `lengths`. Not for a GPU."""
+
+    rows: Size
+    width: Size
+    lengths: tuple[Size, ...]
+    pieces: tuple[Buffer, ...]
+    target: Buffer
+
+
+@dataclass(frozen=True)
 class CheckKernel:
     """Ends the program with an error when `failed` is true. `failing_value` is an int64 for the message."""
 
@@ -173,7 +184,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 Kernel: TypeAlias = (
     RowKernel | MatmulKernel | AttentionKernel | PrefixKernel | SortKernel
-    | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
+    | JoinKernel | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 
 

@@ -27,6 +27,7 @@ class Rewriter:
         self._indices = indices or {}
         self._relocate = relocate
         self._done: dict[Scalar, Scalar] = dict(scalars or {})
+        self._atoms: dict[Atom, Size] = {}
 
     def __call__(self, item: T) -> T:
         return self._visit(item)
@@ -37,7 +38,7 @@ class Rewriter:
                 self._done[item] = self._scalar(item)
             return self._done[item]
         if isinstance(item, Expr):
-            return rewrite(item, self._atom)
+            return rewrite(item, self._atom, self._atoms)
         if isinstance(item, tuple):
             return tuple(map(self._visit, item))
         if isinstance(item, Buffer):

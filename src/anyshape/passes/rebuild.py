@@ -24,15 +24,16 @@ class Rebuilder:
 
     def __iter__(self) -> Iterator[Node]:
         for old in self._old.nodes:
-            node, args = old, map_values(old.args, self.new_value)
-            if args != old.args:
-                kinds = (result.type for result in old.results)
+            node = old
+            if not self._new_values.keys().isdisjoint(old.operands):
+                args, kinds = map_values(old.args, self.new_value), (result.type for result in old.results)
                 node = Node(old.primitive, args, *kinds, at=old.at, binding_point=old.binding_point)
             self._replacement, self._at = None, old.at
             yield node
             if self._replacement is None:
                 self.graph.nodes.append(node)
-            self._new_values.update(zip(old.results, self._replacement or node.results, strict=True))
+            if (results := self._replacement or node.results) != old.results:
+                self._new_values.update(zip(old.results, results, strict=True))
         self.graph.outputs = [self.new_value(output) for output in self._old.outputs]
 
     def new_value(self, old: Value) -> Value:

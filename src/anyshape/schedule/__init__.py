@@ -36,7 +36,12 @@ class Schedule:
 
     @cached_property
     def dynamic_outputs(self) -> list[Buffer]:
-        return [b for b, sizes in self.outputs.items() if not symbols_of(*sizes).isdisjoint(self.inner_symbols)]
+        inner = frozenset(self.inner_symbols)
+        return [buffer for buffer, sizes in self.outputs.items() if not symbols_of(*sizes).isdisjoint(inner)]
+
+    @cached_property
+    def output_positions(self) -> dict[Buffer, int]:
+        return {buffer: position for position, buffer in enumerate(self.outputs)}
 
 
 def schedule(graph: Graph) -> Schedule:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
-from anyshape.ops.joining import SliceScatter
+from anyshape.ops.joining import Concatenate, SliceScatter
 from anyshape.ops.pointwise import Elementwise
-from anyshape.ops.views import Expand, Rearrangement, Slice
+from anyshape.ops.views import Expand, Rearrangement, Reshape, Slice
 from anyshape.ops.windows import Windows
 from anyshape.passes.half_precision import widens_half
 from anyshape.schedule.matrices import MatmulSpace, stored_source_of_left
@@ -23,6 +23,7 @@ from anyshape.shapes import product
 
 _MAX_DEPTH = 40  # Lowering recurses along a chain.
 _MAX_RECOMPUTED = 12  # Operations on indices alone that are cheaper than a trip through memory.
+_MOST_FUSED_PIECES = 32  # A fused `cat` has a branch for each piece.
 _ANCHORS = (Pattern.MATMUL, Pattern.ATTENTION)
 
 
@@ -44,6 +45,7 @@ class Fusion:
     anchors: dict[Node, Anchor] = field(default_factory=dict)
     dense: set[Value] = field(default_factory=set)  # Must be stored whole, in row-major order.
     left_sources: dict[Node, Value] = field(default_factory=dict)  # Where each matmul reads its left side.
+    joined: dict[Node, list[Value]] = field(default_factory=dict)  # The stored pieces that each long `cat` copies.
 
 
 def fuse(graph: Graph) -> Fusion:
@@ -81,6 +83,9 @@ def fuse(graph: Graph) -> Fusion:
         return pattern not in (Pattern.SCATTER, Pattern.SEQUENTIAL)
 
     for node in reversed(graph.nodes):
+        if isinstance(node.primitive, Concatenate) and len(node.operands) > _MOST_FUSED_PIECES and not graph.is_on_gpu:
+            fusion.joined[node] = [_beneath_reshapes(piece) for piece in node.operands]
+            fusion.dense.update([node.result, *fusion.joined[node]])
         if can_join(node):
             own, depth = accesses[node.result], depths[node.result] + 1
         else:
@@ -109,6 +114,12 @@ def fuse(graph: Graph) -> Fusion:
             depths[operand] = max(depths[operand], depth)
     fusion.roots.reverse()
     return fusion
+
+
+def _beneath_reshapes(value: Value) -> Value:
+    while value.node and isinstance(value.node.primitive, Reshape):
+        value = value.node.source
+    return value
 
 
 def _viewed(value: Value) -> Value:

@@ -13,6 +13,7 @@ from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.kernel import Buffer, Index, Scalar, Source, build, loop_nest
 from anyshape.kernel.loops import (
     BindKernel,
+    JoinKernel,
     Kernel,
     LoopEndKernel,
     LoopStartKernel,
@@ -107,6 +108,8 @@ class Lowering:
                 yield from self._end_loop(node)
             elif 0 in node.result.sizes:
                 self._place(node.result, node.result.sizes)
+            elif node in self._fusion.joined:
+                yield self._join(node)
             elif isinstance(node.primitive, Sequential):
                 target = self._place(node.result, node.result.sizes)
                 yield Launch(node.primitive.kernel(target.store, *map_values(node.args, self._source)))
@@ -154,6 +157,13 @@ class Lowering:
         once = [loop_index(loop.text, minimum(extent_of(loop), 1)) for loop in idle]
         needed = [loop for loop in once if loop.extent != 1] + [loop for loop in loops if loop not in idle]
         return Nest(tuple(needed), placement.store(index, element))
+
+    def _join(self, node: Node) -> Launch:
+        sizes, axis = node.result.sizes, node.arg("axis")
+        rows, inner = product(sizes[:axis]), product(sizes[axis + 1 :])
+        lengths = tuple(piece.sizes[axis] * inner for piece in node.operands)
+        pieces = tuple(self.placements[piece].buffer for piece in self._fusion.joined[node])
+        return Launch(JoinKernel(rows, sizes[axis] * inner, lengths, pieces, self._place(node.result, sizes).buffer))
 
     def _opaque(self, node: Node) -> Iterator[Launch]:
         operands = tuple(self.placements[operand].buffer for operand in dict.fromkeys(node.operands))

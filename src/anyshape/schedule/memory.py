@@ -6,12 +6,15 @@ So does a buffer in a branch, whose size may be absurd when the branch is not ta
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel, LoopEndKernel, LoopStartKernel, buffers_of
 from anyshape.shapes import Size, Symbol, is_nonnegative, maximum, symbols_of
+
+_MOST_COMPARED = 32  # A buffer that fits no free slot exactly is compared with this many of them.
 
 
 class DynamicBuffer(NamedTuple):
@@ -36,7 +39,7 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
     plan = MemoryPlan([], {}, {})
     free: list[int] = []
     dynamic_free: list[int] = []
-    in_branch = [False]
+    in_branch, at_entry, new_dynamic_slots = [False], frozenset(at_entry), itertools.count()
     for step, (kernel, buffers) in enumerate(zip(kernels, uses, strict=True)):
         if isinstance(kernel, LoopStartKernel):
             in_branch.append(in_branch[-1] or kernel.step.high == 0)
@@ -49,7 +52,7 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
             if symbols_of(bytes_of[buffer]).issubset(at_entry) and not in_branch[-1]:
                 plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
             else:
-                slot = dynamic_free.pop() if dynamic_free else plan.dynamic_slots
+                slot = dynamic_free.pop() if dynamic_free else next(new_dynamic_slots)
                 plan.dynamic[buffer] = DynamicBuffer(slot, bytes_of[buffer])
         finished = [buffer for buffer in temporaries if last_use[buffer] == step]
         free += [plan.slot_of[buffer] for buffer in finished if buffer in plan.slot_of]
@@ -60,14 +63,14 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
 def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
     """Returns each kernel's buffers. One from before a loop is in use until its end, since each step needs it."""
     uses = [buffers_of(kernel) for kernel in kernels]
+    first_use = {buffer: step for step, buffers in reversed(list(enumerate(uses))) for buffer in buffers}
     starts = []
     for step, kernel in enumerate(kernels):
         if isinstance(kernel, LoopStartKernel):
             starts.append(step + 1)
         elif isinstance(kernel, LoopEndKernel):
             start = starts.pop()
-            earlier = {buffer for buffers in uses[:start] for buffer in buffers}
-            uses[step] = list(dict.fromkeys(b for buffers in uses[start:step] for b in buffers if b in earlier))
+            uses[step] = list(dict.fromkeys(b for buffers in uses[start:step] for b in buffers if first_use[b] < start))
     return uses
 
 
@@ -78,9 +81,12 @@ def _take_slot(needed: Size, slot_bytes: list[Size], free: list[int]) -> int:
 
     def fit(slot: int) -> tuple[bool, ...]:
         size = slot_bytes[slot]
-        return size == needed, is_nonnegative(size - needed), is_nonnegative(needed - size)
+        return is_nonnegative(size - needed), is_nonnegative(needed - size)
 
-    slot = max(reversed(free), key=fit)  # Among equals, the last one freed is still in the cache.
+    # Among equals, the last one freed is still in the cache.
+    slot = next((slot for slot in reversed(free) if slot_bytes[slot] == needed), None)
+    if slot is None:
+        slot = max(reversed(free[-_MOST_COMPARED:]), key=fit)
     free.remove(slot)
     slot_bytes[slot] = maximum(slot_bytes[slot], needed)
     return slot

@@ -70,13 +70,15 @@ def substitute(size: Size, replacements: Mapping[Atom, Size]) -> Size:
     return rewrite(size, lambda atom: replacements.get(atom, atom))
 
 
-def rewrite(size: Size, replace: Callable[[Atom], Size]) -> Size:
-    """Apply `replace` to every atom, innermost first, and simplify what that changes."""
+def rewrite(size: Size, replace: Callable[[Atom], Size], done: dict[Atom, Size] | None = None) -> Size:
+    """Applies `replace` to every atom, innermost first, and simplifies what that changes.
 
-    done: dict[Atom, Size] = {}
+    `done` keeps what each atom became, for later calls with the same `replace`.
+    """
+    done = {} if done is None else done
 
     def rebuild(atom: Atom) -> Size:
-        operands = tuple(map_factors(operand, done.__getitem__) for operand in atom.operands)
+        operands = tuple([map_factors(operand, done.__getitem__) for operand in atom.operands])
         if operands == atom.operands:
             return replace(atom)
         if isinstance(atom, Extremum):
@@ -86,7 +88,7 @@ def rewrite(size: Size, replace: Callable[[Atom], Size]) -> Size:
         # A divisor can become zero only in code that never runs, such as the body of an empty loop.
         return map_factors(floor_div(*operands), replace) if operands[1] != 0 else 0
 
-    for atom in innermost_first(size):
+    for atom in innermost_first(size, done):
         done[atom] = rebuild(atom)
     return map_factors(size, done.__getitem__)
 

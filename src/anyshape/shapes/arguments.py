@@ -27,7 +27,7 @@ def is_symbolic(argument: Any) -> bool:
 
 def map_sizes(argument: Any, replace: Callable[[Expr], Size]) -> Any:
     if isinstance(argument, tuple):
-        return tuple(map_sizes(item, replace) for item in argument)
+        return tuple([item if type(item) is int else map_sizes(item, replace) for item in argument])
     if isinstance(argument, Real):
         bits = map_sizes(argument.bits, replace)
         return float_of(bits) if isinstance(bits, int) else Real(bits)

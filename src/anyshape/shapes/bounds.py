@@ -6,7 +6,7 @@ import math
 from functools import lru_cache
 from typing import TypeAlias
 
-from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Size, Symbol, factors_of, split_linear, terms_of
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Monomial, Size, Symbol, factors_of, split_linear, terms_of
 from anyshape.shapes.polynomial_division import divide
 
 Range: TypeAlias = tuple[float, float]
@@ -18,6 +18,7 @@ Extents: TypeAlias = tuple[Expr, ...]
 _NONE: Narrowed = frozenset()
 _ELIMINATIONS = 8  # Each min or max may double the work.
 _EXAMPLES = 1, 1001, 0
+_as_dict = lru_cache(maxsize=16)(dict[Symbol, Range])
 
 
 def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
@@ -137,28 +138,32 @@ def _cancel(size: Size, extents: Extents) -> Size:
     return size
 
 
+@lru_cache(maxsize=1 << 13)
 def _interval(size: Size, narrowed: Narrowed) -> Range:
     if isinstance(size, int):
         return size, size
     low: float = 0
     high: float = 0
     for monomial, c in size.terms:
-        ends: Range = (c, c)
-        for atom in monomial:
-            least, most = _atom_range(atom, narrowed)
-            if ends[0] == ends[1]:
-                corners = [_multiply(ends[0], least), _multiply(ends[0], most)]
-            else:
-                corners = [_multiply(a, b) for a in ends for b in (least, most)]
-            ends = min(corners), max(corners)
-        low, high = _add(low, ends[0]), _add(high, ends[1])
+        least, most = _monomial_range(monomial, narrowed)
+        least, most = (least, most) if c > 0 else (most, least)
+        low, high = _add(low, _multiply(c, least)), _add(high, _multiply(c, most))
     return low, high
+
+
+@lru_cache(maxsize=1 << 12)
+def _monomial_range(monomial: Monomial, narrowed: Narrowed) -> Range:
+    ends: Range = (1, 1)
+    for atom in monomial:
+        corners = [_multiply(a, b) for b in _atom_range(atom, narrowed) for a in ends]
+        ends = min(corners), max(corners)
+    return ends
 
 
 @lru_cache(maxsize=1 << 12)
 def _atom_range(atom: Atom, narrowed: Narrowed) -> Range:
     if isinstance(atom, Symbol):
-        return dict(narrowed).get(atom, (atom.low, atom.high))
+        return _as_dict(narrowed).get(atom, (atom.low, atom.high))
     if isinstance(atom, Call):
         return atom.ends
     (low, high), (other_low, other_high) = (bounds(operand, narrowed) for operand in atom.operands)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from anyshape.shapes.bounds import Narrowed, is_at_least
-from anyshape.shapes.expr import Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of, terms_of, with_remainders
+from anyshape.shapes.expr import Atom, Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of, terms_of, with_remainders
 from anyshape.shapes.floats import as_int64, float_of, holds_float
 
 Relation: TypeAlias = Literal["==", "!=", ">="]
@@ -89,7 +89,7 @@ def compare(difference: Size, relation: Relation, narrowed: Narrowed = frozenset
         if any(c % scale for _, c in difference.terms):
             return relation == "!="
         scale = scale if difference.terms[0][1] > 0 else -scale
-    reduced = from_terms((monomial, c // scale) for monomial, c in difference.terms)
+    reduced = difference if scale == 1 else from_terms((monomial, c // scale) for monomial, c in difference.terms)
     assert isinstance(reduced, Expr)
     if relation == ">=" and is_at_least(reduced, 0, narrowed):
         return True
@@ -136,11 +136,13 @@ def comparisons_of(condition: Condition) -> Iterator[Comparison]:
 
 
 def symbols_in(condition: Condition) -> frozenset[Symbol]:
+    if isinstance(condition, Comparison):
+        return condition.difference.symbols
     return symbols_of(*(comparison.difference for comparison in comparisons_of(condition)))
 
 
-def holds(condition: Condition, values: Mapping[Symbol, int]) -> bool:
-    return map_comparisons(condition, lambda c: compare(evaluate(c.difference, values), c.relation)) is True
+def holds(condition: Condition, values: Mapping[Symbol, int], found: dict[Atom, int] | None = None) -> bool:
+    return map_comparisons(condition, lambda c: _TESTS[c.relation](evaluate(c.difference, values, found), 0)) is True
 
 
 def _join(needs_all: bool, conditions: tuple[Condition, ...]) -> Condition:

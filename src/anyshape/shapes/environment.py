@@ -26,7 +26,7 @@ from anyshape.introspect.bytecode import tested_expression
 from anyshape.introspect.frames import user_line
 from anyshape.shapes.checks import BindingPoint, ErrorTemplate, SizeCheck
 from anyshape.shapes.conditions import Condition, eq, holds, negate, symbols_in
-from anyshape.shapes.expr import Size, Symbol, evaluate, symbol, symbols_of
+from anyshape.shapes.expr import Atom, Size, Symbol, evaluate, symbol, symbols_of
 from anyshape.shapes.knowledge import Knowledge
 from anyshape.shapes.wording import plain
 
@@ -43,6 +43,8 @@ class ShapeEnvironment(Knowledge):
         self.checks = self._binding_points[0].checks
         self.entry_symbols = self._binding_points[0].symbols
         self._names: set[str] = set()
+        self._unused_names: dict[str, Iterator[str]] = {}
+        self._example_values: dict[Atom, int] = {}
         self._last_guarded_stage = 0
         self._guarded: set[Condition] = set()
         self.guesses: list[tuple[Size, Size]] = []
@@ -59,12 +61,13 @@ class ShapeEnvironment(Knowledge):
     def new_symbol(self, wanted: Symbol, example: int | str, binding_point: BindingPoint | None = None) -> Symbol:
         """Adds `wanted`, renamed if its name is taken. For an unbacked symbol, `example` describes its origin."""
         names = itertools.chain([wanted.text], (f"{wanted}_{number}" for number in itertools.count(2)))
-        name = next(name for name in names if name not in self._names)
+        name = next(name for name in self._unused_names.setdefault(wanted.text, names) if name not in self._names)
         self._names.add(name)
         new = symbol(name, wanted.low, wanted.high, wanted.is_float)
         binding_point = binding_point or self._binding_points[0]
         binding_point.symbols.append(new)
-        self._stages[new] = self._binding_points.index(binding_point)
+        stages = itertools.chain([0], reversed(range(len(self._binding_points))))
+        self._stages[new] = next(stage for stage in stages if self._binding_points[stage] is binding_point)
         if isinstance(example, str):
             self.origins[new] = example
         else:
@@ -100,7 +103,7 @@ class ShapeEnvironment(Knowledge):
             otherwise = f"choose with where() or torch.cond, {OR_BY_DYNAMO}"
             fix = f"if it always holds, put `anyshape.check({test})` before this line; if not, {otherwise}"
             raise self._data_dependent(f"cannot decide whether `{test}`", symbols_in(condition), fix)
-        outcome = holds(condition, values)
+        outcome = self._holds(condition) if values is self.examples else holds(condition, values)
         taken = condition if outcome else negate(condition)
         if taken not in self._guarded:
             self._guarded.add(taken)
@@ -128,7 +131,7 @@ class ShapeEnvironment(Knowledge):
             return condition
         if not self.is_backed(symbols_in(condition)):
             return self.assume(condition, error_template)
-        return holds(condition, self.examples) and self.guard(condition)
+        return self._holds(condition) and self.guard(condition)
 
     def take_as_given(self, condition: Condition) -> None:
         """Learns a fact that follows from how a symbol gets its value, and so needs no runtime check."""
@@ -153,6 +156,9 @@ class ShapeEnvironment(Knowledge):
         self.guard(eq(size, value))
         return value
 
+    def _holds(self, condition: Condition) -> bool:
+        return holds(condition, self.examples, self._example_values)
+
     def _values_of(self, symbols: frozenset[Symbol]) -> Mapping[Symbol, int] | None:
         return self.examples if self.is_backed(symbols) else self.speculate(symbols.difference(self.examples))
 
@@ -170,7 +176,7 @@ class ShapeEnvironment(Knowledge):
         return max([self.stage_of(symbols_in(condition)), *self._branches])
 
     def _may_hold(self, condition: Condition, error_template: ErrorTemplate | None) -> bool:
-        return holds(condition, self.examples) if self.is_backed(symbols_in(condition)) else error_template is not None
+        return self._holds(condition) if self.is_backed(symbols_in(condition)) else error_template is not None
 
     def _add_check(
         self, condition: Condition, error_template: ErrorTemplate | None, is_speculated: bool = False

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -23,24 +23,28 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
 _LONGEST_TEXT = 2000  # A clamped slice names its size twice, so nesting doubles the text.
 _serials = itertools.count()
-_order = operator.attrgetter("order")
+_order, _symbols, _depth = map(operator.attrgetter, ("order", "symbols", "depth"))
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class Expr:
     """A sum of terms that is not a constant."""
 
-    __slots__ = ("__weakref__", "symbols", "terms")
+    __slots__ = ("__weakref__", "factors", "symbols", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        self.symbols: frozenset[Symbol] = frozenset().union(*(a.symbols for monomial, _ in terms for a in monomial))
+        self.factors: tuple[Atom, ...] = tuple({atom: None for monomial, _ in terms for atom in monomial})
+        self.symbols: frozenset[Symbol] = _NO_SYMBOLS.union(*map(_symbols, self.factors))
 
     def __add__(self, other: Size) -> Size:
-        _require_size(other)
+        if type(other) not in _PLAIN_TYPES:
+            _require_size(other)
         return _sum_of(self, other) if other != 0 else self
 
     def __mul__(self, other: Size) -> Size:
-        _require_size(other)
+        if type(other) not in _PLAIN_TYPES:
+            _require_size(other)
         return _product_of(self, other) if other != 1 else self
 
     __radd__ = __add__
@@ -74,6 +78,9 @@ class Expr:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
 
+_PLAIN_TYPES = frozenset({int, Expr})
+
+
 def _require_size(other: object) -> None:
     """Rejects a `SymInt`, which passes `isinstance(x, int)` and would be interned as a coefficient."""
     if not issubclass(type(other), (int, Expr)):
@@ -83,13 +90,17 @@ def _require_size(other: object) -> None:
 # These are cached because a model's layers repeat the same arithmetic.
 @lru_cache(maxsize=1 << 13)
 def _sum_of(left: Expr, right: Size) -> Size:
-    return from_terms((*left.terms, *terms_of(right)))
+    if not isinstance(right, int):
+        return from_terms(left.terms + right.terms)
+    monomial, c = left.terms[-1]  # The constant comes last, so the order is kept.
+    terms, constant = (left.terms, right) if monomial else (left.terms[:-1], right + c)
+    return _from_sorted(terms + terms_of(int(constant)))
 
 
 @lru_cache(maxsize=1 << 13)
 def _product_of(left: Expr, right: Size) -> Size:
     if isinstance(right, int):
-        return from_terms((monomial, c * right) for monomial, c in left.terms)
+        return _from_sorted(tuple([(monomial, c * right) for monomial, c in left.terms])) if right else 0
     return from_terms((tuple(sorted(m + n, key=_order)), c * d) for m, c in left.terms for n, d in right.terms)
 
 
@@ -106,6 +117,7 @@ class Atom(Expr):
         self.depth: int = _depth_above(*operands)
         self.operands = operands
         self.terms = (((self,), 1),)
+        self.factors = (self,)
         self.symbols = symbols_of(*operands)
 
     def __repr__(self) -> str:
@@ -217,17 +229,21 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for monomial, c in terms:
         sums[monomial] = sums.get(monomial, 0) + c
     kept = [term for term in sums.items() if term[1]]
-    if not kept:
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), *map(_order, term[0])))
+    return _from_sorted(tuple(kept))
+
+
+def _from_sorted(terms: Terms) -> Size:
+    if not terms:
         return 0
-    if len(kept) == 1:
-        monomial, c = kept[0]
+    if len(terms) == 1:
+        monomial, c = terms[0]
         if not monomial:
             return c
         if c == 1 and len(monomial) == 1:
             return monomial[0]
-    else:
-        kept.sort(key=lambda term: (-len(term[0]), [atom.order for atom in term[0]]))
-    return intern(Expr, tuple(kept))
+    return intern(Expr, terms)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -239,28 +255,29 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def symbols_of(*sizes: Size) -> frozenset[Symbol]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+    return _NO_SYMBOLS.union(*[size.symbols for size in sizes if isinstance(size, Expr)])
 
 
-def factors_of(size: Size) -> list[Atom]:
+def factors_of(size: Size) -> tuple[Atom, ...]:
     """Returns the distinct atoms that the terms multiply, without looking inside them."""
-    return list(dict.fromkeys(atom for monomial, _ in terms_of(size) for atom in monomial))
+    return () if isinstance(size, int) else size.factors
 
 
-def atoms_of(size: Size) -> Iterator[Atom]:
-    """Yields every distinct atom, including nested ones."""
+def atoms_of(size: Size, without: Container[Atom] = ()) -> Iterator[Atom]:
+    """Yields every distinct atom, including nested ones. It neither yields nor enters those in `without`."""
     seen: set[Atom] = set()
-    pending = factors_of(size)[::-1]
+    pending = list(factors_of(size)[::-1])
     while pending:
         atom = pending.pop()
-        if atom not in seen:
+        if atom not in seen and atom not in without:
             seen.add(atom)
             yield atom
-            pending += [inner for operand in atom.operands for inner in factors_of(operand)][::-1]
+            for operand in atom.operands[::-1]:
+                pending += factors_of(operand)[::-1]
 
 
-def innermost_first(size: Size) -> list[Atom]:
-    return sorted(atoms_of(size), key=lambda atom: atom.depth)
+def innermost_first(size: Size, without: Container[Atom] = ()) -> list[Atom]:
+    return sorted(atoms_of(size, without), key=_depth)
 
 
 @lru_cache(maxsize=1 << 13)
@@ -268,14 +285,13 @@ def split_linear(size: Size, atom: Atom) -> tuple[Size, Size] | None:
     """Returns `(a, b)` with `size == a*atom + b` and `atom` a factor of neither, or None if `atom` is squared."""
     scaled, rest = [], []
     for monomial, c in terms_of(size):
-        others = tuple(factor for factor in monomial if factor is not atom)
-        if len(others) == len(monomial):
+        if atom not in monomial:
             rest.append((monomial, c))
-        elif len(others) == len(monomial) - 1:
-            scaled.append((others, c))
+        elif monomial.count(atom) == 1:
+            scaled.append((tuple(factor for factor in monomial if factor is not atom), c))
         else:
             return None
-    return from_terms(scaled), from_terms(rest)
+    return from_terms(scaled), _from_sorted(tuple(rest))
 
 
 def stride_of(size: Size, index: Symbol) -> Size | None:
@@ -289,23 +305,30 @@ def stride_of(size: Size, index: Symbol) -> Size | None:
 def map_factors(size: Size, replace: Callable[[Atom], Size]) -> Size:
     if isinstance(size, int):
         return size
-    replaced = {atom: replace(atom) for atom in factors_of(size)}
-    if all(new is old for old, new in replaced.items()):
+    replaced = {atom: new for atom in size.factors if (new := replace(atom)) is not atom}
+    if not replaced:
         return size
-    return total(product(replaced[atom] for atom in monomial) * c for monomial, c in size.terms)
+    terms: list[tuple[Monomial, int]] = []
+    for monomial, c in size.terms:
+        if replaced.keys().isdisjoint(monomial):
+            terms.append((monomial, c))
+        else:
+            terms += [(m, c * d) for m, d in terms_of(product([replaced.get(atom, atom) for atom in monomial]))]
+    return from_terms(terms)
 
 
-def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+def evaluate(size: Size, values: Mapping[Symbol, int], found: dict[Atom, int] | None = None) -> int:
+    """`found` keeps the values of atoms, for later calls with the same `values`."""
     if isinstance(size, int):
         return size
     if isinstance(size, Symbol):
         return values[size]
-    found: dict[Atom, int] = {}
+    found = {} if found is None else found
 
     def value_of(part: Size) -> int:
-        return sum(c * math.prod(found[atom] for atom in monomial) for monomial, c in terms_of(part))
+        return sum([c * math.prod(map(found.__getitem__, monomial)) for monomial, c in terms_of(part)])
 
-    for atom in innermost_first(size):
+    for atom in innermost_first(size, found):
         found[atom] = values[atom] if isinstance(atom, Symbol) else atom.compute(*map(value_of, atom.operands))
     return value_of(size)
 

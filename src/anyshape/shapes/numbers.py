@@ -12,6 +12,7 @@ import operator
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from anyshape.errors import DivisionByZeroError, NumberError
@@ -27,12 +28,14 @@ from anyshape.shapes.expr import Atom, Call, Size, Symbol, evaluate, product, te
 from anyshape.shapes.floats import LARGEST, Real, bits_of, call, float_of
 from anyshape.shapes.messages import placeholder
 from anyshape.shapes.truth import truth_of
+from anyshape.system.cpython import without_events
 
 Method = Callable[[Any, Any], Any]
 
 _LONGEST_AXIS = 2**40
 _EXACT_IN_A_FLOAT = 2**53
 _MOST_TERMS = 256
+_LONGEST_CHECKED_SUM = 16
 
 
 class Symbolic:
@@ -324,6 +327,7 @@ def _expect(condition: Condition, template: str, *details: Any) -> bool:
     )
 
 
+@without_events
 def _fits(size: Size) -> bool:
     """Returns whether the size fits 64 bits. Python's ints do not wrap, but those of generated code do."""
     if _magnitude(size) <= LARGEST or isinstance(size, int):
@@ -333,6 +337,7 @@ def _fits(size: Size) -> bool:
     return _expect(conditions.ne(call("fits", size), 0), "the integer {} needs more than 64 bits", size)
 
 
+@lru_cache(maxsize=1 << 12)
 def _magnitude(size: Size) -> int:
     """Returns an upper bound of `abs(size)`, given that each of its atoms fits 64 bits."""
 
@@ -351,13 +356,23 @@ def _is_exact_as_float(number: Any) -> bool:
     return size is None or _fits(size * (2**63 // _EXACT_IN_A_FLOAT))
 
 
+def _sealed(size: Size) -> Size:
+    """Makes one atom of a long sum that fits 64 bits, or else each further term would check all earlier ones again."""
+    is_long = len(terms_of(size)) > _LONGEST_CHECKED_SUM and _magnitude(size) > LARGEST
+    return maximum(size, -LARGEST) if is_long else size
+
+
 def _on_integers(function: Callable[[Size, Size], Size]) -> Method:
+    @without_events
+    def on_sizes(one: Size, other: Size) -> Any:
+        result = function(one, other)
+        if function is checked_mod:  # A remainder always fits.
+            return to_user(result)
+        return to_user(_sealed(result)) if _fits(result) else None
+
     def symbolic(left: Any, right: Any) -> Any:
         one, other = size_of_number(left), size_of_number(right)
-        if one is None or other is None:
-            return None
-        result = function(one, other)
-        return to_user(result) if function is checked_mod or _fits(result) else None  # A remainder always fits.
+        return None if one is None or other is None else on_sizes(one, other)
 
     return symbolic
 
@@ -414,11 +429,16 @@ def _logical(join: Callable[[Condition, Condition], Condition]) -> Method:
     return symbolic
 
 
+@without_events
+def _compare_sizes(name: str, one: Size, other: Size) -> Condition | None:
+    return getattr(conditions, name)(one, other) if _fits(one - other) else None
+
+
 def compare_numbers(name: str, left: Any, right: Any) -> Condition | None:
     """Returns the condition `left <name> right` without a guard on it, or None if it has no symbolic form."""
     one, other = size_of_number(left), size_of_number(right)
     if one is not None and other is not None:
-        return getattr(conditions, name)(one, other) if _fits(one - other) else None
+        return _compare_sizes(name, one, other)
     one, other = bits_of_number(left), bits_of_number(right)
     if one is None or other is None or not all(map(_is_exact_as_float, (left, right))):
         return None

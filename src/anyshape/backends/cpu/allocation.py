@@ -59,7 +59,7 @@ def allocate_output(sizes: SizeEmitter, frame: Pointer, schedule: Schedule, buff
     shape = schedule.outputs[buffer]
     block = _allocate(sizes.size(output_bytes(shape, buffer.dtype)))
     leave_if(block.equals(0), abi.Status.OUT_OF_MEMORY)
-    (frame + (first_output_word(schedule) + list(schedule.outputs).index(buffer))).store(block)
+    (frame + (first_output_word(schedule) + schedule.output_positions[buffer])).store(block)
     return _describe_output(sizes, Pointer(block, "i64"), shape, buffer.dtype)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from anyshape.backends.cpu.attention import AttentionTasks
 from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
 from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.joining import JoinTasks
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks
@@ -16,7 +17,7 @@ from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.unpacked_matmul import UnpackedMatmulTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
-from anyshape.backends.llvm.ir import Function, Module, Pointer
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
@@ -60,10 +61,15 @@ class Kernels:
         parameters, returns = (KERNEL_PARAMETERS[:2], "i1") if is_check else (KERNEL_PARAMETERS, "void")
         function = Function(self._module, name, parameters, returns)
         context, operands = (Pointer(parameter, "i64") for parameter in function.parameters[:2])
-        addresses = {
-            buffer: Pointer((context + (operands + position).load()).of("ptr").load(), memory_type(buffer.dtype))
-            for position, buffer in enumerate(buffers)
-        }
+
+        def address_at(position: Value | int) -> Value:
+            return (context + (operands + position).load()).of("ptr").load()
+
+        if isinstance(kernel, loops.JoinKernel):
+            join = JoinTasks(kernel)
+            join.emit_with_table(self._layout.sizes(context), buffers, address_at, _scratch_of(function))
+            return join
+        addresses = {buffer: Pointer(address_at(at), memory_type(buffer.dtype)) for at, buffer in enumerate(buffers)}
         emitter = Emitter(function, self._target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)
         if isinstance(kernel, CheckKernel):
             failed = emitter.value(kernel.failed)
@@ -72,7 +78,11 @@ class Kernels:
             function.leave(failed)
             return None
         tasks = _TASKS[type(kernel)](kernel, self._target)
-        first, end, thread = function.parameters[2:]
-        scratch = Pointer((context + SCRATCH).of("ptr").load(), "i8") + thread * (context + SCRATCH_STRIDE).load()
-        tasks.emit(emitter, first, end, scratch)
+        first, end = function.parameters[2:4]
+        tasks.emit(emitter, first, end, _scratch_of(function))
         return tasks
+
+
+def _scratch_of(kernel: Function) -> Pointer:
+    context, thread = Pointer(kernel.parameters[0], "i64"), kernel.parameters[-1]
+    return Pointer((context + SCRATCH).of("ptr").load(), "i8") + thread * (context + SCRATCH_STRIDE).load()

@@ -19,6 +19,8 @@ _LEAST_CHUNK_WORK = 4000  # A few microseconds: less is not worth another thread
 
 
 class Launcher(Sequencer):
+    _has_parts = True
+
     def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, kernels: Kernels, threads: int):
         super().__init__(module, schedule, layout, [*schedule.memory.dynamic, *schedule.dynamic_outputs])
         self._kernels, self._threads = kernels, threads

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate
 
 from anyshape.backends.cpu.allocation import allocate_output, first_output_word, output_bytes, reserve_arena
 from anyshape.backends.cpu.kernels import Kernels
@@ -10,11 +12,13 @@ from anyshape.backends.cpu.launches import Launcher
 from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE, THREADS, ContextLayout, enter_context
+from anyshape.backends.host.parts import in_parts
 from anyshape.backends.host.sizes import CheckedSizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.backends.llvm.target import Target
+from anyshape.kernel import Buffer
 from anyshape.schedule import Schedule
-from anyshape.shapes import Size, round_up, symbols_of, total
+from anyshape.shapes import Size, round_up, symbols_of
 
 
 class ProgramBuilder:
@@ -48,25 +52,30 @@ class ProgramBuilder:
         schedule, layout = self._schedule, self._layout
         function = Function(self.module, "allocate", ["ptr", "ptr"], "i64")
         context, frame = (Pointer(parameter, "i64") for parameter in function.parameters)
-        sizes = CheckedSizeEmitter(function, layout.read_symbols(context, schedule.symbols))
+        dynamic = set(schedule.dynamic_outputs)
+        for part, outputs in in_parts(function, [buffer for buffer in schedule.outputs if buffer not in dynamic]):
+            self._allocate_outputs(part, outputs)
 
-        outputs = [buffer for buffer in schedule.outputs if buffer not in schedule.dynamic_outputs]
-        for buffer in outputs:
-            sizes.size(output_bytes(schedule.outputs[buffer], buffer.dtype))
+        sizes = CheckedSizeEmitter(function, {}, lambda symbol: context + layout.word_of[symbol])
         # The slots one after another, then each thread's scratch.
         scratch = (tasks.scratch_bytes for _, tasks in self._kernels.defined.values() if tasks)
         needs: list[Size] = [0, *{need: 0 for need in scratch if symbols_of(need).isdisjoint(schedule.inner_symbols)}]
         slots = [round_up(size, CACHE_LINE) for size in schedule.memory.slot_bytes]
-        starts = [sizes.size(total(slots[:count])) for count in range(len(slots) + 1)]
-        needed = reduce(
-            Value.at_least, (sizes.size(total(slots) + need * self._threads + CACHE_LINE) for need in needs)
-        )
+        starts = list(accumulate(map(sizes.size, slots), sizes.add, initial=function.integer(0)))
+        on_all_threads = reduce(Value.at_least, (sizes.size(need * self._threads + CACHE_LINE) for need in needs))
+        needed = sizes.add(starts[-1], on_all_threads)
         (context + SCRATCH_STRIDE).store(reduce(Value.at_least, map(sizes.size, needs)))
         leave_if(sizes.overflowed, abi.Status.OUT_OF_MEMORY)
         arena = reserve_arena(frame, abi.ENTRY_SLOTS, needed)
         leave_if(arena.equals(0), abi.Status.OUT_OF_MEMORY)
         for word, start in zip([*range(layout.slots, layout.words), SCRATCH], starts, strict=True):
             (context + word).store((Pointer(arena, "i8") + start).address)
-        for buffer in outputs:
-            (context + layout.place_of[buffer]).store(allocate_output(sizes, frame, schedule, buffer))
         function.leave(abi.Status.DONE)
+
+    def _allocate_outputs(self, function: Function, outputs: Sequence[Buffer]) -> None:
+        context, frame = (Pointer(parameter, "i64") for parameter in function.parameters)
+        schedule, sizes = self._schedule, self._layout.sizes(context)
+        for size in dict.fromkeys(output_bytes(schedule.outputs[buffer], buffer.dtype) for buffer in outputs):
+            leave_if(sizes.overflows(size), abi.Status.OUT_OF_MEMORY)
+        for buffer in outputs:
+            (context + self._layout.place_of[buffer]).store(allocate_output(sizes, frame, schedule, buffer))

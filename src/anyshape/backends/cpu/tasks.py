@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.shapes import Size, round_up
@@ -35,5 +36,5 @@ class Scratch(NamedTuple):
     start: Size
     dtype: DType
 
-    def within(self, scratch: Pointer, emitter: Emitter) -> Pointer:
+    def within(self, scratch: Pointer, emitter: SizeEmitter) -> Pointer:
         return (scratch + emitter.size(self.start)).of(memory_type(self.dtype))

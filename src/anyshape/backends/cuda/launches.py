@@ -60,7 +60,7 @@ class Launcher(Sequencer):
         words = self._function.stack("i64", len(shape) + 1)
         for position, size in enumerate(shape):
             (words + position).store(self._sizes.size(size))
-        return self._host.call_back(abi.NEW_OUTPUT, words, list(self._schedule.outputs).index(buffer))
+        return self._host.call_back(abi.NEW_OUTPUT, words, self._schedule.output_positions[buffer])
 
     def _readable(self, source: Pointer, words: int) -> Pointer:
         copy = self._function.stack("i64", words)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from anyshape.backends.host import abi
+from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, symbol
@@ -26,6 +27,9 @@ class ContextLayout:
         self.words = self.slots + len(memory.slot_bytes)
         self.place_of = {buffer: self.table + position for position, buffer in enumerate(unshared)}
         self.place_of |= {buffer: self.slots + slot for buffer, slot in memory.slot_of.items()}
+
+    def sizes(self, context: Pointer) -> SizeEmitter:
+        return SizeEmitter(context.address.function, {}, lambda symbol: context + self.word_of[symbol])
 
     def read_symbols(self, context: Pointer, symbols: Iterable[Symbol]) -> dict[Symbol, Value]:
         wanted = sorted({THREADS, *symbols} & self.word_of.keys(), key=self.word_of.__getitem__)

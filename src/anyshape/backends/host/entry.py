@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from anyshape.backends.host import abi
+from anyshape.backends.host.parts import in_parts
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, leave_if
 from anyshape.backends.llvm.target import Target
@@ -34,15 +35,22 @@ def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequen
     return NativeFunction(code, "entry", run.target, {"run": run.address}, run)
 
 
+def _test(function: Function, word_of: Mapping[Symbol, int], checks: Sequence[tuple[int, SizeCheck]]) -> None:
+    frame = Pointer(function.parameters[0], "i64")
+    sizes = SizeEmitter(function, {}, lambda symbol: frame + word_of[symbol])
+    for number, check in checks:
+        with function.when(~sizes.condition(check.condition)):
+            (frame + abi.FAILED).store(number)
+            function.leave(abi.Status.REQUIREMENT_FAILED if check.error_template else abi.Status.GUARD_FAILED)
+
+
 def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
     module = Module()
     function = Function(module, "entry", ["ptr"], "i64")
     frame = Pointer(function.parameters[0], "i64")
-    sizes = SizeEmitter(function, {symbol: (frame + (abi.HEADER_WORDS + i)).load() for i, symbol in enumerate(symbols)})
-    for number, check in enumerate(checks):
-        with function.when(~sizes.condition(check.condition)):
-            (frame + abi.FAILED).store(number)
-            function.leave(abi.Status.REQUIREMENT_FAILED if check.error_template else abi.Status.GUARD_FAILED)
+    word_of = {symbol: abi.HEADER_WORDS + position for position, symbol in enumerate(symbols)}
+    for part, numbered in in_parts(function, list(enumerate(checks))):
+        _test(part, word_of, numbered)
 
     fingerprint = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")
     with function.loop(0, fingerprint.load()) as position:

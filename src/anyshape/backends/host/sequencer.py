@@ -7,11 +7,11 @@ kernels do.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from anyshape.backends.host import abi
 from anyshape.backends.host.context import SYMBOLS, ContextLayout
-from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.host.parts import in_parts
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import BindKernel, Kernel, LoopEndKernel, LoopStartKernel, PythonKernel, buffers_of
@@ -20,12 +20,17 @@ from anyshape.shapes import BindingPoint, Size
 
 
 class Sequencer:
+    _has_parts = False  # Whether a long run of launches may be spread over several functions.
+
     def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, unallocated: Iterable[Buffer]):
         self._schedule, self._layout, self._unallocated = schedule, layout, dict.fromkeys(unallocated)
-        self._function = function = Function(module, "launch_all", ["ptr", "ptr"], "i64")
-        self._context, self._frame = (Pointer(parameter, "i64") for parameter in function.parameters)
-        self._sizes = SizeEmitter(function, layout.read_symbols(self._context, schedule.symbols))
+        self._enter(Function(module, "launch_all", ["ptr", "ptr"], "i64"))
         _define_tick(module)
+
+    def _enter(self, function: Function) -> None:
+        self._function = function
+        self._context, self._frame = (Pointer(parameter, "i64") for parameter in function.parameters)
+        self._sizes = self._layout.sizes(self._context)
 
     def emit(self) -> None:
         self._tick(abi.CLOCK_SPARE, 1)
@@ -49,26 +54,44 @@ class Sequencer:
         self._function.call("tick", [self._frame, word, tasks])
 
     def _emit_until_loop_end(self, launches: Iterator[tuple[int, Launch]]) -> None:
+        run: list[tuple[int, Launch]] = []
         for number, launch in launches:
-            kernel = launch.kernel
-            tasks: Value | int = 1
-            for buffer in buffers_of(kernel):
-                self._allocate(buffer)
+            if not isinstance(kernel := launch.kernel, LoopStartKernel | LoopEndKernel):
+                run.append((number, launch))
+                continue
+            self._emit_run(run)
+            run = []
+            self._allocate_for(kernel)
             if isinstance(kernel, LoopEndKernel):
                 return
-            if isinstance(kernel, LoopStartKernel):
-                with self._function.loop(0, self._sizes.size(kernel.length)) as step:
-                    (self._context + self._layout.word_of[kernel.step]).store(step)
-                    with self._sizes.scope({kernel.step: step}):
-                        self._test(number, launch.binding_point)
-                        self._emit_until_loop_end(launches)
-            elif isinstance(kernel, BindKernel):
-                self._bind(number, kernel, launch.binding_point)
-            elif isinstance(kernel, PythonKernel):
-                self._call_python(number, kernel)
-            else:
-                tasks = self._launch(number, kernel)
-            self._tick(abi.CLOCK_TOTALS + number, tasks)
+            with self._function.loop(0, self._sizes.size(kernel.length)) as step:
+                (self._context + self._layout.word_of[kernel.step]).store(step)
+                with self._sizes.scope({kernel.step: step}):
+                    self._test(number, launch.binding_point)
+                    self._emit_until_loop_end(launches)
+            self._tick(abi.CLOCK_TOTALS + number, 1)
+        self._emit_run(run)
+
+    def _emit_run(self, run: Sequence[tuple[int, Launch]]) -> None:
+        """Emits launches that have no loop among them. Every symbol is in the context, so any function can do that."""
+        outer = self._function, self._context, self._frame, self._sizes
+        for function, launches in in_parts(self._function, run) if self._has_parts else [(self._function, run)]:
+            if function is not self._function:
+                self._enter(function)
+            for number, launch in launches:
+                self._emit_launch(number, launch)
+        self._function, self._context, self._frame, self._sizes = outer
+
+    def _emit_launch(self, number: int, launch: Launch) -> None:
+        tasks: Value | int = 1
+        self._allocate_for(kernel := launch.kernel)
+        if isinstance(kernel, BindKernel):
+            self._bind(number, kernel, launch.binding_point)
+        elif isinstance(kernel, PythonKernel):
+            self._call_python(number, kernel)
+        else:
+            tasks = self._launch(number, kernel)
+        self._tick(abi.CLOCK_TOTALS + number, tasks)
 
     def _operands(self, number: int, kernel: Kernel) -> Value:
         """Returns the address of a table of the positions of the kernel's buffers in the context."""
@@ -105,6 +128,10 @@ class Sequencer:
         (self._frame + abi.FAILED).store(number)
         (self._frame + abi.FAILING_VALUE).store(failing_value)
         self._function.leave(abi.Status.CHECK_FAILED)
+
+    def _allocate_for(self, kernel: Kernel) -> None:
+        for buffer in buffers_of(kernel) if self._unallocated else ():
+            self._allocate(buffer)
 
     def _allocate(self, buffer: Buffer) -> None:
         if buffer in self._unallocated:

@@ -2,43 +2,48 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Hashable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 
 from anyshape.backends.llvm import elements
-from anyshape.backends.llvm.ir import Function, Value
-from anyshape.shapes import Condition, Size, Symbol, is_nonnegative, symbols_of
+from anyshape.backends.llvm.ir import Function, Pointer, Value
+from anyshape.shapes import Condition, Size, Symbol, is_nonnegative
 from anyshape.shapes.conditions import Junction
-from anyshape.shapes.expr import Atom, Call, Expr, Extremum
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum, factors_of, innermost_first
 from anyshape.shapes.floats import FUNCTIONS, as_int64
 from anyshape.tensor import DType
 
 _PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
+_DEEPEST_RECURSION = 32
 
 
 class SizeEmitter:
     """Emits code for sizes, and reuses each result for as long as that code is certain to have run."""
 
-    def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
-        self.function = function
-        self.known: ChainMap[Hashable, Value] = ChainMap(dict(symbols.items()))
+    def __init__(
+        self, function: Function, symbols: Mapping[Symbol, Value], word_of: Callable[[Symbol], Pointer] | None = None
+    ) -> None:
+        """Any other symbol is loaded from `word_of` when it is needed, so that few values are live at once."""
+        self.function, self._word_of = function, word_of
+        self.known: dict[Hashable, Value] = dict(symbols.items())
         self._depth = dict.fromkeys(symbols, 0)  # How many scopes deep each symbol was bound.
+        self._scopes = 1
 
     @contextmanager
     def scope(self, bindings: Mapping[Symbol, Value] | None = None) -> Iterator[None]:
         """Opens a scope for code that may not run, or that runs with more symbols bound."""
-        outer = self.known, self._depth
-        self.known = self.known.new_child(dict((bindings or {}).items()))
-        self._depth = self._depth | dict.fromkeys(bindings or (), len(self.known.maps))
+        outer = self.known, self._depth, self._scopes
+        self.known, self._depth, self._scopes = self.known.copy(), self._depth.copy(), self._scopes + 1
+        for symbol, value in (bindings or {}).items():
+            self.bind(symbol, value)
         yield
-        self.known, self._depth = outer
+        self.known, self._depth, self._scopes = outer
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         """Binds a symbol until the end of the current scope."""
-        self.known[symbol] = value
-        self._depth = self._depth | {symbol: len(self.known.maps)}
+        self.known[symbol], self._depth[symbol] = value, self._scopes
 
     def is_bound(self, symbols: frozenset[Symbol]) -> bool:
         return symbols <= self._depth.keys()
@@ -47,13 +52,22 @@ class SizeEmitter:
         if isinstance(size, int):
             return self.function.integer(as_int64(size))
         if size not in self.known:
+            if isinstance(size, Atom) and size.depth > _DEEPEST_RECURSION:
+                for atom in innermost_first(size, self.known)[:-1]:
+                    self.size(atom)
             self.known[size] = self._atom(size) if isinstance(size, Atom) else self._polynomial(size)
         return self.known[size]
 
     def overflows(self, size: Size) -> Value:
-        checked = CheckedSizeEmitter(self.function, {symbol: self.size(symbol) for symbol in symbols_of(size)})
-        checked.size(size)
-        return checked.overflowed
+        """Returns whether any step in computing the size goes beyond 63 bits."""
+        if (key := ("overflows", size)) not in self.known:
+            checked = CheckedSizeEmitter(self.function, {})
+            checked.known.update({atom: self.size(atom) for atom in factors_of(size)})
+            checked.size(size)
+            atoms = (atom for atom in factors_of(size) if not (isinstance(atom, Call) and atom.function == "fits"))
+            inner = (x for atom in atoms for x in atom.operands if not isinstance(x, Symbol))
+            self.known[key] = reduce(Value.__or__, map(self.overflows, inner), checked.overflowed)
+        return self.known[key]
 
     def condition(self, condition: Condition) -> Value:
         if isinstance(condition, bool):
@@ -62,7 +76,7 @@ class SizeEmitter:
             return reduce(Value.__and__ if condition.needs_all else Value.__or__, map(self.condition, condition.parts))
         return self.size(condition.difference).compare(_PREDICATES[condition.relation], 0)
 
-    def _add(self, left: Value, right: Value) -> Value:
+    def add(self, left: Value, right: Value) -> Value:
         return left + right
 
     def _multiply(self, left: Value, right: Value) -> Value:
@@ -72,15 +86,17 @@ class SizeEmitter:
         """What changes least is combined first, so that LLVM can move it out of the loops."""
 
         def depth(atom: Atom) -> int:
-            return max((self._depth[symbol] for symbol in atom.symbols), default=0)
+            return max(map(self._depth.get, atom.symbols, itertools.repeat(0)), default=0)
 
         terms = []
         for monomial, c in sorted(size.terms, key=lambda term: max(map(depth, term[0]), default=0)):
             factors: list[Size] = [*([c] if c != 1 or not monomial else []), *sorted(monomial, key=depth)]
             terms.append(reduce(self._multiply, map(self.size, factors)))
-        return reduce(self._add, terms)
+        return reduce(self.add, terms)
 
     def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Symbol) and self._word_of:
+            return self._word_of(atom).load()
         if isinstance(atom, Call):
             return self._call(atom)
         left, right = map(self.size, atom.operands)
@@ -115,8 +131,10 @@ class SizeEmitter:
 class CheckedSizeEmitter(SizeEmitter):
     """Emits byte counts, in straight-line code only. `overflowed` says whether any went beyond 63 bits."""
 
-    def __init__(self, function: Function, symbols: Mapping[Symbol, Value]) -> None:
-        super().__init__(function, symbols)
+    def __init__(
+        self, function: Function, symbols: Mapping[Symbol, Value], word_of: Callable[[Symbol], Pointer] | None = None
+    ) -> None:
+        super().__init__(function, symbols, word_of)
         self.overflowed = function.constant(False, "i1")
 
     def size(self, size: Size) -> Value:
@@ -124,7 +142,7 @@ class CheckedSizeEmitter(SizeEmitter):
             self.overflowed = self.function.constant(True, "i1")
         return super().size(size)
 
-    def _add(self, left: Value, right: Value) -> Value:
+    def add(self, left: Value, right: Value) -> Value:
         return self._checked("sadd", left, right)
 
     def _multiply(self, left: Value, right: Value) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from anyshape.graph import Node, Value
 from anyshape.introspect.frames import SourceLine
-from anyshape.kernel.loops import LoopEndKernel, LoopStartKernel, RowKernel
+from anyshape.kernel.loops import JoinKernel, LoopEndKernel, LoopStartKernel, RowKernel
 from anyshape.kernel.printer import format_kernel, kind_of
 from anyshape.schedule import Launch, Schedule
 
@@ -44,6 +44,8 @@ def kernel_groups(schedule: Schedule, nanoseconds: Sequence[int]) -> list[Kernel
 
 
 def _numbers_written(launch: Launch) -> list[int]:
+    if isinstance(launch.kernel, JoinKernel):
+        return [launch.kernel.target.number]
     holders = launch.kernel.nests if isinstance(launch.kernel, RowKernel) else [launch.kernel]
     return [holder.store.buffer.number for holder in holders if hasattr(holder, "store")]
 
