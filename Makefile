@@ -46,6 +46,7 @@ bench: $(VENV)/.peers-installed
 ifndef ARGS
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/hints.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/eager_call.py
 	$(BIN)/python benchmarks/startup.py --rounds 21
 endif

@@ -66,7 +66,7 @@ class Verifier:
             defined.update(node.results)
         if not defined.issuperset(graph.outputs):
             raise fault("an output", "is not defined")
-        samples = _sample_sizes((*graph.symbols, *graph.inner_symbols), graph.conditions())
+        samples = _sample_sizes((*graph.symbols, *graph.inner_symbols), graph.conditions()) if new else []
         for node in new:  # A type is wrong only if it is wrong at every sample, so a right one is derived once.
             if len(node.args) != len(node.primitive.operator.schema.arguments):
                 raise fault(node.primitive, "breaks its schema")

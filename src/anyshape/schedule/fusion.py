@@ -15,7 +15,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
 from anyshape.ops.joining import Concatenate, SliceScatter
 from anyshape.ops.pointwise import Elementwise
-from anyshape.ops.views import Expand, Rearrangement, Reshape, Slice
+from anyshape.ops.views import Expand, Rearrangement, Reshape, Slice, StrictReshape
 from anyshape.ops.windows import Windows
 from anyshape.passes.half_precision import widens_half
 from anyshape.schedule.matrices import MatmulSpace, stored_source_of_left
@@ -117,7 +117,7 @@ def fuse(graph: Graph) -> Fusion:
 
 
 def _beneath_reshapes(value: Value) -> Value:
-    while value.node and isinstance(value.node.primitive, Reshape):
+    while value.node and isinstance(value.node.primitive, Reshape | StrictReshape):
         value = value.node.source
     return value
 

@@ -275,6 +275,8 @@ def require(
     if condition is True:
         return
     environment = _current.get() if condition is False else current_environment()
+    if environment and environment.reduce(condition) is True:  # Most are, and finding the user's line is slow.
+        return
     error_template = ErrorTemplate(
         error, template, details, user_line(), condition, fix, environment.origins if environment else {}
     )

@@ -322,7 +322,7 @@ def _indicator(condition: Condition) -> Size:
 
 def _expect(condition: Condition, template: str, *details: Any) -> bool:
     environment, fix = current_environment(), "compute it on tensors, where it gives NaN, infinity or wraps"
-    return environment.expect(
+    return environment.reduce(condition) is True or environment.expect(
         condition, ErrorTemplate(NumberError, template, details, user_line(), False, fix, environment.origins)
     )
 
@@ -330,8 +330,8 @@ def _expect(condition: Condition, template: str, *details: Any) -> bool:
 @without_events
 def _fits(size: Size) -> bool:
     """Returns whether the size fits 64 bits. Python's ints do not wrap, but those of generated code do."""
-    if _magnitude(size) <= LARGEST or isinstance(size, int):
-        return _magnitude(size) <= LARGEST
+    if (is_small := _magnitude(size) <= LARGEST) or isinstance(size, int):
+        return is_small
     if any(abs(c) > LARGEST for _, c in size.terms):
         return False
     return _expect(conditions.ne(call("fits", size), 0), "the integer {} needs more than 64 bits", size)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.host.abi import Status
+from anyshape.backends.host.context import ContextLayout
+from anyshape.backends.host.parts import host_function
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
@@ -20,8 +23,8 @@ _SHORTEST_MEMCPY = 8  # In elements.
 class JoinTasks(Tasks):
     """A task copies a few rows of one piece."""
 
-    def __init__(self, kernel: JoinKernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: JoinKernel, layout: ContextLayout) -> None:
+        self._kernel, self._layout = kernel, layout
         self._lengths = {length: number for number, length in enumerate(dict.fromkeys(kernel.lengths))}
         self._values = self.reserve(len(self._lengths), DType.int64)
         self._starts = self.reserve(len(kernel.pieces) + 1, DType.int64)
@@ -29,10 +32,11 @@ class JoinTasks(Tasks):
         self.work = kernel.rows * (floor_div(kernel.width, 4) + 4 * len(kernel.pieces))
 
     def emit_with_table(
-        self, sizes: SizeEmitter, buffers: Sequence[Buffer], address_at: Callable[[Value | int], Value], scratch: Pointer
+        self, context: Pointer, buffers: Sequence[Buffer], address_at: Callable[[Value | int], Value], scratch: Pointer
     ) -> None:
         """`address_at` gives the address of the buffer at a position in `buffers`."""
-        kernel, function, element = self._kernel, sizes.function, memory_type(self._kernel.target.dtype)
+        kernel, sizes = self._kernel, self._layout.sizes(context)
+        function, element = sizes.function, memory_type(kernel.target.dtype)
         first, end = function.parameters[2:4]
         position_of, count = {buffer: position for position, buffer in enumerate(buffers)}, len(kernel.pieces)
         positions = _table(function, "positions", map(position_of.__getitem__, kernel.pieces))
@@ -50,8 +54,12 @@ class JoinTasks(Tasks):
         """Returns a table of where each piece starts in a row of the result, and of where the last one ends."""
         function = sizes.function
         values, starts = (place.within(scratch, sizes) for place in (self._values, self._starts))
-        for length, number in self._lengths.items():
-            (values + number).store(sizes.size(length))
+        measure = host_function(function.module, f"{function.name}_measure", ["ptr", "ptr"])
+        context, found = (Pointer(parameter, "i64") for parameter in measure.parameters)
+        for number, length in enumerate(map(self._layout.sizes(context).size, self._lengths)):
+            (found + number).store(length)
+        measure.leave(Status.DONE)
+        function.call(measure.name, [function.parameters[0], values], "i64")
         numbers = _table(function, "lengths", map(self._lengths.__getitem__, self._kernel.lengths))
         start = Variable(function.integer(0))
         starts.store(start.get())

@@ -66,8 +66,8 @@ class Kernels:
             return (context + (operands + position).load()).of("ptr").load()
 
         if isinstance(kernel, loops.JoinKernel):
-            join = JoinTasks(kernel)
-            join.emit_with_table(self._layout.sizes(context), buffers, address_at, _scratch_of(function))
+            join = JoinTasks(kernel, self._layout)
+            join.emit_with_table(context, buffers, address_at, _scratch_of(function))
             return join
         addresses = {buffer: Pointer(address_at(at), memory_type(buffer.dtype)) for at, buffer in enumerate(buffers)}
         emitter = Emitter(function, self._target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)

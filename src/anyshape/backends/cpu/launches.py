@@ -34,7 +34,9 @@ class Launcher(Sequencer):
             return 1
         count = self._sizes.size(tasks.count)
         most = self._threads * CHUNKS_PER_THREAD if self._threads > 1 else 1
-        chunks = (self._sizes.size(tasks.work) // _LEAST_CHUNK_WORK).at_most(most).at_most(count)
+        if (chunks := self._sizes.known.get(tasks)) is None:  # A model's layers launch the same tasks.
+            chunks = (self._sizes.size(tasks.work) // _LEAST_CHUNK_WORK).at_most(most).at_most(count)
+            self._sizes.known[tasks] = chunks
         usual_scratch = self._take_dynamic_scratch(tasks)
         function.call("parallel", [function.address_of(name), self._context, operands, count, chunks])
         for word, value in usual_scratch.items():

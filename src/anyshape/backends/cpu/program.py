@@ -12,7 +12,7 @@ from anyshape.backends.cpu.launches import Launcher
 from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE, THREADS, ContextLayout, enter_context
-from anyshape.backends.host.parts import in_parts
+from anyshape.backends.host.parts import host_function, in_parts
 from anyshape.backends.host.sizes import CheckedSizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.backends.llvm.target import Target
@@ -50,7 +50,7 @@ class ProgramBuilder:
     def _define_allocation(self) -> None:
         """`allocate(context, frame)` finds all the memory whose size is known at entry."""
         schedule, layout = self._schedule, self._layout
-        function = Function(self.module, "allocate", ["ptr", "ptr"], "i64")
+        function = host_function(self.module, "allocate", ["ptr", "ptr"])
         context, frame = (Pointer(parameter, "i64") for parameter in function.parameters)
         dynamic = set(schedule.dynamic_outputs)
         for part, outputs in in_parts(function, [buffer for buffer in schedule.outputs if buffer not in dynamic]):

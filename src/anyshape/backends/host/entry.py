@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 
 from anyshape.backends.host import abi
-from anyshape.backends.host.parts import in_parts
+from anyshape.backends.host.parts import host_function, in_parts
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, leave_if
 from anyshape.backends.llvm.target import Target
@@ -46,7 +46,7 @@ def _test(function: Function, word_of: Mapping[Symbol, int], checks: Sequence[tu
 
 def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
     module = Module()
-    function = Function(module, "entry", ["ptr"], "i64")
+    function = host_function(module, "entry", ["ptr"])
     frame = Pointer(function.parameters[0], "i64")
     word_of = {symbol: abi.HEADER_WORDS + position for position, symbol in enumerate(symbols)}
     for part, numbered in in_parts(function, list(enumerate(checks))):

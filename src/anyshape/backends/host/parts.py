@@ -6,11 +6,19 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from anyshape.backends.host.abi import Status
-from anyshape.backends.llvm.ir import Function, leave_if
+from anyshape.backends.llvm.ir import Function, Module, leave_if
 
 T = TypeVar("T")
 
 _MOST_ITEMS = 48
+_MOST_OPTIMISED_LINES = 1500
+
+
+def host_function(module: Module, name: str, parameters: Sequence[str]) -> Function:
+    """Returns a function that gives a status. Its code runs once in a call, so a long one is not worth optimising."""
+    function = Function(module, name, parameters, "i64")
+    function.optimised_up_to = _MOST_OPTIMISED_LINES
+    return function
 
 
 def in_parts(function: Function, items: Sequence[T]) -> Iterator[tuple[Function, Sequence[T]]]:
@@ -25,6 +33,7 @@ def in_parts(function: Function, items: Sequence[T]) -> Iterator[tuple[Function,
     module, parameters = function.module, [parameter.element for parameter in function.parameters]
     for start in range(0, len(items), _MOST_ITEMS):
         part = Function(module, f"{function.name}_part{len(module.functions)}", parameters, "i64")
+        part.optimised_up_to = 0
         yield part, items[start : start + _MOST_ITEMS]
         part.leave(Status.DONE)
         status = function.call(part.name, function.parameters, "i64")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from anyshape.backends.host import abi
 from anyshape.backends.host.context import SYMBOLS, ContextLayout
-from anyshape.backends.host.parts import in_parts
+from anyshape.backends.host.parts import host_function, in_parts
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import BindKernel, Kernel, LoopEndKernel, LoopStartKernel, PythonKernel, buffers_of
@@ -24,7 +24,7 @@ class Sequencer:
 
     def __init__(self, module: Module, schedule: Schedule, layout: ContextLayout, unallocated: Iterable[Buffer]):
         self._schedule, self._layout, self._unallocated = schedule, layout, dict.fromkeys(unallocated)
-        self._enter(Function(module, "launch_all", ["ptr", "ptr"], "i64"))
+        self._enter(host_function(module, "launch_all", ["ptr", "ptr"]))
         _define_tick(module)
 
     def _enter(self, function: Function) -> None:

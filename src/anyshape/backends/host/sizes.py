@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
@@ -86,7 +85,7 @@ class SizeEmitter:
         """What changes least is combined first, so that LLVM can move it out of the loops."""
 
         def depth(atom: Atom) -> int:
-            return max(map(self._depth.get, atom.symbols, itertools.repeat(0)), default=0)
+            return max(map(self._depth.__getitem__, self._depth.keys() & atom.symbols), default=0)
 
         terms = []
         for monomial, c in sorted(size.terms, key=lambda term: max(map(depth, term[0]), default=0)):

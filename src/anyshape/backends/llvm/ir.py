@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ class Value:
         self.function, self.name, self.element, self.lanes = function, name, element, lanes
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"<{self.lanes} x {self.element}> {self.name}" if self.lanes else f"{self.element} {self.name}"
 
     @property
     def type(self) -> str:
@@ -47,7 +48,9 @@ class Value:
         return other if isinstance(other, Value) else self.function.constant(other, self.element, self.lanes)
 
     def binary(self, instruction: str, other: Operand, element: str | None = None) -> Value:
-        left, right = widened(self, self.like(other))
+        left, right = self, self.like(other)
+        if left.lanes != right.lanes:
+            left, right = widened(left, right)
         return self.function.emit(f"{instruction} {left}, {right.name}", element or self.element, left.lanes)
 
     def compare(self, predicate: str, other: Operand) -> Value:
@@ -153,7 +156,7 @@ class Value:
 
 
 def widened(*values: Value) -> list[Value]:
-    lanes = max(value.lanes for value in values)
+    lanes = max([value.lanes for value in values])
     return [value.splat(lanes) for value in values]
 
 
@@ -234,10 +237,12 @@ class Function:
         self._lines: list[str] = []
         self._numbers = itertools.count()
         self.do = self._lines.append
+        self.optimised_up_to = math.inf  # In lines. LLVM translates a longer function as it is, in linear time.
         module.functions[name] = self
 
     def __str__(self) -> str:
-        header = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))}) nounwind noinline {{"
+        attributes = "nounwind noinline" + " optnone" * (len(self) > self.optimised_up_to)
+        header = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))}) {attributes} {{"
         end = "ret void" if self.returns == "void" else "unreachable"
         return "\n".join([header, *self._slots, *self._lines, end, "}"])
 
@@ -342,8 +347,11 @@ class Module:
         """Splits the module into texts of about equal length that can be compiled apart, and linked."""
         count = max(min(most, sum(map(len, self.functions.values())) // least_lines), 1)
         groups: list[list[Function]] = [[] for _ in range(count)]
+        lengths = [0] * count
         for function in sorted(self.functions.values(), key=len, reverse=True):
-            min(groups, key=lambda group: sum(map(len, group))).append(function)
+            shortest = lengths.index(min(lengths))
+            groups[shortest].append(function)
+            lengths[shortest] += len(function)
         return [self._text_of(group) for group in groups if group]
 
     def _text_of(self, functions: Sequence[Function]) -> str:
