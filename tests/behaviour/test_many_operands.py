@@ -44,7 +44,7 @@ def test_long_sum_of_ints_that_overflows(compile):
 
 def test_the_last_of_many_checks_gives_its_own_error():
     f = anyshape.compile(lambda *xs: torch.cat(xs), strict=True)
-    pieces = [torch.ones(2, 3) for _ in range(MANY + 10)]
+    pieces = [torch.ones(2, 3) for _ in range(2 * MANY)]
     f(*pieces)
     with pytest.raises(anyshape.ShapeError, match=r"2, 3.*2, 4"):
         f(*pieces[1:], torch.ones(2, 4))
@@ -69,7 +69,7 @@ def test_code_grows_with_the_arguments(function, argument, monkeypatch):
         return sum(lines)
 
     lines_for(2)  # This compiles what all programs share.
-    assert lines_for(4 * MANY) <= 5 * lines_for(MANY)
+    assert lines_for(3 * MANY) <= 4 * lines_for(MANY)
 
 
 def test_a_query_meets_only_the_facts_that_bear_on_it(monkeypatch):

@@ -31,6 +31,8 @@ from anyshape.schedule.nests import (
 from anyshape.schedule.stages import Temporaries, as_dot_products, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, stride_of
 
+_MOST_NESTS = 32  # In one kernel. Each is compared with all the others.
+
 
 class _Group(NamedTuple):
     nests: Sequence[Nest]
@@ -125,7 +127,7 @@ def _suits_lanes(nest: Nest, row: Symbol, choices: Choices) -> bool:
 
 def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:
     """Returns the step as a nest within one row, or None if it cannot run between `before` and `after`."""
-    if not isinstance(step, Nest) or step.overwrites:
+    if not isinstance(step, Nest) or step.overwrites or len(before) + len(after) >= _MOST_NESTS:
         return None
     split = next((count for count in range(len(step.loops) + 1) if count_of(step.loops[:count]) == row.extent), None)
     if split is None:

@@ -24,10 +24,11 @@ from anyshape.shapes.algebra import floor_div, is_negative, maximum, minimum, mo
 from anyshape.shapes.checks import ErrorTemplate
 from anyshape.shapes.conditions import Condition, Junction, all_of, any_of, negate
 from anyshape.shapes.environment import can_guard, current_environment, guard, known, require, simplify, specialise
-from anyshape.shapes.expr import Atom, Call, Size, Symbol, evaluate, product, terms_of
+from anyshape.shapes.expr import Atom, Call, Extremum, Size, Symbol, evaluate, product, terms_of
 from anyshape.shapes.floats import LARGEST, Real, bits_of, call, float_of
 from anyshape.shapes.messages import placeholder
 from anyshape.shapes.truth import truth_of
+from anyshape.support.interning import intern
 from anyshape.system.cpython import without_events
 
 Method = Callable[[Any, Any], Any]
@@ -357,9 +358,9 @@ def _is_exact_as_float(number: Any) -> bool:
 
 
 def _sealed(size: Size) -> Size:
-    """Makes one atom of a long sum that fits 64 bits, or else each further term would check all earlier ones again."""
+    """Hides a long sum that fits 64 bits in a `max` that changes nothing, so that later checks do not repeat it."""
     is_long = len(terms_of(size)) > _LONGEST_CHECKED_SUM and _magnitude(size) > LARGEST
-    return maximum(size, -LARGEST) if is_long else size
+    return intern(Extremum, True, size, -LARGEST) if is_long else size
 
 
 def _on_integers(function: Callable[[Size, Size], Size]) -> Method:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from anyshape.backends.host import abi
@@ -49,7 +50,8 @@ def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Mod
     function = host_function(module, "entry", ["ptr"])
     frame = Pointer(function.parameters[0], "i64")
     word_of = {symbol: abi.HEADER_WORDS + position for position, symbol in enumerate(symbols)}
-    for part, numbered in in_parts(function, list(enumerate(checks))):
+    # Each part computes again what its checks share with earlier ones, so the parts must be few.
+    for part, numbered in in_parts(function, list(enumerate(checks)), math.isqrt(64 * len(checks))):
         _test(part, word_of, numbered)
 
     fingerprint = Pointer((frame + abi.FINGERPRINT).of("ptr").load(), "i64")

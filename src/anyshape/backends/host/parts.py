@@ -10,7 +10,7 @@ from anyshape.backends.llvm.ir import Function, Module, leave_if
 
 T = TypeVar("T")
 
-_MOST_ITEMS = 48
+_ITEMS_IN_PART = 48
 _MOST_OPTIMISED_LINES = 1500
 
 
@@ -21,20 +21,21 @@ def host_function(module: Module, name: str, parameters: Sequence[str]) -> Funct
     return function
 
 
-def in_parts(function: Function, items: Sequence[T]) -> Iterator[tuple[Function, Sequence[T]]]:
-    """Yields runs of the items, each with the function in which to emit its code.
+def in_parts(function: Function, items: Sequence[T], length: int = 0) -> Iterator[tuple[Function, Sequence[T]]]:
+    """Yields runs of the items, of at least this length, each with the function in which to emit its code.
 
     That is `function` itself if the items are few. Otherwise it is a new one with the same parameters, which
     `function` calls, and whose status it returns unless that is `DONE`.
     """
-    if len(items) <= _MOST_ITEMS:
+    length = max(length, _ITEMS_IN_PART)
+    if len(items) <= length:
         yield function, items
         return
     module, parameters = function.module, [parameter.element for parameter in function.parameters]
-    for start in range(0, len(items), _MOST_ITEMS):
+    for start in range(0, len(items), length):
         part = Function(module, f"{function.name}_part{len(module.functions)}", parameters, "i64")
         part.optimised_up_to = 0
-        yield part, items[start : start + _MOST_ITEMS]
+        yield part, items[start : start + length]
         part.leave(Status.DONE)
         status = function.call(part.name, function.parameters, "i64")
         leave_if(status.differs(Status.DONE), status)

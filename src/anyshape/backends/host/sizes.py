@@ -85,7 +85,8 @@ class SizeEmitter:
         """What changes least is combined first, so that LLVM can move it out of the loops."""
 
         def depth(atom: Atom) -> int:
-            return max(map(self._depth.__getitem__, self._depth.keys() & atom.symbols), default=0)
+            bound = self._depth.keys() & atom.symbols if self._depth else ()
+            return max(map(self._depth.__getitem__, bound), default=0)
 
         terms = []
         for monomial, c in sorted(size.terms, key=lambda term: max(map(depth, term[0]), default=0)):
