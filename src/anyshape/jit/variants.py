@@ -34,7 +34,6 @@ from anyshape.jit.uncompiled import Refusal, Uncompiled, as_error
 from anyshape.jit.variant import Changed, Variant
 from anyshape.runtime import BailOut, Program, StaleVariant
 from anyshape.support.timing import stage, timed_compilation
-from anyshape.system.gc import collector_paused
 
 _FAST_PATHS_TRIED = 4
 _CHEAP_MISS = 2e-4  # A fast path that fails later than this many seconds into its program is dropped.
@@ -240,7 +239,7 @@ class Variants:
             return Uncompiled(PROFILED, should_profile=True)
         programs = len(self._family.programs)
         # Beside PyTorch, one full collection takes a quarter of a second.
-        with timed_compilation(self._name) as seconds, collector_paused(makes_all_old=False):
+        with timed_compilation(self._name) as seconds:
             variant = self._compile(key, arguments, miss, misses, seconds)
             if isinstance(variant, Uncompiled):
                 variant.may_split |= may_split and not variant.refusal

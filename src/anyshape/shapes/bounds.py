@@ -6,7 +6,19 @@ import math
 from functools import lru_cache
 from typing import TypeAlias
 
-from anyshape.shapes.expr import Atom, Call, Expr, Extremum, FloorDiv, Monomial, Size, Symbol, factors_of, split_linear, terms_of
+from anyshape.shapes.expr import (
+    Atom,
+    Call,
+    Expr,
+    Extremum,
+    FloorDiv,
+    Monomial,
+    Size,
+    Symbol,
+    factors_of,
+    split_linear,
+    terms_of,
+)
 from anyshape.shapes.polynomial_division import divide
 
 Range: TypeAlias = tuple[float, float]

@@ -10,7 +10,18 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from anyshape.shapes.bounds import Narrowed, is_at_least
-from anyshape.shapes.expr import Atom, Call, Expr, Size, Symbol, evaluate, from_terms, symbols_of, terms_of, with_remainders
+from anyshape.shapes.expr import (
+    Atom,
+    Call,
+    Expr,
+    Size,
+    Symbol,
+    evaluate,
+    from_terms,
+    symbols_of,
+    terms_of,
+    with_remainders,
+)
 from anyshape.shapes.floats import as_int64, float_of, holds_float
 
 Relation: TypeAlias = Literal["==", "!=", ">="]

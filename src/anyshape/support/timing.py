@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from anyshape.system.gc import collector_paused
+
 logger = logging.getLogger(__name__)
 
 _UNITS = (1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")
@@ -20,7 +22,8 @@ def timed_compilation(name: str, earlier: dict[str, float] | None = None) -> Ite
     seconds: dict[str, float] = {}
     token = _seconds.set(seconds)
     try:
-        yield seconds
+        with collector_paused(makes_all_old=False):  # Each full collection would walk all of PyTorch, and find little.
+            yield seconds
     finally:
         _seconds.reset(token)
     if earlier is not None:

@@ -79,4 +79,6 @@ def _copy(target: Pointer, source: Pointer, length: Value, dtype: DType) -> None
     with function.when(is_short), function.loop(0, length) as position:
         (target + position).store((source + position).load())
     with function.when(~is_short):
-        function.call("llvm.memcpy.p0.p0.i64", [target, source, length * dtype.itemsize, function.constant(False, "i1")])
+        function.call(
+            "llvm.memcpy.p0.p0.i64", [target, source, length * dtype.itemsize, function.constant(False, "i1")]
+        )
