@@ -358,9 +358,11 @@ def _is_exact_as_float(number: Any) -> bool:
 
 
 def _sealed(size: Size) -> Size:
-    """Hides a long sum that fits 64 bits in a `max` that changes nothing, so that later checks do not repeat it."""
-    is_long = len(terms_of(size)) > _LONGEST_CHECKED_SUM and _magnitude(size) > LARGEST
-    return intern(Extremum, True, size, -LARGEST) if is_long else size
+    """Hides a long sum that fits 64 bits in a `min` that changes nothing, so that later checks do not repeat it."""
+    terms = terms_of(size)
+    # A product of sizes stays as it is, since it must cancel against a tensor's.
+    is_long_sum = len(terms) > _LONGEST_CHECKED_SUM and all(len(monomial) <= 1 for monomial, _ in terms)
+    return intern(Extremum, False, size, LARGEST) if is_long_sum and _magnitude(size) > LARGEST else size
 
 
 def _on_integers(function: Callable[[Size, Size], Size]) -> Method:
