@@ -42,6 +42,12 @@ def test_long_sum_of_ints_that_overflows(compile):
     return [f(x, *(step * i for i in range(2, MANY + 10))) for step in (1, -(2**45), 2**53)]
 
 
+def test_a_report_shows_a_long_cat(tmp_path):
+    f = anyshape.compile(lambda x: torch.cat([x] * MANY))
+    f(torch.ones(2, 3))
+    assert "pieces: b0, b0" in f.explain().to_html(tmp_path / "report.html").read_text()
+
+
 def test_the_last_of_many_checks_gives_its_own_error():
     f = anyshape.compile(lambda *xs: torch.cat(xs), strict=True)
     pieces = [torch.ones(2, 3) for _ in range(2 * MANY)]

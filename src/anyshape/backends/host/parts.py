@@ -33,8 +33,7 @@ def in_parts(function: Function, items: Sequence[T], length: int = 0) -> Iterato
         return
     module, parameters = function.module, [parameter.element for parameter in function.parameters]
     for start in range(0, len(items), length):
-        part = Function(module, f"{function.name}_part{len(module.functions)}", parameters, "i64")
-        part.optimised_up_to = 0
+        part = host_function(module, f"{function.name}_part{len(module.functions)}", parameters)
         yield part, items[start : start + length]
         part.leave(Status.DONE)
         status = function.call(part.name, function.parameters, "i64")
