@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -263,7 +263,7 @@ def factors_of(size: Size) -> tuple[Atom, ...]:
     return () if isinstance(size, int) else size.factors
 
 
-def atoms_of(size: Size, without: Container[Atom] = ()) -> Iterator[Atom]:
+def atoms_of(size: Size, without: Container[Hashable] = ()) -> Iterator[Atom]:
     """Yields every distinct atom, including nested ones. It neither yields nor enters those in `without`."""
     seen: set[Atom] = set()
     pending = list(factors_of(size)[::-1])
@@ -276,7 +276,7 @@ def atoms_of(size: Size, without: Container[Atom] = ()) -> Iterator[Atom]:
                 pending += factors_of(operand)[::-1]
 
 
-def innermost_first(size: Size, without: Container[Atom] = ()) -> list[Atom]:
+def innermost_first(size: Size, without: Container[Hashable] = ()) -> list[Atom]:
     return sorted(atoms_of(size, without), key=_depth)
 
 
