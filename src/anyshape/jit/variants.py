@@ -39,7 +39,6 @@ from anyshape.jit.uncompiled import Refusal, Uncompiled, as_error
 from anyshape.jit.variant import Changed, Variant
 from anyshape.runtime import BailOut, Program, StaleVariant
 from anyshape.support.timing import stage, timed_compilation
-from anyshape.system.gc import collector_paused
 from anyshape.training.ends import Ends
 
 _FAST_PATHS_TRIED = 4
@@ -276,7 +275,7 @@ class Variants:
             sweep()
         programs = len(self._family.programs)
         # Beside PyTorch, one full collection takes a quarter of a second.
-        with timed_compilation(self._name) as seconds, collector_paused(makes_all_old=False):
+        with timed_compilation(self._name) as seconds:
             variant = self._compile(key, arguments, miss, misses, seconds)
             if isinstance(variant, Uncompiled):
                 variant.may_split |= may_split and not variant.refusal

@@ -34,6 +34,8 @@ from anyshape.schedule.resampling import resampling_forms
 from anyshape.schedule.stages import Temporaries, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, minimum, mod, stride_of
 
+_MOST_NESTS = 32  # In one kernel. Each is compared with all the others.
+
 
 class _Group(NamedTuple):
     nests: Sequence[Nest]
@@ -160,7 +162,7 @@ def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
 
 def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:
     """Returns the step as a nest within one row, or None if it cannot run between `before` and `after`."""
-    if not isinstance(step, Nest) or step.overwrites:
+    if not isinstance(step, Nest) or step.overwrites or len(before) + len(after) >= _MOST_NESTS:
         return None
     split = next((count for count in range(len(step.loops) + 1) if count_of(step.loops[:count]) == row.extent), None)
     if split is None:

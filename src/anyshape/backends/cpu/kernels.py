@@ -11,6 +11,7 @@ from anyshape.backends.cpu.blocks import TransposeTasks
 from anyshape.backends.cpu.direct_convolution import CorrelationTasks, DirectConvolutionTasks
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.fourier import FourierTasks
+from anyshape.backends.cpu.joining import JoinTasks
 from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
 from anyshape.backends.cpu.rows import RowTasks, target_for
@@ -22,7 +23,7 @@ from anyshape.backends.cpu.thin_matmul import unpacked_matmul_tasks
 from anyshape.backends.cpu.winograd import WinogradTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
-from anyshape.backends.llvm.ir import Function, Module, Pointer
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
@@ -73,10 +74,15 @@ class Kernels:
         parameters, returns = (KERNEL_PARAMETERS[:2], "i1") if is_check else (KERNEL_PARAMETERS, "void")
         function = Function(self._module, name, parameters, returns)
         context, operands = (Pointer(parameter, "i64") for parameter in function.parameters[:2])
-        addresses = {
-            buffer: Pointer((context + (operands + position).load()).of("ptr").load(), memory_type(buffer.dtype))
-            for position, buffer in enumerate(buffers)
-        }
+
+        def address_at(position: Value | int) -> Value:
+            return (context + (operands + position).load()).of("ptr").load()
+
+        if isinstance(kernel, loops.JoinKernel):
+            join = JoinTasks(kernel, self._layout)
+            join.emit_with_table(context, buffers, address_at, _scratch_of(function))
+            return join
+        addresses = {buffer: Pointer(address_at(at), memory_type(buffer.dtype)) for at, buffer in enumerate(buffers)}
         target = target_for(kernel, self._target) if isinstance(kernel, loops.RowKernel) else self._target
         emitter = Emitter(function, target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)
         if isinstance(kernel, CheckKernel):
@@ -86,7 +92,11 @@ class Kernels:
             function.leave(failed)
             return None
         tasks = _TASKS[type(kernel)](kernel, target)
-        first, end, thread = function.parameters[2:]
-        scratch = Pointer((context + SCRATCH).of("ptr").load(), "i8") + thread * (context + SCRATCH_STRIDE).load()
-        tasks.emit(emitter, first, end, scratch)
+        first, end = function.parameters[2:4]
+        tasks.emit(emitter, first, end, _scratch_of(function))
         return tasks
+
+
+def _scratch_of(kernel: Function) -> Pointer:
+    context, thread = Pointer(kernel.parameters[0], "i64"), kernel.parameters[-1]
+    return Pointer((context + SCRATCH).of("ptr").load(), "i8") + thread * (context + SCRATCH_STRIDE).load()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 from anyshape.backends.host import abi
+from anyshape.backends.host.parts import host_function, in_parts
 from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Module, Pointer, leave_if
 from anyshape.backends.llvm.target import Target
@@ -34,16 +36,23 @@ def compile_entry(run: NativeFunction, symbols: Sequence[Symbol], checks: Sequen
     return NativeFunction(code, "entry", run.target, {"run": run.address}, run)
 
 
-def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
-    module = Module()
-    function = Function(module, "entry", ["ptr"], "i64")
+def _test(function: Function, word_of: Mapping[Symbol, int], checks: Sequence[tuple[int, SizeCheck]]) -> None:
     frame = Pointer(function.parameters[0], "i64")
-    sizes = SizeEmitter(function, {symbol: (frame + (abi.HEADER_WORDS + i)).load() for i, symbol in enumerate(symbols)})
-    for number, check in enumerate(checks):
+    sizes = SizeEmitter(function, {}, lambda symbol: frame + word_of[symbol])
+    for number, check in checks:
         with function.when(~sizes.condition(check.condition)):
             (frame + abi.FAILED).store(number)
             function.leave(abi.Status.REQUIREMENT_FAILED if check.error_template else abi.Status.GUARD_FAILED)
 
+
+def _entry_module(symbols: Sequence[Symbol], checks: Sequence[SizeCheck]) -> Module:
+    module = Module()
+    function = host_function(module, "entry", ["ptr"])
+    frame = Pointer(function.parameters[0], "i64")
+    word_of = {symbol: abi.HEADER_WORDS + position for position, symbol in enumerate(symbols)}
+    # Each part computes again what its checks share with earlier ones, so the parts must be few.
+    for part, numbered in in_parts(function, list(enumerate(checks)), math.isqrt(64 * len(checks))):
+        _test(part, word_of, numbered)
     leave_if((frame + abi.FINGERPRINT).load().equals(abi.ONLY_GUARDS), abi.Status.WEIGHTS_CHANGED)
     function.leave(function.call("run", [frame], "i64"))
     return module
