@@ -21,7 +21,8 @@ def temporary(x, m, n):
 
 def scratch(x, m, n):
     keys = x.expand(1, m.shape[0], n.shape[0])
-    return F.scaled_dot_product_attention(keys[:, :1], keys, keys)[..., :1]
+    queries = x.expand(1, 64, n.shape[0])  # Only many queries have the keys packed.
+    return F.scaled_dot_product_attention(queries, keys, keys)[..., :1]
 
 
 @pytest.mark.parametrize("function", [output, temporary, scratch])
