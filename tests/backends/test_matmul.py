@@ -110,7 +110,7 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(target):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_weights_are_packed_as_halves(target, dtype):
-    first, second, filters = whole(50, 400, dtype=dtype), whole(7, 400, dtype=dtype), whole(5, 20, 3, dtype=dtype)
+    first, second, filters = whole(50, 400, dtype=dtype), whole(7, 400, dtype=dtype), whole(50, 20, 3, dtype=dtype)
 
     def layers(x):
         return F.linear(x, first), F.linear(x, second), F.conv1d(x.view(-1, 20, 20), filters)

@@ -6,8 +6,10 @@ The oracle is the case itself, given a `compile` that returns its argument.
 import math
 import random
 import re
+import threading
 import warnings
 from collections.abc import Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -53,10 +55,23 @@ def _observed(case, compile):
         return _plain(case(compile))
 
 
+@contextmanager
+def _beside_another_thread():
+    """With one, as in any notebook or server, a trace has to tell its own changes from other threads'."""
+    done = threading.Event()
+    (thread := threading.Thread(target=done.wait)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 def like_eager(case):
     def test():
         expected = _observed(case, lambda function: function)
-        _assert_same(_observed(case, anyshape.compile), expected, "the result")
+        with _beside_another_thread():
+            _assert_same(_observed(case, anyshape.compile), expected, "the result")
 
     test.__name__, test.__doc__ = case.__name__, case.__doc__
     return test

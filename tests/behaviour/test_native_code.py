@@ -1,11 +1,13 @@
 """Functions and objects that are written in C, and memory that NumPy shares."""
 
+import bisect
 import contextlib
 import decimal
 import functools
 import heapq
 import io
 import json
+import operator
 import queue
 import random
 import sys
@@ -156,6 +158,21 @@ def test_stringio_lines(compile):
 def test_heap_state(compile):
     h = [5, 7]
     return thrice(compile(lambda x: x * heapq.heappushpop(h, 9))), h
+
+
+@like_eager
+def test_lists_that_only_native_code_changes(compile):
+    heap, ordered, mapped, added, bound, held = ([3] for _ in range(6))
+    replace, note, notes = heapq.heapreplace, functools.partial(bound.insert, 0), [held.append]
+    functions = (
+        lambda x: x * replace(heap, heap[0] + 1),
+        lambda x: bisect.insort_left(ordered, 2) or x * len(ordered),
+        lambda x: x * len([*map(mapped.append, (1, 2)), *mapped]),
+        lambda x: x * len(operator.iadd(added, [1])),
+        lambda x: note(1) or x * len(bound),
+        lambda x: notes[0](1) or x * len(held),
+    )
+    return [thrice(compile(function)) for function in functions], heap, ordered, mapped, added, bound, held
 
 
 @like_eager

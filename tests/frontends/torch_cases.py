@@ -334,6 +334,14 @@ WHEN_NOT_EMPTY = {
 
 # The sweep runs these, and a quick run only traces them. All but the last work at every size.
 RARER = {
+    "spectra": """
+        f = torch.fft; f.irfft(f.rfft(x)), f.ifft(f.fft(x)).real, f.irfft2(f.rfft2(W)), f.ifft2(f.fft2(W)).real
+        f = torch.fft; f.irfftn(f.rfftn(W)), f.ifftn(f.fftn(W)).real
+        torch.hann_window(6), torch.hann_window(6, False), torch.hamming_window(6), torch.hamming_window(6, False)
+        torch.hamming_window(6, True, 0.6), torch.hamming_window(6, True, 0.6, 0.4), torch.blackman_window(6)
+        torch.blackman_window(6, False), torch.bartlett_window(6), torch.bartlett_window(6, False)
+        torch.ops.aten.stft.default(W.flatten(), 4, 2, 4, torch.ones(4), False, True, True).abs()
+    """,
     "functions": """
         s.asinh(), s.acosh(), s.atanh(), (x * 1e30).asinh(), i.asinh(), s.sinc(), s.logit(), x.logit(0.1), s.angle()
         s.deg2rad(), i.rad2deg(), s.sgn(), s.isposinf(), s.isneginf()

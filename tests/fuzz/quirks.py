@@ -22,6 +22,8 @@ def eager_is_unreliable(case, step, values, result):
         )
     if "median(" in text:  # It misreads an expanded axis.
         return any(map(repeats_memory, operands))
+    if "_scatter(" in text and any(map(repeats_memory, operands[:1])):  # Its copy keeps the overlap.
+        return True
     if "hardsigmoid" in text:  # Its backward has a sixth in float32.
         return case.has_gradients and result.element_size() == 8
     if "_scatter(" in text and not result.is_floating_point():  # No integer is defined for a NaN or an infinity.

@@ -131,7 +131,7 @@ def test_the_workers_of_a_data_loader_call_a_compiled_module(run_python, tmp_pat
     run_python(script, method, threads=2)
 
 
-@pytest.mark.parametrize("step", [30_011, pytest.param(1_009, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [15_013, pytest.param(1_009, marks=pytest.mark.slow)])
 def test_ctrl_c_at_any_point_of_the_first_compilation_leaves_it_able_to_compile(run_after_prelude, step):
     script = """
         from itertools import count

@@ -81,6 +81,23 @@ def owner_of(function: Any) -> Any:
     return None if is_record or isinstance(owner, types.ModuleType) else owner
 
 
+def may_change_arguments(function: Any) -> bool:
+    if function.__module__ == "_operator":
+        return function.__name__ in (
+            "setitem",
+            "delitem",
+            "iadd",
+            "iconcat",
+            "imul",
+            "ior",
+            "iand",
+            "isub",
+            "ixor",
+            "call",
+        )
+    return function.__module__ in ("_heapq", "_bisect", "_collections")
+
+
 def name_of(function: Any) -> str:
     if (owner := owner_of(function)) is None:
         return f"{function.__module__ or getattr(function.__self__, '__name__', 'builtins')}.{function.__name__}"

@@ -427,7 +427,9 @@ class Observer(Observation):
             raise RunEagerly(f"the code calls {allowlist.name_of(function).removeprefix('builtins.')}")
         self.state.add_readings(readings)
         self.takes_locks |= isinstance(owner, allowlist.LOCKS)
-        if owner is None:
+        if owner is None and allowlist.may_change_arguments(function):
+            self.touched.update(frame.f_code.co_names, map(id, frame.f_locals.values()))
+        elif owner is None:
             self._allowed[id(function)] = function
         elif function.__name__ not in ("get", "items", "keys", "values", "copy", "index", "count"):
             self.touched.add(id(owner))

@@ -125,7 +125,8 @@ class Alias:
 
     def viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:
         alias = self._viewed_by(node, knows_strides, loop)
-        alias.source = (self, node) if alias.storage.perhaps_shared is self.storage.perhaps_shared else None
+        if alias.storage.perhaps_shared is self.storage.perhaps_shared and not isinstance(node.primitive, Strided):
+            alias.source = self, node
         return alias
 
     def _viewed_by(self, node: Node, knows_strides: bool, loop: Node | None) -> Alias:

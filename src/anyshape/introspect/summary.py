@@ -14,7 +14,8 @@ from anyshape.introspect.rewriting import NAME_SHIFTS, steps_of
 APPENDS = ("append", "extend")
 _ATTRIBUTE_METHODS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
 _REFLECTIVE = _ATTRIBUTE_METHODS | {"__dict__", "attrgetter", "methodcaller", "modules"}
-_WRITE_TO_ITEMS = frozenset({"setitem", "delitem", "heappush", "heappop", "insort", "_count_elements"})
+# These call a method such as `append` from C, which gives no event.
+_WRITE_TO_ITEMS = frozenset({"map", "starmap", "filter", "partial", "methodcaller", "reduce"})
 _STORES_ITEMS = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _IN_PLACE_OPERATORS = range(13, 26)  # These are operands of BINARY_OP.
 _SKIPPED = frozenset({"PRECALL", "PUSH_NULL", "NOP", "RESUME", "NOT_TAKEN"})
