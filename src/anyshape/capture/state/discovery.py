@@ -301,6 +301,8 @@ class Discovery:
 
     def _visit(self, value: Any, path: str) -> None:
         kind = type(value)
+        if kind in (types.BuiltinMethodType, types.MethodWrapperType):  # C code may call it, which gives no event.
+            self.holders[id(value.__self__)].append(CALL_RESULT)
         if kind is types.FunctionType:
             return self._visit_function(value)
         if issubclass(kind, type):
@@ -325,8 +327,6 @@ class Discovery:
 
     def _visit_native_part(self, value: Any, base: type, path: str) -> bool:
         """Looks into what C code keeps in an object. Returns whether the object may have attributes too."""
-        if base in (types.BuiltinMethodType, types.MethodWrapperType):  # C code may call it, which gives no event.
-            self.holders[id(value.__self__)].append(CALL_RESULT)
         for name in _WRAPPED.get(base, ()):
             self.reach(getattr(value, name), path)
         if base is defaultdict or issubclass(base, BaseException):
