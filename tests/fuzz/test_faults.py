@@ -156,3 +156,8 @@ def test_a_sum_is_as_accurate_in_every_layout_and_with_constant_sizes(shape, axe
     x = torch.full(shape, 0.1)
     result = anyshape.compile(lambda x: x.sum(axes), shapes=shapes)(x)
     torch.testing.assert_close(result, x.double().sum(axes).float(), rtol=3e-7, atol=0)
+
+
+def test_an_empty_vector_by_matrices_gives_zeros():
+    calls = [(whole(0), whole(batch, columns, 0)) for batch, columns in ((1, 2), (3, 40))]
+    assert_matches_eager(lambda x, y: (y.chunk(2, 2)[-1], x @ y.mT), calls)

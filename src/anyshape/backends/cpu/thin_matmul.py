@@ -49,7 +49,7 @@ def unpacked_matmul_tasks(kernel: MatmulKernel, target: Target) -> Tasks:
 def _factors(kernel: MatmulKernel) -> tuple[Scalar, Scalar]:
     assert isinstance(kernel.right, Scalar)
     if kernel.inner.extent == 0:  # An empty sum has no left buffer.
-        return kernel.right, kernel.right
+        return build.constant(0, kernel.right.dtype), kernel.right
     left = kernel.left
     return build.load(left.buffer, left.offset + kernel.row * left.stride + kernel.inner * left.step), kernel.right
 
