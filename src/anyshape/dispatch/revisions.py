@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from operator import getitem
+
 from anyshape.system.forking import process_lock
 
 # Every change to the registry or a table holds this lock. Calls take no lock.
 registration_lock = process_lock()
-_revision = 0
+_revision = [0]
 
-
-def revision() -> int:
-    """Returns a counter. A trace is valid for as long as the counter stays the same."""
-    return _revision
+# It returns a counter, and runs no Python, since each call asks. A trace is valid while the counter stays the same.
+revision: Callable[[], int] = partial(getitem, _revision, 0)
 
 
 def invalidate_traces() -> None:
-    global _revision
     with registration_lock:
-        _revision += 1
+        _revision[0] += 1

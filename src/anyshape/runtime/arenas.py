@@ -35,8 +35,6 @@ class Arena:
         return sum(self._words[1::2])
 
     def is_small(self) -> bool:
-        if self._words == self._known_small:  # Adding up would be a tenth of a tiny call.
-            return True
         if small := self.size <= _LARGE:
             self._known_small = self._words[:]
         return small
@@ -70,7 +68,8 @@ class ArenaPool:
     def give_back(self, arena: Arena) -> None:
         """A large arena is freed at once, unless large calls keep coming. Then it is freed once in each period."""
         call = next(self._calls)
-        if arena.is_small() or call - self._last_freed < 2 * _PERIOD:
+        # Adding up the arena's size would be a tenth of a tiny call.
+        if arena._words == arena._known_small or arena.is_small() or call - self._last_freed < 2 * _PERIOD:
             self.idle.append(arena)
         else:
             self._last_freed = call

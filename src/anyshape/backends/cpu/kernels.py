@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from anyshape.backends.cpu.attention import attention_tasks
-from anyshape.backends.cpu.attention_gradients import AttentionGradientTasks
-from anyshape.backends.cpu.blocks import TransposeTasks
-from anyshape.backends.cpu.direct_convolution import CorrelationTasks, DirectConvolutionTasks
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.fourier import FourierTasks
 from anyshape.backends.cpu.joining import JoinTasks
-from anyshape.backends.cpu.matmul import MatmulTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
-from anyshape.backends.cpu.rows import RowTasks, target_for
-from anyshape.backends.cpu.scatters import ScatterTasks
-from anyshape.backends.cpu.sequential import CompactionTasks, PrefixTasks
-from anyshape.backends.cpu.sorting import SortTasks
+from anyshape.backends.cpu.rows import target_for
 from anyshape.backends.cpu.tasks import Tasks
-from anyshape.backends.cpu.thin_matmul import unpacked_matmul_tasks
-from anyshape.backends.cpu.winograd import WinogradTasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
@@ -29,25 +19,21 @@ from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
 
-
-def _matmul_tasks(kernel: loops.MatmulKernel, target: Target) -> Tasks:
-    return (MatmulTasks if isinstance(kernel.right, Buffer) else unpacked_matmul_tasks)(kernel, target)
-
-
-_TASKS: dict[type, Callable[[Any, Target], Tasks]] = {
-    loops.RowKernel: lambda kernel, target: (RowTasks if kernel.scattered_over is None else ScatterTasks)(
-        kernel, target
+# A module of this package is imported only once a program has its kind of kernel.
+_TASKS: dict[type, Callable[[Any], str]] = {
+    loops.RowKernel: lambda x: "rows:RowTasks" if x.scattered_over is None else "scatters:ScatterTasks",
+    loops.MatmulKernel: lambda x: (
+        "matmul:MatmulTasks" if isinstance(x.right, Buffer) else "thin_matmul:unpacked_matmul_tasks"
     ),
-    loops.MatmulKernel: _matmul_tasks,
-    loops.DirectConvolutionKernel: DirectConvolutionTasks,
-    loops.CorrelationKernel: CorrelationTasks,
-    loops.WinogradKernel: WinogradTasks,
-    loops.TransposeKernel: TransposeTasks,
-    loops.AttentionKernel: attention_tasks,
-    loops.AttentionGradientKernel: AttentionGradientTasks,
-    loops.FourierKernel: FourierTasks,
-    loops.PrefixKernel: lambda kernel, target: (CompactionTasks if kernel.condition else PrefixTasks)(kernel, target),
-    loops.SortKernel: SortTasks,
+    loops.DirectConvolutionKernel: lambda _: "direct_convolution:DirectConvolutionTasks",
+    loops.CorrelationKernel: lambda _: "direct_convolution:CorrelationTasks",
+    loops.WinogradKernel: lambda _: "winograd:WinogradTasks",
+    loops.TransposeKernel: lambda _: "blocks:TransposeTasks",
+    loops.AttentionKernel: lambda _: "attention:attention_tasks",
+    loops.AttentionGradientKernel: lambda _: "attention_gradients:AttentionGradientTasks",
+    loops.FourierKernel: lambda _: "fourier:FourierTasks",
+    loops.PrefixKernel: lambda x: "sequential:CompactionTasks" if x.condition else "sequential:PrefixTasks",
+    loops.SortKernel: lambda _: "sorting:SortTasks",
 }
 
 
@@ -91,7 +77,7 @@ class Kernels:
                 (context + FAILING_VALUE).store(emitter.value(kernel.failing_value))
             function.leave(failed)
             return None
-        tasks = _TASKS[type(kernel)](kernel, target)
+        tasks: Tasks = resolve_name(f"{__package__}.{_TASKS[type(kernel)](kernel)}")(kernel, target)
         first, end = function.parameters[2:4]
         tasks.emit(emitter, first, end, _scratch_of(function))
         return tasks
