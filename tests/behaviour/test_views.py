@@ -171,3 +171,11 @@ def test_views_of_anyshapes_own_tensors(compile):
     for view in compile(lambda x: (x[1:, 0], x.T[2], x.diagonal(), x.unfold(1, 2, 2)[0, 1]))(x):
         view.add_(1)
     return x.numpy()
+
+
+@like_eager
+def test_stored_tensors_keep_eagers_order_and_follow_a_thawed_weight(compile):
+    weight, kept = torch.ones(3, 4), {}
+    compile(lambda x: kept.update(doubled=x * 2, column=weight[:, 1]))(rows().T)
+    weight.requires_grad_()
+    return kept["doubled"].stride(), kept["column"]

@@ -14,6 +14,7 @@ from anyshape.graph import Tracer, Value, ir
 from anyshape.graph.aliases import Alias
 from anyshape.introspect.observation import RunEagerly
 from anyshape.ops.einsum import Diagonal
+from anyshape.ops.joining import Concatenate
 from anyshape.ops.views import Contiguous, Detach, Expand, Permute, Reshape, Slice, StrictReshape
 from anyshape.ops.windows import Windows
 from anyshape.shapes import Size
@@ -57,8 +58,7 @@ class Views:
                 tree, lineage = self._output(number, result, lineage[0]), lineage[:1]
             steps = [step for alias in lineage[-2::-1] if alias.source for step in _steps(alias.source[1])]
             base_needs_grad = holder.needs_grad if holder else base in with_grad
-            may_be_base = not base_needs_grad and all(name == "contiguous" for name, _ in steps)
-            if steps and not (result.needs_grad or may_be_base) and result.placement.frontend.has_grad_enabled():
+            if steps and base_needs_grad and not result.needs_grad and result.placement.frontend.has_grad_enabled():
                 steps.append(("detach", ()))
             for name, numbers in steps:
                 self.sizes += numbers
@@ -69,9 +69,10 @@ class Views:
                 self.with_history.append((tracer.value_of(result.tensor), self.trees[-1]))
 
     def orders(self, inputs: Mapping[int, Alias], returned: int) -> ResultOrders | None:
-        """Returns None if all outputs are always row-major. So is state, which the next call reads."""
+        """Returns None if all outputs are always row-major. So is a KV cache, which would only slow each step."""
         visible = {x.which for tree in self.trees[:returned] for x in leaves_in(tree) if x.kind == "output"}
-        visible |= {at for key, at in self._positions.items() if not isinstance(key, int)}
+        nodes = (self._tracer.value_of(output.tensor).node for output in self.outputs)
+        visible |= {at for at, node in enumerate(nodes) if not (node and isinstance(node.primitive, Concatenate))}
         outputs = {at: self.aliases[at] for at in sorted(visible) if len(self.aliases[at].sizes) > 1}
         strided = ((x, alias) for x, alias in self._tracer.weight_aliases() if not alias.storage.is_row_major)
         weights = {alias: own.dim_order(x) for x, alias in strided if (own := frontend_of(type(x)))}

@@ -81,6 +81,7 @@ class Variants:
         self.fast_paths: tuple[FastPath | ClaimingFastPath, ...] = ()
         self._each: dict[Hashable, tuple[Variant, ...]] = {}
         self._refusals: dict[Hashable, Refusal] = {}
+        self._is_partly_known = False  # If so, a trace has stopped early, and the rest of the code may change anything.
         self._marks_seen: dict[Hashable, dict[int, dict[int, Mark]]] = {}
         self._times_set: Counter[Hashable] = Counter()
         self._replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -254,7 +255,7 @@ class Variants:
         budget, why = self._budget, misses[0][1] if misses else miss
         if (refusal := self._refusals.get(key)) and not refusal.is_due():
             return refusal.outcome()
-        if self._changed and self._claim_for_trace(arguments).python_runs():
+        if self._may_change_state and self._claim_for_trace(arguments).python_runs():
             return refusal.outcome() if refusal else _following()
         is_new_kind = not (misses or refusal or key in self._each)
         is_suspect = all(isinstance(one, Changed | _OtherBranch) for _, one in misses[:1]) and not refusal
@@ -312,6 +313,10 @@ class Variants:
             with suppress(TypeError):
                 self._replaced[id(value)] = value
 
+    @property
+    def _may_change_state(self) -> bool:
+        return bool(self._changed) or self._is_partly_known
+
     def _claim_for_trace(self, arguments: Arguments) -> Claim:
         """A trace puts proxies in the state that the code changes, so nothing that uses it may run beside one."""
         objects, state = list(map(id, arguments.objects)), frozenset(self._changed)
@@ -321,7 +326,7 @@ class Variants:
         self._family.traces += 1
         try:
             with (claim := self._claim_for_trace(arguments)), stage("tracing"):
-                if self._changed and claim.python_runs():
+                if self._may_change_state and claim.python_runs():
                     return _following()
                 if arguments.objects and not arguments.read_again():
                     raise NewStatefulKind
@@ -330,6 +335,7 @@ class Variants:
                     raise Abandoned(error, captured.state_guards, has_started=True)
         except Abandoned as abandoned:
             self._changed |= abandoned.changed
+            self._is_partly_known = True
             is_about_mark = isinstance(abandoned.cause, DataDependentError) and abandoned.cause.is_about_mark
             if not (self._options.strict or is_about_mark or isinstance(abandoned.cause, _NO_BETTER_IN_PYTHON)):
                 self._watch(key, arguments, abandoned.state_guards)
