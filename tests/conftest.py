@@ -14,6 +14,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 import torch
 from hypothesis import settings
+from support import quick_machine
 
 import anyshape
 from anyshape.backends.llvm import toolchain
@@ -25,6 +26,8 @@ gc.disable()  # Until the first test.
 
 # These test what runs in Python. Any other test must expect the warning.
 MAY_RUN_IN_PYTHON = {"behaviour", "call", "capture", "fuzz_python", "jit", "serving", "shapes", "test_docs.py"}
+# These test the machine code itself, or run large models.
+NEED_OPTIMISED_CODE = {"backends", "cli", "fuzz", "models", "serving", "test_examples.py"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -36,13 +39,27 @@ def _llvm_sees_each_text_once():
     compile_module, objects = toolchain.compile_module, {}
 
     def remembering(module, target):
-        key = hashlib.sha256(str(module).encode()).digest(), target, anyshape.settings.thread_count()
+        key = (
+            hashlib.sha256(str(module).encode()).digest(),
+            target,
+            anyshape.settings.thread_count(),
+            toolchain._machine,
+        )
         if key not in objects or anyshape.settings.cache_bytes():
             objects[key] = compile_module(module, target)
         return objects[key]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(toolchain, "compile_module", remembering)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _unoptimised_machine_code(request):
+    """The IR is the same, and LLVM takes a fraction of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.relative_to(Path(__file__).parent).parts[0] not in NEED_OPTIMISED_CODE:
+            patch.setattr(toolchain, "_machine", quick_machine)
         yield
 
 

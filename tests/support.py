@@ -4,12 +4,15 @@ import copy
 import re
 import warnings
 from contextlib import contextmanager
+from functools import cache
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import torch
 
 import anyshape
+from anyshape.backends.llvm import toolchain
 from anyshape.jit.function import compiled_function_of
 
 # Relative and absolute, for elements of size near one.
@@ -124,3 +127,9 @@ def variants_of(fast):
 def traces_of(fast):
     """Returns how many traces have been kept for a compiled function and its parts."""
     return len(compiled_function_of(fast, "a test")._family.history.traces)
+
+
+@cache
+def quick_machine(target, usual_machine=toolchain._machine):
+    triple = usual_machine(target).triple
+    return llvm.Target.from_triple(triple).create_target_machine(target.cpu, target.features, 0, "pic", "small")

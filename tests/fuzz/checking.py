@@ -1,14 +1,13 @@
 """Compiles a case, makes its calls, and compares them with eager's."""
 
 import traceback
-from functools import cache
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import pytest
 import torch
 from fuzz.guards import Guards
 from fuzz.oracle import outcome_of, track_gradients
+from support import quick_machine
 
 import anyshape
 from anyshape.backends.cpu import launches, matmul, unpacked_matmul
@@ -47,12 +46,6 @@ class _Mismatch(Exception):
     pass
 
 
-@cache
-def _quick_machine(target, usual_machine=toolchain._machine):
-    triple = usual_machine(target).triple
-    return llvm.Target.from_triple(triple).create_target_machine(target.cpu, target.features, 0, "pic", "small")
-
-
 def check(case, expectations):
     guards = Guards(case.guards)
     with pytest.MonkeyPatch.context() as patch, torch.set_grad_enabled(case.has_gradients):
@@ -61,7 +54,7 @@ def check(case, expectations):
         if case.guards:
             guards.install(patch)
         if case.compiles_quickly:
-            patch.setattr(toolchain, "_machine", _quick_machine)
+            patch.setattr(toolchain, "_machine", quick_machine)
         if case.splits_early:
             for owner, limits in _LOW_LIMITS.items():
                 for name, limit in limits.items():
