@@ -6,6 +6,8 @@ from behaviour.comparing import like_eager
 from behaviour.models import around, fixed, mlp, rows
 from torch import nn
 
+import anyshape
+
 
 @like_eager
 def test_type_is_tensor(compile):
@@ -186,3 +188,14 @@ def test_exact_type_of_a_tensor(compile):
     """`type(x) is torch.Tensor`, and the class's name, choose the path for plain tensors."""
     fast = compile(lambda x: (x * 2 if type(x) is torch.Tensor else x, x * 3 if type(x).__name__ == "Tensor" else x))
     return [fast(fixed(n)) for n in (2, 5)]
+
+
+def test_a_new_tensor_keeps_its_plain_attributes_in_a_whole_call():
+    def tagged(x):
+        (y := x * 2).unit, y._scale = "metres", 3
+        return y
+
+    fast = anyshape.compile(tagged, strict=True)
+    for length in 2, 5, 5:
+        result = fast(torch.ones(length))
+        assert (result.unit, result._scale, result.tolist()) == ("metres", 3, [2] * length)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from anyshape.call.aliasing import Layout
 from anyshape.call.arguments import NOTHING_LIFTED
 from anyshape.call.library import Frontend
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tagged, Tree, View
 from anyshape.call.views import ResultOrders
 from anyshape.graph import Graph
 from anyshape.passes.kv_cache import KVBuffer
@@ -110,7 +110,7 @@ class CallSignature:
             return f"a {tree.kind.__name__}" if tree.is_object else repr(tree.value)
         if isinstance(tree, Node):
             shown = list(map(self._show, tree.children))
-            if tree.kind is Shared:
+            if tree.kind in (Shared, Tagged):
                 return shown[0]
             if tree.kind is View:
                 return f"{shown[0]}.{tree.option}({', '.join(shown[1:])})"

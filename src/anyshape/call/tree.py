@@ -153,6 +153,10 @@ class View:
     """The kind of a node that is a view of its first child. `option` names the view, and the rest are its numbers."""
 
 
+class Tagged:
+    """The kind of a node whose first child is a new tensor, and whose others are the attributes that it is given."""
+
+
 def holder_of(node: Any) -> Any:
     """Returns the list or the dict that has the contents of a stateful node."""
     return node if type(node) is list or type(node) is dict else vars(node)
@@ -171,6 +175,8 @@ def builder(tree: Tree) -> Callable[[Values], Any]:
         return lambda values: (
             values.built[option] if option in values.built else values.built.setdefault(option, children[0](values))
         )
+    if kind is Tagged:
+        return lambda values: _tagged(names, *[build(values) for build in children])
     if kind is View:
         return lambda values: _view(option, *[build(values) for build in children])
     if position is None:
@@ -184,6 +190,11 @@ def builder(tree: Tree) -> Callable[[Values], Any]:
         return values.objects[position]
 
     return fill
+
+
+def _tagged(names: Sequence[str], tensor: Any, *attributes: Any) -> Any:
+    vars(tensor).update(zip(names, attributes, strict=True))
+    return tensor
 
 
 def _view(name: str, tensor: Any, *numbers: int) -> Any:

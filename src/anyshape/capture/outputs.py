@@ -6,13 +6,13 @@ import copy
 from collections.abc import Container, Mapping, Sequence
 from enum import Enum
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 from weakref import ref
 
 from anyshape.call.library import frontend_of, frontends
 from anyshape.call.signature import Placement
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, is_value_type, map_tree
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tagged, Tree, View, is_value_type, map_tree
 from anyshape.capture.allowlist import is_immutable, native_base
 from anyshape.capture.origins import Origin, origin_of
 from anyshape.capture.state.definitions import has_finalizer, may_be_new
@@ -117,16 +117,23 @@ class Outputs:
             raise RunEagerly("the code keeps a traced tensor as a key of a dict")
         return type(key)(map(self.key_of, key)) if isinstance(key, tuple) and not hasattr(key, "_fields") else key
 
+    def _with_attributes(self, proxy: Any, names: tuple[str, ...]) -> Tree:
+        attributes = [vars(proxy)[name] for name in names]
+        if not all(type(x) in (bool, int, float, str, NoneType) for x in attributes):
+            _refuse_attributes(proxy)
+        return Node(Tagged, (self._known[id(proxy)], *map(Constant.of, attributes)), names=names)
+
     def _traced(self, value: Any) -> Tree | None:
         for frontend in frontends():
             if (tensor := frontend.traced_tensor(value)) is not None:
-                _refuse_attributes(value)
                 leaf, placement = (
                     Leaf("output", len(self.results)),
                     Placement(frontend, frontend.device_of_proxy(value)),
                 )
                 self._known[id(value)] = Node(View, (leaf,), option="complex") if frontend.is_complex(value) else leaf
                 self.results.append(Result(tensor, placement, frontend.needs_grad(value)))
+                if names := tuple(sorted(frontend.attributes_of_proxy(value))):
+                    self._known[id(value)] = self._with_attributes(value, names)
                 return self._known[id(value)]
         if not isinstance(value, Symbolic):
             return None

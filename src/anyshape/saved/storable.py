@@ -13,7 +13,7 @@ from anyshape.archive import Parameters
 from anyshape.archive.structures import CONSTANT_TYPES, StoredClass
 from anyshape.call.library import frontend_of
 from anyshape.call.signature import CallSignature
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, leaves_in, map_tree
+from anyshape.call.tree import Constant, Leaf, Node, Shared, Tagged, Tree, View, leaves_in, map_tree
 from anyshape.capture.outcomes import Captured
 from anyshape.errors import UnsupportedError
 from anyshape.graph.dim_orders import inverse
@@ -69,6 +69,8 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
     orders: Mapping[str, Any] = {"input": signature.input_order, "number": signature.number_order}
 
     def stored(path: str, tree: Tree) -> Tree:
+        if isinstance(tree, Node) and tree.kind is Tagged:
+            raise cannot_save(f"the code sets `{tree.names[0]}` on {path}, and a file's tensors have no attributes")
         if isinstance(tree, Node) and tree.kind is View:
             if tree.option == "complex":
                 cause = f"{path} is complex, and a file has no such dtype"
