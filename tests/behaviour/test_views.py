@@ -179,3 +179,10 @@ def test_stored_tensors_keep_eagers_order_and_follow_a_thawed_weight(compile):
     compile(lambda x: kept.update(doubled=x * 2, column=weight[:, 1]))(rows().T)
     weight.requires_grad_()
     return kept["doubled"].stride(), kept["column"]
+
+
+@like_eager
+def test_view_that_a_fallback_makes(compile):
+    x = rows()
+    compile(lambda x: x.view(torch.int32))(x).zero_()
+    return x

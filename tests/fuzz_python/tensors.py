@@ -40,7 +40,8 @@ def plain(*gradients):
     return [None if part is None else part.detach().contiguous().clone() for part in gradients]
 
 def penalise(gradient):
-    (gradient.square().sum() + torch.zeros((), requires_grad=True)).backward()
+    if x.numel():  # Eager's convolution of an empty batch has no second derivative, where others have zeros.
+        (gradient.square().sum() + torch.zeros((), requires_grad=True)).backward()
 
 def noting(name):
     return lambda gradient: notes[name].extend(plain(gradient))

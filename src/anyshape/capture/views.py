@@ -48,6 +48,10 @@ class Views:
         lineages = [self._lineage(result, holders) for result in results]
         bases = [(lineage[-1], result.placement) for lineage, result in zip(lineages, results, strict=True)]
         counts, with_grad = Counter(bases), {base for base, x in zip(bases, results, strict=True) if x.needs_grad}
+        storages = {alias.storage for alias, _ in bases}
+        for storage in (storage for storage in storages if storage.is_copy_of_view):
+            if any(other.owner or (other in storages and other is not storage) for other in storage.perhaps_shared):
+                raise RunEagerly("the code returns or keeps a view that only PyTorch can make")
         for number, (result, lineage, base) in enumerate(zip(results, lineages, bases, strict=True)):
             if (holder := holders.get(lineage[-1])) and holder.placement == result.placement:
                 tree = holder.tree

@@ -51,6 +51,7 @@ class Storage:
     loop: Node | None = None  # The innermost loop that it was made in.
     # Storages that eager PyTorch may or may not share with this one, depending on strides. All hold the same list.
     perhaps_shared: list[Storage] = field(default_factory=list)
+    is_copy_of_view: bool = False  # If so, no chain of views says how it follows from those.
     in_doubt: bool = False
     doubtful_write: SourceLine | None = None
     written: list[tuple[Node, ...]] = field(default_factory=list)  # The views that were written through.
@@ -61,7 +62,7 @@ class Storage:
 
     def may_be_view_of(self, other: Storage) -> None:
         """Notes that this copy may be a view of `other` in eager code, so a write to either runs the call eagerly."""
-        self.perhaps_shared = other.perhaps_shared
+        self.perhaps_shared, self.is_copy_of_view = other.perhaps_shared, True
         self.perhaps_shared.append(self)
 
     def commits(self, emit: Emit) -> list[Commit]:

@@ -11,7 +11,7 @@ from anyshape.ops.creation import Iota
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import axis_of, require_broadcasts_to, require_equal, require_same_dtype
-from anyshape.shapes import eq, floor_div, gt, known, maximum, mod, product, require, total
+from anyshape.shapes import eq, floor_div, gt, guard, maximum, mod, product, require, total
 from anyshape.tensor import DType, Tensor
 
 
@@ -105,8 +105,9 @@ def _channel_shuffle(x: Tensor, groups: Any) -> Tensor:
 def _sum_to_size(x: Tensor, size: Any) -> Tensor:
     sizes, extra = tuple(map(size_of, size)), x.ndim - len(size)
     require_broadcasts_to(sizes, x.sizes, "the sum")
-    axes = [*range(extra), *(i for i, n in enumerate(sizes, extra) if not known(eq(n, x.sizes[i])))]
-    if not all(known(eq(sizes[axis - extra], 1)) for axis in axes[extra:]) or not x.dtype.is_floating_point:
+    same = ((known if n == 1 else guard)(eq(n, own)) for n, own in zip(sizes, x.sizes[extra:], strict=True))
+    axes = [*range(extra), *(axis for axis, is_same in enumerate(same, extra) if not is_same)]
+    if axes and not x.dtype.is_floating_point:
         raise NotTranslated
     return x.sum(axes).view(sizes) if axes else x
 
