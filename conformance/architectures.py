@@ -52,7 +52,8 @@ ARCHITECTURES = {
 BATCHES = (2, 1, 3)
 TOLERANCE = 2e-4  # Of the norm of each result.
 # What a compiled call does to hand its tensors over.
-NOT_ARITHMETIC = re.compile("aten::(alias|as_strided|clone|contiguous|copy_|detach|empty.*|resolve_neg)")
+VIEWS = "permute|narrow|slice|reshape|view|_reshape_alias|expand"  # A result that is a view is made as one.
+NOT_ARITHMETIC = re.compile("aten::(alias|as_strided|clone|contiguous|copy_|detach|empty.*|resolve_neg|" + VIEWS + ")")
 NATIVE, WITH_PYTORCH, REFUSED, WRONG, CRASHED = "native", "right, with PyTorch", "refused", "WRONG", "CRASHED"
 IN_PYTHON, NOT_BUILT = "uncompiled", "not run: eager fails"
 

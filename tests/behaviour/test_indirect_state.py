@@ -14,6 +14,8 @@ from behaviour.comparing import like_eager
 from behaviour.models import around, mlp, rows
 from torch import nn
 
+import anyshape
+
 
 @like_eager
 def test_lru_cached_model(compile):
@@ -186,3 +188,12 @@ def test_future_result(compile):
         first = fast(x)
         loading.result().eval()
         return first, fast(x)
+
+
+def test_a_function_that_has_a_cache_may_be_called_without_it():
+    def doubled(x):
+        return x * 2
+
+    cached = functools.lru_cache(doubled)
+    fast = anyshape.compile(lambda x: doubled(x) + cached(3), strict=True)
+    assert [fast(torch.ones(length)).tolist() for length in (1, 2)] == [[8], [8, 8]]

@@ -250,7 +250,7 @@ class Observer(Observation):
             self._suspended, self._is_logging = frame, True
             return
         function = cpython.function_of(frame)
-        if id(function) in self.state.caches:
+        if id(function) in self.state.caches and self.state.is_miss(function):
             if frame.f_back is not self._unhashed:
                 return self._fill_cache(frame)
             self._unhashed = None

@@ -76,6 +76,7 @@ class Discovery:
         self.transient: dict[int, object] = {}  # It was passed these, or has a weak reference to them.
         self.weak_only: set[int] = set()  # These are the ids of those that it reaches in no other way.
         self.caches: dict[int, Any] = {}  # Each `lru_cache` is under the id of the function that it wraps.
+        self._cache_counts: dict[int, dict[Any, Any]] = defaultdict(dict)
         self.mentioned: set[str] = set()
         self._nested: set[str] = set()
         self.obstacle: str | None = None
@@ -145,6 +146,12 @@ class Discovery:
         }
         dicts = ((key, x.mapping) for key, x in self.sources.items() if isinstance(x, Entries) and x.is_whole)
         return found | {key: list(map(id, dict.values(mapping))) for key, mapping in dicts}
+
+    def is_miss(self, function: object) -> bool:
+        """Tells whether a cache may be calling its function, and not the code itself. A cache counts the miss first."""
+        before = self._cache_counts[id(function)]
+        self._cache_counts[id(function)] = now = {cache: cache.cache_info() for cache in before}
+        return now != before
 
     def names_in_reach(self) -> set[str]:
         """Returns the names in all the user's functions that were reached, whether they ran or not."""
@@ -365,6 +372,7 @@ class Discovery:
             self.reach(gc.get_referents(value)[0], path)
         elif base is _CACHE:
             self.caches[id(value.__wrapped__)] = value
+            self._cache_counts[id(value.__wrapped__)][value] = value.cache_info()
             for result in cpython.contents_of_cache(value)[1]:
                 self.reach(result, f"{path}()", CALL_RESULT)
         elif base in (operator.attrgetter, operator.methodcaller, operator.itemgetter):

@@ -11,7 +11,7 @@ from anyshape.ops.creation import Iota
 from anyshape.ops.einsum import diagonal
 from anyshape.ops.pointwise import convert, where
 from anyshape.ops.rules import axis_of, require_broadcasts_to, require_equal, require_same_dtype
-from anyshape.shapes import eq, floor_div, gt, guard, maximum, mod, product, require, total
+from anyshape.shapes import eq, floor_div, gt, guard, known, maximum, mod, product, require, total
 from anyshape.tensor import DType, Tensor
 
 
