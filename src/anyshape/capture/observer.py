@@ -250,8 +250,8 @@ class Observer(Observation):
             self._suspended, self._is_logging = frame, True
             return
         function = cpython.function_of(frame)
-        if id(function) in self.state.caches and self.state.is_miss(function):
-            if frame.f_back is not self._unhashed:
+        if id(function) in self.state.caches:
+            if self.state.is_miss(function) and frame.f_back is not self._unhashed:
                 return self._fill_cache(frame)
             self._unhashed = None
         if frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
