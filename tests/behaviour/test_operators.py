@@ -83,3 +83,9 @@ def test_map_over_rows(compile):
 
     fast = compile(lambda x: map_rows(lambda row: row.cumsum(0), x))
     return [fast(fixed(n, 3)) for n in (2, 4)]
+
+
+@like_eager
+def test_window_far_larger_than_the_image(compile):
+    fast = compile(lambda x: torch.nn.functional.avg_pool2d(x, (4000, 40), (4000, 30), (0, 5), ceil_mode=True))
+    return [fast(torch.randn(shape)) for shape in ((2, 500, 2, 4), (1, 3, 7, 90))]

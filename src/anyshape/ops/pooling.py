@@ -40,6 +40,8 @@ from anyshape.ops.windows import (
 from anyshape.shapes import Size, floor_div, ge, le, ne, product, require
 from anyshape.tensor import Array, DType, Sizes, Tensor, TensorType, Typed
 
+_LARGE_WINDOW = 32  # A smaller one gains more from a constant size.
+
 Axes = tuple[int, ...]
 
 
@@ -137,9 +139,17 @@ def _average_pool(
             starts, margin = _starts(slide), slide.before if counts_pad else 0
             counts = minimum(add(starts, slide.size), length + margin) - maximum(starts, margin * -1)
             divisor = divisor.unsqueeze(-1) * counts
+    slides = [_within(slide, length) for slide, length in zip(slides, x.sizes[-rank:], strict=True)]
     windows = windows_of(convert(x, x.dtype.arithmetic), slides)
     sums = sum_over(windows, _tap_axes(windows, rank)).squeeze(_tap_axes(windows, rank))
     return convert((div if x.dtype.is_floating_point else truncated_quotient)(sums, divisor), x.dtype)
+
+
+def _within(slide: Slide, length: Size) -> Slide:
+    """Leaves out the taps that no window can have inside the tensor, as when one huge window stands for a mean."""
+    if not (isinstance(slide.size, int) and slide.size > _LARGE_WINDOW):
+        return slide
+    return slide._replace(size=shapes.maximum(shapes.minimum(slide.size, length + slide.before), 1))
 
 
 def _bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
