@@ -260,3 +260,21 @@ def test_what_the_native_backward_lacks_runs_in_pytorch(compile):
     x = rows().requires_grad_()
     compile(lambda x: Noted.apply(x).sin())(x).sum().backward()
     return table.weight.grad.is_sparse, table.weight.grad.to_dense(), seen, x.grad
+
+
+@like_eager
+def test_custom_function_that_is_defined_inside(compile):
+    def function(x):
+        class Doubled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.sin()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * 2
+
+        return Doubled.apply(x)
+
+    x = rows().requires_grad_()
+    return torch.autograd.grad(natively(compile, function)(x).sum(), x)

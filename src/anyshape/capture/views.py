@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anyshape.call.library import frontend_of
@@ -44,6 +44,7 @@ class Views:
         self.trees: list[Tree] = []  # There is one for each result.
         self.sizes: list[Size] = []
         self.with_history: list[tuple[Value, Tree]] = []  # These are the views that need gradients.
+        self._shared: dict[Hashable, int] = {}
         self._tracer, self._positions = tracer, dict[object, int]()
         lineages = [self._lineage(result, holders) for result in results]
         bases = [(lineage[-1], result.placement) for lineage, result in zip(lineages, results, strict=True)]
@@ -60,17 +61,23 @@ class Views:
                 tree = self._output(base, whole, lineage[-1])
             else:  # Nothing else shows the rest of its base, so only its own elements are computed.
                 tree, lineage = self._output(number, result, lineage[0]), lineage[:1]
-            steps = [step for alias in lineage[-2::-1] if alias.source for step in _steps(alias.source[1])]
+            for alias in lineage[-2::-1]:  # Each is made once, since `contiguous` may return the very same tensor.
+                assert alias.source is not None
+                tree = self._viewed(tree, _steps(alias.source[1]), (alias, result.placement))
             base_needs_grad = holder.needs_grad if holder else base in with_grad
-            if steps and base_needs_grad and not result.needs_grad and result.placement.frontend.has_grad_enabled():
-                steps.append(("detach", ()))
-            for name, numbers in steps:
-                self.sizes += numbers
-                leaves = (Constant.of(n) if isinstance(n, int) else Leaf("int", n) for n in numbers)
-                tree = Node(View, (tree, *leaves), option=name)
-            self.trees.append(Node(Shared, (tree,), option=(View, number)) if steps else tree)
-            if steps and result.needs_grad and not (holder and lineage[-1].storage.written):
-                self.with_history.append((tracer.value_of(result.tensor), self.trees[-1]))
+            if lineage[1:] and result.needs_grad and not (holder and lineage[-1].storage.written):
+                self.with_history.append((tracer.value_of(result.tensor), tree))
+            elif lineage[1:] and base_needs_grad and not result.needs_grad:
+                is_on = result.placement.frontend.has_grad_enabled()
+                tree = self._viewed(tree, [("detach", ())], number) if is_on else tree
+            self.trees.append(tree)
+
+    def _viewed(self, tree: Tree, steps: Iterable[tuple[str, Sequence[Size]]], key: Hashable) -> Tree:
+        for name, numbers in steps:
+            self.sizes += numbers
+            leaves = (Constant.of(n) if isinstance(n, int) else Leaf("int", n) for n in numbers)
+            tree = Node(View, (tree, *leaves), option=name)
+        return Node(Shared, (tree,), option=(View, self._shared.setdefault(key, len(self._shared))))
 
     def orders(self, inputs: Mapping[int, Alias], returned: int) -> ResultOrders | None:
         """Returns None if all outputs are always row-major. So is a KV cache, which would only slow each step."""

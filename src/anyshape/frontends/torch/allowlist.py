@@ -40,7 +40,7 @@ def readings_of(native: Any) -> Sequence[Reading] | None:
     # The operator that is given a generator refuses it. A script module is read through its methods.
     is_inert = isinstance(native, (*_VALUES, torch.Generator, *private.INERT_CLASSES))
     is_enum = str(type(native).__module__).startswith("torch") and hasattr(native, "__members__")
-    return () if is_inert or is_enum else None
+    return () if is_inert or is_enum or native is private.FUNCTION_NUMBERS else None
 
 
 def _readings_of_call(function: Any) -> Sequence[Reading] | None:

@@ -59,6 +59,7 @@ with relying_on("torch", torch.__version__):
     included_keys, excluded_keys = _C._dispatch_tls_local_include_set, _C._dispatch_tls_local_exclude_set
     identity_of_tensor, _script_iterators = attrgetter("_cdata"), _C._jit_debug_module_iterators
 
+    FUNCTION_NUMBERS = torch.autograd.function.AUTOGRAD_FUNCTION_COUNTER  # These only name new custom functions.
     CALL_WITH_HOOKS = _module.Module._call_impl.__name__
     GLOBAL_HOOKS = [x for name, x in vars(_module).items() if name.startswith("_global_") and name.endswith("_hooks")]
     TENSOR_CLASSES = _C.TensorBase, torch.Tensor, torch.nn.Parameter
