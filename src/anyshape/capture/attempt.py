@@ -128,8 +128,12 @@ class Attempt:
             self._active.add(frontend)
             self._stack.enter_context(frontend.tracing(self._tracer))
 
-    def _speculations(self) -> int:
-        points = (node.binding_point for node in self._tracer.graph.nodes if node.binding_point)
+    def _speculations(self, on_arguments: bool = False) -> int:
+        graph = self._tracer.graph
+        points = [node.binding_point for node in graph.nodes if node.binding_point]
+        if points and on_arguments:  # What follows from weights and sizes alone tends to come out the same.
+            found = graph.from_arguments()
+            points = [point for point in points if not found.isdisjoint(point.symbols)]
         return sum(check.is_speculated for point in points for check in point.checks)
 
     def _layout(self) -> Layout:
@@ -185,7 +189,7 @@ class Attempt:
             if id(UNREADABLE) in outputs.met:
                 raise RunEagerly("the code returns or keeps an argument that is written in C")
             rebound = self._slots_to_lift(changes.own, rewritten)
-            if self._speculations() > _MOST_SPECULATIONS:
+            if self._speculations(on_arguments=True) > _MOST_SPECULATIONS:
                 raise RunEagerly(f"the code branches on the values of tensors over {_MOST_SPECULATIONS} times")
             tracer.refuse_ended(symbols_of(*outputs.sizes))
             zeroed = padding.zeroed([x.tensor for x in outputs.results[:count]]) if padding else []

@@ -152,6 +152,14 @@ class Graph:
                     found += (le(number, most) for number in node.binding_point.symbols)
         return tuple(found)
 
+    def from_arguments(self) -> set[object]:
+        """Returns the values and the symbols that depend on the elements of an argument."""
+        found: set[object] = set(self.inputs)
+        for node in self.nodes:
+            if node.primitive.pattern is Pattern.OPAQUE or not found.isdisjoint((*node.operands, *node.symbols)):
+                found.update(node.results, node.binding_point.symbols if node.binding_point else ())
+        return found
+
     def read_counts(self) -> Counter[Value]:
         """Counts the reads of each value. Being an output counts as a read."""
         return Counter([*self.outputs, *(operand for node in self.nodes for operand in node.operands)])

@@ -109,7 +109,7 @@ def _sum_to_size(x: Tensor, size: Any) -> Tensor:
     axes = [*range(extra), *(axis for axis, is_same in enumerate(same, extra) if not is_same)]
     if axes and not x.dtype.is_floating_point:
         raise NotTranslated
-    return x.sum(axes).view(sizes) if axes else x
+    return x.sum(axes).view(sizes) if axes else x if x.ndim else x.clone()
 
 
 @translates("put")
