@@ -122,7 +122,7 @@ def judge(model_type, shows_tracebacks=False):
     try:
         model, calls = working_model(model_type)
         fast, verdict_of_error = anyshape.compile(model), REFUSED
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True, action="default") as caught:
             for inputs, expected in calls:
                 if fault := difference(fast(**inputs), expected):
                     return Outcome(WRONG, fault)
