@@ -44,7 +44,10 @@ def penalise(gradient):
         (gradient.square().sum() + torch.zeros((), requires_grad=True)).backward()
 
 def noting(name):
-    return lambda gradient: notes[name].extend(plain(gradient))
+    def hook(gradient):  # PyTorch leaves open the order in which the hooks of different tensors run.
+        notes[name].extend(plain(gradient))
+        notes[name].sort(key=lambda part: ((), []) if part is None else (part.shape, part.nan_to_num().flatten().tolist()))
+    return hook
 
 results, earlier, aliases, notes = [], [], {}, {'result': [], 'weight': []}"""
 
