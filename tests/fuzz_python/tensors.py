@@ -46,7 +46,7 @@ def penalise(gradient):
 def noting(name):
     def hook(gradient):  # PyTorch leaves open the order in which the hooks of different tensors run.
         notes[name].extend(plain(gradient))
-        notes[name].sort(key=lambda part: ((), []) if part is None else (part.shape, part.nan_to_num().flatten().tolist()))
+        notes[name].sort(key=lambda x: ((), []) if x is None else (x.shape, x.nan_to_num().flatten().tolist()))
     return hook
 
 results, earlier, aliases, notes = [], [], {}, {'result': [], 'weight': []}"""
