@@ -10,6 +10,7 @@ import builtins
 from collections import Counter
 from functools import lru_cache
 from types import CodeType, FunctionType
+from typing import Any, cast
 from weakref import WeakSet
 
 from anyshape.capture.builtins import HIDDEN_CLASSES, HIDDEN_NAMES, REFLECTION
@@ -58,7 +59,7 @@ class Redirection:
         with _lock:
             code = function.__code__
             if function not in _users:
-                if original_code(code) is not code or function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
+                if original_code(code) is not code or cast(Any, function).__builtins__ is not vars(builtins):
                     return  # It is patched, was made by a redirected function, or cannot see our builtins.
                 function.__code__ = renamed(code, id(code), renames, frozenset(HIDDEN_CLASSES))
             _users[function] += 1
