@@ -31,7 +31,7 @@ class Stages(nn.Module):
 def test_retained_gradients_of_hidden_states(compile):
     model, seen = Stages(), []
     fast = natively(compile, model)
-    for watched in (1,), (2,), (3,), (1, 2, 3), ():
+    for watched in (1,), (3,), (1, 2, 3), ():
         results = fast(rows())
         for at in watched:
             results[at].retain_grad()

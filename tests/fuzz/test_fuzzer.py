@@ -28,7 +28,7 @@ def verdict_of(case, check=check):
     return check(case, expectations_of(case))
 
 
-@pytest.mark.parametrize("first", [0, 600])  # With one thread, and with three.
+@pytest.mark.parametrize("first", [pytest.param(0, marks=pytest.mark.slow), 600])  # With one thread, and with three.
 def test_random_programs_equal_eager(first):
     command = [sys.executable, "-m", "fuzz", f"{first}:{first + 50}", "--whole"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)

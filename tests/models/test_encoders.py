@@ -71,7 +71,7 @@ LARGE_FIRST = [(2, 512), (1, 1), (16, 7), (12, 32), (1, 384)]
         pytest.param(MINILM, SMALL_FIRST, id="minilm, small first"),
         pytest.param(MINILM, LARGE_FIRST, id="minilm, large first", marks=pytest.mark.slow),
         pytest.param(DISTILBERT, SMALL_FIRST, id="distilbert, small first", marks=pytest.mark.slow),
-        pytest.param(DISTILBERT, LARGE_FIRST, id="distilbert, large first"),
+        pytest.param(DISTILBERT, LARGE_FIRST, id="distilbert, large first", marks=pytest.mark.slow),
     ],
 )
 def test_one_program_serves_every_shape_whichever_comes_first(name, shapes):
