@@ -15,6 +15,7 @@ from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRID
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
 from anyshape.backends.llvm.target import Target
+from anyshape.backends.llvm.toolchain import IMPORTING
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
@@ -77,7 +78,9 @@ class Kernels:
                 (context + FAILING_VALUE).store(emitter.value(kernel.failing_value))
             function.leave(failed)
             return None
-        tasks: Tasks = resolve_name(f"{__package__}.{_TASKS[type(kernel)](kernel)}")(kernel, target)
+        with IMPORTING:
+            make_tasks = resolve_name(f"{__package__}.{_TASKS[type(kernel)](kernel)}")
+        tasks: Tasks = make_tasks(kernel, target)
         first, end = function.parameters[2:4]
         tasks.emit(emitter, first, end, _scratch_of(function))
         return tasks
