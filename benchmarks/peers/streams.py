@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import networks
 import numpy as np
 import torch
 import transformers
@@ -118,7 +119,7 @@ class Batches(Encoder):
 
 class Images(Stream):
     title, subject = "ResNet-50, batch 1 to 2, sides 96 to 256", "resnet-50"
-    targets, first_call_target = {"anyshape": 1.1}, 2
+    targets, first_call_target = {"anyshape": 1.25}, 2
     changing_axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
 
     def calls(self) -> list[Inputs]:
@@ -133,6 +134,35 @@ class Images(Stream):
         return lambda: model(**tensors).logits
 
 
+class MobileImages(Images):
+    title, subject = "MobileNetV3, batch 1 to 2, sides 96 to 256", "mobilenet-v3"
+    targets, first_call_target, bind = {"anyshape": 1.15}, None, Stream.bind
+
+    def load(self) -> Any:
+        torch.manual_seed(0)
+        return networks.with_statistics(networks.mobilenet_v3()).requires_grad_(False)
+
+
+class Denoising(Stream):
+    title, subject = "A diffusion UNet, batch 1 to 2, sides 32 to 64", "unet"
+    targets = {"anyshape": 1.2}
+    changing_axes = {"sample": {0: "batch", 2: "height", 3: "width"}, "step": {0: "batch"}}
+
+    def calls(self) -> list[Inputs]:
+        shapes, numbers = [(2, 32, 48), (1, 64, 64), (1, 32, 32), (2, 40, 36), (1, 56, 44)], np.random.default_rng(0)
+        return [
+            {
+                "sample": numbers.standard_normal((batch, 3, *sides), np.float32),
+                "step": numbers.integers(0, 100, batch).astype(np.float32),
+            }
+            for batch, *sides in shapes
+        ]
+
+    def load(self) -> Any:
+        torch.manual_seed(0)
+        return networks.DiffusionUNet().eval().requires_grad_(False)
+
+
 def _chain(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     x = torch.nn.functional.silu(gate) * up
     return torch.softmax(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * weight, -1)
@@ -140,7 +170,7 @@ def _chain(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.
 
 class Chain(Stream):
     title, subject = "SiLU gate, RMS norm and softmax in a chain, up to 2048x2048", "chain"
-    targets, limit = {"anyshape": 2.5}, "memory"
+    targets, limit = {"anyshape": 2}, "memory"
     changing_axes = {"gate": {0: "rows", 1: "width"}, "up": {0: "rows", 1: "width"}, "weight": {0: "width"}}
 
     def calls(self) -> list[Inputs]:
@@ -224,6 +254,8 @@ STREAMS: dict[str, Stream] = {
     "sentences": Sentences(),
     "batches": Batches(),
     "images": Images(),
+    "mobile-images": MobileImages(),
+    "denoising": Denoising(),
     "chain": Chain(),
     "tiny": Tiny(),
     "generate": Generation("float32", target=2.5, tolerance=1e-4),

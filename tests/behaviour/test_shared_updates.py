@@ -139,7 +139,33 @@ def test_a_callback_may_wait_for_a_call_on_another_thread(add, monkeypatch):
     total, ones, answers = torch.zeros(2), torch.ones(2), []
     with ThreadPoolExecutor(1) as pool:
         with_callback(lambda: answers.append(pool.submit(add, total, ones).result(30)), add, total, ones)
-    assert answers == [2]
+    assert (answers, total.tolist()) == ([2], [2, 2])
+
+
+@pytest.mark.parametrize("size", [2, 1 << 15])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_by_uncompiled_code_in_mid_call(add, size, mode):
+    with mode(), ThreadPoolExecutor(1) as pool:
+        total, ones = torch.zeros(size), torch.ones(size)
+        add(total, ones), pool.submit(int).result()
+        with_callback(lambda: pool.submit(mode()(total.add_), 10).result(), add, total, ones)
+    assert total.tolist() == [12] * size
+
+
+def test_state_that_uncompiled_code_resets_in_mid_call():
+    state = SimpleNamespace(count=0, seen=torch.zeros(2))
+
+    @anyshape.compile
+    def step(x):
+        x = called_back(x)
+        state.count += 1
+        state.seen.add_(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        for reset in int, int, int, lambda: setattr(state, "count", 0), int, lambda: state.seen.data.fill_(10):
+            pool.submit(int).result()
+            with_callback(lambda reset=reset: pool.submit(reset).result(), step, torch.ones(2))
+    assert (state.count, state.seen.tolist(), step.eager_calls) == (3, [11, 11], 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

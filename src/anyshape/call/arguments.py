@@ -71,7 +71,7 @@ def is_plain_object(value: object, may_be_callable: bool = False) -> bool:
 class Inputs:
     """The flat values of one call, to which the leaves of its signature refer."""
 
-    __slots__ = ("frontends", "is_committed", "numbers", "objects", "seed", "tensors")
+    __slots__ = ("before_commit", "frontends", "is_committed", "numbers", "objects", "seed", "tensors")
 
     def __init__(self, tensors: list[Any], numbers: list[int], frontends: list[Any], objects: list[Any]) -> None:
         self.tensors, self.frontends = tensors, frontends  # Each tensor has its library's front end.
@@ -79,6 +79,7 @@ class Inputs:
         self.objects = objects  # These are the objects, lists and dicts that make up the stateful arguments.
         self.seed: Any = None  # It is drawn at most once, however many variants the call tries.
         self.is_committed = False  # Once the call has begun to make its mutations, it cannot be run again.
+        self.before_commit: Callable[[], None] | None = None  # It raises if the mutations must not be made.
 
     def memory_extents(self) -> list[MemoryExtent]:
         return [frontend.memory_extent(tensor) for frontend, tensor in zip(self.frontends, self.tensors, strict=True)]
@@ -99,7 +100,7 @@ class Arguments(Inputs):
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], stateful_kinds: Container[type] = ()) -> None:
         self.args, self.kwargs, self._kinds = args, kwargs, stateful_kinds
-        self.seed, self.lifted, self.is_committed = None, NOTHING_LIFTED, False
+        self.seed, self.lifted, self.is_committed, self.before_commit = None, NOTHING_LIFTED, False, None
         self.spec: tuple[Node, Node] = self._read(())
         if self.objects and not self.copied.isdisjoint(self.positions):
             self.spec = self._read(self.positions)  # A part of a stateful argument was also met outside it, earlier.

@@ -175,6 +175,9 @@ class Runner:
         if self.arranger:
             self.arranger.arrange(outputs, inputs.tensors if has_strides else None)
         values = Values(inputs.tensors, outputs, lambda: entry.sizes(frame), inputs.objects, built={})
+        if inputs.before_commit:
+            inputs.before_commit()
+            inputs.before_commit = None  # It may hold the previous KV-cache tensors.
         for position in self.signature.made_leaves:
             inputs.tensors[position].requires_grad_()
         self._before_commit(entry, frame, outputs, values, inputs, is_profiled)

@@ -2,7 +2,8 @@
 
 A program reads what it changes at its start and writes it at its end, so any update in between would be lost. A call
 claims all that it changes in one step, so no order of locks matters. A call that runs in Python may wait for anything,
-and so holds no claim: while it runs, a call whose changes it could reach follows it into Python.
+and so holds no claim: while it runs, a call whose changes it could reach follows it into Python. Uncompiled
+code knows of no claims, so a call looks for such code's changes before it makes its own.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 from anyshape.call.fast_path import NOT_TAKEN, FastPath
-from anyshape.runtime.adapter import MemoryExtent
+from anyshape.runtime.adapter import MemoryExtent, TensorAdapter
 from anyshape.system.forking import process_lock
 
 # A holder that runs the user's Python may be waiting for another thread, so it is given only this many seconds.
@@ -27,6 +28,21 @@ _lock = process_lock()
 _held: list[Claim] = []
 _python_runs: list[PythonRun] = []
 _last_release = 0.0
+
+
+class Conflict(Exception):
+    """Code that holds no claim has changed what a running program is about to replace."""
+
+
+def watch_writes(tensors: Iterable[tuple[TensorAdapter, Any]]) -> Callable[[], None]:
+    """Returns a function that raises `Conflict` once any of the tensors has been written to."""
+    before = [(adapter, tensor, adapter.fingerprint(tensor)) for adapter, tensor in tensors]
+
+    def refuse_conflict() -> None:
+        if any(adapter.fingerprint(tensor) != seen for adapter, tensor, seen in before):
+            raise Conflict
+
+    return refuse_conflict
 
 
 class Reach(set[int]):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from _thread import _count
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import is_
 from typing import Any
 
 from anyshape import dispatch
@@ -23,10 +25,10 @@ from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.lifting import replaced_objects
 from anyshape.capture.state.sources import holder_id
 from anyshape.graph import current_tracer
-from anyshape.jit.claims import CALLBACK_PATIENCE, Claim, ClaimingFastPath, Reach
+from anyshape.jit.claims import CALLBACK_PATIENCE, Claim, ClaimingFastPath, Conflict, Reach, watch_writes
 from anyshape.jit.history import History, VariantStats
 from anyshape.runtime import Entry, Program
-from anyshape.runtime.adapter import MemoryExtent
+from anyshape.runtime.adapter import MemoryExtent, TensorAdapter
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.training.ends import Ends
@@ -118,10 +120,13 @@ class Variant:
             self._patience,
         )
 
-    def _written_memory(self, arguments: Arguments) -> Iterator[MemoryExtent]:
+    def _written_tensors(self, arguments: Arguments, with_inputs: bool = True) -> list[tuple[TensorAdapter, Any]]:
         """Another thread may ask, while the call is adding or removing its lifted tensors."""
-        given = list(zip(arguments.frontends.copy(), arguments.tensors.copy(), strict=False))
-        for adapter, tensor in (*self._written_weights, *(given[at] for at in self._written_inputs if at < len(given))):
+        given = list(zip(arguments.frontends.copy(), arguments.tensors.copy(), strict=False)) * with_inputs
+        return [*self._written_weights, *(given[at] for at in self._written_inputs if at < len(given))]
+
+    def _written_memory(self, arguments: Arguments) -> Iterator[MemoryExtent]:
+        for adapter, tensor in self._written_tensors(arguments):
             with suppress(Exception):  # Its own call reports a tensor that has no memory.
                 yield adapter.memory_extent(tensor)
 
@@ -142,15 +147,33 @@ class Variant:
 
     def run(self, arguments: Arguments, start: float, is_profiled: bool) -> Any:
         """Returns the result of the call, or the `Miss` that turned it away."""
-        if not self.captured.lifted:
+        if not self.has_effects:
             return self._miss(arguments) or self.runner.run(arguments, start, is_profiled)
+        lifted = self._lifted_values()
         try:
-            arguments.lift([slot.read()[0] for slot in self.captured.lifted])
-            if arguments.lifted != self.captured.signature.lifted:
-                return Changed("an attribute that the code rebinds has changed its dtype, rank or structure")
+            if lifted:
+                arguments.lift(lifted)
+                if arguments.lifted != self.captured.signature.lifted:
+                    return Changed("an attribute that the code rebinds has changed its dtype, rank or structure")
+            if _count():  # Python has started other threads.
+                written = self._written_tensors(arguments, not arguments.objects)  # Threads share no KV cache.
+                arguments.before_commit = partial(self._refuse_conflict, lifted, watch_writes(written))
+            del lifted
             return self._miss(arguments) or self.runner.run(arguments, start, is_profiled)
         finally:
-            arguments.lift(())
+            arguments.before_commit = None
+            if self.captured.lifted:
+                arguments.lift(())
+
+    def _lifted_values(self) -> list[Any]:
+        return [slot.read()[0] for slot in self.captured.lifted]
+
+    def _refuse_conflict(self, lifted: list[Any], refuse_writes: Callable[[], None]) -> None:
+        # An operator that Python runs may itself change the state that is guarded.
+        is_current = not self.captured.written or self.captured.signature.graph.calls_python or self.is_current()
+        if not (is_current and all(map(is_, lifted, self._lifted_values()))):
+            raise Conflict
+        refuse_writes()
 
     def _miss(self, arguments: Arguments) -> Miss | None:
         captured, positions = self.captured, arguments.positions

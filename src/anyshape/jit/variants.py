@@ -26,7 +26,7 @@ from anyshape.capture.state.sources import FREED, holder_id
 from anyshape.errors import DataDependentError, Error, OutOfMemoryError, StorageError
 from anyshape.introspect.observation import RunEagerly
 from anyshape.jit.budget import Budget
-from anyshape.jit.claims import TRACE_PATIENCE, Claim, ClaimingFastPath, released_since
+from anyshape.jit.claims import TRACE_PATIENCE, Claim, ClaimingFastPath, Conflict, released_since
 from anyshape.jit.differences import describe
 from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
 from anyshape.jit.frame_state import FrameState
@@ -57,8 +57,7 @@ class _OtherBranch(Miss):
     seconds: float = 0.0
 
 
-def _following(is_final: bool = False) -> Uncompiled:
-    reason = "another thread is running it in Python"
+def _following(is_final: bool = False, reason: str = "another thread is running it in Python") -> Uncompiled:
     return Uncompiled(reason, is_final=is_final, may_split=True, is_quiet=True, follows=True)
 
 
@@ -182,6 +181,8 @@ class Variants:
         except StaleVariant:
             if variant.is_current():
                 self._retire(lambda other: other.describe_change() if other is variant else None)
+        except Conflict:
+            return _following(is_final=True, reason="another thread changed its state while its program ran")
         except BailOut as failure:
             if not failure.is_speculated:
                 return self._bail_out(key, variant, failure)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -115,6 +115,13 @@ class TensorAdapter:
 
     def memory_extent(self, tensor: Any) -> MemoryExtent:
         raise NotImplementedError
+
+    def fingerprint(self, tensor: Any) -> Hashable:
+        """Returns a value that differs once the tensor has been written to."""
+        if self.device_of(tensor) != CPU:
+            return None
+        extent = self.memory_extent(tensor)
+        return digest_of_memory(extent.address, extent.shape, extent.strides, extent.dtype.itemsize)
 
     def copy_as_array(self, tensor: Any) -> Array:
         dense = self.dense(tensor)

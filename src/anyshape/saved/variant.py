@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from _thread import _count
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from operator import getitem
@@ -21,7 +22,7 @@ from anyshape.call.signature import CallSignature, Placement
 from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, View, builder, leaves_in, map_tree, walk
 from anyshape.errors import ArchiveError, ArgumentError, DeviceError, ShapeError
 from anyshape.graph import current_tracer
-from anyshape.jit.claims import Claim
+from anyshape.jit.claims import Claim, Conflict, watch_writes
 from anyshape.runtime import BailOut, Entry, Program
 from anyshape.runtime.executable import Frame
 from anyshape.runtime.guard_table import GuardTable
@@ -32,6 +33,7 @@ from anyshape.tensor import Tensor
 from anyshape.tensor.options import CPU
 
 _GUARDS = 6  # A mismatch in the guards has got further than any in the arguments.
+_MOST_ATTEMPTS = 100
 
 
 class _LoadedRunner(Runner):
@@ -85,10 +87,8 @@ class LoadedVariant:
         self._written = {x.target.which for x in trace.signature.mutations if x.target.kind == "input"}
 
     def run(self, matched: Matched) -> Any:
-        written = (matched.frontends[at].memory_extent(matched.tensors[at]) for at in self._written)
         try:
-            with Claim((), memory=lambda: written) if self._written else nullcontext():
-                result = self._runner_for(matched).run(matched)
+            result = self._run_in_turn(matched) if self._written else self._runner_for(matched).run(matched)
         except BailOut as failure:
             raise Mismatch(_GUARDS, ShapeError, f"it was not saved for this call: {failure}") from None
         if not isinstance(result, Miss):
@@ -102,6 +102,16 @@ class LoadedVariant:
             raise Mismatch(_GUARDS, ArgumentError, cause, "pass a contiguous copy")
         fix = "call the compiled function at these sizes too, and save it again"
         raise Mismatch(_GUARDS, ShapeError, f"it was not saved for these sizes: {result}", fix)
+
+    def _run_in_turn(self, matched: Matched) -> Any:
+        """Runs a program that writes to its arguments, and again if another thread wrote to them meanwhile."""
+        written = [(matched.frontends[at], matched.tensors[at]) for at in self._written]
+        with Claim((), memory=lambda: (frontend.memory_extent(tensor) for frontend, tensor in written)):
+            for _ in range(_MOST_ATTEMPTS):
+                matched.before_commit = watch_writes(written) if _count() else None
+                with suppress(Conflict):
+                    return self._runner_for(matched).run(matched)
+        raise ArgumentError("another thread keeps writing to an argument that this call writes to", fix="use a lock")
 
     def fast_path(self, arguments: Arguments, matched: Matched) -> FastPath | None:
         """Returns one for calls like this, which needed no conversion, if there can be one."""

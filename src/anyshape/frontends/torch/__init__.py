@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -38,6 +39,8 @@ from anyshape.runtime.adapter import MemoryExtent, dlpack_capsule
 from anyshape.runtime.c_api import TensorFunctions
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.tensor import Array, DType, Tensor
+
+_COMPARED_WHOLE = 64 << 10  # In bytes.
 
 
 def _default_device() -> torch.device | None:
@@ -197,6 +200,13 @@ class TorchFrontend(Frontend):
         is_read_only = tensor.is_neg() or (tensor.is_inference() and not torch.is_inference_mode_enabled())
         strides = [step * dtype.itemsize for step in tensor.stride()]
         return MemoryExtent(storages.address_of(tensor), tensor.shape, strides, dtype, is_read_only)
+
+    def fingerprint(self, tensor: torch.Tensor) -> Hashable:
+        """A write through `.data` leaves the version as it is, so a small tensor is compared whole."""
+        if tensor.is_cpu and tensor.nbytes <= _COMPARED_WHOLE and tensor.is_contiguous():
+            storages.require_storage(tensor)
+            return ctypes.string_at(storages.address_of(tensor), tensor.nbytes)
+        return super().fingerprint(tensor) if tensor.is_inference() else private.version_of(tensor)
 
     def dense_span(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_inference():
