@@ -10,12 +10,14 @@ from torch import nn
 import anyshape
 
 # Batch, height and width. They fall on both sides of a vector, a tile, a box and a block.
-SIZES = [(2, 9, 11), (1, 1, 1), (0, 3, 3), (3, 2, 1), (1, 1, 8), (2, 3, 4), (1, 70, 83)]
+SIZES = [(2, 9, 11), (1, 1, 1), (0, 3, 3), (3, 2, 1), (1, 1, 8), (2, 3, 4), (1, 70, 83), (1, 2, 270)]
 
 LAYERS = {
     "blur": (lambda: nn.Conv2d(3, 3, 9, padding=4, groups=3), "DirectConvolution"),
     "depthwise": (lambda: nn.Conv2d(21, 21, 5, padding=(4, 2), dilation=(2, 1), groups=21), "DirectConvolution"),
     "strided depthwise": (lambda: nn.Conv2d(24, 24, 3, 2, 1, groups=24), "DirectConvolution"),
+    "wide depthwise": (lambda: nn.Conv2d(40, 40, (2, 5), 1, (1, 4), (1, 2), groups=40).double(), "DirectConvolution"),
+    "colours": (lambda: nn.Conv2d(3, 24, 5, 2, 2), "Matmul"),
     "narrow groups": (lambda: nn.Conv2d(15, 20, 3, (1, 2), 1, groups=5), "DirectConvolution"),
     "few outputs": (lambda: nn.Conv2d(19, 3, 3, padding=1).double(), "DirectConvolution"),
     "3x3": (lambda: nn.Conv2d(38, 42, 3, padding=1, groups=2), "Winograd"),

@@ -142,7 +142,7 @@ class Matrix:
 
     `offset` may depend on the row. With `taps`, as in a convolution, a row is made of one run of elements for each of
     their values, and `offset` depends on them too. A run is all zeros unless each of its `(position, limit)` has
-    `0 <= position < limit`. Limits need a step of one.
+    `0 <= position < limit`. Limits need a step of one. The rows of a convolution come in lines of `rows_in_line`.
     """
 
     buffer: Buffer
@@ -151,6 +151,7 @@ class Matrix:
     step: Size = 1
     taps: tuple[Symbol, ...] = ()
     limits: tuple[tuple[Size, Size], ...] = ()
+    rows_in_line: Size | None = None
 
 
 @dataclass(frozen=True)

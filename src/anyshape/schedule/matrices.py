@@ -30,6 +30,7 @@ class MatmulSpace(NamedTuple):
     limits: tuple[tuple[Size, Size], ...] = ()
     rows_in_image: Size | None = None
     in_squares: tuple[Symbol, ...] = ()  # If each row is one of Winograd's squares: the result's plane, y and x.
+    rows_in_line: Size | None = None
 
     @staticmethod
     def of(node: Node, is_on_gpu: bool) -> MatmulSpace:
@@ -52,7 +53,7 @@ class MatmulSpace(NamedTuple):
         assert step is not None
         stride = 0 if stride is None else stride
         start = substitute(offset, {self.along_run: 0}) - stride * self.row
-        return Matrix(buffer, start, stride, step, self.taps, self.limits)
+        return Matrix(buffer, start, stride, step, self.taps, self.limits, self.rows_in_line)
 
     def can_read(self, offset: Size, is_on_gpu: bool) -> bool:
         step = self._step(offset)
@@ -116,7 +117,7 @@ def _of_convolution(node: Node, is_on_gpu: bool) -> MatmulSpace:
         (stored[0], group * outputs + column, *stored[1:]),
         (image, group * inputs + channel, *read),
         None,
-        channel, taps, tuple(overhung), rows_in_image, in_squares,
+        channel, taps, tuple(overhung), rows_in_image, in_squares, sizes[-1],
     )  # fmt: skip
 
 

@@ -98,11 +98,22 @@ def _for_pairs(nest: Nest, kernel: RowKernel, choices: Choices) -> RowKernel:
     return alone(replace(nest, loops=(*nest.loops[:-2], nest.loops[-1], nest.loops[-2])))
 
 
+def _interleaves_planes(nest: Nest, choices: Choices) -> bool:
+    """Whether the last loop is over a few planes, such as an image's colours, which lie along the loop before it."""
+    if len(nest.loops) < 2 or not isinstance(count := nest.loops[-1].extent, int) or choices.is_tiny(count) != 1:
+        return False
+    strides = [[stride_of(load.offset, loop) for loop in nest.loops[-2:]] for load in loads_of(nest)]
+    return bool(strides) and all(along == 1 and not isinstance(across, int) for along, across in strides)
+
+
 def _pointwise_forms(nest: Nest, choices: Choices) -> Iterator[RowKernel]:
     """Yields the kernel with each row in lanes, the one for tiny rows, or both."""
     whole = alone(nest)
     if nest.loops[1:] and count_of(whole.nests[0].loops) == 2 and choices.is_short(2) != 0:
         yield _for_pairs(nest, whole, choices)
+        return
+    if _interleaves_planes(nest, choices):
+        yield alone(replace(nest, loops=(*nest.loops[:-2], nest.loops[-1], nest.loops[-2])))
         return
     is_tiny = choices.is_tiny(count_of(whole.nests[0].loops)) if whole.row.extent != 1 else 0
     if is_tiny == 0 or (plain := without_lanes(nest)) is None:

@@ -80,6 +80,15 @@ class Emitter(SizeEmitter):
         assert self.lanes is not None
         return (row + self.lanes.first).load(self.target.lanes, self.mask)
 
+    def finish_row(self, store: Store, index: Symbol, sums: Pointer) -> None:
+        """Runs an epilogue for every value of the index, on a row of sums."""
+
+        def step() -> None:
+            self.accumulated = self.get(sums)
+            self.store(store)
+
+        self.nest([index], step, [store])
+
     def put(self, row: Pointer, value: Value) -> None:
         assert self.lanes is not None
         (row + self.lanes.first).store(value.splat(self.target.lanes), self.mask)

@@ -24,9 +24,9 @@ from anyshape.kernel.rewrite import with_numbered_buffers
 _TASKS: dict[type, Callable[[Any], str]] = {
     loops.RowKernel: lambda x: "rows:RowTasks" if x.scattered_over is None else "scatters:ScatterTasks",
     loops.MatmulKernel: lambda x: (
-        "matmul:MatmulTasks" if isinstance(x.right, Buffer) else "thin_matmul:unpacked_matmul_tasks"
+        "shallow_matmul:packed_matmul_tasks" if isinstance(x.right, Buffer) else "thin_matmul:unpacked_matmul_tasks"
     ),
-    loops.DirectConvolutionKernel: lambda _: "direct_convolution:DirectConvolutionTasks",
+    loops.DirectConvolutionKernel: lambda _: "depthwise_convolution:direct_convolution_tasks",
     loops.CorrelationKernel: lambda _: "direct_convolution:CorrelationTasks",
     loops.WinogradKernel: lambda _: "winograd:WinogradTasks",
     loops.TransposeKernel: lambda _: "blocks:TransposeTasks",

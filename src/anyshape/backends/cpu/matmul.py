@@ -58,8 +58,8 @@ class MatmulTasks(Tasks):
         # A row-major image is transposed a block at a time, on the way in and on the way out.
         left = kernel.left
         element = Load(left.buffer, left.offset + kernel.row * left.stride + kernel.inner * left.step)
-        self._copied = None if left.step == 1 else _if_row_major(kernel, element)
-        self._turned = _if_row_major(kernel, kernel.store)
+        self._copied = None if left.step == 1 else if_row_major(kernel, element)
+        self._turned = if_row_major(kernel, kernel.store)
         self._pitch = round_up(length, target.lanes) + target.lanes
         self._copy = self.reserve((block_rows + target.lanes) * self._pitch if self._copied else 0, tile.dtype)
         self._sums = self.reserve((block_rows + target.lanes) * tile.width, tile.dtype)
@@ -159,7 +159,7 @@ class _Images(NamedTuple):
             yield Axis(self.position, start, stop, pitch), image * size + start - top
 
 
-def _if_row_major(kernel: MatmulKernel, access: Access) -> tuple[Access, _Images] | None:
+def if_row_major(kernel: MatmulKernel, access: Access) -> tuple[Access, _Images] | None:
     """Returns a load or a store in terms of images and positions, if its positions are adjacent."""
     size = kernel.rows_in_image
     if size is None or size == 1:
@@ -173,16 +173,25 @@ def _if_row_major(kernel: MatmulKernel, access: Access) -> tuple[Access, _Images
 
 def find_runs(emitter: Emitter, left: Matrix, rows: Span, table: Pointer, zeros: Pointer, length: Value) -> None:
     """Fills the table with the address of each run of some rows."""
-    entry, offset = Variable(table.address), left.offset + rows[0] * left.stride
-    if left.limits:
+    (row, top, bottom), offset, limits = rows, left.offset + rows[0] * left.stride, left.limits
+    runs, along = emitter.size(count_of(left.taps)), rows
+    if limits:
         zeros.clear(length * left.buffer.dtype.itemsize)
-    uses = [index_value(size) for size in (offset, *(position for position, _ in left.limits))]
     with ExitStack() as loops:
-        loops.enter_context(emitter.loop(*rows, uses))
+        if (size := left.rows_in_line) not in (None, 1) and (limits or stride_of(offset, row) is None):
+            # Taking a row apart into its axes needs divisions, which a line's rows share.
+            line, x = loop_index("line", ceil_div(extent_of(row), maximum(size, 1))), loop_index("x", size)
+            offset, limits = Rewriter({row: line * size + x})((offset, limits))
+            count = emitter.size(size)
+            first = loops.enter_context(emitter.loop(line, top // count, (bottom - 1) // count + 1, ())) * count
+            along, top = (x, (top - first).at_least(0), (bottom - first).at_most(count)), top - first
+        uses = [index_value(size) for size in (offset, *(position for position, _ in limits))]
+        run = emitter.function.integer(0)
         for tap in left.taps:
-            loops.enter_context(emitter.loop(tap, 0, emitter.size(extent_of(tap)), uses))
+            count = emitter.size(extent_of(tap))
+            run = run * count + loops.enter_context(emitter.loop(tap, 0, count, uses))
+        at = loops.enter_context(emitter.loop(*along, uses))
         address = (emitter.buffers[left.buffer] + emitter.size(offset)).address
-        for position, limit in left.limits:
+        for position, limit in limits:
             address = emitter.size(position).compare("ult", emitter.size(limit)).select(address, zeros.address)
-        Pointer(entry.get(), "ptr").store(address)
-        entry.set((Pointer(entry.get(), "ptr") + 1).address)
+        (table.of("ptr") + ((at - top) * runs + run)).store(address)

@@ -59,9 +59,10 @@ class Target:
 _AVX2 = "+avx2,+fma,+f16c"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 _AVX512_TILES = TileShape(6, 4), TileShape(8, 3), TileShape(8, 2, 1.25), TileShape(8, 1, 2)
+_AVX2_TILES = TileShape(6, 2), TileShape(4, 3, 1.06), TileShape(8, 1, 1.7)
 BASELINES = {
     "avx512": Target("avx512", "x86_64-linux-gnu", "x86-64", _AVX512, 16, _AVX512_TILES),
-    "avx2": Target("avx2", "x86_64-linux-gnu", "x86-64", _AVX2, 8, (TileShape(6, 2), TileShape(8, 1, 1.7))),
+    "avx2": Target("avx2", "x86_64-linux-gnu", "x86-64", _AVX2, 8, _AVX2_TILES),
     "sse2": Target("sse2", "x86_64-linux-gnu", "x86-64", "+sse2", 4, (TileShape(4, 2),)),
     "neon": Target("neon", "aarch64-linux-gnu", "generic", "", 4, (TileShape(5, 4), TileShape(8, 2, 1.25))),
 }
