@@ -77,12 +77,12 @@ class Measurement:
         return seconds
 
     def _warm_up(self) -> None:
-        """Repeats the shapes until two passes in a row make no trace."""
+        """Repeats the shapes until four passes in a row make no trace. A function is split only after several misses."""
         counts = [self._traces.count]
         for _ in range(_MOST_WARM_UP_PASSES):
             self._check(seed=0)
             counts.append(self._traces.count)
-            if counts[-3:] == [self._traces.count] * 3:
+            if counts[-5:] == [self._traces.count] * 5:
                 return
 
     def _time(self, seconds: float) -> None:

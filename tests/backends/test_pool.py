@@ -74,6 +74,45 @@ def test_a_child_forked_during_calls_has_a_pool_of_its_own(run_after_prelude):
     assert run_after_prelude(script, threads=3) == "{0}"
 
 
+def test_pytorchs_threads_are_borrowed_and_given_back(run_after_prelude):
+    script = """
+        import warnings, torch
+
+        def switches(thread):
+            status = dict(line.split(":", 1) for line in open(f"/proc/self/task/{thread}/status"))
+            return int(status["voluntary_ctxt_switches"])
+
+        @torch.library.custom_op("tests::in_team", mutates_args=())
+        def in_team(x: torch.Tensor) -> torch.Tensor:
+            return x + libc.omp_in_parallel()
+
+        in_team.register_fake(torch.empty_like)
+        warnings.simplefilter("ignore")
+        libc, x = importlib.import_module("ctypes").CDLL(None), torch.ones(100, 100)
+        torch.set_num_threads(1)
+        fast = anyshape.compile(lambda x, at: (in_team(x @ x) @ x)[at], strict=True)
+        fast(x, first := torch.tensor([0]))
+        workers = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+        libc.omp_set_num_threads(3)
+        time.sleep(0.2)
+        before, threads = list(map(switches, workers)), native_threads()
+        assert all(fast(x, first).eq(10000).all() for _ in range(20))
+        assert (list(map(switches, workers)), native_threads()) == (before, threads + 2)
+        try:
+            fast(x, first + 100)
+        except IndexError:
+            print(libc.omp_in_parallel())
+
+        big = torch.ones(1 << 20)
+        print(status_of_child(lambda: big.add(1).sum() == 1 << 21 and fast(x, first).eq(10000).all()))
+        in_daemon_threads(lambda: fast(x, first))
+        for size in 2, 5, 3:
+            libc.omp_set_num_threads(size)
+            assert all(fast(x * n, first).eq(10000 * n**3).all() for n in range(5))
+    """
+    assert run_after_prelude(script, threads=3).split() == ["0", "0"]
+
+
 def test_the_interpreter_exits_cleanly_while_daemon_threads_call_and_compile(run_after_prelude):
     script = """
         fast, x = anyshape.compile(model), whole(20_000, 96)

@@ -113,7 +113,7 @@ class Executable:
         self._logger.debug("LLVM IR\n%s", module)
 
     def _link(self, built: Built, imports: dict[str, int]) -> NativeFunction:
-        return NativeFunction(built.code, "run", self.target, imports | {"parallel": shared_pool().parallel})
+        return NativeFunction(built.code, "run", self.target, imports | shared_pool().exports())
 
     def wrap_output(self, block: Any, dtype: DType) -> Any:
         """Wraps an output as an array on the program's device, without copying it."""

@@ -11,7 +11,7 @@ from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRID
 from anyshape.backends.host.sequencer import Sequencer
 from anyshape.backends.llvm.ir import Module, Value, leave_if
 from anyshape.kernel import Buffer
-from anyshape.kernel.loops import Kernel
+from anyshape.kernel.loops import Kernel, PythonKernel
 from anyshape.schedule import Schedule
 from anyshape.shapes import Size, symbols_of
 
@@ -42,6 +42,10 @@ class Launcher(Sequencer):
         for word, value in usual_scratch.items():
             (self._context + word).store(value)
         return count
+
+    def _call_python(self, number: int, kernel: PythonKernel) -> None:
+        self._function.call("return_team", [])
+        super()._call_python(number, kernel)
 
     def _take_dynamic_scratch(self, tasks: Tasks) -> dict[int, Value]:
         """Reserves scratch whose size is found in mid-program, and returns the context's words that it replaced."""

@@ -40,6 +40,7 @@ class ProgramBuilder:
         (context + layout.word_of[THREADS]).store(self._threads)
         for stage in ("allocate", "launch_all"):
             status = function.call(stage, [context, frame], "i64")
+            function.call("return_team", [])
             return_symbols()
             with function.when(status.differs(abi.Status.DONE)):
                 with function.loop(0, len(schedule.outputs)) as position:
