@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -20,12 +21,30 @@ def thread_count() -> int:
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise SettingError(f"ANYSHAPE_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
         return int(text)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(allowed_cpus()) or os.cpu_count() or 1
     # Ray, torchrun and joblib set this to each worker's share. A value that OpenMP would ignore is ignored.
     share = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     allowed = min(allowed, int(share) or allowed) if share.isdecimal() else allowed
     # Rounded down: threads that spin past the quota get the whole group throttled.
     return max(1, int(min(allowed, cpu_quota(), MAX_THREADS)))
+
+
+def allowed_cpus() -> set[int]:
+    """Returns no CPUs where the system has no affinity.
+
+    Under `OMP_PROC_BIND` or `GOMP_CPU_AFFINITY`, OpenMP binds a thread to one place, though all of them are allowed.
+    """
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    places = list(_openmp_places())
+    return own.union(*places) if own in places[:1] else own
+
+
+def _openmp_places() -> Iterator[set[int]]:
+    process = ctypes.CDLL(None)
+    if hasattr(process, "omp_get_place_proc_ids") and process.omp_get_proc_bind():
+        for place in range(process.omp_get_num_places()):
+            process.omp_get_place_proc_ids(place, cpus := (ctypes.c_int * process.omp_get_place_num_procs(place))())
+            yield set(cpus)
 
 
 def cpu_target() -> str | None:

@@ -33,6 +33,23 @@ def test_a_process_bound_to_one_cpu_starts_no_workers(run_after_prelude):
     assert run_after_prelude(script) == "True 1"
 
 
+@pytest.mark.skipif(sys.platform == "linux" and len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@pytest.mark.parametrize("variable", ["OMP_PROC_BIND", "GOMP_CPU_AFFINITY"])
+def test_binding_openmps_threads_leaves_the_workers_every_cpu(run_after_prelude, variable):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    script = f"""
+        import ctypes, importlib.util, pathlib
+
+        os.sched_setaffinity(0, {cpus})
+        os.environ["{variable}"] = "{"true" if variable == "OMP_PROC_BIND" else " ".join(map(str, cpus))}"
+        (library,) = pathlib.Path(importlib.util.find_spec("torch").origin).parent.glob("lib/libgomp*")
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)  # As importing PyTorch does.
+        assert is_right(anyshape.compile(model), 500)
+        print(sorted(sorted(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")))
+    """
+    assert run_after_prelude(script) == str([cpus[:1], cpus, cpus[1:]])  # The caller, our worker and OpenMP's.
+
+
 def test_workers_sleep_when_idle_and_wake_for_work(run_after_prelude):
     script = """
         def switches_once_asleep(worker):

@@ -179,3 +179,13 @@ def test_the_interpreter_exits_cleanly_while_llvm_runs_on_several_threads(run_af
     """
     for delay in 0, 0.01, 0.03, 0.1:
         run_after_prelude(script, delay, threads=4)
+
+
+def test_a_process_that_blocks_pytorch_saves_and_loads(run_after_prelude, tmp_path):
+    script = """
+        sys.modules["torch"] = sys.modules["transformers"] = None
+        assert is_right(fast := anyshape.compile(model), 3)
+        anyshape.save(fast, sys.argv[1])
+        print(is_right(anyshape.load(sys.argv[1]), 5))
+    """
+    assert run_after_prelude(script, str(tmp_path / "model.anyshape")) == "True"

@@ -286,9 +286,9 @@ def register_frontend(library: str, load: Callable[[], Frontend]) -> None:
 
 
 def frontends() -> list[Frontend]:
-    if _waiting and any(library in sys.modules for library in tuple(_waiting)):
+    if _waiting and any(map(sys.modules.get, tuple(_waiting))):
         with _lock:
-            for library in [library for library in _waiting if library in sys.modules]:
+            for library in [library for library in _waiting if sys.modules.get(library)]:
                 _frontends.append(_waiting[library]())
                 del _waiting[library]
     return _frontends

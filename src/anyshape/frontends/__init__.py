@@ -21,7 +21,7 @@ def _load_torch() -> Frontend:
 
 
 def _call_with_torch_tensors(operator: Operator, arguments: list[Any]) -> Any:
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return NotImplemented
     from anyshape.frontends.torch.interop.custom import call_with_torch_tensors
 

@@ -225,9 +225,12 @@ class Pool:
         ctypes.c_int64.from_address(self._state + 8 * _THREADS).value = self.threads
         libc.pthread_mutex_init(ctypes.c_void_p(self._state + 8 * _MUTEX), None)
         libc.pthread_cond_init(ctypes.c_void_p(self._state + 8 * _WAKE_UP), None)
+        cpus = sum(1 << cpu for cpu in settings.allowed_cpus())
+        mask = cpus.to_bytes(-(-cpus.bit_length() // 64) * 8, "little")
         for number in range(1, self.threads):  # One that fails to start only leaves its share to the others.
             handle, worker = ctypes.c_void_p(), ctypes.c_void_p(self._library["worker"])
-            libc.pthread_create(ctypes.byref(handle), None, worker, ctypes.c_void_p(number))
+            if not libc.pthread_create(ctypes.byref(handle), None, worker, ctypes.c_void_p(number)) and mask:
+                libc.pthread_setaffinity_np(handle, ctypes.c_size_t(len(mask)), mask)  # Its creator may be bound.
 
 
 _pool = cache(Pool)
