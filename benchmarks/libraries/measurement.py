@@ -77,7 +77,7 @@ class Measurement:
         return seconds
 
     def _warm_up(self) -> None:
-        """Repeats the shapes until four passes in a row make no trace. A function is split only after several misses."""
+        """Repeats the shapes until four passes in a row make no trace. Splitting comes only after several misses."""
         counts = [self._traces.count]
         for _ in range(_MOST_WARM_UP_PASSES):
             self._check(seed=0)
