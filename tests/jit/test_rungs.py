@@ -17,6 +17,12 @@ pytestmark = pytest.mark.filterwarnings("error:anyshape runs")
 
 
 @pytest.fixture(autouse=True)
+def no_wrong_branch_is_too_slow(monkeypatch):
+    """Otherwise a busy machine would decide whether a function goes on speculating."""
+    monkeypatch.setattr("anyshape.jit.budget._NOTABLE_SECONDS", torch.inf)
+
+
+@pytest.fixture(autouse=True)
 def without_gradients():
     with torch.no_grad():
         yield

@@ -24,7 +24,7 @@ from anyshape.shapes.conditions import symbols_in
 from anyshape.tensor import TensorType
 
 _PROGRAM = ("sizes", "inputs", "numbers", "facts", "nodes", "outputs", "hints")
-_TRACE = ("arguments", "checks", "weights", "writes", "row_major")
+_TRACE = ("arguments", "ordered", "checks", "weights", "writes", "row_major")
 
 
 def read_document(document: str, tensors: Mapping[str, TensorType]) -> Contents:
@@ -97,7 +97,8 @@ def _trace(
     graph, formulas = replay.graph, replay.formulas
     counts = {"input": len(graph.inputs), "number": len(graph.numbers)}
     named = typed(fields.get("arguments", {}), dict, "`arguments`")
-    keywords = Node(dict, tuple(map(StructureReader(counts).read, named.values())), tuple(named))
+    ordered = tuple(typed(name, str, "a keyword") for name in items(fields, "ordered")) or None
+    keywords = Node(dict, tuple(map(StructureReader(counts).read, named.values())), tuple(named), option=ordered)
     if len(set(leaves_in(keywords))) != sum(counts.values()):
         raise malformed("the arguments of a trace do not supply every input")
 

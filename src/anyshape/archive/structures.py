@@ -13,6 +13,7 @@ from anyshape.call.views import ARRAY_VIEWS
 
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 BASES = {"tuple": tuple, "list": list, "dict": dict, "object": object}
+ORDERED = True  # This is the option of a dict among the arguments whose keys must come in the same order.
 
 
 class StoredClass(NamedTuple):
@@ -49,6 +50,7 @@ def write_structure(tree: Tree, formulas: FormulaWriter) -> Any:
         "keys": list(map(write_constant, tree.keys or tree.kind.fields)),
         "attributes": dict(zip(tree.names, children[count:], strict=True)),
         "class": tree.kind.origin,
+        "ordered": tree.option is ORDERED,
     }
     return {tree.kind.base.__name__: {name: value for name, value in fields.items() if value}}
 
@@ -78,7 +80,8 @@ class StructureReader(NamedTuple):
             return self._view(record(body, "a view", ("name", "of", "numbers")), depth)
         if kind not in BASES:
             raise too_new(f"an argument or a result is of the kind {kind!r}")
-        fields = record(body, f"a {kind}", (), ("items", "keys", "attributes", "class"))
+        may_be_ordered = kind == "dict" and not self.formulas
+        fields = record(body, f"a {kind}", (), ("items", "keys", "attributes", "class", *["ordered"] * may_be_ordered))
         parts, keys = items(fields, "items"), tuple(read_constant(key).value for key in items(fields, "keys"))
         if (len(keys) != len(parts) and (keys or kind == "dict")) or (parts and kind == "object"):
             raise malformed(f"the items of a {kind} do not match its keys")
@@ -86,7 +89,8 @@ class StructureReader(NamedTuple):
         origin = [shown(text, "a class") for text in items(fields, "class")]
         stored = StoredClass(BASES[kind], (origin[0], origin[-1]) if origin else None, () if kind == "dict" else keys)
         children = tuple(self.read(item, depth + 1) for item in (*parts, *attributes.values()))
-        return Node(stored, children, keys if kind == "dict" else None, tuple(attributes))
+        option = ORDERED if typed(fields.get("ordered", False), bool, "`ordered`") else None
+        return Node(stored, children, keys if kind == "dict" else None, tuple(attributes), option)
 
     def _view(self, fields: dict[str, Any], depth: int) -> Tree:
         if (name := typed(fields["name"], str, "a view's name")) not in ARRAY_VIEWS:

@@ -84,6 +84,7 @@ class _ProgramWriter:
         named, first = signature.arguments[1], {"input": 0, "weight": len(signature.graph.inputs)}
         return {"result": write_structure(signature.result, formulas)} | _filled(
             arguments={k: write_structure(x, formulas) for k, x in zip(named.keys or (), named.children, strict=True)},
+            ordered=named.option,
             checks=[write_check(check, formulas) for check in signature.checks],
             weights=[name if axes is None else {"tensor": name, "axes": axes} for name, axes in trace.weights],
             writes=[

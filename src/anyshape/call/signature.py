@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from anyshape.call.aliasing import Layout
 from anyshape.call.arguments import NOTHING_LIFTED
 from anyshape.call.library import Frontend
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tagged, Tree, View
+from anyshape.call.tree import Constant, Leaf, Made, Node, Shared, Tagged, Tree, View
 from anyshape.call.views import ResultOrders
 from anyshape.graph import Graph
 from anyshape.passes.kv_cache import KVBuffer
@@ -108,6 +108,8 @@ class CallSignature:
         graph = self.graph
         if isinstance(tree, Constant):
             return f"a {tree.kind.__name__}" if tree.is_object else repr(tree.value)
+        if tree.kind is Made:
+            return "a new object"
         if isinstance(tree, Node):
             shown = list(map(self._show, tree.children))
             if tree.kind in (Shared, Tagged):

@@ -157,6 +157,10 @@ class Tagged:
     """The kind of a node whose first child is a new tensor, and whose others are the attributes that it is given."""
 
 
+class Made:
+    """The kind of a node whose value is what its `option` returns for its children, such as a new function."""
+
+
 def holder_of(node: Any) -> Any:
     """Returns the list or the dict that has the contents of a stateful node."""
     return node if type(node) is list or type(node) is dict else vars(node)
@@ -177,6 +181,8 @@ def builder(tree: Tree) -> Callable[[Values], Any]:
         )
     if kind is Tagged:
         return lambda values: _tagged(names, *[build(values) for build in children])
+    if kind is Made:
+        return lambda values: option(*[build(values) for build in children])
     if kind is View:
         return lambda values: _view(option, *[build(values) for build in children])
     if position is None:

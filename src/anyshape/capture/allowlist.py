@@ -20,6 +20,11 @@ from anyshape.call.library import Reading
 
 _IS_HEAP_TYPE = 1 << 9  # This is a bit of `type.__flags__`.
 LOCKS = type(threading.Lock()), type(threading.RLock())
+CHANGING_METHODS = frozenset({
+    "add", "append", "appendleft", "clear", "difference_update", "discard", "extend", "extendleft", "insert",
+    "intersection_update", "move_to_end", "pop", "popitem", "popleft", "remove", "reverse", "rotate", "setdefault",
+    "sort", "symmetric_difference_update", "update",
+})  # fmt: skip
 
 # These depend only on their arguments, and change nothing but containers, which are compared afterwards.
 _PURE_MODULES = frozenset({
@@ -32,7 +37,7 @@ _PURE_OWNERS: tuple[type, ...] = (
     types.GeneratorType, contextvars.ContextVar, contextvars.Context, weakref.ref, BaseException, np.ndarray, np.ufunc,
     type({}.keys()), type({}.items()), type,
 )  # fmt: skip
-_PURE_FUNCTIONS = frozenset({"sys.exc_info", "sys.exception", "sys.intern", "posix.fspath"})
+_PURE_FUNCTIONS = frozenset({"sys.intern", "posix.fspath"})
 _IMPURE_NAMES = frozenset({
     "print", "input", "open", "exec", "eval", "breakpoint", "dir", "now", "today", "utcnow", "fromfile", "tofile",
     "dump", "_load_from_filelike", "_set_madvise_hugepage", "__subclasses__", "fromtimestamp", "astimezone",

@@ -7,7 +7,10 @@ from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from anyshape.call.aliasing import Layout, layout_of
 from anyshape.call.arguments import Arguments, Names, is_plain_object
@@ -19,12 +22,13 @@ from anyshape.capture.changes import Changes
 from anyshape.capture.examples import Example
 from anyshape.capture.inputs import TracedInputs
 from anyshape.capture.observer import Lessons, Observer
+from anyshape.capture.other_threads import Exclusion
 from anyshape.capture.outcomes import Abandoned, Captured, NewStatefulKinds, is_refusal
 from anyshape.capture.outputs import Outputs
 from anyshape.capture.padding import Padding
 from anyshape.capture.shape_policy import ShapePolicy
 from anyshape.capture.state.containers import Entries
-from anyshape.capture.state.guards import ArgumentGuards
+from anyshape.capture.state.guards import ArgumentGuard, ArgumentGuards
 from anyshape.capture.state.lifting import drop_unread_inputs, liftable_now, slots_to_lift
 from anyshape.capture.state.native import Computed
 from anyshape.capture.state.sources import Attribute, Slot, Source, are_interchangeable, holder_id
@@ -56,6 +60,7 @@ class Settings:
     speculates: bool
     copies_may_escape: bool  # If not, a container that the code is passed and keeps or returns must be the caller's.
     set_under_lock: Container[Hashable]  # Earlier traces have changed these slots under a lock.
+    reorder: Callable[[Tree], Tree] | None
     written: set[int] = field(default_factory=set)  # The code writes to the tensors at these positions.
     knows_strides: bool = False
     fixes_numbers: bool = False
@@ -64,7 +69,7 @@ class Settings:
 
 class Attempt:
     def __init__(self, settings: Settings, arguments: Arguments, slots: Iterable[Slot]) -> None:
-        self._settings, self._arguments, self._lifted = settings, arguments, liftable_now(slots)
+        self._settings, self._arguments, self._slots, self._exclusion = settings, arguments, list(slots), Exclusion()
         self._given, self._active, self._stack = arguments.frontends.copy(), set[Frontend](), ExitStack()
         self._tracer = Tracer(knows_strides=settings.knows_strides)
         self._tracer.speculates = settings.speculates
@@ -81,9 +86,11 @@ class Attempt:
             self._example = Example.of(arguments)
         except UnsupportedError as error:
             raise Abandoned(error) from None
+        self._exclusion.extend({*self._settings.lessons.excluded, *(x.path.rpartition(".")[2] for x in self._slots)})
+        self._lifted = liftable_now(self._slots)
         arguments.lift([slot.contents[0] for slot in self._lifted])
         parts = self._tracer, copy_context(), self._activate, arguments.positions, self._lifted, self._settings.lessons
-        observer = self._observer = Observer(*parts)
+        observer = self._observer = Observer(*parts, self._exclusion)
         observer.arguments = arguments.tensors
         names, untouched = arguments.names(self._settings.function), Contents(arguments.objects)
         try:
@@ -107,6 +114,7 @@ class Attempt:
 
     def close(self) -> None:
         """Lets go of the model and the arguments, which the trace's cycles would keep until a collection."""
+        self._exclusion.end()
         if hasattr(self, "_observer"):
             self._observer.close()
         self._tracer.close()
@@ -116,7 +124,7 @@ class Attempt:
         observer, checks = self._observer, self._tracer.environment.checks
         is_conditional = bool(observer.argument_guards or self._speculations() or self._lifted)
         is_conditional |= any(not check.error_template for check in checks) or not is_refusal(cause)
-        is_weak = observer.weakly_held(self._tracer.weight_sources) is not None
+        is_weak = (observer.weakly_held(self._tracer.weight_sources) or self._changes.dropped) is not None
         guards = None if isinstance(cause, Retrace) or is_weak else self._changes.guards()
         changed = frozenset(map(holder_id, (*self._changes.own, *self._lifted)))
         mentioned = frozenset(observer.state.names_in_reach())
@@ -126,6 +134,7 @@ class Attempt:
         """A library that was left out would compute with its weights now, and the result would go stale."""
         if frontend not in self._active:
             self._active.add(frontend)
+            self._observer.uses_numpy |= frontend.tensor_type is np.ndarray
             self._stack.enter_context(frontend.tracing(self._tracer))
 
     def _speculations(self, on_arguments: bool = False) -> int:
@@ -159,7 +168,7 @@ class Attempt:
             leaves = {value: at for value, at in pairs if arguments.frontends[at].needs_grad(proxies[at])}
             values = Values(proxies, objects=arguments.objects, numbers=inputs.number_proxies(settings.fixes_numbers))
             spec = Node(tuple, (*arguments.spec, arguments.lifted))
-            args, kwargs, lifted_proxies = builder(spec)(values)
+            args, kwargs, lifted_proxies = builder(settings.reorder(spec) if settings.reorder else spec)(values)
             for slot, proxy in zip(self._lifted, lifted_proxies, strict=True):
                 slot.write([proxy])
             lent = Contents(arguments.objects)
@@ -175,13 +184,17 @@ class Attempt:
             finally:
                 changes = self._changes = Changes(observer)  # Symbolic numbers can be compared only in here.
             self._has_returned = True
+            if self._exclusion.is_broken:
+                raise RunEagerly("another thread has used state that the code was changing", is_once=True)
+            if changes.dropped is not None:
+                raise RunEagerly(f"the code drops an object with a finalizer from `{changes.dropped}`", is_once=True)
             flagged = ((value, at) for value, at in pairs if value in tracer.flow.leaves)
             made = {value: at for value, at in flagged if arguments.frontends[at].needs_grad(proxies[at])}
             leaves |= made
             pairs_of_slots = zip(self._lifted, lifted_proxies, strict=True)
             rewritten = [slot for slot, proxy in pairs_of_slots if not are_interchangeable(slot.read()[0], proxy)]
             written: list[Source] = [*changes.own, *rewritten]
-            outputs = Outputs(proxies, arguments.positions, state.paths.keys() | state.unread.keys())
+            outputs = Outputs(proxies, arguments.positions, state.existing())
             result, count = outputs.spec_of(returned), len(outputs.results)
             rebinds = [(Leaf("state", at, x.path), _spec_of_change(x, outputs)) for at, x in enumerate(written)]
             rebinds += [(target, outputs.spec_of(value)) for target, value in lent.changes()]
@@ -205,6 +218,8 @@ class Attempt:
         if self._layout() != layout:
             raise Retrace
         inputs.report_violations()
+        for at in (at for at in sorted(settings.written) if isinstance(arguments.tensors[at], np.ndarray)):
+            observer.argument_guards.append(ArgumentGuard(at, "`flags.writeable`", attrgetter("flags.writeable"), True))
         argument_guards = self._argument_guards()
         checks, order = tracer.environment.checks, inputs.order
         if self._lifted:

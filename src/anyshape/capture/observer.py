@@ -17,20 +17,22 @@ from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, TypeVar, get_type_hints
 
 from anyshape.call.library import Frontend, Reading, frontends
-from anyshape.capture import allowlist
+from anyshape.capture import allowlist, finalizers
 from anyshape.capture.builtins import REFLECTION
 from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.other_threads import Exclusion
 from anyshape.capture.redirection import Redirection, hidden_names, redirect_from_the_start
 from anyshape.capture.state.definitions import has_finalizer
 from anyshape.capture.state.discovery import CALL_RESULT, Discovery
 from anyshape.capture.state.guards import ArgumentGuard
 from anyshape.capture.state.sources import Attribute, Slot
+from anyshape.capture.stores import Stores
 from anyshape.errors import Error
 from anyshape.graph import Tracer
 from anyshape.introspect.callers import is_in_print_or_log, is_under_except
 from anyshape.introspect.observation import Observation, Retrace, RunEagerly, Signal, current_observation, observation
 from anyshape.introspect.rewriting import code_objects, original_code
-from anyshape.introspect.summary import Summary, summary_of
+from anyshape.introspect.summary import ANY_NAME, Summary, summary_of
 from anyshape.runtime.guard_table import profile_hook_address
 from anyshape.shapes import Symbol, Symbolic, symbols_of
 from anyshape.shapes.arguments import sizes_in
@@ -60,6 +62,7 @@ class Lessons:
     def __init__(self) -> None:
         self.hashes_numbers = False
         self.fixed: set[str] = set()  # These symbols must be plain numbers, since they are keys of a cache.
+        self.excluded: set[Hashable] = set()  # Other threads must leave this state alone from the start.
 
 
 class Observer(Observation):
@@ -71,6 +74,7 @@ class Observer(Observation):
         apart: Container[int] = (),
         lifted: Collection[Slot] = (),
         lessons: Lessons | None = None,
+        exclusion: Exclusion | None = None,
     ) -> None:
         """`outside` is the context in which the trace was started. The rest is for `Discovery`."""
         self._tracer, self._outside, self._on_frontend = tracer, outside, on_frontend
@@ -79,11 +83,9 @@ class Observer(Observation):
         self.arguments: Sequence[Any] = ()  # These are the call's real tensors.
         self.argument_guards: list[ArgumentGuard] = []
         self.tensors_asked: dict[int, Reading] = {}  # A weight's shape and dtype are checked anyway.
-        self.stored: set[str] = set()
+        self.stores = Stores(self.state, exclusion or Exclusion(), self._lessons.excluded)
         self.compared: set[str] = set()
-        self.touched: set[Hashable] = {CALL_RESULT}  # It may have changed the containers with these ids or names.
-        self.changed_outside: set[Hashable] = set()  # An import or a cached function has changed these sources.
-        self.stores_anything = self.takes_locks = self.has_unguarded_text = False
+        self.takes_locks = self.has_unguarded_text = self.uses_numpy = False
         self.has_started = False
         self.signal: BaseException | None = None
         self._refusals: list[Exception] = []
@@ -97,6 +99,8 @@ class Observer(Observation):
         self._suspended: FrameType | None = None
         self._resume, self._is_logging = ExitStack(), False
         self._unhashed: FrameType | None = None
+        self._references: list[Any] | None = None  # These weak references are older than any that the code can make.
+        self.is_in_handler, self.asks_for_exception = sys.exception() is not None, False
 
     def run(self, function: Callable[[], T], roots: Iterable[object]) -> T:
         """Calls the code that is to be traced. It can get hold of the roots without naming them."""
@@ -113,7 +117,10 @@ class Observer(Observation):
                     self.state.reach(root)
                 self.has_started = True
                 self._finish()
-                result = cpython.with_hooks(profile_hook_address(), *handlers, function)
+                try:
+                    result = cpython.with_hooks(profile_hook_address(), *handlers, function)
+                finally:
+                    self._refuse_callbacks()
         except Exception as error:
             self._raise_if_spoiled(error)
             raise
@@ -174,9 +181,11 @@ class Observer(Observation):
     def note_attribute(self, owner: object, name: object, stores: bool) -> None:
         if type(name) is not str or self._suspended:
             return
-        self.touched.add(name)
-        if stores:
-            self.stored.add(name)
+        if stores and self.stores.is_state(owner):
+            self.stores.note_names([name])
+        elif stores:
+            self.stores.on_new_objects.add(name)
+        self.stores.touched.add(name)
         if name == "__dict__":
             self.state.open(owner)
         elif isinstance(owner, ModuleType):
@@ -189,7 +198,7 @@ class Observer(Observation):
     def note_all_attributes(self, owner: object) -> None:
         if any(frontend.traced_tensor(owner) is not None for frontend in frontends()):
             raise RunEagerly("the code reads the attributes of a traced tensor")
-        self.touched.add(id(getattr(owner, "__dict__", None)))
+        self.stores.touched.add(id(getattr(owner, "__dict__", None)))
         self.state.open(owner)
         self._finish()
 
@@ -223,6 +232,8 @@ class Observer(Observation):
 
     def _finish(self, frame: FrameType | None = None) -> None:
         self.state.finish()
+        if self.state.can_make_references and self._references is None:
+            self._references = finalizers.young_references()
         if self.state.obstacle and not self.signal:
             signal = RunEagerly(self.state.obstacle)
             if not (frame and frame.f_code.co_name in _CLEAN_UP):
@@ -261,6 +272,10 @@ class Observer(Observation):
         if id(function) not in self._entered:
             self._enter(frame, function, origin)
         summary = self._summaries[id(frame.f_code)]
+        if (summary.stored_on or summary.stores_items) and frame.f_code.co_name not in _CLEAN_UP:
+            self.stores.note_call(frame, summary, origin)
+        elif summary.stored_on:
+            self.stores.names.update(*summary.stored_on.values())
         if summary.is_reflective or summary.opened:
             self._reflect(frame, summary)
         if self.signal or self._refusals:
@@ -292,6 +307,19 @@ class Observer(Observation):
             cpython.skip_finalizer(new)
             raise RunEagerly(f"the code makes a {type(new).__name__}, which has a `__del__`")
 
+    def _refuse_callbacks(self) -> None:
+        """A replay would make no such weak reference, and the trace's own must not fire. Making one gives no event."""
+        if self._references is None:
+            return
+        older, existing = set(map(id, self._references)), self.state.existing()
+        for reference in finalizers.young_references():
+            target = finalizers.behind(callback := cpython.callback_of(reference))
+            code = original_code(target.__code__) if type(target) is FunctionType else None
+            is_own = id(target) in existing or id(code) in self._nested  # Or else another thread has made it.
+            if id(reference) not in older and is_own and finalizers.is_users(callback):
+                cpython.skip_callback(reference)
+                self.note_signal(RunEagerly("the code makes a weak reference with a callback", is_once=True))
+
     def _stop_if_spoiled(self, frame: FrameType) -> None:
         """Code that has swallowed a signal or a refusal must not go on. Handlers and clean-up may finish."""
         may_clean_up = frame.f_code.co_name in _CLEAN_UP or frame.f_code.co_flags & inspect.CO_GENERATOR
@@ -306,16 +334,12 @@ class Observer(Observation):
         state, code = self.state, original_code(frame.f_code)
         summary = self._summaries[id(frame.f_code)] = summary_of(code, id(code))
         self._entered[id(function)] = function
-        if (id(code), id(function.__globals__)) not in self._scopes:
+        if is_new := (id(code), id(function.__globals__)) not in self._scopes:
             self._scopes.add((id(code), id(function.__globals__)))
             self._nested.update(id(inner) for inner in code.co_consts if type(inner) is CodeType)
-            self.stored |= summary.stored
             state.note_nested(summary.nested)
-            self.stores_anything |= summary.stores_anything
             if origin is _USER:
                 self.compared |= summary.compared | {"id"}.intersection(code.co_names)
-            if summary.stores_items:
-                self.touched.update(code.co_names, code.co_freevars)
             self._read_globals(function.__globals__, summary)
             state.mention(summary.names, summary.appended)
             state.read_runs(summary.runs)
@@ -324,6 +348,10 @@ class Observer(Observation):
                 self._redirect_next_time(function)
             self._read_closure(function, code)
         self._finish(frame)
+        if origin is _USER and "__context__" in code.co_names:
+            self._note_question_of_exception(frame)
+        if is_new:
+            self.stores.note_function(code, summary, origin is _USER and code.co_name not in _CLEAN_UP)
 
     def _read_globals(self, scope: dict[str, Any], summary: Summary) -> None:
         for chain in sorted(summary.chains):
@@ -364,14 +392,14 @@ class Observer(Observation):
             names = [value for value in variables.values() if type(value) is str]
             self.state.mention(names)
             if frame.f_code.co_name in ("__setattr__", "__delattr__") or summary.stores_items:
-                self.stored.update(names)
+                self.stores.names.update(names)
         for name in summary.opened:
             code = frame.f_code
             if name in variables and name in (*code.co_varnames[: code.co_argcount], *code.co_freevars):
-                self.touched.add(id(getattr(variables[name], "__dict__", None)))
+                self.stores.touched.add(id(getattr(variables[name], "__dict__", None)))
                 self.state.open(variables[name])
             else:
-                self.stores_anything = True
+                self.stores.names.add(ANY_NAME)
                 self.state.open_all()
         self._finish(frame)
 
@@ -385,9 +413,9 @@ class Observer(Observation):
                 return
             self._standard.remove(id(frame))
         if summary.stores_items:
-            self.touched.update(map(id, frame.f_locals.values()))
+            self.stores.touched.update(map(id, frame.f_locals.values()))
         if (callers := self._summaries.get(id(frame.f_back and frame.f_back.f_code))) and callers.stores_items:
-            self.touched.add(id(result))
+            self.stores.touched.add(id(result))
         if summary.is_reflective:
             self._reflect(frame, summary)
 
@@ -415,8 +443,10 @@ class Observer(Observation):
         if function is __import__:
             self.state.reach(sys.modules)
             self._finish()
+        if function is sys.exc_info or function is sys.exception:
+            return self._note_question_of_exception(frame)
         if function is globals:
-            self.touched.add(id(frame.f_globals))
+            self.stores.touched.add(id(frame.f_globals))
             self.state.reach(frame.f_globals)
             return self._finish()
         owner, readings = allowlist.owner_of(function), allowlist.readings_of_call(function)
@@ -428,11 +458,20 @@ class Observer(Observation):
         self.state.add_readings(readings)
         self.takes_locks |= isinstance(owner, allowlist.LOCKS)
         if owner is None and allowlist.may_change_arguments(function):
-            self.touched.update(frame.f_code.co_names, map(id, frame.f_locals.values()))
+            self.stores.exclude((), map(id, frame.f_locals.values()))
+            self.stores.touched.update(frame.f_code.co_names, map(id, frame.f_locals.values()))
         elif owner is None:
             self._allowed[id(function)] = function
         elif function.__name__ not in ("get", "items", "keys", "values", "copy", "index", "count"):
-            self.touched.add(id(owner))
+            if function.__name__ in allowlist.CHANGING_METHODS and self._origin(frame) is not Origin.LIBRARY:
+                self.stores.exclude((), [id(owner)])
+            self.stores.touched.add(id(owner))
+
+    def _note_question_of_exception(self, frame: FrameType) -> None:
+        if frame.f_globals.get("__name__") != "contextlib":  # It asks only in order to chain a new exception.
+            self.asks_for_exception = True
+            if self.is_in_handler:
+                raise RunEagerly("the code can read the exception that its caller is handling")
 
     def _fill_cache(self, frame: FrameType) -> None:
         """A cache keeps its result for every later caller, so the function runs for real, on real arguments."""
@@ -458,7 +497,7 @@ class Observer(Observation):
         self._suspended = frame
 
     def _note_outside_changes(self, before: dict[Hashable, list[int]]) -> None:
-        self.changed_outside.update(key for key, now in self.state.fingerprints().items() if now != before[key])
+        self.stores.changed_outside.update(key for key, now in self.state.fingerprints().items() if now != before[key])
 
     def _end_suspension(self, frame: FrameType, result: object) -> None:
         self._resume.close()

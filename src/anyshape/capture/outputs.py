@@ -5,22 +5,22 @@ from __future__ import annotations
 import copy
 from collections.abc import Container, Mapping, Sequence
 from enum import Enum
-from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType, SimpleNamespace
+from typing import Any, cast
 from weakref import ref
+
+import numpy as np
 
 from anyshape.call.library import frontend_of, frontends
 from anyshape.call.signature import Placement
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tagged, Tree, View, is_value_type, map_tree
+from anyshape.call.tree import Constant, Leaf, Made, Node, Shared, Tagged, Tree, View, is_value_type, map_tree
 from anyshape.capture.allowlist import is_immutable, native_base
 from anyshape.capture.origins import Origin, origin_of
+from anyshape.capture.recipes import recipe_of, with_factory
 from anyshape.capture.state.definitions import has_finalizer, may_be_new
-from anyshape.capture.state.sources import Attribute
 from anyshape.capture.views import Result
 from anyshape.errors import UnsupportedError
 from anyshape.introspect.observation import RunEagerly
-from anyshape.introspect.rewriting import code_objects, steps_of
 from anyshape.shapes import Real, Size, Symbolic
 from anyshape.shapes.arguments import sizes_in
 from anyshape.shapes.numpy_arrays import SymbolicArray
@@ -90,15 +90,24 @@ class Outputs:
         """The code made this value, and whoever gets it may change it, so each call needs its own."""
         kind, before = type(value), self._traced_leaves
         if frontend_of(kind):
-            return Leaf("copy", value, copy.deepcopy)
+            is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
+            return Leaf("copy", value, _read_only_copy if is_read_only else copy.deepcopy)
         if id(value) in self._open:
             raise UnsupportedError(f"the result holds a {kind.__name__} that contains itself")
         is_record = native_base(kind) in (object, SimpleNamespace) and not is_value_type(kind) and kind is not object
         is_record &= origin_of(kind.__module__) not in _UNOBSERVED
         self._open.add(id(value))
+        if recipe := recipe_of(value):
+            tree = Node(Made, tuple(map(self.spec_of, recipe.parts)), option=recipe.make)
+            self._open.remove(id(value))
+            return tree
         if is_container(kind) or (is_record and not is_immutable(kind)):
             children, keys, names, option = parts_of(value)
             tree = Node(kind, tuple(map(self.spec_of, children)), keys and tuple(map(self.key_of, keys)), names, option)
+            # A plain lambda may stay the factory of every call's defaultdict, which can then be saved.
+            is_plain = type(option) is FunctionType and not (option.__closure__ or option.__defaults__)
+            if callable(option) and not is_plain and not _is_fixed(factory := self.spec_of(option)):
+                tree = Node(Made, (tree._replace(option=None), factory), option=with_factory)
             self._open.remove(id(value))
             return tree
         attributes = () if isinstance(value, Enum) or _is_inert(value) else getattr(value, "__dict__", {}).values()
@@ -115,6 +124,9 @@ class Outputs:
             return key.value()
         if any(frontend.traced_tensor(key) is not None for frontend in frontends()):
             raise RunEagerly("the code keeps a traced tensor as a key of a dict")
+        is_by_identity = cast(object, type(key).__hash__) is object.__hash__ or type(key) is ref
+        if is_by_identity and not _is_fixed(self.spec_of(key)):
+            raise RunEagerly(f"the code keeps a {type(key).__name__} that it makes or is passed as a key of a dict")
         return type(key)(map(self.key_of, key)) if isinstance(key, tuple) and not hasattr(key, "_fields") else key
 
     def _with_attributes(self, proxy: Any, names: tuple[str, ...]) -> Tree:
@@ -154,22 +166,20 @@ def _held_by(value: Any) -> list[Any]:
     kind = type(value)
     if isinstance(value, set | frozenset):
         return list(value)
-    if kind is FunctionType:
-        inner = (name for code in code_objects(value.__code__) for _, name, _ in steps_of(code))
-        cells = [Attribute(cell, "cell_contents").contents[0] for cell in value.__closure__ or ()]
-        if not (cells and "STORE_DEREF" in inner):
-            return [*cells, value.__defaults__, *(value.__kwdefaults__ or {}).values()]
-    elif kind is partial:
-        return [value.func, value.args, *value.keywords.values()]
-    elif kind in (MethodType, BuiltinFunctionType):
+    if kind is BuiltinFunctionType:
         return [value.__self__]
-    elif kind is ref:
+    if kind is ref:
         return [value()]
-    elif kind is slice:
+    if kind is slice:
         return [value.start, value.stop, value.step]
-    elif is_immutable(kind) or is_value_type(kind) or kind is bytearray or _is_inert(value):
+    if is_immutable(kind) or is_value_type(kind) or kind in (bytearray, FunctionType) or _is_inert(value):
         return []
     raise UnsupportedError(f"a compiled function cannot return a {kind.__name__}", fix="return a list")
+
+
+def _read_only_copy(array: Any) -> Any:
+    (made := copy.deepcopy(array)).flags.writeable = False
+    return made
 
 
 def _is_inert(value: object) -> bool:

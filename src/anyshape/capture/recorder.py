@@ -36,10 +36,12 @@ class Recorder:
     shapes: ShapePolicy
     padding: str | int | None = None
     speculates: bool = True
+    reorder: Callable[[Tree], Tree] | None = None  # It changes the spec from which the code's arguments are built.
     to_lift: dict[Hashable, Slot] = field(default_factory=dict)
     set_from_outside: dict[Hashable, Slot] = field(default_factory=dict)  # These are lifted too, except for a file.
     stateful_kinds: set[type] = field(default_factory=set)
     _set_under_lock: set[Hashable] = field(default_factory=set)
+    _changed_names: set[Hashable] = field(default_factory=set)  # Other threads had to leave this state alone.
     _first_of_kind: dict[type, weakref.ref[Any]] = field(default_factory=dict)
 
     def record(self, arguments: Arguments, is_for_file: bool = False) -> Captured:
@@ -54,7 +56,9 @@ class Recorder:
             self.speculates,
             is_for_file,
             self._set_under_lock,
+            self.reorder,
         )
+        settings.lessons.excluded |= self._changed_names
         has_lifted = has_waited = False
         for attempts in range(_MOST_ATTEMPTS, -1, -1):
             slots = self.to_lift | ({} if is_for_file else self.set_from_outside)
@@ -72,6 +76,7 @@ class Recorder:
             finally:
                 arguments.lift(())
                 attempt.close()
+                self._changed_names.update(x for x in settings.lessons.excluded if type(x) is str)
             self._forget_slots(attempt.unreached)
             is_news = not captured.rebound.keys() <= self.to_lift.keys()
             for slot in (*captured.rebound.values(), *captured.lifted):
@@ -83,6 +88,8 @@ class Recorder:
                 has_waited = True
             else:
                 self._set_under_lock |= attempt.set_under_lock
+                if captured.is_speculated and sum(map(math.prod, captured.example.shapes)) <= _LARGEST_IN_A_BATCH:
+                    captured.example = captured.example.with_data(arguments)  # `save` can take this branch again.
                 return captured
         raise Abandoned(RunEagerly("each trace of it needed another"))
 

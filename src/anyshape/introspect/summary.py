@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from anyshape.introspect.rewriting import NAME_SHIFTS, steps_of
 
 APPENDS = ("append", "extend")
+ANY_NAME = "*"  # Among the names that are stored to, it stands for a computed one.
 _ATTRIBUTE_METHODS = frozenset({"__getattr__", "__getattribute__", "__setattr__", "__delattr__"})
+_SETTERS = "__setattr__", "__delattr__"
 _REFLECTIVE = _ATTRIBUTE_METHODS | {"__dict__", "attrgetter", "methodcaller", "modules"}
 # These call a method such as `append` from C, which gives no event.
 _WRITE_TO_ITEMS = frozenset({"map", "starmap", "filter", "partial", "methodcaller", "reduce"})
@@ -42,6 +44,9 @@ class Summary:
     appended: set[str] = field(default_factory=set)  # Here these attributes are used only as in `x.log.append`.
     nested: set[str] = field(default_factory=set)  # These names are used as in `logs[key].append`.
     stored: set[str] = field(default_factory=set)  # These attributes and globals are assigned or deleted.
+    stored_on: dict[str, set[str]] = field(default_factory=dict)  # So are these attributes of a parameter.
+    stored_cells: set[str] = field(default_factory=set)  # So are these variables of an enclosing function.
+    strings: set[str] = field(default_factory=set)
     chains: set[Chain] = field(default_factory=set)
     runs: set[Chain] = field(default_factory=set)  # These start at an attribute, which may be of a module.
     locals_read: set[str] = field(default_factory=set)  # These are used for more than appending.
@@ -49,7 +54,6 @@ class Summary:
     compared: set[str] = field(default_factory=set)  # These names are operands of an `is` that has no constant.
     opened: set[str | None] = field(default_factory=set)  # The whole `__dict__` of these locals is used. None is any.
     is_reflective: bool = False  # If so, a string in one of its variables may name an attribute.
-    stores_anything: bool = False
     stores_items: bool = False
 
 
@@ -57,7 +61,14 @@ class Summary:
 def summary_of(code: CodeType, identity: int) -> Summary:
     """`identity` is `id(code)`, since equal code can differ in its constants' types. Nested code is left out."""
     summary, steps = Summary(), [*[_Step("", None)] * 2, *_steps(code), *[_Step("", None)] * 4]
+    parameters = _steady_parameters(code)
+
+    def note_store(owner: str | None, name: str) -> None:
+        (summary.stored_on.setdefault(owner, set()) if owner and owner in parameters else summary.stored).add(name)
+
     for at, (kind, value, _) in enumerate(steps):
+        if kind == "attribute" and value in _SETTERS and code.co_name not in _ATTRIBUTE_METHODS:
+            note_store(_target_of_setter(code, steps, at), ANY_NAME)
         is_nested = kind in ("attribute", "global", "local") and _appends_to_item(steps, at)
         is_appended = is_nested or (kind != "" and _is_append(steps[at + 1]))
         summary.nested.update([value] if is_nested else ())
@@ -72,8 +83,10 @@ def summary_of(code: CodeType, identity: int) -> Summary:
         elif kind == "local" and not is_appended:
             summary.locals_read.add(value)
         elif kind in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"):
-            summary.stored.add(value)
+            note_store(steps[at - 1].value if kind.endswith("ATTR") and _is_operand(steps, at - 1) else None, value)
             summary.names.add(value) if kind.endswith("ATTR") else summary.chains.add(Chain((value,), True))
+        elif kind in ("STORE_DEREF", "DELETE_DEREF"):
+            summary.stored_cells.update({_variables_of(code)[value]}.intersection(code.co_freevars))
         elif kind == "IMPORT_NAME":
             summary.imports.append((value, steps[at - 2].value, list(steps[at - 1].value or ())))
         elif kind == "IS_OP" and "constant" not in (steps[at - 1].kind, steps[at - 2].kind):
@@ -86,10 +99,38 @@ def summary_of(code: CodeType, identity: int) -> Summary:
     summary.names |= strings
     summary.is_reflective = not _REFLECTIVE.isdisjoint(used)
     summary.stores_items |= not _WRITE_TO_ITEMS.isdisjoint(used)
-    summary.stores_anything = bool(used & {"__setattr__", "__delattr__"}) and code.co_name not in _ATTRIBUTE_METHODS
+    summary.strings = strings
     if summary.stores_items and "__dict__" in used:
         summary.stored |= strings
     return summary
+
+
+def _variables_of(code: CodeType) -> list[str]:
+    return [*dict.fromkeys([*code.co_varnames, *code.co_cellvars]), *code.co_freevars]
+
+
+def _steady_parameters(code: CodeType) -> set[str]:
+    """Returns the parameters that are never assigned, here or in a nested function."""
+    variables, assigned = _variables_of(code), set(code.co_cellvars)
+    for _, name, operand in steps_of(code):
+        if name.startswith("STORE_FAST"):
+            assigned.update(variables[at] for at in (divmod(operand, 16) if name.count("_FAST") == 2 else [operand]))
+    return set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - assigned
+
+
+def _is_operand(steps: list[_Step], at: int) -> bool:
+    """Tells whether a step loads a variable that is a whole operand, and not the end of `a if b else c` or `a or b`."""
+    return steps[at].kind == "local" and "JUMP" not in steps[at - 1].kind and steps[at - 1].kind != "POP_TOP"
+
+
+def _target_of_setter(code: CodeType, steps: list[_Step], at: int) -> str | None:
+    """Returns the variable in `object.__setattr__(x, name, ...)`, or the first parameter for `super().__setattr__`."""
+    before, (first, second) = steps[at - 1], steps[at + 1 : at + 3]
+    is_super = before[:2] == ("CALL", 0) and steps[at - 2].value == "super"
+    if is_super or (before.kind == "local" and steps[at - 2][:2] == ("local", "__class__")):
+        return code.co_varnames[0] if code.co_argcount else None
+    is_on_object = before.value in ("object", "__dataclass_builtins_object__")
+    return first.value if is_on_object and first.kind == "local" and second.kind in ("constant", "local") else None
 
 
 def _is_append(step: _Step) -> bool:
@@ -110,7 +151,7 @@ def _chain_from(steps: list[_Step], at: int) -> Chain:
 
 
 def _steps(code: CodeType) -> Iterator[_Step]:
-    variables = [*dict.fromkeys([*code.co_varnames, *code.co_cellvars]), *code.co_freevars]
+    variables = _variables_of(code)
     for _, name, operand in steps_of(code):
         if name in NAME_SHIFTS:
             value, is_called = code.co_names[operand >> NAME_SHIFTS[name]], bool(NAME_SHIFTS[name] and operand & 1)

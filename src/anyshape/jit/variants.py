@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -172,7 +173,9 @@ class Variants:
                 return _following(is_final=True)
             if arguments.objects and released_since(0 if is_new else start) and not arguments.read_again():
                 raise NewStatefulKind
-            return self._run(key, variant, arguments, start, is_new and not released_since(self._traced_at))
+            is_new = is_new and not released_since(self._traced_at)
+            # While it compiled, uncompiled code on another thread may have changed what it is about to write.
+            return self._run(key, variant, arguments, start, is_new and threading.active_count() == 1)
 
     def _run(self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False) -> Any:
         began = perf_counter() if variant.captured.is_speculated else 0.0

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from anyshape.archive import Parameters
+from anyshape.archive.structures import ORDERED
 from anyshape.call import tree
 from anyshape.call.arguments import Inputs
 from anyshape.call.library import Frontend, frontend_of
@@ -52,6 +53,7 @@ class Matcher:
         graph, named = signature.graph, signature.arguments[1]
         self._arguments = dict(zip(named.keys or (), named.children, strict=True))
         self._graph, self._numbers, self._defaults = graph, graph.numbers, parameters.defaults
+        self._ordered = list(named.option or ())
         self._known_names = [*self._arguments, *parameters.defaults]
         self._written = {write.target.which for write in signature.mutations if write.target.kind == "input"}
         self._is_only_a_mask = cache(partial(_is_only_a_mask, graph))
@@ -64,6 +66,8 @@ class Matcher:
         for name in self._arguments:
             if name not in named and (name not in self._defaults or self._defaults[name].value is None):
                 raise Mismatch(1, ArgumentError, f"the argument {name!r} is missing")
+        if self._ordered:
+            _require_order("the keywords", [name for name in named if name in self._ordered], self._ordered)
         for name, spec in self._arguments.items():
             self._match(name, spec, named[name] if name in named else self._defaults[name].value, matched, may_convert)
         return matched
@@ -194,11 +198,19 @@ def _number(path: str, value: Any, is_float: bool, may_convert: bool) -> int:
     raise Mismatch(2, ArgumentError, f"{path} must be {'a float' if is_float else 'an int'}, not {_brief(value)}")
 
 
+def _require_order(what: str, given: list[Any], wanted: list[Any]) -> None:
+    if given != wanted:
+        cause = f"{what} must come in the order {wanted}, since the code that was saved depends on that"
+        raise Mismatch(2, ArgumentError, cause, "pass them so, or save the function after a call in this order too")
+
+
 def _parts(path: str, node: tree.Node, value: Any) -> list[tuple[str, Any, Tree]]:
     count = len(node.children) - len(node.names)
     keys: Any = range(count) if node.keys is None else list(node.keys)
     if node.kind.base is dict and (not isinstance(value, Mapping) or value.keys() != set(keys)):
         raise Mismatch(2, ArgumentError, f"{path} must be a dict with the keys {keys}, not {_brief(value)}")
+    if node.option is ORDERED:
+        _require_order(f"the keys of {path}", list(value), keys)
     if node.kind.base in (tuple, list) and not (isinstance(value, _SEQUENCES) and len(value) == count):
         raise Mismatch(2, ArgumentError, f"{path} must be a sequence of {count} items, not {_brief(value)}")
     parts = [(f"{path}[{key!r}]", value[key], item) for key, item in zip(keys, node.children, strict=False)]

@@ -31,6 +31,7 @@ from anyshape.jit.uncompiled import as_error
 from anyshape.jit.variant import Variant
 from anyshape.ops import Pattern
 from anyshape.saved.coverage import serves_example, with_guard_coverage
+from anyshape.saved.key_order import with_order_marked
 from anyshape.saved.load import LoadedFunction, require_path
 from anyshape.saved.storable import cannot_save, stored_signature, without_python_state
 from anyshape.saved.weights import StoredTensors
@@ -84,13 +85,13 @@ def _container_of(function: CompiledFunction, whole: Any) -> Container:
             padding = None if whole.changes_arguments else recorder.padding
             recorder = Recorder(whole, recorder.owner, recorder.shapes, padding, recorder.speculates)
 
-        def record(example: Example) -> Captured:
+        def record(example: Example, recorder: Recorder = recorder) -> Captured:
             return _saveable(_recorded(example, recorder))
 
         traces = _whole_traces(function.outer_calls, record) if whole else _current_traces(variants, record)
         parameters = _parameters_of(recorder.function)
         programs: dict[Hashable, list[StoredTrace]] = {}
-        for captured in with_guard_coverage(traces, record):
+        for captured in (with_order_marked(x, recorder, record) for x in with_guard_coverage(traces, record)):
             graph, signature = captured.signature.graph, stored_signature(captured.signature, parameters, tensors)
             weights = [(value.name, *weight) for value, weight in zip(graph.weights, captured.weights, strict=True)]
             programs.setdefault(graph.fingerprint(), []).append(StoredTrace(signature, tensors.add_all(weights)))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from anyshape.archive import Parameters
-from anyshape.archive.structures import CONSTANT_TYPES, StoredClass
+from anyshape.archive.structures import CONSTANT_TYPES, ORDERED, StoredClass
 from anyshape.call.library import frontend_of
 from anyshape.call.signature import CallSignature
-from anyshape.call.tree import Constant, Leaf, Node, Shared, Tagged, Tree, View, leaves_in, map_tree
+from anyshape.call.tree import Constant, Leaf, Made, Node, Shared, Tagged, Tree, View, leaves_in, map_tree, walk
 from anyshape.capture.outcomes import Captured
 from anyshape.errors import UnsupportedError
 from anyshape.graph.dim_orders import inverse
@@ -94,13 +94,17 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
         parts = parts_of(value)
         return map_tree(Node(type(value), tuple(map(Constant.of, parts.children)), *parts[1:]), stored, path)
 
+    for path in (path for path, tree in walk(signature.result, "the result") if tree.kind is Made):
+        raise cannot_save(
+            f"{path} is a function or another object that a file cannot hold", "leave it out of the result"
+        )
     positional, keywords = signature.arguments
     bound = parameters.bind(positional.children, dict(zip(keywords.keys or (), keywords.children, strict=True)))
     named = {name: map_tree(Node(tuple, x) if type(x) is tuple else x, stored, name) for name, x in bound.items()}
     named = {name: tree for name, tree in named.items() if parameters.defaults.get(name) != tree}
     copies = [x._replace(target=stored("", x.target)) for x in signature.of_kind("copy")]  # type: ignore[arg-type]
     arguments, result = (
-        Node(dict, tuple(named.values()), tuple(named)),
+        Node(dict, tuple(named.values()), tuple(named), option=keywords.option),
         map_tree(signature.result, stored, "the result"),
     )
     return CallSignature.by_name(signature.graph, arguments, result, signature.checks, copies, signature.layout)
@@ -128,4 +132,5 @@ def _stored_node(path: str, node: Node) -> Tree:
     fields = getattr(kind, "__match_args__", ()) if base is tuple else ()
     origin = None if kind.__module__ == "builtins" else (kind.__module__, kind.__qualname__)
     keys = node.keys and tuple(_plain(f"a key of {path}", key) for key in node.keys)
-    return Node(StoredClass(base, origin, fields if len(fields) == count else ()), node.children, keys, node.names)
+    stored = StoredClass(base, origin, fields if len(fields) == count else ())
+    return Node(stored, node.children, keys, node.names, ORDERED if node.option is ORDERED else None)

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from functools import wraps
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise, repeat, takewhile
 from types import CellType, FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
@@ -27,6 +27,7 @@ _DICT_VERSION = OBJECT_TYPE + 2
 METH_FASTCALL, PY_EQ = 0x80, 2
 _HAS_MANAGED_DICT = 1 << 4  # This is a bit of `type.__flags__`.
 _IS_FINALIZED = 1  # This is a bit of the collector's last word before an object.
+_IS_OPTIMIZED = 1  # This is a bit of `co_flags`.
 _THREAD_STATE_WORDS = 20  # The profile hook's address is among this many.
 
 
@@ -63,6 +64,7 @@ with relying_on("Python", sys.version.split()[0]):
 new_capsule = _function("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
 capsule_name = _function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
 capsule_pointer = _function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+_release = _function("Py_DecRef", None, ctypes.py_object)
 new_builtin = _function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
 
 
@@ -100,6 +102,7 @@ with relying_on("Python", sys.version.split()[0]):
     FUNCTION_CLOSURE = _field(_closing := (lambda value: lambda: value)(None), _closing.__closure__)
     CELL_CONTENTS = _field(CellType(_sample), _sample)
     REFERENT = _field(weakref.ref(_sample), _sample)
+    _CALLBACK = _field(weakref.ref(_sample, id), id)
 
 
 def function_of(frame: FrameType) -> FunctionType:
@@ -119,6 +122,19 @@ def skip_finalizer(value: object) -> None:
     """Marks an object as already finalized, so that its `__del__` will not run."""
     if gc.is_tracked(value) and not gc.is_finalized(value):
         ctypes.c_int64.from_address(id(value) - 8).value |= _IS_FINALIZED
+
+
+def callback_of(reference: Any) -> Any:
+    """Returns the callback of a weak reference or a weak proxy, or None."""
+    address = _word(reference, _CALLBACK)
+    return ctypes.py_object.from_address(id(reference) + 8 * _CALLBACK).value if address else None
+
+
+def skip_callback(reference: Any) -> None:
+    """Takes a weak reference's callback away."""
+    if (callback := callback_of(reference)) is not None:
+        ctypes.c_int64.from_address(id(reference) + 8 * _CALLBACK).value = 0
+        _release(callback)
 
 
 def dict_of_class(kind: type) -> dict[str, Any]:
@@ -192,6 +208,55 @@ def with_hooks(address: int, for_profile: object, for_trace: object, function: C
                 _set_profile(before[now.index(address)], None if previous is None else id(previous))
 
     return sys.call_tracing(call, ())
+
+
+def trace_this_thread(address: int, argument: object) -> None:
+    """Sets a native trace hook, or removes it if the argument is None."""
+    _set_trace(*_hook(address, argument))
+
+
+def trace_other_threads(address: int, argument: object) -> None:
+    """Does that for every other thread. This one must have no trace hook, or one at the same address."""
+    own, hook, pointer = sys.gettrace(), _hook(address, argument), ctypes.c_void_p
+    if sys.version_info >= (3, 12):
+        _function("PyEval_SetTraceAllThreads", None, pointer, pointer)(*hook)
+    else:
+        # No bytecode runs during this walk, so no thread can end in the middle of it.
+        interpreter = _function("PyInterpreterState_Get", pointer)()
+        first = map(_function("PyInterpreterState_ThreadHead", pointer, pointer), [interpreter])
+        states = accumulate(chain(first, repeat(None)), _function("PyThreadState_Next", pointer, pointer, pointer))
+        set_trace = _function("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, pointer)
+        list(map(set_trace, takewhile(bool, states), *map(repeat, hook)))
+    trace_this_thread(address, own)
+
+
+def _hook(address: int, argument: object) -> tuple[int | None, int | None]:
+    return (None, None) if argument is None else (address, id(argument))
+
+
+def trace_instructions(frame: FrameType, is_on: bool = True) -> None:
+    """Makes the trace hook of a frame's thread hear of each of its instructions."""
+    if frame.f_trace in (None, _ignore_event):  # From Python 3.13 on, only a frame that has one gives those events.
+        frame.f_trace, frame.f_trace_opcodes = _ignore_event if is_on else None, is_on
+
+
+def _ignore_event(*_: object) -> None:
+    pass
+
+
+def ids_in(frame: FrameType) -> list[int]:
+    """Returns the ids of a function's variables. Before Python 3.13 the frame would keep a copy of them alive."""
+    if not frame.f_code.co_flags & _IS_OPTIMIZED:
+        return []
+    found = list(map(id, list((variables := frame.f_locals).values())))
+    if type(variables) is dict and sys.getrefcount(variables) <= 3 and frame.f_trace in (None, _ignore_event):
+        variables.clear()
+    return found
+
+
+def has_own_hook(frame: FrameType) -> bool:
+    """Tells whether a frame shows that its thread is under a debugger or in `with_hooks`."""
+    return frame.f_trace not in (None, _ignore_event) or frame.f_code is with_hooks.__code__
 
 
 compare_memory = ctypes.CDLL(None).memcmp

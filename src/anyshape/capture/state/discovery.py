@@ -77,9 +77,11 @@ class Discovery:
         self.weak_only: set[int] = set()  # These are the ids of those that it reaches in no other way.
         self.caches: dict[int, Any] = {}  # Each `lru_cache` is under the id of the function that it wraps.
         self._cache_counts: dict[int, dict[Any, Any]] = defaultdict(dict)
+        self.locks: list[tuple[Any, str]] = []  # Each has its path.
         self.mentioned: set[str] = set()
         self._nested: set[str] = set()
         self.obstacle: str | None = None
+        self.can_make_references = False  # If so, the code has named a kind of weak reference.
         self._appended: set[str] = set()
         self._opens_all = False
         self._opened: set[Hashable] = set()
@@ -137,6 +139,14 @@ class Discovery:
     def has_reached(self, owner: object) -> bool:
         return id(owner) in self.paths or id(owner) in self.sources
 
+    def objects(self) -> list[object]:
+        """Returns what was reached, apart from tensors and stateful arguments."""
+        return [x for x in self._found if id(x) not in self.tensors and id(x) not in self._apart]
+
+    def existing(self) -> set[int]:
+        """Returns the ids of the objects that are known to be older than the trace, closures' cells included."""
+        return {*self.paths, *self.unread, *(id(x.owner) for x in self.sources.values() if isinstance(x, Attribute))}
+
     def fingerprints(self) -> dict[Hashable, list[int]]:
         """Returns, for each container, a value that differs once it has been changed."""
         found = {
@@ -191,6 +201,7 @@ class Discovery:
             if type(value) is types.ModuleType and rest and rest[0] != "__dict__":
                 scope = vars(value)
                 continue
+            self.can_make_references |= value is weakref.ref or value is weakref.proxy
             if is_called and not rest:  # The observer does not hear of a call of a class.
                 self.obstacle = self.obstacle or _IMPURE_CLASSES.get(id(value))
             if is_called and not rest and type(value) is types.BuiltinFunctionType:
@@ -377,7 +388,9 @@ class Discovery:
                 self.reach(result, f"{path}()", CALL_RESULT)
         elif base in (operator.attrgetter, operator.methodcaller, operator.itemgetter):
             self.mention(part for x in gc.get_referents(value) for part in _names_in(x))
-        elif base not in (object, types.ModuleType, types.SimpleNamespace, *_WRAPPED, *allowlist.LOCKS):
+        elif base in allowlist.LOCKS:
+            self.locks.append((value, path))
+        elif base not in (object, types.ModuleType, types.SimpleNamespace, *_WRAPPED):
             self._visit_unknown(value, base, path)
         return not allowlist.is_immutable(base) or hasattr(value, "__dict__")
 
@@ -451,6 +464,7 @@ class Discovery:
             self._when_mentioned(name, functools.partial(self.read_attribute, definition, name))
 
     def _visit_class(self, kind: type) -> None:
+        self.can_make_references |= kind is weakref.ref
         if kind.__name__ == "Decimal" and kind.__module__ == "decimal":  # Its operators use the context unseen.
             self.add_readings([decimal_context()])
         if kind.__flags__ & _IS_IMMUTABLE_TYPE or origin_of(vars(kind).get("__module__")) is Origin.MACHINERY:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from anyshape.call.library import Reading
 from anyshape.capture.state.sources import ANYTHING, Source
+from anyshape.introspect.observation import RunEagerly
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.system import cpython
 
@@ -24,6 +27,7 @@ class Memory(Source):
     def __init__(self, owner: Any, path: str) -> None:
         self._owner, self.identity, self.path, self.contents = owner, id(owner), path, []
         self._copy: Any = owner.copy(order="K") if isinstance(owner, np.ndarray) else bytes(memoryview(owner))
+        self._is_writeable = isinstance(owner, np.ndarray) and owner.flags.writeable
 
     def read(self) -> list[Any]:
         return [] if self._is_unchanged() else [False]
@@ -35,7 +39,7 @@ class Memory(Source):
         owner, copy = self._owner, self._copy
         if isinstance(copy, bytes):
             return bytes(memoryview(owner)) == copy
-        if owner.shape != copy.shape or owner.dtype != copy.dtype:
+        if owner.shape != copy.shape or owner.dtype != copy.dtype or owner.flags.writeable != self._is_writeable:
             return False
         if owner.strides == copy.strides:
             return not cpython.compare_memory(owner.ctypes.data, copy.ctypes.data, owner.nbytes)
@@ -45,7 +49,10 @@ class Memory(Source):
         owner, copy = self._owner, self._copy
         if isinstance(owner, np.ndarray):
             owner.shape = copy.shape
-            owner[...] = copy
+            with suppress(ValueError):  # Memory that cannot be made writeable has not been written to.
+                owner.flags.writeable = True
+                owner[...] = copy
+            owner.flags.writeable = self._is_writeable
         elif hasattr(owner, "extend"):  # Its length may have changed too.
             del owner[:]
             getattr(owner, "frombytes", owner.extend)(copy)
@@ -92,6 +99,38 @@ def state_of_generator(generator: Any, path: str) -> Reading:
         (bits,),
         lambda state: bits.__setstate__(pickle.loads(state)),
     )
+
+
+class HandledException(Source):
+    """Whether the caller is inside an `except` clause, which `sys.exc_info` tells the code."""
+
+    def __init__(self, is_in_handler: bool) -> None:
+        self.identity, self.path, self.contents = HandledException, "sys.exception()", [is_in_handler]
+
+    def read(self) -> list[Any]:
+        return [sys.exception() is not None]
+
+    def add_guards(self, guards: GuardTable, contents: list[Any]) -> None:
+        super().add_guards(guards, contents) if contents[0] else guards.same(None, sys.exception)
+
+    def describe_change(self) -> str:
+        return "its caller has started or stopped handling an exception"
+
+
+@lru_cache(maxsize=8)
+def _reported_errors(settings: object) -> tuple[str, ...]:
+    return tuple(name for name, action in np.geterr().items() if action not in ("ignore", "warn"))
+
+
+# Each item names the floating-point errors that NumPy now raises or reports. Taking one usually runs no Python.
+_REPORTED_ERRORS = map(_reported_errors, iter(sys.modules["numpy._core.umath"]._extobj_contextvar.get, None))
+NUMPY_ERRORS = Reading("the setting of `numpy.seterr`", next, (_REPORTED_ERRORS,))
+
+
+def refuse_numpy_errors() -> None:
+    """A program does not notice floating-point errors."""
+    if errors := next(_REPORTED_ERRORS):
+        raise RunEagerly(f"NumPy is set to report floating-point errors ({', '.join(errors)})")
 
 
 def decimal_context() -> Reading:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from anyshape.capture.state.native import refuse_numpy_errors
 from anyshape.errors import DataDependentError, DTypeError, UnsupportedError
 from anyshape.frontends.numpy.table import FUNCTIONS, METHODS, UFUNC_METHODS, UFUNCS, Function
 from anyshape.shapes import SymInt
@@ -50,6 +51,7 @@ def call(name: str, function: Function | None, /, *args: Any, **kwargs: Any) -> 
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError as error:
         raise UnsupportedError(f"the operator numpy.{name} is not supported in this form: {error}") from None
+    refuse_numpy_errors()
     result = function(*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
     if args and isinstance(args[0], ArrayProxy) and result is args[0].traced:
         return args[0]
