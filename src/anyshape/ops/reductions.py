@@ -52,9 +52,18 @@ class Reduction(Primitive):
         if self.function == "add":
             return gradient.expand(x.sizes)
         if self.function == "mul":
-            return gradient * product_of_the_others(x, lambda y: sum_over(y, axes), lambda y: product_over(y, axes))
+            return gradient * _slopes_of_product(x, axes)
         chosen = convert(x == result, x.dtype)  # Ties share the gradient.
         return gradient * chosen / sum_over(chosen, axes)
+
+
+def _slopes_of_product(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Eager divides the product by each element, unless the tensor has a zero anywhere. NaN counts as `0 * inf`."""
+    is_finite = abs(x) < math.inf
+    finite, flags = where(is_finite, x, convert(x > 0, x.dtype) - convert(x < 0, x.dtype)), (~is_finite).float()
+    others = product_of_the_others(finite, lambda y: sum_over(y, axes), lambda y: product_over(y, axes))
+    others = others * where(sum_over(flags, axes) > flags, math.inf, x.new_ones(()))
+    return where(is_finite | (sum_over((x == 0).float(), axes).sum() > 0), others, math.nan)
 
 
 def product_of_the_others(
@@ -65,7 +74,7 @@ def product_of_the_others(
     It never divides by zero, and is exact through the second derivative.
     """
     is_zero = x == 0
-    nonzero, zeros, flags = where(is_zero, 1, x), where(is_zero, x, 0), is_zero.long()
+    nonzero, zeros, flags = where(is_zero, 1, x), where(is_zero, x, 0), is_zero.float()
     other_zeros, lone_zero = total_of(flags) - flags, total_of(zeros) - zeros
     return product_of(nonzero) / nonzero * where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
 

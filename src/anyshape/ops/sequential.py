@@ -74,15 +74,24 @@ class Cumulative(Sequential):
         def from_the_end(terms: Tensor) -> Tensor:
             return Cumulative.operator(terms.flip([axis]), axis, "add").flip([axis])
 
+        def zero_beyond(count: int, products: Tensor) -> Tensor:
+            """As in eager, a product with more zeros than this is zero, though it has an infinite factor."""
+            return where((zeros > count) & (products != products), 0, products)
+
         if function == "add":
             return from_the_end(gradient)
         if function == "mul":
             # A zero is counted as one in its own gradient. That of the second matters only to a second derivative.
-            zeros = Cumulative.operator((x == 0).long(), axis, "add")
-            found = where(x == 0, 0, from_the_end(gradient * result) / where(x == 0, 1, x))
-            for is_chosen in ((x == 0) & (zeros == number) for number in (1, 2)):
-                beyond = from_the_end(gradient * Cumulative.operator(where(is_chosen, 1, x), axis, "mul"))
-                found = where(is_chosen, beyond, found)
+            zeros = Cumulative.operator((x == 0).int(), axis, "add")
+            products = zero_beyond(0, result)
+            found = where(x == 0, 0, zero_beyond(0, from_the_end(gradient * products) / where(x == 0, 1, x)))
+            for number in 1, 2:
+                is_chosen = (x == 0) & (zeros == number)
+                later = Cumulative.operator(where(is_chosen | (zeros < number), 1, x), axis, "mul")
+                later = where((x == 0) & (zeros == 2), later, zero_beyond(number, later))
+                before = where(zeros < number, x, 1).double().prod(axis, True)
+                beyond = before * where(zeros < number, 0, gradient * later).sum(axis, True)
+                found = where(is_chosen, zero_beyond(1, beyond.to(x.dtype)), found)
             return found
         return gradient.new_zeros(x.sizes).scatter_add(axis, positions_of_extremes(x, result, axis), gradient)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,22 @@ from anyshape.tensor import DType, Tensor
 
 same_as_ours("""
     argsort bincount bucketize cummax cummin cumprod histc index_copy index_fill isin kthvalue
-    logcumsumexp masked_scatter masked_select nanquantile nonzero_static quantile repeat_interleave
+    masked_scatter masked_select nanquantile nonzero_static quantile repeat_interleave
     searchsorted take topk tril_indices triu_indices
 """)
 
 for _name in ("median", "nanmedian"):
     TRANSLATIONS[f"{_name}.default"], TRANSLATIONS[f"{_name}.dim"] = ours(f"{_name}.all"), ours(f"{_name}.dim")
+
+
+@translates("logcumsumexp")
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Eager's gradient is NaN wherever an element and its result are the same infinity, and in a line with a NaN."""
+
+    def gradients_of(gradient: Tensor, x: Tensor) -> list[Tensor]:
+        return [where((x.isinf() & (x == x.cummax(dim)[0])) | x.isnan().any(dim, True), math.nan, gradient)]
+
+    return ours("logcumsumexp")(with_gradients(x.clone(), [x], gradients_of) if x.ndim else x, dim)
 
 
 def _reduce_into(
