@@ -191,6 +191,10 @@ class Frontend(TensorAdapter):
         """Reports to the running observations the sizes that uncompiled code finds in data."""
         return nullcontext()
 
+    def repeating(self) -> AbstractContextManager[object]:
+        """Makes uncompiled code take the results of the library's operators from the call's journal."""
+        return nullcontext()
+
     def overwrite(self, target: Any, region: Sequence[Any], value: Any, records_grad: bool) -> None:
         """Finishes a write to one of the caller's tensors, which is indexed by each key of the region in turn."""
         raise NotImplementedError

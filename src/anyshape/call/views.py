@@ -29,6 +29,7 @@ ARRAY_VIEWS: ViewFunctions = {
     "expand": lambda x, *sizes: np.broadcast_to(x, sizes),
     "contiguous": lambda x: np.asarray(x, order="C"),
     "detach": lambda x: x,
+    "untracked": lambda x: x,
     "windows": _windows,
     "diagonal": lambda x: np.einsum("...ii->...i", x),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from anyshape.call.library import frontend_of
@@ -49,6 +50,10 @@ class Views:
         lineages = [self._lineage(result, holders) for result in results]
         bases = [(lineage[-1], result.placement) for lineage, result in zip(lineages, results, strict=True)]
         counts, with_grad = Counter(bases), {base for base, x in zip(bases, results, strict=True) if x.needs_grad}
+        # Such a view needs its base, with a history, to have the `requires_grad` that eager's has.
+        untracked = list(map(self._is_untracked, results, lineages))
+        counts.update(compress(bases, untracked))
+        with_grad.update(compress(bases, untracked))
         storages = {alias.storage for alias, _ in bases}
         for storage in (storage for storage in storages if storage.is_copy_of_view):
             if any(other.owner or (other in storages and other is not storage) for other in storage.perhaps_shared):
@@ -63,7 +68,12 @@ class Views:
                 tree, lineage = self._output(number, result, lineage[0]), lineage[:1]
             for alias in lineage[-2::-1]:  # Each is made once, since `contiguous` may return the very same tensor.
                 assert alias.source is not None
-                tree = self._viewed(tree, _steps(alias.source[1]), (alias, result.placement))
+                is_untracked = result.placement.frontend.has_grad_enabled() and alias in tracer.untracked_views
+                steps = [*_steps(alias.source[1]), *[("untracked", ())] * is_untracked]
+                tree = self._viewed(tree, steps, (alias, result.placement))
+            if untracked[number]:
+                self.trees.append(tree)
+                continue
             base_needs_grad = holder.needs_grad if holder else base in with_grad
             if lineage[1:] and result.needs_grad and not (holder and lineage[-1].storage.written):
                 self.with_history.append((tracer.value_of(result.tensor), tree))
@@ -71,6 +81,11 @@ class Views:
                 is_on = result.placement.frontend.has_grad_enabled()
                 tree = self._viewed(tree, [("detach", ())], number) if is_on else tree
             self.trees.append(tree)
+
+    def _is_untracked(self, result: Result, lineage: Sequence[Alias]) -> bool:
+        """Whether it is a view that was made under `no_grad` and requires grad, or a later view of such."""
+        is_on = result.placement.frontend.has_grad_enabled()
+        return is_on and not self._tracer.untracked_views.isdisjoint(lineage if result.needs_grad else lineage[:1])
 
     def _viewed(self, tree: Tree, steps: Iterable[tuple[str, Sequence[Size]]], key: Hashable) -> Tree:
         for name, numbers in steps:

@@ -19,6 +19,7 @@ from anyshape.dispatch.type_hints import Annotations
 from anyshape.errors import SchemaError
 from anyshape.shapes import Expr, to_user
 from anyshape.shapes.profiling import observe_results
+from anyshape.support.journal import Run, once
 
 
 def is_built_in(kernel: Kernel) -> bool:
@@ -32,19 +33,24 @@ def checked_kernel(schema: Schema, key_name: str, kernel: Kernel) -> Kernel:
     """Wraps a user's kernel to take every argument by position, see sizes as `SymInt`, and have its results checked."""
     by_name = check_signature(schema, key_name, kernel)
     names = [argument.name for argument in schema.arguments]
+    written = [at for at, argument in enumerate(schema.arguments) if argument.type.is_written]
 
     def run(*arguments: Any) -> Any:
+        if key_name == "CPU":
+            result = once(Run(kernel, arguments, written), partial(call, arguments))
+            observe_results(schema.full_name, result)
+            return result
+        return call(arguments)
+
+    def call(arguments: tuple[Any, ...]) -> Any:
         values = dict(zip(names, map(_for_user, arguments), strict=True))
         keywords = {name: values.pop(name) for name in by_name}
         result = kernel(*values.values(), **keywords)
         try:
-            checked = _results(result, schema)
+            return _results(result, schema)
         except Mismatch:
             count = f"{len(result)}-item " if isinstance(result, tuple | list) else ""
             raise _error(schema, key_name, f"returned {count}{describe(result)}, not {_returns(schema)}") from None
-        if key_name == "CPU":
-            observe_results(schema.full_name, checked)
-        return checked
 
     return run
 

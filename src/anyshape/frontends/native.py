@@ -39,6 +39,7 @@ _VIEWS: ViewFunctions = {
     "expand": lambda x, *sizes: x.expand(sizes),
     "contiguous": lambda x: x.contiguous(),
     "detach": lambda x: x.detach(),
+    "untracked": lambda x: x.detach(),
     "windows": lambda x, axis, size, step: x.unfold(axis, size, step).movedim(-1, axis + 1),
     "diagonal": lambda x: x.diagonal(0, -2, -1),
 }

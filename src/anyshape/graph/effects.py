@@ -112,7 +112,7 @@ def call_opaque(tracer: Tracer, primitive: Opaque, arguments: list[Any]) -> Any:
     elif call is None:
         raise UnsupportedError(f"nothing says what shape {primitive} returns", fix='register a "Meta" kernel')
     else:
-        returned, written = call.with_data(lambda interpreter: primitive.results(interpreter.arguments(args)))
+        returned, written = call.with_data(lambda interpreter: interpreter.call(primitive, interpreter.arguments(args)))
         binding_point = tracer.environment.new_binding_point()
     examples = opaque_results(returned, written)
     kinds = [TensorType(x.sizes, x.dtype) for x in examples]

@@ -35,6 +35,8 @@ class Flow:
     regions: dict[Node, Hashable] = field(default_factory=dict)  # Activation checkpoints: recomputed, and not saved.
     refusal: Callable[[], NoReturn] | None = None  # Raises, if no gradient of this function can be trusted.
     custom_depth: int = 0  # The trace is inside the forwards of this many custom functions.
+    # These lie inside an operator that eager differentiates from its operands alone, so eager does not save them.
+    unsaved: set[Value] = field(default_factory=set)
     # The rest is for derivatives that the code takes itself.
     leaves: set[Value] = field(default_factory=set)  # The code has made these require grad.
     gradients: set[Value] = field(default_factory=set)  # It has made these with `create_graph`.

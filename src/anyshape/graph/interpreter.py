@@ -17,6 +17,7 @@ from anyshape.ops.opaque import Opaque, results_in
 from anyshape.shapes import SizeCheck, Symbol, evaluate
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds
+from anyshape.support.journal import start_pass
 from anyshape.tensor import Tensor
 
 
@@ -31,6 +32,7 @@ class Interpreter:
         self._open_loops: list[int] = []
         self._skipped: set[Node] = set()
         self._collected: dict[Node, list[list[Tensor]]] = defaultdict(list)
+        start_pass()
 
     def tensor_of(self, value: Value) -> Tensor:
         return self._tensors[value] if value in self._tensors else self._given(value)
@@ -46,6 +48,10 @@ class Interpreter:
             node = self._graph.nodes[self._position]
             if not (isinstance(node.primitive, BranchStart) and self._skip(node)):
                 self.accept(node, self._run(node, self.arguments(node.args)))
+
+    def call(self, primitive: Opaque, args: tuple[Any, ...]) -> tuple[Any, list[Tensor]]:
+        is_dead = any(self._steps(self._graph.nodes[start]) == 0 for start in self._open_loops)
+        return (primitive.results_in_dead_code if is_dead else primitive.results)(args)
 
     def _skip(self, start: Node) -> bool:
         """Moves past a branch, if it is closed and not taken."""
@@ -79,7 +85,7 @@ class Interpreter:
 
     def _run(self, node: Node, args: tuple[Any, ...]) -> Sequence[Tensor] | None:
         if isinstance(node.primitive, Opaque):
-            return opaque_results(*node.primitive.results(args))
+            return opaque_results(*self.call(node.primitive, args))
         if isinstance(node.primitive, LoopEnd):
             return self._end_step(node, *args)
         if node.binding_point is None:

@@ -15,6 +15,7 @@ from anyshape.graph.dim_orders import DimOrders
 from anyshape.graph.flow import Flow
 from anyshape.graph.interpreter import Interpreter
 from anyshape.graph.ir import Graph, Node, Value, argument_key
+from anyshape.graph.view_checks import KnownLayouts
 from anyshape.introspect.frames import SourceLine, user_line
 from anyshape.ops import Pattern, Primitive
 from anyshape.ops.placement import chosen_device
@@ -92,7 +93,8 @@ class Tracer:
         self.is_seeded = False  # Whether the code has given the generator a seed of its own.
         self.draws = 0
         self.flow = Flow()
-        self.dim_orders = DimOrders()
+        self.dim_orders, self.layouts = DimOrders(), KnownLayouts()
+        self.untracked_views: set[Alias] = set()  # They were made under `no_grad`, of tensors that require grad.
         self._numbers: list[Symbol] = []
         self._lifted: dict[Hashable, Tensor] = {}
         self._owned: list[Storage] = []
@@ -150,6 +152,8 @@ class Tracer:
             if is_unfoldable:
                 self.graph.unfoldable.add(value)
             self._lifted[key] = self._owned_tensor(value, is_row_major)
+            if is_row_major:
+                self.layouts.note_row_major(self.alias_of(self._lifted[key]))
         return self._lifted[key]
 
     def tensor_of(self, value: Value, is_row_major: bool = False) -> Tensor:

@@ -35,6 +35,7 @@ from anyshape.jit.variant import Variant
 from anyshape.jit.variants import Variants
 from anyshape.runtime import Program
 from anyshape.shapes.profiling import Observations
+from anyshape.support.journal import Journal, start_pass
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,15 @@ def compiled_function_of(compiled: object, caller: str) -> CompiledFunction:
         kind = type(compiled).__name__
         raise ArgumentError(f"{caller} takes what compile returned, not a plain {kind}", fix="compile it, and call it")
     return function
+
+
+def _last_pass(journal: Journal) -> ExitStack:
+    """Python takes the results of the operators that a trace or a program has already run for this call."""
+    start_pass()
+    journal.is_last_pass, stack = True, ExitStack()
+    for frontend in frontends() if journal.runs else ():
+        stack.enter_context(frontend.repeating())
+    return stack
 
 
 class CompiledFunction:
@@ -134,8 +144,11 @@ class CompiledFunction:
         if current_tracer() is not None:  # Inside another compiled function, this one is part of its graph.
             return self._function(*args, **kwargs)
         try:
-            result = self._serve(args, kwargs)
-            return self._run_in_python(args, kwargs, result) if type(result) is Uncompiled else result
+            with Journal() as journal:
+                if type(result := self._serve(args, kwargs)) is not Uncompiled:
+                    return result
+                with _last_pass(journal):
+                    return self._run_in_python(args, kwargs, result)
         except Exception as error:
             if isinstance(error, Error) and (error.at is None or error.at.is_in_library):
                 error.at = user_line() or error.at

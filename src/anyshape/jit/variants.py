@@ -38,6 +38,7 @@ from anyshape.jit.sweeping import sweep, watch
 from anyshape.jit.uncompiled import Refusal, Uncompiled, as_error
 from anyshape.jit.variant import Changed, Variant
 from anyshape.runtime import BailOut, Program, StaleVariant
+from anyshape.support.journal import start_pass
 from anyshape.support.timing import stage, timed_compilation
 from anyshape.training.ends import Ends
 
@@ -175,6 +176,7 @@ class Variants:
             return self._run(key, variant, arguments, start, is_new and not released_since(self._traced_at))
 
     def _run(self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False) -> Any:
+        start_pass()
         began = perf_counter() if variant.captured.is_speculated else 0.0
         try:
             if is_new or variant.runner.launches_ahead or variant.is_current():

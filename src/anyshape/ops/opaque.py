@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from anyshape.dispatch import Key, Operator, adjust_keys
 from anyshape.errors import UnsupportedError
 from anyshape.ops.definition import Pattern, Primitive
@@ -57,6 +59,14 @@ class Opaque(Primitive):
         copies = map_instances(arguments, Tensor, lambda x: Tensor(x.numpy().copy()))
         with no_grad():
             return self.operator.call_bound(copies), self.written(copies)
+
+    def results_in_dead_code(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        """Gives a trace something to go on with in a branch that the call does not take, if possible with no effect."""
+        if not self.has_shape_rule:
+            return self.results(arguments)
+        returned, written = self.results_without_data(arguments)
+        zeros = {id(x): Tensor(np.zeros(x.shape, x.dtype.numpy)) for x in instances_in((returned, written), Tensor)}
+        return map_instances((returned, written), Tensor, lambda x: zeros[id(x)])
 
 
 def results_in(returned: Any) -> list[Any]:

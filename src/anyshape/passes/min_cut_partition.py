@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 from anyshape.errors import UnsupportedError
 from anyshape.graph import Graph, Node, Value, map_values
@@ -33,20 +34,50 @@ _USUAL_SIZE = 128  # It is assumed for an axis that has no hint.
 _BYTE, _ARITHMETIC, _FUNCTION, _ROW, _MULTIPLY_ADD = 100, 5, 30, 60, 3
 
 
+class CopyOf(NamedTuple):
+    """Names the saved copy of an argument, where the argument itself is kept too."""
+
+    value: Value
+
+
+SavedKey: TypeAlias = Value | CopyOf
+
+
+def following_arguments(graph: Graph, arguments: Iterable[Value], unsaved: Container[Value]) -> set[Value]:
+    """Returns the arguments, their views, and the `unsaved` values that a derivative computes from those again."""
+    found = set(arguments)
+    for node in graph.nodes:
+        if len(node.results) != 1 or node.has_effect or found.isdisjoint(node.operands):
+            continue
+        if _computes_nothing(node) or (node.result in unsaved and _cost_of_element(node, graph) < math.inf):
+            found.add(node.result)
+    return found
+
+
+def with_operands(graph: Graph, read: Iterable[Value], following: Container[Value]) -> list[Value]:
+    """Returns what is `read`, and all that it takes to compute those among it that are `following` the arguments."""
+    found = dict.fromkeys(read)
+    for node in reversed(graph.nodes):
+        if node.results and node.results[0] in following and node.results[0] in found:
+            found.update(dict.fromkeys(map(beneath_views, node.operands)))
+    return list(found)
+
+
 def choose_saved(
     graph: Graph,
     read: Iterable[Value],
-    kept: Collection[Value],
+    following: Container[Value],
     weights: Collection[Value],
     regions: Mapping[Node, Hashable],
 ) -> list[Value]:
-    """Returns the values to save, from which all that is `read` can be recomputed. The `kept` ones cost nothing.
+    """Returns the values to save, from which all that is `read` can be recomputed.
 
     In an activation checkpoint's region, only the values that leave it are saved. As in eager, derivatives and those
-    regions read the weights as they are by then. Anything else is recomputed from a saved copy, since they may change.
+    regions read the weights, and what is `following` the arguments, as they are by then. Anything else is recomputed
+    from a saved copy, since they may change.
     """
     leaving = {x for node in graph.nodes for x in node.operands if x.node and regions.get(x.node) != regions.get(node)}
-    network, pending = Network(), [value for value in read if beneath_views(value) not in weights]
+    network, pending = Network(), [x for x in read if x not in following and beneath_views(x) not in weights]
     for value in pending:
         network.connect((value, "read"), SINK, math.inf)
     seen: set[Value] = set()
@@ -55,14 +86,14 @@ def choose_saved(
             continue
         seen.add(value)
         count, node = math.prod(_likely(size, graph) for size in value.sizes), value.node
-        to_save: float = 0 if value in kept else count * (value.dtype.itemsize * _BYTE + _cost_of_copy(value))
+        to_save: float = count * (value.dtype.itemsize * _BYTE + _cost_of_copy(value))
         to_recompute = math.inf if node is None or node.has_effect else count * _cost_of_element(node, graph)
         if node and node in regions and not node.has_effect:
             to_save, to_recompute = (to_save, math.inf) if value in leaving else (math.inf, 0)
         network.connect(SOURCE, (value, "made"), to_recompute)
         network.connect((value, "made"), (value, "read"), to_save)
         for operand in node.operands if node and to_recompute < math.inf else ():
-            if not (node in regions and beneath_views(operand) in weights):
+            if not (node in regions and (operand in following or beneath_views(operand) in weights)):
                 network.connect((operand, "read"), (value, "made"), math.inf)
                 pending.append(operand)
     in_backward = network.sink_side()
@@ -143,22 +174,25 @@ def _orders(rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def backward_graph(
     backward: Graph,
     forward: Graph,
-    saved: Collection[Value],
+    saved: Collection[SavedKey],
+    following: Container[Value],
     weights: Collection[Value],
     turned: Container[Value],
     respell: Callable[[Size], Size],
     repeatable: Mapping[Value, Sequence[Node]],
-) -> tuple[Graph, list[tuple[Value, bool]]]:
+) -> tuple[Graph, list[tuple[SavedKey, bool]]]:
     """Closes a traced backward: each forward node that it needs is recomputed just before its first reader.
 
     A node with an effect is repeated only if its result is `repeatable`, by those nodes, which may be a whole loop.
     Also returns what the graph's first inputs are: each a saved value, or else a weight as it is by then.
     """
     backward, driver = remove_dead_code(backward), Driver()
+    saved, weights = set(saved), set(weights)  # The functions below form a cycle, which must hold no tensor.
     copies = {value: value for value in (*backward.inputs, *backward.weights)}
     live: dict[Value, Value] = {}  # These are the copies of the weights, and of their views.
     nodes: list[Node] = []
-    taken: dict[tuple[Value, bool], Value] = {}
+    current: dict[Value, Value] = {}  # These are the copies of what follows the arguments.
+    taken: dict[tuple[SavedKey, bool], Value] = {}
 
     def copy(node: Node, found: Callable[[Value], Value]) -> Iterable[tuple[Value, Value]]:
         args = map_sizes(map_values(node.args, found), respell)
@@ -166,14 +200,14 @@ def backward_graph(
         nodes.append(Node(node.primitive, args, *kinds, at=node.at, binding_point=node.binding_point))
         return zip(node.results, nodes[-1].results, strict=True)
 
-    def take(value: Value) -> None:
+    def take(value: Value, key: SavedKey) -> Value:
         kind = TensorType(map_sizes(value.sizes, respell), value.dtype)
-        copies[value] = taken[value, False] = Value(kind, name=value.name)
         if value in turned:
             to_last, back = _orders(len(value.sizes))
-            taken[value, False] = Value(TensorType(tuple(kind.sizes[axis] for axis in to_last), value.dtype))
-            nodes.append(Node(PRIMITIVES[Permute.operator], (taken[value, False], back), kind, at=None))
-            copies[value] = nodes[-1].result
+            taken[key, False] = Value(TensorType(tuple(kind.sizes[axis] for axis in to_last), value.dtype))
+            nodes.append(Node(PRIMITIVES[Permute.operator], (taken[key, False], back), kind, at=None))
+            return nodes[-1].result
+        return taken.setdefault((key, False), Value(kind, name=value.name))
 
     def as_it_is(value: Value) -> Value:
         if value not in live and value.node:
@@ -183,12 +217,17 @@ def backward_graph(
         return live[value]
 
     def read(value: Value) -> Value:
+        if value in following and value not in current:
+            current.update(copy(value.node, read) if value.node else [(value, take(value, value))])
+        return current[value] if value in following else as_it_was(value)
+
+    def as_it_was(value: Value) -> Value:
         pending = [] if beneath_views(value) in weights else [value]
         while pending:
             if (last := pending[-1]) in copies:
                 pending.pop()
-            elif last in saved:
-                take(last)
+            elif CopyOf(last) in saved or last in saved:
+                copies[last] = take(last, CopyOf(last) if CopyOf(last) in saved else last)
             elif last in weights:
                 copies[last] = as_it_is(last)
             elif last.node is None or (last.node.has_effect and last not in repeatable):

@@ -13,6 +13,7 @@ from anyshape.call.signature import CallSignature, Placement
 from anyshape.call.tree import Leaf, Node
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.graph import Value
+from anyshape.passes.min_cut_partition import SavedKey
 from anyshape.runtime import BailOut, Entry, Program, StaleVariant, Weight
 from anyshape.runtime.bindings import Bindings
 from anyshape.shapes import SizeCheck, Symbol
@@ -43,10 +44,10 @@ class Forward(NamedTuple):
     """What a backward needs to know of one call, apart from what that saved."""
 
     sizes: Mapping[Symbol, int]
-    weights: Mapping[Value, Any]
-    versions: Mapping[Value, Hashable]
+    weights: Mapping[Any, Any]
+    versions: Mapping[Any, Hashable]
     # Eager saves a transposed view of a linear layer's weight, and so keeps its memory if the weight is given other.
-    pinned: Mapping[Value, Any]
+    pinned: Mapping[Any, Any]
     sources: Sequence[Any]  # These have the histories of the leaves, but perhaps no data.
     results: dict[int, Callable[[], Any]]  # These are weak references to the outputs, by their points.
     is_profiled: bool
@@ -63,7 +64,7 @@ class Backwards:
         self._topologies: dict[Hashable, list[Component]] = {}
 
     def run(
-        self, forward: Forward, request: Request, saved: Mapping[Value, Any], gradients: Sequence[Any]
+        self, forward: Forward, request: Request, saved: Mapping[SavedKey, Any], gradients: Sequence[Any]
     ) -> dict[int, Any]:
         for backward, runner in self._candidates(forward, request, saved, gradients):
             live = {value: forward.weights[value] for value, is_live in backward.taken if is_live}
@@ -83,13 +84,13 @@ class Backwards:
                 return results
         raise AssertionError("a backward refused the call that it was made for")
 
-    def _require_unchanged(self, forward: Forward, weights: Mapping[Value, Any]) -> None:
+    def _require_unchanged(self, forward: Forward, weights: Mapping[Any, Any]) -> None:
         for value, version in zip(weights, self._compiler.autograd.versions(list(weights.values())), strict=True):
             if version != forward.versions[value]:
                 raise modified(value)
 
     def _candidates(
-        self, forward: Forward, request: Request, saved: Mapping[Value, Any], gradients: Sequence[Any]
+        self, forward: Forward, request: Request, saved: Mapping[SavedKey, Any], gradients: Sequence[Any]
     ) -> Iterator[tuple[BackwardGraph, Runner]]:
         """Yields the backwards that may serve, and then a new one."""
         current, compiler = [one for one in self._each.get(request, ()) if one[0].state_guards.holds()], self._compiler
@@ -112,7 +113,7 @@ class Backwards:
         backward: BackwardGraph,
         forward: Forward,
         request: Request,
-        saved: Mapping[Value, Any],
+        saved: Mapping[SavedKey, Any],
         gradients: Sequence[Any],
     ) -> None:
         """The gradients are functions of the leaves and of the gradients that were given, and read what was saved.

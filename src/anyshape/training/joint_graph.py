@@ -25,11 +25,15 @@ from anyshape.graph.loop_gradients import grouped_by_loop
 from anyshape.introspect.observation import Retrace, Signal
 from anyshape.ops.views import Permute
 from anyshape.passes.min_cut_partition import (
+    CopyOf,
+    SavedKey,
     backward_graph,
     beneath_views,
     choose_saved,
+    following_arguments,
     forward_graph,
     lying_channels_last,
+    with_operands,
 )
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.runtime import Program, Weight
@@ -77,6 +81,7 @@ class Saved(NamedTuple):
     made: list[Value]  # The forward gives these after the function's own outputs.
     arguments: list[Value]  # A backward may read these arguments.
     viewed: set[Value]  # Derivatives read these weights transposed.
+    keys: list[SavedKey]  # These name what is made.
 
 
 @dataclass(eq=False)
@@ -86,7 +91,7 @@ class BackwardGraph:
     graph: Graph
     checks: Sequence[SizeCheck]
     weights: list[Weight]  # Only the user's own derivatives read these.
-    taken: list[tuple[Value, bool]]  # Each is saved, or else is a weight as it is then.
+    taken: list[tuple[SavedKey, bool]]  # Each is saved, or else is a weight as it is then.
     reached: list[int]  # It gives the gradients of these leaves.
     seeder: Frontend | None
     state_guards: StateGuards  # They cover what the user's own derivatives can read.
@@ -119,7 +124,7 @@ class JointGraph:
     def saved(self, arguments: Collection[Value], weights: Collection[Value]) -> Saved:
         """Returns what a min-cut chooses to serve every backward.
 
-        The caller may overwrite an argument that no derivative reads, so nothing is recomputed from such a one.
+        The caller may overwrite an argument, so what eager would have saved is never recomputed from one.
         """
         with self._tracing({}) as tracer:
             dry_run = Differentiation(tracer, self.flow, is_dry_run=True)
@@ -128,10 +133,13 @@ class JointGraph:
         own = {*graph.inputs, *graph.weights, *(result for node in tracer.graph.nodes for result in node.results)}
         read = [*(x for node in graph.nodes for x in node.operands), *graph.outputs]
         sources = {value: beneath_views(value) for value in read if value not in own}
-        kept = [source for source in dict.fromkeys(sources.values()) if source in arguments]
-        made = choose_saved(self.graph, sources, kept, weights, self.flow.regions)
+        needed = with_operands(self.graph, sources, following_arguments(self.graph, arguments, self.flow.unsaved))
+        kept = [source for source in dict.fromkeys(map(beneath_views, needed)) if source in arguments]
+        following = following_arguments(self.graph, kept, self.flow.unsaved)
+        made = choose_saved(self.graph, needed, following, weights, self.flow.regions)
         transposed = (x for view, x in sources.items() if view.node and isinstance(view.node.primitive, Permute))
-        return Saved([value for value in made if value not in kept], kept, set(transposed).intersection(weights))
+        keys: list[SavedKey] = [CopyOf(value) if value in kept else value for value in made]
+        return Saved(made, kept, set(transposed).intersection(weights), keys)
 
     def forward(self, saved: Sequence[Value]) -> Graph:
         """Returns the forward graph. Its weights change at every step, so none is prepacked."""
@@ -141,15 +149,18 @@ class JointGraph:
         self,
         frontend: Frontend,
         request: Request,
-        saved: Collection[Value],
+        saved: Collection[SavedKey],
         weights: Collection[Value],
         sizes: Mapping[Symbol, int],
     ) -> BackwardGraph:
         """The sizes are examples, for a user's derivative that branches."""
         tracer, reached, state_guards = self._observed(frontend, sizes, partial(self._first_order, request))
         turned, respell = self._channels_last, tracer.environment.simplify
+        following = following_arguments(self._forward, filter(saved.__contains__, self.graph.inputs), self.flow.unsaved)
         with tracer.active():
-            graph, taken = backward_graph(tracer.graph, self.graph, saved, weights, turned, respell, self._repeatable)
+            graph, taken = backward_graph(
+                tracer.graph, self.graph, saved, following, weights, turned, respell, self._repeatable
+            )
         graph.unfoldable = set(graph.weights)
         own = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None

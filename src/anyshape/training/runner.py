@@ -19,6 +19,7 @@ from anyshape.call.signature import Placement
 from anyshape.call.tree import Values, builder
 from anyshape.capture.outcomes import Captured
 from anyshape.graph import Value
+from anyshape.passes.min_cut_partition import CopyOf, SavedKey
 from anyshape.runtime import Entry, Program, Weight
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.executable import Frame
@@ -53,7 +54,7 @@ class TrainingRunner(Runner):
         )
 
         self._saving: Entry | None = None
-        self._saved = Saved([], [], set())
+        self._saved = Saved([], [], set(), [])
         self._snapshot: Snapshot | None = None
         has_all_inputs = len(ends.arguments) == len(graph.inputs) and len(ends.weights) == len(graph.weights)
         is_repeatable = has_all_inputs and not (graph.calls_python or signature.of_kind("copy"))
@@ -90,16 +91,19 @@ class TrainingRunner(Runner):
     ) -> None:
         ends, autograd, arguments, snapshot = self._ends, self._autograd, inputs.tensors, None
         originals: _Originals = {}
+        kept: dict[SavedKey, Any]
         if entry is self._saving:
             program = self._compiler.program
             wrap = program.adapter_for(ends.frontend, program.graph.device).wrap_output
-            blocks = zip(frame[entry.outputs][len(outputs) :], self._saved.made, strict=True)
-            kept = {value: wrap(block, value.dtype) for block, value in blocks}
+            blocks = zip(frame[entry.outputs][len(outputs) :], self._saved.made, self._saved.keys, strict=True)
+            kept = {key: wrap(block, value.dtype) for block, value, key in blocks}
             kept.update((value, arguments[ends.arguments[value]]) for value in self._saved.arguments)
         else:  # The caller is free to overwrite any argument that the backward itself does not read.
             kept = {value: autograd.copy(arguments[at]) for value, at in ends.arguments.items()}
             given = [arguments[at] for at in ends.arguments.values()]
-            originals = dict(zip(kept, zip(map(ref, given), autograd.versions(given), strict=True), strict=True))
+            originals = dict(
+                zip(ends.arguments, zip(map(ref, given), autograd.versions(given), strict=True), strict=True)
+            )
             snapshot = self._snapshot or Snapshot.of(ends.frontend, ends.weights)
         leaves, trained = [arguments[at] for at in ends.leaves.values()], ends.trained.values()
         versions = dict(zip(ends.weights, autograd.versions(list(ends.weights.values())), strict=True))
@@ -108,7 +112,9 @@ class TrainingRunner(Runner):
         forward = Forward(values.sizes(), ends.weights, versions, pinned, histories, {}, is_profiled)
         points = _Points(ends.positions, outputs, self._views, values, forward.results)
         for component in self._components:
-            own = kept if snapshot or not component.may_read else {x: kept[x] for x in kept if x in component.may_read}
+            own = kept
+            if component.may_read and not snapshot:
+                own = {x: kept[x] for x in kept if (x.value if isinstance(x, CopyOf) else x) in component.may_read}
             call = _Call(forward, list(own), snapshot, originals)
             link(
                 autograd, component, points, [*leaves, *trained], list(own.values()), partial(self._differentiate, call)
@@ -130,7 +136,9 @@ class TrainingRunner(Runner):
         found = self._backwards.run(forward, request, saved, gradients)
         return found if request.target is None else dict(zip([request.target], found.values(), strict=False))
 
-    def _repeat(self, sizes: Mapping[Symbol, int], given: Mapping[Value, Any], snapshot: Snapshot) -> dict[Value, Any]:
+    def _repeat(
+        self, sizes: Mapping[Symbol, int], given: Mapping[SavedKey, Any], snapshot: Snapshot
+    ) -> dict[SavedKey, Any]:
         """Runs a forward again, and returns what it would have saved."""
         compiler, entry = self._compiler, self._start_saving()
         if not snapshot.is_current():
@@ -138,7 +146,7 @@ class TrainingRunner(Runner):
             entry = compiler.entry_to(entry.program, entry.checks, weights)
         outputs = [Placement(compiler.frontend, entry.program.graph.device)] * len(entry.program.graph.outputs)
         made = run_flat(flat_runner(entry, compiler.placements(given.values()), outputs), sizes, list(given.values()))
-        saved = dict(zip(self._saved.made, made[len(self.signature.outputs) :], strict=True))
+        saved = dict(zip(self._saved.keys, made[len(self.signature.outputs) :], strict=True))
         return saved | {value: given[value] for value in self._saved.arguments}
 
 
@@ -147,10 +155,10 @@ class _Call:
     """One forward, until its backward."""
 
     forward: Forward
-    kept: list[Value]
+    kept: list[SavedKey]
     snapshot: Snapshot | None  # If it has one, it has saved nothing, and what it keeps are its arguments.
     originals: _Originals
-    repeated: dict[Value, Any] | None = None
+    repeated: dict[SavedKey, Any] | None = None
 
 
 @dataclass(slots=True)

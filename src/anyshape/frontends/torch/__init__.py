@@ -20,6 +20,7 @@ from anyshape.frontends.torch.autograd.gradients import TorchAutograd, refuse_ba
 from anyshape.frontends.torch.interop.compiled_module import compile_module
 from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
+from anyshape.frontends.torch.interop.repeating import repeating
 from anyshape.frontends.torch.interop.splitting import splitting
 from anyshape.frontends.torch.modes import intercepting, not_intercepting
 from anyshape.frontends.torch.patches.seeding import leave_seeded_draws_to_pytorch
@@ -217,6 +218,9 @@ class TorchFrontend(Frontend):
     def observing(self) -> AbstractContextManager[object]:
         return Observer()
 
+    def repeating(self) -> AbstractContextManager[object]:
+        return repeating
+
     @contextmanager
     def not_tracing(self) -> Iterator[None]:
         with private.without_function_modes(), private.without_dispatch_modes():
@@ -240,6 +244,9 @@ class TorchFrontend(Frontend):
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
         proxy = Proxy(traced, example.requires_grad, example.device)
         proxy._example = example
+        with self.not_tracing():
+            if example.is_contiguous():
+                traced._traced.tracer.layouts.note_row_major(traced._traced.alias)
         return proxy
 
     def traced_tensor(self, value: object) -> Tensor | None:

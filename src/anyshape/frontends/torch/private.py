@@ -30,6 +30,7 @@ with relying_on("torch", torch.__version__):
     DispatchKey, excluding_key = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
     has_kernel, has_kernel_for_key = _C._dispatch_has_kernel, _C._dispatch_has_kernel_for_dispatch_key
     caller_by_key, schema_of = attrgetter("_op_dk"), attrgetter("_schema")
+    native_call = attrgetter("_op")
     below_autograd = _C._AutoDispatchBelowADInplaceOrView
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
     count_function_modes, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
@@ -77,6 +78,7 @@ with relying_on("torch", torch.__version__):
 
     # These are used only later, so check here that they exist.
     caller_by_key(torch.ops.aten.add.Tensor), schema_of(torch.ops.aten.add.Tensor)
+    native_call(torch.ops.aten.add.Tensor)
     (
         version_of(torch.Tensor),
         base_of(torch.Tensor),
@@ -160,8 +162,17 @@ def _names_of_saved(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def saves_first_operand(operator: str) -> bool:
+    node = getattr(_C._functions, f"{operator.title().replace('_', '')}Backward0", None)
+    return hasattr(node, "_saved_self") or hasattr(node, "_saved_input")
+
+
 def has_parts(module: torch.nn.Module) -> bool:
     return bool(module._modules or module._parameters or module._buffers)
+
+
+def own_tensors(module: torch.nn.Module) -> list[Any]:
+    return [*module._parameters.values(), *module._buffers.values()]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

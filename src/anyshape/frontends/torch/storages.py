@@ -94,10 +94,9 @@ def address_of(tensor: torch.Tensor) -> int:
     """Returns `data_ptr()`, for reading. That method itself counts as a write."""
     if private.const_data_ptr:
         return private.const_data_ptr(tensor)
-    if not ((found := fields()) and tensor.numel()):
+    if not tensor.numel():
         return tensor.data_ptr()
-    start = word_at(private.identity_of_storage(tensor.untyped_storage()) + found.path.data).value
-    return start + int(tensor.storage_offset()) * tensor.element_size()
+    return start_of(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.element_size()
 
 
 def require_storage(tensor: torch.Tensor, is_contiguous: bool = False) -> None:
@@ -121,7 +120,7 @@ def span_of(tensor: torch.Tensor) -> int:
 
 
 def is_private(storage: torch.UntypedStorage) -> bool:
-    """Returns whether the memory can be reached only through this storage, and so each access can be noticed.
+    """Returns whether the memory can be reached only through PyTorch's storages, and so each access can be noticed.
 
     That is not so of memory that NumPy or another library owns, or that is shared between processes.
     """
@@ -134,13 +133,24 @@ def is_private(storage: torch.UntypedStorage) -> bool:
         return False
     if storage.resizable():
         return not storage.is_shared()
-    # A checkpoint is mapped privately, and each of its tensors gets a slice.
-    if not found.hook or word_at(start + found.deleter).value != found.slice_deleter:
-        return False
+    return bool(mapping_of(storage))
+
+
+def mapping_of(storage: torch.UntypedStorage) -> int:
+    """A checkpoint is mapped privately, and each tensor gets a slice. Returns the whole's native address, or zero."""
+    found, start = fields(), private.identity_of_storage(storage)
+    if not (found and found.hook) or word_at(start + found.deleter).value != found.slice_deleter:
+        return 0
     whole = word_at(start + found.context).value
     if word_at(whole + found.deleter).value != found.mapping_deleter:
-        return False
-    return not ctypes.c_int32.from_address(word_at(whole + found.context).value + found.mapping_flags).value
+        return 0
+    return 0 if ctypes.c_int32.from_address(word_at(whole + found.context).value + found.mapping_flags).value else whole
+
+
+def start_of(storage: torch.UntypedStorage) -> int:
+    """Returns its `data_ptr()`, for reading."""
+    found = fields()
+    return word_at(private.identity_of_storage(storage) + found.path.data).value if found else storage.data_ptr()
 
 
 def is_read_live(tensor: torch.Tensor) -> bool:

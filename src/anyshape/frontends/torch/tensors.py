@@ -31,6 +31,11 @@ def _slice(x: torch.Tensor, axis: int, start: int, length: int, step: int) -> to
     return x.narrow(axis, start, length) if step == 1 and length else x[strided_key(axis, start, length, step)]
 
 
+def _untracked(x: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return x[...]
+
+
 VIEWS: ViewFunctions = {
     "slice": _slice,
     "permute": lambda x, *axes: x.permute(axes),
@@ -38,6 +43,7 @@ VIEWS: ViewFunctions = {
     "expand": lambda x, *sizes: x.expand(sizes),
     "contiguous": torch.Tensor.contiguous,
     "detach": torch.Tensor.detach,
+    "untracked": _untracked,
     "windows": lambda x, axis, size, step: x.unfold(axis, size, step).movedim(-1, axis + 1),
     "diagonal": lambda x: x.diagonal(0, -2, -1),
     "complex": lambda x: torch.view_as_complex(x if x.stride(-1) == 1 else x.contiguous()),

@@ -12,6 +12,7 @@ import torch
 
 from anyshape.frontends.torch import private, storages, write_marks
 from anyshape.frontends.torch.holders import Holders
+from anyshape.frontends.torch.mappings import Mapping
 from anyshape.frontends.torch.write_marks import Mark
 from anyshape.runtime.adapter import digest_of_memory
 from anyshape.runtime.guard_table import GuardTable, encode_bytes
@@ -24,6 +25,7 @@ def guard_weights(guards: GuardTable, tensors: Sequence[torch.Tensor], are_copie
     for tensor in tensors:
         storages.require_storage(tensor)
         holders[id(tensor.untyped_storage())].append(tensor)
+        Mapping.of(tensor.untyped_storage())
     unmarked_bytes = 0
     for tensor in tensors:
         if not (are_copied and tensor.numel()):

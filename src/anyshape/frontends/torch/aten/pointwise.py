@@ -18,8 +18,8 @@ same_as_ours("""
     acos asin atan atan2.default
     abs bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos div eq erf exp expm1
     floor floor_divide fmod ge gelu gt isclose isfinite isinf isnan le leaky_relu lerp log log1p log2 logical_and
-    logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg reciprocal relu remainder
-    round.default rsqrt sigmoid sign silu sin softplus sqrt square tan tanh trunc where.self where.Scalar
+    logical_not logical_or logical_xor lt masked_fill maximum minimum mul ne neg relu remainder
+    round.default sigmoid sign silu sin softplus sqrt square tanh trunc where.self where.Scalar
     where.ScalarSelf where.ScalarOther
     addcdiv addcmul exp2 frac hardsigmoid hardswish log10 mish nan_to_num
 """)
@@ -44,6 +44,16 @@ def _slope_of_elu(x: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Tensor
     return where(x > 0, 1, (where(x >= 0, 0, x) * input_scale).exp() * alpha * input_scale) * scale
 
 
+def _with_slope_of_result(name: str, slope: Translation) -> Translation:
+    """As in eager, the derivative reads only the result, so the caller may overwrite the operand."""
+
+    def translation(x: Tensor) -> Tensor:
+        result = ours(name)(x)
+        return with_gradients(result, [x], lambda gradient, _, y: [gradient * in_floats(y, slope)], result)
+
+    return translation
+
+
 _elu = with_slopes(ours("elu"), _slope_of_elu)
 _ON_FLOATS: dict[str, Translation] = {
     "hardshrink": lambda x, limit=0.5: where(abs(x) <= limit, 0, x),
@@ -61,6 +71,9 @@ TRANSLATIONS.update({key: _on_floats(key.partition(".")[0], formula) for key, fo
 _OTHERS: dict[str, Any] = {
     "sinh": with_slopes(ours("sinh"), ours("cosh")),
     "cosh": with_slopes(ours("cosh"), ours("sinh")),
+    "reciprocal": _with_slope_of_result("reciprocal", lambda y: -(y * y)),
+    "rsqrt": _with_slope_of_result("rsqrt", lambda y: y * y * y * -0.5),
+    "tan": _with_slope_of_result("tan", lambda y: y * y + 1),
     "logaddexp": with_slopes(ours("logaddexp"), lambda x, y: (x - y).sigmoid(), lambda x, y: (y - x).sigmoid()),
     "__and__": ours("bitwise_and"),
     "__or__": ours("bitwise_or"),

@@ -21,6 +21,7 @@ from anyshape.call.library import COMPILED_ATTRIBUTE
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.interop.hooks import WholeCall, call_with_hooks, has_own_call
 from anyshape.frontends.torch.interop.splitting import Call, Forward, current_parts
+from anyshape.frontends.torch.mappings import note_slices
 from anyshape.frontends.torch.tensors import array_of, tensor_of
 from anyshape.graph import current_tracer
 from anyshape.introspect.rewriting import names_in
@@ -36,6 +37,7 @@ _ORIGINAL = "_anyshape_original"
 
 def compile_module(module: torch.nn.Module, compile_function: Callable[[Callable[..., Any]], Any]) -> torch.nn.Module:
     original: torch.nn.Module = getattr(type(module), _ORIGINAL, module)
+    note_slices(original)
     return _module_around(original, compile_function(Forward(original)), compile_function)
 
 

@@ -82,13 +82,14 @@ PIECEWISE_LINEAR = frozenset(
 
 
 class FallbackGradient(Opaque):
-    """Reruns a fallback in PyTorch to differentiate it. The operands are its arguments and its results' gradients."""
+    """Has PyTorch differentiate a fallback, from its arguments, its results' gradients and perhaps its results."""
 
     is_fallback = True
+    reuses_results = False
 
     def __init__(self, fallback: Fallback | FallbackGradient, wanted: tuple[int, ...]) -> None:
         self._fallback, self._wanted = fallback, wanted
-        schema = Schema.parse("prim::fallback_gradient(Tensor[] arguments, Tensor?[] gradients) -> Tensor[]")
+        schema = Schema.parse("prim::fallback_gradient(Tensor[] given, Tensor?[] gradients, Tensor[] made) -> Tensor[]")
         self.operator: Any = SimpleNamespace(schema=schema, name=schema.name, full_name=schema.name)
 
     def __eq__(self, other: object) -> bool:
@@ -103,7 +104,9 @@ class FallbackGradient(Opaque):
     def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         return [Tensor(as_array(gradient)) for gradient in self.run_with_history(arguments, None)], []
 
-    def run_with_history(self, arguments: Sequence[Any], outer: Callable[[int, torch.Tensor], Any] | None) -> list[Any]:
+    def run_with_history(
+        self, arguments: Sequence[Any], outer: Callable[[int, torch.Tensor], Any] | None, _: object = ()
+    ) -> list[Any]:
         """Behaves as a fallback's. `outer` tracks the operands for a gradient of this gradient."""
         leaves: list[torch.Tensor] = []
         tracked = outer or (lambda _, tensor: tensor)
@@ -117,7 +120,7 @@ class FallbackGradient(Opaque):
 
         generators = [torch.default_generator, *torch.cuda.default_generators]
         states = [generator.get_state() for generator in generators]
-        results = self._fallback.run_with_history(arguments[0], track)
+        results = self._fallback.run_with_history(arguments[0], track, arguments[2])
         if not all(generator.get_state().equal(state) for generator, state in zip(generators, states, strict=True)):
             raise UnsupportedError(
                 f"backward through {self._fallback} is not supported in compiled code, since it draws random numbers",
@@ -140,11 +143,13 @@ def note_fallback(tracer: Tracer, node: Node, need_grad: Sequence[bool]) -> None
     assert isinstance(node.primitive, Fallback | FallbackGradient)
     wanted = tuple(position for position, needs in enumerate(need_grad) if needs)
     inputs, primitive = [node.operands[position] for position in wanted], FallbackGradient(node.primitive, wanted)
+    reused = tuple(node.results) if node.primitive.reuses_results else ()
 
     def backward(gradients: Gradients) -> Gradients:
         later = running_tracer()
-        made = later.append(primitive, (node.args, later.values(gradients)), *(value.type for value in inputs))
-        note_fallback(later, made, [operand.dtype.is_floating_point for operand in made.operands])
+        made = later.append(primitive, (node.args, later.values(gradients), reused), *(x.type for x in inputs))
+        tracked = made.operands[: len(made.operands) - len(reused)]
+        note_fallback(later, made, [operand.dtype.is_floating_point for operand in tracked])
         return list(map(later.tensor_of, made.results))
 
-    tracer.flow.add(Derivative(inputs, node.results, backward, reads=node.operands))
+    tracer.flow.add(Derivative(inputs, node.results, backward, reads=[*node.operands, *reused]))

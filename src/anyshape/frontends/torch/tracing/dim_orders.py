@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 
+from anyshape.errors import DataDependentError
 from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
 from anyshape.graph import Tracer
 from anyshape.graph.dim_orders import Order, Rule, Steps, channels_last, inverse, order_of, pointwise_order
+from anyshape.introspect.observation import RunEagerly
+from anyshape.shapes import guard
 from anyshape.support.pytree import instances_in
-from anyshape.tensor import Tensor
+from anyshape.tensor import Sizes, Tensor
 
 CHANNELS_LAST = torch.channels_last, torch.channels_last_3d
 
@@ -60,6 +64,9 @@ _RULES: dict[str, Rule] = {
     )
     for name in names.split()
 }
+_ROW_MAJOR = {
+    getattr(torch.ops.aten, name).default for name in ("linear", "mm", "bmm", "addmm", "embedding", "layer_norm")
+}
 _SPATIAL = "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d", "upsample_", "_upsample_"
 
 
@@ -86,6 +93,17 @@ def note_results(tracer: Tracer, function: Any, args: Any, returned: Any, memory
             result.source = None
             if rule and len(result.sizes) > 1 and not result.storage.owner:
                 tracer.dim_orders.note(result, rule, operands)
+                tracer.layouts.note(result, rule, operands)
+            elif function in _ROW_MAJOR:
+                tracer.layouts.note_row_major(result)
+
+
+def require_viewable(tracer: Tracer, x: Tensor, wanted: Sizes) -> None:
+    """Leaves the call to PyTorch, which raises its own error, if eager's strides allow no view with these sizes."""
+    with suppress(DataDependentError):
+        for condition in tracer.layouts.conditions_to_view(tracer.alias_of(x), wanted):
+            if not guard(condition):
+                raise RunEagerly("view() needs other strides than the tensor has in eager code")
 
 
 def contiguous(x: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:

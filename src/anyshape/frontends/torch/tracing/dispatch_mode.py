@@ -19,9 +19,14 @@ from anyshape.frontends.torch.aten.table import NotTranslated
 from anyshape.frontends.torch.tensors import result_device
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES, PIECEWISE_LINEAR
-from anyshape.frontends.torch.tracing.dim_orders import CHANNELS_LAST, contiguous, note_results
+from anyshape.frontends.torch.tracing.dim_orders import CHANNELS_LAST, contiguous, note_results, require_viewable
 from anyshape.frontends.torch.tracing.fallback import FallbackCall, as_array, why_not
-from anyshape.frontends.torch.tracing.flow import OperatorCall, set_needs_grad
+from anyshape.frontends.torch.tracing.flow import (
+    OperatorCall,
+    note_untracked_views,
+    set_needs_grad,
+    with_operand_copied,
+)
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.tracing.speculation import speculated_values
@@ -36,6 +41,7 @@ _COMPOSITE = private.DispatchKey.CompositeImplicitAutograd
 _AUTOCAST, _GPU_AUTOCAST = private.DispatchKey.AutocastCPU, private.DispatchKey.AutocastCUDA
 _RESHAPE_IN_PLACE = {f"aten::{name}_" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")}
 _DETACH_IN_PLACE, _LIFT_FRESH = torch.ops.aten.detach_.default, torch.ops.aten.lift_fresh.default
+_VIEW = torch.ops.aten.view.default, torch.ops.aten.view_as.default
 _IN_PLACE_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 _WITHOUT_GRAD = (
     "aten::detach", "aten::new_", "aten::rand", *(f"aten::{name}_like" for name in ("zeros", "ones", "empty", "full"))
@@ -118,6 +124,10 @@ class TracingDispatchMode(private.DispatchMode):
         if args and result is args[0] and memory_format in (*CHANNELS_LAST, torch.contiguous_format):
             return self.run("contiguous", contiguous, (result, memory_format), {})  # This may copy after all.
         note_results(self._tracer, operator, args, result, memory_format)
+        if operator in _VIEW and type(result) is Proxy:
+            require_viewable(self._tracer, Translator(self._tracer).traced(args[0]), result.traced.sizes)
+        if operator.is_view and not operator.name().startswith(_WITHOUT_GRAD):
+            note_untracked_views(self._tracer, args[0], result)
         return result
 
     @without_events
@@ -207,7 +217,7 @@ class TracingDispatchMode(private.DispatchMode):
         options = {option: translator.to_ours(value) for option, value in kwargs.items()}
         ours, device = translator.to_ours(args), result_device(name, args, kwargs)
         notes = OperatorCall(self._tracer, (*ours, *options.values()))
-        result = translation(*ours, **options)
+        result = translation(*with_operand_copied(self._tracer, name, ours), **options)
         default = our_dtype(torch.get_default_dtype())
         if default is not DType.float32 and _is_default_float(result, translator):
             if translator.dtypes:
@@ -224,6 +234,8 @@ class TracingDispatchMode(private.DispatchMode):
             self._tracer.flow.piecewise_linear.add(self._tracer.alias_of(unnested(result)[0]).storage.value)
         result = translator.to_torch(result, needs_grad, device)
         notes.note_results(result, (*args, *kwargs.values()), records, is_hidden)
+        if needs_grad and not writes:
+            notes.note_unsaved(name, result)
         if writes and isinstance(args[0], torch.Tensor):
             alias = self._tracer.alias_of(translator.traced(args[0]))
             self._written.append(alias.storage)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,14 @@ from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.tensors import array_of, tensor_of, tensors_in
 from anyshape.frontends.torch.tracing.autocast import Autocasts
+from anyshape.frontends.torch.tracing.library import (
+    Answering,
+    LibraryRun,
+    bound,
+    has_own_derivative,
+    parameters_of,
+    written_positions,
+)
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
 from anyshape.graph import Tracer
 from anyshape.graph.effects import call_opaque
@@ -23,31 +31,15 @@ from anyshape.introspect.observation import RunEagerly
 from anyshape.ops.opaque import Opaque
 from anyshape.runtime import BailOut
 from anyshape.shapes import SymBool, SymInt
+from anyshape.support.journal import once
 from anyshape.support.pytree import instances_in, map_leaves, unnested
 from anyshape.tensor import Tensor
 from anyshape.tensor.core import needs_data
 
-# The batch norms write to these, though their schemas do not say so.
-_WRITTEN_UNANNOUNCED = ("running_mean", "running_var")
 _PLAIN_NUMBERS = ("BoolType", "IntType", "FloatType")
 _READ_STRIDES = ("aten::as_strided", "aten::_reshape_alias", "aten::is_set_to", "aten::set", "aten::resize")
 # A dispatch mode runs with these off. PyTorch's kernels use them for conjugates and negations that are lazy.
 _LAZY_KEYS = (private.DispatchKey.Conjugate, private.DispatchKey.Negative, private.DispatchKey.ZeroTensor)
-
-
-@cache
-def _parameters(operator: Any) -> list[Any]:
-    return private.schema_of(operator).arguments
-
-
-@cache
-def _written_positions(operator: Any) -> tuple[int, ...]:
-    return tuple(
-        position
-        for position, parameter in enumerate(_parameters(operator))
-        if (parameter.alias_info and parameter.alias_info.is_write)
-        or (operator.namespace == "aten" and parameter.name in _WRITTEN_UNANNOUNCED)
-    )
 
 
 def why_not(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
@@ -91,35 +83,61 @@ class Fallback(Opaque):
     def written(self, arguments: Sequence[Any]) -> list[Tensor]:
         return []
 
-    def results(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-        is_first, written_positions = self.output_spec is None, _written_positions(self.theirs)
+    def results_in_dead_code(self, arguments: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+        return self.results(arguments, self.theirs.namespace != "aten")
+
+    def results(self, arguments: Sequence[Any], is_dead: bool = False) -> tuple[Any, list[Tensor]]:
+        is_first, changed = self.output_spec is None, written_positions(self.theirs)
         # ATen's kernels neither keep nor change what they read, so a large weight need not be copied for them.
         copies_all = is_first or self.theirs.namespace != "aten"
         with self._eager_state():
-            given = self._given(arguments, range(len(arguments)) if copies_all else written_positions)
-            written = tensors_in([given[position] for position in written_positions])
-            returned = self._call(given)
+            given = self._given(arguments, range(len(arguments)) if copies_all else changed)
+            written = tensors_in([given[position] for position in changed])
+            run = LibraryRun(self.theirs, given)
+            returned = self._call_without_data(given) if is_dead else self._call_once(run, is_first)
             output_spec = map_leaves(returned, lambda leaf: _spec_of(leaf, written))
             fresh = [x for x, kind in zip(unnested(returned), unnested(output_spec), strict=True) if _is_new(kind)]
             results = [x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=_wide(x)) for x in fresh] + written
             arrays = list(map(as_array, results))
             shared = list(_sharing(results[: len(fresh)], tensors_in(given)))
             if is_first:
-                self._refuse_unannounced_writes(arguments, given, written)
+                self._refuse_unannounced_writes(arguments, run, written)
                 self.output_spec, self.shared, self.devices = output_spec, shared, [x.device for x in results]
         if output_spec != self.output_spec or not set(shared) <= set(self.shared):
             raise BailOut(f"{self} returned other things than it did when traced")
         # The program may reuse an argument's memory before it stores the results.
         return [Tensor(array.copy() if shared else array) for array in arrays], []
 
-    def run_with_history(self, arguments: Sequence[Any], track: Callable[[int, torch.Tensor], Any]) -> list[Any]:
-        """Runs the operator under autograd, on `track(position, operand)` for each operand, and returns its results."""
-        positions = itertools.count()
+    @property
+    def reuses_results(self) -> bool:
+        """Whether a backward takes what the forward returned, since the kernel may have effects."""
+        is_pure = self.theirs.namespace == "aten"
+        return not (is_pure or self.shared or written_positions(self.theirs)) and has_own_derivative(self.theirs)
+
+    def run_with_history(
+        self, arguments: Sequence[Any], track: Callable[[int, torch.Tensor], Any], results: Sequence[Tensor] = ()
+    ) -> list[Any]:
+        """Runs the operator under autograd, on `track(position, operand)` for each operand, and returns its results.
+
+        Given the `results`, its kernel does not run.
+        """
+        positions, known = itertools.count(), zip(results, self.devices, strict=False)
+
+        def rebuilt(kind: Any) -> Any:
+            if kind is None:
+                return None
+            result, device = next(known)
+            return from_parts(result, kind is ComplexProxy, device, True) if issubclass(kind, Proxy) else result.item()
+
+        def answer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            return map_leaves(self.output_spec, rebuilt) if operator is self.theirs else operator(*args, **kwargs)
+
         with self._eager_state(), torch.enable_grad():
             copies = self._given(arguments, range(len(arguments)))
             given = map_leaves(copies, lambda x: track(next(positions), x) if isinstance(x, torch.Tensor) else x)
-            pairs = zip(unnested(self._call(given)), unnested(self.output_spec), strict=True)
-        written = tensors_in([given[position] for position in _written_positions(self.theirs)])
+            with Answering(answer) if results else nullcontext():
+                pairs = zip(unnested(self._call(given)), unnested(self.output_spec), strict=True)
+        written = tensors_in([given[position] for position in written_positions(self.theirs)])
         return [x for x, kind in pairs if _is_new(kind)] + written
 
     def _given(self, arguments: Sequence[Any], copied: Container[int]) -> list[Any]:
@@ -132,12 +150,32 @@ class Fallback(Opaque):
 
         return [convert(value, at in copied) for at, value in enumerate(arguments)]
 
-    def _call(self, given: list[Any]) -> Any:
-        named = {p.name: value for p, value in zip(_parameters(self.theirs), given, strict=True) if p.kwarg_only}
+    def _call_once(self, run: LibraryRun, is_first: bool) -> Any:
+        if self.theirs.namespace == "aten":
+            return self._call(run.arguments)
+        if is_first:
+            run.continue_draws()
+        return once(run, partial(self._call, run.arguments))
+
+    def _call_without_data(self, given: list[Any]) -> Any:
+        """Asks the fake kernel. PyTorch's own `cond` needs one too, so without it eager has nothing to match."""
+        try:
+            returned = self._call(map_leaves(given, lambda x: x.to("meta") if isinstance(x, torch.Tensor) else x))
+        except RuntimeError:
+            return self._call(given)
+        device = next((x.device for x in tensors_in(given)), None)
+        return map_leaves(returned, lambda x: torch.zeros_like(x, device=device) if isinstance(x, torch.Tensor) else x)
+
+    def _call(self, given: Sequence[Any]) -> Any:
+        named = {p.name: value for p, value in zip(parameters_of(self.theirs), given, strict=True) if p.kwarg_only}
         return self.theirs(*given[: len(given) - len(named)], **named)
 
+    def _eager_state(self) -> AbstractContextManager[object]:
+        is_usual = self.output_spec is not None and not (any(self._autocast) or private.is_any_autocast_enabled())
+        return torch.no_grad() if is_usual else self._whole_eager_state()
+
     @contextmanager
-    def _eager_state(self) -> Iterator[None]:
+    def _whole_eager_state(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             for key in _LAZY_KEYS if self.output_spec is None else ():
@@ -145,10 +183,11 @@ class Fallback(Opaque):
             stack.enter_context(self._autocast.restored())
             yield
 
-    def _refuse_unannounced_writes(self, arguments: Sequence[Any], given: list[Any], written: list[Any]) -> None:
+    def _refuse_unannounced_writes(self, arguments: Sequence[Any], run: LibraryRun, written: list[Any]) -> None:
         before = instances_in(arguments, Tensor)
-        for old, new in zip(before, tensors_in(given), strict=True):
+        for old, new in zip(before, tensors_in(run.arguments), strict=True):
             if not any(new is x for x in written) and old.numpy().tobytes() != as_array(new).tobytes():
+                run.written = range(len(arguments))  # The call runs in Python, which must make this write too.
                 raise UnsupportedError(
                     f"the operator {self} writes to an argument, and its schema does not say so",
                     fix="name the argument in `mutates_args`",
@@ -200,9 +239,8 @@ class FallbackCall:
             raise needs_data(f"turning the result of {operator.name()} into a Python value")
         self._tracer, self._operator = tracer, operator
         self.translator = Translator(tracer, takes_pairs=True)
-        parameters = _parameters(operator)
-        self.given = [*args, *(kwargs.get(p.name, _default_of(p)) for p in parameters[len(args) :])]
-        self.targets = tensors_in([self.given[position] for position in _written_positions(operator)])
+        self.given = bound(operator, args, kwargs)
+        self.targets = tensors_in([self.given[position] for position in written_positions(operator)])
         self.arguments = list(map(self._to_ours, self.given))
         self._operands = instances_in(self.arguments, Tensor)
         self._refuse_overlap()
@@ -252,7 +290,3 @@ class FallbackCall:
             with private.without_function_modes(), private.without_dispatch_modes():
                 for generator, state in zip(generators, states, strict=True):
                     generator.set_state(state.get_state())
-
-
-def _default_of(parameter: Any) -> Any:
-    return None if parameter.name == "memory_format" and "Optional" in str(parameter.type) else parameter.default_value

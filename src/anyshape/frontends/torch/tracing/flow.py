@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
 from anyshape.capture.observer import current_observer
 from anyshape.errors import GradientError, UnsupportedError
+from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.frontends.torch.tracing.derivatives import note_fallback
@@ -22,6 +24,8 @@ from anyshape.introspect.observation import RunEagerly
 from anyshape.ops.views import Contiguous
 from anyshape.support.pytree import unnested
 from anyshape.tensor import Tensor
+
+_WRAP_ONE_KERNEL = frozenset(f"aten::{kind}_norm" for kind in ("layer", "group", "batch", "instance"))
 
 
 class OperatorCall:
@@ -55,6 +59,16 @@ class OperatorCall:
             for operand in given:
                 refuse_if_history_is_lost(operand)
 
+    def note_unsaved(self, name: str, results: Any) -> None:
+        """A composite saves what its own operators make, but a kernel's derivative has only operands and results."""
+        if _saves_operand(name):
+            kept = {self._tracer.alias_of(x.traced).storage.value for x in unnested(results) if isinstance(x, Proxy)}
+            for value in list(kept):
+                while value.node and value.node.primitive.aliases != "never":
+                    kept.add(value := value.node.source)
+            added = self._tracer.graph.nodes[self._first_node :]
+            self._tracer.flow.unsaved.update(x for node in added for x in node.results if x not in kept)
+
     def note_fallback(self, given: Sequence[Any]) -> None:
         added = self._tracer.graph.nodes[self._first_node :]
         node = next(node for node in added if isinstance(node.primitive, Fallback))
@@ -86,12 +100,46 @@ class OperatorCall:
                 tracer.flow.unrecorded_writes[storage.value] = old
 
 
+@cache
+def _saves_operand(name: str) -> bool:
+    """Returns whether eager's derivative is one kernel that computes from the operands. A max pool's has indices."""
+    if name in _WRAP_ONE_KERNEL or not (name.startswith("aten::") and private.has_kernel(name)) or "max_pool" in name:
+        return name in _WRAP_ONE_KERNEL
+    is_composite = private.has_kernel_for_key(name, private.DispatchKey.CompositeImplicitAutograd)
+    return not is_composite and private.saves_first_operand(name.removeprefix("aten::").partition(".")[0])
+
+
+def with_operand_copied(tracer: Tracer, name: str, operands: Sequence[Any]) -> Sequence[Any]:
+    """Eager saves the indices of a max pool. Ours finds them again, which it must not do in the caller's memory."""
+    if "max_pool" in name and operands and tracer.alias_of(operands[0]).storage.owner:
+        return [operands[0].clone(), *operands[1:]]
+    return operands
+
+
 def needs_grad(value: object) -> bool:
     if isinstance(value, Proxy) or not isinstance(value, torch.Tensor):
         return isinstance(value, Proxy) and value.needs_grad
     translator = Translator(running_tracer())
     translator.to_ours(value)
     return translator.reads_grad
+
+
+def note_untracked_views(tracer: Tracer, source: torch.Tensor, results: Any) -> None:
+    """Under `no_grad`, a view has its base's `requires_grad`, though no gradient passes through it."""
+    if torch.is_grad_enabled() or tracer.flow.custom_depth:
+        return
+    viewed = tracer.alias_of(Translator(tracer, takes_pairs=True).traced(source))
+    for view in unnested(results):
+        if (
+            isinstance(view, Proxy)
+            and view is not source
+            and viewed in (alias := tracer.alias_of(view.traced)).lineage()
+        ):
+            if alias.storage is not viewed.storage and tracer.layouts.conditions_to_view(viewed, alias.sizes):
+                continue  # The reshape copies.
+            view._viewed = source if isinstance(source, Proxy) else id(source)
+            if viewed in tracer.untracked_views or needs_grad(source):
+                tracer.untracked_views.add(alias)
 
 
 def refuse_if_history_is_lost(value: object) -> None:

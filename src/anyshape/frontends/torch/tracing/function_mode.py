@@ -19,7 +19,7 @@ from anyshape.frontends.torch.aten.complex import item_of_pairs
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dim_orders import contiguous, note_results
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
-from anyshape.frontends.torch.tracing.flow import needs_grad, set_needs_grad
+from anyshape.frontends.torch.tracing.flow import needs_grad, note_untracked_views, set_needs_grad
 from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad, guard_inference_mode
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
 from anyshape.frontends.torch.tracing.plain_numbers import (
@@ -104,7 +104,10 @@ class TracingFunctionMode(TorchFunctionMode):
                 if args[0].is_contiguous(*args[1:], **kwargs):
                     return args[0]
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
-            return self._dispatch.run(name, _DIRECT[name], args, kwargs, writes=name == "__setitem__")
+            result = self._dispatch.run(name, _DIRECT[name], args, kwargs, writes=name == "__setitem__")
+            if name == "__getitem__":
+                note_untracked_views(running_tracer(), args[0], result)
+            return result
         if translation := symbolic_translation(function, args, kwargs):
             result = self._dispatch.run(name, translation, args, kwargs)
             note_results(running_tracer(), function, args, result)
@@ -181,7 +184,7 @@ class TracingFunctionMode(TorchFunctionMode):
             note_answer(attribute, tensor, partial(accessor, tensor), answer := accessor(*args))
             return answer
         if attribute == "requires_grad":
-            return tensor.needs_grad
+            return tensor.needs_grad or ((base := tensor.viewed) is not None and self._access(accessor, [base]))
         if attribute in ("grad_fn", "is_leaf", "retains_grad") and tensor.needs_grad:
             raise UnsupportedError(
                 f"reading `{attribute}` of a tensor that requires grad is not supported inside compiled code",

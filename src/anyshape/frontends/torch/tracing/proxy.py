@@ -31,6 +31,9 @@ class Proxy(torch.Tensor):
     __torch_function__ = private.no_torch_function
     traced: Tensor
     _example: torch.Tensor | None = None  # An argument's proxy has the caller's tensor.
+    # A view that was made under `no_grad` has this one's `requires_grad`. A weight is known by its id, since a proxy
+    # may outlive its trace.
+    _viewed: Proxy | int | None = None
     _needs_grad: bool
     # Shared with its views: whether something that needs gradients was written to their memory.
     _took_grad: list[bool]
@@ -66,8 +69,14 @@ class Proxy(torch.Tensor):
         return self._example is not None
 
     @property
+    def viewed(self) -> torch.Tensor | None:
+        if not isinstance(self._viewed, int):
+            return self._viewed
+        return next((x for x in self.traced._traced.tracer.weight_sources if id(x) == self._viewed), None)
+
+    @property
     def attributes_given(self) -> set[str]:
-        names = vars(self).keys() - {"traced", "_example", "_needs_grad", "_took_grad"}
+        names = vars(self).keys() - {"traced", "_example", "_viewed", "_needs_grad", "_took_grad"}
         return {name for name in names if "_capsule" not in name}  # PyTorch keeps a subclass's sizes in those.
 
     def rebind(self, traced: Tensor) -> None:
@@ -156,7 +165,7 @@ class Translator:
             self._originals[id(traced)] = value
             self.dtypes.add(traced.dtype)
             if isinstance(value, Proxy):
-                self.reads_grad |= value.needs_grad
+                self.reads_grad |= value.needs_grad or traced._traced.alias in self._tracer.untracked_views
             else:
                 self.reads_grad |= value.requires_grad or self._tracer.alias_of(traced).storage.records_grad
             return Pairs(traced) if isinstance(value, ComplexProxy) else traced
