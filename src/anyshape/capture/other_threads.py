@@ -19,7 +19,7 @@ from anyshape.runtime.guard_table import profile_hook_address
 from anyshape.system import cpython
 from anyshape.system.forking import process_lock
 
-_POLL_SECONDS, _IDLE_POLLS = 0.1, 20  # A trace that stands still for this many polls may be waiting for the thread.
+_POLL_SECONDS, _IDLE_POLLS = 0.1, 600  # A trace that stands still for this many polls may be waiting for the thread.
 
 _lock = process_lock()
 _active: list[Exclusion] = []

@@ -13,7 +13,7 @@ import numpy as np
 
 from anyshape.support.pytree import map_leaves, unnested
 
-_ROUNDING = {2: 3e-2, 4: 1e-3, 8: 1e-6}  # By the size of a float. It is relative to a tensor's largest element.
+_ROUNDING = {2: 1e-2, 4: 1e-4, 8: 1e-10}  # By the size of a float. It is relative to a tensor's largest element.
 
 
 class Run:
