@@ -16,7 +16,8 @@ import torch
 
 import anyshape
 
-_TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float": 3e-4}  # The first that a label contains applies.
+# The first that a label contains applies.
+_TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float": 3e-4, "complex": 3e-4}
 
 
 def _plain(value):

@@ -101,13 +101,6 @@ def test_an_object_that_is_only_read_is_known_by_its_structure(kind):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_complex_weight_gives_eagers_result():
-    """A Fourier neural operator has one."""
-    weight = torch.randn(5, dtype=torch.cfloat)
-    compiled_and_checked(lambda x: torch.fft.irfft(torch.fft.rfft(x) * weight), torch.randn(2, 8))
-
-
-@pytest.mark.filterwarnings("ignore")
 def test_a_tensor_subclass_runs_eagerly_and_plain_tensors_stay_native():
     class Meta(torch.Tensor):
         """MONAI's MetaTensor is such a class."""

@@ -195,7 +195,7 @@ def test_sizes_that_happen_to_be_equal_are_not_tied():
         (lambda x: (x + k for k in (1, 2)), torch.ones(2), "generator", list),
         (lambda x: lambda: x, torch.ones(2), "function", lambda function: function()),
         (lambda x: {x + 1}, torch.ones(2), "set", list),
-        (lambda x: x + 1, torch.ones(2, dtype=torch.complex64), "complex64", torch.view_as_real),
+        (lambda x: x.float(), torch.ones(2).to(torch.float8_e5m2), "float8_e5m2", repr),
         (lambda x: x + 1, torch.ones(2, device="meta"), "meta", repr),
         (lambda x: x * 2, torch.ones(2).to_sparse(), "sparse", repr),
     ],

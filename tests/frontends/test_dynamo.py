@@ -103,9 +103,9 @@ def test_cond_stays_inside_a_piece(pieces):
 
 
 def test_a_piece_that_cannot_be_compiled_is_left_to_pytorch(pieces):
-    x = torch.randn(4).to(torch.complex64)
-    with runs_in_python("complex64 is not supported"):
-        assert torch.equal(torch.compile(lambda x: x * 2, backend="anyshape")(x), x * 2)
+    x = torch.randn(4).to(torch.float8_e5m2)
+    with runs_in_python("float8_e5m2 is not supported"):
+        assert torch.equal(torch.compile(lambda x: x.float() * 2, backend="anyshape")(x), x.float() * 2)
 
 
 @pytest.mark.slow

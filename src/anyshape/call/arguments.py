@@ -82,7 +82,7 @@ class Inputs:
         self.before_commit: Callable[[], None] | None = None  # It raises if the mutations must not be made.
 
     def memory_extents(self) -> list[MemoryExtent]:
-        return [frontend.memory_extent(tensor) for frontend, tensor in zip(self.frontends, self.tensors, strict=True)]
+        return [own.reader_of(x).memory_extent(x) for own, x in zip(self.frontends, self.tensors, strict=True)]
 
 
 class Names(NamedTuple):

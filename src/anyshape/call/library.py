@@ -128,9 +128,14 @@ class Frontend(TensorAdapter):
     access: TensorAccess | None = None  # The fast path needs this.
     defers_fast_path = False  # If so, a function gets its fast path at its second call, to keep the first one short.
     kv_cache_views: KVCacheViews | None = None  # Appending in place needs this.
+    reads_pairs = False  # If so, it shows a complex tensor to programs as a real one with a last axis of two.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return frontend_of, (self.tensor_type,)
+
+    def reader_of(self, tensor: Any) -> Frontend:
+        """Returns the front end through which programs read this tensor's memory."""
+        return self
 
     def describe(self, tensor: Any) -> Hashable:
         """Returns all that a trace may assume of an argument: everything but its sizes and its values."""
@@ -296,6 +301,12 @@ def frontends() -> list[Frontend]:
                 _frontends.append(_waiting[library]())
                 del _waiting[library]
     return _frontends
+
+
+def reader_of(tensor: object) -> Frontend:
+    frontend = frontend_of(type(tensor))
+    assert frontend is not None
+    return frontend.reader_of(tensor)
 
 
 def frontend_of(kind: type) -> Frontend | None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from anyshape.call.aliasing import Layout, layout_of
 from anyshape.call.arguments import Arguments, Names, is_plain_object
-from anyshape.call.library import Frontend, frontend_of, frontends
+from anyshape.call.library import Frontend, frontend_of, frontends, reader_of
 from anyshape.call.signature import CallSignature, Mutation, Placement
 from anyshape.call.tree import Constant, Leaf, Node, Tree, Values, builder, walk
 from anyshape.call.unreadable import UNREADABLE
@@ -232,7 +232,7 @@ class Attempt:
             arguments.lifted, list(map(_placement_of, arguments.tensors)), placements, needing_grad, orders,
             frontend_of(tracer.seed_kind) if tracer.seed_kind else None, list(made.values()),
         )  # fmt: skip
-        weights = [Weight(_frontend_of_tensor(source), source) for source in tracer.weight_sources]
+        weights = [Weight(reader_of(source), source) for source in tracer.weight_sources]
         shared = {node: at for node, at in arguments.positions.items() if node in state.paths}
         self.is_out_of_date = changes.has_foreign
         containers = frozenset(id(x) for x in _owners(written) if is_container(type(x)))
@@ -310,7 +310,7 @@ class Attempt:
         sources: list[Source] = []
         for value, weight in zip(tracer.graph.weights, tracer.weight_sources, strict=True):
             value.name = self._observer.state.paths.get(id(weight)) or None
-            guarded = _frontend_of_tensor(weight).guarded_attributes(has_history)
+            guarded = reader_of(weight).guarded_attributes(has_history)
             sources += [Attribute(weight, name) for name in guarded]
             asked.pop(id(weight), None)
         return [*sources, *map(Computed, asked.values())]
@@ -346,15 +346,11 @@ def _copies(
             target, tensors = Leaf("input", inputs.position_of[commit.target]), arguments.tensors
         else:
             target, tensors = Leaf("weight", tracer.graph.weights.index(commit.target)), tracer.weight_sources
+        if reader_of(tensors[target.which]).reads_pairs:
+            raise RunEagerly("the code writes to a complex argument or weight")
         yield Mutation("copy", target, Leaf("output", len(placements)), commit.region)
         needing_grad += [len(placements)] * commit.records_grad
         placements.append(_placement_of(tensors[target.which]))
-
-
-def _frontend_of_tensor(tensor: object) -> Frontend:
-    frontend = frontend_of(type(tensor))
-    assert frontend is not None
-    return frontend
 
 
 def _holder(tree: Tree, tensor: Any) -> Holder:
@@ -362,4 +358,4 @@ def _holder(tree: Tree, tensor: Any) -> Holder:
 
 
 def _placement_of(tensor: object) -> Placement:
-    return Placement(frontend := _frontend_of_tensor(tensor), frontend.device_of(tensor))
+    return Placement(frontend := reader_of(tensor), frontend.device_of(tensor))

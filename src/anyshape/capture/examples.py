@@ -28,16 +28,16 @@ class Example(NamedTuple):
 
     @staticmethod
     def of(arguments: Arguments) -> Example:
-        pairs = zip(arguments.frontends, arguments.tensors, strict=True)
+        pairs = [(own.reader_of(x), x) for own, x in zip(arguments.frontends, arguments.tensors, strict=True)]
         kinds = [(frontend, frontend.dtype_of(x), frontend.device_of(x)) for frontend, x in pairs]
-        shapes, modes = [tuple(x.shape) for x in arguments.tensors], {own: own.mode() for own in frontends()}
+        shapes, modes = [frontend.shape_of(x) for frontend, x in pairs], {own: own.mode() for own in frontends()}
         spec: Any = Node(tuple, arguments.spec)
         spec = map_tree(spec, _as_copy) if arguments.objects else spec
         return Example(spec, kinds, shapes, arguments.python_numbers(), modes)
 
     def with_data(self, arguments: Arguments) -> Example:
         pairs = zip(arguments.frontends, arguments.tensors, strict=True)
-        return self._replace(data=[frontend.copy_as_array(frontend.dense(x)) for frontend, x in pairs])
+        return self._replace(data=[frontend.reader_of(x).copy_as_array(x) for frontend, x in pairs])
 
     @contextmanager
     def repeated(self) -> Iterator[Arguments]:

@@ -11,14 +11,14 @@ import numpy as np
 
 from anyshape.call.aliasing import Layout, SharedStorage
 from anyshape.call.arguments import Arguments, Names
-from anyshape.call.library import frontend_of, frontends
+from anyshape.call.library import frontend_of, frontends, reader_of
 from anyshape.capture.marks import Kind, Mark, marks_by_tensor
 from anyshape.capture.shape_policy import Labeller, ShapePolicy
 from anyshape.capture.violations import report_violations
 from anyshape.graph import Tracer, Value
 from anyshape.graph.interpreter import Interpreter
 from anyshape.introspect.frames import user_line
-from anyshape.introspect.observation import current_observation
+from anyshape.introspect.observation import RunEagerly, current_observation
 from anyshape.ops.strided import Strided
 from anyshape.runtime.adapter import copy_of_memory
 from anyshape.shapes import Symbol, assume, eq, symbol, to_user, to_user_float
@@ -39,6 +39,7 @@ class TracedInputs:
 
     def __init__(self, tracer: Tracer, state: ShapePolicy, arguments: Arguments, names: Names, layout: Layout) -> None:
         self._tracer, self._state, self._arguments, self._names = tracer, state, arguments, names
+        self._readers = [own.reader_of(x) for own, x in zip(arguments.frontends, arguments.tensors, strict=True)]
         self.labeller = Labeller(state, arguments.shapes(names), tracer.environment)
         self.order = [position for position in names.tensors if not any(position in g for g in layout.groups)]
         self.number_order = list(names.numbers)
@@ -62,6 +63,8 @@ class TracedInputs:
         for position, name in names.numbers.items():
             self.labeller.label(name, [self._numbers[position]], {})
         self._tie_siblings()
+        for position in (position for position in self.order if self._readers[position].reads_pairs):
+            assume(eq(self.traced[position].sizes[-1], 2))
         self.own_checks = len(tracer.environment.checks)
         tracer.call = self
 
@@ -110,17 +113,20 @@ class TracedInputs:
 
     def _examples_of(self, position: int) -> list[int | str]:
         unbacked = [axis for axis, mark in self._marks_of(position).items() if mark.kind is Kind.unbacked]
-        return [
-            "marked unbacked" if i in unbacked else n for i, n in enumerate(self._arguments.tensors[position].shape)
-        ]
+        return ["marked unbacked" if i in unbacked else n for i, n in enumerate(self._shape_of(position))]
+
+    def _shape_of(self, position: int) -> tuple[int, ...]:
+        return self._readers[position].shape_of(self._arguments.tensors[position])
 
     def _add_tensor(self, position: int) -> None:
-        frontend, example = self._arguments.frontends[position], self._arguments.tensors[position]
+        frontend, example = self._readers[position], self._arguments.tensors[position]
         name = self._names.tensors[position]
         self._keep(position, self._tracer.add_input(name, frontend.dtype_of(example), self._examples_of(position)))
         self._examples[self._tracer.graph.inputs[-1]] = lambda: Tensor(frontend.copy_as_array(example))
 
     def _add_group(self, group: Sequence[int]) -> None:
+        if any(self._readers[position].reads_pairs for position in group):
+            raise RunEagerly("a write makes the strides or the overlap of a complex argument matter")
         members = [self._arguments.frontends[i].memory_extent(self._arguments.tensors[i]) for i in group]
         storage, dtype, names = SharedStorage.of(members), members[0].dtype, [self._names.tensors[i] for i in group]
         flat = self._tracer.add_input(f"memory({', '.join(names)})", dtype, [storage.length])
@@ -143,10 +149,10 @@ class TracedInputs:
     def _keep(self, position: int, traced: Tensor) -> None:
         self.traced[position], self.position_of[self._tracer.value_of(traced)] = traced, position
         sizes: Any = traced.sizes
-        self._values.update(zip(sizes, self._arguments.tensors[position].shape, strict=True))
+        self._values.update(zip(sizes, self._shape_of(position), strict=True))
 
     def _label_tensor(self, position: int) -> None:
-        sizes: Any = self.traced[position].sizes
+        sizes: Any = self.traced[position].sizes[: self._arguments.tensors[position].ndim]
         marks = self._marks_of(position)
         self.labeller.label(self._names.tensors[position], sizes, marks)
         self._tracer.graph.hints.update({sizes[i]: mark.hint for i, mark in marks.items() if mark.hint is not None})
@@ -172,9 +178,7 @@ class TracedInputs:
             assert seeder is not None
             return Tensor(np.array(seeder.peek_seed() if drawn is None else int(drawn), np.int64))
         source = self._tracer.weight_sources[self._tracer.graph.weights.index(value)]
-        frontend = frontend_of(type(source))
-        assert frontend is not None
-        return Tensor(frontend.copy_as_array(source))
+        return Tensor(reader_of(source).copy_as_array(source))
 
 
 def _any_integer(name: str) -> Symbol:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from anyshape.call.library import frontend_of
+from anyshape.call.library import reader_of
 from anyshape.call.signature import Placement
 from anyshape.call.tree import Constant, Leaf, Node, Shared, Tree, View, leaves_in
 from anyshape.call.views import ResultOrders
@@ -101,7 +101,7 @@ class Views:
         visible |= {at for at, node in enumerate(nodes) if not (node and isinstance(node.primitive, Concatenate))}
         outputs = {at: self.aliases[at] for at in sorted(visible) if len(self.aliases[at].sizes) > 1}
         strided = ((x, alias) for x, alias in self._tracer.weight_aliases() if not alias.storage.is_row_major)
-        weights = {alias: own.dim_order(x) for x, alias in strided if (own := frontend_of(type(x)))}
+        weights = {alias: reader_of(x).dim_order(x) for x, alias in strided}
         orders = ResultOrders(self._tracer.dim_orders, weights, inputs, outputs)
         return orders if orders.stored or orders.inputs else None
 
@@ -117,6 +117,8 @@ class Views:
         lineage = list(self._tracer.alias_of(result.tensor).lineage())
         lineage = lineage[: next((at + 1 for at, alias in enumerate(lineage) if alias in holders), None)]
         frontend, value = result.placement.frontend, self._tracer.value_of(result.tensor)
+        if (holder := holders.get(lineage[-1])) and holder.placement.frontend.reads_pairs:
+            raise RunEagerly("the code returns or keeps a view of a complex argument or weight")
         if result.needs_grad and value in self._tracer.flow.leaves:
             raise RunEagerly("the code makes a tensor require grad, and returns or keeps it")
         if lineage[1:] and result.needs_grad and frontend.autograd and not frontend.has_grad_enabled():

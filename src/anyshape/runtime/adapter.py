@@ -83,6 +83,10 @@ class TensorAdapter:
         """Returns the tensor's dtype, or raises if no program can read the tensor."""
         raise NotImplementedError
 
+    def shape_of(self, tensor: Any) -> tuple[int, ...]:
+        """Returns the shape that a program sees."""
+        return tuple(tensor.shape)
+
     def address(self, tensor: Any) -> int:
         raise NotImplementedError
 
@@ -109,8 +113,8 @@ class TensorAdapter:
         """Adds guards that fail once a weight is moved or reshaped, or with `are_copied`, once any element changes."""
         raise NotImplementedError
 
-    def negates(self, tensor: Any) -> bool:
-        """Returns whether the tensor is lazily negated, so that its memory holds the opposite signs."""
+    def negates(self, tensor: Any) -> Hashable:
+        """Tells apart the ways in which a tensor is lazily negated, so that its memory holds the opposite signs."""
         return False
 
     def memory_extent(self, tensor: Any) -> MemoryExtent:
@@ -125,7 +129,7 @@ class TensorAdapter:
 
     def copy_as_array(self, tensor: Any) -> Array:
         dense = self.dense(tensor)
-        return copy_of_memory(self.device_of(dense), self.address(dense), dense.shape, self.dtype_of(dense))
+        return copy_of_memory(self.device_of(dense), self.address(dense), dense.shape, self.dtype_of(tensor))
 
 
 def copy_of_memory(device: str, address: int, shape: Sequence[int], dtype: DType) -> Array:

@@ -66,7 +66,7 @@ class Binding:
             if self.prepacked is not None:  # Another thread has prepacked them meanwhile.
                 return self.prepacked
             for (adapter, tensor), value in zip(self._weights, graph.weights, strict=True):
-                if not adapter.can_read(tensor) or (tuple(tensor.shape), adapter.dtype_of(tensor)) != value.type:
+                if not adapter.can_read(tensor) or (adapter.shape_of(tensor), adapter.dtype_of(tensor)) != value.type:
                     return None
             with stage("prepacking weights"):
                 self.prepacked = fresh = Prepacked(graph, self._program.prepacker, self._weights, others)

@@ -136,7 +136,7 @@ def _release() -> str | None:
 
 def _is_fresh(variant: Variant) -> bool:
     captured = variant.captured
-    kinds = [(tuple(tensor.shape), adapter.dtype_of(tensor)) for adapter, tensor in captured.weights]
+    kinds = [(adapter.shape_of(tensor), adapter.dtype_of(tensor)) for adapter, tensor in captured.weights]
     has_state = captured.written or captured.lifted or captured.example.spec.children != captured.signature.arguments
     return variant.is_current() and not has_state and kinds == [x.type for x in captured.signature.graph.weights]
 
@@ -176,6 +176,9 @@ def _saveable(captured: Captured) -> Captured:
     for guard in captured.argument_guards.guards:
         if not guard.is_usual:
             raise cannot_save(f"it depends on {guard.question} of an argument", "pass that as an argument of its own")
+    if any(placement.frontend.reads_pairs for placement in captured.signature.inputs):
+        fix = "pass torch.view_as_real() of it, and begin with torch.view_as_complex()"
+        raise cannot_save("an argument is complex, and a file has no such dtype", fix)
     if captured.signature.seeder:
         fix = "call `.eval()` on the model, or draw the numbers outside and pass them as an argument"
         raise cannot_save("it draws random numbers", fix)

@@ -73,8 +73,7 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
             raise cannot_save(f"the code sets `{tree.names[0]}` on {path}, and a file's tensors have no attributes")
         if isinstance(tree, Node) and tree.kind is View:
             if tree.option == "complex":
-                cause = f"{path} is complex, and a file has no such dtype"
-                raise cannot_save(cause, "return torch.view_as_real() of it")
+                raise _complex_result(path)
             return tree
         if isinstance(tree, Node):
             return tree.children[0] if tree.kind is Shared else _stored_node(path, tree)
@@ -88,6 +87,8 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
 
     def fixed(path: str, value: Any) -> Tree:
         if frontend := frontend_of(type(value)):
+            if frontend.reader_of(value).reads_pairs:
+                raise _complex_result(path)
             return Leaf("tensor", tensors.add(None, frontend, value, not tensors.add(None, frontend, value).axes).name)
         if not is_container(type(value)):
             return Constant.of(_plain(path, value))
@@ -108,6 +109,10 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
         map_tree(signature.result, stored, "the result"),
     )
     return CallSignature.by_name(signature.graph, arguments, result, signature.checks, copies, signature.layout)
+
+
+def _complex_result(path: str) -> UnsupportedError:
+    return cannot_save(f"{path} is complex, and a file has no such dtype", "return torch.view_as_real() of it")
 
 
 def _plain(path: str, value: Any) -> Any:

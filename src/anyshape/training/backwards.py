@@ -37,7 +37,7 @@ class Compiler(NamedTuple):
         return Entry(program, checks, self.bindings.bind(program, weights))
 
     def placements(self, tensors: Iterable[Any]) -> list[Placement]:
-        return [Placement(self.frontend, self.frontend.device_of(tensor)) for tensor in tensors]
+        return [Placement(self.frontend.reader_of(x), self.frontend.device_of(x)) for x in tensors]
 
 
 class Forward(NamedTuple):

@@ -19,10 +19,10 @@ class Ends:
         self.positions = [at for at in signature.needing_grad if signature.outputs[at].frontend is frontend]
         written = {mutation.target[:2] for mutation in signature.of_kind("copy")}
         inputs = zip(graph.inputs, signature.input_order, strict=False)
-        mine = {at for at, placement in enumerate(signature.inputs) if placement.frontend is frontend}
+        mine = {at for at, placement in enumerate(signature.inputs) if placement.frontend.autograd is frontend.autograd}
         self.arguments = {value: at for value, at in inputs if at in mine and ("input", at) not in written}
         pairs = zip(graph.weights, captured.weights, strict=True)
-        weights = {value: x for value, (library, x) in pairs if library is frontend}
+        weights = {value: x for value, (library, x) in pairs if library.autograd is frontend.autograd}
         changed = {graph.weights[at] for kind, at in written if kind == "weight"}
         self.weights = {value: x for value, x in weights.items() if value not in changed}
 

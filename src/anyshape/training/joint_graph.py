@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
-from anyshape.call.library import Frontend, frontend_of
+from anyshape.call.library import Frontend, frontend_of, reader_of
 from anyshape.capture.changes import Changes
 from anyshape.capture.observer import Lessons, Observer
 from anyshape.capture.state.guards import StateGuards
@@ -162,7 +162,7 @@ class JointGraph:
                 tracer.graph, self.graph, saved, following, weights, turned, respell, self._repeatable
             )
         graph.unfoldable = set(graph.weights)
-        own = [Weight(frontend_of(type(source)) or frontend, source) for source in tracer.weight_sources]
+        own = [Weight(reader_of(source), source) for source in tracer.weight_sources]
         seeder = frontend_of(tracer.seed_kind) if tracer.seed_kind else None
         tracer.close()
         return BackwardGraph(graph, tracer.environment.checks, own, taken, reached, seeder, state_guards)

@@ -142,7 +142,7 @@ class TrainingRunner(Runner):
         """Runs a forward again, and returns what it would have saved."""
         compiler, entry = self._compiler, self._start_saving()
         if not snapshot.is_current():
-            weights = [Weight(compiler.frontend, tensor) for tensor in snapshot.earlier_weights()]
+            weights = [Weight(compiler.frontend.reader_of(x), x) for x in snapshot.earlier_weights()]
             entry = compiler.entry_to(entry.program, entry.checks, weights)
         outputs = [Placement(compiler.frontend, entry.program.graph.device)] * len(entry.program.graph.outputs)
         made = run_flat(flat_runner(entry, compiler.placements(given.values()), outputs), sizes, list(given.values()))

@@ -26,11 +26,11 @@ from anyshape.frontends.torch.interop.splitting import splitting
 from anyshape.frontends.torch.modes import intercepting, not_intercepting
 from anyshape.frontends.torch.patches.seeding import leave_seeded_draws_to_pytorch
 from anyshape.frontends.torch.resizable import find_storage_fields
-from anyshape.frontends.torch.tensors import VIEWS, tensor_of
+from anyshape.frontends.torch.tensors import VIEWS, as_pairs, tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.profiling import Observer
-from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, readable_dtype
+from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, dtype_of_parts, readable_dtype
 from anyshape.frontends.torch.weight_guards import guard_weights
 from anyshape.gpu import DeviceArray, lend_allocator
 from anyshape.graph import Tracer
@@ -66,6 +66,13 @@ class TorchFrontend(Frontend):
             self.access = TensorAccess(
                 functions, self.dense, attrgetter("requires_grad"), torch.Tensor.is_neg, storage_fields=fields
             )
+        self._complex = _ComplexReader(self)
+
+    def reader_of(self, tensor: torch.Tensor) -> Frontend:
+        return self._complex if tensor.dtype.is_complex else self
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and tensor.dtype.is_complex == self.reads_pairs
 
     def describe(self, tensor: torch.Tensor) -> Hashable:
         # Whatever `readable_dtype` refuses must differ here from all that it accepts.
@@ -180,8 +187,8 @@ class TorchFrontend(Frontend):
             cause = f"a copy of a tensor of shape {list(tensor.shape)} needs more memory than can be allocated"
             raise OutOfMemoryError(cause, fix="pass smaller inputs, or split the batch") from None
 
-    def negates(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_neg()
+    def negates(self, tensor: torch.Tensor) -> Hashable:
+        return tensor.is_neg(), tensor.is_conj()
 
     def pinned(self, tensor: torch.Tensor) -> object:
         return tensor.untyped_storage()  # An alias would count as one more who may write.
@@ -252,7 +259,7 @@ class TorchFrontend(Frontend):
         return proxy.attributes_given if isinstance(proxy, Proxy) else ()
 
     def proxy(self, traced: Tensor, example: torch.Tensor) -> Proxy:
-        proxy = Proxy(traced, example.requires_grad, example.device)
+        proxy = (ComplexProxy if example.dtype.is_complex else Proxy)(traced, example.requires_grad, example.device)
         proxy._example = example
         with self.not_tracing():
             if example.is_contiguous():
@@ -297,3 +304,41 @@ class TorchFrontend(Frontend):
 
     def is_weight(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.nn.Parameter)
+
+
+class _ComplexReader(TorchFrontend):
+    """Shows complex arguments and weights to programs as pairs of real numbers. No program writes to them."""
+
+    reads_pairs = True
+    kv_cache_views = None  # type: ignore[assignment]
+
+    def __init__(self, real: TorchFrontend) -> None:
+        self._real, self._storage_fields = real, real._storage_fields
+
+    def reader_of(self, tensor: torch.Tensor) -> Frontend:
+        return self._real.reader_of(tensor)
+
+    def dtype_of(self, tensor: torch.Tensor) -> DType:
+        return dtype_of_parts(tensor)
+
+    def shape_of(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return (*tensor.shape, 2)
+
+    def is_dense(self, tensor: torch.Tensor) -> bool:
+        return super().is_dense(tensor) and not tensor.is_conj()
+
+    def dense(self, tensor: torch.Tensor) -> torch.Tensor:
+        return as_pairs(super().dense(tensor).detach())
+
+    def memory_extent(self, tensor: torch.Tensor) -> MemoryExtent:
+        dtype = dtype_of_parts(tensor)
+        storages.require_storage(tensor)
+        strides = [*(step * tensor.itemsize for step in tensor.stride()), dtype.itemsize]
+        return MemoryExtent(storages.address_of(tensor), self.shape_of(tensor), strides, dtype, True)
+
+    def dim_order(self, tensor: torch.Tensor) -> Order:
+        return (*super().dim_order(tensor), tensor.ndim)
+
+    def placed(self, array: Array, device: str) -> torch.Tensor:
+        pairs = super().placed(array, device)
+        return torch.complex(pairs[..., 0], pairs[..., 1])

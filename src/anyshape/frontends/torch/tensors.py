@@ -19,6 +19,7 @@ from anyshape.tensor.dtype import is_bfloat16
 CPU = torch.device("cpu")
 DEVICE_TYPES = ("cpu", "cuda")
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
+PART_DTYPES: dict[object, DType] = {torch.complex64: DType.float32, torch.complex128: DType.float64}
 
 # Operators that take tensors from any devices, with the position of the one whose device the result has.
 _FOLLOWS = {"aten::copy_": 0, "aten::copy": 0, "aten::type_as": 1, "aten::to.other": 1, "aten::expand_as": 0}
@@ -81,6 +82,11 @@ def result_device(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tor
             fix=f'move the inputs and the model to one, as in `.to("{next(d for d in devices if d != CPU)}")`',
         )
     return devices[0]
+
+
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a real tensor as it is, and a complex one with a last axis for its two parts."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def tensors_in(value: Any) -> list[Any]:

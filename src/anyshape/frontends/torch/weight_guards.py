@@ -43,7 +43,7 @@ def guard_weights(guards: GuardTable, tensors: Sequence[torch.Tensor], are_copie
 
 def _layout_of(tensor: torch.Tensor) -> Hashable:
     place = storages.address_of(tensor), tensor.untyped_storage().nbytes()
-    return *place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+    return *place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj()
 
 
 def _word(address: int, value: int) -> tuple[int, bytes]:

@@ -23,6 +23,9 @@ class _Adapter(TensorAdapter):
     def dtype_of(self, tensor: Any) -> DType:
         return self._library.dtype_of(tensor)
 
+    def shape_of(self, tensor: Any) -> tuple[int, ...]:
+        return self._library.shape_of(tensor)
+
     def memory_extent(self, tensor: Any) -> MemoryExtent:
         return self._library.memory_extent(tensor)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyshape.frontends.torch.aten.complex import hypot_in_float64
+from anyshape.frontends.torch.aten.complex_arithmetic import hypot_in_float64
 from anyshape.frontends.torch.aten.slopes import with_slopes
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, Translation, ours, translates
 from anyshape.ops.arithmetic import in_floats

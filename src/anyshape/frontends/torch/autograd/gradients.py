@@ -16,6 +16,7 @@ import torch
 from anyshape.call.library import Autograd, Backward, BackwardPass, Watcher
 from anyshape.errors import GradientError, UnsupportedError
 from anyshape.frontends.torch import private
+from anyshape.frontends.torch.tensors import as_pairs
 
 # Counts optimiser steps by parameter id, since a fused optimiser writes without raising the version counter.
 optimiser_steps: Counter[int] = Counter()
@@ -33,12 +34,15 @@ class TorchAutograd(Autograd):
     def link(self, result: Any, sources: Sequence[Any], kept: Sequence[Any] | None, backward: Backward) -> Any:
         result = _ANCHOR.detach() if result is None else result
         kept = None if kept is None else [self.copy(tensor) if tensor.is_inference() else tensor for tensor in kept]
+        # A backward gives a complex source's gradient as pairs, which PyTorch's own derivative of the view joins.
         with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
-            return private.native_apply(CompiledProgram, (result, kept, backward), *sources or [_ANCHOR])
+            return private.native_apply(CompiledProgram, (result, kept, backward), *map(as_pairs, sources or [_ANCHOR]))
 
     def history_of(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.grad_fn is None:
             return tensor if tensor.requires_grad else _ANCHOR.detach()
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            tensor = as_pairs(tensor)
         return self.link(tensor.new_empty(()).expand(tensor.shape).detach(), [tensor], None, _passed_on)
 
     def in_backward(self, is_recorded: bool) -> AbstractContextManager[object]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from anyshape.errors import DataDependentError
+from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.tensors import tensors_in
-from anyshape.frontends.torch.tracing.proxy import Proxy, Translator
+from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator
 from anyshape.graph import Tracer
 from anyshape.graph.dim_orders import Order, Rule, Steps, channels_last, inverse, order_of, pointwise_order
 from anyshape.introspect.observation import RunEagerly
@@ -84,6 +85,7 @@ def note_results(tracer: Tracer, function: Any, args: Any, returned: Any, memory
         return
     translator, rule = Translator(tracer, takes_pairs=True), _rule_of(function)
     operands = [tracer.alias_of(translator.traced(x)) for x in tensors_in(args)]
+    is_complex = bool(instances_in([returned], ComplexProxy))
     if memory_format in CHANNELS_LAST:
         rule = _channels_last
     elif memory_format is torch.contiguous_format:
@@ -92,10 +94,18 @@ def note_results(tracer: Tracer, function: Any, args: Any, returned: Any, memory
         if not any(alias in operands for alias in result.lineage()):
             result.source = None
             if rule and len(result.sizes) > 1 and not result.storage.owner:
-                tracer.dim_orders.note(result, rule, operands)
-                tracer.layouts.note(result, rule, operands)
+                aligned = [tracer.alias_of(_aligned(translator.to_ours(x), is_complex)) for x in tensors_in(args)]
+                tracer.dim_orders.note(result, rule, aligned)
+                tracer.layouts.note(result, rule, aligned)
             elif function in _ROW_MAJOR:
                 tracer.layouts.note_row_major(result)
+
+
+def _aligned(operand: Tensor | Pairs, is_complex: bool) -> Tensor:
+    """Returns a view that has an axis for the parts of complex numbers only if the result has one."""
+    if isinstance(operand, Pairs):
+        return operand.parts if is_complex else operand.real
+    return operand.unsqueeze(-1) if is_complex else operand
 
 
 def require_viewable(tracer: Tracer, x: Tensor, wanted: Sizes) -> None:

@@ -124,8 +124,8 @@ class TracingDispatchMode(private.DispatchMode):
         if args and result is args[0] and memory_format in (*CHANNELS_LAST, torch.contiguous_format):
             return self.run("contiguous", contiguous, (result, memory_format), {})  # This may copy after all.
         note_results(self._tracer, operator, args, result, memory_format)
-        if operator in _VIEW and type(result) is Proxy:
-            require_viewable(self._tracer, Translator(self._tracer).traced(args[0]), result.traced.sizes)
+        if operator in _VIEW and isinstance(result, Proxy):
+            require_viewable(self._tracer, Translator(self._tracer, True).traced(args[0]), result.traced.sizes)
         if operator.is_view and not operator.name().startswith(_WITHOUT_GRAD):
             note_untracked_views(self._tracer, args[0], result)
         return result
@@ -303,13 +303,12 @@ def _is_format(value: object) -> bool:
 
 
 def _holds_complex(values: Any) -> bool:
-    return any(
-        type(x) in (ComplexProxy, complex) or (type(x) is torch.dtype and x.is_complex) for x in unnested(values)
-    )
+    kinds = (x.dtype if isinstance(x, torch.Tensor) else x for x in unnested(values))
+    return any(type(x) is complex or (type(x) is torch.dtype and x.is_complex) for x in kinds)
 
 
 def _complex_translation_of(operator: Any) -> Translation | None:
-    if operator.namespace != "aten" or private.schema_of(operator).is_mutable:
+    if operator.namespace != "aten" or out_names(operator):
         return None
     return COMPLEX_TRANSLATIONS.get(operator.__name__) or COMPLEX_TRANSLATIONS.get(operator.__name__.partition(".")[0])
 

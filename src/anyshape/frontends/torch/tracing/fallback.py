@@ -247,7 +247,7 @@ class FallbackCall:
 
     def record(self, autocast: Autocasts, needs_grad: bool) -> tuple[Any, list[Tensor]]:
         """Returns what the operator returns, and the new value of each tensor that it writes to."""
-        kinds = tuple((isinstance(x, ComplexProxy), x.device) for x in tensors_in(self.given))
+        kinds = tuple((x.dtype.is_complex, x.device) for x in tensors_in(self.given))
         primitive = Fallback(self._operator, kinds, autocast)
         with self._keeping_the_generator(primitive.may_draw):
             results = call_opaque(self._tracer, primitive, self.arguments)

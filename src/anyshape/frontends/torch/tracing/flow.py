@@ -119,7 +119,7 @@ def with_operand_copied(tracer: Tracer, name: str, operands: Sequence[Any]) -> S
 def needs_grad(value: object) -> bool:
     if isinstance(value, Proxy) or not isinstance(value, torch.Tensor):
         return isinstance(value, Proxy) and value.needs_grad
-    translator = Translator(running_tracer())
+    translator = Translator(running_tracer(), takes_pairs=True)
     translator.to_ours(value)
     return translator.reads_grad
 

@@ -15,7 +15,7 @@ from anyshape.capture.observer import current_observer
 from anyshape.errors import DTypeError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
-from anyshape.frontends.torch.aten.complex import item_of_pairs
+from anyshape.frontends.torch.aten.complex import COMPLEX_METHODS
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dim_orders import contiguous, note_results
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
@@ -90,8 +90,6 @@ class TracingFunctionMode(TorchFunctionMode):
             others = {option: value for option, value in kwargs.items() if option != "requires_grad"}
             made = self.__torch_function__(function, types, args, others)
             return self.__torch_function__(torch.Tensor.requires_grad_, types, (made,))
-        if name == "__getitem__" and isinstance(args[0], ComplexProxy):
-            return self._dispatch.run(name, item_of_pairs, args, {}, takes_pairs=True)
         observer = current_observer() if name in ("contiguous", "view") else None
         if observer and name == "view" and observer.is_in_try(sys._getframe(1)):
             raise RunEagerly("whether view() raises depends on strides, and the code would catch that")
@@ -104,7 +102,9 @@ class TracingFunctionMode(TorchFunctionMode):
                 if args[0].is_contiguous(*args[1:], **kwargs):
                     return args[0]
         if name in _DIRECT and isinstance(args[0], torch.Tensor):
-            result = self._dispatch.run(name, _DIRECT[name], args, kwargs, writes=name == "__setitem__")
+            takes_pairs = name in COMPLEX_METHODS and args[0].dtype.is_complex
+            method = (COMPLEX_METHODS if takes_pairs else _DIRECT)[name]
+            result = self._dispatch.run(name, method, args, kwargs, True, name == "__setitem__", takes_pairs)
             if name == "__getitem__":
                 note_untracked_views(running_tracer(), args[0], result)
             return result
@@ -157,14 +157,15 @@ class TracingFunctionMode(TorchFunctionMode):
                 name, partial(strides_of if name == "stride" else as_strided, tracer), args, kwargs
             )
             return tuple(result) if isinstance(result, list) else result
-        if name in _ABOUT_MEMORY and proxy._example is not None:
+        is_about_memory = name in _ABOUT_MEMORY or (name == "is_conj" and isinstance(proxy, ComplexProxy))
+        if is_about_memory and proxy._example is not None:
             return method_of_argument(proxy._example, name, args[1:], kwargs)
         if name == "is_contiguous":
             return self._dispatch.run(name, partial(is_contiguous, tracer), args, kwargs)
         if name == "requires_grad_":
             set_needs_grad(proxy, bool((*args[1:], *kwargs.values(), True)[0]))
             return proxy
-        if name in _ABOUT_MEMORY or name in ("dim_order", "share_memory_"):
+        if is_about_memory or name in ("dim_order", "share_memory_"):
             raise UnsupportedError(f"{name}() is not supported inside compiled code, where tensors have no memory")
         return _call(function, args, kwargs)
 

@@ -13,7 +13,7 @@ from anyshape.errors import OutOfMemoryError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten.complex import Pairs
 from anyshape.frontends.torch.storages import is_read_live
-from anyshape.frontends.torch.tensors import CPU, TORCH_DTYPES
+from anyshape.frontends.torch.tensors import CPU, PART_DTYPES, TORCH_DTYPES
 from anyshape.frontends.torch.tracing.questions import attribute_of_argument
 from anyshape.graph import Tracer
 from anyshape.graph.tracer import escaped_tensor
@@ -134,6 +134,21 @@ def our_dtype(dtype: torch.dtype) -> DType:
 
 def readable_dtype(tensor: torch.Tensor) -> DType:
     """Returns the tensor's dtype, or raises if its memory is not a plain strided array on a supported device."""
+    _require_readable(tensor)
+    return our_dtype(tensor.dtype)
+
+
+def dtype_of_parts(tensor: torch.Tensor) -> DType:
+    """As `readable_dtype`, for the real and the imaginary part of a complex tensor."""
+    _require_readable(tensor)
+    if tensor.dtype not in PART_DTYPES:
+        raise unsupported_dtype(tensor.dtype)
+    if not tensor.is_cpu:
+        raise UnsupportedError("complex arguments and weights are not supported on a GPU")
+    return PART_DTYPES[tensor.dtype]
+
+
+def _require_readable(tensor: torch.Tensor) -> None:
     if isinstance(tensor, Proxy):
         raise escaped_tensor()
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
@@ -145,7 +160,6 @@ def readable_dtype(tensor: torch.Tensor) -> DType:
         raise UnsupportedError(f"tensors on the device {tensor.device} are not supported", fix="move them to the cpu")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not supported", fix="convert them with to_dense()")
-    return our_dtype(tensor.dtype)
 
 
 class Translator:
@@ -159,7 +173,7 @@ class Translator:
 
     def to_ours(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            if isinstance(value, ComplexProxy) and not self._takes_pairs:
+            if (is_complex := value.dtype.is_complex) and not self._takes_pairs:
                 raise unsupported_dtype(value.dtype)
             traced = value.traced if isinstance(value, Proxy) else self._lift(value)
             self._originals[id(traced)] = value
@@ -168,7 +182,7 @@ class Translator:
                 self.reads_grad |= value.needs_grad or traced._traced.alias in self._tracer.untracked_views
             else:
                 self.reads_grad |= value.requires_grad or self._tracer.alias_of(traced).storage.records_grad
-            return Pairs(traced) if isinstance(value, ComplexProxy) else traced
+            return Pairs(traced) if is_complex else traced
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.to_ours, value))
         if isinstance(value, NumpyScalar | SymbolicArray):
@@ -190,18 +204,20 @@ class Translator:
     def to_torch(self, value: Any, needs_grad: bool, device: torch.device) -> Any:
         if isinstance(value, list | tuple):
             return [self.to_torch(item, needs_grad, device) for item in value]
-        if isinstance(value, Pairs):
-            return ComplexProxy(value.parts, needs_grad, device)
+        kind, value = (ComplexProxy, value.parts) if isinstance(value, Pairs) else (Proxy, value)
         if not isinstance(value, Tensor):
             return value
         original = self._originals.get(id(value))  # It was written in place, or handed back unchanged.
         if original is not None and original.device == device:
             return original
-        return Proxy(value if original is None else value.clone(), needs_grad, device)
+        return kind(value if original is None else value.clone(), needs_grad, device)
 
     def _lift(self, tensor: torch.Tensor) -> Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             raise RunEagerly("a lazy module has no weights yet", is_once=True)
-        kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
+        if tensor.dtype.is_complex:
+            kind = TensorType((*tensor.shape, 2), dtype_of_parts(tensor))
+        else:
+            kind = TensorType(tuple(tensor.shape), readable_dtype(tensor))
         self._tracer.run_on(str(tensor.device))
         return self._tracer.add_weight(tensor, kind, id(tensor), is_read_live(tensor), tensor.is_contiguous())
