@@ -96,3 +96,14 @@ def test_a_kernel_gets_its_buffers_in_order_however_its_indices_are_named(device
     monkeypatch.setattr(Indirect, "_serial", itertools.count(10**9 - 1, -1))
     fast = anyshape.compile(lambda x, i, j: (x + 1, table[i, j], table[j, i] * x.sum()))
     assert_close(fast(table, rows, columns)[1:], (table[rows, columns], table[columns, rows] * table.sum()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float32, torch.bool], ids=str)
+def test_pairs_are_read_and_interleaved_at_every_length(target, dtype):
+    def function(x, row):
+        return torch.stack([x[:, 1::2], row.expand(x.shape[0], -1)], -1).flatten(1), x.repeat_interleave(2, 1)
+
+    fast = anyshape.compile(function, strict=True)
+    for rows, length in (3, 5), (1, 1), (2, 0), (2, 8), (3, 75), (1, 200):
+        x, row = (torch.randint(-3, 3, shape).to(dtype) for shape in ((rows, 2 * length), (length,)))
+        assert all(map(torch.equal, fast(x, row), function(x, row)))

@@ -100,6 +100,19 @@ def without_lanes(nest: Nest) -> RowKernel | None:
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=True)
 
 
+def stores_pairs(nest: Nest) -> bool:
+    """Whether the last two loops fill adjacent pairs, such as complex numbers, so that vectors can be interleaved."""
+    store, loops = nest.store, nest.loops[-2:]
+    is_plain = len(loops) == 2 and loops[1].extent == 2 and not store.function
+    return is_plain and [stride_of(store.offset, loop) for loop in loops] == [2, 1]
+
+
+def in_pairs(nest: Nest) -> RowKernel:
+    """Returns the form of `alone(nest)` that keeps a last loop over a pair, and merges those before it."""
+    whole = alone(replace(nest, loops=nest.loops[:-1]))
+    return replace(whole, nests=(replace(whole.nests[0], loops=(*whole.nests[0].loops, nest.loops[-1])),))
+
+
 def by_row(nest: Nest, row: Symbol, split: int) -> Nest:
     """The first `split` loops become `row`; the rest are merged where they can be."""
     outer, (inner, merged) = nest.loops[:split], merge_innermost(nest.store, nest.loops[split:])

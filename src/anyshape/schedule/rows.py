@@ -23,9 +23,11 @@ from anyshape.schedule.nests import (
     alone,
     by_row,
     count_of,
+    in_pairs,
     indices_in,
     reduces_along_memory,
     reductions_of,
+    stores_pairs,
     with_flat_reductions,
     with_last_loop_split,
     without_lanes,
@@ -93,6 +95,8 @@ def _forms(
 
 def _for_pairs(nest: Nest, kernel: RowKernel, choices: Choices) -> RowKernel:
     """A last loop over a pair, such as the parts of a complex number, is not the one to run in lanes."""
+    if stores_pairs(nest):
+        return in_pairs(nest)
     if _suits_lanes(kernel.nests, kernel.row, choices) == 1:
         return replace(kernel, shares_rows=False, rows_in_lanes=True)
     return alone(replace(nest, loops=(*nest.loops[:-2], nest.loops[-1], nest.loops[-2])))
@@ -108,6 +112,8 @@ def _interleaves_planes(nest: Nest, choices: Choices) -> bool:
 
 def _pointwise_forms(nest: Nest, choices: Choices) -> Iterator[RowKernel]:
     """Yields the kernel with each row in lanes, the one for tiny rows, or both."""
+    if choices.is_short(2) != 0 and stores_pairs(paired := with_last_loop_split(nest, lambda length: length == 2)):
+        nest = paired
     whole = alone(nest)
     if nest.loops[1:] and count_of(whole.nests[0].loops) == 2 and choices.is_short(2) != 0:
         yield _for_pairs(nest, whole, choices)

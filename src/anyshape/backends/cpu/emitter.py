@@ -71,6 +71,21 @@ class Emitter(SizeEmitter):
             value = elements.apply(store.function, dtype, earlier, value)
         pointer.store(elements.to_memory(value, dtype, self.target), mask)
 
+    def store_pairs(self, even: Store, odd: Store) -> None:
+        """Interleaves two stores, each of which fills every second place along the current vector loop."""
+        width, buffer = self.target.lanes, even.buffer
+        one, other = (self.value(x.value).splat(width) for x in (even, odd))
+        both = elements.to_memory(one, buffer.dtype, self.target).shuffle(
+            [lane // 2 + lane % 2 * width for lane in range(2 * width)],
+            elements.to_memory(other, buffer.dtype, self.target),
+        )
+        mask = self.mask and self.mask.shuffle([lane // 2 for lane in range(2 * width)])
+        self._first_of_pairs(buffer, even.offset).store(both, mask)
+
+    def _first_of_pairs(self, buffer: Buffer, offset: Size) -> Pointer:
+        assert self.lanes is not None
+        return self.buffers[buffer] + (self.size(offset - 2 * self.lanes.symbol) + self.lanes.first * 2)
+
     def prefetch(self, buffer: Buffer, offset: Size) -> None:
         """Prefetches elements that are adjacent along the current vector loop."""
         self._locate(buffer, offset)[0].prefetch()
@@ -212,10 +227,12 @@ class Emitter(SizeEmitter):
 
     def _load(self, buffer: Buffer, offset: Size) -> Value:
         if self.lanes and buffer.dtype.itemsize >= 4 and stride_of(offset, self.lanes.symbol) == 2:
-            # Two masked loads and a shuffle are much quicker than a gather.
+            # Two loads and a shuffle are much quicker than a gather.
             width, function = self.target.lanes, self.function
-            first = self.buffers[buffer] + (self.size(offset - 2 * self.lanes.symbol) + self.lanes.first * 2)
-            mask = self.mask or function.constant(True, "i1", width)
+            first, mask = self._first_of_pairs(buffer, offset), self.mask
+            if mask is None:  # The loads overlap, so that the second ends at the last element that is wanted.
+                order = [*range(0, width, 2), *range(width + 1, 2 * width, 2)]
+                return first.load(width).shuffle(order, (first + (width - 1)).load(width))
             spaced = [width if lane % 2 else lane // 2 for lane in range(2 * width)]
             both = first.load(2 * width, mask.shuffle(spaced, function.constant(False, "i1", width)))
             return both.shuffle(range(0, 2 * width, 2))

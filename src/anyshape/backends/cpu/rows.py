@@ -14,7 +14,7 @@ from anyshape.kernel import Buffer
 from anyshape.kernel.loops import RowKernel, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Apply, indirect_values, size_of
-from anyshape.schedule.nests import gathers_slices
+from anyshape.schedule.nests import gathers_slices, stores_pairs
 from anyshape.shapes import ceil_div, extent_of, floor_div, mod, substitute, total
 
 _PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
@@ -44,6 +44,7 @@ class RowTasks(Tasks):
         self.count = kernel.runs * ceil_div(rows, together) * self._pieces
         first_row = substitute(total(map(operations_in, kernel.nests)), {kernel.row: 0})
         lanes = 1 if kernel.shares_rows and len(kernel.nests[0].loops) > 1 else target.lanes
+        lanes = target.lanes if stores_pairs(kernel.nests[0]) else lanes
         self.work = rows * (floor_div(first_row, lanes) + 8)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
@@ -68,6 +69,10 @@ class RowTasks(Tasks):
             start, stop, uses = start.at_least(0), stop.at_most(length), [nest.store]
             if not tiny:
                 emitter.vector_loop(loop, start, stop, store, uses, is_whole)
+                return
+            if stores_pairs(nest):
+                both = [Rewriter({tiny[0]: part})(nest.store) for part in (0, 1)]
+                emitter.vector_loop(loop, start, stop, partial(emitter.store_pairs, *both), both, is_whole)
                 return
             steps = emitter.size(extent_of(tiny[0]))
             stop = (steps > 0).select(stop, start)  # Nothing may be hoisted out of an empty row.
