@@ -61,7 +61,8 @@ def _whole_container(compiled: Any) -> Container:
     except (UnsupportedError, DataDependentError) as error:
         because = [*error.because, f"a file holds the module's whole call, with {', '.join(whole.extras)}"]
         fix = f"{error.fix}, or " * bool(error.fix) + "remove any hook that the file does not need"
-        if any(own is not function._owner for x in function.outer_calls.examples() for own, _, _ in x.kinds):
+        given = (own for x in function.outer_calls.examples() for own, _, _ in x.kinds)
+        if any(own is not function._owner and not own.reads_pairs for own in given):
             fix = "reset() it, and call it with the module's own kind of tensors in place of arrays"
         raise UnsupportedError(error.cause, at=error.at, because=because, fix=fix) from None
 
