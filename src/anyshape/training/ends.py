@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextvars import Context
 
-from anyshape.call.library import Frontend
+from anyshape.call.library import Frontend, reader_of
 from anyshape.capture.outcomes import Captured, is_refusal
 from anyshape.graph.flow import refusal
 from anyshape.training.joint_graph import JointGraph
@@ -22,7 +22,7 @@ class Ends:
         mine = {at for at, placement in enumerate(signature.inputs) if placement.frontend.autograd is frontend.autograd}
         self.arguments = {value: at for value, at in inputs if at in mine and ("input", at) not in written}
         pairs = zip(graph.weights, captured.weights, strict=True)
-        weights = {value: x for value, (library, x) in pairs if library.autograd is frontend.autograd}
+        weights = {value: x for value, (_, x) in pairs if reader_of(x).autograd is frontend.autograd}
         changed = {graph.weights[at] for kind, at in written if kind == "weight"}
         self.weights = {value: x for value, x in weights.items() if value not in changed}
 
