@@ -31,11 +31,11 @@ def assert_native(function, calls):
 def test_one_program_transforms_any_length(target, dtype, monkeypatch):
     def transforms(x, y):
         z = torch.complex(x, y)
-        return fft.fft(z), fft.ifft(z), fft.rfft(x), fft.irfft(z, x.shape[1])
+        return fft.fft(z), fft.ifft(z), fft.rfft(x), fft.irfft(z, x.shape[1]), fft.ifft(z.T, dim=0)
 
     monkeypatch.setenv("ANYSHAPE_CPU_TARGET", target)
     lengths = [9, *range(1, 70), 127, 128, 129, 400, 441, 1009, 1024, 2018, 44100]
-    assert_native(transforms, [torch.randn(2, 3, n, dtype=dtype).unbind() for n in lengths])
+    assert_native(transforms, [torch.randn(2, rows, n, dtype=dtype).unbind() for n in lengths for rows in (1, 19)])
 
 
 def test_lengths_axes_and_norms():
@@ -45,7 +45,7 @@ def test_lengths_axes_and_norms():
             fft.irfft2(fft.rfft2(x, (4, 8)) * 2), fft.fftn(x, (3, 2)).real,
         )  # fmt: skip
 
-    assert_native(transforms, [(torch.randn(shape),) for shape in ((2, 5, 7), (7, 30, 3), (1, 1, 1))])
+    assert_native(transforms, [(torch.randn(shape),) for shape in ((2, 5, 7), (7, 30, 3), (1, 1, 1), (9, 13, 18))])
 
 
 def test_a_spectrogram_is_saved_whole(tmp_path):
@@ -100,8 +100,8 @@ def test_the_references_and_the_matmuls_for_a_gpu_are_eagers(length):
     z = torch.randn(2, length, dtype=torch.complex64)
     half = z[:, : length // 2 + 1]
     for kind, args, expected in [
-        (Dft, (z.real, z.imag, False), torch.view_as_real(fft.fft(z))),
-        (Dft, (z.real, z.imag, True), torch.view_as_real(fft.ifft(z, norm="forward"))),
+        (Dft, (z.real, z.imag, False, -1), torch.view_as_real(fft.fft(z))),
+        (Dft, (z.real, z.imag, True, -2), torch.view_as_real(fft.ifft(z, dim=-2, norm="forward"))),
         (RealDft, (z.real,), torch.view_as_real(fft.rfft(z.real))),
         (InverseRealDft, (half.real, half.imag, length), fft.irfft(half, length, norm="forward")),
     ]:

@@ -174,9 +174,9 @@ def _order(_: Tracer, x: Tensor, axis: int, descending: bool, count: Size) -> Ne
 
 
 @_rule("dft")
-def _dft(_: Tracer, real: Tensor, imag: Tensor, inverse: bool) -> Needs:
-    yield _computes_in_place(real, imag) and real.ndim > 0
-    yield all_of(_same_sizes(real.sizes, imag.sizes), gt(real.sizes[-1], 0))
+def _dft(_: Tracer, real: Tensor, imag: Tensor, inverse: bool, axis: int = -1) -> Needs:
+    yield _computes_in_place(real, imag) and -real.ndim <= axis < 0
+    yield all_of(_same_sizes(real.sizes, imag.sizes), gt(real.sizes[axis], 0))
 
 
 @_rule("real_dft")

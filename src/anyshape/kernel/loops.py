@@ -134,6 +134,8 @@ class FourierKernel:
     form: str  # fft, ifft, rfft or irfft.
     parts: tuple[Scalar, ...]
     result: Buffer
+    rows_in_line: Size  # The size of the last of the axes that make up the rows.
+    is_across: bool = False  # If so, the result is `[line, position, row in line]`, and lines may have several axes.
 
 
 @dataclass(frozen=True)

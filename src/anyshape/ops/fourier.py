@@ -33,36 +33,41 @@ def frequencies_of(length: Size) -> Size:
 
 
 class Fourier(Sequential):
-    def _kernel(self, destination: Destination, rank: int, form: str, length: Size, *parts: Source) -> Kernel:
+    def _kernel(
+        self, destination: Destination, rank: int, form: str, length: Size, *parts: Source, axis: int = -1
+    ) -> Kernel:
         from anyshape.kernel.loops import FourierKernel
 
-        *lines, count = parts[0].sizes
-        row, position = loop_index("row", product(lines)), loop_index("position", count)
+        sizes, axis = parts[0].sizes, axis % len(parts[0].sizes)
+        lines, after = (*sizes[:axis], *sizes[axis + 1 :]), sizes[axis + 1 :]
+        row, position = loop_index("row", product(lines)), loop_index("position", sizes[axis])
         result = destination((0,) * rank, accumulated(parts[0].dtype)).buffer
-        elements = tuple(part.at((*unflatten(row, lines), position)) for part in parts)
-        return FourierKernel(row, position, length, form, elements, result)
+        index = unflatten(row, lines)
+        elements = tuple(part.at((*index[:axis], position, *index[axis:])) for part in parts)
+        return FourierKernel(row, position, length, form, elements, result, product(after or lines[-1:]), bool(after))
 
 
-@primitive("prim::dft(Tensor real, Tensor imag, bool inverse) -> Tensor")
+@primitive("prim::dft(Tensor real, Tensor imag, bool inverse, int axis=-1) -> Tensor")
 class Dft(Fourier):
-    def shape(self, real: Typed, imag: Typed, inverse: bool) -> TensorType:
+    def shape(self, real: Typed, imag: Typed, inverse: bool, axis: int) -> TensorType:
         return TensorType((*real.sizes, 2), real.dtype)
 
-    def reference(self, result: TensorType, real: Array, imag: Array, inverse: bool) -> Array:
+    def reference(self, result: TensorType, real: Array, imag: Array, inverse: bool, axis: int) -> Array:
         x = _complex(real, imag)
-        return _parts(np.fft.ifft(x, norm="forward") if inverse else np.fft.fft(x))
+        return _parts(np.fft.ifft(x, axis=axis, norm="forward") if inverse else np.fft.fft(x, axis=axis))
 
-    def kernel(self, destination: Destination, real: Source, imag: Source, inverse: bool) -> Kernel:
-        return self._kernel(destination, len(real.sizes) + 1, "ifft" if inverse else "fft", real.sizes[-1], real, imag)
+    def kernel(self, destination: Destination, real: Source, imag: Source, inverse: bool, axis: int) -> Kernel:
+        form = "ifft" if inverse else "fft"
+        return self._kernel(destination, len(real.sizes) + 1, form, real.sizes[axis], real, imag, axis=axis)
 
-    def decompose(self, real: Tensor, imag: Tensor, inverse: bool) -> Tensor:
-        length = real.sizes[-1]
+    def decompose(self, real: Tensor, imag: Tensor, inverse: bool, axis: int) -> Tensor:
+        length, axis, real, imag = real.sizes[axis], axis % real.ndim, real.movedim(axis, -1), imag.movedim(axis, -1)
         cos, sin = _waves(length, length, length, real.dtype)
         sin = sin if inverse else -sin
-        return _paired(_times(real, cos) - _times(imag, sin), _times(real, sin) + _times(imag, cos))
+        return _paired(_times(real, cos) - _times(imag, sin), _times(real, sin) + _times(imag, cos)).movedim(-2, axis)
 
     def derivative(self, position: int, gradient: Tensor, result: Tensor, *args: Any) -> Tensor:
-        return Dft.operator(gradient.select(-1, 0), gradient.select(-1, 1), not args[2]).select(-1, position)
+        return Dft.operator(gradient.select(-1, 0), gradient.select(-1, 1), not args[2], args[3]).select(-1, position)
 
 
 @primitive("prim::real_dft(Tensor x) -> Tensor")

@@ -27,14 +27,14 @@ class Axis(NamedTuple):
     is_whole: bool = False  # Whether the range is known to be whole vectors.
 
 
-def adjacent_loads(element: Scalar, index: Symbol) -> int:
-    return sum(stride_of(load.offset, index) == 1 for load in loads_of(element))
+def adjacent_loads(element: Scalar, index: Symbol, apart: int = 1) -> int:
+    return sum(stride_of(load.offset, index) == apart for load in loads_of(element))
 
 
 def fill(emitter: Emitter, element: Scalar, axes: Sequence[Axis], block: Pointer) -> None:
     """Computes the element for a block. It writes whole vectors, so zeros may follow the end of two of the axes."""
     function, lanes, last = emitter.function, emitter.target.lanes, axes[-1]
-    along = max(reversed(axes), key=lambda axis: adjacent_loads(element, axis.symbol))
+    along = max(reversed(axes), key=lambda axis: [adjacent_loads(element, axis.symbol, apart) for apart in (1, 2)])
 
     def fill_row(axis: Axis, row: Pointer) -> None:
         def step() -> None:

@@ -105,16 +105,17 @@ def first_pass(radix: int, lanes: int, length: Value, source: Planes, target: Pl
 
 
 def later_pass(
-    radix: int, lanes: int, length: Value, run: Value, source: Planes, target: Planes, roots: Planes
+    radix: int, lanes: int, length: Value, run: Value, bundle: Value, source: Planes, target: Planes, roots: Planes
 ) -> None:
-    """Earlier passes have left `run` interleaved transforms, which run side by side.
+    """Earlier passes have left `run` interleaved transforms, which run side by side. An element is `bundle` numbers.
 
     If those are fewer than the lanes, each store spills into a place that a later one fills.
     """
     function, apart, last = length.function, length // radix, (run - lanes).at_least(0)
+    step = run // bundle
     with function.loop(0, apart // run) as number:
         start = number * run
-        twiddles = [roots.load(start * k) for k in range(1, radix)]
+        twiddles = [roots.load(number * step * k) for k in range(1, radix)]
         with function.loop(0, run, lanes) as position:
             at = position.at_most(last)
             first, *rest = _dft([source.load(start + at + apart * j, lanes) for j in range(radix)])

@@ -8,15 +8,15 @@ from functools import partial
 
 from anyshape.backends.cpu.butterflies import Complex, Planes, first_pass, later_pass
 from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
-from anyshape.shapes import Size
+from anyshape.shapes import Size, maximum
 
 _RADICES = 8, 7, 5, 4, 3, 2  # The largest goes first, so that later passes fill their vectors.
 _SPARE = 160  # Elements after each plane. Whole vectors spill into them, and planes do not share cache sets.
 
 
-def scratch_elements(length: Size) -> Size:
+def scratch_elements(length: Size, bundle: Size) -> Size:
     """Returns what a plan may need. Bluestein's convolution is less than four times as long."""
-    return 10 * (4 * length + 16 + _SPARE) + 4 * (length + 16 + _SPARE)
+    return 10 * ((maximum(bundle, 4) * length + 32 * bundle) + _SPARE) + 4 * (length + 16 + _SPARE)
 
 
 def _radices_of(length: int) -> list[int] | None:
@@ -32,13 +32,16 @@ def _radices_of(length: int) -> list[int] | None:
 class Plan:
     """The tables for one length, and two buffers. A transform reads `first`, and leaves its result in either."""
 
-    def __init__(self, scratch: Pointer, lanes: int, length: Value, constant: int | None) -> None:
-        """If the length is a known constant, only the code that it needs is compiled."""
+    def __init__(self, scratch: Pointer, lanes: int, length: Value, constant: int | None, bundle: Value) -> None:
+        """If the length is a known constant, only the code that it needs is compiled.
+
+        It transforms `bundle` rows at once, unless it `convolves`.
+        """
         self._function, self._lanes, self.length = length.function, lanes, length
         function, radices = length.function, None if constant is None else _radices_of(constant)
         self._may_convolve = radices is None
         possible = _RADICES if constant is None else (8, 4, 2) if radices is None else radices
-        self._later = tuple(dict.fromkeys(radices[1:] if radices else possible))
+        self._later = tuple(dict.fromkeys(possible))
         self._earliest = tuple(radices[:1] if radices else possible)
 
         rest, padded = Variable(length), Variable(length)
@@ -51,7 +54,10 @@ class Plan:
                 with function.repeat_while(lambda: padded.get() < length * 2 - 1):
                     padded.set(padded.get() * 2)
         self._padded = padded.get()
-        self._stride, short = (((size + 15) & -16) + _SPARE for size in (self._padded, length))
+        self.convolves = self._padded > length
+        self.bundle = self.convolves.select(1, bundle)
+        whole, short = ((size + 15) & -16 for size in (self._padded, length))
+        self._stride, short = (whole + 16) * self.bundle + _SPARE, short + _SPARE
         self.first, self._second, self._roots, self._twiddles, self._filter = (
             self._planes(scratch + self._stride * (2 * number)) for number in range(5)
         )
@@ -96,7 +102,7 @@ class Plan:
 
     def _when_convolving(self, emit: Callable[[], None]) -> None:
         if self._may_convolve:
-            with self._function.when(self._padded > self.length):
+            with self._function.when(self.convolves):
                 emit()
 
     def _prepare_convolution(self) -> None:
@@ -147,17 +153,21 @@ class Plan:
         self._when_convolving(convolve)
         return result
 
-    def _passes(self) -> Planes:
+    def transform_bundle(self) -> Planes:
+        return self._passes(self.bundle)
+
+    def _passes(self, bundle: Value | int = 1) -> Planes:
         element, module = self.first.real.element, self._function.module
         name = "_".join(map(str, ("fft", element, *self._earliest, "then", *self._later)))
         if name not in module.functions:
-            self._define_passes(Function(module, name, ["i64", "i64", *["ptr"] * 4], "ptr"))
+            self._define_passes(Function(module, name, ["i64", "i64", "i64", *["ptr"] * 4], "ptr"))
         buffers = (planes.real for planes in (self.first, self._second, self._roots, self._twiddles))
-        return self._planes(Pointer(self._function.call(name, [self._padded, self._stride, *buffers], "ptr"), element))
+        result = self._function.call(name, [self._padded * bundle, bundle, self._stride, *buffers], "ptr")
+        return self._planes(Pointer(result, element))
 
     def _define_passes(self, function: Function) -> None:
-        length, stride, first, second, roots, twiddles = function.parameters
-        run, source, target = Variable(function.integer(1)), Variable(first), Variable(second)
+        length, bundle, stride, first, second, roots, twiddles = function.parameters
+        run, source, target = Variable(bundle), Variable(first), Variable(second)
 
         def planes(address: Value) -> Planes:
             return Planes(start := Pointer(address, self.first.real.element), start + stride)
@@ -170,7 +180,9 @@ class Plan:
                     first_pass(candidate, self._lanes, length, planes(read), planes(written), planes(twiddles))
             for candidate in self._later:
                 with function.when(radix.equals(candidate) & (done > 1)):
-                    later_pass(candidate, self._lanes, length, done, planes(read), planes(written), planes(roots))
+                    later_pass(
+                        candidate, self._lanes, length, done, bundle, planes(read), planes(written), planes(roots)
+                    )
             run.set(done * radix)
             source.set(written)
             target.set(read)

@@ -1,17 +1,21 @@
-"""Fourier transforms: one task for each row. Those of real signals are made from a complex one of half the length."""
+"""Fourier transforms, by rows or by bundles of them. That of a real signal is made from one of half the length."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from anyshape.backends.cpu.blocks import Axis
 from anyshape.backends.cpu.butterflies import Complex, Planes, interleaved
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.fft import Plan, scratch_elements
-from anyshape.backends.cpu.tasks import Tasks
+from anyshape.backends.cpu.fourier_bundles import Bundle
+from anyshape.backends.cpu.tasks import Tasks, at_most
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel.loops import FourierKernel
-from anyshape.shapes import extent_of, floor_div, mod
+from anyshape.kernel.loops import FourierKernel, loads_of
+from anyshape.shapes import ceil_div, extent_of, floor_div, loop_index, maximum, minimum, mod, stride_of
+
+_LONGEST_IN_BUNDLE = 1024  # The buffers of a longer one would not stay in the second-level cache.
 
 
 class FourierTasks(Tasks):
@@ -19,17 +23,38 @@ class FourierTasks(Tasks):
         self._kernel, self._lanes, length = kernel, target.lanes_of(kernel.result.dtype), kernel.length
         self._is_real = kernel.form in ("rfft", "irfft")
         self._complex_length = floor_div(length, 2 - mod(length, 2)) if self._is_real else length
-        self._scratch = self.reserve(scratch_elements(self._complex_length), kernel.result.dtype)
-        self.count = extent_of(kernel.row)
-        self.work = self.count * (self._complex_length * 4 + 64)
+        rows, loads = extent_of(kernel.row), [load for part in kernel.parts for load in loads_of(part)]
+        is_flat = not kernel.is_across and all(stride_of(load.offset, kernel.row) is not None for load in loads)
+        in_line = rows if is_flat else kernel.rows_in_line  # A bundle stays within a line, so it needs no divisions.
+        self._line = loop_index("line", 1 if is_flat else ceil_div(rows, maximum(in_line, 1)))
+        self._member = loop_index("member", in_line)
+        suits = minimum(at_most(self._complex_length, _LONGEST_IN_BUNDLE), 1 - at_most(in_line, target.lanes // 2 - 1))
+        self._bundle = 1 + (target.lanes - 1) * suits
+        self._bundles = ceil_div(in_line, self._bundle)
+        self._scratch = self.reserve(scratch_elements(self._complex_length, self._bundle), kernel.result.dtype)
+        self.count = extent_of(self._line) * self._bundles
+        self.work = rows * (self._complex_length * 4 + 64)
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, function, length = self._kernel, emitter.function, emitter.size(self._kernel.length)
         constant = self._complex_length if isinstance(self._complex_length, int) else None
-        plan = Plan(self._scratch.within(scratch, emitter), self._lanes, emitter.size(self._complex_length), constant)
+        sizes = self._complex_length, self._bundle, self._bundles, extent_of(self._member)
+        complex_length, bundle, bundles, in_line = map(emitter.size, sizes)
+        plan = Plan(self._scratch.within(scratch, emitter), self._lanes, complex_length, constant, bundle)
         if self._is_real:
             with function.when(plan.length < length):
                 plan.fill_roots(plan.spare, plan.length + 1, length)
+        with function.loop(first, end) as task, emitter.scope({self._line: (line := task // bundles)}):
+            start = (task - line * bundles) * bundle
+            members = Axis(self._member, start, (start + bundle).at_most(in_line))
+            if self._bundle != 1:
+                with function.when(plan.bundle > 1), emitter.scope():
+                    Bundle(emitter, kernel, plan, members, self._line * extent_of(self._member)).emit()
+            with function.when(plan.bundle.equals(1)), emitter.scope():
+                self._emit_rows(emitter, plan, line * in_line + members.start, line * in_line + members.stop)
+
+    def _emit_rows(self, emitter: Emitter, plan: Plan, first: Value, end: Value) -> None:
+        kernel, length = self._kernel, emitter.size(self._kernel.length)
         # Swapping the parts before and after a transform makes it the inverse.
         order, frequencies = -1 if kernel.form == "ifft" else 1, length // 2 + 1
         signal = plan.other_than(plan.first).real  # A real one may take both planes.
@@ -45,6 +70,11 @@ class FourierTasks(Tasks):
             elif kernel.form == "rfft":
                 result = emitter.buffers[kernel.result] + row * frequencies * 2
                 self._store_pairs(self._of_real(plan, signal, length), frequencies, result)
+            elif kernel.is_across:
+                spectrum, apart = plan.transform()[::order], emitter.size(kernel.rows_in_line)
+                result = emitter.buffers[kernel.result] + (row // apart * apart * (length - 1) + row) * 2
+                with emitter.function.loop(0, length) as k:
+                    (result + k * apart * 2).store(interleaved([(plane + k).load(1) for plane in spectrum]))
             else:
                 result = emitter.buffers[kernel.result] + row * length * 2
                 self._store_pairs(Planes(*plan.transform()[::order]), length, result)

@@ -215,7 +215,7 @@ class Pool:
         with LLVM_LOCK:
             if self.threads > 1 and not words[_MAIN_THREAD] and (openmp := find_openmp()):
                 end_team_before_forks()
-                words[_OPENMP_THREADS:] = openmp
+                words[_OPENMP_THREADS], words[_OPENMP_START], words[_OPENMP_END] = openmp
                 words[_MAIN_THREAD] = threading.main_thread().ident or 0
         return {name: self._library[name] for name in _EXPORTS}
 

@@ -53,7 +53,7 @@ def _transform(form: str, x: Signal, n: Any = None, dim: int = -1, norm: str | N
     real, imag = parts if parts[1:] else (parts[0], parts[0].new_zeros(parts[0].sizes))
     if form == "irfft":
         return InverseRealDft.operator(real, imag, length).movedim(-1, axis)
-    return Pairs(Dft.operator(real, imag, is_inverse).movedim(-2, axis))
+    return Pairs(Dft.operator(real.movedim(-1, axis), imag.movedim(-1, axis), is_inverse, axis - real.ndim))
 
 
 def _over_axes(form: str, default: Any, x: Signal, s: Any = None, dim: Any = None, norm: str | None = None) -> Signal:
