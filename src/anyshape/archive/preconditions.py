@@ -57,6 +57,7 @@ _NEVER_STORED = (
     "prim::convolve_panels",
     "prim::convolve_directly",
     "prim::correlate",
+    "prim::weight_gradient",
     "prim::ragged_attention",
     "prim::written_out_attention",
     "prim::ragged_written_out_attention",

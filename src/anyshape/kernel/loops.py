@@ -238,6 +238,36 @@ class CorrelationKernel:
 
 
 @dataclass(frozen=True)
+class Patches:
+    """For each `step`, the runs of channels that it reads from an image and from the gradient of its convolution."""
+
+    step: Symbol
+    image: Matrix
+    gradient: Matrix
+
+
+@dataclass(frozen=True)
+class WeightGradientKernel:
+    """Sums an image's patches times the gradient over one `part` of the positions. On a CPU only.
+
+    A `row` is an input channel of the group and a tap, and a `column` is an output channel of the group.
+    """
+
+    part: Symbol
+    group: Symbol
+    column: Symbol
+    row: Symbol
+    groups: int
+    inputs: int  # Channels in one group.
+    outputs: int
+    taps: int
+    positions: Patches
+    squares: Patches | None  # For Winograd's form: 4 x 4 runs of the image, and 2 x 2 of the gradient.
+    sides: tuple[Size, ...]  # The gradient's.
+    store: Store
+
+
+@dataclass(frozen=True)
 class TransposeKernel:
     """Stores an `element` that lies along the rows so that it lies along the columns, or the reverse. On a CPU only."""
 
@@ -282,7 +312,7 @@ class AttentionGradientKernel(AttentionKernel):
 
 Kernel: TypeAlias = (
     RowKernel | MatmulKernel | AttentionKernel | FourierKernel | PrefixKernel | SortKernel
-    | DirectConvolutionKernel | CorrelationKernel | WinogradKernel | TransposeKernel
+    | DirectConvolutionKernel | CorrelationKernel | WeightGradientKernel | WinogradKernel | TransposeKernel
     | JoinKernel | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 

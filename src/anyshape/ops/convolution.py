@@ -52,6 +52,7 @@ from anyshape.tensor.options import CUDA
 Steps = tuple[int, ...]
 regroup = Regroup.operator
 _NARROW, _SHALLOW = 6, 128  # Channels in a group.
+_MOST_TAPS = 128  # In the kernel for a weight's gradient, each has a plane of scratch memory.
 _LARGEST_WINDOW, _LARGEST_STRIDE = 1 << 14, 8
 
 
@@ -94,13 +95,16 @@ class Convolution(Primitive):
     ) -> Tensor:
         slides = _slides(weight, *geometry)
         if position == 0:
-            if groups == 1 and all(slide.step == 1 for slide in slides) and _pads_little(slides):
+            is_fixed = not symbols_of(*weight.sizes[2:])  # A kernel as large as an image would be mostly padding.
+            if is_fixed and groups == 1 and all(slide.step == 1 for slide in slides) and _pads_little(slides):
                 return _with_flipped_weight(gradient, weight, groups, slides, x.sizes[2:])
             return _transposed(gradient, weight, groups, slides, x.sizes[2:])
         is_plain, inputs = _is_plain_on_cpu(weight, groups), weight.sizes[1]
         is_few = (groups != 1 or inputs == 1) and is_narrow(inputs, _outputs(weight, groups))
-        if is_plain and is_few and spans_little(1, weight.sizes[2:], *geometry[:2]):
-            return _of_narrow_weight(gradient, x, weight, groups, *geometry)
+        is_few = is_few and spans_little(1, weight.sizes[2:], *geometry[:2])
+        is_long = sums_positions(inputs, gradient.transpose(0, 1), groups, weight.sizes[2:])
+        if is_plain and (is_few or is_long):
+            return _by_changing_places(gradient, x, weight, groups, *geometry)
         if is_plain or (groups == 1 and slides[-1].dilation == 1):
             return _of_wide_weight(gradient, x, groups, slides)
         products = Matmul.operator(_rows(gradient, weight, groups), _columns(x, weight, groups, slides).mT)
@@ -140,6 +144,13 @@ def spans_little(channels: Size, kernel: Sizes, stride: Steps, dilation: Steps) 
     """Whether the patch that a few neighbouring results read fits in the cache."""
     span = channels * product(map(reach, kernel, dilation))
     return isinstance(span, int) and 0 < span <= _LARGEST_WINDOW and max(stride) <= _LARGEST_STRIDE
+
+
+def sums_positions(images: Size, weight: Typed, groups: Size, sizes: Sizes) -> bool:
+    """Whether a convolution has the form of a weight's gradient: a few results, each a sum of varying length."""
+    taps, is_fixed = product(sizes), not symbols_of(images, weight.sizes[0], groups)
+    is_image = bool(symbols_of(*weight.sizes[1:])) and product(weight.sizes[2:]) != 1
+    return is_fixed and is_image and isinstance(taps, int) and 0 < taps <= _MOST_TAPS
 
 
 def _outputs(weight: Tensor, groups: Size) -> Size:
@@ -199,7 +210,7 @@ def _of_wide_weight(gradient: Tensor, x: Tensor, groups: Size, slides: Sequence[
     return regroup(products.permute([0, 2, 4, 1, 3]), (groups * outputs, inputs, *kernel))
 
 
-def _of_narrow_weight(gradient: Tensor, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
+def _by_changing_places(gradient: Tensor, x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
     """Returns the weight's gradient as a convolution by the result's, in which images and channels change places."""
     (stride, dilation, before, _), batch, (_, inputs, *kernel) = geometry, x.sizes[0], weight.sizes
     by_group = regroup(x, (batch, groups, inputs, *x.sizes[2:])).transpose(0, 2)

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from anyshape.ops.convolution import Convolution, Steps, is_depthwise, is_narrow, spans_little
+from anyshape.ops.convolution import Convolution, Steps, is_depthwise, is_narrow, spans_little, sums_positions
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.ops.matmul import PackPanels, unpacked
 from anyshape.ops.reductions import sum_over
 from anyshape.ops.windows import Regroup
-from anyshape.shapes import Size, floor_div, is_nonnegative, product, symbols_of
+from anyshape.shapes import Size, ceil_div, floor_div, is_nonnegative, maximum, minimum, product, symbols_of
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
 PANEL = 16  # Output channels in a panel of the weight: whole vectors on every processor.
+_TASKS, _WEIGHTS_IN_TASK, _POSITIONS_IN_PART = 16, 64 * 64 * 9, 1024  # For the gradient of a weight.
 _SMALL_GROUP = 32, 12  # Inputs and outputs. A matmul would spend too long on finding such short runs.
 
 
@@ -59,6 +60,32 @@ class Correlate(Primitive):
         return terms
 
 
+@primitive(
+    "prim::weight_gradient(Tensor x, Tensor gradient, SymInt parts, int groups, int[] kernel, int[] stride,"
+    " int[] dilation, SymInt[] before) -> Tensor"
+)
+class WeightGradient(Primitive):
+    """The gradient of a convolution's weight is the sum of these parts: `[part, group, output, input and tap]`."""
+
+    pattern = Pattern.CONVOLUTION
+
+    def shape(self, x: Typed, gradient: Typed, parts: Size, groups: int, kernel: Steps, *slides: Sizes) -> TensorType:
+        inputs, outputs = (floor_div(each.sizes[1], groups) for each in (x, gradient))
+        return TensorType((parts, groups, outputs, inputs * product(kernel)), x.dtype)
+
+    def reference(
+        self, result: TensorType, x: Array, gradient: Array, parts: int, groups: int, kernel: Steps, *slides: Steps
+    ) -> Array:
+        (stride, dilation, before), (batch, channels, *lengths) = slides, x.shape
+        by_group = x.reshape(batch, groups, channels // groups, *lengths).swapaxes(0, 2)
+        images = by_group.reshape(channels // groups, groups * batch, *lengths)
+        whole = Convolution().reference(
+            result, images, gradient.swapaxes(0, 1), groups, dilation, stride, before, kernel
+        )
+        first = whole.swapaxes(0, 1).reshape(1, groups, gradient.shape[1] // groups, -1)
+        return np.pad(first, [(0, parts - 1), *[(0, 0)] * 3])
+
+
 def has_few_results(x: Typed, weight: Typed, groups: Size, stride: Steps, dilation: Steps, *places: Sizes) -> bool:
     """Whether the kernel is larger than the result, as in the gradient of a narrow convolution's weight."""
     sizes, taps = places[-1], product(weight.sizes[2:])
@@ -72,7 +99,7 @@ def is_direct(x: Typed, weight: Typed, groups: Size, *geometry: Any) -> bool:
     """Whether `directly` takes the convolution with these arguments."""
     if not weight.dtype.is_floating_point or 0 in (*x.sizes, *weight.sizes):
         return False
-    if has_few_results(x, weight, groups, *geometry):
+    if has_few_results(x, weight, groups, *geometry) or sums_positions(x.sizes[0], weight, groups, geometry[-1]):
         return True
     outputs, inputs, *kernel = weight.sizes
     if symbols_of(groups, *weight.sizes) or product(kernel) == 1:
@@ -88,5 +115,23 @@ def directly(x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
     if has_few_results(x, weight, groups, *geometry):
         sums = sum_over(Correlate.operator(x, weight, groups, *geometry), [0])
         return Regroup.operator(sums.mT, (x.sizes[0], channels, *geometry[-1]))
+    if sums_positions(x.sizes[0], weight, groups, geometry[-1]):
+        return _as_weight_gradient(x, weight.transpose(0, 1), groups, *geometry)
     panels = PackPanels.operator(Regroup.operator(weight, (channels, inputs * product(kernel))).mT, PANEL)
     return ConvolveDirectly.operator(x, panels, channels, groups, kernel, *geometry)
+
+
+def _as_weight_gradient(x: Tensor, gradient: Tensor, groups: Size, *geometry: Any) -> Tensor:
+    """Changes images and channels back. The parts ignore the number of threads, so the rounding does too."""
+    (dilation, stride, before, kernel), (inputs, _, *lengths), (batch, outputs, *sides) = (
+        geometry,
+        x.sizes,
+        gradient.sizes,
+    )
+    by_group = Regroup.operator(x, (inputs, groups, batch, *lengths)).transpose(0, 2)
+    images = Regroup.operator(by_group, (batch, groups * inputs, *lengths))
+    blocks = ceil_div(outputs * inputs * product(kernel), _WEIGHTS_IN_TASK)
+    pairs = maximum(ceil_div(batch * product(sides), 2 * _POSITIONS_IN_PART), 1)
+    parts = maximum(2 * minimum(pairs, floor_div(_TASKS // 2, blocks)), 1)
+    sums = WeightGradient.operator(images, gradient, parts, groups, kernel, stride, dilation, before)
+    return Regroup.operator(sums if parts == 1 else sum_over(sums, [0]), (outputs, inputs, *kernel)).transpose(0, 1)

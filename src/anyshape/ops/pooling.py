@@ -63,14 +63,19 @@ class Peak(Primitive):
     def derivative(
         self, position: int, gradient: Tensor, peak: Tensor, x: Tensor, places: Tensor, axes: Axes
     ) -> Tensor:
-        return where(places == _place_of(peak, x, places, axes), gradient, 0)
+        if isinstance(count := product(x.sizes[axis] for axis in axes), int) and count < DType.int32.limits[1]:
+            # The taps are in the order of their places, and their numbers fit in lanes as narrow as the elements'.
+            taps = Iota.operator(count).view([size if axis in axes else 1 for axis, size in enumerate(x.sizes)])
+            taps = convert(taps, DType.int32)
+            return where(taps == _place_of(peak, x, taps, axes, places >= 0), gradient, 0)
+        return where(places == _place_of(peak, x, places, axes, places >= 0), gradient, 0)
 
 
-def _place_of(peak: Tensor, x: Tensor, places: Tensor, axes: Axes) -> Tensor:
+def _place_of(peak: Tensor, x: Tensor, places: Tensor, axes: Axes, exists: Tensor) -> Tensor:
     """Returns the index of the maximum as PyTorch chooses it: the last NaN, or else the first largest element."""
     is_nan = x != x
-    is_chosen = (is_nan | (x == peak)) & (places >= 0)
-    return abs(smallest_over(where(is_chosen, where(is_nan, -places, places), DType.int64.limits[1]), axes))
+    is_chosen = (is_nan | (x == peak)) & exists
+    return abs(smallest_over(where(is_chosen, where(is_nan, -places, places), places.dtype.limits[1]), axes))
 
 
 def _tap_axes(windows: Tensor, rank: int) -> Axes:
@@ -87,7 +92,7 @@ def _largest(windows: Tensor, positions: Sequence[Tensor], sizes: Sizes, with_in
     peak = Peak.operator(windows, places, axes)
     if not with_indices:
         return peak.squeeze(axes)
-    return Extreme(peak.squeeze(axes), _place_of(peak, windows, places, axes).squeeze(axes))
+    return Extreme(peak.squeeze(axes), _place_of(peak, windows, places, axes, places >= 0).squeeze(axes))
 
 
 def _slides(

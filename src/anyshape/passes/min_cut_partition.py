@@ -15,8 +15,9 @@ from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
 from anyshape.ops.pointwise import Convert, Domain
-from anyshape.ops.views import Clone, Contiguous, Detach, Permute
-from anyshape.ops.windows import Pad
+from anyshape.ops.pooling import Peak
+from anyshape.ops.views import Clone, Contiguous, Detach, Permute, Reshape, StrictReshape
+from anyshape.ops.windows import Pad, Windows
 from anyshape.passes.driver import Driver
 from anyshape.passes.matmuls import transpose_matmuls
 from anyshape.passes.min_cut import SINK, SOURCE, Network
@@ -110,14 +111,22 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
-        if not graph.is_on_gpu and (is_direct_convolution(node) or isinstance(node.primitive, Pad)):
-            is_found = node.operands[0] in found
+        is_windowed = isinstance(node.primitive, Pad | Windows | Peak) or _only_drops_ones(node)
+        if not graph.is_on_gpu and (is_direct_convolution(node) or is_windowed):
+            is_found = node.operands[0] in found and node.result.sizes[:2] == node.operands[0].sizes[:2]
+            is_found |= node.operands[0] in found and is_direct_convolution(node)
         else:
             is_kept = keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
             is_found = is_kept or is_packed_convolution(node)
         if is_found:
             found.add(node.result)
     return found
+
+
+def _only_drops_ones(node: Node) -> bool:
+    """Whether the node removes the axes over which a pool has reduced."""
+    is_pooled = isinstance(node.primitive, Reshape | StrictReshape) and node.source.node
+    return bool(is_pooled and isinstance(is_pooled.primitive, Peak))
 
 
 def forward_graph(graph: Graph, saved: Sequence[Value], turned: Container[Value]) -> Graph:

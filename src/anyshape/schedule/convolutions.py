@@ -17,7 +17,7 @@ from anyshape.kernel.loops import (
 )
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Load, Reduce, walk
-from anyshape.ops.direct_convolution import Correlate
+from anyshape.ops.direct_convolution import Correlate, WeightGradient
 from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.shapes import Size, Symbol, floor_div, loop_index, product, stride_of, symbols_of
 from anyshape.tensor import DType, Sizes
@@ -33,7 +33,7 @@ def convolution_kernel(node: Node, source: Sources, epilogue: Callable[..., Stor
 
 
 def buffers_read_whole(node: Node) -> list[Value]:
-    return [] if isinstance(node.primitive, Correlate) else list(node.operands[1:])
+    return [] if isinstance(node.primitive, Correlate | WeightGradient) else list(node.operands[1:])
 
 
 def _windows(lengths: Sizes, counts: Sizes, *geometry: tuple[Size, ...]) -> tuple[Window, ...]:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops import Pattern
 from anyshape.ops.joining import Concatenate, SliceScatter
-from anyshape.ops.pointwise import Elementwise
-from anyshape.ops.views import Expand, Rearrangement, Reshape, Slice, StrictReshape
+from anyshape.ops.pointwise import Elementwise, add, mul, sub
+from anyshape.ops.views import Expand, Permute, Rearrangement, Reshape, Slice, StrictReshape
 from anyshape.ops.windows import Windows
 from anyshape.passes.half_precision import widens_half
 from anyshape.schedule.convolutions import buffers_read_whole
@@ -24,6 +24,7 @@ from anyshape.shapes import product
 
 _MAX_DEPTH = 40  # Lowering recurses along a chain.
 _MAX_RECOMPUTED = 12  # Operations on indices alone that are cheaper than a trip through memory.
+_MOST_RESCALINGS = 4
 _MOST_FUSED_PIECES = 32  # A fused `cat` has a branch for each piece.
 _ANCHORS = (Pattern.MATMUL, Pattern.CONVOLUTION, Pattern.ATTENTION)
 
@@ -53,6 +54,7 @@ def fuse(graph: Graph) -> Fusion:
     fusion = Fusion(dense=set(graph.outputs))
     recomputed = _cheap_to_recompute(graph)
     of_one_input = _functions_of_one_input(graph)
+    rescaled = _rescaled_by_channel(graph)
     parts_of_written = _slices_of_written(graph)
     depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
@@ -62,7 +64,8 @@ def fuse(graph: Graph) -> Fusion:
 
     def reads_in_passing(node: Node, access: Access) -> bool:
         is_outside_loops = depth_in_loops[access.root] == depth_in_loops[node]
-        return is_outside_loops and not access.is_repeated and access.root not in hosts_reduction
+        is_free = node.result in rescaled or (node.result in of_one_input and access.root not in hosts_reduction)
+        return is_outside_loops and not access.is_repeated and is_free
 
     def can_join(node: Node) -> bool:
         if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
@@ -73,7 +76,7 @@ def fuse(graph: Graph) -> Fusion:
         is_view = pattern is Pattern.VIEW and node.result not in parts_of_written
         if is_view or node.result in recomputed or (graph.is_on_gpu and widens_half(node)):
             return True
-        if node.result in of_one_input and all(reads_in_passing(node, access) for access in accesses[node.result]):
+        if all(reads_in_passing(node, access) for access in accesses[node.result]):
             return True
         access, *others = accesses[node.result]
         if others or access.is_repeated or depth_in_loops[access.root] > depth_in_loops[node]:
@@ -184,6 +187,28 @@ def _functions_of_one_input(graph: Graph) -> set[Value]:
             if len(chain) <= _MAX_RECOMPUTED and sum(value.node is None for value in chain) == 1:
                 chains[node.result] = chain
     return set(chains)
+
+
+def _rescaled_by_channel(graph: Graph) -> set[Value]:
+    """Finds the images that are a few steps from an input or an output, each with a number for each channel.
+
+    Training saves a batch norm's input, and reading that again costs less than storing each step.
+    """
+    steps = dict.fromkeys((*graph.inputs, *graph.outputs), 0)
+    for node in graph.nodes:
+        if (
+            node.operands
+            and node.operands[0] in steps
+            and len(sizes := node.results[0].sizes if node.results else ()) > 2
+        ):
+            x, *others = node.operands
+            by_channel = (sizes[1], *[1] * (len(sizes) - 2))
+            if isinstance(node.primitive, Permute):
+                steps.setdefault(node.result, steps[x])
+            elif node.primitive.operator in (add, sub, mul) and x.sizes == sizes and steps[x] < _MOST_RESCALINGS:
+                if [other.sizes for other in others] in ([by_channel], [(1, *by_channel)]):
+                    steps.setdefault(node.result, steps[x] + 1)
+    return {value for value, count in steps.items() if count}
 
 
 def _cheap_to_recompute(graph: Graph) -> dict[Value, int]:

@@ -27,6 +27,7 @@ from anyshape.kernel.loops import (
 from anyshape.ops import Pattern
 from anyshape.ops.checks import Check
 from anyshape.ops.convolution import ConvolvePanels
+from anyshape.ops.direct_convolution import WeightGradient
 from anyshape.ops.joining import SliceScatter
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Convert
@@ -39,6 +40,7 @@ from anyshape.schedule.convolutions import convolution_kernel, reindexed, transp
 from anyshape.schedule.fusion import Anchor, Fusion
 from anyshape.schedule.layouts import Placement, reads_channels_last
 from anyshape.schedule.matrices import MatmulSpace, beneath_views
+from anyshape.schedule.weight_gradients import lies_channels_last, weight_gradient_kernel
 from anyshape.shapes import (
     BindingPoint,
     ErrorTemplate,
@@ -132,6 +134,8 @@ class Lowering:
                 yield Launch(kernel)
             elif (anchor := self._fusion.anchors.get(node)) and anchor.node.primitive.pattern is Pattern.MATMUL:
                 yield from self._matmul(anchor, node.result)
+            elif anchor and isinstance(anchor.node.primitive, WeightGradient):
+                yield from self._weight_gradient(anchor, node.result)
             elif anchor and anchor.node.primitive.pattern is Pattern.CONVOLUTION:
                 epilogue = partial(self._epilogue, anchor, node.result)
                 yield Launch(convolution_kernel(anchor.node, self._source, epilogue))
@@ -274,6 +278,16 @@ class Lowering:
         element = self._element(stored, index)
         columns_are_channels = len(index) > 2 and stride_of(index[1], position[-1]) == 1
         return self._place(stored, stored.sizes, columns_are_channels).store(index, element)
+
+    def _weight_gradient(self, anchor: Anchor, stored: Value) -> Iterator[Nest | Launch]:
+        images = []
+        for operand in anchor.node.operands:
+            if not lies_channels_last(source := self._source(operand)):
+                copy = self._place(value := Value(operand.type), operand.sizes, prefers_channels_last=True)
+                yield self._transposition(source, copy) or self._copy(operand, copy)
+                source = self._source(value)
+            images.append(source)
+        yield Launch(weight_gradient_kernel(anchor.node, images, partial(self._epilogue, anchor, stored)))
 
     def _matmul(self, anchor: Anchor, stored: Value) -> Iterator[Nest | Launch]:
         space = MatmulSpace.of(anchor.node, self._is_on_gpu)

@@ -28,6 +28,7 @@ _TASKS: dict[type, Callable[[Any], str]] = {
     ),
     loops.DirectConvolutionKernel: lambda _: "direct_convolution:DirectConvolutionTasks",
     loops.CorrelationKernel: lambda _: "direct_convolution:CorrelationTasks",
+    loops.WeightGradientKernel: lambda _: "weight_gradients:WeightGradientTasks",
     loops.WinogradKernel: lambda _: "winograd:WinogradTasks",
     loops.TransposeKernel: lambda _: "blocks:TransposeTasks",
     loops.AttentionKernel: lambda _: "attention:attention_tasks",

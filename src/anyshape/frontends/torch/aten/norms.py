@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from anyshape.errors import ArgumentError
+from anyshape.frontends.torch.aten.slopes import with_gradients
 from anyshape.frontends.torch.aten.table import TRANSLATIONS, NotTranslated, ours, same_as_ours, size_of, translates
 from anyshape.ops.arithmetic import in_floats
 from anyshape.ops.normalisation import Standardise, require_parameter_dtypes
-from anyshape.ops.pointwise import convert, greater, where
+from anyshape.ops.pointwise import convert, div, greater, where
+from anyshape.ops.reductions import mean_over, sum_over
 from anyshape.ops.rules import axis_of, require_equal, require_floating
 from anyshape.shapes import eq, floor_div, gt, guard, mod, product, require
 from anyshape.tensor import Tensor
@@ -24,12 +27,33 @@ def _require_one_per_channel(name: str, x: Tensor, parameter: Tensor) -> None:
     require_equal(parameter.sizes, x.sizes[1:2], message, parameter.sizes, x.sizes)
 
 
+def _along_channels(x: Tensor, parameter: Tensor) -> Tensor:
+    return parameter.view([*parameter.sizes, *[1] * (x.ndim - 2)])
+
+
 def _per_channel(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     for parameter, apply in (weight, ours("mul")), (bias, ours("add")):
         if parameter is not None:
             _require_one_per_channel(name, x, parameter)
-            x = apply(x, parameter.view([*parameter.sizes, *[1] * (x.ndim - 2)]))
+            x = apply(x, _along_channels(x, parameter))
     return x
+
+
+def _over_batch(x: Tensor, axes: tuple[int, ...], eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Each sum is a pass over memory. So the backward reads the forward's, and its own two serve all three gradients."""
+
+    def gradients_of(gradient: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
+        *parameters, standard, scale = others
+        of_weight, of_bias = sum_over(gradient * standard, axes), sum_over(gradient, axes)
+        count = product(x.sizes[axis] for axis in axes)
+        scale = scale * _along_channels(x, parameters[0]) if present[0] else scale
+        found = [convert(total.flatten(), parameters[0].dtype) for total in compress((of_weight, of_bias), present)]
+        return [(gradient - div(of_bias, count) - standard * div(of_weight, count)) * scale, *found]
+
+    present, centred = (weight is not None, bias is not None), x - mean_over(x, axes)
+    standard = centred * (scale := (mean_over(centred * centred, axes) + eps).rsqrt())
+    inputs = [x, *(parameter for parameter in (weight, bias) if parameter is not None)]
+    return with_gradients(_per_channel("batch_norm", standard, weight, bias), inputs, gradients_of, standard, scale)
 
 
 def _update_running(name: str, x: Tensor, axes: list[int], mean: Any, variance: Any, momentum: float) -> None:
@@ -53,7 +77,10 @@ def _channel_norm(name: str, batch_axes: list[int], x: Tensor, weight: Any, bias
     require_floating(name, x)
     require_parameter_dtypes(name, x, weight, bias, *((mean, variance) if batch_axes else ()))
     axes = [*batch_axes, *range(2, x.ndim)]
-    result = in_floats(x, lambda x: _per_channel(name, Standardise.operator(x, axes, eps), weight, bias))
+    if batch_axes:
+        result = in_floats(x, lambda x: _over_batch(x, tuple(axes), eps, weight, bias))
+    else:
+        result = in_floats(x, lambda x: _per_channel(name, Standardise.operator(x, axes, eps), weight, bias))
     _update_running(name, x, axes, mean, variance, momentum)
     return result
 
