@@ -116,16 +116,22 @@ class OverlapAdd(Primitive):
         self, result: TensorType, index: Index, x: Source, axis: int, length: Size, step: Size, dilation: int
     ) -> Scalar:
         count, size = x.sizes[axis : axis + 2]
-        miss: Size = 0
-        if dilation == 1:  # Only one tap in every `step` can land here.
-            loops, (back,) = loop_nest("k", [ceil_div(size, step)])
-            window, tap = floor_div(index[axis], step) - back, mod(index[axis], step) + back * step
-        else:
-            loops, (tap,) = loop_nest("k", [size])
-            window, miss = floor_div(index[axis] - tap * dilation, step), mod(index[axis] - tap * dilation, step)
-        lands, wide = _lies_within((window, count), (tap, size), (miss, 1)), x.dtype.arithmetic
-        term = branch(lands, cast(x.at(replaced(index, axis, window, tap)), wide), constant(0, wide))
-        return cast(reduce("add", loops, term), x.dtype)
+        terms, wide = ceil_div(size, step) if dilation == 1 else size, x.dtype.arithmetic
+
+        def term(number: Size) -> Scalar:
+            miss: Size = 0
+            if dilation == 1:  # Only one tap in every `step` can land here.
+                window, tap = floor_div(index[axis], step) - number, mod(index[axis], step) + number * step
+            else:
+                start, tap = index[axis] - number * dilation, number
+                window, miss = floor_div(start, step), mod(start, step)
+            lands = _lies_within((window, count), (tap, size), (miss, 1))
+            return branch(lands, cast(x.at(replaced(index, axis, window, tap)), wide), constant(0, wide))
+
+        if terms == 2:  # Written out, their tests and offsets are computed once for all the channels.
+            return cast(apply("add", term(0), term(1)), x.dtype)
+        loops, (number,) = loop_nest("k", [terms])
+        return cast(reduce("add", loops, term(number)), x.dtype)
 
     def derivative(
         self, position: int, gradient: Tensor, result: Tensor, x: Tensor, axis: int, *options: Any

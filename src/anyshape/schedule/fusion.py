@@ -21,6 +21,7 @@ from anyshape.passes.half_precision import widens_half
 from anyshape.schedule.convolutions import buffers_read_whole
 from anyshape.schedule.matrices import MatmulSpace, stored_source_of_left
 from anyshape.shapes import product
+from anyshape.tensor import DType
 
 _MAX_DEPTH = 40  # Lowering recurses along a chain.
 _MAX_RECOMPUTED = 12  # Operations on indices alone that are cheaper than a trip through memory.
@@ -192,22 +193,21 @@ def _functions_of_one_input(graph: Graph) -> set[Value]:
 def _rescaled_by_channel(graph: Graph) -> set[Value]:
     """Finds the images that are a few steps from an input or an output, each with a number for each channel.
 
-    Training saves a batch norm's input, and reading that again costs less than storing each step.
+    Training saves a batch norm's input. Reading that again costs less than storing a step, or an activation's mask.
     """
     steps = dict.fromkeys((*graph.inputs, *graph.outputs), 0)
     for node in graph.nodes:
-        if (
-            node.operands
-            and node.operands[0] in steps
-            and len(sizes := node.results[0].sizes if node.results else ()) > 2
-        ):
-            x, *others = node.operands
-            by_channel = (sizes[1], *[1] * (len(sizes) - 2))
-            if isinstance(node.primitive, Permute):
-                steps.setdefault(node.result, steps[x])
-            elif node.primitive.operator in (add, sub, mul) and x.sizes == sizes and steps[x] < _MOST_RESCALINGS:
-                if [other.sizes for other in others] in ([by_channel], [(1, *by_channel)]):
-                    steps.setdefault(node.result, steps[x] + 1)
+        x, *others = node.operands or [None]
+        if x not in steps or x is None or len(x.sizes) < 3:
+            continue
+        by_channel = (x.sizes[1], *[1] * (len(x.sizes) - 2))
+        is_scaled = node.primitive.operator in (add, sub, mul) and len(others) == 1
+        is_scaled = is_scaled and others[0].sizes in (by_channel, (1, *by_channel)) and steps[x] < _MOST_RESCALINGS
+        is_tested = isinstance(node.primitive, Elementwise) and node.result.dtype is DType.bool and not others
+        if isinstance(node.primitive, Permute):
+            steps.setdefault(node.result, steps[x])
+        elif is_scaled or (is_tested and steps[x]):
+            steps.setdefault(node.result, steps[x] + 1)
     return {value for value, count in steps.items() if count}
 
 

@@ -17,7 +17,8 @@ from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import find_runs
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.tiles import Left, Tile, share
-from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
+from anyshape.backends.llvm.calls import call_shared
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import Patches, WeightGradientKernel
 from anyshape.shapes import Size, ceil_div, extent_of
@@ -157,7 +158,7 @@ class WeightGradientTasks(Tasks):
                     height = count if in_squares else count * planes
                     sizes = [height, bottom - top, function.integer(image.width), number]
                     memory = [rows + plane * count, panel, totals + plane * (count + 1) * tile.width]
-                    _call(f"multiply_{tile.width}", partial(_multiply, tile), [*memory, *sizes])
+                    call_shared(f"multiply_rows_{tile.width}", partial(_multiply, tile), [*memory, *sizes])
 
     def _copy(
         self,
@@ -171,7 +172,7 @@ class WeightGradientTasks(Tasks):
     ) -> None:
         define = partial(_copy, transform, runs, planes, self._tile.target.lanes_of(self._tile.dtype))
         constants = map(table.address.function.integer, (pitch, planes.size))
-        _call(f"copy{transform.__name__}_{planes.width}", define, [target, table, *constants, *sizes])
+        call_shared(f"copy{transform.__name__}_{planes.width}", define, [target, table, *constants, *sizes])
 
     def _finish(
         self,
@@ -195,7 +196,7 @@ class WeightGradientTasks(Tasks):
                 tile.end_of_panel(emitter, kernel.column, column),
             )
             with function.when(~is_transformed):
-                _call(
+                call_shared(
                     f"by_channel_{tile.width}",
                     partial(_by_channel, tile),
                     [results, sums, count, count.like(kernel.taps)],
@@ -203,23 +204,12 @@ class WeightGradientTasks(Tasks):
             if kernel.squares:
                 with function.when(is_transformed):
                     arguments: list[Value | Pointer] = [results, sums, count, stop - column]
-                    own = _call(f"transform_{tile.width}", partial(_transform_sums, tile), arguments, "i1")
+                    own = call_shared(f"transform_taps_{tile.width}", partial(_transform_sums, tile), arguments, "i1")
                     is_finite.set(is_finite.get() & own)
             rows = Axis(kernel.row, first * kernel.taps, (first + count) * kernel.taps, tile.width)
             columns = Axis(kernel.column, column, stop, 1, tile.holds_whole_vectors(emitter, kernel.column))
             drain(emitter, kernel.store, [rows, columns], results)
         return is_finite.get()
-
-
-def _call(name: str, define: Callable[..., None], arguments: Sequence[Value | Pointer], returns: str = "void") -> Value:
-    """Calls `define(*arguments)` as a function, so that a program holds one copy of its code."""
-    values = [each.address if isinstance(each, Pointer) else each for each in arguments]
-    caller, name = values[0].function, "_".join(["weight_gradient", name, *(each.element for each in arguments)])
-    if name not in caller.module.functions:
-        parameters = Function(caller.module, name, [value.type for value in values], returns).parameters
-        pairs = zip(parameters, arguments, strict=True)
-        define(*(Pointer(own, given.element) if isinstance(given, Pointer) else own for own, given in pairs))
-    return caller.call(name, values, returns)
 
 
 def _on_both_axes(transform: Callable[..., list[Value]], values: list[Value], side: int) -> list[Value]:

@@ -40,7 +40,7 @@ def _per_channel(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | Non
 
 
 def _over_batch(x: Tensor, axes: tuple[int, ...], eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Each sum is a pass over memory. So the backward reads the forward's, and its own two serve all three gradients."""
+    """Each sum is a pass over memory. The backward reads the forward's, and its own two serve all three gradients."""
 
     def gradients_of(gradient: Tensor, x: Tensor, *others: Tensor) -> list[Tensor]:
         *parameters, standard, scale = others
