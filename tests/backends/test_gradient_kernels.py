@@ -14,7 +14,7 @@ SIZES = [(2, 9, 11), (1, 1, 1), (0, 3, 3), (3, 2, 1), (1, 1, 8), (2, 51, 46)]
 LAYERS = {
     "3x3 in several blocks": lambda: nn.Conv2d(70, 75, 3, padding=(2, 1)),
     "3x3 in small groups": lambda: nn.Conv2d(88, 99, 3, padding=1, groups=11),
-    "stem": lambda: nn.Conv2d(3, 20, (7, 5), 2, (3, 4), (1, 2)),
+    "stem": lambda: nn.Conv2d(3, 20, (7, 5), (1, 2), (6, 3), (2, 1)),
     "strided 1x1": lambda: nn.Conv2d(13, 21, 1, 2),
 }
 

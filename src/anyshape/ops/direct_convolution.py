@@ -10,8 +10,9 @@ import numpy as np
 from anyshape.ops.convolution import Convolution, Steps, is_depthwise, is_narrow, spans_little, sums_positions
 from anyshape.ops.definition import Pattern, Primitive, primitive
 from anyshape.ops.matmul import PackPanels, unpacked
+from anyshape.ops.pointwise import Convert
 from anyshape.ops.reductions import sum_over
-from anyshape.ops.windows import Regroup
+from anyshape.ops.windows import Pad, Regroup, Slide, Windows
 from anyshape.shapes import Size, ceil_div, floor_div, is_nonnegative, maximum, minimum, product, symbols_of
 from anyshape.tensor import Array, Sizes, Tensor, TensorType, Typed
 
@@ -123,15 +124,29 @@ def directly(x: Tensor, weight: Tensor, groups: Size, *geometry: Any) -> Tensor:
 
 def _as_weight_gradient(x: Tensor, gradient: Tensor, groups: Size, *geometry: Any) -> Tensor:
     """Changes images and channels back. The parts ignore the number of threads, so the rounding does too."""
-    (dilation, stride, before, kernel), (inputs, _, *lengths), (batch, outputs, *sides) = (
-        geometry,
-        x.sizes,
-        gradient.sizes,
-    )
+    (dilation, stride, before, kernel), (inputs, _, *lengths) = geometry, x.sizes
+    batch, outputs, *sides = gradient.sizes
     by_group = Regroup.operator(x, (inputs, groups, batch, *lengths)).transpose(0, 2)
     images = Regroup.operator(by_group, (batch, groups * inputs, *lengths))
     blocks = ceil_div(outputs * inputs * product(kernel), _WEIGHTS_IN_TASK)
     pairs = maximum(ceil_div(batch * product(sides), 2 * _POSITIONS_IN_PART), 1)
     parts = maximum(2 * minimum(pairs, floor_div(_TASKS // 2, blocks)), 1)
-    sums = WeightGradient.operator(images, gradient, parts, groups, kernel, stride, dilation, before)
-    return Regroup.operator(sums if parts == 1 else sum_over(sums, [0]), (outputs, inputs, *kernel)).transpose(0, 1)
+    joined = kernel[-1] if groups == 1 and is_narrow(inputs) and dilation[-1] == 1 else 1
+    if joined != 1:
+        images = _with_last_taps_as_channels(images, Slide(joined, stride[-1], 1, before[-1], sides[-1]))
+        stride, before = (*stride[:-1], 1), (*before[:-1], 0)
+    taps = (*kernel[:-1], kernel[-1] // joined)
+    sums = WeightGradient.operator(images, gradient, parts, groups, taps, stride, dilation, before)
+    whole = sums if parts == 1 else sum_over(sums, [0])
+    if joined != 1:
+        whole = Regroup.operator(whole, (outputs, joined, inputs * product(taps))).mT
+    return Regroup.operator(whole, (outputs, inputs, *kernel)).transpose(0, 1)
+
+
+def _with_last_taps_as_channels(x: Tensor, slide: Slide) -> Tensor:
+    """In a padded copy with its channels last, the taps along the last axis are adjacent: they make one run."""
+    channels, padded = x.sizes[1], Pad.operator(x, [slide.before], [slide.span], 0)
+    copy = Convert.operator(padded.movedim(1, -1), x.dtype)
+    rows = Regroup.operator(copy, (*copy.sizes[:-2], slide.span * channels))
+    runs = Windows.operator(rows, x.ndim - 2, slide.windows, slide.size * channels, slide.step * channels, 1)
+    return runs.movedim(-1, 1)

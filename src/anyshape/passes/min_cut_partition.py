@@ -111,10 +111,8 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
-        is_windowed = isinstance(node.primitive, Pad | Windows | Peak) or _only_drops_ones(node)
-        if not graph.is_on_gpu and (is_direct_convolution(node) or is_windowed):
-            is_found = node.operands[0] in found and node.result.sizes[:2] == node.operands[0].sizes[:2]
-            is_found |= node.operands[0] in found and is_direct_convolution(node)
+        if not graph.is_on_gpu and (is_direct_convolution(node) or _is_spatial(node)):
+            is_found = node.operands[0] in found
         else:
             is_kept = keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
             is_found = is_kept or is_packed_convolution(node)
@@ -123,10 +121,11 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     return found
 
 
-def _only_drops_ones(node: Node) -> bool:
-    """Whether the node removes the axes over which a pool has reduced."""
-    is_pooled = isinstance(node.primitive, Reshape | StrictReshape) and node.source.node
-    return bool(is_pooled and isinstance(is_pooled.primitive, Peak))
+def _is_spatial(node: Node) -> bool:
+    """Whether the node pads an image, or is a step of a max pool."""
+    if isinstance(node.primitive, Reshape | StrictReshape):
+        return node.source.node is not None and isinstance(node.source.node.primitive, Peak)
+    return isinstance(node.primitive, Pad | Peak) or (isinstance(node.primitive, Windows) and node.arg("axis") > 1)
 
 
 def forward_graph(graph: Graph, saved: Sequence[Value], turned: Container[Value]) -> Graph:

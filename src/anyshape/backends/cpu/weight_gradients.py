@@ -24,7 +24,8 @@ from anyshape.kernel.loops import Patches, WeightGradientKernel
 from anyshape.shapes import Size, ceil_div, extent_of
 from anyshape.tensor import DType
 
-_STEPS = 64  # In a slice. With more, its planes would leave the second-level cache.
+_SLICE_ELEMENTS = 1 << 16  # The planes of a slice stay in the second-level cache,
+_STEPS = 64, 128  # unless it would have too few steps to pay for adding its sums.
 _FINISH_COST = 24  # Transforming the sums takes as long as this many steps.
 
 
@@ -39,10 +40,11 @@ class _Planes(NamedTuple):
 
     width: int
     strips: int
+    steps: int
 
     @property
     def strip_size(self) -> int:
-        return (_STEPS + 1) * self.width  # The spare line keeps the strips in different sets of the cache.
+        return (self.steps + 1) * self.width  # The spare line keeps the strips in different sets of the cache.
 
     @property
     def size(self) -> int:
@@ -59,12 +61,14 @@ class WeightGradientTasks(Tasks):
         self._outputs = _even_piece(outputs, side, tile.width)
         self._groups = _even_piece(groups, max(side // max(inputs, outputs), 1), 1)
         self._counts = -(-groups // self._groups), -(-inputs // self._inputs), -(-outputs // self._outputs)
+        planes = 16 if kernel.squares else taps
+        in_step = planes * self._inputs + (16 if kernel.squares else 1) * self._outputs
+        self._steps = steps = _STEPS[in_step * _STEPS[1] <= _SLICE_ELEMENTS]
         width = min(self._inputs, max(lanes, 16))
-        self._image = _Planes(width, -(-self._inputs // width))
-        self._gradient = _Planes(tile.width, self._outputs // tile.width)
+        self._image = _Planes(width, -(-self._inputs // width), steps)
+        self._gradient = _Planes(tile.width, self._outputs // tile.width, steps)
 
-        self._plane_count = planes = 16 if kernel.squares else taps
-        self._runs = [self.reserve(_STEPS * planes, DType.int64), self.reserve(_STEPS * 4, DType.int64)]
+        self._runs = [self.reserve(steps * planes, DType.int64), self.reserve(steps * 4, DType.int64)]
         self._zeros = self.reserve(groups * max(inputs, outputs), dtype)
         self._left = self.reserve(planes * self._image.size, dtype)
         self._right = self.reserve((16 if kernel.squares else 1) * self._gradient.size, dtype)
@@ -130,7 +134,7 @@ class WeightGradientTasks(Tasks):
             place = plane * image.size + channel // image.width * (image.strip_size - image.width) + channel
             (rows.of("ptr") + (plane * count + channel)).store((left + place).address)
         length = span[1] - span[0]
-        slices = ((length + (_STEPS - 1)) // _STEPS).at_least(1)
+        slices = ((length + (self._steps - 1)) // self._steps).at_least(1)
         with function.loop(0, slices) as number, emitter.scope():
             top, bottom = (span[0] + at for at in share(length, number, slices))
             for matrix, table, width in (
@@ -172,7 +176,9 @@ class WeightGradientTasks(Tasks):
     ) -> None:
         define = partial(_copy, transform, runs, planes, self._tile.target.lanes_of(self._tile.dtype))
         constants = map(table.address.function.integer, (pitch, planes.size))
-        call_shared(f"copy{transform.__name__}_{planes.width}", define, [target, table, *constants, *sizes])
+        call_shared(
+            f"copy{transform.__name__}_{planes.width}_{planes.steps}", define, [target, table, *constants, *sizes]
+        )
 
     def _finish(
         self,
