@@ -5,6 +5,8 @@ The results are those of the whole product, NaN included. A run that is not zero
 
 from __future__ import annotations
 
+from typing import Any
+
 from anyshape.backends.llvm.calls import call_shared
 from anyshape.backends.llvm.ir import Pointer, Value, Variable, leave_if
 
@@ -37,10 +39,10 @@ def merge_zero_rows(lanes: int, element: str, table: Pointer, count: Value, dept
 def list_steps(lanes: int, left: Runs, right: Runs, first: Value, end: Value, steps: Pointer) -> Value:
     """Lists the steps that add anything, and returns their number. In the rest, zeros multiply finite numbers."""
 
-    def define(steps: Pointer, first: Value, end: Value, *sides: Pointer | Value) -> None:
+    def define(steps: Pointer, first: Value, end: Value, *sides: Any) -> None:
         function, kept = first.function, Variable(first.like(0))
         with function.loop(first, end) as step:
-            runs = [(start + step * apart, length) for start, apart, length in (sides[:3], sides[3:])]  # type: ignore
+            runs = [(start + step * apart, length) for start, apart, length in (sides[:3], sides[3:])]
             adds = Variable(function.constant(True, "i1"))
             for one, other in (runs, runs[::-1]):
                 with function.when(adds.get() & _holds_for_all(lanes, *one, "zero")):
