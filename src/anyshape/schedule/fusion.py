@@ -197,10 +197,9 @@ def _rescaled_by_channel(graph: Graph) -> set[Value]:
     """
     steps = dict.fromkeys((*graph.inputs, *graph.outputs), 0)
     for node in graph.nodes:
-        x, *others = node.operands or [None]
-        if x not in steps or x is None or len(x.sizes) < 3:
+        if not node.operands or (x := node.operands[0]) not in steps or len(x.sizes) < 3:
             continue
-        by_channel = (x.sizes[1], *[1] * (len(x.sizes) - 2))
+        others, by_channel = node.operands[1:], (x.sizes[1], *[1] * (len(x.sizes) - 2))
         is_scaled = node.primitive.operator in (add, sub, mul) and len(others) == 1
         is_scaled = is_scaled and others[0].sizes in (by_channel, (1, *by_channel)) and steps[x] < _MOST_RESCALINGS
         is_tested = isinstance(node.primitive, Elementwise) and node.result.dtype is DType.bool and not others

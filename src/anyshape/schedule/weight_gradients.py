@@ -9,7 +9,7 @@ from anyshape.kernel import Source, loop_nest, unflatten
 from anyshape.kernel.loops import Matrix, Patches, Store, WeightGradientKernel
 from anyshape.kernel.scalar import Load
 from anyshape.ops.windows import Slide
-from anyshape.shapes import Size, Symbol, ceil_div, loop_index, product, stride_of, substitute
+from anyshape.shapes import Size, Symbol, ceil_div, floor_div, loop_index, product, stride_of, substitute
 from anyshape.tensor import Sizes
 
 _WINOGRAD_CHANNELS = 8  # With fewer in a group, the transforms cost more than they save.
@@ -28,7 +28,7 @@ def weight_gradient_kernel(
     """`images` are the operands, which lie channels-last."""
     (x, gradient), groups, kernel = images, node.arg("groups"), node.arg("kernel")
     (batch, _, *sides), (stride, dilation, before) = gradient.sizes, node.args_named("stride", "dilation", "before")
-    inputs, outputs = x.sizes[1] // groups, gradient.sizes[1] // groups
+    inputs, outputs = floor_div(x.sizes[1], groups), floor_div(gradient.sizes[1], groups)
     assert isinstance(inputs, int) and isinstance(outputs, int)
 
     def patches(taps: Sizes, steps: Sizes, side: int) -> Patches:
@@ -57,5 +57,6 @@ def _runs(image: Source, place: Sequence[Size], slides: Sequence[Slide]) -> Matr
     index = loop_nest("i", image.sizes)[1]
     element = image.at(index)
     assert isinstance(element, Load)
-    given = {loop: at for loop, at in zip(index, (place[0], 0, *read), strict=True) if isinstance(loop, Symbol)}
-    return Matrix(element.buffer, substitute(element.offset, given), 0, 1, taps, limits)
+    pairs = zip(index, (place[0], 0, *read), strict=True)
+    offset = substitute(element.offset, {loop: at for loop, at in pairs if isinstance(loop, Symbol)})
+    return Matrix(element.buffer, offset, 0, 1, taps, limits)
