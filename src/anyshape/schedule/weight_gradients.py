@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from anyshape.graph import Node
@@ -41,7 +42,7 @@ def weight_gradient_kernel(
     has_squares = (*kernel, *stride, *dilation) == (3, 3, 1, 1, 1, 1) and min(inputs, outputs) >= _WINOGRAD_CHANNELS
     part, group, column, row = map(loop_index, ("part", "group", "column", "row"), node.result.sizes)
     return WeightGradientKernel(
-        part, group, column, row, groups, inputs, outputs, node.result.sizes[3] // inputs,
+        part, group, column, row, groups, inputs, outputs, math.prod(kernel),
         patches(kernel, stride, 1), patches((4, 4), (2, 2), 2) if has_squares else None, tuple(sides),
         epilogue((part, group, column, row), part, group, column, row),
     )  # fmt: skip
