@@ -16,8 +16,9 @@ from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.normalisation import LogSoftmax, Softmax, Standardise
 from anyshape.ops.pointwise import Convert, Domain
-from anyshape.ops.views import Clone, Contiguous, Detach, Permute
-from anyshape.ops.windows import Pad
+from anyshape.ops.pooling import Peak
+from anyshape.ops.views import Clone, Contiguous, Detach, Permute, Reshape, StrictReshape
+from anyshape.ops.windows import Pad, Windows
 from anyshape.passes.driver import Driver
 from anyshape.passes.matmuls import transpose_matmuls
 from anyshape.passes.min_cut import SINK, SOURCE, Network
@@ -141,7 +142,7 @@ def lying_channels_last(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for node in graph.nodes:
         keeps_layout = node.primitive.pattern is Pattern.POINTWISE or isinstance(node.primitive, Standardise | Clone)
-        if not graph.is_on_gpu and (is_direct_convolution(node) or isinstance(node.primitive, Pad)):
+        if not graph.is_on_gpu and (is_direct_convolution(node) or _is_spatial(node)):
             is_found = node.operands[0] in found
         else:
             is_kept = keeps_layout and any(x in found and x.sizes == node.result.sizes for x in node.operands)
@@ -149,6 +150,13 @@ def lying_channels_last(graph: Graph) -> set[Value]:
         if is_found:
             found.add(node.result)
     return found
+
+
+def _is_spatial(node: Node) -> bool:
+    """Whether the node pads an image, or is a step of a max pool."""
+    if isinstance(node.primitive, Reshape | StrictReshape):
+        return node.source.node is not None and isinstance(node.source.node.primitive, Peak)
+    return isinstance(node.primitive, Pad | Peak) or (isinstance(node.primitive, Windows) and node.arg("axis") > 1)
 
 
 def forward_graph(graph: Graph, saved: Sequence[Value], turned: Container[Value]) -> Graph:
