@@ -23,13 +23,14 @@ class Choices:
     hints: Mapping[Symbol, int]
     few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
     part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
+    widens_parts: ClassVar[bool] = False  # Whether a split float32 sum is in float64. A CPU sums in blocks instead.
 
-    def is_short(self, length: Size) -> Size:
+    def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:
         """Whether to give each lane a row of its own: 1, 0, or a size that is one of those at run time.
 
         A hint can only rule it out, since it would be very slow for long rows.
         """
-        return 0 if self._exceeds(length, _SHORT_ROW) == 1 else is_negative(length - _SHORT_ROW - 1)
+        return 0 if self._exceeds(length, limit) == 1 else is_negative(length - limit - 1)
 
     def is_tiny(self, length: Size) -> Size:
         """Whether a pointwise row is quicker without vectors, answered as `splits_rows` does."""
@@ -74,8 +75,9 @@ class GpuChoices(Choices):
 
     few_rows = 128
     part = 1 << 13
+    widens_parts = True
 
-    def is_short(self, length: Size) -> Size:
+    def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:
         return 0
 
     def is_tiny(self, length: Size) -> Size:

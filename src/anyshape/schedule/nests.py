@@ -87,14 +87,18 @@ def alone(nest: Nest) -> RowKernel:
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=bool(nest.loops))
 
 
+def is_cheap(store: Store) -> bool:
+    """Whether a few elements are quicker one by one than in a vector that is mostly idle."""
+    scalars = list(scalars_of(store))
+    return len(scalars) <= _MOST_WITHOUT_LANES and not any(
+        isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars
+    )
+
+
 def without_lanes(nest: Nest) -> RowKernel | None:
     """Returns the form of `alone(nest)` for very short rows, if the nest has rows and is cheap enough to need one."""
     split = len(nest.loops) - _mergeable(nest.store, nest.loops) - 1
-    scalars = list(scalars_of(nest))
-    is_costly = any(
-        isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars
-    )
-    if split < 0 or is_costly or len(scalars) > _MOST_WITHOUT_LANES:
+    if split < 0 or not is_cheap(nest.store):
         return None
     row = loop_index("row", count_of(nest.loops[:split]))
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=True)

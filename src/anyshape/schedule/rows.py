@@ -35,6 +35,7 @@ from anyshape.schedule.stages import Temporaries, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, minimum, mod, stride_of
 
 _MOST_NESTS = 32  # In one kernel. Each is compared with all the others.
+_LONGEST_IN_LANE = 15  # Elements of a row. By itself, one so short takes as long as its chain of latencies.
 
 
 class _Group(NamedTuple):
@@ -129,9 +130,8 @@ def _groups(steps: Sequence[Nest | Launch], choices: Choices) -> Iterator[Nest |
             first, nests = first - 1, [nest, *nests]
         while seed.loops and end < len(steps) and (nest := _joining(steps[end], row, nests, [])):
             end, nests = end + 1, [*nests, nest]
-        is_short = _are_short(_reduced_lengths(seed), choices) if seed.loops else 0
-        suits_lanes = _suits_lanes(nests, row, choices) if is_short != 0 else 0
-        if is_short == 1 and suits_lanes == 0:
+        suits_lanes = _suits_lanes(nests, row, choices) if seed.loops else 0
+        if seed.loops and suits_lanes == 0 and all(choices.is_short(x) == 1 for x in _reduced_lengths(seed)):
             continue  # Apart, each nest can have its own last loop in lanes.
         yield from steps[done:first]
         members = [step for step in steps[first:end] if isinstance(step, Nest)]
@@ -144,10 +144,6 @@ def _reduced_lengths(nest: Nest) -> list[Size]:
     return [extent_of(x.indices[-1]) for x in scalars_of(nest) if isinstance(x, Reduce)]
 
 
-def _are_short(lengths: Sequence[Size], choices: Choices) -> Size:
-    return reduce(minimum, [1, *map(choices.is_short, dict.fromkeys(lengths))])
-
-
 def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
     """A row that has to be taken apart into axes would cost a division in every lane."""
     if any(stride_of(size, row) is None for nest in nests for size in indices_in(nest.store)):
@@ -157,7 +153,7 @@ def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
     unknown = [length for length in lengths if not isinstance(length, int)]
     if any(not isinstance(length, Symbol) or mod(extent_of(row), length) == 0 for length in unknown):
         return 0
-    return _are_short(lengths, choices)
+    return reduce(minimum, [1, *(choices.is_short(x, _LONGEST_IN_LANE) for x in dict.fromkeys(lengths))])
 
 
 def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:

@@ -39,7 +39,8 @@ def split_reductions(nest: Nest, runs: Size, choices: Choices, temporaries: Temp
         (cut, *whole), function = reduction.indices, reduction.function
         steps = choices.steps_in_part(count_of((*whole, *in_lanes)), is_along_memory)
         part = loop_index("part", ceil_div(extent_of(cut), steps))
-        dtype = DType.float64 if function == "add" and reduction.dtype is DType.float32 else reduction.dtype
+        is_widened = choices.widens_parts and function == "add" and reduction.dtype is DType.float32
+        dtype = DType.float64 if is_widened else reduction.dtype
         partial = temporaries.add(dtype, runs * count_of((part, *loops)))
         offset = part * count_of(loops) + place
         total = build.reduce(function, (part,), build.load(partial, offset))

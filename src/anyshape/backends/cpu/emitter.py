@@ -6,17 +6,20 @@ Before each loop, every part of its body that is already determined is computed 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from anyshape.backends.cpu.totals import STEPS_IN_BLOCK, Totals
+from anyshape.backends.cpu.widths import width_for
+from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.sizes import SizeEmitter
-from anyshape.backends.llvm import elements
-from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
+from anyshape.backends.llvm import elements, transcendental
+from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable, vector_of
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel.build import identity_of
-from anyshape.kernel.loops import Store
+from anyshape.kernel.build import cast
+from anyshape.kernel.loops import Store, loads_of
+from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import (
     Apply,
     Branch,
@@ -29,20 +32,21 @@ from anyshape.kernel.scalar import (
     Scalar,
     indirect_values,
     size_of,
+    walk,
 )
-from anyshape.shapes import Size, Symbol, ceil_div, extent_of, mod, product, stride_of
+from anyshape.shapes import Expr, Size, Symbol, ceil_div, extent_of, minimum, mod, product, stride_of, total
 from anyshape.shapes.expr import Atom, atoms_of
 from anyshape.tensor import DType
 
-# Terms that one lane adds in a row. A longer sum, or one of unknown length, is taken in float64.
-# If its terms are float64 already, its roundings are summed too.
-_LONGEST_PLAIN_SUM = 128
+_SLICES_AHEAD = 8
 
 
 class Lanes(NamedTuple):
     symbol: Symbol
     first: Value  # The index in lane 0.
+    width: int
     mask: Value | None  # None when every lane is in use.
+    is_full: Value | None = None  # Whether the mask has every lane, if it may.
 
 
 class Emitter(SizeEmitter):
@@ -54,6 +58,7 @@ class Emitter(SizeEmitter):
         self.buffers = dict(buffers)
         self.lanes: Lanes | None = None
         self.accumulated: Value | None = None
+        self._fixed_parts: dict[Size, Expr] = {}  # What was last hoisted of each offset.
 
     def value(self, scalar: Scalar) -> Value:
         if scalar not in self.known:
@@ -61,7 +66,15 @@ class Emitter(SizeEmitter):
         return self.known[scalar]
 
     def store(self, store: Store) -> None:
-        value, dtype = self.value(store.value), store.buffer.dtype
+        stored, dtype = store.value, store.buffer.dtype
+        if isinstance(stored, Apply) and stored.function == "cast" and dtype.is_floating_point and not store.function:
+            stored = cast(stored.operands[0], dtype.arithmetic)  # Storing rounds to half precision.
+        value = self.value(stored)
+        if places := self._each_lane(store.buffer, store.offset) if not store.function else ():
+            value = elements.to_memory(value, dtype, self.target).splat(len(places))
+            for lane, place in enumerate(places):
+                place.store(value.lane(lane))
+            return
         pointer, lanes = self._locate(store.buffer, store.offset)
         mask = self.mask if lanes else None
         # A vector with one place to go comes from a loop of one step, so only its first lane is in use.
@@ -69,11 +82,22 @@ class Emitter(SizeEmitter):
         if store.function:
             earlier = elements.from_memory(pointer.load(lanes, mask), dtype, self.target)
             value = elements.apply(store.function, dtype, earlier, value)
-        pointer.store(elements.to_memory(value, dtype, self.target), mask)
+        value, along = elements.to_memory(value, dtype, self.target), self.lanes
+        if along and store.buffer.is_local and store.offset is along.symbol:
+            pointer.store(value)  # A local row has room for a vector beyond its end.
+        elif mask and along and along.is_full and not (pointer.address.lanes or self.target.has_masks):
+            with self.function.when(along.is_full):
+                pointer.store(value)
+            with self.function.when(~along.is_full):
+                pointer.store(value, mask)
+        else:
+            pointer.store(value, mask)
 
     def prefetch(self, buffer: Buffer, offset: Size) -> None:
         """Prefetches elements that are adjacent along the current vector loop."""
-        self._locate(buffer, offset)[0].prefetch()
+        first, lanes = self._locate(buffer, offset)
+        for lane in range(0, lanes, CACHE_LINE // buffer.dtype.itemsize):
+            (first + lane).prefetch()
 
     def get(self, row: Pointer) -> Value:
         """Loads the elements of a row at the index of the current vector loop."""
@@ -113,7 +137,7 @@ class Emitter(SizeEmitter):
     @contextmanager
     def loop(self, index: Symbol, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[Value]:
         with (
-            self._entered(start, stop, uses),
+            self.entered(start, stop, uses),
             self.function.loop(start, stop) as position,
             self.scope({index: position}),
         ):
@@ -129,23 +153,42 @@ class Emitter(SizeEmitter):
         is_whole: bool = False,
     ) -> None:
         """Loops over whole vectors, then a masked one for the rest, unless `is_whole` says that there is none."""
-        function, width = self.function, self.target.lanes
-
-        def step(first: Value, mask: Value | None) -> None:
-            with self.scope({index: first + function.lane_numbers(width)}), self._using(Lanes(index, first, mask)):
-                body()
-
-        with self._entered(start, stop, uses):
+        width = self.target.lanes
+        with self.entered(start, stop, uses):
             end_of_whole = stop if is_whole else stop - ((stop - start) & (width - 1))
-            with function.loop(start, end_of_whole, width) as first:
-                step(first, None)
+            self.steps(index, start, end_of_whole, width, body)
             if not is_whole:
-                with function.when(end_of_whole < stop):
-                    rest = (stop - end_of_whole).cast("trunc", "i32")
-                    step(end_of_whole, function.lane_numbers(width, element="i32") < rest)
+                with self.function.when(end_of_whole < stop):
+                    self.step(index, end_of_whole, width, body, self._first_lanes(stop - end_of_whole, width))
+
+    def steps(
+        self, index: Symbol, start: Value, stop: Value, width: int, body: Callable[[], None], is_masked: bool = False
+    ) -> None:
+        """Loops over vectors, and hoists nothing. A masked range is at most a few of them, and any other is whole."""
+        with self.function.loop(start, stop, width) as first:
+            if is_masked:
+                self.step(index, first, width, body, self._first_lanes(stop - first, width), stop - first > width - 1)
+            else:
+                self.step(index, first, width, body)
+
+    def step(
+        self,
+        index: Symbol,
+        first: Value,
+        width: int,
+        body: Callable[[], None],
+        mask: Value | None = None,
+        is_full: Value | None = None,
+    ) -> None:
+        lanes = Lanes(index, first, width, mask, is_full)
+        with self.scope({index: first + self.function.lane_numbers(width)}), self._using(lanes):
+            body()
+
+    def _first_lanes(self, count: Value, width: int) -> Value:
+        return self.function.lane_numbers(width, element="i32") < count.cast("trunc", "i32")
 
     @contextmanager
-    def _entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
+    def entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
         """Hoists a loop's invariants, but only if the loop runs: what an empty loop's body reads need not exist."""
         with self.function.when(stop > start), self.scope():
             seen: set[Scalar] = set()
@@ -168,11 +211,25 @@ class Emitter(SizeEmitter):
         certain = 0 if isinstance(scalar, Reduce) else 1 if isinstance(scalar, Branch) else None
         for child in (*scalar.operands[:certain], *indirect_values(size)):
             self._hoist(child, seen)
+        for load in loads_of(scalar) if isinstance(scalar, Branch) else ():
+            if not indirect_values(load.offset):
+                self._hoist_atoms(load.offset)
 
     def _hoist_atoms(self, size: Size) -> None:
+        """Hoists the bound atoms, and the sum of the terms that have no others."""
         for atom in atoms_of(size):
             if self.is_bound(atom.symbols):
                 self.size(atom)
+        if isinstance(size, Expr) and not isinstance(size, Atom):
+            fixed = (c * product(atoms) for atoms, c in size.terms if all(self.is_bound(x.symbols) for x in atoms))
+            self.size(part := total(fixed))
+            if isinstance(part, Expr) and part != size:
+                self._fixed_parts[size] = part
+
+    def _polynomial(self, size: Expr) -> Value:
+        if (part := self._fixed_parts.get(size)) in self.known:
+            return self.known[part] + self.size(size - part)
+        return super()._polynomial(size)
 
     @contextmanager
     def _using(self, lanes: Lanes | None) -> Iterator[None]:
@@ -187,11 +244,12 @@ class Emitter(SizeEmitter):
 
     def _locate(self, buffer: Buffer, offset: Size) -> tuple[Pointer, int]:
         """Returns the elements' pointer and their number of lanes, which is 0 if the offset is the same for all."""
-        base, width = self.buffers[buffer], self.target.lanes
+        base = self.buffers[buffer]
         stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
         if stride == 0:
             return base + self.size(offset), 0
         assert self.lanes is not None
+        width = self.lanes.width
         if stride is None:
             return base + self.size(offset), width
         first = base + (self.size(offset - stride * self.lanes.symbol) + self.size(stride) * self.lanes.first)
@@ -201,15 +259,33 @@ class Emitter(SizeEmitter):
             return first + self.function.lane_numbers(width, stride, "i32"), width
         return first + self.function.lane_numbers(width) * self.size(stride), width
 
+    def _each_lane(self, buffer: Buffer, offset: Size) -> list[Pointer]:
+        """Returns the places of evenly spaced elements, if a gather would take each out of a vector of addresses."""
+        lanes = self.lanes
+        if not lanes or lanes.mask or self.target.has_masks or (stride := stride_of(offset, lanes.symbol)) in (0, 1, None):
+            return []
+        assert stride is not None
+        places = [self.buffers[buffer] + (self.size(offset - stride * lanes.symbol) + self.size(stride) * lanes.first)]
+        while len(places) < lanes.width:
+            places.append(places[-1] + self.size(stride))
+        return places
+
     def _load(self, buffer: Buffer, offset: Size) -> Value:
-        if self.lanes and buffer.dtype.itemsize >= 4 and stride_of(offset, self.lanes.symbol) == 2:
+        stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
+        if self.lanes and stride == -1:
+            width, backwards = self.lanes.width, range(self.lanes.width)[::-1]
+            last = self.buffers[buffer] + (self.size(offset + self.lanes.symbol - width + 1) - self.lanes.first)
+            return last.load(width, self.mask and self.mask.shuffle(backwards)).shuffle(backwards)
+        if self.lanes and buffer.dtype.itemsize >= 4 and stride == 2:
             # Two masked loads and a shuffle are much quicker than a gather.
-            width, function = self.target.lanes, self.function
+            width, function = self.lanes.width, self.function
             first = self.buffers[buffer] + (self.size(offset - 2 * self.lanes.symbol) + self.lanes.first * 2)
             mask = self.mask or function.constant(True, "i1", width)
             spaced = [width if lane % 2 else lane // 2 for lane in range(2 * width)]
             both = first.load(2 * width, mask.shuffle(spaced, function.constant(False, "i1", width)))
             return both.shuffle(range(0, 2 * width, 2))
+        if places := self._each_lane(buffer, offset):
+            return vector_of([place.load() for place in places])
         pointer, lanes = self._locate(buffer, offset)
         return pointer.load(lanes, self.mask if lanes else None)
 
@@ -225,6 +301,9 @@ class Emitter(SizeEmitter):
         if isinstance(scalar, Reduce):
             return self.reduce(scalar)
         if isinstance(scalar, Apply):
+            if power := _exponential_in(scalar):
+                exponent, has_scalef = self.value(power.operands[0]), self.target.name == "avx512"
+                return transcendental.exp(exponent, has_scalef, plus_one=power is not scalar)
             first, *rest = map(self.value, scalar.operands)
             if scalar.function == "cast":
                 return elements.cast(first, scalar.operands[0].dtype, scalar.dtype, self.target)
@@ -237,7 +316,7 @@ class Emitter(SizeEmitter):
         return self.accumulated
 
     def _width_of(self, scalar: Scalar) -> int:
-        return self.target.lanes if self.lanes and self.lanes.symbol in scalar.symbols else 0
+        return self.lanes.width if self.lanes and self.lanes.symbol in scalar.symbols else 0
 
     def _branch(self, scalar: Branch) -> Value:
         condition = self.value(scalar.operands[0])
@@ -248,39 +327,71 @@ class Emitter(SizeEmitter):
                 taken = taken if lanes.mask is None else taken & lanes.mask
                 lanes = lanes._replace(mask=taken)
             with self.function.when(taken.any()), self.scope(), self._using(lanes):
-                result.set(taken.select(self.value(arm), result.get()))
+                result.set(taken.select(self.value(arm), result.get()) if taken.lanes else self.value(arm))
         return result.get()
 
-    def reduce(self, scalar: Reduce, before: Callable[[], None] | None = None, uses: Sequence[Store] = ()) -> Value:
+    def reduce(self, scalar: Reduce, before: Callable[[], None] | None = None, *stores: Store) -> Value:
         """Emits one reduction per lane if it varies along a vector loop, and otherwise vectorises its own last loop.
 
         `before` runs at the start of each step.
         """
-        (body,), is_side_by_side = scalar.operands, bool(self._width_of(scalar))
-        *outer, last = map(extent_of, scalar.indices)
-        steps = product(outer) * (last if is_side_by_side else ceil_div(last, self.target.lanes))
-        is_long_sum = scalar.function == "add" and not (isinstance(steps, int) and steps <= _LONGEST_PLAIN_SUM)
-        dtype = DType.float64 if is_long_sum and body.dtype is DType.float32 else body.dtype
-        identity = self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes)
-        is_widened = isinstance(body, Apply) and body.function == "cast" and body.operands[0].dtype.is_floating_point
-        is_compensated = is_long_sum and body.dtype is DType.float64 and not is_widened
-        total, lost = Variable(identity), Variable(identity) if is_compensated else None
-
-        def combine(left: Value, right: Value) -> Value:
-            return elements.apply(scalar.function, dtype, left, right)
+        (body,), (*outer, last), lanes = scalar.operands, scalar.indices, self._width_of(scalar)
+        function, register, extent, uses = self.function, self.target.lanes, extent_of(last), (*stores, body)
+        steps = product(map(extent_of, outer)) * (extent if lanes else ceil_div(extent, register))
+        totals = Totals(function, scalar, steps, lanes or register, bool(lanes))
+        fetched = self._ahead_of(scalar) if lanes and not isinstance(steps, int) and not self.mask else []
 
         def step() -> None:
             if before:
                 before()
-            earlier, term = total.get(), elements.cast(self.value(body), body.dtype, dtype, self.target)
-            self.accumulate(total, combined := combine(earlier, term))
-            if lost:
-                added = combined - earlier
-                self.accumulate(lost, lost.get() + ((earlier - (combined - added)) + (term - added)))
+            for buffer, offset in fetched:
+                self.prefetch(buffer, offset)
+            totals.add(self.value(body), self.mask)
 
-        with self._using(self.lanes if is_side_by_side else None):
-            self.nest(scalar.indices, step, [*uses, body])
-        result = total.get()
-        if lost:  # Beside an infinity it is NaN.
-            result += (lost.get().intrinsic("fabs") < math.inf).select(lost.get(), 0.0)
-        return elements.cast(result if is_side_by_side else result.across(combine), dtype, body.dtype, self.target)
+        @contextmanager
+        def blocks(stop: Value, width: int) -> Iterator[tuple[Value, Value]]:
+            if not totals.has_blocks:
+                yield function.integer(0), stop
+                return
+            with function.loop(0, stop, STEPS_IN_BLOCK * width) as start:
+                if not lanes:  # The last block is flushed with the rest of the row.
+                    with function.when(start > 0):
+                        totals.flush()
+                yield start, (start + STEPS_IN_BLOCK * width).at_most(stop)
+
+        with self._using(self.lanes if lanes else None), ExitStack() as loops:
+            for index in outer:
+                loops.enter_context(self.loop(index, 0, self.size(extent_of(index)), uses))
+            loops.enter_context(self.entered(0, stop := self.size(extent), uses))
+            if lanes:
+                start, end = loops.enter_context(blocks(stop, 1))
+                with function.loop(start, end) as position, self.scope({last: position}):
+                    step()
+            else:
+                width = width_for(last, self.target, *uses)
+                with blocks(end_of_whole := stop & -width, width) as (start, end), totals.widened(width):
+                    self.steps(last, start, end, width, step)
+                if mod(extent, width) != 0:
+                    self.steps(last, end_of_whole, stop, register, step, not self.is_whole(extent))
+            totals.flush()
+        return totals.result()
+
+    def _ahead_of(self, reduction: Reduce) -> list[tuple[Buffer, Size]]:
+        """Returns what reductions that are side by side will soon read. It is too scattered for the processor to see."""
+        assert self.lanes is not None
+        (body,), index, along = reduction.operands, reduction.indices[-1], self.lanes.symbol
+        if self.lanes.width == self.target.lanes or any(isinstance(x, Branch | Reduce) for x in walk(body)):
+            return []
+        later = Rewriter({index: minimum(index + _SLICES_AHEAD, extent_of(index) - 1)})
+        return [
+            (x.buffer, later(x.offset) if stride_of(x.offset, index) is None else x.offset + 2 * self.lanes.width)
+            for x in loads_of(body)
+            if stride_of(x.offset, along) == 1 and index in x.symbols
+        ]
+
+
+def _exponential_in(scalar: Apply) -> Apply | None:
+    """Returns the float32 `exp` that the scalar is, or that it adds to 1 as a sigmoid does."""
+    first, last = scalar.operands[0], scalar.operands[-1]
+    found = last if scalar.function == "add" and isinstance(first, Constant) and first.value == 1 else scalar
+    return found if isinstance(found, Apply) and found.function == "exp" and found.dtype is DType.float32 else None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.stores import emit_stores
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
@@ -39,17 +41,34 @@ def emit_row(emitter: Emitter, kernel: RowKernel) -> None:
         with emitter.scope():
             if pending and (reduction := _reduction_of_stored(nest, pending[0][1])):
                 store = Rewriter({nest.loops[0]: reduction.indices[0]})(nest.store)
-                step = partial(_step, emitter, store, reduction.indices, streams)
-                emitter.known[reduction] = emitter.reduce(reduction, step, [store])
+                step = partial(_step, emitter, store, reduction.indices[0], streams)
+                emitter.known[reduction] = emitter.reduce(reduction, step, store)
                 emitter.store(pending.pop(0)[1].store)
             else:
-                emitter.nest(nest.loops, partial(_step, emitter, nest.store, nest.loops, streams), [nest.store])
+                _emit_nest(emitter, nest, streams)
 
 
-def _step(emitter: Emitter, store: Store, loops: Sequence[Symbol], streams: Sequence[Stream]) -> None:
-    for buffer, offset, loop in streams if emitter.mask is None else ():
-        emitter.prefetch(buffer, substitute(offset, {loop: loops[0]}))
+def _emit_nest(emitter: Emitter, nest: Nest, streams: Sequence[Stream]) -> None:
+    if not nest.loops:
+        emitter.store(nest.store)
+        return
+    (*outer, last), start = nest.loops, emitter.function.integer(0)
+    with ExitStack() as loops:
+        for index in outer:
+            loops.enter_context(emitter.loop(index, 0, emitter.size(extent_of(index)), [nest.store]))
+        fetch = partial(_fetch, emitter, last, streams)
+        emit_stores(emitter, nest.store, last, start, emitter.size(extent_of(last)), fetch)
+
+
+def _step(emitter: Emitter, store: Store, index: Symbol, streams: Sequence[Stream]) -> None:
+    if emitter.mask is None:
+        _fetch(emitter, index, streams)
     emitter.store(store)
+
+
+def _fetch(emitter: Emitter, index: Symbol, streams: Sequence[Stream]) -> None:
+    for buffer, offset, loop in streams:
+        emitter.prefetch(buffer, substitute(offset, {loop: index}))
 
 
 def _reduction_of_stored(writer: Nest, reader: Nest) -> Reduce | None:

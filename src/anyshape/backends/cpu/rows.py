@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.row_passes import emit_row, operations_in
+from anyshape.backends.cpu.stores import emit_stores
 from anyshape.backends.cpu.tasks import Tasks
-from anyshape.backends.llvm.ir import Pointer, Value
+from anyshape.backends.cpu.widths import MOST_LANES
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import RowKernel, scalars_of
 from anyshape.kernel.rewrite import Rewriter
-from anyshape.kernel.scalar import Apply, indirect_values, size_of
-from anyshape.schedule.nests import gathers_slices
-from anyshape.shapes import ceil_div, extent_of, floor_div, mod, substitute, total
+from anyshape.kernel.scalar import indirect_values, size_of
+from anyshape.schedule.nests import indices_in
+from anyshape.shapes import Expr, ceil_div, extent_of, floor_div, is_nonnegative, mod, substitute, total
+from anyshape.shapes.expr import FloorDiv, atoms_of
 
-_PIECE = 64  # Elements of a shared row in one task: whole vectors, and whole cache lines.
+_PIECE = MOST_LANES  # Elements of a shared row in one task: whole vectors, and whole cache lines.
 
 
 def target_for(kernel: RowKernel, target: Target) -> Target:
-    """Where a step is a long chain, or mostly arithmetic on indices, it takes several registers at once."""
-    scalars = list(scalars_of(kernel))
-    functions = {scalar.function for scalar in scalars if isinstance(scalar, Apply)}
-    is_resampling = kernel.rows_in_lanes and any(indirect_values(size_of(scalar)) for scalar in scalars)
-    registers = 2 if is_resampling or functions & {"sin", "cos"} or any(map(gathers_slices, kernel.nests)) else 1
+    """Where a step is mostly arithmetic on indices, every loop of the kernel takes several registers at once."""
+    is_resampling = kernel.rows_in_lanes and any(indirect_values(size_of(scalar)) for scalar in scalars_of(kernel))
+    registers = 2 if is_resampling else 1
     if kernel.scattered_over is not None and (loops := kernel.nests[0].loops):
         registers = 4 if mod(extent_of(loops[-1]), 4 * target.lanes) == 0 else 1
-    # For 16 lanes, `exp` uses an instruction of AVX-512.
-    return target if functions & {"exp", "expm1"} else replace(target, lanes=registers * target.lanes)
+    return replace(target, lanes=registers * target.lanes)
 
 
 class RowTasks(Tasks):
@@ -37,7 +39,7 @@ class RowTasks(Tasks):
         self._kernel = kernel
         self._together = together = target.lanes if kernel.rows_in_lanes else 1
         self._locals = {
-            buffer: self.reserve(kernel.runs * size * together, buffer.dtype) for buffer, size in kernel.local_sizes
+            buffer: self.reserve(kernel.runs * size * together + target.lanes, buffer.dtype) for buffer, size in kernel.local_sizes
         }
         rows = extent_of(kernel.row)
         self._pieces = ceil_div(extent_of(kernel.nests[0].loops[0]), _PIECE) if kernel.shares_rows else 1
@@ -55,19 +57,37 @@ class RowTasks(Tasks):
         else:
             emitter.buffers |= places
             # Nothing is hoisted out of the row loop: one nest may read what another wrote for the same row.
-            with emitter.loop(self._kernel.row, first, end, ()):
+            with self._rows(emitter, first, end):
                 emit_row(emitter, self._kernel)
+
+    @contextmanager
+    def _rows(self, emitter: Emitter, first: Value, end: Value) -> Iterator[Value]:
+        """Loops over rows. Where they are taken apart into axes, it counts along each instead of dividing."""
+        row, counters = self._kernel.row, []
+        for atom in dict.fromkeys(x for nest in self._kernel.nests for at in indices_in(nest.store) for x in atoms_of(at)):
+            dividend, divisor = atom.operands if isinstance(atom, FloorDiv) else (None, 0)
+            is_fixed = isinstance(divisor, Expr) and emitter.is_bound(divisor.symbols) and not indirect_values(divisor)
+            if dividend is row and is_fixed and is_nonnegative(divisor):
+                quotient = first // (period := emitter.size(divisor).at_least(1))
+                counters.append((atom, period, Variable(quotient), Variable((quotient + 1) * period)))
+        with emitter.loop(row, first, end, ()) as position:
+            for atom, period, count, next_change in counters:
+                changes = position.equals(next_change.get())
+                count.set(count.get() + changes.cast("zext", "i64"))
+                next_change.set(next_change.get() + changes.select(period, 0))
+                emitter.known[atom] = count.get()
+            yield position
 
     def _emit_pieces(self, emitter: Emitter, first: Value, end: Value) -> None:
         """A run of tasks may start and end in mid-row."""
-        (nest,), row, pieces = self._kernel.nests, self._kernel.row, emitter.size(self._pieces)
+        (nest,), pieces = self._kernel.nests, emitter.size(self._pieces)
         (loop, *tiny), store = nest.loops, partial(emitter.store, nest.store)
-        length, is_whole = emitter.size(extent_of(loop)), emitter.is_whole(extent_of(loop))
-        with emitter.loop(row, first // pieces, (end - 1) // pieces + 1, ()) as position:
+        length = emitter.size(extent_of(loop))
+        with self._rows(emitter, first // pieces, (end - 1) // pieces + 1) as position:
             start, stop = ((task - position * pieces) * _PIECE for task in (first, end))
             start, stop, uses = start.at_least(0), stop.at_most(length), [nest.store]
             if not tiny:
-                emitter.vector_loop(loop, start, stop, store, uses, is_whole)
+                emit_stores(emitter, nest.store, loop, start, stop)
                 return
             steps = emitter.size(extent_of(tiny[0]))
             stop = (steps > 0).select(stop, start)  # Nothing may be hoisted out of an empty row.

@@ -78,7 +78,8 @@ def cast(value: Value, source: DType, dtype: DType, target: Target) -> Value:
             value = value.cast("fpext" if element == "double" else "fptrunc", element)
         return from_memory(to_memory(value, dtype, target), dtype, target)
     if source.is_floating_point:  # Out of range the result is arbitrary, as in C++, but it must be some value.
-        value, source = value.cast("fptosi", "i64").frozen(), DType.int64
+        source = DType.int32 if dtype.limits[1] < 2**31 else DType.int64
+        value = value.cast("fptosi", register_type(source)).frozen()
     if value.element == element:
         return value
     narrows = source.itemsize > dtype.itemsize

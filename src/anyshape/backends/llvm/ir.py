@@ -143,16 +143,26 @@ class Value:
         second = other or f"{self.type} poison"
         return self.function.emit(f"shufflevector {self}, {second}, {indices}", self.element, len(order))
 
+    def lane(self, number: int) -> Value:
+        return self.function.emit(f"extractelement {self}, i32 {number}", self.element)
+
     def across(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combines the lanes into a scalar."""
         vector = self
         while vector.lanes > 1:
             half = vector.lanes // 2
             vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-        return self.function.emit(f"extractelement {vector}, i32 0", self.element) if self.lanes else self
+        return vector.lane(0) if self.lanes else self
 
     def any(self) -> Value:
         return self.function.call(f"llvm.vector.reduce.or.{self.suffix}", [self], "i1") if self.lanes else self
+
+
+def vector_of(scalars: Sequence[Value]) -> Value:
+    vector = Value(scalars[0].function, "poison", scalars[0].element, len(scalars))
+    for lane, scalar in enumerate(scalars):
+        vector = vector.function.emit(f"insertelement {vector}, {scalar}, i32 {lane}", vector.element, vector.lanes)
+    return vector
 
 
 def widened(*values: Value) -> list[Value]:

@@ -36,6 +36,11 @@ class Target:
         return self.name != "neon"
 
     @property
+    def has_masks(self) -> bool:
+        """Whether masked stores and gathers are about as quick as plain code."""
+        return self.name == "avx512"
+
+    @property
     def converts_float16(self) -> bool:
         return self.name != "sse2"
 

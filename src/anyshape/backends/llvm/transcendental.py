@@ -34,24 +34,32 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return reduce(lambda value, c: value.multiply_add(x, c), coefficients[1:], x.like(coefficients[0]))
 
 
-def _power_of_two(exponent: Value) -> Value:
-    return ((exponent + 127) << 23).cast("bitcast", "float")
-
-
-def exp(x: Value) -> Value:
-    x = x.at_least(-104.0).at_most(89.0)
-    shifted = x.multiply_add(LOG2_E, _ROUNDER)
-    whole = shifted - _ROUNDER
+def exp(x: Value, has_scalef: bool = False, plus_one: bool = False) -> Value:
+    """Returns `exp(x)`, or one more than that, which needs no care for underflow."""
+    x = x.at_least(-64.0 if plus_one else -104.0).at_most(89.0)
+    shifted = x.multiply_add(LOG2_E, rounder := _ROUNDER + (126 if plus_one else 254))
+    whole = shifted - rounder
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
-    near_one = polynomial(rest, _EXP).multiply_add(rest * rest, rest) + 1.0
-    if x.lanes == 16:  # AVX-512 scales in one instruction.
-        every_lane, usual_rounding = x.function.constant(-1, "i16"), x.function.constant(4, "i32")
-        arguments = [near_one, whole, near_one, every_lane, usual_rounding]
-        return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, "float", 16)
+    exponent, coefficients = shifted.cast("bitcast", "i32") << 23, (*_EXP, 1.0, 1.0)
+    if plus_one:  # Half of the power of two is always a float.
+        return polynomial(rest, [2 * c for c in coefficients]).multiply_add(exponent.cast("bitcast", "float"), 1.0)
+    near_one = polynomial(rest, coefficients)
+    if has_scalef and x.lanes >= 16:
+        return _scaled(near_one, whole)
     # In two steps, so that results near overflow and underflow come out right.
-    exponent = shifted.cast("bitcast", "i32") - 0x4B400000
-    half = exponent.binary("ashr", 1)
-    return near_one * _power_of_two(half) * _power_of_two(exponent - half)
+    second = (x.cast("bitcast", "i32") < 0).select(2.0**-64, x.like(2.0**64))
+    return near_one * (exponent - second.cast("bitcast", "i32")).cast("bitcast", "float") * second
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    """Returns `x * 2**exponent`, by an instruction of AVX-512."""
+    if x.lanes > 16:
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (_scaled(x.shuffle(half), exponent.shuffle(half)) for half in halves)
+        return low.shuffle(range(x.lanes), high)
+    every_lane, usual_rounding = x.function.constant(-1, "i16"), x.function.constant(4, "i32")
+    arguments = [x, exponent, x, every_lane, usual_rounding]
+    return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, "float", 16)
 
 
 def exp2_of_nonpositive(x: Value) -> Value:
