@@ -99,18 +99,18 @@ def reduce(function: str, indices: tuple[Symbol, ...], body: Scalar) -> Scalar:
 
 def as_index(value: Scalar, extent: Size) -> Size:
     """Returns an int64 element as an index that is certain to lie in `[0, extent)`."""
-    size = _as_size(value)
+    size = as_size(value)
     return size if size is not None and lies_below(size, extent) else intern(Indirect, value, extent)
 
 
-def _as_size(value: Scalar) -> Size | None:
+def as_size(value: Scalar) -> Size | None:
     if isinstance(value, IndexValue):
         return value.size
     return value.value if isinstance(value, Constant) and value.dtype is DType.int64 else None
 
 
 def _fold_indices(function: str, operands: tuple[Scalar, ...]) -> Scalar | None:
-    sizes = [size for size in map(_as_size, operands) if size is not None]
+    sizes = [size for size in map(as_size, operands) if size is not None]
     if len(sizes) != 2:
         return None
     if function in _COMPARISONS:

@@ -10,6 +10,7 @@ from anyshape.ops import Pattern
 from anyshape.ops.attention_training import DroppedAttention
 from anyshape.ops.direct_convolution import directly
 from anyshape.ops.fourier import Fourier
+from anyshape.passes.group_norm import images_of_group_norms, standardise_by_channel
 from anyshape.passes.packing import is_direct_convolution, is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.shapes import ShapeEnvironment
@@ -34,12 +35,15 @@ def _is_composite(node: Node) -> bool:
 
 
 def _decomposed(graph: Graph, is_chosen: Callable[[Node], bool]) -> Graph:
-    rebuilder = Rebuilder(graph)
+    rebuilder, images = Rebuilder(graph), {} if graph.is_on_gpu else images_of_group_norms(graph)
     # With no examples, a decomposition that asked a new question about sizes cannot guess.
     tracer = Tracer(ShapeEnvironment.without_examples((*graph.symbols, *graph.inner_symbols)), rebuilder.graph)
     with tracer.active():
-        for node in rebuilder:
-            if is_chosen(node):
+        for old, node in zip(graph.nodes, rebuilder, strict=True):
+            if old in images:
+                tracer.line, image = node.at, tracer.tensor_of(rebuilder.new_value(images[old]))
+                rebuilder.replace(tracer.value_of(standardise_by_channel(image, node.result.sizes, node.arg("eps"))))
+            elif is_chosen(node):
                 tracer.line = node.at
                 rule = directly if not graph.is_on_gpu and is_direct_convolution(node) else node.primitive.decompose
                 rebuilder.replace(tracer.value_of(rule(*tensors_for(node.args, tracer.tensor_of))))

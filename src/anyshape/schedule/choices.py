@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, symbols_of
+from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, product, symbols_of
 from anyshape.shapes.hints import hinted
 
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
@@ -23,6 +23,7 @@ class Choices:
     hints: Mapping[Symbol, int]
     few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
     part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
+    splits_every_area: ClassVar[bool] = True
     widens_parts: ClassVar[bool] = False  # Whether a split float32 sum is in float64. A CPU sums in blocks instead.
 
     def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:
@@ -58,7 +59,9 @@ class Choices:
 
     def splits_columns(self, length: Size) -> Size:
         """Whether threads share each of the reductions that run side by side, answered as `splits_rows` does."""
-        return self._exceeds(length, _LONG_COLUMN)
+        is_area = len(axes := symbols_of(length)) > 1 and length == product(axes)
+        # An image is seldom so small that splitting costs much, and a second form takes time to compile.
+        return 1 if is_area and self.splits_every_area else self._exceeds(length, _LONG_COLUMN)
 
     def steps_in_part(self, elements_in_step: Size, is_along_memory: bool) -> Size:
         """Returns the length of a split reduction's parts. It ignores the thread count, so the rounding does too."""
@@ -75,6 +78,7 @@ class GpuChoices(Choices):
 
     few_rows = 128
     part = 1 << 13
+    splits_every_area = False
     widens_parts = True
 
     def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:

@@ -104,6 +104,22 @@ def without_lanes(nest: Nest) -> RowKernel | None:
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=True)
 
 
+def within_rows(nest: Nest, row: Symbol) -> Nest | None:
+    """Returns the part of a nest in one row, if the rows are its first loops. They may take groups of the last one."""
+    for split in range(len(nest.loops) + 1):
+        if count_of(nest.loops[:split]) == row.extent:
+            return by_row(nest, row, split)
+    for split, loop in enumerate(nest.loops[:-1]):
+        before = count_of(nest.loops[:split])
+        groups = floor_div(extent_of(row), before) if before != 0 else 0
+        is_known = isinstance(groups, int) and isinstance(loop.extent, int) and groups * before == row.extent
+        if is_known and groups != 0 and mod(extent_of(loop), groups) == 0:
+            group, member = loop_index("group", groups), loop_index("member", size := floor_div(extent_of(loop), groups))
+            loops = (*nest.loops[:split], group, member, *nest.loops[split + 1 :])
+            return by_row(Nest(loops, Rewriter({loop: group * size + member})(nest.store)), row, split + 1)
+    return None
+
+
 def by_row(nest: Nest, row: Symbol, split: int) -> Nest:
     """The first `split` loops become `row`; the rest are merged where they can be."""
     outer, (inner, merged) = nest.loops[:split], merge_innermost(nest.store, nest.loops[split:])

@@ -28,6 +28,7 @@ from anyshape.schedule.nests import (
     reductions_of,
     with_flat_reductions,
     with_last_loop_split,
+    within_rows,
     without_lanes,
 )
 from anyshape.schedule.resampling import resampling_forms
@@ -160,10 +161,8 @@ def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[N
     """Returns the step as a nest within one row, or None if it cannot run between `before` and `after`."""
     if not isinstance(step, Nest) or step.overwrites or len(before) + len(after) >= _MOST_NESTS:
         return None
-    split = next((count for count in range(len(step.loops) + 1) if count_of(step.loops[:count]) == row.extent), None)
-    if split is None:
+    if (nest := within_rows(step, row)) is None:
         return None
-    nest = by_row(step, row, split)
     pairs = [(writer, nest) for writer in before] + [(nest, reader) for reader in after]
     shared = [(w, load.offset) for w, reader in pairs for load in loads_of(reader) if load.buffer == w.store.buffer]
     return nest if all(_stays_in_row(writer, offset, row) for writer, offset in shared) else None

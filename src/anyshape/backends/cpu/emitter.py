@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from anyshape.backends.cpu.totals import STEPS_IN_BLOCK, Totals
@@ -85,11 +86,8 @@ class Emitter(SizeEmitter):
         value, along = elements.to_memory(value, dtype, self.target), self.lanes
         if along and store.buffer.is_local and store.offset is along.symbol:
             pointer.store(value)  # A local row has room for a vector beyond its end.
-        elif mask and along and along.is_full and not (pointer.address.lanes or self.target.has_masks):
-            with self.function.when(along.is_full):
-                pointer.store(value)
-            with self.function.when(~along.is_full):
-                pointer.store(value, mask)
+        elif along and self._may_be_full(stride_of(store.offset, along.symbol)):
+            self._with_mask_if_needed(partial(pointer.store, value))
         else:
             pointer.store(value, mask)
 
@@ -220,6 +218,8 @@ class Emitter(SizeEmitter):
         for atom in atoms_of(size):
             if self.is_bound(atom.symbols):
                 self.size(atom)
+        if self.lanes and (stride := stride_of(size, self.lanes.symbol)) is not None:
+            size -= stride * self.lanes.symbol
         if isinstance(size, Expr) and not isinstance(size, Atom):
             fixed = (c * product(atoms) for atoms, c in size.terms if all(self.is_bound(x.symbols) for x in atoms))
             self.size(part := total(fixed))
@@ -287,7 +287,18 @@ class Emitter(SizeEmitter):
         if places := self._each_lane(buffer, offset):
             return vector_of([place.load() for place in places])
         pointer, lanes = self._locate(buffer, offset)
-        return pointer.load(lanes, self.mask if lanes else None)
+        loaded = Variable(self.function.constant(0, pointer.element, lanes)) if self._may_be_full(stride) else None
+        if loaded is None:
+            return pointer.load(lanes, self.mask if lanes else None)
+        self._with_mask_if_needed(lambda mask: loaded.set(pointer.load(lanes, mask)))
+        return loaded.get()
+
+    def _may_be_full(self, stride: Size | None) -> bool:
+        return bool(self.lanes and self.lanes.is_full and stride == 1 and not self.target.has_masks)
+
+    def _with_mask_if_needed(self, access: Callable[[Value | None], None]) -> None:
+        assert self.lanes and self.lanes.is_full
+        self.function.either(self.lanes.is_full, lambda: access(None), lambda: access(self.mask))
 
     def _scalar(self, scalar: Scalar) -> Value:
         if isinstance(scalar, Constant):
@@ -325,7 +336,7 @@ class Emitter(SizeEmitter):
             lanes = self.lanes
             if lanes and taken.lanes:
                 taken = taken if lanes.mask is None else taken & lanes.mask
-                lanes = lanes._replace(mask=taken)
+                lanes = lanes._replace(mask=taken, is_full=None)
             with self.function.when(taken.any()), self.scope(), self._using(lanes):
                 result.set(taken.select(self.value(arm), result.get()) if taken.lanes else self.value(arm))
         return result.get()
@@ -341,12 +352,12 @@ class Emitter(SizeEmitter):
         totals = Totals(function, scalar, steps, lanes or register, bool(lanes))
         fetched = self._ahead_of(scalar) if lanes and not isinstance(steps, int) and not self.mask else []
 
-        def step() -> None:
+        def step(counted: Value | None = None) -> None:
             if before:
                 before()
             for buffer, offset in fetched:
                 self.prefetch(buffer, offset)
-            totals.add(self.value(body), self.mask)
+            totals.add(self.value(body), counted and self.mask and counted & self.mask)
 
         @contextmanager
         def blocks(stop: Value, width: int) -> Iterator[tuple[Value, Value]]:
@@ -371,8 +382,14 @@ class Emitter(SizeEmitter):
                 width = width_for(last, self.target, *uses)
                 with blocks(end_of_whole := stop & -width, width) as (start, end), totals.widened(width):
                     self.steps(last, start, end, width, step)
-                if mod(extent, width) != 0:
-                    self.steps(last, end_of_whole, stop, register, step, not self.is_whole(extent))
+                if mod(extent, width) != 0 and (self.is_whole(extent) or width > 2 * register):
+                    self.steps(last, end_of_whole, end_of_whole := stop & -register, register, step)
+                if not self.is_whole(extent):
+                    with function.loop(end_of_whole, stop, register) as position:
+                        # The last vector overlaps the one before it, so only a short row needs masked loads.
+                        first = position.at_most(stop - register).at_least(0)
+                        counted = partial(step, ~self._first_lanes(position - first, register))
+                        self.step(last, first, register, counted, self._first_lanes(stop - first, register), stop > register - 1)
             totals.flush()
         return totals.result()
 

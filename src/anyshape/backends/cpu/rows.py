@@ -83,9 +83,12 @@ class RowTasks(Tasks):
         (nest,), pieces = self._kernel.nests, emitter.size(self._pieces)
         (loop, *tiny), store = nest.loops, partial(emitter.store, nest.store)
         length = emitter.size(extent_of(loop))
-        with self._rows(emitter, first // pieces, (end - 1) // pieces + 1) as position:
-            start, stop = ((task - position * pieces) * _PIECE for task in (first, end))
-            start, stop, uses = start.at_least(0), stop.at_most(length), [nest.store]
+        first_row, last_row, uses = first // pieces, (end - 1) // pieces, [nest.store]
+        next_start = Variable((first - first_row * pieces) * _PIECE)
+        last_stop = ((end - last_row * pieces) * _PIECE).at_most(length)
+        with self._rows(emitter, first_row, last_row + 1) as position:
+            start, stop = next_start.get(), position.equals(last_row).select(last_stop, length)
+            next_start.set(0)
             if not tiny:
                 emit_stores(emitter, nest.store, loop, start, stop)
                 return

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.widths import width_for
+from anyshape.backends.cpu.widths import MOST_LANES, width_for
 from anyshape.backends.llvm.ir import Value, Variable
 from anyshape.kernel import Scalar
+from anyshape.kernel.build import as_size
 from anyshape.kernel.loops import Store, loads_of, scalars_of
-from anyshape.kernel.scalar import Apply, Branch, Constant, IndexValue, Load, walk
+from anyshape.kernel.scalar import Apply, Branch, Load, walk
 from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import Size, Symbol, extent_of, mod, stride_of
 
 _MOST_IN_COPY = 3  # Operations.
+_MOST_BRANCHES = 3  # A loop for each arm takes time to compile.
 _MOST_BORDERS = 8  # Each segment looks at all of them.
 
 
@@ -25,56 +28,80 @@ def emit_stores(
 
     `before` runs at the start of each step that has no mask.
     """
-    function, target = emitter.function, emitter.target
+    if not emitter.target.has_masks and _only_gathers(store, index):
+        with emitter.loop(index, start, stop, [store]):
+            emitter.store(store)
+        return
+    borders = _borders(emitter, store, index)
+    branches = sum(isinstance(scalar, Branch) for scalar in scalars_of(store))
+    is_whole = not borders and emitter.is_whole(extent_of(index))
+
+    def emit_arms(value: Scalar, start: Value, stop: Value) -> None:
+        """A loop for each of a few arms that are not told apart within the range."""
+        if branches <= _MOST_BRANCHES and isinstance(value, Branch) and is_decided(value.operands[0]):
+            condition = emitter.value(value.operands[0])
+            for taken, arm in zip((condition, ~condition), value.operands[1:], strict=True):
+                with emitter.function.when(taken), emitter.scope():
+                    emit_arms(arm, start, stop)
+        else:
+            _emit_run(emitter, replace(store, value=value), index, start, stop, is_whole, before)
+
+    def is_decided(test: Scalar) -> bool:
+        is_logic = isinstance(test, Apply) and test.dtype is test.operands[0].dtype
+        return test in borders or emitter.is_bound(test.symbols) or (is_logic and all(map(is_decided, test.operands)))
+
+    with emitter.entered(start, stop, [store]), _segments(emitter, index, start, stop, borders) as segment:
+        emit_arms(store.value, *segment)
+
+
+def _emit_run(
+    emitter: Emitter,
+    store: Store,
+    index: Symbol,
+    start: Value,
+    stop: Value,
+    is_whole: bool,
+    before: Callable[[], None] | None,
+) -> None:
+    target, width = emitter.target, width_for(index, emitter.target, store)
 
     def step() -> None:
         if before and emitter.lanes and not emitter.mask:
             before()
         emitter.store(store)
 
-    borders, loads = _borders(emitter, store, index), loads_of(store)
-    is_quick_without_lanes = is_cheap(store) and not target.has_masks
-    if is_quick_without_lanes and _only_gathers(store, index):
-        with emitter.loop(index, start, stop, [store]):
-            step()
+    def whole_steps(start: Value, width: int) -> Value:
+        emitter.steps(index, start, end := stop - ((stop - start) & (width - 1)), width, step)
+        return end
+
+    rest = whole_steps(start, 4 * width) if width == target.lanes and _is_copy(store, index) else start
+    if is_whole or store.function or any(load.buffer == store.buffer for load in loads_of(store)):
+        rest = whole_steps(rest, width)
+        if not is_whole or mod(extent_of(index), width) != 0:
+            emitter.steps(index, rest, stop, target.lanes, step, is_masked=not is_whole)
         return
-    width = width_for(index, target, store)
-    may_repeat = not store.function and all(load.buffer != store.buffer for load in loads)
-    with emitter.entered(start, stop, [store]), _segments(emitter, index, start, stop, borders) as (start, stop):
-        is_whole = not borders and emitter.is_whole(extent_of(index))
-        if is_whole or not may_repeat:
-            end = stop - ((stop - start) & (width - 1))
-            emitter.steps(index, start, end, width, step)
-            if not is_whole or mod(extent_of(index), width) != 0:
-                emitter.steps(index, end, stop, target.lanes, step, is_masked=not is_whole)
-            return
-        # A masked store is slow, so the last vector overlaps the one before it.
-        is_short, last = stop - start < width, stop - width
-        if _is_copy(store, index) and width == target.lanes and not borders:
-            start_of_rest = stop - ((stop - start) & (4 * width - 1))
-            emitter.steps(index, start, start_of_rest, 4 * width, step)
-        else:
-            start_of_rest = start
-        with function.loop(start_of_rest, is_short.select(start, stop), width) as first:
-            emitter.step(index, first.at_most(last), width, step)
-        if is_quick_without_lanes:
-            with emitter.loop(index, start, is_short.select(stop, start), ()):
-                step()
-        else:
-            emitter.steps(index, start, is_short.select(stop, start), target.lanes, step, is_masked=True)
+    # A masked store is slow, so the last vector overlaps the one before it.
+    is_short, last = stop - start < width, stop - width
+    with emitter.function.loop(rest, is_short.select(start, stop), width) as first:
+        emitter.step(index, first.at_most(last), width, step)
+    if is_cheap(store) and not target.has_masks:
+        with emitter.function.loop(start, is_short.select(stop, start)) as position, emitter.scope({index: position}):
+            step()
+    else:
+        emitter.steps(index, start, is_short.select(stop, start), target.lanes, step, is_masked=True)
 
 
 def _is_copy(store: Store, index: Symbol) -> bool:
-    """Whether a step does so little that the loop around it would be most of the work."""
-    moving = [scalar for scalar in scalars_of(store) if index in scalar.symbols]
-    is_dense = all(stride_of(x.offset, index) == 1 for x in (store, *moving) if isinstance(x, Load | Store))
-    return len(moving) <= _MOST_IN_COPY and is_dense and is_cheap(store)
+    """Whether a step does so little that the loop around it would be much of the work."""
+    moving, extent = [scalar for scalar in scalars_of(store) if index in scalar.symbols], extent_of(index)
+    is_dense = all(stride_of(x.offset, index) in (1, -1) for x in (store, *moving) if isinstance(x, Load | Store))
+    is_short = isinstance(extent, int) and extent < MOST_LANES
+    return 0 < len(moving) <= _MOST_IN_COPY and is_dense and is_cheap(store) and not is_short
 
 
 def _only_gathers(store: Store, index: Symbol) -> bool:
     """Whether it copies elements from places that a tensor gives. Plain loads are quicker than a gather of those."""
-    strides = {load: stride_of(load.offset, index) for load in loads_of(store)}
-    return strides.get(store.value, 0) is None  # type: ignore[call-overload]
+    return isinstance(store.value, Load) and stride_of(store.value.offset, index) is None and is_cheap(store)
 
 
 def _borders(emitter: Emitter, store: Store, index: Symbol) -> dict[Scalar, Size]:
@@ -83,16 +110,12 @@ def _borders(emitter: Emitter, store: Store, index: Symbol) -> dict[Scalar, Size
     for test in walk(*(branch.operands[0] for branch in scalars_of(store) if isinstance(branch, Branch))):
         if not (isinstance(test, Apply) and test.function in ("lt", "le") and emitter.is_bound(test.symbols - {index})):
             continue
-        sides = [x.size if isinstance(x, IndexValue) else x.value for x in test.operands if _is_index(x)]  # type: ignore[attr-defined]
+        sides = [size for size in map(as_size, test.operands) if size is not None]
         if len(sides) == 2:
             margin = sides[1] - sides[0] + (test.function == "le")  # The test holds where this is positive.
             if (slope := stride_of(margin, index)) in (1, -1):
                 found[test] = margin + index if slope == -1 else index - margin + 1
     return found if len(found) <= _MOST_BORDERS else {}
-
-
-def _is_index(scalar: Scalar) -> bool:
-    return isinstance(scalar, IndexValue) or (isinstance(scalar, Constant) and isinstance(scalar.value, int))
 
 
 @contextmanager

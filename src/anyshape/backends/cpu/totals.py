@@ -36,8 +36,7 @@ class Totals:
         self._lost = Variable(zero) if self.has_blocks and body.dtype is DType.float64 and not is_widened else None
 
     def add(self, term: Value, mask: Value | None) -> None:
-        """Idle lanes of reductions that are side by side may take any term."""
-        if mask and not self._is_side_by_side:
+        if mask:
             term = mask.select(term, self._identity(self._lanes))
         self._running.set(self._combine(self._running.get(), term.splat(self._lanes)))
 

@@ -314,6 +314,13 @@ class Function:
         yield
         self.do(f"br label %{then_go_to or f'end{number}'}\nend{number}:")
 
+    def either(self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        joined = f"joined{next(self._numbers)}"
+        with self.when(condition, then_go_to=joined):
+            if_true()
+        if_false()
+        self.do(f"br label %{joined}\n{joined}:")
+
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
         head = f"head{next(self._numbers)}"
