@@ -78,10 +78,16 @@ def test_nan_and_small_terms_survive_every_form(hints):
 
 
 @pytest.mark.parametrize("mark", [anyshape.mark_dynamic, anyshape.mark_unbacked])
-def test_a_hint_may_rule_out_rows_side_by_side_but_never_forces_them(mark):
-    for length, forms in (4, [False, True]), (400, [False]):
-        kernels = kernels_of(lambda x: x.softmax(1), hinted(sample(5, 50), (None, length), mark))
-        assert [kernel.rows_in_lanes for kernel in kernels] == forms
+def test_a_hint_neither_rules_out_rows_side_by_side_nor_forces_them(mark):
+    forms = [kernels_of(lambda x: x.softmax(1), hinted(sample(5, 50), (HUGE, length), mark)) for length in (4, 400)]
+    for kernels in forms:
+        assert [kernel.rows_in_lanes for kernel in kernels] == [False, True] + [False] * 6
+
+
+def test_a_hint_adds_rows_side_by_side_for_a_small_image():
+    for side, is_added in (None, False), (3, True), (300, False):
+        kernels = kernels_of(lambda x: x.sum((1, 2)), hinted(sample(5, 6, 7), (None, side, side)))
+        assert any(kernel.rows_in_lanes for kernel in kernels) == is_added
 
 
 def test_a_constant_is_its_own_hint():
@@ -90,12 +96,15 @@ def test_a_constant_is_its_own_hint():
     assert kernel.rows_in_lanes
 
 
-@pytest.mark.parametrize(
-    ("axis", "hints", "stages"), [(1, (2, HUGE), 2), (1, (HUGE, HUGE), 1), (0, (HUGE, 3), 2), (0, (100, 3), 1)]
-)
-def test_a_hint_decides_whether_a_reduction_is_split(axis, hints, stages):
-    kernels = kernels_of(lambda x: x.sum(axis), hinted(sample(5, 6), hints))
-    assert [kernel.runs for kernel in kernels] == [1] * stages
+def test_a_hint_that_columns_are_long_leaves_only_the_split_form():
+    kernels = kernels_of(lambda x: x.sum(0), hinted(sample(5, 6), (HUGE, 3)))
+    assert [kernel.runs for kernel in kernels] == [1, 1]
+
+
+@pytest.mark.parametrize(("axis", "hints"), [(1, (2, HUGE)), (1, (HUGE, 1)), (0, (100, 3))])
+def test_no_other_hint_decides_whether_a_reduction_is_split(axis, hints):
+    forms = [kernels_of(lambda x: x.sum(axis), hinted(sample(5, 6), given)) for given in (hints, (None, None))]
+    assert forms[0] == forms[1]
 
 
 def test_with_no_hint_the_sizes_of_each_call_decide_and_the_first_does_not():
@@ -105,7 +114,7 @@ def test_with_no_hint_the_sizes_of_each_call_decide_and_the_first_does_not():
     graph = graph_of(softmax, sample(2, 3))
     whole, short, *split = kernels = [launch.kernel for launch in schedule(graph).launches]
     assert kernels == kernels_of(softmax, sample(1, 100_000))
-    for shape, expected in ((1000, 1000), [whole]), ((1, 10), [whole]), ((1000, 4), [short]), ((1, 10**7), split):
+    for shape, expected in ((1000, 1000), [whole]), ((1, 20), [whole]), ((1000, 4), [short]), ((1, 10**7), split):
         sizes = dict(zip(graph.symbols, shape, strict=True))
         assert [kernel for kernel in kernels if evaluate(kernel.runs, sizes)] == expected
 

@@ -62,6 +62,5 @@ def standardise_by_channel(image: Tensor, grouped: tuple[Size, ...], eps: float)
         totals = sum_over(Reshape.operator(sum_over(x, tuple(range(2, x.ndim))), split), (2,))
         return div(Reshape.operator(Expand.operator(totals, split), each), length)
 
-    mean = mean_of_groups(image)
-    distance = mean - image  # Were it the difference below, that would be shared, and so stored.
-    return Reshape.operator((image - mean) * (mean_of_groups(distance * distance) + eps).rsqrt(), grouped)
+    centred = image - mean_of_groups(image)
+    return Reshape.operator(centred * (mean_of_groups(centred * centred) + eps).rsqrt(), grouped)

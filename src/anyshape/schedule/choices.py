@@ -1,6 +1,7 @@
 """Every choice of code that depends on how large the sizes are. Each answer gives code that is right at any size.
 
-A constant is its own hint. Example sizes never get here, so the first call does not shape the code.
+A constant is its own hint. Example sizes never get here, so the first call does not shape the code. On a CPU a hint
+never rules out a form that is several times as quick at other sizes, so a wrong one costs little.
 """
 
 from __future__ import annotations
@@ -23,25 +24,27 @@ class Choices:
     hints: Mapping[Symbol, int]
     few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
     part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
+    trusts_hints: ClassVar[bool] = False
     splits_every_area: ClassVar[bool] = True
     widens_parts: ClassVar[bool] = False  # Whether a split float32 sum is in float64. A CPU sums in blocks instead.
 
     def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:
-        """Whether to give each lane a row of its own: 1, 0, or a size that is one of those at run time.
+        """Whether to give each lane a row of its own: 1, 0, or a size that is one of those at run time."""
+        return is_negative(length - limit - 1)
 
-        A hint can only rule it out, since it would be very slow for long rows.
-        """
-        return 0 if self._exceeds(length, limit) == 1 else is_negative(length - limit - 1)
+    def is_hinted_short(self, length: Size, limit: int) -> bool:
+        """Whether a hint asks for a form that is otherwise not worth its time to compile."""
+        return (likely := hinted(length, self.hints)) is not None and likely <= limit
 
     def is_tiny(self, length: Size) -> Size:
-        """Whether a pointwise row is quicker without vectors, answered as `splits_rows` does."""
-        if len(symbols_of(length)) > 1 and hinted(length, self.hints) is None:
+        """Whether a pointwise row is quicker without vectors, answered as `is_short` does."""
+        if len(symbols_of(length)) > 1 and not self.is_hinted_short(length, _TINY_ROW):
             return 0  # A second form takes time to compile, and a row of several axes is seldom so short.
         return 1 - self._exceeds(length, _TINY_ROW)
 
     def fills_vectors(self, length: Size) -> bool:
         """Whether a loop of this length is likely to keep its lanes busy."""
-        likely = hinted(length, self.hints)
+        likely = self._trusted(length)
         return likely is None or likely % _SHORT_ROW == 0 or likely > 2 * _SHORT_ROW
 
     def copies_rows(self, rows: Size, length: Size, terms: Size) -> Size:
@@ -50,7 +53,7 @@ class Choices:
 
     def splits_rows(self, rows: Size, length: Size, is_alone: bool) -> Size:
         """Whether threads share each reduction along memory, answered as `is_short` does."""
-        fewest = hinted(rows, dict.fromkeys(symbols_of(rows), 1) | dict(self.hints)) or 0
+        fewest = hinted(rows, dict.fromkeys(symbols_of(rows), 1) | dict(self.hints if self.trusts_hints else {})) or 0
         if length == 0 or fewest >= self.few_rows or mod(rows, length) == 0:
             return 0  # A second form takes time to compile, and here long rows come in numbers.
         are_few, is_long = 1 - self._exceeds(rows, self.few_rows - 1), self._exceeds(length, 4 * self.part)
@@ -60,16 +63,20 @@ class Choices:
     def splits_columns(self, length: Size) -> Size:
         """Whether threads share each of the reductions that run side by side, answered as `splits_rows` does."""
         is_area = len(axes := symbols_of(length)) > 1 and length == product(axes)
-        # An image is seldom so small that splitting costs much, and a second form takes time to compile.
-        return 1 if is_area and self.splits_every_area else self._exceeds(length, _LONG_COLUMN)
+        # Splitting short columns costs little. An image is seldom small, and a second form takes time to compile.
+        is_likely_long = (hinted(length, self.hints) or 0) > _LONG_COLUMN or (is_area and self.splits_every_area)
+        return 1 if is_likely_long else self._exceeds(length, _LONG_COLUMN)
 
     def steps_in_part(self, elements_in_step: Size, is_along_memory: bool) -> Size:
         """Returns the length of a split reduction's parts. It ignores the thread count, so the rounding does too."""
         least = 1 if is_along_memory else _LEAST_PART_OF_COLUMNS
         return maximum(floor_div(self.part, maximum(elements_in_step, 1)), least)
 
+    def _trusted(self, size: Size) -> int | None:
+        return hinted(size, self.hints if self.trusts_hints else {})
+
     def _exceeds(self, size: Size, limit: int) -> Size:
-        likely = hinted(size, self.hints)
+        likely = self._trusted(size)
         return is_negative(limit - size) if likely is None else int(likely > limit)
 
 
@@ -78,6 +85,7 @@ class GpuChoices(Choices):
 
     few_rows = 128
     part = 1 << 13
+    trusts_hints = True
     splits_every_area = False
     widens_parts = True
 

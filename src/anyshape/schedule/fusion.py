@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyshape.graph import Graph, Node, Value
-from anyshape.ops import Pattern
+from anyshape.ops import PRIMITIVES, Pattern
 from anyshape.ops.joining import Concatenate, SliceScatter
-from anyshape.ops.pointwise import Elementwise
+from anyshape.ops.pointwise import Elementwise, sub
 from anyshape.ops.views import Expand, Rearrangement, Reshape, Slice, StrictReshape
 from anyshape.ops.windows import Windows
 from anyshape.passes.half_precision import widens_half
@@ -53,6 +53,7 @@ def fuse(graph: Graph) -> Fusion:
     fusion = Fusion(dense=set(graph.outputs))
     recomputed = _cheap_to_recompute(graph)
     of_one_input = _functions_of_one_input(graph)
+    centred = set() if graph.is_on_gpu else _centred_values(graph)
     parts_of_written = _slices_of_written(graph)
     depth_in_loops = _depths_in_loops(graph)
     accesses: dict[Value, set[Access]] = defaultdict(set)
@@ -60,9 +61,11 @@ def fuse(graph: Graph) -> Fusion:
     depths: dict[Value, int] = defaultdict(int)
     hosts_reduction: set[Node] = set()
 
+    def reads_once(node: Node, access: Access) -> bool:
+        return depth_in_loops[access.root] == depth_in_loops[node] and not access.is_repeated
+
     def reads_in_passing(node: Node, access: Access) -> bool:
-        is_outside_loops = depth_in_loops[access.root] == depth_in_loops[node]
-        return is_outside_loops and not access.is_repeated and access.root not in hosts_reduction
+        return reads_once(node, access) and access.root not in hosts_reduction
 
     def can_join(node: Node) -> bool:
         if node.has_effect or node.result in fusion.dense or depths[node.result] > _MAX_DEPTH:
@@ -74,6 +77,8 @@ def fuse(graph: Graph) -> Fusion:
         if is_view or node.result in recomputed or (graph.is_on_gpu and widens_half(node)):
             return True
         if node.result in of_one_input and all(reads_in_passing(node, access) for access in accesses[node.result]):
+            return True
+        if node.result in centred and all(reads_once(node, access) for access in accesses[node.result]):
             return True
         access, *others = accesses[node.result]
         if others or access.is_repeated or depth_in_loops[access.root] > depth_in_loops[node]:
@@ -113,7 +118,7 @@ def fuse(graph: Graph) -> Fusion:
             # Each block of queries reads the keys and values again, and only plain loads are fetched ahead.
             fusion.dense.update(_viewed(operand) for operand in node.args_named("key", "value"))
         for position, operand in enumerate(node.operands):
-            accesses[operand].update(_through(access, node, position, operand) for access in own)
+            accesses[operand].update(_through(access, node, position, graph.is_on_gpu) for access in own)
             depths[operand] = max(depths[operand], depth)
     fusion.roots.reverse()
     return fusion
@@ -151,14 +156,15 @@ def _depths_in_loops(graph: Graph) -> dict[Node, int]:
     return depths
 
 
-def _through(access: Access, node: Node, position: int, operand: Value) -> Access:
-    """Returns how the operand is read, when the node's result is read by `access`."""
+def _through(access: Access, node: Node, position: int, is_on_gpu: bool) -> Access:
+    """Returns how an operand is read, when the node's result is read by `access`."""
+    operand = node.operands[position]
     if node.primitive.pattern is Pattern.POINTWISE and operand.sizes == node.result.sizes:
         return access
     return Access(
         access.root,
         (*access.path, (node, position)),
-        access.is_repeated or _repeats(node, position, operand),
+        access.is_repeated or (_repeats(node, position, operand) and (is_on_gpu or not _picks_few(node, position))),
         access.is_one_to_one and isinstance(node.primitive, Rearrangement),
     )
 
@@ -172,6 +178,25 @@ def _repeats(node: Node, position: int, operand: Value) -> bool:
     if pattern is Pattern.SCATTER:
         return 0 < position < len(node.operands) - 1  # The indices.
     return pattern in (Pattern.GATHER, Pattern.MATMUL, Pattern.CONVOLUTION)
+
+
+def _picks_few(node: Node, position: int) -> bool:
+    """Whether a gather takes one element of each row, as a loss does. Then the others need not be computed."""
+    if node.primitive.pattern is not Pattern.GATHER or position != 0:
+        return False
+    taken, given = product(node.result.sizes), product(node.operands[0].sizes)
+    return any(size != 1 and taken * size == given for size in node.operands[0].sizes)
+
+
+def _centred_values(graph: Graph) -> set[Value]:
+    """Finds what is left of a value after its own mean or maximum is taken off. It is cheaper to subtract than to store."""
+    reduced = {node.source for node in graph.nodes if node.primitive.pattern is Pattern.REDUCE}
+    differences = (node for node in graph.nodes if node.primitive is PRIMITIVES[sub] and len(node.operands) == 2)
+    return {
+        node.result
+        for node in differences
+        if node.operands[0] in reduced and node.operands[0].sizes == node.result.sizes != node.operands[1].sizes
+    }
 
 
 def _functions_of_one_input(graph: Graph) -> set[Value]:

@@ -151,7 +151,7 @@ def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
         return 0
     lengths = [length for nest in nests for length in (count_of(nest.loops), *_reduced_lengths(nest))]
     # A second form takes time to compile. The area of an image and the side of a square matrix are seldom short.
-    unknown = [length for length in lengths if not isinstance(length, int)]
+    unknown = [x for x in lengths if not isinstance(x, int) and not choices.is_hinted_short(x, _LONGEST_IN_LANE)]
     if any(not isinstance(length, Symbol) or mod(extent_of(row), length) == 0 for length in unknown):
         return 0
     return reduce(minimum, [1, *(choices.is_short(x, _LONGEST_IN_LANE) for x in dict.fromkeys(lengths))])

@@ -86,7 +86,7 @@ def _reduction_of_stored(writer: Nest, reader: Nest) -> Reduce | None:
 def _streams_to_fetch(kernel: RowKernel) -> dict[int, list[Stream]]:
     """Memory would be idle in all passes but the first and last, so they share the fetching of the next row."""
     passes = {position: nest for position, nest in enumerate(kernel.nests) if len(nest.loops) == 1}
-    if len(passes) < 2 or len({nest.loops[0].extent for nest in passes.values()}) > 1:
+    if len(kernel.nests) < 2 or len({nest.loops[0].extent for nest in passes.values()}) != 1:
         return {}
     streams: dict[Buffer, Stream] = {}
     for nest in passes.values():

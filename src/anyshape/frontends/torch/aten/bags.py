@@ -9,12 +9,14 @@ import torch
 from anyshape.errors import ArgumentError, OutOfRangeError
 from anyshape.frontends.torch.aten.slopes import with_gradients
 from anyshape.frontends.torch.aten.table import NotTranslated, ours, translates
+from anyshape.graph.tracer import running_tracer
+from anyshape.ops import PRIMITIVES
 from anyshape.ops.assertions import CheckAll
-from anyshape.ops.creation import positions
+from anyshape.ops.creation import Iota, positions
 from anyshape.ops.indexing import require_indices
-from anyshape.ops.pointwise import convert, equal, less_equal, where
+from anyshape.ops.pointwise import Convert, add, convert, div, equal, less_equal, mul, where
 from anyshape.ops.rules import require_equal, require_floating, require_same_dtype
-from anyshape.shapes import all_of, ge, le, lt, require
+from anyshape.shapes import Expr, Size, all_of, ceil_div, floor_div, ge, le, lt, mod, require
 from anyshape.tensor import DType, Tensor
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's numbers for `mode`.
@@ -26,6 +28,22 @@ def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
     CheckAll.operator(offsets[:-1] <= offsets[1:], "the offsets of embedding_bag cannot decrease")
     CheckAll.operator(less_equal(offsets, count), "an offset of embedding_bag lies past the end of the indices")
     return offsets.new_zeros([count + 1]).index_add(0, offsets, offsets.ones_like()).narrow(0, 0, count).cumsum(0) - 1
+
+
+def _length_of_all(indices: Tensor, offsets: Tensor) -> Size | None:
+    """Returns the length of the bags if the offsets are `arange(0, len(indices), length)`, as for a matrix of indices."""
+    value, numbers = running_tracer().value_of(offsets), []
+    if value.node and isinstance(value.node.primitive, Convert) and value.dtype is DType.int32:
+        value = value.node.source
+    for operator in add, mul:
+        if value.node is None or value.node.primitive is not PRIMITIVES[operator] or len(value.node.operands) != 1:
+            return None
+        value, numbers = value.node.source, [*numbers, value.node.args[1]]
+    (start, length), count = numbers, indices.sizes[0]
+    is_range = value.node and isinstance(value.node.primitive, Iota) and isinstance(length, int | Expr) and start == 0
+    if is_range and length != 0 and mod(count, length) == 0 and value.sizes == (ceil_div(count, length),):
+        return length
+    return None
 
 
 def _to_first_maximum(gradient: Tensor, rows: Tensor, largest: Tensor, places: Tensor) -> list[Tensor]:
@@ -53,6 +71,9 @@ def _embedding_bag(
         require_same_dtype("embedding_bag", weight, factors)
         require_equal(factors.sizes, indices.sizes, "{} indices cannot have {} weights", indices.sizes, factors.sizes)
         rows = rows * factors.unsqueeze(1)
+    if mode != _MAX and padding is None and not has_end and (length := _length_of_all(indices, offsets)) is not None:
+        totals = rows.reshape(floor_div(indices.sizes[0], length), length, rows.sizes[1]).sum(1)
+        return convert(totals if mode == _SUM else div(totals, length), weight.dtype), None, None, None
     # An extra bag takes the rows that belong to none.
     places = _bag_of_each(indices, convert(offsets, DType.int64))
     places = where(places < 0, bags, places)
