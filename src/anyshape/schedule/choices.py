@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, product, symbols_of
+from anyshape.shapes import Size, Symbol, floor_div, is_negative, maximum, mod, symbols_of
 from anyshape.shapes.hints import hinted
 
 _SHORT_ROW = 8  # No more elements than this leave most lanes idle.
@@ -60,9 +60,9 @@ class Choices:
         # With no neighbours to fuse, splitting a few short rows costs less than compiling both ways.
         return 1 if is_alone and are_few == 1 and is_long != 0 else are_few * is_long
 
-    def splits_columns(self, length: Size) -> Size:
+    def splits_columns(self, length: Size, is_one_run: bool) -> Size:
         """Whether threads share each of the reductions that run side by side, answered as `splits_rows` does."""
-        is_area = len(axes := symbols_of(length)) > 1 and length == product(axes)
+        is_area = is_one_run and len(symbols_of(length)) > 1
         # Splitting short columns costs little. An image is seldom small, and a second form takes time to compile.
         is_likely_long = (hinted(length, self.hints) or 0) > _LONG_COLUMN or (is_area and self.splits_every_area)
         return 1 if is_likely_long else self._exceeds(length, _LONG_COLUMN)

@@ -23,6 +23,7 @@ from anyshape.schedule.nests import (
     alone,
     by_row,
     count_of,
+    gathers_slices,
     indices_in,
     reduces_along_memory,
     reductions_of,
@@ -77,7 +78,8 @@ def _forms(
     nests = [group] if isinstance(group, Nest) else group.nests
     length = reduce(maximum, {count_of(x.indices): 0 for nest in nests for x in reductions_of(nest)} or [0])
     if isinstance(group, Nest):
-        whole, splits = alone(group), choices.splits_columns(length)
+        is_one_run = all(len(reduction.indices) == 1 for reduction in reductions_of(group))
+        whole, splits = alone(group), choices.splits_columns(length, is_one_run and not gathers_slices(group))
     else:
         whole = _with_local_buffers(group.fused, readers)
         splits = choices.splits_rows(extent_of(whole.row), length, is_alone=len(nests) == 1)

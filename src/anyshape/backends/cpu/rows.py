@@ -89,6 +89,8 @@ class RowTasks(Tasks):
         with self._rows(emitter, first_row, last_row + 1) as position:
             start, stop = next_start.get(), position.equals(last_row).select(last_stop, length)
             next_start.set(0)
+            if self._pieces == 1:  # LLVM then sees how long the loop is.
+                start, stop = first.like(0), length
             if not tiny:
                 emit_stores(emitter, nest.store, loop, start, stop)
                 return

@@ -16,6 +16,7 @@ from anyshape.kernel.scalar import Apply, Branch, Load, walk
 from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import Size, Symbol, extent_of, mod, stride_of
 
+_FEW_ELEMENTS = 16  # Masks serve so short a loop, in less code than segments.
 _MOST_IN_COPY = 3  # Operations.
 _MOST_BRANCHES = 3  # A loop for each arm takes time to compile.
 _MOST_BORDERS = 8  # Each segment looks at all of them.
@@ -32,9 +33,9 @@ def emit_stores(
         with emitter.loop(index, start, stop, [store]):
             emitter.store(store)
         return
-    borders = _borders(emitter, store, index)
+    extent = extent_of(index)
+    borders = {} if isinstance(extent, int) and extent <= _FEW_ELEMENTS else _borders(emitter, store, index)
     branches = sum(isinstance(scalar, Branch) for scalar in scalars_of(store))
-    is_whole = not borders and emitter.is_whole(extent_of(index))
 
     def emit_arms(value: Scalar, start: Value, stop: Value) -> None:
         """A loop for each of a few arms that are not told apart within the range."""
@@ -44,7 +45,7 @@ def emit_stores(
                 with emitter.function.when(taken), emitter.scope():
                     emit_arms(arm, start, stop)
         else:
-            _emit_run(emitter, replace(store, value=value), index, start, stop, is_whole, before)
+            _emit_run(emitter, replace(store, value=value), index, start, stop, bool(borders), before)
 
     def is_decided(test: Scalar) -> bool:
         is_logic = isinstance(test, Apply) and test.dtype is test.operands[0].dtype
@@ -60,10 +61,10 @@ def _emit_run(
     index: Symbol,
     start: Value,
     stop: Value,
-    is_whole: bool,
+    is_segment: bool,
     before: Callable[[], None] | None,
 ) -> None:
-    target, width = emitter.target, width_for(index, emitter.target, store)
+    target, width, extent = emitter.target, width_for(index, emitter.target, store), extent_of(index)
 
     def step() -> None:
         if before and emitter.lanes and not emitter.mask:
@@ -75,15 +76,19 @@ def _emit_run(
         return end
 
     rest = whole_steps(start, 4 * width) if width == target.lanes and _is_copy(store, index) else start
-    if is_whole or store.function or any(load.buffer == store.buffer for load in loads_of(store)):
-        rest = whole_steps(rest, width)
-        if not is_whole or mod(extent_of(index), width) != 0:
-            emitter.steps(index, rest, stop, target.lanes, step, is_masked=not is_whole)
+    if not is_segment and mod(extent, width) == 0:
+        emitter.steps(index, rest, stop, width, step)
         return
-    # A masked store is slow, so the last vector overlaps the one before it.
+    if store.function or any(load.buffer == store.buffer for load in loads_of(store)):
+        emitter.steps(index, whole_steps(rest, width), stop, target.lanes, step, is_masked=True)
+        return
+    # A masked store is slow, so the last vector overlaps the one before it. Another thread may store the same values.
+    is_long = not is_segment and isinstance(extent, int) and extent > width
     is_short, last = stop - start < width, stop - width
-    with emitter.function.loop(rest, is_short.select(start, stop), width) as first:
+    with emitter.function.loop(rest, stop if is_long else is_short.select(start, stop), width) as first:
         emitter.step(index, first.at_most(last), width, step)
+    if is_long:
+        return
     if is_cheap(store) and not target.has_masks:
         with emitter.function.loop(start, is_short.select(stop, start)) as position, emitter.scope({index: position}):
             step()

@@ -7,7 +7,7 @@ from anyshape.kernel import Scalar
 from anyshape.kernel.loops import Store, scalars_of
 from anyshape.kernel.scalar import Apply, Branch, IndexValue, Load, Reduce
 from anyshape.schedule.nests import COSTLY
-from anyshape.shapes import Symbol, extent_of, stride_of
+from anyshape.shapes import Symbol, extent_of, mod, stride_of
 
 MOST_LANES = 64
 _SHORT_STEP, _LONG_STEP = 6, 40  # Operations. LLVM takes as much longer as a step is wider.
@@ -31,6 +31,9 @@ def width_for(index: Symbol, target: Target, *uses: Scalar | Store) -> int:
     else:
         registers = max(4 // widest, 1)
     width, extent = min(registers * target.lanes, MOST_LANES), extent_of(index)
-    while isinstance(extent, int) and width > max(extent, target.lanes):
+    # Where the extent is known to be whole registers, a width that divides it spares a second loop.
+    while width > target.lanes and (
+        width > extent if isinstance(extent, int) else mod(extent, target.lanes) == 0 and mod(extent, width) != 0
+    ):
         width //= 2
     return width
