@@ -7,6 +7,7 @@ from collections.abc import Callable
 from anyshape import shapes
 from anyshape.ops.creation import Iota
 from anyshape.ops.definition import composite
+from anyshape.ops.joining import cat
 from anyshape.ops.pointwise import add, less, maximum, minimum, sub, where
 from anyshape.ops.windows import picked, require_image
 from anyshape.shapes import Size, all_of, any_of, ge, gt, le, lt, require
@@ -25,8 +26,17 @@ def _padded(x: Tensor, amounts: Sizes, rule: Rule, may_be_empty: bool = False) -
     if not may_be_empty:
         require_image("padding", x, rank)
         require(any_of(*(gt(size, 0) for size in sizes)), message, x.sizes, amounts)
-    sources = (rule(sub(Iota.operator(size), axis[1]), *axis) for size, axis in zip(sizes, axes, strict=True))
-    return picked(x, x.ndim - rank, *sources)
+
+    def sources(count: Size, first: Size, axis: tuple[Size, Size, Size]) -> Tensor:
+        return rule(sub(Iota.operator(count), first * -1), *axis)
+
+    *rows, columns = (sources(size, axis[1] * -1, axis) for size, axis in zip(sizes, axes, strict=True))
+    length, before, after = axes[-1]
+    if not (isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0):
+        return picked(x, x.ndim - rank, *rows, columns)
+    # The middle of a row is a plain copy, which is much quicker than a gather.
+    left, right = (picked(x, x.ndim - rank, *rows, sources(*end, axes[-1])) for end in ((before, -before), (after, length)))
+    return cat([left, picked(x, x.ndim - rank, *rows) if rows else x, right], -1)
 
 
 @composite("anyshape::reflection_pad(Tensor x, SymInt[] pad) -> Tensor")

@@ -210,7 +210,7 @@ class Emitter(SizeEmitter):
         for child in (*scalar.operands[:certain], *indirect_values(size)):
             self._hoist(child, seen)
         for load in loads_of(scalar) if isinstance(scalar, Branch) else ():
-            if not indirect_values(load.offset):
+            if not loads_of(indirect_values(load.offset)):  # What an arm reads need not exist.
                 self._hoist_atoms(load.offset)
 
     def _hoist_atoms(self, size: Size) -> None:
@@ -312,9 +312,8 @@ class Emitter(SizeEmitter):
         if isinstance(scalar, Reduce):
             return self.reduce(scalar)
         if isinstance(scalar, Apply):
-            if power := _exponential_in(scalar):
-                exponent, has_scalef = self.value(power.operands[0]), self.target.name == "avx512"
-                return transcendental.exp(exponent, has_scalef, plus_one=power is not scalar)
+            if quicker := self._transcendental(scalar):
+                return quicker
             first, *rest = map(self.value, scalar.operands)
             if scalar.function == "cast":
                 return elements.cast(first, scalar.operands[0].dtype, scalar.dtype, self.target)
@@ -325,6 +324,18 @@ class Emitter(SizeEmitter):
             return elements.apply(scalar.function, scalar.operands[0].dtype, first, *rest)
         assert self.accumulated is not None
         return self.accumulated
+
+    def _transcendental(self, scalar: Apply) -> Value | None:
+        """Emits a float32 `exp`, or the `1 + exp(x)` of a sigmoid or the `1 + erf(x)` of GELU, which take less."""
+        first, last = scalar.operands[0], scalar.operands[-1]
+        inner = last if scalar.function == "add" and isinstance(first, Constant) and first.value == 1 else scalar
+        if not isinstance(inner, Apply) or inner.dtype is not DType.float32 or inner in self.known:
+            return None
+        if inner.function == "exp":
+            return transcendental.exp(self.value(*inner.operands), self.target.name == "avx512", inner is not scalar)
+        if inner.function == "erf" and inner is not scalar:
+            return transcendental.one_plus_erf(self.value(*inner.operands))
+        return None
 
     def _width_of(self, scalar: Scalar) -> int:
         return self.lanes.width if self.lanes and self.lanes.symbol in scalar.symbols else 0
@@ -407,8 +418,3 @@ class Emitter(SizeEmitter):
         ]
 
 
-def _exponential_in(scalar: Apply) -> Apply | None:
-    """Returns the float32 `exp` that the scalar is, or that it adds to 1 as a sigmoid does."""
-    first, last = scalar.operands[0], scalar.operands[-1]
-    found = last if scalar.function == "add" and isinstance(first, Constant) and first.value == 1 else scalar
-    return found if isinstance(found, Apply) and found.function == "exp" and found.dtype is DType.float32 else None

@@ -17,6 +17,7 @@ from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import Size, Symbol, extent_of, mod, stride_of
 
 _FEW_ELEMENTS = 16  # Masks serve so short a loop, in less code than segments.
+_UNROLLED = 4
 _MOST_IN_COPY = 3  # Operations.
 _MOST_BRANCHES = 3  # A loop for each arm takes time to compile.
 _MOST_BORDERS = 8  # Each segment looks at all of them.
@@ -29,10 +30,6 @@ def emit_stores(
 
     `before` runs at the start of each step that has no mask.
     """
-    if not emitter.target.has_masks and _only_gathers(store, index):
-        with emitter.loop(index, start, stop, [store]):
-            emitter.store(store)
-        return
     extent = extent_of(index)
     borders = {} if isinstance(extent, int) and extent <= _FEW_ELEMENTS else _borders(emitter, store, index)
     branches = sum(isinstance(scalar, Branch) for scalar in scalars_of(store))
@@ -41,9 +38,11 @@ def emit_stores(
         """A loop for each of a few arms that are not told apart within the range."""
         if branches <= _MOST_BRANCHES and isinstance(value, Branch) and is_decided(value.operands[0]):
             condition = emitter.value(value.operands[0])
-            for taken, arm in zip((condition, ~condition), value.operands[1:], strict=True):
+            for taken, side in zip((condition, ~condition), value.operands[1:], strict=True):
                 with emitter.function.when(taken), emitter.scope():
-                    emit_arms(arm, start, stop)
+                    emit_arms(side, start, stop)
+        elif not emitter.target.has_masks and _only_gathers(arm := replace(store, value=value), index):
+            _emit_one_by_one(emitter, arm, index, start, stop, 1 if borders else _UNROLLED)
         else:
             _emit_run(emitter, replace(store, value=value), index, start, stop, bool(borders), before)
 
@@ -53,6 +52,17 @@ def emit_stores(
 
     with emitter.entered(start, stop, [store]), _segments(emitter, index, start, stop, borders) as segment:
         emit_arms(store.value, *segment)
+
+
+def _emit_one_by_one(emitter: Emitter, store: Store, index: Symbol, start: Value, stop: Value, unrolled: int) -> None:
+    with emitter.entered(start, stop, [store]):
+        for count in dict.fromkeys((unrolled, 1)):
+            end = stop - ((stop - start) & (count - 1))
+            with emitter.function.loop(start, end, count) as first:
+                for later in range(count):
+                    with emitter.scope({index: first + later}):
+                        emitter.store(store)
+            start = end
 
 
 def _emit_run(

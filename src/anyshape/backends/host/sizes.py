@@ -122,7 +122,7 @@ class SizeEmitter:
             result = x.at_most(other) if name == "min" else x.at_least(other)
         elif name == "float32":
             result = x.cast("fptrunc", "float").cast("fpext", "double")
-        elif name in ("sin", "cos"):  # Python's own, to the last bit.
+        elif name in ("sin", "cos", "exp", "log", "tanh"):  # Python's own, to the last bit.
             result = call_math_library(name, x)
         else:
             result = elements.apply(name, DType.float64, *[x, other][: len(operands)])

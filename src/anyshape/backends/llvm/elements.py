@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyshape.backends.llvm.float64 import FLOAT64_FUNCTIONS
 from anyshape.backends.llvm.ir import Value
 from anyshape.backends.llvm.target import Target
 from anyshape.backends.llvm.transcendental import FLOAT32_FUNCTIONS, call_math_library
@@ -137,4 +138,6 @@ def _apply_to_floats(name: str, *operands: Value) -> Value:
         return sine_or_cosine(name, x)
     if x.element == "float" and (function := FLOAT32_FUNCTIONS.get(name) or FLOAT32_INVERSES.get(name)):
         return function(*operands)
+    if x.element == "double" and name in FLOAT64_FUNCTIONS:
+        return FLOAT64_FUNCTIONS[name](x)
     return call_math_library(name, *operands)

@@ -23,6 +23,8 @@ _TANH = (-0.00571691999, 0.0206504669, -0.0537434577, 0.133314907, -0.333332839)
 _ERF = (0.00416668498, -0.0263690899, 0.112740456, -0.376119641, 1.12837909)
 # log2(erfc(x)) for 0.75 <= x <= 4
 _LOG2_ERFC = (0.000285299408, -0.00444063122, 0.032346595, -0.15065422, -0.918332043, -1.62749335, -0.000128390374)
+# log2(erfc(x)) / x for 0 <= x <= 4, weighted by erfc(x)
+_LOG2_ERFC_FROM_ZERO = (0.000100213788, -0.0004615332, -0.00230231876, 0.0294525909, -0.148963703, -0.918328638, -1.62791373)
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 _LN2_HIGH = 0.693359375  # So short that its product with any exponent is exact.
@@ -64,7 +66,10 @@ def _scaled(x: Value, exponent: Value) -> Value:
 
 def exp2_of_nonpositive(x: Value) -> Value:
     """Returns `2**x`, and exactly zero below -126.5, so that masked scores leave no denormals."""
-    x = x.at_least(-127.0)
+    return _exp2(x.at_least(-127.0))
+
+
+def _exp2(x: Value) -> Value:
     shifted = x + (_ROUNDER + 127)
     scale = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "float")
     return polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * scale
@@ -93,8 +98,15 @@ def tanh(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     magnitude = x.intrinsic("fabs").at_most(4.0)
-    far = x.like(1.0) - exp2_of_nonpositive(polynomial(magnitude, _LOG2_ERFC))
+    far = x.like(1.0) - _exp2(polynomial(magnitude, _LOG2_ERFC))
     return (magnitude < 0.75).select(polynomial(x * x, _ERF) * x, far.intrinsic("copysign", x))
+
+
+def one_plus_erf(x: Value) -> Value:
+    """Beside the 1, a small `erf` needs no relative precision, so one formula serves."""
+    magnitude = x.intrinsic("fabs").at_most(4.0)
+    complement = _exp2(polynomial(magnitude, _LOG2_ERFC_FROM_ZERO) * magnitude)
+    return (x.like(1.0) - complement).intrinsic("copysign", x) + 1.0
 
 
 def expm1(x: Value) -> Value:
