@@ -35,7 +35,9 @@ def _padded(x: Tensor, amounts: Sizes, rule: Rule, may_be_empty: bool = False) -
     if not (isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0):
         return picked(x, x.ndim - rank, *rows, columns)
     # The middle of a row is a plain copy, which is much quicker than a gather.
-    left, right = (picked(x, x.ndim - rank, *rows, sources(*end, axes[-1])) for end in ((before, -before), (after, length)))
+    left, right = (
+        picked(x, x.ndim - rank, *rows, sources(*end, axes[-1])) for end in ((before, -before), (after, length))
+    )
     return cat([left, picked(x, x.ndim - rank, *rows) if rows else x, right], -1)
 
 

@@ -189,7 +189,7 @@ def _picks_few(node: Node, position: int) -> bool:
 
 
 def _centred_values(graph: Graph) -> set[Value]:
-    """Finds what is left of a value after its own mean or maximum is taken off. It is cheaper to subtract than to store."""
+    """Finds values less their own mean or maximum. To subtract again is cheaper than to store them."""
     reduced = {node.source for node in graph.nodes if node.primitive.pattern is Pattern.REDUCE}
     differences = (node for node in graph.nodes if node.primitive is PRIMITIVES[sub] and len(node.operands) == 2)
     return {

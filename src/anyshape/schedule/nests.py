@@ -87,9 +87,9 @@ def alone(nest: Nest) -> RowKernel:
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=bool(nest.loops))
 
 
-def is_cheap(store: Store) -> bool:
+def is_cheap(body: Store | Scalar) -> bool:
     """Whether a few elements are quicker one by one than in a vector that is mostly idle."""
-    scalars = list(scalars_of(store))
+    scalars = list(scalars_of(body))
     return len(scalars) <= _MOST_WITHOUT_LANES and not any(
         isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars
     )
@@ -114,7 +114,10 @@ def within_rows(nest: Nest, row: Symbol) -> Nest | None:
         groups = floor_div(extent_of(row), before) if before != 0 else 0
         is_known = isinstance(groups, int) and isinstance(loop.extent, int) and groups * before == row.extent
         if is_known and groups != 0 and mod(extent_of(loop), groups) == 0:
-            group, member = loop_index("group", groups), loop_index("member", size := floor_div(extent_of(loop), groups))
+            group, member = (
+                loop_index("group", groups),
+                loop_index("member", size := floor_div(extent_of(loop), groups)),
+            )
             loops = (*nest.loops[:split], group, member, *nest.loops[split + 1 :])
             return by_row(Nest(loops, Rewriter({loop: group * size + member})(nest.store)), row, split + 1)
     return None

@@ -35,6 +35,7 @@ from anyshape.kernel.scalar import (
     size_of,
     walk,
 )
+from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import Expr, Size, Symbol, ceil_div, extent_of, minimum, mod, product, stride_of, total
 from anyshape.shapes.expr import Atom, atoms_of
 from anyshape.tensor import DType
@@ -59,6 +60,7 @@ class Emitter(SizeEmitter):
         self.buffers = dict(buffers)
         self.lanes: Lanes | None = None
         self.accumulated: Value | None = None
+        self.nonpositive: set[Scalar] = set()  # These are at most 0, or NaN.
         self._fixed_parts: dict[Size, Expr] = {}  # What was last hoisted of each offset.
 
     def value(self, scalar: Scalar) -> Value:
@@ -159,15 +161,24 @@ class Emitter(SizeEmitter):
                 with self.function.when(end_of_whole < stop):
                     self.step(index, end_of_whole, width, body, self._first_lanes(stop - end_of_whole, width))
 
-    def steps(
-        self, index: Symbol, start: Value, stop: Value, width: int, body: Callable[[], None], is_masked: bool = False
-    ) -> None:
-        """Loops over vectors, and hoists nothing. A masked range is at most a few of them, and any other is whole."""
+    def steps(self, index: Symbol, start: Value, stop: Value, width: int, body: Callable[[], None]) -> None:
+        """Loops over whole vectors, and hoists nothing."""
         with self.function.loop(start, stop, width) as first:
-            if is_masked:
-                self.step(index, first, width, body, self._first_lanes(stop - first, width), stop - first > width - 1)
-            else:
-                self.step(index, first, width, body)
+            self.step(index, first, width, body)
+
+    def last_steps(
+        self, index: Symbol, lowest: Value, start: Value, stop: Value, body: Callable[[Value], None]
+    ) -> None:
+        """Loops over a few registers. The last one steps back as far as `lowest`, so it seldom needs a mask.
+
+        The body is given the lanes that have not been visited yet.
+        """
+        width = self.target.lanes
+        with self.function.loop(start, stop, width) as position:
+            first = position.at_most(stop - width).at_least(lowest)
+            mask, count = self._first_lanes(stop - first, width), stop - first
+            are_new = mask & ~self._first_lanes(position - first, width)
+            self.step(index, first, width, partial(body, are_new), mask, count > width - 1)
 
     def step(
         self,
@@ -262,7 +273,12 @@ class Emitter(SizeEmitter):
     def _each_lane(self, buffer: Buffer, offset: Size) -> list[Pointer]:
         """Returns the places of evenly spaced elements, if a gather would take each out of a vector of addresses."""
         lanes = self.lanes
-        if not lanes or lanes.mask or self.target.has_masks or (stride := stride_of(offset, lanes.symbol)) in (0, 1, None):
+        if (
+            not lanes
+            or lanes.mask
+            or self.target.has_masks
+            or (stride := stride_of(offset, lanes.symbol)) in (0, 1, None)
+        ):
             return []
         assert stride is not None
         places = [self.buffers[buffer] + (self.size(offset - stride * lanes.symbol) + self.size(stride) * lanes.first)]
@@ -331,11 +347,14 @@ class Emitter(SizeEmitter):
         inner = last if scalar.function == "add" and isinstance(first, Constant) and first.value == 1 else scalar
         if not isinstance(inner, Apply) or inner.dtype is not DType.float32 or inner in self.known:
             return None
-        if inner.function == "exp":
-            return transcendental.exp(self.value(*inner.operands), self.target.name == "avx512", inner is not scalar)
-        if inner.function == "erf" and inner is not scalar:
-            return transcendental.one_plus_erf(self.value(*inner.operands))
-        return None
+        if inner is not scalar:
+            function = {"exp": transcendental.one_plus_exp, "erf": transcendental.one_plus_erf}.get(inner.function)
+            return function and function(self.value(*inner.operands))
+        if inner.function != "exp":
+            return None
+        if first in self.nonpositive:
+            return transcendental.exp_of_nonpositive(self.value(first))
+        return transcendental.exp(self.value(first), has_scalef=self.target.name == "avx512")
 
     def _width_of(self, scalar: Scalar) -> int:
         return self.lanes.width if self.lanes and self.lanes.symbol in scalar.symbols else 0
@@ -368,7 +387,7 @@ class Emitter(SizeEmitter):
                 before()
             for buffer, offset in fetched:
                 self.prefetch(buffer, offset)
-            totals.add(self.value(body), counted and self.mask and counted & self.mask)
+            totals.add(self.value(body), counted)
 
         @contextmanager
         def blocks(stop: Value, width: int) -> Iterator[tuple[Value, Value]]:
@@ -393,19 +412,17 @@ class Emitter(SizeEmitter):
                 width = width_for(last, self.target, *uses)
                 with blocks(end_of_whole := stop & -width, width) as (start, end), totals.widened(width):
                     self.steps(last, start, end, width, step)
-                if mod(extent, width) != 0 and (self.is_whole(extent) or width > 2 * register):
+                if mod(extent, width) != 0 and (
+                    self.is_whole(extent) or (width > register and not before and is_cheap(body))
+                ):
                     self.steps(last, end_of_whole, end_of_whole := stop & -register, register, step)
                 if not self.is_whole(extent):
-                    with function.loop(end_of_whole, stop, register) as position:
-                        # The last vector overlaps the one before it, so only a short row needs masked loads.
-                        first = position.at_most(stop - register).at_least(0)
-                        counted = partial(step, ~self._first_lanes(position - first, register))
-                        self.step(last, first, register, counted, self._first_lanes(stop - first, register), stop > register - 1)
+                    self.last_steps(last, function.integer(0), end_of_whole, stop, step)
             totals.flush()
         return totals.result()
 
     def _ahead_of(self, reduction: Reduce) -> list[tuple[Buffer, Size]]:
-        """Returns what reductions that are side by side will soon read. It is too scattered for the processor to see."""
+        """Returns what reductions that are side by side will soon read, which no processor can foresee."""
         assert self.lanes is not None
         (body,), index, along = reduction.operands, reduction.indices[-1], self.lanes.symbol
         if self.lanes.width == self.target.lanes or any(isinstance(x, Branch | Reduce) for x in walk(body)):
@@ -416,5 +433,3 @@ class Emitter(SizeEmitter):
             for x in loads_of(body)
             if stride_of(x.offset, along) == 1 and index in x.symbols
         ]
-
-

@@ -8,7 +8,7 @@ from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.stores import emit_stores
-from anyshape.kernel import Buffer
+from anyshape.kernel import Buffer, Scalar, build
 from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Apply, Reduce, indirect_values, walk
@@ -38,9 +38,11 @@ def emit_row(emitter: Emitter, kernel: RowKernel) -> None:
     while pending:
         position, nest = pending.pop(0)
         streams = fetched.get(position, ())
+        emitter.nonpositive = _below_maxima(kernel, nest)
         with emitter.scope():
             if pending and (reduction := _reduction_of_stored(nest, pending[0][1])):
                 store = Rewriter({nest.loops[0]: reduction.indices[0]})(nest.store)
+                emitter.nonpositive = _below_maxima(kernel, Nest(reduction.indices, store))
                 step = partial(_step, emitter, store, reduction.indices[0], streams)
                 emitter.known[reduction] = emitter.reduce(reduction, step, store)
                 emitter.store(pending.pop(0)[1].store)
@@ -69,6 +71,18 @@ def _step(emitter: Emitter, store: Store, index: Symbol, streams: Sequence[Strea
 def _fetch(emitter: Emitter, index: Symbol, streams: Sequence[Stream]) -> None:
     for buffer, offset, loop in streams:
         emitter.prefetch(buffer, substitute(offset, {loop: index}))
+
+
+def _below_maxima(kernel: RowKernel, nest: Nest) -> set[Scalar]:
+    """Finds the differences between an element of the row and the row's maximum, as in a softmax."""
+    found: set[Scalar] = set()
+    indices = [*nest.loops, *(index for reduction in reductions_of(nest) for index in reduction.indices)]
+    for store in (other.store for other in kernel.nests if not other.loops):
+        if isinstance(peak := store.value, Reduce) and peak.function == "maximum" and len(peak.indices) == 1:
+            for index in (index for index in indices if index.extent == peak.indices[0].extent):
+                element = Rewriter({peak.indices[0]: index})(peak.operands[0])
+                found.add(build.apply("sub", element, build.load(store.buffer, store.offset)))
+    return found
 
 
 def _reduction_of_stored(writer: Nest, reader: Nest) -> Reduce | None:

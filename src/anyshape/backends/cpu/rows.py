@@ -39,8 +39,9 @@ class RowTasks(Tasks):
         self._kernel = kernel
         self._together = together = target.lanes if kernel.rows_in_lanes else 1
         self._locals = {
-            buffer: self.reserve(kernel.runs * size * together + target.lanes, buffer.dtype) for buffer, size in kernel.local_sizes
+            buffer: self.reserve(size * together + target.lanes, buffer.dtype) for buffer, size in kernel.local_sizes
         }
+        self.scratch_bytes *= kernel.runs
         rows = extent_of(kernel.row)
         self._pieces = ceil_div(extent_of(kernel.nests[0].loops[0]), _PIECE) if kernel.shares_rows else 1
         self.count = kernel.runs * ceil_div(rows, together) * self._pieces
@@ -64,7 +65,9 @@ class RowTasks(Tasks):
     def _rows(self, emitter: Emitter, first: Value, end: Value) -> Iterator[Value]:
         """Loops over rows. Where they are taken apart into axes, it counts along each instead of dividing."""
         row, counters = self._kernel.row, []
-        for atom in dict.fromkeys(x for nest in self._kernel.nests for at in indices_in(nest.store) for x in atoms_of(at)):
+        for atom in dict.fromkeys(
+            x for nest in self._kernel.nests for at in indices_in(nest.store) for x in atoms_of(at)
+        ):
             dividend, divisor = atom.operands if isinstance(atom, FloorDiv) else (None, 0)
             is_fixed = isinstance(divisor, Expr) and emitter.is_bound(divisor.symbols) and not indirect_values(divisor)
             if dividend is row and is_fixed and is_nonnegative(divisor):

@@ -11,7 +11,7 @@ from anyshape.backends.cpu.widths import MOST_LANES, width_for
 from anyshape.backends.llvm.ir import Value, Variable
 from anyshape.kernel import Scalar
 from anyshape.kernel.build import as_size
-from anyshape.kernel.loops import Store, loads_of, scalars_of
+from anyshape.kernel.loops import Store, scalars_of
 from anyshape.kernel.scalar import Apply, Branch, Load, walk
 from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import Size, Symbol, extent_of, mod, stride_of
@@ -28,6 +28,7 @@ def emit_stores(
 ) -> None:
     """Stores for a range of the index. It starts at a multiple of any width, and ends at one or at the extent.
 
+    An element may be stored twice, so the store must not read what it writes.
     `before` runs at the start of each step that has no mask.
     """
     extent = extent_of(index)
@@ -89,21 +90,18 @@ def _emit_run(
     if not is_segment and mod(extent, width) == 0:
         emitter.steps(index, rest, stop, width, step)
         return
-    if store.function or any(load.buffer == store.buffer for load in loads_of(store)):
-        emitter.steps(index, whole_steps(rest, width), stop, target.lanes, step, is_masked=True)
-        return
     # A masked store is slow, so the last vector overlaps the one before it. Another thread may store the same values.
-    is_long = not is_segment and isinstance(extent, int) and extent > width
+    is_long = not is_segment and isinstance(extent, int) and extent > width and -extent % width <= extent // 3
+    has_plain_form = is_cheap(store) and not target.has_masks
+    if not is_long and not has_plain_form:
+        emitter.last_steps(index, start, whole_steps(rest, width), stop, lambda _: step())
+        return
     is_short, last = stop - start < width, stop - width
     with emitter.function.loop(rest, stop if is_long else is_short.select(start, stop), width) as first:
         emitter.step(index, first.at_most(last), width, step)
-    if is_long:
-        return
-    if is_cheap(store) and not target.has_masks:
+    if not is_long:
         with emitter.function.loop(start, is_short.select(stop, start)) as position, emitter.scope({index: position}):
             step()
-    else:
-        emitter.steps(index, start, is_short.select(stop, start), target.lanes, step, is_masked=True)
 
 
 def _is_copy(store: Store, index: Symbol) -> bool:

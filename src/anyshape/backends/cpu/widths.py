@@ -10,7 +10,8 @@ from anyshape.schedule.nests import COSTLY
 from anyshape.shapes import Symbol, extent_of, mod, stride_of
 
 MOST_LANES = 64
-_SHORT_STEP, _LONG_STEP = 6, 40  # Operations. LLVM takes as much longer as a step is wider.
+_CHAINS = COSTLY.keys() - {"div", "sqrt"}  # Each of these is a long chain of instructions.
+_SHORT_STEP, _LONG_STEP = 12, 40  # Operations. LLVM takes as much longer as a step is wider.
 
 
 def width_for(index: Symbol, target: Target, *uses: Scalar | Store) -> int:
@@ -24,10 +25,9 @@ def width_for(index: Symbol, target: Target, *uses: Scalar | Store) -> int:
         registers = 2
     elif len(moving) > _LONG_STEP or strides - {0, 1} or any(isinstance(x, Branch | IndexValue) for x in moving):
         registers = 1
-    elif not functions.isdisjoint(COSTLY.keys() - {"div", "sqrt"}):
-        registers = 2 if widest <= 4 else 1
-    elif len(stores) < len(uses) or any(isinstance(scalar, Reduce) for scalar in moving):
-        registers = (4 if len(moving) <= _SHORT_STEP else 2) // (2 if widest > 4 else 1)
+    elif functions & _CHAINS or len(stores) < len(uses) or any(isinstance(scalar, Reduce) for scalar in moving):
+        is_short = len(moving) <= _SHORT_STEP and len(functions & _CHAINS) < 2 and "pow" not in functions
+        registers = (4 if is_short else 2) // (2 if widest > 4 else 1)
     else:
         registers = max(4 // widest, 1)
     width, extent = min(registers * target.lanes, MOST_LANES), extent_of(index)

@@ -11,8 +11,8 @@ from functools import reduce
 
 from anyshape.backends.llvm.ir import Value, widened
 
-# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
-_EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934)
+# exp(r) for |r| <= ln(2) / 2
+_EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934, 1.0, 1.0)
 # (exp(x) - 1 - x) / x**2 for |x| <= 1
 _EXPM1 = (2.75705272e-6, 2.54121656e-5, 1.98476931e-4, 0.00138844704, 0.00833328288, 0.0416667818, 0.166666676, 0.5)
 # 2**r for |r| <= 1 / 2
@@ -24,7 +24,15 @@ _ERF = (0.00416668498, -0.0263690899, 0.112740456, -0.376119641, 1.12837909)
 # log2(erfc(x)) for 0.75 <= x <= 4
 _LOG2_ERFC = (0.000285299408, -0.00444063122, 0.032346595, -0.15065422, -0.918332043, -1.62749335, -0.000128390374)
 # log2(erfc(x)) / x for 0 <= x <= 4, weighted by erfc(x)
-_LOG2_ERFC_FROM_ZERO = (0.000100213788, -0.0004615332, -0.00230231876, 0.0294525909, -0.148963703, -0.918328638, -1.62791373)
+_LOG2_ERFC_FROM_ZERO = (
+    0.000100213788,
+    -0.0004615332,
+    -0.00230231876,
+    0.0294525909,
+    -0.148963703,
+    -0.918328638,
+    -1.62791373,
+)
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 _LN2_HIGH = 0.693359375  # So short that its product with any exponent is exact.
@@ -36,21 +44,34 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return reduce(lambda value, c: value.multiply_add(x, c), coefficients[1:], x.like(coefficients[0]))
 
 
-def exp(x: Value, has_scalef: bool = False, plus_one: bool = False) -> Value:
-    """Returns `exp(x)`, or one more than that, which needs no care for underflow."""
-    x = x.at_least(-64.0 if plus_one else -104.0).at_most(89.0)
-    shifted = x.multiply_add(LOG2_E, rounder := _ROUNDER + (126 if plus_one else 254))
-    whole = shifted - rounder
+def _reduced(x: Value, bias: int) -> tuple[Value, Value, Value]:
+    """Returns the nearest `n` to `x / ln(2)`, `n + bias` in the place of an exponent, and `x - n * ln(2)`."""
+    shifted = x.multiply_add(LOG2_E, _ROUNDER + bias)
+    whole = shifted - (_ROUNDER + bias)
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
-    exponent, coefficients = shifted.cast("bitcast", "i32") << 23, (*_EXP, 1.0, 1.0)
-    if plus_one:  # Half of the power of two is always a float.
-        return polynomial(rest, [2 * c for c in coefficients]).multiply_add(exponent.cast("bitcast", "float"), 1.0)
-    near_one = polynomial(rest, coefficients)
+    return whole, shifted.cast("bitcast", "i32") << 23, rest
+
+
+def exp(x: Value, has_scalef: bool = False) -> Value:
+    whole, exponent, rest = _reduced(x.at_least(-104.0).at_most(89.0), 254)
+    near_one = polynomial(rest, _EXP)
     if has_scalef and x.lanes >= 16:
         return _scaled(near_one, whole)
     # In two steps, so that results near overflow and underflow come out right.
     second = (x.cast("bitcast", "i32") < 0).select(2.0**-64, x.like(2.0**64))
     return near_one * (exponent - second.cast("bitcast", "i32")).cast("bitcast", "float") * second
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    """With no overflow to fear, the power of two can be 2**32 times too large, so that it never underflows."""
+    _, exponent, rest = _reduced(x.at_least(-104.0), 127 + 32)
+    return polynomial(rest, [c * 2.0**-32 for c in _EXP]) * exponent.cast("bitcast", "float")
+
+
+def one_plus_exp(x: Value) -> Value:
+    """With no underflow to fear, the power of two can be half too small, so that it never overflows."""
+    _, exponent, rest = _reduced(x.at_least(-64.0).at_most(89.0), 127 - 1)
+    return polynomial(rest, [c * 2 for c in _EXP]).multiply_add(exponent.cast("bitcast", "float"), 1.0)
 
 
 def _scaled(x: Value, exponent: Value) -> Value:

@@ -31,7 +31,7 @@ def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _length_of_all(indices: Tensor, offsets: Tensor) -> Size | None:
-    """Returns the length of the bags if the offsets are `arange(0, len(indices), length)`, as for a matrix of indices."""
+    """Returns the bags' length if the offsets are `arange(0, len(indices), length)`, as for a matrix of indices."""
     value, numbers = running_tracer().value_of(offsets), []
     if value.node and isinstance(value.node.primitive, Convert) and value.dtype is DType.int32:
         value = value.node.source
