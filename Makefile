@@ -49,6 +49,7 @@ ifndef ARGS
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/eager_call.py
 	-$(BIN)/python benchmarks/layers.py
+	-$(BIN)/python benchmarks/memory_bound.py
 	$(BIN)/python benchmarks/startup.py --rounds 21
 endif
 

@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
 
+from anyshape.backends.cpu.lanes import LaneEmitter
 from anyshape.backends.cpu.totals import STEPS_IN_BLOCK, Totals
 from anyshape.backends.cpu.widths import width_for
-from anyshape.backends.host.abi import CACHE_LINE
-from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm import elements, transcendental
-from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable, vector_of
+from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import cast
 from anyshape.kernel.loops import Store, loads_of
@@ -43,22 +41,11 @@ from anyshape.tensor import DType
 _SLICES_AHEAD = 8
 
 
-class Lanes(NamedTuple):
-    symbol: Symbol
-    first: Value  # The index in lane 0.
-    width: int
-    mask: Value | None  # None when every lane is in use.
-    is_full: Value | None = None  # Whether the mask has every lane, if it may.
-
-
-class Emitter(SizeEmitter):
+class Emitter(LaneEmitter):
     def __init__(
         self, function: Function, target: Target, symbols: Mapping[Symbol, Value], buffers: Mapping[Buffer, Pointer]
     ) -> None:
-        super().__init__(function, symbols)
-        self.target = target
-        self.buffers = dict(buffers)
-        self.lanes: Lanes | None = None
+        super().__init__(function, target, symbols, buffers)
         self.accumulated: Value | None = None
         self.nonpositive: set[Scalar] = set()  # These are at most 0, or NaN.
         self._fixed_parts: dict[Size, Expr] = {}  # What was last hoisted of each offset.
@@ -73,7 +60,7 @@ class Emitter(SizeEmitter):
         if isinstance(stored, Apply) and stored.function == "cast" and dtype.is_floating_point and not store.function:
             stored = cast(stored.operands[0], dtype.arithmetic)  # Storing rounds to half precision.
         value = self.value(stored)
-        if places := self._each_lane(store.buffer, store.offset) if not store.function else ():
+        if not store.function and (places := self._each_lane(store.buffer, store.offset)):
             value = elements.to_memory(value, dtype, self.target).splat(len(places))
             for lane, place in enumerate(places):
                 place.store(value.lane(lane))
@@ -93,32 +80,9 @@ class Emitter(SizeEmitter):
         else:
             pointer.store(value, mask)
 
-    def prefetch(self, buffer: Buffer, offset: Size) -> None:
-        """Prefetches elements that are adjacent along the current vector loop."""
-        first, lanes = self._locate(buffer, offset)
-        for lane in range(0, lanes, CACHE_LINE // buffer.dtype.itemsize):
-            (first + lane).prefetch()
-
-    def get(self, row: Pointer) -> Value:
-        """Loads the elements of a row at the index of the current vector loop."""
-        assert self.lanes is not None
-        return (row + self.lanes.first).load(self.target.lanes, self.mask)
-
-    def put(self, row: Pointer, value: Value) -> None:
-        assert self.lanes is not None
-        (row + self.lanes.first).store(value.splat(self.target.lanes), self.mask)
-
     def fill(self, row: Pointer, index: Symbol, element: Scalar) -> None:
         """Stores the element in a row, for every value of the index."""
         self.nest([index], lambda: self.put(row, self.value(element)), [element])
-
-    def accumulate(self, total: Variable, combined: Value) -> None:
-        """Updates a running total in the lanes that are in use."""
-        total.set(combined if self.mask is None else self.mask.select(combined, total.get()))
-
-    @property
-    def mask(self) -> Value | None:
-        return self.lanes.mask if self.lanes else None
 
     def nest(self, loops: Sequence[Symbol], body: Callable[[], None], uses: Sequence[Scalar | Store]) -> None:
         """Emits a loop nest. The last loop is a vector loop, unless an enclosing one already is."""
@@ -160,41 +124,6 @@ class Emitter(SizeEmitter):
             if not is_whole:
                 with self.function.when(end_of_whole < stop):
                     self.step(index, end_of_whole, width, body, self._first_lanes(stop - end_of_whole, width))
-
-    def steps(self, index: Symbol, start: Value, stop: Value, width: int, body: Callable[[], None]) -> None:
-        """Loops over whole vectors, and hoists nothing."""
-        with self.function.loop(start, stop, width) as first:
-            self.step(index, first, width, body)
-
-    def last_steps(
-        self, index: Symbol, lowest: Value, start: Value, stop: Value, body: Callable[[Value], None]
-    ) -> None:
-        """Loops over a few registers. The last one steps back as far as `lowest`, so it seldom needs a mask.
-
-        The body is given the lanes that have not been visited yet.
-        """
-        width = self.target.lanes
-        with self.function.loop(start, stop, width) as position:
-            first = position.at_most(stop - width).at_least(lowest)
-            mask, count = self._first_lanes(stop - first, width), stop - first
-            are_new = mask & ~self._first_lanes(position - first, width)
-            self.step(index, first, width, partial(body, are_new), mask, count > width - 1)
-
-    def step(
-        self,
-        index: Symbol,
-        first: Value,
-        width: int,
-        body: Callable[[], None],
-        mask: Value | None = None,
-        is_full: Value | None = None,
-    ) -> None:
-        lanes = Lanes(index, first, width, mask, is_full)
-        with self.scope({index: first + self.function.lane_numbers(width)}), self._using(lanes):
-            body()
-
-    def _first_lanes(self, count: Value, width: int) -> Value:
-        return self.function.lane_numbers(width, element="i32") < count.cast("trunc", "i32")
 
     @contextmanager
     def entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
@@ -242,79 +171,10 @@ class Emitter(SizeEmitter):
             return self.known[part] + self.size(size - part)
         return super()._polynomial(size)
 
-    @contextmanager
-    def _using(self, lanes: Lanes | None) -> Iterator[None]:
-        outer, self.lanes = self.lanes, lanes
-        yield
-        self.lanes = outer
-
     def _atom(self, atom: Atom) -> Value:
         if not isinstance(atom, Indirect):
             return super()._atom(atom)
         return self.value(atom.value).intrinsic("umin", self.size(extent_of(atom) - 1))
-
-    def _locate(self, buffer: Buffer, offset: Size) -> tuple[Pointer, int]:
-        """Returns the elements' pointer and their number of lanes, which is 0 if the offset is the same for all."""
-        base = self.buffers[buffer]
-        stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
-        if stride == 0:
-            return base + self.size(offset), 0
-        assert self.lanes is not None
-        width = self.lanes.width
-        if stride is None:
-            return base + self.size(offset), width
-        first = base + (self.size(offset - stride * self.lanes.symbol) + self.size(stride) * self.lanes.first)
-        if stride == 1:
-            return first, width
-        if isinstance(stride, int) and abs(stride) * width < 2**31:  # Narrow offsets make one gather, not two.
-            return first + self.function.lane_numbers(width, stride, "i32"), width
-        return first + self.function.lane_numbers(width) * self.size(stride), width
-
-    def _each_lane(self, buffer: Buffer, offset: Size) -> list[Pointer]:
-        """Returns the places of evenly spaced elements, if a gather would take each out of a vector of addresses."""
-        lanes = self.lanes
-        if (
-            not lanes
-            or lanes.mask
-            or self.target.has_masks
-            or (stride := stride_of(offset, lanes.symbol)) in (0, 1, None)
-        ):
-            return []
-        assert stride is not None
-        places = [self.buffers[buffer] + (self.size(offset - stride * lanes.symbol) + self.size(stride) * lanes.first)]
-        while len(places) < lanes.width:
-            places.append(places[-1] + self.size(stride))
-        return places
-
-    def _load(self, buffer: Buffer, offset: Size) -> Value:
-        stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
-        if self.lanes and stride == -1:
-            width, backwards = self.lanes.width, range(self.lanes.width)[::-1]
-            last = self.buffers[buffer] + (self.size(offset + self.lanes.symbol - width + 1) - self.lanes.first)
-            return last.load(width, self.mask and self.mask.shuffle(backwards)).shuffle(backwards)
-        if self.lanes and buffer.dtype.itemsize >= 4 and stride == 2:
-            # Two masked loads and a shuffle are much quicker than a gather.
-            width, function = self.lanes.width, self.function
-            first = self.buffers[buffer] + (self.size(offset - 2 * self.lanes.symbol) + self.lanes.first * 2)
-            mask = self.mask or function.constant(True, "i1", width)
-            spaced = [width if lane % 2 else lane // 2 for lane in range(2 * width)]
-            both = first.load(2 * width, mask.shuffle(spaced, function.constant(False, "i1", width)))
-            return both.shuffle(range(0, 2 * width, 2))
-        if places := self._each_lane(buffer, offset):
-            return vector_of([place.load() for place in places])
-        pointer, lanes = self._locate(buffer, offset)
-        loaded = Variable(self.function.constant(0, pointer.element, lanes)) if self._may_be_full(stride) else None
-        if loaded is None:
-            return pointer.load(lanes, self.mask if lanes else None)
-        self._with_mask_if_needed(lambda mask: loaded.set(pointer.load(lanes, mask)))
-        return loaded.get()
-
-    def _may_be_full(self, stride: Size | None) -> bool:
-        return bool(self.lanes and self.lanes.is_full and stride == 1 and not self.target.has_masks)
-
-    def _with_mask_if_needed(self, access: Callable[[Value | None], None]) -> None:
-        assert self.lanes and self.lanes.is_full
-        self.function.either(self.lanes.is_full, lambda: access(None), lambda: access(self.mask))
 
     def _scalar(self, scalar: Scalar) -> Value:
         if isinstance(scalar, Constant):
@@ -349,7 +209,7 @@ class Emitter(SizeEmitter):
             return None
         if inner is not scalar:
             function = {"exp": transcendental.one_plus_exp, "erf": transcendental.one_plus_erf}.get(inner.function)
-            return function and function(self.value(*inner.operands))
+            return function(self.value(*inner.operands)) if function else None
         if inner.function != "exp":
             return None
         if first in self.nonpositive:
@@ -412,10 +272,10 @@ class Emitter(SizeEmitter):
                 width = width_for(last, self.target, *uses)
                 with blocks(end_of_whole := stop & -width, width) as (start, end), totals.widened(width):
                     self.steps(last, start, end, width, step)
-                if mod(extent, width) != 0 and (
-                    self.is_whole(extent) or (width > register and not before and is_cheap(body))
-                ):
-                    self.steps(last, end_of_whole, end_of_whole := stop & -register, register, step)
+                is_light = width > register and not before and is_cheap(body)  # The masks would be most of its work.
+                if mod(extent, width) != 0 and (self.is_whole(extent) or is_light):
+                    self.steps(last, end_of_whole, stop & -register, register, step)
+                    end_of_whole = stop & -register
                 if not self.is_whole(extent):
                     self.last_steps(last, function.integer(0), end_of_whole, stop, step)
             totals.flush()

@@ -11,7 +11,7 @@ from anyshape.backends.cpu.widths import MOST_LANES, width_for
 from anyshape.backends.llvm.ir import Value, Variable
 from anyshape.kernel import Scalar
 from anyshape.kernel.build import as_size
-from anyshape.kernel.loops import Store, scalars_of
+from anyshape.kernel.loops import Store, loads_of, scalars_of
 from anyshape.kernel.scalar import Apply, Branch, Load, walk
 from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import Size, Symbol, extent_of, mod, stride_of
@@ -124,7 +124,7 @@ def _borders(emitter: Emitter, store: Store, index: Symbol) -> dict[Scalar, Size
         if not (isinstance(test, Apply) and test.function in ("lt", "le") and emitter.is_bound(test.symbols - {index})):
             continue
         sides = [size for size in map(as_size, test.operands) if size is not None]
-        if len(sides) == 2:
+        if len(sides) == 2 and not loads_of(test):  # What an arm reads need not exist.
             margin = sides[1] - sides[0] + (test.function == "le")  # The test holds where this is positive.
             if (slope := stride_of(margin, index)) in (1, -1):
                 found[test] = margin + index if slope == -1 else index - margin + 1
