@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from anyshape.backends.cpu.lanes import LaneEmitter
-from anyshape.backends.cpu.totals import STEPS_IN_BLOCK, Totals
-from anyshape.backends.cpu.widths import width_for
+from anyshape.backends.cpu.vectors.lanes import LaneEmitter
+from anyshape.backends.cpu.vectors.totals import STEPS_IN_BLOCK, Totals
+from anyshape.backends.cpu.vectors.widths import width_for
 from anyshape.backends.llvm import elements, transcendental
 from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
@@ -237,7 +237,8 @@ class Emitter(LaneEmitter):
         `before` runs at the start of each step.
         """
         (body,), (*outer, last), lanes = scalar.operands, scalar.indices, self._width_of(scalar)
-        function, register, extent, uses = self.function, self.target.lanes, extent_of(last), (*stores, body)
+        function, register, extent = self.function, self.target.lanes, extent_of(last)
+        uses: list[Scalar | Store] = [*stores, body]
         steps = product(map(extent_of, outer)) * (extent if lanes else ceil_div(extent, register))
         totals = Totals(function, scalar, steps, lanes or register, bool(lanes))
         fetched = self._ahead_of(scalar) if lanes and not isinstance(steps, int) and not self.mask else []

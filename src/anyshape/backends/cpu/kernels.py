@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.joining import JoinTasks
 from anyshape.backends.cpu.pool import KERNEL_PARAMETERS
-from anyshape.backends.cpu.rows import target_for
+from anyshape.backends.cpu.rows.kernel import target_for
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
@@ -22,7 +22,7 @@ from anyshape.kernel.rewrite import with_numbered_buffers
 
 # A module of this package is imported only once a program has its kind of kernel.
 _TASKS: dict[type, Callable[[Any], str]] = {
-    loops.RowKernel: lambda x: "rows:RowTasks" if x.scattered_over is None else "scatters:ScatterTasks",
+    loops.RowKernel: lambda x: "rows.kernel:RowTasks" if x.scattered_over is None else "scatters:ScatterTasks",
     loops.MatmulKernel: lambda x: (
         "matmul:MatmulTasks" if isinstance(x.right, Buffer) else "thin_matmul:unpacked_matmul_tasks"
     ),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.row_passes import operations_in
+from anyshape.backends.cpu.rows.passes import operations_in
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import THREADS

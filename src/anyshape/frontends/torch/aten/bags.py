@@ -32,13 +32,14 @@ def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
 
 def _length_of_all(indices: Tensor, offsets: Tensor) -> Size | None:
     """Returns the bags' length if the offsets are `arange(0, len(indices), length)`, as for a matrix of indices."""
-    value, numbers = running_tracer().value_of(offsets), []
+    value, numbers = running_tracer().value_of(offsets), list[Any]()
     if value.node and isinstance(value.node.primitive, Convert) and value.dtype is DType.int32:
         value = value.node.source
     for operator in add, mul:
         if value.node is None or value.node.primitive is not PRIMITIVES[operator] or len(value.node.operands) != 1:
             return None
-        value, numbers = value.node.source, [*numbers, value.node.args[1]]
+        numbers.append(value.node.args[1])
+        value = value.node.source
     (start, length), count = numbers, indices.sizes[0]
     is_range = value.node and isinstance(value.node.primitive, Iota) and isinstance(length, int | Expr) and start == 0
     if is_range and length != 0 and mod(count, length) == 0 and value.sizes == (ceil_div(count, length),):

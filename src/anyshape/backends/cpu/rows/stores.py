@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.widths import MOST_LANES, width_for
+from anyshape.backends.cpu.vectors.widths import MOST_LANES, width_for
 from anyshape.backends.llvm.ir import Value, Variable
 from anyshape.kernel import Scalar
 from anyshape.kernel.build import as_size

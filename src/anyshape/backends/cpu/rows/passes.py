@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.stores import emit_stores
+from anyshape.backends.cpu.rows.stores import emit_stores
 from anyshape.kernel import Buffer, Scalar, build
 from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.row_passes import emit_row, operations_in
-from anyshape.backends.cpu.stores import emit_stores
+from anyshape.backends.cpu.rows.passes import emit_row, operations_in
+from anyshape.backends.cpu.rows.stores import emit_stores
 from anyshape.backends.cpu.tasks import Tasks
-from anyshape.backends.cpu.widths import MOST_LANES
+from anyshape.backends.cpu.vectors.widths import MOST_LANES
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer

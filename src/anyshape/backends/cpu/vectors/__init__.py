@@ -1,0 +1,1 @@
+"""What the emitter builds a vector loop from."""
