@@ -24,8 +24,9 @@ class Choices:
     hints: Mapping[Symbol, int]
     few_rows: ClassVar[int] = 32  # Fewer may not keep every thread busy.
     part: ClassVar[int] = 1 << 14  # Elements in one task of a split reduction.
-    trusts_hints: ClassVar[bool] = False
+    trusts_hints: ClassVar[bool] = False  # Whether a hint may rule a form out.
     splits_every_area: ClassVar[bool] = True
+    joins_groups: ClassVar[bool] = True  # Whether a row may take a group of a loop's steps, as in a group norm.
     widens_parts: ClassVar[bool] = False  # Whether a split float32 sum is in float64. A CPU sums in blocks instead.
 
     def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:
@@ -87,6 +88,7 @@ class GpuChoices(Choices):
     part = 1 << 13
     trusts_hints = True
     splits_every_area = False
+    joins_groups = False
     widens_parts = True
 
     def is_short(self, length: Size, limit: int = _SHORT_ROW) -> Size:

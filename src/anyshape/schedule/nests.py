@@ -104,12 +104,12 @@ def without_lanes(nest: Nest) -> RowKernel | None:
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=True)
 
 
-def within_rows(nest: Nest, row: Symbol) -> Nest | None:
-    """Returns the part of a nest in one row, if the rows are its first loops. They may take groups of the last one."""
+def within_rows(nest: Nest, row: Symbol, in_groups: bool) -> Nest | None:
+    """Returns the part of a nest in one row, if the rows are its first loops, or take the last of those in groups."""
     for split in range(len(nest.loops) + 1):
         if count_of(nest.loops[:split]) == row.extent:
             return by_row(nest, row, split)
-    for split, loop in enumerate(nest.loops[:-1]):
+    for split, loop in enumerate(nest.loops[:-1] if in_groups else ()):
         before = count_of(nest.loops[:split])
         groups = floor_div(extent_of(row), before) if before != 0 else 0
         is_known = isinstance(groups, int) and isinstance(loop.extent, int) and groups * before == row.extent

@@ -129,9 +129,9 @@ def _groups(steps: Sequence[Nest | Launch], choices: Choices) -> Iterator[Nest |
         nests = [by_row(seed, row, len(seed.loops))]
         first, end = position, position + 1
         # One row would put its neighbours on one thread.
-        while seed.loops and first > done and (nest := _joining(steps[first - 1], row, [], nests)):
+        while seed.loops and first > done and (nest := _joining(steps[first - 1], row, [], nests, choices)):
             first, nests = first - 1, [nest, *nests]
-        while seed.loops and end < len(steps) and (nest := _joining(steps[end], row, nests, [])):
+        while seed.loops and end < len(steps) and (nest := _joining(steps[end], row, nests, [], choices)):
             end, nests = end + 1, [*nests, nest]
         suits_lanes = _suits_lanes(nests, row, choices) if seed.loops else 0
         if seed.loops and suits_lanes == 0 and all(choices.is_short(x) == 1 for x in _reduced_lengths(seed)):
@@ -159,11 +159,11 @@ def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
     return reduce(minimum, [1, *(choices.is_short(x, _LONGEST_IN_LANE) for x in dict.fromkeys(lengths))])
 
 
-def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:
+def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest], choices: Choices) -> Nest | None:
     """Returns the step as a nest within one row, or None if it cannot run between `before` and `after`."""
     if not isinstance(step, Nest) or step.overwrites or len(before) + len(after) >= _MOST_NESTS:
         return None
-    if (nest := within_rows(step, row)) is None:
+    if (nest := within_rows(step, row, choices.joins_groups)) is None:
         return None
     pairs = [(writer, nest) for writer in before] + [(nest, reader) for reader in after]
     shared = [(w, load.offset) for w, reader in pairs for load in loads_of(reader) if load.buffer == w.store.buffer]

@@ -159,7 +159,7 @@ class Emitter(LaneEmitter):
             if self.is_bound(atom.symbols):
                 self.size(atom)
         if self.lanes and (stride := stride_of(size, self.lanes.symbol)) is not None:
-            size -= stride * self.lanes.symbol
+            size -= self.lanes.symbol * stride
         if isinstance(size, Expr) and not isinstance(size, Atom):
             fixed = (c * product(atoms) for atoms, c in size.terms if all(self.is_bound(x.symbols) for x in atoms))
             self.size(part := total(fixed))
@@ -167,7 +167,7 @@ class Emitter(LaneEmitter):
                 self._fixed_parts[size] = part
 
     def _polynomial(self, size: Expr) -> Value:
-        if (part := self._fixed_parts.get(size)) in self.known:
+        if (part := self._fixed_parts.get(size)) is not None and part in self.known:
             return self.known[part] + self.size(size - part)
         return super()._polynomial(size)
 
