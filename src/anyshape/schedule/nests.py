@@ -87,14 +87,18 @@ def alone(nest: Nest) -> RowKernel:
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=bool(nest.loops))
 
 
+def is_cheap(body: Store | Scalar) -> bool:
+    """Whether a few elements are quicker one by one than in a vector that is mostly idle."""
+    scalars = list(scalars_of(body))
+    return len(scalars) <= _MOST_WITHOUT_LANES and not any(
+        isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars
+    )
+
+
 def without_lanes(nest: Nest) -> RowKernel | None:
     """Returns the form of `alone(nest)` for very short rows, if the nest has rows and is cheap enough to need one."""
     split = len(nest.loops) - _mergeable(nest.store, nest.loops) - 1
-    scalars = list(scalars_of(nest))
-    is_costly = any(
-        isinstance(x, Reduce) or (isinstance(x, Apply) and x.function in COSTLY.keys() - {"div"}) for x in scalars
-    )
-    if split < 0 or is_costly or len(scalars) > _MOST_WITHOUT_LANES:
+    if split < 0 or not is_cheap(nest.store):
         return None
     row = loop_index("row", count_of(nest.loops[:split]))
     return RowKernel(row, (by_row(nest, row, split),), shares_rows=True)
@@ -111,6 +115,25 @@ def in_pairs(nest: Nest) -> RowKernel:
     """Returns the form of `alone(nest)` that keeps a last loop over a pair, and merges those before it."""
     whole = alone(replace(nest, loops=nest.loops[:-1]))
     return replace(whole, nests=(replace(whole.nests[0], loops=(*whole.nests[0].loops, nest.loops[-1])),))
+
+
+def within_rows(nest: Nest, row: Symbol, in_groups: bool) -> Nest | None:
+    """Returns the part of a nest in one row, if the rows are its first loops, or take the last of those in groups."""
+    for split in range(len(nest.loops) + 1):
+        if count_of(nest.loops[:split]) == row.extent:
+            return by_row(nest, row, split)
+    for split, loop in enumerate(nest.loops[:-1] if in_groups else ()):
+        before = count_of(nest.loops[:split])
+        groups = floor_div(extent_of(row), before) if before != 0 else 0
+        is_known = isinstance(groups, int) and isinstance(loop.extent, int) and groups * before == row.extent
+        if is_known and groups != 0 and mod(extent_of(loop), groups) == 0:
+            group, member = (
+                loop_index("group", groups),
+                loop_index("member", size := floor_div(extent_of(loop), groups)),
+            )
+            loops = (*nest.loops[:split], group, member, *nest.loops[split + 1 :])
+            return by_row(Nest(loops, Rewriter({loop: group * size + member})(nest.store)), row, split + 1)
+    return None
 
 
 def by_row(nest: Nest, row: Symbol, split: int) -> Nest:

@@ -23,6 +23,7 @@ from anyshape.schedule.nests import (
     alone,
     by_row,
     count_of,
+    gathers_slices,
     in_pairs,
     indices_in,
     reduces_along_memory,
@@ -30,6 +31,7 @@ from anyshape.schedule.nests import (
     stores_pairs,
     with_flat_reductions,
     with_last_loop_split,
+    within_rows,
     without_lanes,
 )
 from anyshape.schedule.resampling import resampling_forms
@@ -37,6 +39,7 @@ from anyshape.schedule.stages import Temporaries, split_reductions
 from anyshape.shapes import Size, Symbol, extent_of, lies_below, loop_index, maximum, minimum, mod, stride_of
 
 _MOST_NESTS = 32  # In one kernel. Each is compared with all the others.
+_LONGEST_IN_LANE = 15  # Elements of a row. By itself, one so short takes as long as its chain of latencies.
 
 
 class _Group(NamedTuple):
@@ -77,7 +80,8 @@ def _forms(
     nests = [group] if isinstance(group, Nest) else group.nests
     length = reduce(maximum, {count_of(x.indices): 0 for nest in nests for x in reductions_of(nest)} or [0])
     if isinstance(group, Nest):
-        whole, splits = alone(group), choices.splits_columns(length)
+        is_one_run = all(len(reduction.indices) == 1 for reduction in reductions_of(group))
+        whole, splits = alone(group), choices.splits_columns(length, is_one_run and not gathers_slices(group))
     else:
         whole = _with_local_buffers(group.fused, readers)
         splits = choices.splits_rows(extent_of(whole.row), length, is_alone=len(nests) == 1)
@@ -142,13 +146,12 @@ def _groups(steps: Sequence[Nest | Launch], choices: Choices) -> Iterator[Nest |
         nests = [by_row(seed, row, len(seed.loops))]
         first, end = position, position + 1
         # One row would put its neighbours on one thread.
-        while seed.loops and first > done and (nest := _joining(steps[first - 1], row, [], nests)):
+        while seed.loops and first > done and (nest := _joining(steps[first - 1], row, [], nests, choices)):
             first, nests = first - 1, [nest, *nests]
-        while seed.loops and end < len(steps) and (nest := _joining(steps[end], row, nests, [])):
+        while seed.loops and end < len(steps) and (nest := _joining(steps[end], row, nests, [], choices)):
             end, nests = end + 1, [*nests, nest]
-        is_short = _are_short(_reduced_lengths(seed), choices) if seed.loops else 0
-        suits_lanes = _suits_lanes(nests, row, choices) if is_short != 0 else 0
-        if is_short == 1 and suits_lanes == 0:
+        suits_lanes = _suits_lanes(nests, row, choices) if seed.loops else 0
+        if seed.loops and suits_lanes == 0 and all(choices.is_short(x) == 1 for x in _reduced_lengths(seed)):
             continue  # Apart, each nest can have its own last loop in lanes.
         yield from steps[done:first]
         members = [step for step in steps[first:end] if isinstance(step, Nest)]
@@ -161,30 +164,24 @@ def _reduced_lengths(nest: Nest) -> list[Size]:
     return [extent_of(x.indices[-1]) for x in scalars_of(nest) if isinstance(x, Reduce)]
 
 
-def _are_short(lengths: Sequence[Size], choices: Choices) -> Size:
-    return reduce(minimum, [1, *map(choices.is_short, dict.fromkeys(lengths))])
-
-
 def _suits_lanes(nests: Sequence[Nest], row: Symbol, choices: Choices) -> Size:
     """A row that has to be taken apart into axes would cost a division in every lane."""
     if any(stride_of(size, row) is None for nest in nests for size in indices_in(nest.store)):
         return 0
     lengths = [length for nest in nests for length in (count_of(nest.loops), *_reduced_lengths(nest))]
     # A second form takes time to compile. The area of an image and the side of a square matrix are seldom short.
-    unknown = [length for length in lengths if not isinstance(length, int)]
+    unknown = [x for x in lengths if not isinstance(x, int) and not choices.is_hinted_short(x, _LONGEST_IN_LANE)]
     if any(not isinstance(length, Symbol) or mod(extent_of(row), length) == 0 for length in unknown):
         return 0
-    return _are_short(lengths, choices)
+    return reduce(minimum, [1, *(choices.is_short(x, _LONGEST_IN_LANE) for x in dict.fromkeys(lengths))])
 
 
-def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest]) -> Nest | None:
+def _joining(step: Nest | Launch, row: Symbol, before: list[Nest], after: list[Nest], choices: Choices) -> Nest | None:
     """Returns the step as a nest within one row, or None if it cannot run between `before` and `after`."""
     if not isinstance(step, Nest) or step.overwrites or len(before) + len(after) >= _MOST_NESTS:
         return None
-    split = next((count for count in range(len(step.loops) + 1) if count_of(step.loops[:count]) == row.extent), None)
-    if split is None:
+    if (nest := within_rows(step, row, choices.joins_groups)) is None:
         return None
-    nest = by_row(step, row, split)
     pairs = [(writer, nest) for writer in before] + [(nest, reader) for reader in after]
     shared = [(w, load.offset) for w, reader in pairs for load in loads_of(reader) if load.buffer == w.store.buffer]
     return nest if all(_stays_in_row(writer, offset, row) for writer, offset in shared) else None

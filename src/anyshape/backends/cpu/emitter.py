@@ -6,17 +6,19 @@ Before each loop, every part of its body that is already determined is computed 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
-from anyshape.backends.host.sizes import SizeEmitter
-from anyshape.backends.llvm import elements
+from anyshape.backends.cpu.vectors.lanes import LaneEmitter
+from anyshape.backends.cpu.vectors.totals import STEPS_IN_BLOCK, Totals
+from anyshape.backends.cpu.vectors.widths import width_for
+from anyshape.backends.llvm import elements, transcendental
 from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel.build import identity_of
-from anyshape.kernel.loops import Store
+from anyshape.kernel.build import cast
+from anyshape.kernel.loops import Store, loads_of
+from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import (
     Apply,
     Branch,
@@ -29,31 +31,24 @@ from anyshape.kernel.scalar import (
     Scalar,
     indirect_values,
     size_of,
+    walk,
 )
-from anyshape.shapes import Size, Symbol, ceil_div, extent_of, mod, product, stride_of
+from anyshape.schedule.nests import is_cheap
+from anyshape.shapes import Expr, Size, Symbol, ceil_div, extent_of, minimum, mod, product, stride_of, total
 from anyshape.shapes.expr import Atom, atoms_of
 from anyshape.tensor import DType
 
-# Terms that one lane adds in a row. A longer sum, or one of unknown length, is taken in float64.
-# If its terms are float64 already, its roundings are summed too.
-_LONGEST_PLAIN_SUM = 128
+_SLICES_AHEAD = 8
 
 
-class Lanes(NamedTuple):
-    symbol: Symbol
-    first: Value  # The index in lane 0.
-    mask: Value | None  # None when every lane is in use.
-
-
-class Emitter(SizeEmitter):
+class Emitter(LaneEmitter):
     def __init__(
         self, function: Function, target: Target, symbols: Mapping[Symbol, Value], buffers: Mapping[Buffer, Pointer]
     ) -> None:
-        super().__init__(function, symbols)
-        self.target = target
-        self.buffers = dict(buffers)
-        self.lanes: Lanes | None = None
+        super().__init__(function, target, symbols, buffers)
         self.accumulated: Value | None = None
+        self.nonpositive: set[Scalar] = set()  # These are at most 0, or NaN.
+        self._fixed_parts: dict[Size, Expr] = {}  # What was last hoisted of each offset.
 
     def value(self, scalar: Scalar) -> Value:
         if scalar not in self.known:
@@ -61,7 +56,15 @@ class Emitter(SizeEmitter):
         return self.known[scalar]
 
     def store(self, store: Store) -> None:
-        value, dtype = self.value(store.value), store.buffer.dtype
+        stored, dtype = store.value, store.buffer.dtype
+        if isinstance(stored, Apply) and stored.function == "cast" and dtype.is_floating_point and not store.function:
+            stored = cast(stored.operands[0], dtype.arithmetic)  # Storing rounds to half precision.
+        value = self.value(stored)
+        if not store.function and (places := self._each_lane(store.buffer, store.offset)):
+            value = elements.to_memory(value, dtype, self.target).splat(len(places))
+            for lane, place in enumerate(places):
+                place.store(value.lane(lane))
+            return
         pointer, lanes = self._locate(store.buffer, store.offset)
         mask = self.mask if lanes else None
         # A vector with one place to go comes from a loop of one step, so only its first lane is in use.
@@ -69,7 +72,13 @@ class Emitter(SizeEmitter):
         if store.function:
             earlier = elements.from_memory(pointer.load(lanes, mask), dtype, self.target)
             value = elements.apply(store.function, dtype, earlier, value)
-        pointer.store(elements.to_memory(value, dtype, self.target), mask)
+        value, along = elements.to_memory(value, dtype, self.target), self.lanes
+        if along and store.buffer.is_local and store.offset is along.symbol:
+            pointer.store(value)  # A local row has room for a vector beyond its end.
+        elif along and self._may_be_full(stride_of(store.offset, along.symbol)):
+            self._with_mask_if_needed(partial(pointer.store, value))
+        else:
+            pointer.store(value, mask)
 
     def store_pairs(self, even: Store, odd: Store) -> None:
         """Interleaves two stores, each of which fills every second place along the current vector loop."""
@@ -82,19 +91,6 @@ class Emitter(SizeEmitter):
         mask = self.mask and self.mask.shuffle([lane // 2 for lane in range(2 * width)])
         self._first_of_pairs(buffer, even.offset).store(both, mask)
 
-    def _first_of_pairs(self, buffer: Buffer, offset: Size) -> Pointer:
-        assert self.lanes is not None
-        return self.buffers[buffer] + (self.size(offset - 2 * self.lanes.symbol) + self.lanes.first * 2)
-
-    def prefetch(self, buffer: Buffer, offset: Size) -> None:
-        """Prefetches elements that are adjacent along the current vector loop."""
-        self._locate(buffer, offset)[0].prefetch()
-
-    def get(self, row: Pointer) -> Value:
-        """Loads the elements of a row at the index of the current vector loop."""
-        assert self.lanes is not None
-        return (row + self.lanes.first).load(self.target.lanes, self.mask)
-
     def finish_row(self, store: Store, index: Symbol, sums: Pointer) -> None:
         """Runs an epilogue for every value of the index, on a row of sums."""
 
@@ -104,21 +100,9 @@ class Emitter(SizeEmitter):
 
         self.nest([index], step, [store])
 
-    def put(self, row: Pointer, value: Value) -> None:
-        assert self.lanes is not None
-        (row + self.lanes.first).store(value.splat(self.target.lanes), self.mask)
-
     def fill(self, row: Pointer, index: Symbol, element: Scalar) -> None:
         """Stores the element in a row, for every value of the index."""
         self.nest([index], lambda: self.put(row, self.value(element)), [element])
-
-    def accumulate(self, total: Variable, combined: Value) -> None:
-        """Updates a running total in the lanes that are in use."""
-        total.set(combined if self.mask is None else self.mask.select(combined, total.get()))
-
-    @property
-    def mask(self) -> Value | None:
-        return self.lanes.mask if self.lanes else None
 
     def nest(self, loops: Sequence[Symbol], body: Callable[[], None], uses: Sequence[Scalar | Store]) -> None:
         """Emits a loop nest. The last loop is a vector loop, unless an enclosing one already is."""
@@ -137,7 +121,7 @@ class Emitter(SizeEmitter):
     @contextmanager
     def loop(self, index: Symbol, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[Value]:
         with (
-            self._entered(start, stop, uses),
+            self.entered(start, stop, uses),
             self.function.loop(start, stop) as position,
             self.scope({index: position}),
         ):
@@ -153,23 +137,16 @@ class Emitter(SizeEmitter):
         is_whole: bool = False,
     ) -> None:
         """Loops over whole vectors, then a masked one for the rest, unless `is_whole` says that there is none."""
-        function, width = self.function, self.target.lanes
-
-        def step(first: Value, mask: Value | None) -> None:
-            with self.scope({index: first + function.lane_numbers(width)}), self._using(Lanes(index, first, mask)):
-                body()
-
-        with self._entered(start, stop, uses):
+        width = self.target.lanes
+        with self.entered(start, stop, uses):
             end_of_whole = stop if is_whole else stop - ((stop - start) & (width - 1))
-            with function.loop(start, end_of_whole, width) as first:
-                step(first, None)
+            self.steps(index, start, end_of_whole, width, body)
             if not is_whole:
-                with function.when(end_of_whole < stop):
-                    rest = (stop - end_of_whole).cast("trunc", "i32")
-                    step(end_of_whole, function.lane_numbers(width, element="i32") < rest)
+                with self.function.when(end_of_whole < stop):
+                    self.step(index, end_of_whole, width, body, self._first_lanes(stop - end_of_whole, width))
 
     @contextmanager
-    def _entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
+    def entered(self, start: Value | int, stop: Value, uses: Sequence[Scalar | Store]) -> Iterator[None]:
         """Hoists a loop's invariants, but only if the loop runs: what an empty loop's body reads need not exist."""
         with self.function.when(stop > start), self.scope():
             seen: set[Scalar] = set()
@@ -192,52 +169,32 @@ class Emitter(SizeEmitter):
         certain = 0 if isinstance(scalar, Reduce) else 1 if isinstance(scalar, Branch) else None
         for child in (*scalar.operands[:certain], *indirect_values(size)):
             self._hoist(child, seen)
+        for load in loads_of(scalar) if isinstance(scalar, Branch) else ():
+            if not loads_of(indirect_values(load.offset)):  # What an arm reads need not exist.
+                self._hoist_atoms(load.offset)
 
     def _hoist_atoms(self, size: Size) -> None:
+        """Hoists the bound atoms, and the sum of the terms that have no others."""
         for atom in atoms_of(size):
             if self.is_bound(atom.symbols):
                 self.size(atom)
+        if self.lanes and (stride := stride_of(size, self.lanes.symbol)) is not None:
+            size -= self.lanes.symbol * stride
+        if isinstance(size, Expr) and not isinstance(size, Atom):
+            fixed = (c * product(atoms) for atoms, c in size.terms if all(self.is_bound(x.symbols) for x in atoms))
+            self.size(part := total(fixed))
+            if isinstance(part, Expr) and part != size:
+                self._fixed_parts[size] = part
 
-    @contextmanager
-    def _using(self, lanes: Lanes | None) -> Iterator[None]:
-        outer, self.lanes = self.lanes, lanes
-        yield
-        self.lanes = outer
+    def _polynomial(self, size: Expr) -> Value:
+        if (part := self._fixed_parts.get(size)) is not None and part in self.known:
+            return self.known[part] + self.size(size - part)
+        return super()._polynomial(size)
 
     def _atom(self, atom: Atom) -> Value:
         if not isinstance(atom, Indirect):
             return super()._atom(atom)
         return self.value(atom.value).intrinsic("umin", self.size(extent_of(atom) - 1))
-
-    def _locate(self, buffer: Buffer, offset: Size) -> tuple[Pointer, int]:
-        """Returns the elements' pointer and their number of lanes, which is 0 if the offset is the same for all."""
-        base, width = self.buffers[buffer], self.target.lanes
-        stride = stride_of(offset, self.lanes.symbol) if self.lanes else 0
-        if stride == 0:
-            return base + self.size(offset), 0
-        assert self.lanes is not None
-        if stride is None:
-            return base + self.size(offset), width
-        first = base + (self.size(offset - stride * self.lanes.symbol) + self.size(stride) * self.lanes.first)
-        if stride == 1:
-            return first, width
-        if isinstance(stride, int) and abs(stride) * width < 2**31:  # Narrow offsets make one gather, not two.
-            return first + self.function.lane_numbers(width, stride, "i32"), width
-        return first + self.function.lane_numbers(width) * self.size(stride), width
-
-    def _load(self, buffer: Buffer, offset: Size) -> Value:
-        if self.lanes and buffer.dtype.itemsize >= 4 and stride_of(offset, self.lanes.symbol) == 2:
-            # Two loads and a shuffle are much quicker than a gather.
-            width, function = self.target.lanes, self.function
-            first, mask = self._first_of_pairs(buffer, offset), self.mask
-            if mask is None:  # The loads overlap, so that the second ends at the last element that is wanted.
-                order = [*range(0, width, 2), *range(width + 1, 2 * width, 2)]
-                return first.load(width).shuffle(order, (first + (width - 1)).load(width))
-            spaced = [width if lane % 2 else lane // 2 for lane in range(2 * width)]
-            both = first.load(2 * width, mask.shuffle(spaced, function.constant(False, "i1", width)))
-            return both.shuffle(range(0, 2 * width, 2))
-        pointer, lanes = self._locate(buffer, offset)
-        return pointer.load(lanes, self.mask if lanes else None)
 
     def _scalar(self, scalar: Scalar) -> Value:
         if isinstance(scalar, Constant):
@@ -251,6 +208,8 @@ class Emitter(SizeEmitter):
         if isinstance(scalar, Reduce):
             return self.reduce(scalar)
         if isinstance(scalar, Apply):
+            if quicker := self._transcendental(scalar):
+                return quicker
             first, *rest = map(self.value, scalar.operands)
             if scalar.function == "cast":
                 return elements.cast(first, scalar.operands[0].dtype, scalar.dtype, self.target)
@@ -262,8 +221,23 @@ class Emitter(SizeEmitter):
         assert self.accumulated is not None
         return self.accumulated
 
+    def _transcendental(self, scalar: Apply) -> Value | None:
+        """Emits a float32 `exp`, or the `1 + exp(x)` of a sigmoid or the `1 + erf(x)` of GELU, which take less."""
+        first, last = scalar.operands[0], scalar.operands[-1]
+        inner = last if scalar.function == "add" and isinstance(first, Constant) and first.value == 1 else scalar
+        if not isinstance(inner, Apply) or inner.dtype is not DType.float32 or inner in self.known:
+            return None
+        if inner is not scalar:
+            function = {"exp": transcendental.one_plus_exp, "erf": transcendental.one_plus_erf}.get(inner.function)
+            return function(self.value(*inner.operands)) if function else None
+        if inner.function != "exp":
+            return None
+        if first in self.nonpositive:
+            return transcendental.exp_of_nonpositive(self.value(first))
+        return transcendental.exp(self.value(first), has_scalef=self.target.name == "avx512")
+
     def _width_of(self, scalar: Scalar) -> int:
-        return self.target.lanes if self.lanes and self.lanes.symbol in scalar.symbols else 0
+        return self.lanes.width if self.lanes and self.lanes.symbol in scalar.symbols else 0
 
     def _branch(self, scalar: Branch) -> Value:
         condition = self.value(scalar.operands[0])
@@ -272,41 +246,71 @@ class Emitter(SizeEmitter):
             lanes = self.lanes
             if lanes and taken.lanes:
                 taken = taken if lanes.mask is None else taken & lanes.mask
-                lanes = lanes._replace(mask=taken)
+                lanes = lanes._replace(mask=taken, is_full=None)
             with self.function.when(taken.any()), self.scope(), self._using(lanes):
-                result.set(taken.select(self.value(arm), result.get()))
+                result.set(taken.select(self.value(arm), result.get()) if taken.lanes else self.value(arm))
         return result.get()
 
-    def reduce(self, scalar: Reduce, before: Callable[[], None] | None = None, uses: Sequence[Store] = ()) -> Value:
+    def reduce(self, scalar: Reduce, before: Callable[[], None] | None = None, *stores: Store) -> Value:
         """Emits one reduction per lane if it varies along a vector loop, and otherwise vectorises its own last loop.
 
         `before` runs at the start of each step.
         """
-        (body,), is_side_by_side = scalar.operands, bool(self._width_of(scalar))
-        *outer, last = map(extent_of, scalar.indices)
-        steps = product(outer) * (last if is_side_by_side else ceil_div(last, self.target.lanes))
-        is_long_sum = scalar.function == "add" and not (isinstance(steps, int) and steps <= _LONGEST_PLAIN_SUM)
-        dtype = DType.float64 if is_long_sum and body.dtype is DType.float32 else body.dtype
-        identity = self.value(identity_of(scalar.function, dtype)).splat(self.target.lanes)
-        is_widened = isinstance(body, Apply) and body.function == "cast" and body.operands[0].dtype.is_floating_point
-        is_compensated = is_long_sum and body.dtype is DType.float64 and not is_widened
-        total, lost = Variable(identity), Variable(identity) if is_compensated else None
+        (body,), (*outer, last), lanes = scalar.operands, scalar.indices, self._width_of(scalar)
+        function, register, extent = self.function, self.target.lanes, extent_of(last)
+        uses: list[Scalar | Store] = [*stores, body]
+        steps = product(map(extent_of, outer)) * (extent if lanes else ceil_div(extent, register))
+        totals = Totals(function, scalar, steps, lanes or register, bool(lanes))
+        fetched = self._ahead_of(scalar) if lanes and not isinstance(steps, int) and not self.mask else []
 
-        def combine(left: Value, right: Value) -> Value:
-            return elements.apply(scalar.function, dtype, left, right)
-
-        def step() -> None:
+        def step(counted: Value | None = None) -> None:
             if before:
                 before()
-            earlier, term = total.get(), elements.cast(self.value(body), body.dtype, dtype, self.target)
-            self.accumulate(total, combined := combine(earlier, term))
-            if lost:
-                added = combined - earlier
-                self.accumulate(lost, lost.get() + ((earlier - (combined - added)) + (term - added)))
+            for buffer, offset in fetched:
+                self.prefetch(buffer, offset)
+            totals.add(self.value(body), counted)
 
-        with self._using(self.lanes if is_side_by_side else None):
-            self.nest(scalar.indices, step, [*uses, body])
-        result = total.get()
-        if lost:  # Beside an infinity it is NaN.
-            result += (lost.get().intrinsic("fabs") < math.inf).select(lost.get(), 0.0)
-        return elements.cast(result if is_side_by_side else result.across(combine), dtype, body.dtype, self.target)
+        @contextmanager
+        def blocks(stop: Value, width: int) -> Iterator[tuple[Value, Value]]:
+            if not totals.has_blocks:
+                yield function.integer(0), stop
+                return
+            with function.loop(0, stop, STEPS_IN_BLOCK * width) as start:
+                if not lanes:  # The last block is flushed with the rest of the row.
+                    with function.when(start > 0):
+                        totals.flush()
+                yield start, (start + STEPS_IN_BLOCK * width).at_most(stop)
+
+        with self._using(self.lanes if lanes else None), ExitStack() as loops:
+            for index in outer:
+                loops.enter_context(self.loop(index, 0, self.size(extent_of(index)), uses))
+            loops.enter_context(self.entered(0, stop := self.size(extent), uses))
+            if lanes:
+                start, end = loops.enter_context(blocks(stop, 1))
+                with function.loop(start, end) as position, self.scope({last: position}):
+                    step()
+            else:
+                width = width_for(last, self.target, *uses)
+                with blocks(end_of_whole := stop & -width, width) as (start, end), totals.widened(width):
+                    self.steps(last, start, end, width, step)
+                is_light = width > register and not before and is_cheap(body)  # The masks would be most of its work.
+                if mod(extent, width) != 0 and (self.is_whole(extent) or is_light):
+                    self.steps(last, end_of_whole, stop & -register, register, step)
+                    end_of_whole = stop & -register
+                if not self.is_whole(extent):
+                    self.last_steps(last, function.integer(0), end_of_whole, stop, step)
+            totals.flush()
+        return totals.result()
+
+    def _ahead_of(self, reduction: Reduce) -> list[tuple[Buffer, Size]]:
+        """Returns what reductions that are side by side will soon read, which no processor can foresee."""
+        assert self.lanes is not None
+        (body,), index, along = reduction.operands, reduction.indices[-1], self.lanes.symbol
+        if self.lanes.width == self.target.lanes or any(isinstance(x, Branch | Reduce) for x in walk(body)):
+            return []
+        later = Rewriter({index: minimum(index + _SLICES_AHEAD, extent_of(index) - 1)})
+        return [
+            (x.buffer, later(x.offset) if stride_of(x.offset, index) is None else x.offset + 2 * self.lanes.width)
+            for x in loads_of(body)
+            if stride_of(x.offset, along) == 1 and index in x.symbols
+        ]

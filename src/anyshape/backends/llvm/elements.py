@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyshape.backends.llvm.float64 import FLOAT64_FUNCTIONS
 from anyshape.backends.llvm.ir import Value
 from anyshape.backends.llvm.target import Target
 from anyshape.backends.llvm.transcendental import FLOAT32_FUNCTIONS, call_math_library
@@ -78,7 +79,8 @@ def cast(value: Value, source: DType, dtype: DType, target: Target) -> Value:
             value = value.cast("fpext" if element == "double" else "fptrunc", element)
         return from_memory(to_memory(value, dtype, target), dtype, target)
     if source.is_floating_point:  # Out of range the result is arbitrary, as in C++, but it must be some value.
-        value, source = value.cast("fptosi", "i64").frozen(), DType.int64
+        source = DType.int32 if dtype.limits[1] < 2**31 else DType.int64
+        value = value.cast("fptosi", register_type(source)).frozen()
     if value.element == element:
         return value
     narrows = source.itemsize > dtype.itemsize
@@ -136,4 +138,6 @@ def _apply_to_floats(name: str, *operands: Value) -> Value:
         return sine_or_cosine(name, x)
     if x.element == "float" and (function := FLOAT32_FUNCTIONS.get(name) or FLOAT32_INVERSES.get(name)):
         return function(*operands)
+    if x.element == "double" and name in FLOAT64_FUNCTIONS:
+        return FLOAT64_FUNCTIONS[name](x)
     return call_math_library(name, *operands)

@@ -11,8 +11,8 @@ from functools import reduce
 
 from anyshape.backends.llvm.ir import Value, widened
 
-# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
-_EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934)
+# exp(r) for |r| <= ln(2) / 2
+_EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934, 1.0, 1.0)
 # (exp(x) - 1 - x) / x**2 for |x| <= 1
 _EXPM1 = (2.75705272e-6, 2.54121656e-5, 1.98476931e-4, 0.00138844704, 0.00833328288, 0.0416667818, 0.166666676, 0.5)
 # 2**r for |r| <= 1 / 2
@@ -23,6 +23,16 @@ _TANH = (-0.00571691999, 0.0206504669, -0.0537434577, 0.133314907, -0.333332839)
 _ERF = (0.00416668498, -0.0263690899, 0.112740456, -0.376119641, 1.12837909)
 # log2(erfc(x)) for 0.75 <= x <= 4
 _LOG2_ERFC = (0.000285299408, -0.00444063122, 0.032346595, -0.15065422, -0.918332043, -1.62749335, -0.000128390374)
+# log2(erfc(x)) / x for 0 <= x <= 4, weighted by erfc(x)
+_LOG2_ERFC_FROM_ZERO = (
+    0.000100213788,
+    -0.0004615332,
+    -0.00230231876,
+    0.0294525909,
+    -0.148963703,
+    -0.918328638,
+    -1.62791373,
+)
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 _LN2_HIGH = 0.693359375  # So short that its product with any exponent is exact.
@@ -34,29 +44,53 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return reduce(lambda value, c: value.multiply_add(x, c), coefficients[1:], x.like(coefficients[0]))
 
 
-def _power_of_two(exponent: Value) -> Value:
-    return ((exponent + 127) << 23).cast("bitcast", "float")
-
-
-def exp(x: Value) -> Value:
-    x = x.at_least(-104.0).at_most(89.0)
-    shifted = x.multiply_add(LOG2_E, _ROUNDER)
-    whole = shifted - _ROUNDER
+def _reduced(x: Value, bias: int) -> tuple[Value, Value, Value]:
+    """Returns the nearest `n` to `x / ln(2)`, `n + bias` in the place of an exponent, and `x - n * ln(2)`."""
+    shifted = x.multiply_add(LOG2_E, _ROUNDER + bias)
+    whole = shifted - (_ROUNDER + bias)
     rest = whole.multiply_add(-_LN2_LOW, whole.multiply_add(-_LN2_HIGH, x))
-    near_one = polynomial(rest, _EXP).multiply_add(rest * rest, rest) + 1.0
-    if x.lanes == 16:  # AVX-512 scales in one instruction.
-        every_lane, usual_rounding = x.function.constant(-1, "i16"), x.function.constant(4, "i32")
-        arguments = [near_one, whole, near_one, every_lane, usual_rounding]
-        return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, "float", 16)
+    return whole, shifted.cast("bitcast", "i32") << 23, rest
+
+
+def exp(x: Value, has_scalef: bool = False) -> Value:
+    whole, exponent, rest = _reduced(x.at_least(-104.0).at_most(89.0), 254)
+    near_one = polynomial(rest, _EXP)
+    if has_scalef and x.lanes >= 16:
+        return _scaled(near_one, whole)
     # In two steps, so that results near overflow and underflow come out right.
-    exponent = shifted.cast("bitcast", "i32") - 0x4B400000
-    half = exponent.binary("ashr", 1)
-    return near_one * _power_of_two(half) * _power_of_two(exponent - half)
+    second = (x.cast("bitcast", "i32") < 0).select(2.0**-64, x.like(2.0**64))
+    return near_one * (exponent - second.cast("bitcast", "i32")).cast("bitcast", "float") * second
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    """With no overflow to fear, the power of two can be 2**32 times too large, so that it never underflows."""
+    _, exponent, rest = _reduced(x.at_least(-104.0), 127 + 32)
+    return polynomial(rest, [c * 2.0**-32 for c in _EXP]) * exponent.cast("bitcast", "float")
+
+
+def one_plus_exp(x: Value) -> Value:
+    """With no underflow to fear, the power of two can be half too small, so that it never overflows."""
+    _, exponent, rest = _reduced(x.at_least(-64.0).at_most(89.0), 127 - 1)
+    return polynomial(rest, [c * 2 for c in _EXP]).multiply_add(exponent.cast("bitcast", "float"), 1.0)
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    """Returns `x * 2**exponent`, by an instruction of AVX-512."""
+    if x.lanes > 16:
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (_scaled(x.shuffle(half), exponent.shuffle(half)) for half in halves)
+        return low.shuffle(range(x.lanes), high)
+    every_lane, usual_rounding = x.function.constant(-1, "i16"), x.function.constant(4, "i32")
+    arguments = [x, exponent, x, every_lane, usual_rounding]
+    return x.function.call("llvm.x86.avx512.mask.scalef.ps.512", arguments, "float", 16)
 
 
 def exp2_of_nonpositive(x: Value) -> Value:
     """Returns `2**x`, and exactly zero below -126.5, so that masked scores leave no denormals."""
-    x = x.at_least(-127.0)
+    return _exp2(x.at_least(-127.0))
+
+
+def _exp2(x: Value) -> Value:
     shifted = x + (_ROUNDER + 127)
     scale = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "float")
     return polynomial(x - (shifted - (_ROUNDER + 127)), _EXP2) * scale
@@ -85,8 +119,15 @@ def tanh(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     magnitude = x.intrinsic("fabs").at_most(4.0)
-    far = x.like(1.0) - exp2_of_nonpositive(polynomial(magnitude, _LOG2_ERFC))
+    far = x.like(1.0) - _exp2(polynomial(magnitude, _LOG2_ERFC))
     return (magnitude < 0.75).select(polynomial(x * x, _ERF) * x, far.intrinsic("copysign", x))
+
+
+def one_plus_erf(x: Value) -> Value:
+    """Beside the 1, a small `erf` needs no relative precision, so one formula serves."""
+    magnitude = x.intrinsic("fabs").at_most(4.0)
+    complement = _exp2(polynomial(magnitude, _LOG2_ERFC_FROM_ZERO) * magnitude)
+    return (x.like(1.0) - complement).intrinsic("copysign", x) + 1.0
 
 
 def expm1(x: Value) -> Value:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.kernel import Buffer
+from anyshape.backends.cpu.rows.stores import emit_stores
+from anyshape.kernel import Buffer, Scalar, build
 from anyshape.kernel.loops import Nest, RowKernel, Store, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Apply, Reduce, indirect_values, walk
@@ -36,20 +38,51 @@ def emit_row(emitter: Emitter, kernel: RowKernel) -> None:
     while pending:
         position, nest = pending.pop(0)
         streams = fetched.get(position, ())
+        emitter.nonpositive = _below_maxima(kernel, nest)
         with emitter.scope():
             if pending and (reduction := _reduction_of_stored(nest, pending[0][1])):
                 store = Rewriter({nest.loops[0]: reduction.indices[0]})(nest.store)
-                step = partial(_step, emitter, store, reduction.indices, streams)
-                emitter.known[reduction] = emitter.reduce(reduction, step, [store])
+                emitter.nonpositive = _below_maxima(kernel, Nest(reduction.indices, store))
+                step = partial(_step, emitter, store, reduction.indices[0], streams)
+                emitter.known[reduction] = emitter.reduce(reduction, step, store)
                 emitter.store(pending.pop(0)[1].store)
             else:
-                emitter.nest(nest.loops, partial(_step, emitter, nest.store, nest.loops, streams), [nest.store])
+                _emit_nest(emitter, nest, streams)
 
 
-def _step(emitter: Emitter, store: Store, loops: Sequence[Symbol], streams: Sequence[Stream]) -> None:
-    for buffer, offset, loop in streams if emitter.mask is None else ():
-        emitter.prefetch(buffer, substitute(offset, {loop: loops[0]}))
+def _emit_nest(emitter: Emitter, nest: Nest, streams: Sequence[Stream]) -> None:
+    if not nest.loops:
+        emitter.store(nest.store)
+        return
+    (*outer, last), start = nest.loops, emitter.function.integer(0)
+    with ExitStack() as loops:
+        for index in outer:
+            loops.enter_context(emitter.loop(index, 0, emitter.size(extent_of(index)), [nest.store]))
+        fetch = partial(_fetch, emitter, last, streams)
+        emit_stores(emitter, nest.store, last, start, emitter.size(extent_of(last)), fetch)
+
+
+def _step(emitter: Emitter, store: Store, index: Symbol, streams: Sequence[Stream]) -> None:
+    if emitter.mask is None:
+        _fetch(emitter, index, streams)
     emitter.store(store)
+
+
+def _fetch(emitter: Emitter, index: Symbol, streams: Sequence[Stream]) -> None:
+    for buffer, offset, loop in streams:
+        emitter.prefetch(buffer, substitute(offset, {loop: index}))
+
+
+def _below_maxima(kernel: RowKernel, nest: Nest) -> set[Scalar]:
+    """Finds the differences between an element of the row and the row's maximum, as in a softmax."""
+    found: set[Scalar] = set()
+    indices = [*nest.loops, *(index for reduction in reductions_of(nest) for index in reduction.indices)]
+    for store in (other.store for other in kernel.nests if not other.loops):
+        if isinstance(peak := store.value, Reduce) and peak.function == "maximum" and len(peak.indices) == 1:
+            for index in (index for index in indices if index.extent == peak.indices[0].extent):
+                element = Rewriter({peak.indices[0]: index})(peak.operands[0])
+                found.add(build.apply("sub", element, build.load(store.buffer, store.offset)))
+    return found
 
 
 def _reduction_of_stored(writer: Nest, reader: Nest) -> Reduce | None:
@@ -67,7 +100,7 @@ def _reduction_of_stored(writer: Nest, reader: Nest) -> Reduce | None:
 def _streams_to_fetch(kernel: RowKernel) -> dict[int, list[Stream]]:
     """Memory would be idle in all passes but the first and last, so they share the fetching of the next row."""
     passes = {position: nest for position, nest in enumerate(kernel.nests) if len(nest.loops) == 1}
-    if len(passes) < 2 or len({nest.loops[0].extent for nest in passes.values()}) > 1:
+    if len(kernel.nests) < 2 or len({nest.loops[0].extent for nest in passes.values()}) != 1:
         return {}
     streams: dict[Buffer, Stream] = {}
     for nest in passes.values():
