@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from operator import ge
 from typing import NamedTuple
 
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel, LoopEndKernel, LoopStartKernel, buffers_of
-from anyshape.shapes import Size, Symbol, is_nonnegative, maximum, symbols_of
+from anyshape.shapes import Size, Symbol, symbols_of
+from anyshape.shapes.algebra import largest_of
+from anyshape.shapes.bounds import example_values, is_plainly_nonnegative
 
 _MOST_COMPARED = 32  # A buffer that fits no free slot exactly is compared with this many of them.
 
@@ -37,6 +40,7 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
     uses = _uses(kernels)
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     plan = MemoryPlan([], {}, {})
+    needs: list[list[Size]] = []  # For each slot, the sizes that may be its largest.
     free: list[int] = []
     dynamic_free: list[int] = []
     in_branch, at_entry, new_dynamic_slots = [False], frozenset(at_entry), itertools.count()
@@ -50,14 +54,14 @@ def plan_memory(kernels: Sequence[Kernel], bytes_of: Mapping[Buffer, Size], at_e
             if buffer in plan.slot_of or buffer in plan.dynamic:
                 continue
             if symbols_of(bytes_of[buffer]).issubset(at_entry) and not in_branch[-1]:
-                plan.slot_of[buffer] = _take_slot(bytes_of[buffer], plan.slot_bytes, free)
+                plan.slot_of[buffer] = _take_slot(bytes_of[buffer], needs, free)
             else:
                 slot = dynamic_free.pop() if dynamic_free else next(new_dynamic_slots)
                 plan.dynamic[buffer] = DynamicBuffer(slot, bytes_of[buffer])
         finished = [buffer for buffer in temporaries if last_use[buffer] == step]
         free += [plan.slot_of[buffer] for buffer in finished if buffer in plan.slot_of]
         dynamic_free += [plan.dynamic[buffer].slot for buffer in finished if buffer in plan.dynamic]
-    return plan
+    return plan._replace(slot_bytes=list(map(largest_of, needs)))
 
 
 def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
@@ -74,19 +78,22 @@ def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
     return uses
 
 
-def _take_slot(needed: Size, slot_bytes: list[Size], free: list[int]) -> int:
+def _take_slot(needed: Size, needs: list[list[Size]], free: list[int]) -> int:
+    """Any slot would be right, since it grows to its largest buffer. So examples pick one, and nothing is proved."""
+    wanted = example_values(needed)
+
+    def fit(slot: int) -> tuple[bool, bool]:
+        largest = list(map(max, zip(*map(example_values, needs[slot]), strict=True)))
+        return all(map(ge, largest, wanted)), all(map(ge, wanted, largest))
+
     if not free:
-        slot_bytes.append(needed)
-        return len(slot_bytes) - 1
-
-    def fit(slot: int) -> tuple[bool, ...]:
-        size = slot_bytes[slot]
-        return is_nonnegative(size - needed), is_nonnegative(needed - size)
-
+        free.append(len(needs))
+        needs.append([needed])
     # Among equals, the last one freed is still in the cache.
-    slot = next((slot for slot in reversed(free) if slot_bytes[slot] == needed), None)
+    slot = next((slot for slot in reversed(free) if needs[slot] == [needed]), None)
     if slot is None:
         slot = max(reversed(free[-_MOST_COMPARED:]), key=fit)
     free.remove(slot)
-    slot_bytes[slot] = maximum(slot_bytes[slot], needed)
+    if needed not in needs[slot] and not any(is_plainly_nonnegative(size - needed) for size in needs[slot]):
+        needs[slot] = [*(size for size in needs[slot] if not is_plainly_nonnegative(needed - size)), needed]
     return slot

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 from anyshape.shapes.bounds import is_nonnegative, lies_below
@@ -55,6 +55,15 @@ def minimum(left: Size, right: Size) -> Size:
 
 def maximum(left: Size, right: Size) -> Size:
     return _extremum(True, left, right)
+
+
+def largest_of(sizes: Sequence[Size]) -> Size:
+    """Returns the maximum of sizes that are not known to be in any order. It tries no proof, so it is quick."""
+    half = len(sizes) // 2
+    if not half:
+        return sizes[0]
+    left, right = largest_of(sizes[:half]), largest_of(sizes[half:])
+    return intern(Extremum, True, *sorted((left, right), key=_operand_order))
 
 
 def is_negative(size: Size) -> Size:

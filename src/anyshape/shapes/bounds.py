@@ -30,6 +30,8 @@ Extents: TypeAlias = tuple[Expr, ...]
 _NONE: Narrowed = frozenset()
 _ELIMINATIONS = 8  # Each min or max may double the work.
 _EXAMPLES = 1, 1001, 0
+_LIKELY_EXAMPLES = 8, 64, 1001
+_HUGE_EXAMPLE = 1 << 128
 _as_dict = lru_cache(maxsize=16)(dict[Symbol, Range])
 
 
@@ -39,6 +41,17 @@ def bounds(size: Size, narrowed: Narrowed = _NONE) -> Range:
 
 def is_nonnegative(size: Size) -> bool:
     return size >= 0 if isinstance(size, int) else is_at_least(size, 0, _NONE)
+
+
+def is_plainly_nonnegative(size: Size) -> bool:
+    """Returns whether the ranges of its terms alone prove it."""
+    return _interval(size, _NONE)[0] >= 0
+
+
+@lru_cache(maxsize=1 << 12)
+def example_values(size: Size) -> tuple[int, ...]:
+    """Evaluates the size at a few examples, for choices that are right at any size."""
+    return tuple(_value_in(size, example, _NONE) or 0 for example in _LIKELY_EXAMPLES)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -92,7 +105,7 @@ def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATION
         return size
     best = _interval(size, narrowed)[0]
     related = [atom for atom in factors_of(size) if atom.depth]
-    if fuel and related:
+    if fuel and related and not _seems_unbounded(size, narrowed):
         for index in related:
             extent = index.extent if isinstance(index, Symbol) else None
             if isinstance(extent, Expr) and extent not in extents and _interval(extent, narrowed)[0] < 0:
@@ -102,6 +115,11 @@ def lower_bound(size: Size, narrowed: Narrowed = _NONE, fuel: int = _ELIMINATION
         if not _is_reached(size, best, narrowed, extents) and (parts := split_linear(size, atom)):
             best = max(best, _eliminate(atom, *parts, narrowed, fuel - 1, extents))
     return best
+
+
+def _seems_unbounded(size: Size, narrowed: Narrowed) -> bool:
+    """Returns whether some example is so far below zero that no lower bound would be of use."""
+    return (_value_in(size, _HUGE_EXAMPLE, narrowed) or 0) < -(_HUGE_EXAMPLE >> 32)
 
 
 def _is_reached(size: Size, bound: float, narrowed: Narrowed, extents: Extents) -> bool:

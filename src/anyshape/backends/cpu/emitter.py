@@ -170,7 +170,7 @@ class Emitter(SizeEmitter):
             self._hoist(child, seen)
 
     def _hoist_atoms(self, size: Size) -> None:
-        for atom in atoms_of(size):
+        for atom in atoms_of(size, self.derived):
             if self.is_bound(atom.symbols):
                 self.size(atom)
 

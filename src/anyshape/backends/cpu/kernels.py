@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -14,11 +15,16 @@ from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.llvm.elements import memory_type
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value
+from anyshape.backends.llvm.merging import merge_similar
 from anyshape.backends.llvm.target import Target
 from anyshape.backends.llvm.toolchain import IMPORTING
 from anyshape.kernel import Buffer, loops
 from anyshape.kernel.loops import CheckKernel, Kernel, symbols_read
 from anyshape.kernel.rewrite import with_numbered_buffers
+from anyshape.schedule import Launch
+
+_LEAST_LINES_TO_MERGE = 1000  # Fewer compile quickly as they are.
+_RUN_BY_THE_HOST = loops.BindKernel, loops.PythonKernel, loops.LoopStartKernel, loops.LoopEndKernel
 
 # A module of this package is imported only once a program has its kind of kernel.
 _TASKS: dict[type, Callable[[Any], str]] = {
@@ -39,22 +45,34 @@ _TASKS: dict[type, Callable[[Any], str]] = {
 
 
 class KernelFunction(NamedTuple):
+    """It takes a table: the places of its buffers, in the order of `buffers_of`, and then the `constants`."""
+
     name: str
     tasks: Tasks | None  # None for a check, which runs on the calling thread and returns whether it failed.
+    constants: Sequence[int] = ()
 
 
 class Kernels:
-    def __init__(self, module: Module, layout: ContextLayout, target: Target) -> None:
-        self._module, self._layout, self._target = module, layout, target
-        self.defined: dict[Kernel, KernelFunction] = {}
+    """`functions` has the function of each launch that needs one, by the launch's number."""
 
-    def function_for(self, kernel: Kernel) -> KernelFunction:
-        """Returns the kernel's function, which takes its buffers in the order of `buffers_of`."""
-        kernel, shared = with_numbered_buffers(kernel)
-        if kernel not in self.defined:
-            name = f"{type(kernel).__name__}{len(self.defined)}"
-            self.defined[kernel] = KernelFunction(name, self._define(name, kernel, shared))
-        return self.defined[kernel]
+    def __init__(self, module: Module, layout: ContextLayout, target: Target, launches: Sequence[Launch]) -> None:
+        self._module, self._layout, self._target = module, layout, target
+        self.functions: dict[int, KernelFunction] = {}
+        defined: dict[Kernel, KernelFunction] = {}
+        buffer_counts: dict[Function, int] = {}
+        for number, launch in enumerate(launches):
+            if not isinstance(launch.kernel, _RUN_BY_THE_HOST):
+                kernel, shared = with_numbered_buffers(launch.kernel)
+                if (found := defined.get(kernel)) is None:
+                    name = f"{type(kernel).__name__}{len(defined)}"
+                    found = defined[kernel] = KernelFunction(name, self._define(name, kernel, shared))
+                    buffer_counts[module.functions[name]] = len(shared)
+                self.functions[number] = found
+        if sum(map(len, buffer_counts)) >= _LEAST_LINES_TO_MERGE:
+            merged = merge_similar(buffer_counts, lambda f: Pointer(f.parameters[1], "i64") + buffer_counts[f])
+            for number, (name, tasks, _) in self.functions.items():
+                if name in merged:
+                    self.functions[number] = KernelFunction(merged[name].function.name, tasks, merged[name].table)
 
     def _define(self, name: str, kernel: Kernel, buffers: Sequence[Buffer]) -> Tasks | None:
         is_check = isinstance(kernel, CheckKernel)
@@ -65,6 +83,11 @@ class Kernels:
         def address_at(position: Value | int) -> Value:
             return (context + (operands + position).load()).of("ptr").load()
 
+        @cache
+        def word_at(position: int) -> Value:
+            with function.at_entry():  # LLVM would not move a load out of a loop.
+                return (context + position).load()
+
         if isinstance(kernel, loops.JoinKernel):
             join = JoinTasks(kernel, self._layout)
             join.emit_with_table(context, buffers, address_at, _scratch_of(function))
@@ -72,6 +95,7 @@ class Kernels:
         addresses = {buffer: Pointer(address_at(at), memory_type(buffer.dtype)) for at, buffer in enumerate(buffers)}
         target = target_for(kernel, self._target) if isinstance(kernel, loops.RowKernel) else self._target
         emitter = Emitter(function, target, self._layout.read_symbols(context, symbols_read(kernel)), addresses)
+        emitter.read_derived(self._layout.derived, word_at)
         if isinstance(kernel, CheckKernel):
             failed = emitter.value(kernel.failed)
             with function.when(failed):

@@ -9,7 +9,7 @@ from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.host.sequencer import Sequencer
-from anyshape.backends.llvm.ir import Module, Value, leave_if
+from anyshape.backends.llvm.ir import Function, Module, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel
 from anyshape.schedule import Schedule
@@ -25,9 +25,14 @@ class Launcher(Sequencer):
         super().__init__(module, schedule, layout, [*schedule.memory.dynamic, *schedule.dynamic_outputs])
         self._kernels, self._threads = kernels, threads
 
+    def _enter(self, function: Function) -> None:
+        super()._enter(function)
+        context = self._context
+        self._sizes.read_derived(self._layout.derived, lambda word: (context + word).load())
+
     def _launch(self, number: int, kernel: Kernel) -> Value | int:
-        function, (name, tasks) = self._function, self._kernels.function_for(kernel)
-        operands = self._operands(number, kernel)
+        function, (name, tasks, constants) = self._function, self._kernels.functions[number]
+        operands = self._operands(number, kernel, constants)
         if tasks is None:
             with function.when(function.call(name, [self._context, operands], "i1")):
                 self._fail(number, (self._context + FAILING_VALUE).load())

@@ -26,7 +26,7 @@ class ProgramBuilder:
         self.module = Module()
         self._schedule, self._threads = schedule, threads
         self._layout = ContextLayout(schedule)
-        self._kernels = Kernels(self.module, self._layout, target)
+        self._kernels = Kernels(self.module, self._layout, target, schedule.launches)
         Launcher(self.module, schedule, self._layout, self._kernels, threads).emit()
         self._define_allocation()
         self._define_run()
@@ -48,17 +48,20 @@ class ProgramBuilder:
         function.leave(abi.Status.DONE)
 
     def _define_allocation(self) -> None:
-        """`allocate(context, frame)` finds all the memory whose size is known at entry."""
+        """`allocate(context, frame)` computes the derived sizes, and finds the memory whose size is known at entry."""
         schedule, layout = self._schedule, self._layout
         function = host_function(self.module, "allocate", ["ptr", "ptr"])
         context, frame = (Pointer(parameter, "i64") for parameter in function.parameters)
+        derived = layout.sizes(context)
+        for size, word in layout.derived.words.items():
+            (context + word).store(derived.size(size))
         dynamic = set(schedule.dynamic_outputs)
         for part, outputs in in_parts(function, [buffer for buffer in schedule.outputs if buffer not in dynamic]):
             self._allocate_outputs(part, outputs)
 
         sizes = CheckedSizeEmitter(function, {}, lambda symbol: context + layout.word_of[symbol])
         # The slots one after another, then each thread's scratch.
-        scratch = (tasks.scratch_bytes for _, tasks in self._kernels.defined.values() if tasks)
+        scratch = (tasks.scratch_bytes for _, tasks, _ in self._kernels.functions.values() if tasks)
         needs: list[Size] = [0, *{need: 0 for need in scratch if symbols_of(need).isdisjoint(schedule.inner_symbols)}]
         slots = [round_up(size, CACHE_LINE) for size in schedule.memory.slot_bytes]
         starts = list(accumulate(map(sizes.size, slots), sizes.add, initial=function.integer(0)))

@@ -1,5 +1,6 @@
-"""The context: what `run` keeps on its stack for the kernels. A few header words, the sizes, and a table of addresses.
+"""The context: what `run` keeps on its stack for the kernels. A few header words, the symbols, and a table of addresses.
 
+On a CPU the derived sizes follow, so kernels that differ only in those have the same code but for its constants.
 A launch names its buffers by their places in that table, so kernels that differ only in their buffers share their code.
 """
 
@@ -8,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from anyshape.backends.host import abi
-from anyshape.backends.host.sizes import SizeEmitter
+from anyshape.backends.host.sizes import DerivedSizes, SizeEmitter
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.schedule import Schedule
 from anyshape.shapes import Symbol, symbol
@@ -27,6 +28,7 @@ class ContextLayout:
         self.words = self.slots + len(memory.slot_bytes)
         self.place_of = {buffer: self.table + position for position, buffer in enumerate(unshared)}
         self.place_of |= {buffer: self.slots + slot for buffer, slot in memory.slot_of.items()}
+        self.derived = DerivedSizes([*schedule.symbols, THREADS], self.words)
 
     def sizes(self, context: Pointer) -> SizeEmitter:
         return SizeEmitter(context.address.function, {}, lambda symbol: context + self.word_of[symbol])
@@ -38,7 +40,7 @@ class ContextLayout:
 
 def enter_context(frame: Pointer, schedule: Schedule, layout: ContextLayout) -> tuple[Pointer, Callable[[], None]]:
     """Returns a context filled from the frame, and a function that copies back the symbols bound in mid-program."""
-    context = frame.address.function.stack("i64", layout.words)
+    context = frame.address.function.stack("i64", layout.words + len(layout.derived.words))
     inputs, inner_count = frame + (abi.HEADER_WORDS + len(schedule.symbols)), len(schedule.inner_symbols)
     inner = inputs + (len(schedule.inputs) + len(schedule.outputs)), context + (SYMBOLS + len(schedule.symbols))
     weights = Pointer((frame + abi.WEIGHTS).of("ptr").load(), "i64")

@@ -11,7 +11,7 @@ from anyshape.backends.llvm.ir import Function, Module, leave_if
 T = TypeVar("T")
 
 _ITEMS_IN_PART = 48
-_MOST_OPTIMISED_LINES = 1500
+_MOST_OPTIMISED_LINES = 400
 
 
 def host_function(module: Module, name: str, parameters: Sequence[str]) -> Function:

@@ -93,10 +93,10 @@ class Sequencer:
             tasks = self._launch(number, kernel)
         self._tick(abi.CLOCK_TOTALS + number, tasks)
 
-    def _operands(self, number: int, kernel: Kernel) -> Value:
-        """Returns the address of a table of the positions of the kernel's buffers in the context."""
+    def _operands(self, number: int, kernel: Kernel, constants: Sequence[int] = ()) -> Value:
+        """Returns the address of a table of the positions of the kernel's buffers in the context, then constants."""
         places = [self._layout.place_of[buffer] for buffer in buffers_of(kernel) if not buffer.is_local]
-        self._function.module.define_integers(f"operands{number}", places)
+        self._function.module.define_integers(f"operands{number}", [*places, *constants])
         return self._function.address_of(f"operands{number}")
 
     def _call_python(self, number: int, kernel: PythonKernel) -> None:

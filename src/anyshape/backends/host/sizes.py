@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 
@@ -11,12 +11,51 @@ from anyshape.backends.llvm.ir import Function, Pointer, Value
 from anyshape.backends.llvm.transcendental import call_math_library
 from anyshape.shapes import Condition, Size, Symbol, is_nonnegative
 from anyshape.shapes.conditions import Junction
-from anyshape.shapes.expr import Atom, Call, Expr, Extremum, factors_of, innermost_first
+from anyshape.shapes.expr import Atom, Call, Expr, Extremum, Monomial, atoms_of, factors_of, from_terms, innermost_first
 from anyshape.shapes.floats import FUNCTIONS, as_int64
 from anyshape.tensor import DType
 
 _PREDICATES = {"==": "eq", "!=": "ne", ">=": "sge"}
 _DEEPEST_RECURSION = 32
+
+
+class DerivedSizes:
+    """The sizes that depend only on these symbols. A program computes each once, and keeps it in a word of memory."""
+
+    def __init__(self, symbols: Iterable[Symbol] = (), first_word: int = 0) -> None:
+        self._symbols, self._first_word = frozenset(symbols), first_word
+        self._atoms: set[Atom] = set()  # Those that are known to have no index inside.
+        self.words: dict[Expr, int] = {}
+
+    def __contains__(self, size: object) -> bool:
+        if not isinstance(size, Expr) or not size.symbols <= self._symbols:
+            return False
+        # An index that is read from a tensor has the symbols of its place there.
+        inside = list(atoms_of(size, self._atoms))
+        if any(isinstance(atom, Symbol) and atom not in self._symbols for atom in inside):
+            return False
+        self._atoms.update(inside)
+        return True
+
+    def word_of(self, size: Expr) -> int:
+        return self.words.setdefault(size, self._first_word + len(self.words))
+
+    def factored(self, size: Expr) -> list[tuple[Monomial, Size]]:
+        """Returns the terms of a size, with all that is derived gathered into their coefficients.
+
+        The constant stays apart, since an address can hold it for nothing.
+        """
+        derived = {atom for atom in size.factors if atom in self}
+        if not derived:
+            return list(size.terms)
+        groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
+        for monomial, c in (term for term in size.terms if term[0]):
+            others = tuple([atom for atom in monomial if atom not in derived])
+            groups.setdefault(others, []).append((tuple([atom for atom in monomial if atom in derived]), c))
+        return [
+            *((others, from_terms(terms)) for others, terms in groups.items()),
+            *(t for t in size.terms if not t[0]),
+        ]
 
 
 class SizeEmitter:
@@ -30,6 +69,11 @@ class SizeEmitter:
         self.known: dict[Hashable, Value] = dict(symbols.items())
         self._depth = dict.fromkeys(symbols, 0)  # How many scopes deep each symbol was bound.
         self._scopes = 1
+        self.derived = DerivedSizes()
+
+    def read_derived(self, derived: DerivedSizes, load: Callable[[int], Value]) -> None:
+        """From now on these sizes are not computed: `load` gets each from its word."""
+        self.derived, self._load_word = derived, load
 
     @contextmanager
     def scope(self, bindings: Mapping[Symbol, Value] | None = None) -> Iterator[None]:
@@ -52,6 +96,8 @@ class SizeEmitter:
         if isinstance(size, int):
             return self.function.integer(as_int64(size))
         if size not in self.known:
+            if not isinstance(size, Symbol) and size in self.derived:
+                return self.known.setdefault(size, self._load_word(self.derived.word_of(size)))
             if isinstance(size, Atom) and size.depth > _DEEPEST_RECURSION:
                 for atom in innermost_first(size, self.known)[:-1]:
                     self.size(atom)
@@ -90,7 +136,7 @@ class SizeEmitter:
             return max(map(self._depth.__getitem__, bound), default=0)
 
         terms = []
-        for monomial, c in sorted(size.terms, key=lambda term: max(map(depth, term[0]), default=0)):
+        for monomial, c in sorted(self.derived.factored(size), key=lambda term: max(map(depth, term[0]), default=0)):
             factors: list[Size] = [*([c] if c != 1 or not monomial else []), *sorted(monomial, key=depth)]
             terms.append(reduce(self._multiply, map(self.size, factors)))
         return reduce(self.add, terms)

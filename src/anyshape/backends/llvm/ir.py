@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 Operand: TypeAlias = "Value | int | float"
 
 _INTRINSIC_SUFFIX = {"float": "f32", "double": "f64"}
+_GLOBAL = re.compile(r"@([\w.]+)")
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -233,21 +235,35 @@ class Function:
     def __init__(self, module: Module, name: str, parameters: Sequence[str], returns: str = "void") -> None:
         self.module, self.name, self.returns = module, name, returns
         self.parameters = [Value(self, f"%a{position}", element) for position, element in enumerate(parameters)]
-        self._slots: list[str] = []
+        self._prologue: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
         self.do = self._lines.append
         self.optimised_up_to = math.inf  # In lines. LLVM translates a longer function as it is, in linear time.
+        self.is_routine = False  # Whether many programs have this same function, so that its code is worth keeping.
         module.functions[name] = self
 
     def __str__(self) -> str:
-        attributes = "nounwind noinline" + " optnone" * (len(self) > self.optimised_up_to)
-        header = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))}) {attributes} {{"
-        end = "ret void" if self.returns == "void" else "unreachable"
-        return "\n".join([header, *self._slots, *self._lines, end, "}"])
+        header = f"define {self.returns} @{self.name}({', '.join(map(str, self.parameters))}) nounwind noinline"
+        return f"{header} {{\n{self.body}{'ret void' if self.returns == 'void' else 'unreachable'}\n}}"
 
     def __len__(self) -> int:
-        return len(self._lines) + 1
+        return len(self._prologue) + len(self._lines) + 1
+
+    @property
+    def body(self) -> str:
+        return "\n".join([*self._prologue, *self._lines, ""])
+
+    @body.setter
+    def body(self, text: str) -> None:
+        self._prologue[:], self._lines[:] = [], text.splitlines()
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Puts straight-line code at the start of the function, so that its values can be used anywhere."""
+        outer, self.do = self.do, self._prologue.append
+        yield
+        self.do = outer
 
     @property
     def declaration(self) -> str:
@@ -269,11 +285,12 @@ class Function:
         return number if isinstance(number, Value) else self.constant(number, "i64")
 
     def lane_numbers(self, lanes: int, step: int = 1, element: str = "i64") -> Value:
-        return Value(self, f"<{', '.join(f'{element} {lane * step}' for lane in range(lanes))}>", element, lanes)
+        numbers = Value(self, f"<{', '.join(f'{element} {lane}' for lane in range(lanes))}>", element, lanes)
+        return numbers if step == 1 else numbers * step  # Functions that differ in one literal can be merged.
 
     def stack(self, element: str, count: int) -> Pointer:
         address = Value(self, f"%v{next(self._numbers)}", "ptr")
-        self._slots.append(f"{address.name} = alloca [{count} x {element}]" + (", align 64" if count > 1 else ""))
+        self._prologue.append(f"{address.name} = alloca [{count} x {element}]" + (", align 64" if count > 1 else ""))
         return Pointer(address, element)
 
     def address_of(self, name: str) -> Value:
@@ -325,6 +342,14 @@ def leave_if(condition: Value, result: Value | int = 0) -> None:
         condition.function.leave(result)
 
 
+class Part(NamedTuple):
+    """Some functions of a module, which can be compiled apart from the others."""
+
+    text: str
+    is_optimised: bool = True
+    is_routine: bool = False
+
+
 class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
@@ -343,19 +368,29 @@ class Module:
     def __str__(self) -> str:
         return self._text_of(list(self.functions.values()))
 
-    def parts(self, most: int, least_lines: int) -> list[str]:
-        """Splits the module into texts of about equal length that can be compiled apart, and linked."""
-        count = max(min(most, sum(map(len, self.functions.values())) // least_lines), 1)
+    def parts(self, most: int, least_lines: int) -> list[Part]:
+        """Splits the module. Each routine is one part, and so is all that is not to be optimised.
+
+        The rest comes last, in at most `most` parts of about equal length.
+        """
+        routines = [function for function in self.functions.values() if function.is_routine]
+        plain = [function for function in self.functions.values() if len(function) > function.optimised_up_to]
+        rest = [f for f in self.functions.values() if not f.is_routine and len(f) <= f.optimised_up_to]
+        count = max(min(most, sum(map(len, rest)) // least_lines), 1)
         groups: list[list[Function]] = [[] for _ in range(count)]
         lengths = [0] * count
-        for function in sorted(self.functions.values(), key=len, reverse=True):
+        for function in sorted(rest, key=len, reverse=True):
             shortest = lengths.index(min(lengths))
             groups[shortest].append(function)
             lengths[shortest] += len(function)
-        return [self._text_of(group) for group in groups if group]
+        return [
+            *(Part(self._text_of([function]), is_routine=True) for function in routines),
+            *([Part(self._text_of(plain), is_optimised=False)] if plain else []),
+            *(Part(self._text_of(group)) for group in groups if group),
+        ]
 
     def _text_of(self, functions: Sequence[Function]) -> str:
-        others = self._globals | {name: function.declaration for name, function in self.functions.items()}
-        for function in functions:
-            del others[function.name]
-        return "\n".join([*others.values(), *map(str, functions)])
+        text, defined = "\n".join(map(str, functions)), {function.name for function in functions}
+        used = (name for name in dict.fromkeys(_GLOBAL.findall(text)) if name not in defined)
+        others = (self.functions[name].declaration if name in self.functions else self._globals[name] for name in used)
+        return "\n".join([*others, text])

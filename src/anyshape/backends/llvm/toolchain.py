@@ -16,13 +16,14 @@ import llvmlite.binding as llvm
 
 from anyshape import settings
 from anyshape.backends.llvm import cache as disk_cache
-from anyshape.backends.llvm.ir import Module
+from anyshape.backends.llvm.ir import Module, Part
 from anyshape.backends.llvm.private import LLVM_LOCK, UnlockedEmission
 from anyshape.backends.llvm.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
-_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1500
+_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1000
+_routines: dict[tuple[str, Any], bytes] = {}  # By text and machine. There are a few for each dtype.
 
 # We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
 # child must not inherit half of one.
@@ -57,14 +58,24 @@ class Library:
 
 def compile_module(module: Module, target: Target) -> bytes:
     """Returns object files, each followed by its length. A large module is compiled in parts, in parallel."""
-    *others, last = module.parts(min(settings.thread_count(), _MOST_PARTS), _LEAST_LINES_IN_PART)
+    threads = min(settings.thread_count(), _MOST_PARTS)
+    parts = module.parts(threads, _LEAST_LINES_IN_PART)
     with LLVM_LOCK:
-        jobs = []
-        for text in others:  # After a Ctrl-C these run on by themselves, so no later compilation gets their machines.
-            jobs.append(_Emission(text, _new_machine(target)))
-            jobs[-1].start()
-        objects = [job.result() for job in (_Emission(last, _machine(target)), *jobs)]
-    return b"".join(code + len(code).to_bytes(8, "little") for code in objects)
+        machine = _machine(target)
+        objects = {part: _routines.get((part.text, machine), b"") if part.is_routine else b"" for part in parts}
+        missing, jobs = [part for part in parts if not objects[part]], dict[Part, _Emission]()
+        for part in missing:
+            if threads > 1 and part is not missing[-1]:
+                # After a Ctrl-C this runs on by itself, so no later compilation gets its machine.
+                jobs[part] = _Emission(part.text, _new_machine(target, part.is_optimised))
+                jobs[part].start()
+            else:
+                jobs[part] = _Emission(part.text, machine if part.is_optimised else _new_machine(target, False))
+        for part, job in reversed(jobs.items()):
+            objects[part] = job.result()
+            if part.is_routine:
+                _routines[part.text, machine] = objects[part]
+    return b"".join(code + len(code).to_bytes(8, "little") for code in objects.values())
 
 
 class _Emission:
@@ -112,14 +123,15 @@ def _optimised(text: str, machine: Any) -> Any:
     return parsed
 
 
-def _new_machine(target: Target) -> Any:
+def _new_machine(target: Target, optimises: bool = True) -> Any:
     if target in runnable_targets().values():  # The other targets would cost megabytes of memory.
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, 2, "pic", "small")
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.cpu, target.features, 2 if optimises else 0, "pic", "small")
 
 
 _machine = cache(_new_machine)
