@@ -19,6 +19,7 @@ from anyshape.tensor import DType, Sizes, TensorType
 from anyshape.tensor.options import CPU
 
 _COMMENT_COLUMN = 88
+_WITH_EFFECT = Pattern.CHECK, Pattern.OPAQUE, Pattern.READ, Pattern.LOOP
 
 
 class Value:
@@ -84,7 +85,7 @@ class Node:
 
     @property
     def has_effect(self) -> bool:
-        return self.primitive.pattern in (Pattern.CHECK, Pattern.OPAQUE, Pattern.READ, Pattern.LOOP)
+        return self.primitive.pattern in _WITH_EFFECT
 
     @property
     def change_of_depth(self) -> int:

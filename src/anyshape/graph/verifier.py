@@ -7,9 +7,9 @@ plain integers, at sample sizes that satisfy the facts. That records no guard, a
 from __future__ import annotations
 
 import random
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import compress
 from operator import attrgetter
 
@@ -18,7 +18,7 @@ from anyshape.graph.ir import Graph, Node, Value, argument_key, map_values
 from anyshape.ops import Pattern
 from anyshape.ops.branches import BranchStart
 from anyshape.ops.loops import LoopEnd, LoopStart
-from anyshape.shapes import Condition, ShapeEnvironment, Symbol, evaluate
+from anyshape.shapes import Condition, ShapeEnvironment, Size, Symbol, evaluate
 from anyshape.shapes.arguments import map_sizes
 from anyshape.shapes.conditions import holds, symbols_in
 from anyshape.shapes.expr import Atom
@@ -36,8 +36,15 @@ class Verifier:
     def __init__(self) -> None:
         self._seen: dict[Node, frozenset[Symbol]] = {}  # The symbols of each node.
         self._alike: dict[Hashable, frozenset[Symbol]] = {}
+        self._last: list[tuple[object, ...]] = []
 
     def verify(self, graph: Graph) -> None:
+        contents = list(map(tuple, (graph.symbols, graph.inputs, graph.weights, graph.nodes, graph.outputs)))
+        if contents != self._last:  # Most passes leave most graphs as they are.
+            self._verify(graph)
+            self._last = contents
+
+    def _verify(self, graph: Graph) -> None:
         defined, bound = {*graph.inputs, *graph.weights}, set(graph.symbols)
         before_branch: list[set[Value] | None] = []  # There is one for each open loop.
         new: list[Node] = []
@@ -54,7 +61,8 @@ class Verifier:
                 self._seen[node] = symbols
             if not defined.issuperset(node.operands):
                 raise fault(node.primitive, "reads a value that is not yet defined")
-            bound.update(node.binding_point.symbols if node.binding_point else ())
+            if node.binding_point:
+                bound.update(node.binding_point.symbols)
             if not symbols <= bound:
                 raise fault(node.primitive, "has a size that is not yet bound")
             if isinstance(node.primitive, LoopStart):
@@ -67,20 +75,21 @@ class Verifier:
         if not defined.issuperset(graph.outputs):
             raise fault("an output", "is not defined")
         samples = _sample_sizes((*graph.symbols, *graph.inner_symbols), graph.conditions()) if new else []
+        points = [(sizes, cache(partial(evaluate, values=sizes, found={})), is_valid) for sizes, is_valid in samples]
         for node in new:  # A type is wrong only if it is wrong at every sample, so a right one is derived once.
             if len(node.args) != len(node.primitive.operator.schema.arguments):
                 raise fault(node.primitive, "breaks its schema")
-            if node.primitive.pattern not in _WITHOUT_SHAPE_RULE and all(_type_fault(node, *at) for at in samples):
-                raise fault(node.primitive, _type_fault(node, *samples[0]))
+            if node.primitive.pattern not in _WITHOUT_SHAPE_RULE and all(_type_fault(node, *at) for at in points):
+                raise fault(node.primitive, _type_fault(node, *points[0]))
 
 
 def verify(graph: Graph) -> None:
     Verifier().verify(graph)
 
 
-def _type_fault(node: Node, sizes: Mapping[Symbol, int], satisfies_facts: bool) -> str:
+def _type_fault(node: Node, sizes: Mapping[Symbol, int], value_of: Callable[[Size], int], satisfies_facts: bool) -> str:
     """Says how the node's type is wrong at these sizes. Unless they satisfy the facts, only rank and dtype count."""
-    concrete = partial(map_sizes, replace=lambda size: evaluate(size, sizes))
+    concrete = partial(map_sizes, replace=value_of)
 
     def typed(value: Value) -> TensorType:
         return TensorType(concrete(value.sizes), value.dtype)

@@ -6,6 +6,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,7 +45,12 @@ def starts_traces(function: F) -> F:
 
 
 def _is_machinery(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _MACHINERY
+    return _is_in_machinery(str(frame.f_globals.get("__name__")))
+
+
+@lru_cache(maxsize=1 << 10)
+def _is_in_machinery(module: str) -> bool:
+    return module.partition(".")[0] in _MACHINERY
 
 
 def user_frame() -> FrameType | None:

@@ -339,5 +339,8 @@ def loads_of(item: object) -> list[Load]:
 
 def buffers_of(item: object) -> list[Buffer]:
     """Returns the buffers that a kernel or a piece of one touches, always in the same order."""
-    named = [part for part in parts_of(item) if isinstance(part, Buffer)]
-    return list(dict.fromkeys(named + [load.buffer for load in loads_of(item)]))
+    kept = vars(item) if field_names(item) else {}  # It is frozen, and every later stage asks again.
+    if "_buffers" not in kept:
+        named = [part for part in parts_of(item) if isinstance(part, Buffer)]
+        kept["_buffers"] = tuple(dict.fromkeys(named + [load.buffer for load in loads_of(item)]))
+    return list(kept["_buffers"])

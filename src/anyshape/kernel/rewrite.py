@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from anyshape.kernel import build
 from anyshape.kernel.loops import Kernel, Store, buffers_of, field_names
-from anyshape.kernel.scalar import Apply, Branch, Buffer, IndexValue, Indirect, Load, Reduce, Scalar
+from anyshape.kernel.scalar import Apply, Branch, Buffer, IndexValue, Indirect, Load, Reduce, Scalar, indirect_values
 from anyshape.shapes import Expr, Size, Symbol, extent_of
 from anyshape.shapes.algebra import rewrite
 from anyshape.shapes.expr import Atom
@@ -38,7 +38,8 @@ class Rewriter:
                 self._done[item] = self._scalar(item)
             return self._done[item]
         if isinstance(item, Expr):
-            return rewrite(item, self._atom, self._atoms)
+            is_same = self._indices.keys().isdisjoint(item.symbols) and not indirect_values(item)
+            return item if is_same else rewrite(item, self._atom, self._atoms)
         if isinstance(item, tuple):
             return tuple(map(self._visit, item))
         if isinstance(item, Buffer):

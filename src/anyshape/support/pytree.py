@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 _CONTAINERS = (tuple, list, dict, deque, UserDict, UserList, types.SimpleNamespace)
+_SEQUENCES = tuple, list
 
 
 class Parts(NamedTuple):
@@ -85,7 +86,15 @@ def leaves_of(value: Any) -> list[Any]:
 
 def unnested(value: Any) -> list[Any]:
     """Flattens an operator's arguments or results, which are nested in tuples and lists alone."""
-    return [leaf for item in value for leaf in unnested(item)] if isinstance(value, tuple | list) else [value]
+    if not isinstance(value, _SEQUENCES):
+        return [value]
+    leaves = []
+    for item in value:
+        if isinstance(item, _SEQUENCES):
+            leaves += unnested(item)
+        else:
+            leaves.append(item)
+    return leaves
 
 
 def instances_in(value: Any, *kinds: type) -> list[Any]:

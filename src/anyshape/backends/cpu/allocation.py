@@ -11,7 +11,7 @@ from anyshape.backends.host.sizes import SizeEmitter
 from anyshape.backends.llvm.ir import Function, Pointer, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.schedule import Schedule
-from anyshape.shapes import Size, maximum, product
+from anyshape.shapes import Size, product
 from anyshape.tensor import DType, Sizes
 from anyshape.tensor import dlpack_layout as dlpack
 
@@ -27,6 +27,7 @@ def _allocate(size: Value) -> Value:
     module = size.function.module
     if "allocate_block" not in module.functions:
         function = Function(module, "allocate_block", ["i64"], "ptr")
+        function.is_routine = True
         (count,), advice = function.parameters, getattr(mmap, "MADV_HUGEPAGE", None)
         block = function.call("malloc", [count], "ptr")
         if advice is not None:
@@ -56,16 +57,23 @@ def first_output_word(schedule: Schedule) -> int:
 
 def allocate_output(sizes: SizeEmitter, frame: Pointer, schedule: Schedule, buffer: Buffer) -> Value:
     """Leaves the block in the frame, and returns the address of the data. Its size is known not to overflow."""
-    shape = schedule.outputs[buffer]
-    block = _allocate(sizes.size(output_bytes(shape, buffer.dtype)))
-    leave_if(block.equals(0), abi.Status.OUT_OF_MEMORY)
-    (frame + (first_output_word(schedule) + schedule.output_positions[buffer])).store(block)
-    return _describe_output(sizes, Pointer(block, "i64"), shape, buffer.dtype)
+    shape, function = schedule.outputs[buffer], sizes.function
+    if (name := f"allocate_output{len(shape)}") not in function.module.functions:
+        _define_output(Function(function.module, name, ["ptr", *["i64"] * (2 + len(shape))], "ptr"))
+    word = frame + (first_output_word(schedule) + schedule.output_positions[buffer])
+    count, kind = sizes.size(output_bytes(shape, buffer.dtype)), dlpack.rank_and_dtype(len(shape), buffer.dtype)
+    data = function.call(name, [word, count, kind, *map(sizes.size, shape)], "ptr")
+    leave_if(data.equals(0), abi.Status.OUT_OF_MEMORY)
+    return data
 
 
-def _describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DType) -> Value:
-    """Fills in the DLPack header at the start of an allocation, and returns the address of the data."""
-    function, rank = sizes.function, len(shape)
+def _define_output(function: Function) -> None:
+    """It allocates a block, stores that in a word and fills in its DLPack header. It returns the data, or null."""
+    function.is_routine = True
+    word, count, rank_and_dtype, *shape = function.parameters
+    block, rank = Pointer(_allocate(count), "i64"), len(shape)
+    leave_if(block.address.equals(0), block.address)
+    Pointer(word, "ptr").store(block.address)
     extents, strides = block + dlpack.MANAGED_WORDS, block + (dlpack.MANAGED_WORDS + rank)
     data = _aligned((strides + rank).address)
     fields: Mapping[int, Value | int] = {
@@ -73,16 +81,18 @@ def _describe_output(sizes: SizeEmitter, block: Pointer, shape: Sizes, dtype: DT
         dlpack.DELETER: function.address_of("free"),
         dlpack.TENSOR + dlpack.DATA: data,
         dlpack.TENSOR + dlpack.DEVICE: dlpack.DEVICE_CPU,
-        dlpack.TENSOR + dlpack.RANK_AND_DTYPE: dlpack.rank_and_dtype(rank, dtype),
+        dlpack.TENSOR + dlpack.RANK_AND_DTYPE: rank_and_dtype,
         dlpack.TENSOR + dlpack.SHAPE: extents.address,
         dlpack.TENSOR + dlpack.STRIDES: strides.address,
     }
     for word in range(dlpack.MANAGED_WORDS):
         (block + word).store(fields.get(word, 0))
-    for axis, size in enumerate(shape):
-        (extents + axis).store(sizes.size(size))
-        (strides + axis).store(sizes.size(product(maximum(later, 1) for later in shape[axis + 1 :])))
-    return data
+    stride = function.integer(1)
+    for axis, size in reversed(list(enumerate(shape))):
+        (extents + axis).store(size)
+        (strides + axis).store(stride)
+        stride *= size.at_least(1)
+    function.leave(data)
 
 
 def _aligned(address: Value) -> Value:

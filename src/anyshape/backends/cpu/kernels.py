@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from pkgutil import resolve_name
@@ -68,6 +69,8 @@ class Kernels:
                     found = defined[kernel] = KernelFunction(name, self._define(name, kernel, shared))
                     buffer_counts[module.functions[name]] = len(shared)
                 self.functions[number] = found
+        for function in module.functions.values():  # What kernels call, such as a register tile, has no size in it.
+            function.is_routine = function not in buffer_counts and function.optimised_up_to == math.inf
         if sum(map(len, buffer_counts)) >= _LEAST_LINES_TO_MERGE:
             merged = merge_similar(buffer_counts, lambda f: Pointer(f.parameters[1], "i64") + buffer_counts[f])
             for number, (name, tasks, _) in self.functions.items():

@@ -98,7 +98,6 @@ class Tile:
     def _define(self, module: Module, name: str, fetches: bool) -> None:
         kinds = ["i64", "ptr", *["i64"] * 5, "ptr", "ptr", "i64", "i64", "ptr", *["i64"] * 3]
         function = Function(module, name, kinds)
-        function.is_routine = True
         rows, parts = function.parameters[0], function.parameters[-1]
         lines = -(-self.step_bytes // CACHE_LINE)
         for height in range(self.height, 0, -1):

@@ -34,6 +34,7 @@ def in_parts(function: Function, items: Sequence[T], length: int = 0) -> Iterato
     module, parameters = function.module, [parameter.element for parameter in function.parameters]
     for start in range(0, len(items), length):
         part = host_function(module, f"{function.name}_part{len(module.functions)}", parameters)
+        part.optimised_up_to = 0  # Together they are long.
         yield part, items[start : start + length]
         part.leave(Status.DONE)
         status = function.call(part.name, function.parameters, "i64")

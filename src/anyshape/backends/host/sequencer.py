@@ -146,6 +146,7 @@ class Sequencer:
 def _define_tick(module: Module) -> None:
     """`tick(frame, word, tasks)` adds the time since the last tick to a word of the call's clock, if any task ran."""
     function = Function(module, "tick", ["ptr", "i64", "i64"], "void")
+    function.is_routine = True
     frame, (word, tasks) = Pointer(function.parameters[0], "i64"), function.parameters[1:]
     with function.when((frame + abi.CLOCK).load().differs(0)), function.when(tasks > 0):
         clock, timespec = Pointer((frame + abi.CLOCK).of("ptr").load(), "i64"), function.stack("i64", 2)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 
 from anyshape.backends.llvm import elements
 from anyshape.backends.llvm.ir import Function, Pointer, Value
@@ -108,10 +109,13 @@ class SizeEmitter:
         """Returns whether any step in computing the size goes beyond 63 bits."""
         if (key := ("overflows", size)) not in self.known:
             checked = CheckedSizeEmitter(self.function, {})
-            checked.known.update({atom: self.size(atom) for atom in factors_of(size)})
+            if isinstance(size, Expr) and (unit := _without_scale(size)[1]) is not size:
+                checked.known[unit], inner = self.size(unit), [unit]
+            else:
+                checked.known.update({atom: self.size(atom) for atom in factors_of(size)})
+                atoms = (atom for atom in factors_of(size) if not (isinstance(atom, Call) and atom.function == "fits"))
+                inner = [x for atom in atoms for x in atom.operands if not isinstance(x, Symbol)]
             checked.size(size)
-            atoms = (atom for atom in factors_of(size) if not (isinstance(atom, Call) and atom.function == "fits"))
-            inner = (x for atom in atoms for x in atom.operands if not isinstance(x, Symbol))
             self.known[key] = reduce(Value.__or__, map(self.overflows, inner), checked.overflowed)
         return self.known[key]
 
@@ -135,6 +139,10 @@ class SizeEmitter:
             bound = self._depth.keys() & atom.symbols if self._depth else ()
             return max(map(self._depth.__getitem__, bound), default=0)
 
+        scale, unit, constant = (1, size, 0) if self._depth else _without_scale(size)
+        if unit is not size:
+            scaled = self.size(unit) if scale == 1 else self._multiply(self.size(scale), self.size(unit))
+            return self.add(scaled, self.size(constant)) if constant else scaled
         terms = []
         for monomial, c in sorted(self.derived.factored(size), key=lambda term: max(map(depth, term[0]), default=0)):
             factors: list[Size] = [*([c] if c != 1 or not monomial else []), *sorted(monomial, key=depth)]
@@ -175,6 +183,16 @@ class SizeEmitter:
         if FUNCTIONS[name].result is int:
             return self.function.call("llvm.fptosi.sat.i64.f64", [result], "i64")
         return result.cast("zext" if result.element == "i1" else "bitcast", "i64")
+
+
+@lru_cache(maxsize=1 << 12)
+def _without_scale(size: Expr) -> tuple[int, Size, int]:
+    """Returns `(a, x, b)` with `size == a*x + b`. Most of a network's sizes are multiples of a few long sums `x`."""
+    terms = [term for term in size.terms if term[0]]
+    if len(terms) == 1:
+        return 1, size, 0
+    scale, constant = math.gcd(*(c for _, c in terms)), sum(c for monomial, c in size.terms if not monomial)
+    return scale, from_terms((monomial, c // scale) for monomial, c in terms), constant
 
 
 class CheckedSizeEmitter(SizeEmitter):

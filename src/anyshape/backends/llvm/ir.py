@@ -270,19 +270,19 @@ class Function:
         return f"declare {self.returns} @{self.name}({', '.join(parameter.type for parameter in self.parameters)})"
 
     def emit(self, text: str, element: str, lanes: int = 0) -> Value:
-        value = Value(self, f"%v{next(self._numbers)}", element, lanes)
-        self.do(f"{value.name} = {text}")
-        return value
+        name = f"%v{next(self._numbers)}"
+        self.do(f"{name} = {text}")
+        return Value(self, name, element, lanes)
 
     def constant(self, number: float, element: str, lanes: int = 0) -> Value:
         if element in _INTRINSIC_SUFFIX:  # LLVM writes every float as the bits of the equal double.
             text = "0x" + struct.pack(">d", np.float32(number) if element == "float" else number).hex()
         else:
             text = "null" if element == "ptr" else str(bool(number)).lower() if element == "i1" else str(int(number))
-        return Value(self, text, element).splat(lanes)
+        return Value(self, f"splat ({element} {text})" if lanes else text, element, lanes)
 
     def integer(self, number: Value | int) -> Value:
-        return number if isinstance(number, Value) else self.constant(number, "i64")
+        return number if isinstance(number, Value) else Value(self, str(int(number)), "i64")
 
     def lane_numbers(self, lanes: int, step: int = 1, element: str = "i64") -> Value:
         numbers = Value(self, f"<{', '.join(f'{element} {lane}' for lane in range(lanes))}>", element, lanes)

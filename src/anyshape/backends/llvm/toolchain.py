@@ -23,7 +23,8 @@ from anyshape.backends.llvm.target import Target, runnable_targets
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
 _MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1000
-_routines: dict[tuple[str, Any], bytes] = {}  # By text and machine. There are a few for each dtype.
+_routines: dict[tuple[str, Any], bytes] = {}  # The code of the latest ones, by text and machine.
+_MOST_ROUTINES, _LEAST_LINES_FOR_THREAD = 256, 300
 
 # We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
 # child must not inherit half of one.
@@ -65,16 +66,18 @@ def compile_module(module: Module, target: Target) -> bytes:
         objects = {part: _routines.get((part.text, machine), b"") if part.is_routine else b"" for part in parts}
         missing, jobs = [part for part in parts if not objects[part]], dict[Part, _Emission]()
         for part in missing:
-            if threads > 1 and part is not missing[-1]:
+            if threads > 1 and part is not missing[-1] and part.text.count("\n") >= _LEAST_LINES_FOR_THREAD:
                 # After a Ctrl-C this runs on by itself, so no later compilation gets its machine.
                 jobs[part] = _Emission(part.text, _new_machine(target, part.is_optimised))
                 jobs[part].start()
             else:
                 jobs[part] = _Emission(part.text, machine if part.is_optimised else _new_machine(target, False))
-        for part, job in reversed(jobs.items()):
+        for part, job in sorted(jobs.items(), key=lambda pair: pair[1].has_thread):
             objects[part] = job.result()
             if part.is_routine:
                 _routines[part.text, machine] = objects[part]
+        while len(_routines) > _MOST_ROUTINES:
+            del _routines[next(iter(_routines))]
     return b"".join(code + len(code).to_bytes(8, "little") for code in objects.values())
 
 
@@ -89,6 +92,10 @@ class _Emission:
         with suppress(RuntimeError):  # With no thread to be had, `result` does the work.
             (thread := threading.Thread(target=self._emission.run, name="anyshape compiler")).start()
             self._thread = thread
+
+    @property
+    def has_thread(self) -> bool:
+        return self._thread is not None
 
     def result(self) -> bytes:
         if self._thread:
