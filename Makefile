@@ -47,6 +47,7 @@ ifndef ARGS
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/hints.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/first_calls.py
 	$(BIN)/python benchmarks/eager_call.py
 	-$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/startup.py --rounds 21

@@ -60,6 +60,9 @@ def _unoptimised_machine_code(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.path.relative_to(Path(__file__).parent).parts[0] not in NEED_OPTIMISED_CODE:
             patch.setattr(toolchain, "_machine", quick_machine)
+            patch.setattr(
+                toolchain, "_new_machine", lambda target, _=None, new=toolchain._new_machine: new(target, False)
+            )
         yield
 
 

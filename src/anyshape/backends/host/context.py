@@ -1,4 +1,4 @@
-"""The context: what `run` keeps on its stack for the kernels. A few header words, the symbols, and a table of addresses.
+"""The context: what `run` keeps on its stack for the kernels. A header, the symbols, and a table of addresses.
 
 On a CPU the derived sizes follow, so kernels that differ only in those have the same code but for its constants.
 A launch names its buffers by their places in that table, so kernels that differ only in their buffers share their code.
