@@ -14,9 +14,10 @@ import torch
 from backends.guarded_calls import PAGE, PROT_NONE, mprotect
 
 import anyshape.schedule
-from anyshape.backends.cpu import allocation
+from anyshape.backends.cpu import allocation, launches, program
 from anyshape.backends.cpu.launches import Launcher
 from anyshape.backends.host.context import SCRATCH, SCRATCH_STRIDE
+from anyshape.backends.llvm.ir import Pointer
 from anyshape.runtime import weights
 from anyshape.runtime.executable import Executable
 from anyshape.schedule.memory import DynamicBuffer, MemoryPlan
@@ -65,7 +66,7 @@ class Guards:
 
     def install(self, patch):
         """Installs the guard pages into whatever is compiled while the patch lasts."""
-        link, describe_output = Executable._link, allocation._describe_output
+        link = Executable._link
         imports = {"guarded": ctypes.cast(self._callback, ctypes.c_void_p).value}
 
         def guarded(size):
@@ -81,15 +82,17 @@ class Guards:
                 (launcher._context + SCRATCH_STRIDE).store(stride)
             return {}
 
-        def guarded_output(sizes, block, shape, dtype):
-            describe_output(sizes, block, shape, dtype)
-            data = guarded(sizes.size(product(shape) * dtype.itemsize))
-            (block + (dlpack.TENSOR + dlpack.DATA)).store(data)
+        def guarded_output(sizes, frame, schedule, buffer):
+            allocation.allocate_output(sizes, frame, schedule, buffer)
+            word = frame + (allocation.first_output_word(schedule) + schedule.output_positions[buffer])
+            data = guarded(sizes.size(product(schedule.outputs[buffer]) * buffer.dtype.itemsize))
+            (Pointer(word.of("ptr").load(), "i64") + (dlpack.TENSOR + dlpack.DATA)).store(data)
             return data
 
         patch.setattr(Executable, "_link", lambda executable, built, own: link(executable, built, own | imports))
         patch.setattr(anyshape.schedule, "plan_memory", unshared_plan)
         patch.setattr(Launcher, "_reserve", lambda launcher, part, size: guarded(launcher._checked(size)))
         patch.setattr(Launcher, "_take_dynamic_scratch", guarded_scratch)
-        patch.setattr(allocation, "_describe_output", guarded_output)
+        for user in launches, program:
+            patch.setattr(user, "allocate_output", guarded_output)
         patch.setattr(weights.Block, "take", lambda block, value: self.take(weights._bytes_of(value)))
