@@ -70,10 +70,10 @@ def allocate_output(sizes: SizeEmitter, frame: Pointer, schedule: Schedule, buff
 def _define_output(function: Function) -> None:
     """It allocates a block, stores that in a word and fills in its DLPack header. It returns the data, or null."""
     function.is_routine = True
-    word, count, rank_and_dtype, *shape = function.parameters
+    result, count, rank_and_dtype, *shape = function.parameters
     block, rank = Pointer(_allocate(count), "i64"), len(shape)
     leave_if(block.address.equals(0), block.address)
-    Pointer(word, "ptr").store(block.address)
+    Pointer(result, "ptr").store(block.address)
     extents, strides = block + dlpack.MANAGED_WORDS, block + (dlpack.MANAGED_WORDS + rank)
     data = _aligned((strides + rank).address)
     fields: Mapping[int, Value | int] = {

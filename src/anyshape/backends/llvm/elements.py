@@ -115,8 +115,11 @@ def _apply_to_integers(name: str, dtype: DType, x: Value, divisor: Value) -> Val
         return x.like(0) - x
     if name == "abs":
         return (x < 0).select(x.like(0) - x, x) if dtype.is_signed else x
-    # A zero divisor has been refused, but may sit in an idle lane. It, and the least integer over -1, would trap.
     instruction = {"div": "div", "fmod": "rem"}[name]
+    if divisor.name.removeprefix("-").isdigit() and int(divisor.name) not in (0, -1):
+        # As an operand of the division itself, a constant stays one when functions are merged.
+        return x.binary(f"{'s' if dtype.is_signed else 'u'}{instruction}", divisor)
+    # A zero divisor has been refused, but may sit in an idle lane. It, and the least integer over -1, would trap.
     if not dtype.is_signed:
         return x.binary(f"u{instruction}", divisor.equals(0).select(1, divisor))
     negates = divisor.equals(-1)

@@ -18,7 +18,7 @@ from anyshape.shapes.floats import as_int64
 _MOST_VARIABLES_IN_LOOP = 6  # In an innermost loop. More would crowd its registers.
 
 _LITERAL = re.compile(r" (-?\d+|0x[0-9a-f]+)(?=[,)\n]| to )")
-_LOOP_EDGE = re.compile(r"\nhead\d+(:)|%head\d+\nend")
+_LOOP_EDGE = re.compile(r"\n(head\d+):|%head\d+\nend")  # The start or the end of a `repeat_while`.
 # These match a line up to a literal.
 _SPLAT = re.compile(r".*<(?P<lanes>\d+) x \w+>.* splat \((?P<element>i32|i64|float|double)")
 _TYPED = re.compile(r".*[ (](?P<element>i64|float|double)")
@@ -32,7 +32,7 @@ class _Use(NamedTuple):
     element: str
     lanes: int
     is_divisor: bool  # Of an integer division.
-    loop: int | None  # The number of the innermost loop that it is in, if that has no loop inside it.
+    loop: str | None  # The label of the loop that it is in, if that has no loop inside it.
 
 
 class _Member(NamedTuple):
@@ -50,11 +50,12 @@ def merge_similar(functions: Iterable[Function], table_of: Callable[[Function], 
 
     `table_of` emits the address of that table. The functions that are no longer needed leave their module.
     """
+    # By the pieces of text between their literals.
     alike: defaultdict[tuple[str, ...], list[_Member]] = defaultdict(list)
     for function in functions:
-        pieces = _LITERAL.split(function.body)
-        alike[tuple(pieces[::2])].append(_Member(function, pieces[1::2]))
-    merged = {}
+        texts = _LITERAL.split(function.body)
+        alike[tuple(texts[::2])].append(_Member(function, texts[1::2]))
+    merged: dict[str, Merged] = {}
     for pieces, members in alike.items():
         for group, uses in _groups(pieces, members) if members[1:] else ():
             kept, tables = group[0].function, _rewrite(pieces, group, uses, table_of)
@@ -87,24 +88,13 @@ def _groups(pieces: Sequence[str], members: list[_Member]) -> Iterator[tuple[lis
 
 def _uses(pieces: Sequence[str], literals: Sequence[str], positions: Sequence[int]) -> dict[int, _Use]:
     """Describes those of the literals at these positions that a variable can replace."""
-    loops, current, outer = [], 0, {0}
-    open_loops, count = [], 0
-    for piece in pieces:
-        for edge in _LOOP_EDGE.finditer(piece) if "head" in piece else ():
-            if edge[1]:
-                outer.add(current)
-                open_loops.append(current)
-                current = count = count + 1
-            else:
-                current = open_loops.pop()
-        loops.append(current)
-    uses = {}
+    loops, uses = _innermost_loops(pieces), {}
     for at in positions:
         line, start = pieces[at], at
         while "\n" not in line and start:
             start -= 1
             line = f"{pieces[start]} {literals[start]}{line}"
-        line, loop = line.rpartition("\n")[2], None if loops[at] in outer else loops[at]
+        line, loop = line.rpartition("\n")[2], loops[at]
         kind = _SPLAT.fullmatch(line) or _TYPED.fullmatch(line) or _SECOND_OPERAND.fullmatch(line)
         # LLVM turns a division by a power of two into a multiplication.
         if kind and not _NEEDS_LITERALS.search(line) and not (loop and "= fdiv" in line):
@@ -113,14 +103,28 @@ def _uses(pieces: Sequence[str], literals: Sequence[str], positions: Sequence[in
     return uses
 
 
+def _innermost_loops(pieces: Sequence[str]) -> list[str | None]:
+    """Returns the label of the loop in which each piece ends, or None unless that is an innermost one."""
+    around: list[str | None] = [None]
+    loops, outer = [], set()
+    for piece in pieces:
+        for label in _LOOP_EDGE.findall(piece) if "head" in piece else ():
+            if label:
+                outer.add(around[-1])
+                around.append(label)
+            else:
+                around.pop()
+        loops.append(around[-1])
+    return [None if loop in outer else loop for loop in loops]
+
+
 def _rewrite(
     pieces: Sequence[str], group: Sequence[_Member], uses: dict[int, _Use], table_of: Callable[[Function], Pointer]
 ) -> list[list[int]]:
     """Makes the first function of the group serve them all, and returns the table of each."""
     function, literals = group[0]
-    texts, words = [text for pair in zip(pieces, literals, strict=False) for text in (pair[0], f" {pair[1]}")], {}
-    texts.append(pieces[-1])
-    function.body = ""
+    texts, words = literals.copy(), dict[tuple[int, ...], Value]()
+    function.body = ""  # The loads from the table come first.
     table = table_of(function)
 
     def word(column: tuple[int, ...]) -> Value:
@@ -132,13 +136,14 @@ def _rewrite(
         column = [_bits(member.literals[at], use.element) for member in group]
         if use.is_divisor:
             factor, *shifts = map(word, zip(*map(_reciprocal, column), strict=True))
-            texts[2 * at + 1] = f" {factor.name}; {shifts[0].name} {shifts[1].name}"
+            texts[at] = f"{factor.name}; {shifts[0].name} {shifts[1].name}"  # `_DIVISION` replaces the line.
             continue
         value = word(tuple(column))
         value = value.cast("trunc", "i32") if use.element in ("i32", "float") else value
         value = value.cast("bitcast", use.element) if use.element in ("float", "double") else value
-        texts[2 * at + 1] = f" {(value.splat(use.lanes) if use.lanes else value).name}"
-    body = re.sub(r"splat \(\w+ (%\w+)\)", r"\1", "".join(texts))
+        texts[at] = value.splat(use.lanes).name
+    body = "".join(map("{} {}".format, pieces, texts)) + pieces[-1]
+    body = re.sub(r"splat \(\w+ (%\w+)\)", r"\1", body)
     function.body += re.sub(r"(%\w+) = udiv i64 (\S+), (%\w+); (%\w+) (%\w+)", _DIVISION, body)
     return [[as_int64(column[position]) for column in words] for position in range(len(group))]
 
