@@ -22,9 +22,9 @@ from anyshape.backends.llvm.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
-_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 1000
+_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 300
 _routines: dict[tuple[str, Any], bytes] = {}  # The code of the latest ones, by text and machine.
-_MOST_ROUTINES, _LEAST_LINES_FOR_THREAD = 256, 300
+_MOST_ROUTINES = 256
 
 # We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
 # child must not inherit half of one.
@@ -66,7 +66,7 @@ def compile_module(module: Module, target: Target) -> bytes:
         objects = {part: _routines.get((part.text, machine), b"") if part.is_routine else b"" for part in parts}
         missing, jobs = [part for part in parts if not objects[part]], dict[Part, _Emission]()
         for part in missing:
-            if threads > 1 and part is not missing[-1] and part.text.count("\n") >= _LEAST_LINES_FOR_THREAD:
+            if threads > 1 and part is not missing[-1] and part.text.count("\n") >= _LEAST_LINES_IN_PART:
                 # After a Ctrl-C this runs on by itself, so no later compilation gets its machine.
                 jobs[part] = _Emission(part.text, _new_machine(target, part.is_optimised))
                 jobs[part].start()
