@@ -175,7 +175,7 @@ class Emitter(LaneEmitter):
 
     def _hoist_atoms(self, size: Size) -> None:
         """Hoists the bound atoms, and the sum of the terms that have no others."""
-        for atom in atoms_of(size):
+        for atom in atoms_of(size, self.derived):
             if self.is_bound(atom.symbols):
                 self.size(atom)
         if self.lanes and (stride := stride_of(size, self.lanes.symbol)) is not None:

@@ -11,7 +11,7 @@ from anyshape.backends.llvm.ir import Function, Module, leave_if
 T = TypeVar("T")
 
 _ITEMS_IN_PART = 48
-_MOST_OPTIMISED_LINES = 1500
+_MOST_OPTIMISED_LINES = 400
 
 
 def host_function(module: Module, name: str, parameters: Sequence[str]) -> Function:
@@ -34,6 +34,7 @@ def in_parts(function: Function, items: Sequence[T], length: int = 0) -> Iterato
     module, parameters = function.module, [parameter.element for parameter in function.parameters]
     for start in range(0, len(items), length):
         part = host_function(module, f"{function.name}_part{len(module.functions)}", parameters)
+        part.optimised_up_to = 0  # Together they are long.
         yield part, items[start : start + length]
         part.leave(Status.DONE)
         status = function.call(part.name, function.parameters, "i64")
