@@ -20,17 +20,20 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from peers.native import require_native
-from peers.networks import mobilenet_v3, resnet_18
-from peers.streams import ENCODER, Batches, Inputs, tensors_of
 from torch import nn
 
 import anyshape
 from anyshape.settings import thread_count
+
+sys.path.insert(0, str(Path(__file__).with_name("peers")))
+from native import require_native
+from networks import mobilenet_v3, resnet_18
+from streams import ENCODER, Batches, Inputs, tensors_of
 
 TOLERANCE = 1e-3  # Of a loss, as a share of eager's if that is above 1.
 

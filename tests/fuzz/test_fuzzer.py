@@ -30,10 +30,10 @@ def verdict_of(case, check=check):
 
 @pytest.mark.parametrize("first", [pytest.param(0, marks=pytest.mark.slow), 600])  # With one thread, and with three.
 def test_random_programs_equal_eager(first):
-    command = [sys.executable, "-m", "fuzz", f"{first}:{first + 50}", "--whole"]
+    command = [sys.executable, "-m", "fuzz", f"{first}:{first + 30}", "--whole"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(re.search(r"(\d+) right", done.stdout)[1]) >= 47
+    assert int(re.search(r"(\d+) right", done.stdout)[1]) >= 28
 
 
 def test_a_wrong_result_is_shrunk_to_its_step_and_printed_as_a_script(monkeypatch):

@@ -15,6 +15,7 @@ from anyshape.backends.cuda.routines import Target
 pytestmark = pytest.mark.usefixtures("gpu")
 compile_function = toolchain.compile_function  # The simulator replaces it.
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
+SOME_SLOW = [*FLOATS[:2], *(pytest.param(dtype, marks=SLOW_TO_SIMULATE) for dtype in FLOATS[2:])]
 INTEGERS = torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64
 EDGES = [0.0, -0.0, 0.5, 1.5, -2.5, 1e-40, 3.0, math.inf, -math.inf, math.nan]
 
@@ -100,7 +101,7 @@ def test_a_chain_of_convolutions_of_halves():
     assert len(fast.programs) == 1
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", SOME_SLOW, ids=str)
 def test_matmuls(dtype):
     layer = torch.nn.Linear(72, 40, dtype=dtype)
     on_device = placed(layer)
@@ -160,7 +161,7 @@ def attention(q, k, v, mask):
     return attend(q, k, v, mask, enable_gqa=True), attend(*fixed, is_causal=True, enable_gqa=True)
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", SOME_SLOW, ids=str)
 def test_attention_with_masks_and_grouped_heads(dtype):
     fast = anyshape.compile(attention)
     for queries, keys, width in (1, 1, 16), (3, 70, 24), (70, 33, 80), *[(130, 140, 64), (300, 600, 128)] * HAS_GPU:
@@ -245,7 +246,7 @@ def test_a_hint_leaves_one_tile_that_serves_every_size(gpu):
 
 
 @needs_simulator
-@pytest.mark.parametrize("architecture", [90, 86])
+@pytest.mark.parametrize("architecture", [90, pytest.param(86, marks=pytest.mark.slow)])
 def test_every_kind_of_kernel_compiles(gpu, architecture, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x, index = torch.randn(3, 70), torch.randint(0, 3, (3, 70))

@@ -24,7 +24,7 @@ from anyshape.runtime.gpu import replays
 
 
 @pytest.mark.filterwarnings("ignore:var_mean")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=SLOW_TO_SIMULATE * (at % 2)) for at, x in enumerate(CASES)])
 def test_a_program_whose_shapes_change(name, gpu):
     """Eager runs on the CPU, where a bad index is an ordinary error."""
     build, programs = CASES[name]

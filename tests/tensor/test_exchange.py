@@ -37,7 +37,7 @@ def test_dlpack_shares_memory_with_torch(maker, taker, dtype, layout):
     assert not made.any()
     made.fill_(1)
     del made
-    gc.collect()
+    gc.collect(0)
     assert taken.all()
 
 

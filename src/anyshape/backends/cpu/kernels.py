@@ -33,14 +33,14 @@ _TASKS: dict[type, Callable[[Any], str]] = {
     loops.MatmulKernel: lambda x: (
         "shallow_matmul:packed_matmul_tasks" if isinstance(x.right, Buffer) else "thin_matmul:unpacked_matmul_tasks"
     ),
-    loops.DirectConvolutionKernel: lambda _: "depthwise_convolution:direct_convolution_tasks",
-    loops.CorrelationKernel: lambda _: "direct_convolution:CorrelationTasks",
-    loops.WeightGradientKernel: lambda _: "weight_gradients:WeightGradientTasks",
-    loops.WinogradKernel: lambda _: "winograd:WinogradTasks",
+    loops.DirectConvolutionKernel: lambda _: "convolutions.depthwise:direct_convolution_tasks",
+    loops.CorrelationKernel: lambda _: "convolutions.direct:CorrelationTasks",
+    loops.WeightGradientKernel: lambda _: "convolutions.weight_gradients:WeightGradientTasks",
+    loops.WinogradKernel: lambda _: "convolutions.winograd:WinogradTasks",
     loops.TransposeKernel: lambda _: "blocks:TransposeTasks",
     loops.AttentionKernel: lambda _: "attention:attention_tasks",
     loops.AttentionGradientKernel: lambda _: "attention_gradients:AttentionGradientTasks",
-    loops.FourierKernel: lambda _: "fourier:FourierTasks",
+    loops.FourierKernel: lambda _: "fourier.kernel:FourierTasks",
     loops.PrefixKernel: lambda x: "sequential:CompactionTasks" if x.condition else "sequential:PrefixTasks",
     loops.SortKernel: lambda _: "sorting:SortTasks",
 }

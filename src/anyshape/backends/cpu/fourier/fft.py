@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from anyshape.backends.cpu.butterflies import Complex, Planes, first_pass, later_pass
+from anyshape.backends.cpu.fourier.butterflies import Complex, Planes, first_pass, later_pass
 from anyshape.backends.llvm.ir import Function, Pointer, Value, Variable
 from anyshape.shapes import Size, maximum
 

@@ -10,7 +10,7 @@ import math
 from contextlib import ExitStack
 
 from anyshape.backends.cpu.blocks import piece_of
-from anyshape.backends.cpu.direct_convolution import DirectConvolutionTasks
+from anyshape.backends.cpu.convolutions.direct import DirectConvolutionTasks
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.llvm.elements import register_type

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anyshape.backends.cpu.blocks import Axis
-from anyshape.backends.cpu.butterflies import Complex, Planes, interleaved
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.fft import Plan, scratch_elements
-from anyshape.backends.cpu.fourier_bundles import Bundle
+from anyshape.backends.cpu.fourier.bundles import Bundle
+from anyshape.backends.cpu.fourier.butterflies import Complex, Planes, interleaved
+from anyshape.backends.cpu.fourier.fft import Plan, scratch_elements
 from anyshape.backends.cpu.tasks import Tasks, at_most
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from anyshape.backends.cpu.blocks import Axis, drain, fill
-from anyshape.backends.cpu.butterflies import Complex, Planes, interleaved
 from anyshape.backends.cpu.emitter import Emitter
-from anyshape.backends.cpu.fft import Plan
+from anyshape.backends.cpu.fourier.butterflies import Complex, Planes, interleaved
+from anyshape.backends.cpu.fourier.fft import Plan
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.kernel import build
 from anyshape.kernel.loops import FourierKernel, Store

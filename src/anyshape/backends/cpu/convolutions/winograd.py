@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from anyshape.backends.cpu.blocks import Axis, drain
 from anyshape.backends.cpu.emitter import Emitter
@@ -17,8 +18,9 @@ from anyshape.backends.cpu.matmul import find_runs
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.tiles import Left, Prefetch, Tile, share
 from anyshape.backends.host.context import THREADS
+from anyshape.backends.llvm.calls import call_shared
 from anyshape.backends.llvm.elements import from_memory
-from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.loops import WinogradKernel
 from anyshape.schedule.nests import count_of
@@ -113,15 +115,8 @@ class WinogradTasks(Tasks):
 def _call(
     define: Callable[..., None], tile: Tile, arguments: Sequence[Value | Pointer], returns: str = "void"
 ) -> Value:
-    """Calls `define(tile, *arguments)` as a function, so that a program holds one copy of its code."""
-    values = [each.address if isinstance(each, Pointer) else each for each in arguments]
-    module: Module = values[0].function.module
     name = f"winograd{define.__name__}_{tile.panel_dtype.short}_{tile.width}"
-    if name not in module.functions:
-        parameters = Function(module, name, [value.type for value in values], returns).parameters
-        pairs = zip(parameters, arguments, strict=True)
-        define(tile, *(Pointer(own, given.element) if isinstance(given, Pointer) else own for own, given in pairs))
-    return values[0].function.call(name, values, returns)
+    return call_shared(name, partial(define, tile), arguments, returns)
 
 
 def _of_image(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
