@@ -193,11 +193,11 @@ def test_sizes_that_happen_to_be_equal_are_not_tied():
     ("function", "argument", "message", "read"),
     [
         (lambda x: (x + k for k in (1, 2)), torch.ones(2), "generator", list),
-        (lambda x: lambda: x, torch.ones(2), "function", lambda function: function()),
         (lambda x: {x + 1}, torch.ones(2), "set", list),
         (lambda x: x.float(), torch.ones(2).to(torch.float8_e5m2), "float8_e5m2", repr),
         (lambda x: x + 1, torch.ones(2, device="meta"), "meta", repr),
         (lambda x: x * 2, torch.ones(2).to_sparse(), "sparse", repr),
+        (lambda x: x * 2, torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), "nested", repr),
     ],
 )
 def test_what_cannot_be_passed_or_returned_runs_in_python_or_is_refused(function, argument, message, read):

@@ -92,7 +92,7 @@ def test_a_rounded_value_never_reaches_a_comparison():
     [("load", "end", "crash"), ("store", "end", "crash"), ("store", "start", "stray write")],
 )
 def test_the_checked_mode_catches_a_vector_that_overruns(access, guards, kind, monkeypatch):
-    case = case_of(("v0 + 1", "plain"), guards=guards)
+    case = case_of(("v0[-1:, -3:].exp()", "smooth"), guards=guards)
     assert verdict_of(case, check_in_child).kind == "right"
     masked = getattr(Pointer, access)
     monkeypatch.setattr(Pointer, access, lambda pointer, *arguments: masked(pointer, *arguments[:1]))

@@ -25,7 +25,7 @@ def runs_twice(function):
 
 def test_random_programs_equal_eager(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "fuzz_python", "0:25", "--whole"],
+        [sys.executable, "-m", "fuzz_python", "0:40", "--whole"],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"ANYSHAPE_CACHE_DIR": str(tmp_path), "ANYSHAPE_CACHE_MB": "64"},
         capture_output=True,

@@ -230,7 +230,7 @@ class Arguments(Inputs):
     def shapes(self, names: Names) -> dict[Hashable, list[tuple[int, ...]]]:
         """Returns the call's shapes by name, for the shape policies. A number is like the size of a vector."""
         run: dict[Hashable, list[tuple[int, ...]]] = {}
-        run.update((name, [tuple(self.tensors[position].shape)]) for position, name in names.tensors.items())
+        run.update((name, [self.frontends[at].shape_of(self.tensors[at])]) for at, name in names.tensors.items())
         run.update((name, [(self.numbers[position],)]) for position, name in names.numbers.items())
         return run
 

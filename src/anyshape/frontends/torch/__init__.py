@@ -21,10 +21,10 @@ from anyshape.frontends.torch.autograd.gradients import TorchAutograd, refuse_ba
 from anyshape.frontends.torch.interop.compiled_module import compile_module
 from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.interop.kv_cache import TorchKVCacheViews
-from anyshape.frontends.torch.interop.repeating import repeating
 from anyshape.frontends.torch.interop.splitting import splitting
 from anyshape.frontends.torch.modes import intercepting, not_intercepting
 from anyshape.frontends.torch.patches.seeding import leave_seeded_draws_to_pytorch
+from anyshape.frontends.torch.patches.table import repeating_patches
 from anyshape.frontends.torch.resizable import find_storage_fields
 from anyshape.frontends.torch.tensors import VIEWS, as_pairs, tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
@@ -70,6 +70,9 @@ class TorchFrontend(Frontend):
 
     def reader_of(self, tensor: torch.Tensor) -> Frontend:
         return self._complex if tensor.dtype.is_complex else self
+
+    def shape_of(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return () if tensor.is_nested else tuple(tensor.shape)  # A nested one has none, and no program reads it.
 
     def can_read(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu and tensor.dtype.is_complex == self.reads_pairs
@@ -236,7 +239,7 @@ class TorchFrontend(Frontend):
         return Observer()
 
     def repeating(self) -> AbstractContextManager[object]:
-        return repeating
+        return repeating_patches
 
     @contextmanager
     def not_tracing(self) -> Iterator[None]:

@@ -30,7 +30,7 @@ with relying_on("torch", torch.__version__):
     DispatchKey, excluding_key = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
     has_kernel, has_kernel_for_key = _C._dispatch_has_kernel, _C._dispatch_has_kernel_for_dispatch_key
     caller_by_key, schema_of = attrgetter("_op_dk"), attrgetter("_schema")
-    native_call = attrgetter("_op")
+    native_call, lazy_clone_operator = attrgetter("_op"), torch.ops.aten._lazy_clone.default
     below_autograd = _C._AutoDispatchBelowADInplaceOrView
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
     count_function_modes, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at

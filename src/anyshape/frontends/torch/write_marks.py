@@ -86,7 +86,7 @@ class Mark:
 @cache
 def _allow_lazy_clones() -> object:
     """PyTorch refuses to replace our hook by its own, so a kernel in front of its `_lazy_clone` clears the mark."""
-    operator, library = torch.ops.aten._lazy_clone.default, torch.library.Library("aten", "IMPL")
+    operator, library = private.lazy_clone_operator, torch.library.Library("aten", "IMPL")
 
     def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
         if not private.is_copy_on_write(tensor):

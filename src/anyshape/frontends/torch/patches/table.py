@@ -8,6 +8,7 @@ from functools import cache, partial
 from anyshape.frontends.torch.autograd import functions, gradients
 from anyshape.frontends.torch.patches import control_flow, libraries, nn
 from anyshape.frontends.torch.patches.libraries import answer_while_tracing
+from anyshape.frontends.torch.patches.repeating import WhileRepeating, call_operator
 from anyshape.frontends.torch.patches.replacing import SwapCode
 from anyshape.frontends.torch.tracing.inner_gradients import traced_grad_and_value, traced_variable, traced_vjp
 from anyshape.frontends.torch.tracing.sizes import TorchBool, TorchFloat, TorchInt, choose, constructor_for
@@ -20,6 +21,7 @@ _NO_CHECKPOINT = "a checkpointed region is not recomputed in the compiled backwa
 _NO_BACKWARD = "compiled code cannot use the backward of a custom autograd.Function"
 _NO_TRANSFORM = "code that uses the transform runs in Python"
 _NO_ARITHMETIC = "the symbolic numbers that PyTorch returns lack our arithmetic"
+_RUNS_TWICE = "a library's operator runs again after a trace or a program that was given up"
 _MANY_PROGRAMS = "transformers calls attention in several ways to suit PyTorch's kernels, and each needs a program"
 
 # These are installed when the front end is loaded.
@@ -51,6 +53,12 @@ torch_patches = Patches(
     Hook("torch.optim.optimizer:register_optimizer_step_post_hook", gradients.count_step,
          "compiled code may keep using old weights after the step of a fused optimiser"),
 )  # fmt: skip
+
+# These are on while Python repeats a call.
+repeating_patches = Patches(
+    WhileRepeating("torch._ops:OpOverload.__call__", call_operator, _RUNS_TWICE),
+    WhileRepeating("torch._ops:OpOverloadPacket.__call__", call_operator, _RUNS_TWICE),
+)
 
 # Each of these is installed by the first trace after the user has imported its module, which is slow to import.
 _library_patches = Patches(

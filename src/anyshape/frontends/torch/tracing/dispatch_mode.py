@@ -83,6 +83,7 @@ class TracingDispatchMode(private.DispatchMode):
     def __init__(self, tracer: Tracer, constant_draw: Callable[..., torch.Tensor | None]) -> None:
         super().__init__()
         self._tracer, self._constant_draw = tracer, constant_draw
+        self.checks_views = False
         self._call_records_grad = torch.is_grad_enabled()
         self.autocasts = NO_AUTOCAST  # PyTorch hides autocast from us, so the function mode notes it on the way in.
         self.failed_fallback: str | None = None
@@ -124,7 +125,7 @@ class TracingDispatchMode(private.DispatchMode):
         if args and result is args[0] and memory_format in (*CHANNELS_LAST, torch.contiguous_format):
             return self.run("contiguous", contiguous, (result, memory_format), {})  # This may copy after all.
         note_results(self._tracer, operator, args, result, memory_format)
-        if operator in _VIEW and isinstance(result, Proxy):
+        if self.checks_views and operator in _VIEW and isinstance(result, Proxy):
             require_viewable(self._tracer, Translator(self._tracer, True).traced(args[0]), result.traced.sizes)
         if operator.is_view and not operator.name().startswith(_WITHOUT_GRAD):
             note_untracked_views(self._tracer, args[0], result)

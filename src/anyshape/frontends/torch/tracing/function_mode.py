@@ -90,6 +90,8 @@ class TracingFunctionMode(TorchFunctionMode):
             others = {option: value for option, value in kwargs.items() if option != "requires_grad"}
             made = self.__torch_function__(function, types, args, others)
             return self.__torch_function__(torch.Tensor.requires_grad_, types, (made,))
+        # Inside PyTorch's own functions, `contiguous` goes unseen, so the strides there are not known.
+        self._dispatch.checks_views = name in ("view", "view_as")
         observer = current_observer() if name in ("contiguous", "view") else None
         if observer and name == "view" and observer.is_in_try(sys._getframe(1)):
             raise RunEagerly("whether view() raises depends on strides, and the code would catch that")

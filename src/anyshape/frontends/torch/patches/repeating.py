@@ -13,7 +13,6 @@ from anyshape.frontends.torch.tensors import tensors_in
 from anyshape.frontends.torch.tracing.library import Answering, LibraryRun, bound, has_own_derivative
 from anyshape.graph import current_tracer
 from anyshape.support.journal import current_journal, once
-from anyshape.system.patching import Patches
 
 
 def _from_journal(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -26,14 +25,14 @@ def _from_journal(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return call() if is_recorded and not has_own_derivative(operator) else once(LibraryRun(operator, given), call)
 
 
-def _call_operator(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_operator(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if str(operator).startswith("aten."):
         return original(operator, *args, **kwargs)
     with Answering(_from_journal):
         return original(operator, *args, **kwargs)
 
 
-class _WhileRepeating(SwapCode):
+class WhileRepeating(SwapCode):
     when = "while Python repeats a call"
 
     def applies(self) -> object:
@@ -41,10 +40,3 @@ class _WhileRepeating(SwapCode):
         if not (journal and journal.is_last_pass and journal.position < len(journal.runs)):
             return False
         return current_tracer() is None and not private.count_dispatch_modes()
-
-
-_RUNS_TWICE = "a library's operator runs again after a trace or a program that was given up"
-repeating = Patches(
-    _WhileRepeating("torch._ops:OpOverload.__call__", _call_operator, _RUNS_TWICE),
-    _WhileRepeating("torch._ops:OpOverloadPacket.__call__", _call_operator, _RUNS_TWICE),
-)
