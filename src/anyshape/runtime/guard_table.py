@@ -149,7 +149,8 @@ def _library() -> Library:
     with function.repeat_while(lambda: guard().load().differs(_Kind.END)):
         kind, holds = guard().load(), Variable(function.integer(0))
         # After a large model has run, none of these objects is in the cache.
-        words_at((guard() + (_AHEAD * _GUARD_WORDS + _SUBJECT)).of("ptr").load()).prefetch(level=1)
+        later = (guard() + (_AHEAD * _GUARD_WORDS + _SUBJECT)).of("ptr").load()
+        words_at(later.equals(0).select(guard().address, later)).prefetch(level=1)  # Null would cost a page walk.
         subject = (guard() + _SUBJECT).of("ptr").load()
         with function.when(kind.equals(_Kind.FIELD)):
             field = (words_at(subject) + (guard() + _FIRST).load()).load()
@@ -217,6 +218,7 @@ def _define_keys_guard(module: Module) -> None:
 def _define_profile_hook(module: Module) -> None:
     """It is in this module so that a first call compiles one module less."""
     function = Function(module, "profile_hook", ["ptr", "ptr", "i32", "ptr"], "i64")
+    function.optimised_up_to = 0  # The Python that it calls takes far longer.
     handlers, frame, event, detail = function.parameters
     module.declare_data("_Py_NoneStruct")
     none = function.address_of("_Py_NoneStruct")

@@ -68,7 +68,8 @@ class Backwards:
     ) -> dict[int, Any]:
         for backward, runner in self._candidates(forward, request, saved, gradients):
             live = {value: forward.weights[value] for value, is_live in backward.taken if is_live}
-            self._require_unchanged(forward, live)
+            if live:
+                self._require_unchanged(forward, live)
             live |= forward.pinned
             tensors = [*((live if is_live else saved)[value] for value, is_live in backward.taken), *gradients]
             try:

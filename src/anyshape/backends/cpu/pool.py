@@ -194,6 +194,8 @@ def pool_module(target: Target) -> Module:
     _define_borrowed_worker(module, target)
     _define_return_team(module)
     _define_parallel(module, target)
+    for function in module.functions.values():
+        function.optimised_up_to = 0  # They wait on atomics, and optimising them would delay every first call.
     return module
 
 

@@ -22,7 +22,7 @@ from anyshape.backends.llvm.target import Target, runnable_targets
 
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
-_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 300
+_MOST_PARTS, _LEAST_LINES_IN_PART = 8, 120
 _routines: dict[tuple[str, Any], bytes] = {}  # The code of the latest ones, by text and machine.
 _MOST_ROUTINES = 256
 

@@ -35,8 +35,10 @@ class TorchAutograd(Autograd):
         result = _ANCHOR.detach() if result is None else result
         kept = None if kept is None else [self.copy(tensor) if tensor.is_inference() else tensor for tensor in kept]
         # A backward gives a complex source's gradient as pairs, which PyTorch's own derivative of the view joins.
-        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+        if torch.is_grad_enabled():
             return private.native_apply(CompiledProgram, (result, kept, backward), *map(as_pairs, sources or [_ANCHOR]))
+        with torch.enable_grad():
+            return self.link(result, sources, kept, backward)
 
     def history_of(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.grad_fn is None:
