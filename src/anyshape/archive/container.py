@@ -14,7 +14,7 @@ import reprlib
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from anyshape.tensor import Array, DType, TensorType
 from anyshape.tensor.dtype import from_numpy_dtype
 
 _CHECKSUM, _DOCUMENT = "anyshape.checksum", "anyshape.document"
+_ATTACHMENT = "anyshape.attachment."
 _BLANK = b"0" * 32
 START = b'{"__metadata__":{"anyshape.checksum":"'
 _DIGITS = slice(8 + len(START), 8 + len(START) + len(_BLANK))
@@ -57,6 +58,7 @@ _MAKE_ONE = "make one with anyshape.save() or `anyshape export`"
 class Container(NamedTuple):
     document: str
     tensors: dict[str, Array]
+    attachments: Mapping[str, str] = {}  # These texts, such as a tokenizer, do not change what a direct call does.
 
     @property
     def types(self) -> dict[str, TensorType]:
@@ -64,7 +66,8 @@ class Container(NamedTuple):
 
 
 def write_container(path: str | os.PathLike[str], container: Container) -> None:
-    table: dict[str, Any] = {"__metadata__": {_CHECKSUM: _BLANK.decode(), _DOCUMENT: container.document}}
+    attached = {_ATTACHMENT + name: text for name, text in container.attachments.items()}
+    table: dict[str, Any] = {"__metadata__": {_CHECKSUM: _BLANK.decode(), _DOCUMENT: container.document, **attached}}
     # Widest first, so that each is aligned although the format allows no gaps.
     tensors, offset = sorted(container.tensors.items(), key=lambda pair: -pair[1].itemsize), 0
     for name, x in tensors:
@@ -103,7 +106,7 @@ class ContainerFile:
         if self._first_checksum not in (None, front[_DIGITS]):
             raise ArchiveError("it has been overwritten since it was loaded", fix="load it again")
         try:
-            document, places = _parse_header(front[8:])
+            document, attachments, places = _parse_header(front[8:])
         except ArchiveError:
             scrap: Any = np.empty(_CHUNK, np.uint8)  # Damage is the likelier cause.
             pieces = ((scrap[: size - at], at) for at in range(len(front), size, _CHUNK))
@@ -123,9 +126,8 @@ class ContainerFile:
         if any(place.dtype is DType.bool and data[name].max(initial=0) > 1 for name, place in places.items()):
             raise malformed("a bool tensor holds something other than 0 and 1")
         self._first_checksum = front[_DIGITS]
-        return Container(
-            document, {name: data[name].view(at.dtype.numpy).reshape(at.shape) for name, at in places.items()}
-        )
+        tensors = {name: data[name].view(at.dtype.numpy).reshape(at.shape) for name, at in places.items()}
+        return Container(document, tensors, attachments)
 
     def _read_front(self, size: int) -> bytes:
         """Returns the start of the file: the length of the header, then the header."""
@@ -203,17 +205,19 @@ def _damaged() -> ArchiveError:
     return ArchiveError("it is damaged: its contents do not match its checksum", fix="copy or download it again")
 
 
-def _parse_header(header: bytes) -> tuple[str, dict[str, _Place]]:
+def _parse_header(header: bytes) -> tuple[str, dict[str, str], dict[str, _Place]]:
     table = typed(parse_json(header), dict, "the header")
-    document = typed(table.pop("__metadata__"), dict, "the metadata").get(_DOCUMENT)
-    if not isinstance(document, str):
+    metadata = typed(table.pop("__metadata__"), dict, "the metadata")
+    if not isinstance(document := metadata.get(_DOCUMENT), str):
         raise malformed("it has no document")
+    attached = {key.removeprefix(_ATTACHMENT): text for key, text in metadata.items() if key.startswith(_ATTACHMENT)}
+    attachments = {name: typed(text, str, "an attachment") for name, text in attached.items()}
     places, end = dict(sorted(((name, _place(entry)) for name, entry in table.items()), key=lambda x: x[1][:2])), 0
     for start, stop, *_ in places.values():
         if start != end:
             raise malformed("its tensors overlap, or have gaps between them")
         end = stop
-    return document, places
+    return document, attachments, places
 
 
 def _place(entry: object) -> _Place:

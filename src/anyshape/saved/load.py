@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -77,6 +77,7 @@ class LoadedFunction:
             builder = PlanBuilder(self.device)
             with stage("reading and verifying"):
                 container = self._read(builder.verify)
+            self.attachments = container.attachments
             try:
                 self._start(builder.finish(), container.tensors)
             except Exception as error:
@@ -97,7 +98,7 @@ class LoadedFunction:
         if isinstance(source := self._source, ContainerFile):
             return source.read(meanwhile)
         meanwhile(source.document, source.types)
-        return Container(source.document, dict(source.tensors))
+        return source._replace(tensors=dict(source.tensors))
 
     def _start(self, plan: Plan, tensors: dict[str, Any]) -> None:
         contents = self._contents = plan.contents
@@ -162,7 +163,8 @@ class LoadedFunction:
                 self._fast_paths += (fast_path,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (*self.container(), self.device)
+        document, tensors, attachments = self.container()
+        return _unpickled, (document, tensors, self.device, attachments)
 
     def __repr__(self) -> str:
         return f"<loaded {self.__name__}>"
@@ -171,8 +173,9 @@ class LoadedFunction:
         return "\n".join(self._contents.describe_calls())
 
 
-def _unpickled(document: str, tensors: dict[str, Array], device: str = CPU) -> LoadedFunction:
+def _unpickled(
+    document: str, tensors: dict[str, Array], device: str = CPU, attachments: Mapping[str, str] | None = None
+) -> LoadedFunction:
     """Arrays that were pickled out of band are read-only, or are still the sender's."""
-    return LoadedFunction(
-        Container(document, {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}), device
-    )
+    owned = {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}
+    return LoadedFunction(Container(document, owned, attachments or {}), device)

@@ -1,0 +1,1 @@
+"""Whole tasks that a file can hold: embedding, reranking and generating text, all without PyTorch."""
