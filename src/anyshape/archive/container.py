@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -53,6 +53,9 @@ _FOREIGN = {
     rb"(?i)\s*<(!doctype|html)": ("a web page", "download the file again"),
 }
 _MAKE_ONE = "make one with anyshape.save() or `anyshape export`"
+FUNCTION = "function."  # An attachment whose name begins so is the document of one more function.
+
+Meanwhile: TypeAlias = Callable[[str, dict[str, TensorType], Mapping[str, str]], None]
 
 
 class Container(NamedTuple):
@@ -97,8 +100,8 @@ class ContainerFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._first_checksum: bytes | None = None
 
-    def read(self, meanwhile: Callable[[str, dict[str, TensorType]], None] = lambda *_: None) -> Container:
-        """`meanwhile` gets the document and the tensors' types while their bytes arrive, before any is verified."""
+    def read(self, meanwhile: Meanwhile = lambda *_: None) -> Container:
+        """`meanwhile` gets the texts and the tensors' types while their bytes arrive, before any is verified."""
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise ArchiveError(f"it is {'a folder' if stat.S_ISDIR(status.st_mode) else 'not a regular file'}")
@@ -122,7 +125,8 @@ class ContainerFile:
             raise ArchiveError(f"its {size:,} bytes do not fit in memory") from None
         data = dict(zip(places, memory.parts, strict=True))
         with self._filling(memory.spans, front):
-            meanwhile(document, {name: TensorType(tuple(place.shape), place.dtype) for name, place in places.items()})
+            types = {name: TensorType(tuple(place.shape), place.dtype) for name, place in places.items()}
+            meanwhile(document, types, attachments)
         if any(place.dtype is DType.bool and data[name].max(initial=0) > 1 for name, place in places.items()):
             raise malformed("a bool tensor holds something other than 0 and 1")
         self._first_checksum = front[_DIGITS]
@@ -210,8 +214,9 @@ def _parse_header(header: bytes) -> tuple[str, dict[str, str], dict[str, _Place]
     metadata = typed(table.pop("__metadata__"), dict, "the metadata")
     if not isinstance(document := metadata.get(_DOCUMENT), str):
         raise malformed("it has no document")
-    attached = {key.removeprefix(_ATTACHMENT): text for key, text in metadata.items() if key.startswith(_ATTACHMENT)}
-    attachments = {name: typed(text, str, "an attachment") for name, text in attached.items()}
+    attachments = {key.removeprefix(_ATTACHMENT): x for key, x in metadata.items() if key.startswith(_ATTACHMENT)}
+    if not all(isinstance(text, str) for text in attachments.values()):
+        raise malformed("an attachment must be text")
     places, end = dict(sorted(((name, _place(entry)) for name, entry in table.items()), key=lambda x: x[1][:2])), 0
     for start, stop, *_ in places.values():
         if start != end:

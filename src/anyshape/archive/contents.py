@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyshape.call.signature import CallSignature
-from anyshape.call.tree import Constant
+from anyshape.call.tree import Constant, Node
 from anyshape.errors import ArgumentError
 from anyshape.graph import Graph
 from anyshape.runtime.fixed_weights import NamedWeight
@@ -45,6 +45,7 @@ class Contents(NamedTuple):
     parameters: Parameters
     programs: Sequence[StoredProgram]
     release: str | None = None  # This release of anyshape wrote the file.
+    first_states: Mapping[str, Node] = {}  # These are what `new_state` gives for each stateful argument.
 
     @property
     def state(self) -> set[str]:

@@ -9,13 +9,14 @@ from typing import Any
 from anyshape.archive import limits
 from anyshape.archive.contents import Contents, Parameters, StoredProgram, StoredTrace
 from anyshape.archive.fields import items, malformed, parse_json, position, record, shown, too_new, typed
+from anyshape.archive.formulas import FormulaReader
 from anyshape.archive.messages import read_checks
 from anyshape.archive.replay import Replay
 from anyshape.archive.structures import StructureReader, read_constant
 from anyshape.archive.writing import VERSION
 from anyshape.call.aliasing import Layout
 from anyshape.call.signature import CallSignature, Mutation
-from anyshape.call.tree import Leaf, Node, leaves_in
+from anyshape.call.tree import Leaf, Node, Stateful, leaves_in
 from anyshape.errors import ArchiveError, Error
 from anyshape.runtime.fixed_weights import NamedWeight
 from anyshape.shapes import SizeCheck, Symbol, symbols_of
@@ -24,7 +25,7 @@ from anyshape.shapes.conditions import symbols_in
 from anyshape.tensor import TensorType
 
 _PROGRAM = ("sizes", "inputs", "numbers", "facts", "nodes", "outputs", "hints")
-_TRACE = ("arguments", "ordered", "checks", "weights", "writes", "row_major")
+_TRACE = ("arguments", "ordered", "checks", "weights", "writes", "updates", "row_major")
 
 
 def read_document(document: str, tensors: Mapping[str, TensorType]) -> Contents:
@@ -39,7 +40,7 @@ def read_document(document: str, tensors: Mapping[str, TensorType]) -> Contents:
 def _read(data: object, tensors: Mapping[str, TensorType]) -> Contents:
     if (version := typed(typed(data, dict, "the document").get("version"), int, "the version")) > VERSION:
         raise too_new(f"it is in version {version} of the format, and this release reads up to version {VERSION}")
-    fields = record(data, "the document", ("version", "name", "parameters", "programs"))
+    fields = record(data, "the document", ("version", "name", "parameters", "programs"), ["states"])
     programs = [record(program, "a program", ["traces"], _PROGRAM) for program in items(fields, "programs")]
     limits.TRACES.check(sum(len(items(program, "traces")) for program in programs))
     limits.NODES.check(sum(len(items(program, "nodes")) for program in programs))
@@ -48,13 +49,21 @@ def _read(data: object, tensors: Mapping[str, TensorType]) -> Contents:
     name, parameters = shown(fields["name"], "the name"), _parameters(fields["parameters"])
     notes = fields.get("notes")
     release = shown(notes["anyshape"], "the release") if isinstance(notes, dict) and "anyshape" in notes else None
-    contents = Contents(name, parameters, [_program(program, tensors) for program in programs], release)
+    states = {key: _first_state(x, tensors) for key, x in typed(fields.get("states", {}), dict, "`states`").items()}
+    contents = Contents(name, parameters, [_program(program, tensors) for program in programs], release, states)
     state = contents.state
     for trace in (trace for program in contents.programs for trace in program.traces):
         written = [weight for weight in trace.weights if weight.name in state]
         if len(set(written)) < len(written) or any(weight.axes for weight in written):
             raise malformed("a tensor that is written to is also read as another weight")
     return contents
+
+
+def _first_state(data: object, tensors: Mapping[str, TensorType]) -> Node:
+    state = StructureReader({}, FormulaReader([]), tensors.keys()).state(data)
+    if any(item.kind not in ("tensor", int, float) for item in state.children):
+        raise malformed("a first state holds something other than stored tensors and numbers")
+    return state
 
 
 def _parameters(data: object) -> Parameters:
@@ -111,12 +120,20 @@ def _trace(
 
     stored_writes = items(fields, "writes")
     counts = {"input": len(graph.inputs), "output": len(graph.outputs) - len(stored_writes)}
-    result = StructureReader(counts, formulas, tensors.keys()).read(fields["result"])
+    states = {name: x for name, x in zip(named, keywords.children, strict=True) if x.kind is Stateful}
+    result = StructureReader(counts, formulas, tensors.keys(), states).read(fields["result"])
+    reader = StructureReader(counts | {"number": len(graph.numbers)}, formulas, tensors.keys())
+    updates = {name: reader.state(x) for name, x in typed(fields.get("updates", {}), dict, "`updates`").items()}
     writes = [_write(data, replay, counts["output"] + number) for number, data in enumerate(stored_writes)]
-    computed = (leaf.which for leaf in leaves_in(result) if leaf.kind in ("int", "bool", "real"))
+    held = {leaf for tree in states.values() for leaf in leaves_in(tree)}
+    if updates.keys() != states.keys() or (states and any(write.target not in held for write in writes)):
+        raise malformed("a trace with states must update each of them, and write to nothing else")
+    leaves = leaves_in(Node(tuple, (result, *updates.values())))
+    computed = (leaf.which for leaf in leaves if leaf.kind in ("int", "bool", "real"))
     _require_bound(symbols_of(*computed, *sizes_in(tuple(write.region for write in writes))), replay.in_scope())
     layout = Layout((), typed(fields.get("row_major", False), bool, "it"))
-    return StoredTrace(CallSignature.by_name(graph, keywords, result, checks, writes, layout), weights)
+    changes = [*writes, *(Mutation("rebind", Leaf("object", name), tree) for name, tree in updates.items())]
+    return StoredTrace(CallSignature.by_name(graph, keywords, result, checks, changes, layout), weights)
 
 
 def _write(data: object, replay: Replay, output: int) -> Mutation:

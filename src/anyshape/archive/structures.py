@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from anyshape.archive import limits
 from anyshape.archive.fields import float_spelled, items, malformed, position, record, shown, tagged, too_new, typed
 from anyshape.archive.formulas import FormulaReader, FormulaWriter
-from anyshape.call.tree import Constant, Leaf, Node, Tree, View
+from anyshape.call.tree import Constant, Leaf, Node, Stateful, Tree, View
 from anyshape.call.views import ARRAY_VIEWS
+from anyshape.shapes.floats import LARGEST_NUMBER
 
 CONSTANT_TYPES = (type(None), bool, int, float, str)
 BASES = {"tuple": tuple, "list": list, "dict": dict, "object": object}
@@ -40,8 +41,12 @@ def write_structure(tree: Tree, formulas: FormulaWriter) -> Any:
     if isinstance(tree, Constant):
         return write_constant(tree.value)
     if isinstance(tree, Leaf):
+        if tree.kind == "object":
+            return {"argument": tree.which}
         return {tree.kind: formulas.size(tree.which) if tree.kind in ("int", "bool", "real") else tree.which}
     children = [write_structure(child, formulas) for child in tree.children]
+    if tree.kind is Stateful:
+        return {"state": {"form": tree.option, "items": dict(zip(tree.keys or (), children, strict=True))}}
     if tree.kind is View:
         return {"view": {"name": tree.option, "of": children[0], "numbers": children[1:]}}
     count = len(children) - len(tree.names)
@@ -61,6 +66,19 @@ class StructureReader(NamedTuple):
     counts: dict[str, int]
     formulas: FormulaReader | None = None
     tensors: Container[str] = ()
+    states: Container[str] = ()  # A result may be one of these stateful arguments.
+
+    def state(self, data: Any) -> Node:
+        """Reads a stateful argument, or what it becomes. Its items are tensors and numbers."""
+        kind, body = tagged(data, "a state")
+        fields = record(body if kind == "state" else data, "a state", ("form", "items"))
+        named = typed(fields["items"], dict, "`items`")
+        children = tuple(self.read(item, 1) for item in named.values())
+        allowed = (*self.counts, *((View, "tensor", "int", "real", int, float) if self.formulas else ()))
+        if any(x.kind not in allowed or (x.kind is int and abs(x[1]) > LARGEST_NUMBER) for x in children):
+            raise malformed("a state holds something other than tensors and numbers")
+        paths = tuple(shown(path, "a path") for path in named)
+        return Node(Stateful, children, paths, option=typed(fields["form"], int, "a form"))
 
     def read(self, data: Any, depth: int = 0) -> Tree:
         limits.NESTING.check(depth)
@@ -76,6 +94,12 @@ class StructureReader(NamedTuple):
             if typed(body, str, "a tensor's name") not in self.tensors:
                 raise malformed(f"it has no tensor {body!r}")
             return Leaf(kind, body)
+        if self.formulas and kind == "argument":
+            if typed(body, str, "an argument's name") not in self.states:
+                raise malformed(f"it has no stateful argument {body!r}")
+            return Leaf("object", body)
+        if kind == "state" and not (depth or self.formulas):
+            return self.state(data)
         if self.formulas and kind == "view":
             return self._view(record(body, "a view", ("name", "of", "numbers")), depth)
         if kind not in BASES:

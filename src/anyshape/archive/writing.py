@@ -26,7 +26,8 @@ def write_document(contents: Contents) -> str:
     )
     programs = [_ProgramWriter(program).fields for program in contents.programs]
     document = {"version": VERSION, "name": contents.name, "parameters": parameters, "programs": programs}
-    document |= _filled(notes=_filled(anyshape=contents.release))
+    states = {name: write_structure(tree, FormulaWriter()) for name, tree in contents.first_states.items()}
+    document |= _filled(states=states, notes=_filled(anyshape=contents.release))
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
@@ -89,7 +90,8 @@ class _ProgramWriter:
             weights=[name if axes is None else {"tensor": name, "axes": axes} for name, axes in trace.weights],
             writes=[
                 {"target": first[write.target.kind] + write.target.which, "region": self._argument(write.region)}
-                for write in signature.mutations
+                for write in signature.of_kind("copy")
             ],
+            updates={x.target.which: write_structure(x.source, formulas) for x in signature.of_kind("rebind")},
             row_major=signature.layout.knows_strides,
         )

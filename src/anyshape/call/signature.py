@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from anyshape.call.aliasing import Layout
 from anyshape.call.arguments import NOTHING_LIFTED
 from anyshape.call.library import Frontend
-from anyshape.call.tree import Constant, Leaf, Made, Node, Shared, Tagged, Tree, View
+from anyshape.call.tree import Constant, Leaf, Made, Node, Shared, Stateful, Tagged, Tree, View
 from anyshape.call.views import ResultOrders
 from anyshape.graph import Graph
 from anyshape.passes.kv_cache import KVBuffer
@@ -66,11 +66,11 @@ class CallSignature:
 
     @staticmethod
     def by_name(
-        graph: Graph, named: Node, result: Tree, checks: Sequence[SizeCheck], copies: list[Mutation], layout: Layout
+        graph: Graph, named: Node, result: Tree, checks: Sequence[SizeCheck], changes: list[Mutation], layout: Layout
     ) -> CallSignature:
         """Returns a signature as a file holds it, whose leaves are numbered as the graph's inputs and numbers are."""
         orders = range(len(graph.inputs)), range(len(graph.numbers))
-        return CallSignature(graph, (Node(tuple, ()), named), result, checks, *orders, copies, layout)
+        return CallSignature(graph, (Node(tuple, ()), named), result, checks, *orders, changes, layout)
 
     def of_kind(self, kind: str) -> list[Mutation]:
         return [mutation for mutation in self.mutations if mutation.kind == kind]
@@ -94,7 +94,8 @@ class CallSignature:
         condition = plain(condition) if len(self.checks) <= _MOST_SIMPLIFIED else condition
         parts = condition.parts if isinstance(condition, Junction) and condition.needs_all else [condition]
         lines += [f"  where {part}" for part in parts if part is not True]
-        lines += [f"  {one.kind} {self._target(one.target)} <- {self._show(one.source)}" for one in self.mutations]
+        mutations = (one for one in self.mutations if one.source.kind is not Stateful)
+        lines += [f"  {one.kind} {self._target(one.target)} <- {self._show(one.source)}" for one in mutations]
         return ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
 
     def _target(self, leaf: Leaf) -> str:
@@ -110,6 +111,8 @@ class CallSignature:
             return f"a {tree.kind.__name__}" if tree.is_object else repr(tree.value)
         if tree.kind is Made:
             return "a new object"
+        if tree.kind is Stateful:
+            return "a state"
         if isinstance(tree, Node):
             shown = list(map(self._show, tree.children))
             if tree.kind in (Shared, Tagged):

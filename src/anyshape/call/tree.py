@@ -161,6 +161,10 @@ class Made:
     """The kind of a node whose value is what its `option` returns for its children, such as a new function."""
 
 
+class Stateful:
+    """The kind of a file's stateful argument. Its keys are the paths of its leaves, and `option` numbers its form."""
+
+
 def holder_of(node: Any) -> Any:
     """Returns the list or the dict that has the contents of a stateful node."""
     return node if type(node) is list or type(node) is dict else vars(node)

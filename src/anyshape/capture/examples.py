@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from anyshape.call.arguments import Arguments
 from anyshape.call.library import Frontend, frontends
-from anyshape.call.tree import Node, Tree, Values, builder, map_tree
+from anyshape.call.tree import Node, Tree, Values, builder, leaves_in, map_tree
 from anyshape.tensor import Array, DType
+
+_LARGEST_KEPT = 1 << 12  # In elements.
 
 
 def _as_copy(path: str, tree: Tree) -> Tree:
@@ -39,8 +41,19 @@ class Example(NamedTuple):
         pairs = zip(arguments.frontends, arguments.tensors, strict=True)
         return self._replace(data=[frontend.reader_of(x).copy_as_array(x) for frontend, x in pairs])
 
+    def with_states(self, arguments: Arguments) -> Example:
+        """Keeps the data of its stateful arguments. A large tensor that is not all zeros becomes None."""
+        roots = (tree for root in arguments.spec for tree in root.children if isinstance(tree, Node))
+        held = {x.which for tree in roots if tree.position is not None for x in leaves_in(tree) if x.kind == "input"}
+        data: list[Any] = [None] * len(self.shapes)
+        for at in held:
+            x = self.kinds[at][0].copy_as_array(arguments.tensors[at])
+            is_zero = x.size > _LARGEST_KEPT and not x.reshape(-1).view(np.uint8).any()
+            data[at] = x if x.size <= _LARGEST_KEPT else np.zeros(x.shape, x.dtype) if is_zero else None
+        return self._replace(data=data)
+
     @contextmanager
-    def repeated(self) -> Iterator[Arguments]:
+    def repeated(self, stateful_kinds: Container[type] = ()) -> Iterator[Arguments]:
         """Gives the arguments with its data or else with zeros, in the modes of the original call."""
         pairs = zip(self.kinds, self.shapes, strict=True)
         arrays = [x.copy() for x in self.data] or [np.zeros(shape, dtype.numpy) for (_, dtype, _), shape in pairs]
@@ -48,4 +61,4 @@ class Example(NamedTuple):
         with ExitStack() as stack:
             for frontend, mode in self.modes.items():
                 stack.enter_context(frontend.in_mode(mode))
-            yield Arguments(*builder(self.spec)(Values(tensors, numbers=self.numbers)))
+            yield Arguments(*builder(self.spec)(Values(tensors, numbers=self.numbers)), stateful_kinds)

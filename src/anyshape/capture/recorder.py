@@ -13,6 +13,7 @@ from anyshape.call.arguments import Arguments, is_plain_object
 from anyshape.call.library import Frontend, frontends
 from anyshape.call.tree import Constant, Node, Tree, walk
 from anyshape.capture.attempt import Attempt, Settings
+from anyshape.capture.examples import Example
 from anyshape.capture.outcomes import Abandoned, Captured, NewStatefulKinds
 from anyshape.capture.shape_policy import ShapePolicy
 from anyshape.capture.state.sources import Slot
@@ -40,6 +41,7 @@ class Recorder:
     to_lift: dict[Hashable, Slot] = field(default_factory=dict)
     set_from_outside: dict[Hashable, Slot] = field(default_factory=dict)  # These are lifted too, except for a file.
     stateful_kinds: set[type] = field(default_factory=set)
+    first_stateful: Example | None = None  # A file's new states begin as the stateful arguments of this call did.
     _set_under_lock: set[Hashable] = field(default_factory=set)
     _changed_names: set[Hashable] = field(default_factory=set)  # Other threads had to leave this state alone.
     _first_of_kind: dict[type, weakref.ref[Any]] = field(default_factory=dict)
@@ -90,6 +92,8 @@ class Recorder:
                 self._set_under_lock |= attempt.set_under_lock
                 if captured.is_speculated and sum(map(math.prod, captured.example.shapes)) <= _LARGEST_IN_A_BATCH:
                     captured.example = captured.example.with_data(arguments)  # `save` can take this branch again.
+                if self.first_stateful is None and any(x.target.kind != "state" for x in captured.signature.mutations):
+                    self.first_stateful = captured.example.with_states(arguments) if arguments.objects else None
                 return captured
         raise Abandoned(RunEagerly("each trace of it needed another"))
 

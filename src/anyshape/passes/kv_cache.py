@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from anyshape.ops.rules import replaced
 from anyshape.ops.views import Slice
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.passes.redundancy import remove_dead_code
-from anyshape.shapes import Size, round_up, symbols_of
+from anyshape.shapes import Size, Symbol, ge, round_up, symbol, symbols_of
 from anyshape.tensor import DType, Sizes, TensorType
 
 # A buffer's capacity follows from its contents' length, so it costs no symbol. They move once in this many steps.
@@ -38,19 +39,33 @@ class Append(NamedTuple):
     buffer: KVBuffer
 
 
+class WithCapacities(frozenset[int]):
+    """Candidates whose caller chooses the capacities. Each kind of buffer adds its own to the graph's numbers."""
+
+
 def append_in_place(graph: Graph, candidates: Collection[int]) -> tuple[Graph, list[Append]]:
     """Replaces each candidate input that grows with its KV-cache buffer, and drops the output, which lies there."""
     appends, joins = [], {}
+    capacities: dict[KVBuffer, Symbol] = {}
+    taken = {size.text for size in (*graph.symbols, *graph.inner_symbols)}
+    names = (name for number in itertools.count() if (name := f"capacity{number}") not in taken)
     unused = {graph.inputs[position]: position for position in candidates}
     for position, output in enumerate(graph.outputs):
         if (found := _join_behind(output)) and found[0].arg("pieces")[0] in unused:
             join, buffer = found
             if symbols_of(*buffer.sizes, buffer.start, buffer.length).issubset(graph.symbols):
+                if isinstance(candidates, WithCapacities):
+                    capacity = capacities[buffer] = capacities[buffer] if buffer in capacities else symbol(next(names))
+                    buffer = buffer._replace(sizes=replaced(buffer.sizes, buffer.axis, capacity))
                 appends.append(Append(unused.pop(join.arg("pieces")[0]), position, buffer))
                 joins[join] = appends[-1]
     if not appends:
         return graph, []
 
+    fits = (ge(capacity, buffer.filled) for buffer, capacity in capacities.items())
+    graph = replace(
+        graph, symbols=(*graph.symbols, *capacities.values()), inherited_facts=(*graph.inherited_facts, *fits)
+    )
     inputs, fronts = list(graph.inputs), []
     rebuilder = Rebuilder(graph)
     for append in appends:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from anyshape.backends.llvm.target import current_target
 from anyshape.gpu import DeviceArray, device_named
@@ -25,6 +27,8 @@ from anyshape.tensor.dtype import from_numpy_dtype
 from anyshape.tensor.options import CPU
 
 Held: TypeAlias = Array | DeviceArray
+
+_LARGEST_KEPT = 1 << 15  # In bytes. Programs are likeliest to differ in how they read a bias or a scale.
 
 
 class NamedWeight(NamedTuple):
@@ -68,29 +72,56 @@ class FixedWeights:
             direct = (weight for value, weight in named.items() if value in program.weights_read)
             self._read_directly.update(dict.fromkeys(direct, program.graph.device))
 
-    def tables(self, arrays: dict[str, Held]) -> list[Table]:
-        """Returns a table for each use. Each array is removed from the dict once it has been prepacked."""
-        read_directly = {weight: weight.read(arrays, device) for weight, device in self._read_directly.items()}
+    def tables(self, store: WeightStore) -> list[Table]:
+        """Returns a table for each use. What the store already has is not prepacked again."""
+        keys = [executable.graph.fingerprint() for executable in self._executables]
+        numbers = [store.numbers.setdefault(key, len(store.numbers)) for key in keys]
+        shared = {job: job._replace(executable=numbers[job.executable]) for own in self._origins for job, _ in own}
+        jobs = {new: self._executables[job.executable] for job, new in shared.items() if new not in store.results}
+        direct = {weight: device for weight, device in self._read_directly.items() if weight not in store.direct}
+        store.require({weight.name for weight in (*direct, *(weight for job in jobs for weight in job.weights))})
+        store.direct |= {weight: weight.read(store.arrays, device) for weight, device in direct.items()}
         with stage("prepacking weights"):
-            results = _run({job: self._executables[job.executable] for own in self._origins for job, _ in own}, arrays)
+            _run(jobs, store)
         tables = []
         for (program, weights), origins in zip(self._uses, self._origins, strict=True):
-            memory = [*map(read_directly.get, weights), *(results[job][position] for job, position in origins)]
+            prepacked = (store.results[shared[job]][position] for job, position in origins)
+            memory = [*map(store.direct.get, weights), *prepacked]
             addresses = array("q", [0 if x is None else address_of_array(x) for x in memory])
             tables.append(Table(addresses, memory))
             finish_prepacking(program.prepacking)
         return tables
 
 
-def _run(jobs: dict[_Job, Executable], arrays: dict[str, Held]) -> dict[_Job, Sequence[Held]]:
-    readers, results = Counter(weight.name for job in jobs for weight in job.weights), {}
-    block = Block(jobs.values())
+class WeightStore:
+    """The tensors of a file, and what its functions have made of them so far."""
+
+    def __init__(self, arrays: dict[str, Held], read_again: Callable[[], Mapping[str, Held]]) -> None:
+        self.arrays, self._read_again = arrays, read_again
+        self.numbers: dict[Hashable, int] = {}  # Prepacking graphs that compute alike have the same number.
+        self.results: dict[_Job, Sequence[Held]] = {}
+        self.direct: dict[NamedWeight, Held] = {}
+
+    def require(self, names: set[str]) -> None:
+        """Reads the file again in the rare case that a function needs an original which another has let go."""
+        if missing := names - self.arrays.keys():
+            arrays = self._read_again()
+            self.arrays.update((name, arrays[name]) for name in missing)
+
+    def release(self, name: str) -> None:
+        original = self.arrays[name]
+        is_small = isinstance(original, np.ndarray) and original.nbytes <= _LARGEST_KEPT
+        if not is_small and self.direct.get(NamedWeight(name)) is not original:
+            del self.arrays[name]
+
+
+def _run(jobs: dict[_Job, Executable], store: WeightStore) -> None:
+    readers, block = Counter(weight.name for job in jobs for weight in job.weights), Block(jobs.values())
     for job, executable in jobs.items():
-        operands = [weight.read(arrays, executable.graph.device) for weight in job.weights]
-        results[job] = run_prepacking(executable, array("q", [address_of_array(x) for x in operands]), block)
+        operands = [weight.read(store.arrays, executable.graph.device) for weight in job.weights]
+        store.results[job] = run_prepacking(executable, array("q", [address_of_array(x) for x in operands]), block)
         del operands
         for weight in job.weights:
             readers[weight.name] -= 1
             if not readers[weight.name]:
-                del arrays[weight.name]
-    return results
+                store.release(weight.name)

@@ -16,6 +16,8 @@ from anyshape.call import tree
 from anyshape.call.arguments import Inputs
 from anyshape.call.library import Frontend, frontend_of
 from anyshape.call.signature import CallSignature
+from anyshape.call.state import State
+from anyshape.call.stateful_runner import form_of, states_of
 from anyshape.call.tree import Constant, Leaf, Tree
 from anyshape.errors import ArgumentError, DTypeError, Error, ShapeError, UnsupportedError
 from anyshape.graph import Graph, Node, Value
@@ -46,6 +48,7 @@ class Matched(Inputs):
         super().__init__([None] * inputs, [0] * numbers, [None] * inputs, [])
         self.given: list[Any] = [None] * inputs
         self.leaves: dict[str, Leaf] = {}  # The keys are key paths.
+        self.states: dict[str, State] = {}
 
 
 class Matcher:
@@ -56,6 +59,7 @@ class Matcher:
         self._ordered = list(named.option or ())
         self._known_names = [*self._arguments, *parameters.defaults]
         self._written = {write.target.which for write in signature.mutations if write.target.kind == "input"}
+        self._forms = {name: form_of(spec, signature).key for name, spec in states_of(signature).items()}
         self._is_only_a_mask = cache(partial(_is_only_a_mask, graph))
 
     def match(self, named: Mapping[str, Any], may_convert: bool) -> Matched:
@@ -87,6 +91,8 @@ class Matcher:
             is_boxed = isinstance(value, np.generic | np.ndarray) and not value.ndim
             if spec != Constant.of(value.item() if is_boxed else value):
                 raise Mismatch(2, ArgumentError, f"{path} must be {spec.value!r}, not {_brief(value)}")
+        elif spec.kind is tree.Stateful:
+            matched.states[path] = _state(path, value, self._forms[path])
         elif isinstance(spec, tree.Node):
             for part, item, inner in _parts(path, spec, value):
                 self._match(part, inner, item, matched, may_convert)
@@ -196,6 +202,15 @@ def _number(path: str, value: Any, is_float: bool, may_convert: bool) -> int:
     if is_int and not is_float:
         return int(value)
     raise Mismatch(2, ArgumentError, f"{path} must be {'a float' if is_float else 'an int'}, not {_brief(value)}")
+
+
+def _state(path: str, value: Any, form: str) -> State:
+    if not isinstance(value, State):
+        raise Mismatch(2, ArgumentError, f"{path} must be a state, not {_brief(value)}", "pass what new_state() gives")
+    if value.peek().key != form:
+        fix = "call the compiled function with an object that has been through the same calls, and save it again"
+        raise Mismatch(1, ArgumentError, f"it was not saved for what {path} holds now", fix)
+    return value
 
 
 def _require_order(what: str, given: list[Any], wanted: list[Any]) -> None:

@@ -41,9 +41,15 @@ def with_guard_coverage(traces: Sequence[Captured], record: Callable[[Example], 
 
 
 def serves_example(captured: Captured, example: Example) -> bool:
-    if captured.is_speculated or (captured.example.spec, captured.example.kinds) != (example.spec, example.kinds):
-        return False
-    return _all_hold(captured.signature.checks, _values_at(captured, example))
+    return not captured.is_speculated and sizes_if_served(captured, example) is not None
+
+
+def sizes_if_served(captured: Captured, example: Example) -> Values | None:
+    """Returns the values of the trace's symbols, if the example passes all checks that do not depend on data."""
+    if (captured.example.spec, captured.example.kinds) != (example.spec, example.kinds):
+        return None
+    values = _values_at(captured, example)
+    return values if _all_hold(captured.signature.checks, values) else None
 
 
 def _values_at(captured: Captured, example: Example) -> dict[Symbol, int]:
@@ -91,11 +97,15 @@ def _across_guards(captured: Captured) -> Iterator[Values]:
                     break
 
 
-def _turning_points(guard: SizeCheck, seen: Values) -> list[int]:
-    """Returns where a guard may change its answer: at small sizes, and next to its constants and the sizes seen."""
+def constants_in(guard: SizeCheck) -> list[int]:
     differences = [comparison.difference for comparison in comparisons_of(guard.condition)]
     parts = [*differences, *(operand for size in differences for atom in atoms_of(size) for operand in atom.operands)]
-    landmarks = [*(abs(c) for part in parts for _, c in terms_of(part)), *map(seen.get, symbols_in(guard.condition))]
+    return [abs(coefficient) for part in parts for _, coefficient in terms_of(part)]
+
+
+def _turning_points(guard: SizeCheck, seen: Values) -> list[int]:
+    """Returns where a guard may change its answer: at small sizes, and next to its constants and the sizes seen."""
+    landmarks = [*constants_in(guard), *map(seen.get, symbols_in(guard.condition))]
     near = (n + step for n in sorted(filter(None, landmarks)) if abs(n) < 2**31 for step in (1, 0, -1))
     return list(dict.fromkeys([*_SMALL_SIZES, *(n for n in near if n), 0]))
 

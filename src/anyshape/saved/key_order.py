@@ -27,6 +27,8 @@ def with_order_marked(captured: Captured, recorder: Recorder, record: Callable[.
     """Gives the option `ORDERED` to each such dict. That of the keywords names those whose order counts."""
     spec, named = Node(tuple, captured.signature.arguments), _named_parameters(recorder.function)
     trees = ((path, tree) for path, tree in walk(spec) if isinstance(tree, Node) and tree.keys)
+    if any(mutation.target.kind == "object" for mutation in captured.signature.mutations):
+        trees = ((path, tree) for path, tree in trees if tree.position is None)  # A state's form fixes its order.
     free = {
         path: [at for at, key in enumerate(tree.keys or ()) if path != _KEYWORDS or key not in named]
         for path, tree in trees

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from anyshape.archive import Container, ContainerFile
+from anyshape.archive import Container, ContainerFile, Contents
+from anyshape.archive.container import FUNCTION, Meanwhile
 from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import NOT_TAKEN, FastPath
-from anyshape.call.tree import Constant, leaves_in, walk
+from anyshape.call.state import State
+from anyshape.call.stateful_runner import states_of
+from anyshape.call.tree import Constant, Leaf, Node, leaves_in, walk
 from anyshape.errors import (
     ArchiveError,
     ArgumentError,
@@ -25,8 +28,11 @@ from anyshape.errors import (
 from anyshape.gpu import device_named
 from anyshape.graph import current_tracer
 from anyshape.introspect.frames import user_line, without_machinery
+from anyshape.runtime import Program
+from anyshape.runtime.fixed_weights import WeightStore
 from anyshape.saved.coercion import Mismatch
 from anyshape.saved.plan import Plan, PlanBuilder, uses_of
+from anyshape.saved.stateful_variant import StatefulVariant
 from anyshape.saved.variant import LoadedVariant
 from anyshape.support.timing import stage, timed_compilation
 from anyshape.system.forking import process_lock
@@ -34,6 +40,7 @@ from anyshape.tensor import Array, Tensor, TensorType
 from anyshape.tensor.options import CPU
 
 _MOST_FAST_PATHS, _MOST_KINDS_OF_CALL = 8, 64
+_NOT_ABOUT_THE_GRAPH = ArchiveError, OSError, MemoryError, UnsupportedError, SettingError, DeviceError
 
 
 def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
@@ -67,52 +74,136 @@ class LoadedFunction:
     eager_calls = 0
 
     def __init__(self, source: ContainerFile | Container, device: str = CPU) -> None:
-        """The weights of a file are let go once they are prepacked. It is read again if they are asked for."""
+        """The weights of a file are let go once they are prepacked. It is read again if they are asked for.
+
+        If it has more functions, each is verified and compiled at its first use, and so is this one.
+        """
         self._source, self._lock = source, process_lock()
         self.device = CPU if device.partition(":")[0] == CPU else device_named(device).name
-        self.fallbacks: list[str] = []
-        self._fast_paths: tuple[FastPath, ...] = ()
-        self._calls_like: Counter[Hashable] = Counter()
+        self._reset()
+
+        def verify(document: str, types: dict[str, TensorType], attachments: Mapping[str, str]) -> None:
+            self._document, self._types, self.attachments = document, types, attachments
+            if not self.function_names:
+                self._verified()
+
         with timed_compilation("loading"):
-            builder = PlanBuilder(self.device)
             with stage("reading and verifying"):
-                container = self._read(builder.verify)
-            self.attachments = container.attachments
-            try:
-                self._start(builder.finish(), container.tensors)
-            except Exception as error:
-                if isinstance(error, OSError | MemoryError | UnsupportedError | SettingError | DeviceError):
-                    raise
-                cause = error.cause if isinstance(error, Error) else repr(error)
-                raise ArchiveError(f"its graph cannot be compiled: {cause}") from error
+                tensors: Any = _read(source, verify).tensors
+            self._weights = WeightStore(tensors, lambda: _read(source).tensors)
+            if not self.function_names:
+                self._start()
+                del self._weights
+
+    def _reset(self) -> None:
+        self.fallbacks: list[str] = []
+        self._fast_paths: tuple[FastPath | StatefulVariant, ...] = ()
+        self._calls_like: Counter[Hashable] = Counter()
+        self._functions: dict[str, LoadedFunction] = {}
+        self._builder: PlanBuilder | None = None
+        self._variants: list[LoadedVariant] = []
+        self._state: dict[str, Tensor] = {}
+
+    @property
+    def function_names(self) -> list[str]:
+        """The names of the file's other functions, such as the steps of generation."""
+        return [name.removeprefix(FUNCTION) for name in self.attachments if name.startswith(FUNCTION)]
+
+    def function(self, name: str) -> LoadedFunction:
+        """Returns another function of the file, which shares this one's weights."""
+        with self._lock:
+            if name not in self._functions:
+                if FUNCTION + name not in self.attachments:
+                    raise ArchiveError(f"the file has no function {name!r}")
+                other = object.__new__(LoadedFunction)
+                other._source, other._lock, other.device = self._source, self._lock, self.device
+                other._document, other._types, other.attachments = self.attachments[FUNCTION + name], self._types, {}
+                other._weights = self._weights
+                other._reset()
+                self._functions[name] = other
+            return self._functions[name]
+
+    def new_state(self, name: str | None = None) -> State:
+        """Returns what to pass for a stateful argument: the object as it was before the first compiled call."""
+        self._prepare()
+        first = self._contents.first_states
+        name = next(iter(first)) if name is None and len(first) == 1 else name
+        if name is None or name not in first:
+            cause = (
+                "name one of its stateful arguments: " + ", ".join(first) if first else "it has no stateful argument"
+            )
+            raise ArgumentError(cause)
+        items = (self._kept[x.which].numpy() if isinstance(x, Leaf) else x.value for x in first[name].children)  # type: ignore[union-attr]
+        return State(first[name].option, dict(zip(first[name].keys or (), items, strict=True)))
+
+    @property
+    def programs(self) -> list[Program]:
+        self._prepare()
+        return self._programs
+
+    @property
+    def __name__(self) -> str:
+        return self._contents.name
+
+    @property
+    def _contents(self) -> Contents:
+        if self._builder:
+            return self._builder.contents
+        with self._lock, self._naming_the_file():
+            return self._verified().contents
 
     def container(self) -> Container:
         """Returns what a file would hold, with the state as it is now."""
-        with naming_the_file(getattr(self._source, "path", "the program"), "cannot read the weights again from"):
-            container = self._read()
+        with self._naming_the_file("cannot read the weights again from"):
+            container = _read(self._source)._replace(document=self._document, attachments=self.attachments)
         with self._lock:
             container.tensors.update((name, x.to(CPU, copy=True).numpy()) for name, x in self._state.items())
         return container
 
-    def _read(self, meanwhile: Callable[[str, dict[str, TensorType]], None] = lambda *_: None) -> Container:
-        if isinstance(source := self._source, ContainerFile):
-            return source.read(meanwhile)
-        meanwhile(source.document, source.types)
-        return source._replace(tensors=dict(source.tensors))
+    def _naming_the_file(self, failure: str = "cannot load") -> AbstractContextManager[None]:
+        return naming_the_file(getattr(self._source, "path", "the program"), failure)
 
-    def _start(self, plan: Plan, tensors: dict[str, Any]) -> None:
-        contents = self._contents = plan.contents
-        self.programs = plan.programs
-        self.__name__ = contents.name
+    def _verified(self) -> PlanBuilder:
+        if self._builder is None:
+            (builder := PlanBuilder(self.device)).verify(self._document, self._types)
+            self._builder = builder
+        return self._builder
+
+    def _prepare(self) -> None:
+        if not self._variants:
+            with self._lock, self._naming_the_file(), timed_compilation("loading"):
+                if not self._variants:
+                    self._start()
+
+    def _start(self) -> None:
+        builder = self._verified()
+        try:
+            self._link(builder.finish(), self._weights)
+        except Exception as error:
+            if isinstance(error, _NOT_ABOUT_THE_GRAPH):
+                raise
+            cause = error.cause if isinstance(error, Error) else repr(error)
+            raise ArchiveError(f"its graph cannot be compiled: {cause}") from error
+
+    def _link(self, plan: Plan, weights: WeightStore) -> None:
+        contents, uses = plan.contents, uses_of(plan.contents, plan.programs)
+        signatures = [trace.signature for trace, *_ in uses]
+        trees = [*(x.result for x in signatures), *(one.source for x in signatures for one in x.mutations)]
+        leaves = leaves_in(Node(tuple, (*trees, *contents.first_states.values())))
+        returned = {leaf.which for leaf in leaves if leaf.kind == "tensor"}
+        weights.require(returned | contents.state)
+        tensors: Any = weights.arrays
         self._state = {name: Tensor(tensors[name]).to(self.device) for name in contents.state}
-        uses = uses_of(contents, plan.programs)
-        returned = (
-            leaf.which for trace, *_ in uses for leaf in leaves_in(trace.signature.result) if leaf.kind == "tensor"
-        )
-        kept = {name: Tensor(tensors[name]) for name in returned} | self._state
+        self._kept = {name: Tensor(tensors[name]) for name in returned} | self._state
         tensors |= {name: x._resident for name, x in self._state.items() if x._resident}
-        pairs = zip(uses, plan.weights.tables(tensors), strict=True)
-        self._variants = [LoadedVariant(*use, contents.parameters, table, kept) for use, table in pairs]
+        self._programs, variants = plan.programs, []
+        for use, signature, table in zip(uses, signatures, plan.weights.tables(weights), strict=True):
+            kind = StatefulVariant if states_of(signature) else LoadedVariant
+            variants.append(kind(*use, contents.parameters, table, self._kept))
+        stateful = tuple(x for x in variants if isinstance(x, StatefulVariant))
+        self._has_stateful_arguments = bool(stateful)
+        self._fast_paths = stateful if len(stateful) == len(variants) else ()
+        self._variants = variants
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for fast_path in self._fast_paths:
@@ -120,10 +211,12 @@ class LoadedFunction:
                 return result
         if current_tracer() is not None:
             raise UnsupportedError("compiled code cannot call a loaded function", fix="call it outside")
+        self._prepare()
         try:
             named = self._contents.parameters.bind(args, kwargs)
             with self._lock if self._state else nullcontext():
                 result, is_exact = self._serve(named)
+            is_exact &= not self._has_stateful_arguments
             if is_exact and len(self._fast_paths) < _MOST_FAST_PATHS and len(self._calls_like) < _MOST_KINDS_OF_CALL:
                 self._add_fast_paths(Arguments(args, kwargs), named)
             return result
@@ -171,6 +264,13 @@ class LoadedFunction:
 
     def __str__(self) -> str:
         return "\n".join(self._contents.describe_calls())
+
+
+def _read(source: ContainerFile | Container, meanwhile: Meanwhile = lambda *_: None) -> Container:
+    if isinstance(source, ContainerFile):
+        return source.read(meanwhile)
+    meanwhile(source.document, source.types, source.attachments)
+    return source._replace(tensors=dict(source.tensors))
 
 
 def _unpickled(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,9 +18,11 @@ from anyshape.archive import (
     write_container,
     write_document,
 )
+from anyshape.archive.container import FUNCTION
 from anyshape.archive.kinds import SAVED, refuse_to_destroy_data
 from anyshape.archive.structures import CONSTANT_TYPES
-from anyshape.call.tree import Constant, Node, walk
+from anyshape.call.arguments import Arguments
+from anyshape.call.tree import Constant
 from anyshape.capture.examples import Example
 from anyshape.capture.outcomes import Abandoned, Captured
 from anyshape.capture.recorder import Recorder
@@ -33,10 +35,11 @@ from anyshape.ops import Pattern
 from anyshape.saved.coverage import serves_example, with_guard_coverage
 from anyshape.saved.key_order import with_order_marked
 from anyshape.saved.load import LoadedFunction, require_path
-from anyshape.saved.storable import cannot_save, stored_signature, without_python_state
+from anyshape.saved.refusals import cannot_save
+from anyshape.saved.states import Forms, stateful_parameters
+from anyshape.saved.storable import stored_signature, without_python_state
 from anyshape.saved.weights import StoredTensors
 from anyshape.shapes import negate
-from anyshape.support.pytree import is_container
 
 
 def save(compiled: Any, path: str | os.PathLike[str], /) -> None:
@@ -51,62 +54,93 @@ def save(compiled: Any, path: str | os.PathLike[str], /) -> None:
 
 
 def _whole_container(compiled: Any) -> Container:
-    """A module's hooks and its own `__call__` run in Python around its programs, so a file needs new traces."""
-    function = compiled_function_of(compiled, "save")
-    whole = getattr(compiled, WHOLE_CALL)() if hasattr(type(compiled), WHOLE_CALL) else None
-    if not (whole and whole.extras):
-        return _container_of(function, None)
-    try:
-        return _container_of(function, whole)
-    except (UnsupportedError, DataDependentError) as error:
-        because = [*error.because, f"a file holds the module's whole call, with {', '.join(whole.extras)}"]
-        fix = f"{error.fix}, or " * bool(error.fix) + "remove any hook that the file does not need"
-        given = (own for x in function.outer_calls.examples() for own, _, _ in x.kinds)
-        if any(own is not function._owner and not own.reads_pairs for own in given):
-            fix = "reset() it, and call it with the module's own kind of tensors in place of arrays"
-        raise UnsupportedError(error.cause, at=error.at, because=because, fix=fix) from None
+    saver = Saver()
+    return saver.container(saver.add(compiled))
 
 
-def _container_of(function: CompiledFunction, whole: Any) -> Container:
-    tensors = StoredTensors()
-    with function.paused() as (variants, recorder, obstacles):
-        if obstacles and not variants:
-            raise cannot_save(
-                "its calls cannot be compiled whole", "move that step out of the compiled code", *obstacles
-            )
-        if not variants:
-            fix = "call it once with typical arguments" + (", after its profiling runs" * bool(function.eager_calls))
-            raise ArgumentError("there is nothing to save: no call of this function has been compiled", fix=fix)
-        _require_one_precision([variant.captured for variant in variants])
-        for variant in variants:
-            _refuse_python(variant.captured)
-            _refuse_stateful_arguments(variant.captured)
+class Saver:
+    """Gathers the functions of one file. They share its tensors, and each takes the states that the others leave."""
 
-        if whole:  # The mask that `padding=` names is the one that `forward` is given.
-            padding = None if whole.changes_arguments else recorder.padding
-            recorder = Recorder(whole, recorder.owner, recorder.shapes, padding, recorder.speculates)
+    def __init__(self) -> None:
+        self._tensors, self._forms = StoredTensors(), Forms()
+        self._written: set[str] = set()
 
-        def record(example: Example, recorder: Recorder = recorder) -> Captured:
-            return _saveable(_recorded(example, recorder))
+    def add(self, compiled: Any) -> str:
+        """Returns the document for the calls that were made.
 
-        traces = _whole_traces(function.outer_calls, record) if whole else _current_traces(variants, record)
-        parameters = _parameters_of(recorder.function)
+        A module's hooks and its own `__call__` run in Python around its programs, so a file needs new traces of those.
+        """
+        function = compiled_function_of(compiled, "save")
+        whole = getattr(compiled, WHOLE_CALL)() if hasattr(type(compiled), WHOLE_CALL) else None
+        if not (whole and whole.extras):
+            return self._add_calls(function, None)
+        try:
+            return self._add_calls(function, whole)
+        except (UnsupportedError, DataDependentError) as error:
+            because = [*error.because, f"a file holds the module's whole call, with {', '.join(whole.extras)}"]
+            fix = f"{error.fix}, or " * bool(error.fix) + "remove any hook that the file does not need"
+            given = (own for x in function.outer_calls.examples() for own, _, _ in x.kinds)
+            if any(own is not function._owner and not own.reads_pairs for own in given):
+                fix = "reset() it, and call it with the module's own kind of tensors in place of arrays"
+            raise UnsupportedError(error.cause, at=error.at, because=because, fix=fix) from None
+
+    def _add_calls(self, function: CompiledFunction, whole: Any) -> str:
+        with function.paused() as (variants, recorder, obstacles):
+            if obstacles and not variants:
+                raise cannot_save(
+                    "its calls cannot be compiled whole", "move that step out of the compiled code", *obstacles
+                )
+            if not variants:
+                fix = "call it once with typical arguments" + ", after its profiling runs" * bool(function.eager_calls)
+                raise ArgumentError("there is nothing to save: no call of this function has been compiled", fix=fix)
+            _require_one_precision([variant.captured for variant in variants])
+            for variant in variants:
+                _refuse_python(variant.captured)
+            has_states = bool(stateful_parameters([x.captured for x in variants], _parameters_of(recorder.function)))
+            kinds = recorder.stateful_kinds if has_states else set()
+
+            if whole:  # The mask that `padding=` names is the one that `forward` is given.
+                padding = None if whole.changes_arguments else recorder.padding
+                recorder = Recorder(whole, recorder.owner, recorder.shapes, padding, recorder.speculates)
+                recorder.stateful_kinds = kinds
+
+            def record(example: Example, recorder: Recorder = recorder) -> Captured:
+                with example.repeated(kinds) as arguments:
+                    return trace_for_file(arguments, recorder)
+
+            traces = _whole_traces(function.outer_calls, record) if whole else _current_traces(variants, record)
+            traces = [with_order_marked(x, recorder, record) for x in with_guard_coverage(traces, record)]
+            return self.add_traces(function, recorder, traces)
+
+    def add_traces(self, function: CompiledFunction, recorder: Recorder, traces: Sequence[Captured]) -> str:
+        """Returns the document for these traces of the function, which `trace_for_file` has made."""
+        parameters, tensors = _parameters_of(recorder.function), self._tensors
+        names = stateful_parameters(traces, parameters)
         programs: dict[Hashable, list[StoredTrace]] = {}
-        for captured in (with_order_marked(x, recorder, record) for x in with_guard_coverage(traces, record)):
-            graph, signature = captured.signature.graph, stored_signature(captured.signature, parameters, tensors)
+        for captured in traces:
+            graph, states = captured.signature.graph, self._forms.changes(captured, parameters, names)
+            signature = stored_signature(captured.signature, parameters, tensors, states)
             weights = [(value.name, *weight) for value, weight in zip(graph.weights, captured.weights, strict=True)]
             programs.setdefault(graph.fingerprint(), []).append(StoredTrace(signature, tensors.add_all(weights)))
-    stored = [StoredProgram(own[0].signature.graph, _merged(own)) for own in programs.values()]
-    contents = Contents(function._name, parameters, stored, _release())
-    if shared := sorted(filter(tensors.shares_memory, contents.state)):
-        cause = f"it writes to {shared[0]}, which shares memory with another tensor"
-        raise cannot_save(cause, "give it memory of its own with clone()")
-    container = Container(write_document(contents), tensors.arrays)
-    try:
-        read_document(container.document, container.types)
-    except ArchiveError as error:
-        raise UnsupportedError(f"this program cannot be saved, since the file would not load: {error.cause}") from error
-    return container
+        stored = [StoredProgram(own[0].signature.graph, _merged(own)) for own in programs.values()]
+        first = self._forms.first_states(recorder.first_stateful, parameters, names, tensors)
+        contents = Contents(function._name, parameters, stored, _release(), first)
+        self._written |= contents.state
+        return write_document(contents)
+
+    def container(self, document: str, functions: Mapping[str, str] = {}) -> Container:
+        """`functions` has the documents of all but the one that a direct call runs."""
+        if shared := sorted(filter(self._tensors.shares_memory, self._written)):
+            cause = f"it writes to {shared[0]}, which shares memory with another tensor"
+            raise cannot_save(cause, "give it memory of its own with clone()")
+        container = Container(document, self._tensors.arrays, {FUNCTION + name: x for name, x in functions.items()})
+        try:
+            for text in (document, *functions.values()):
+                read_document(text, container.types)
+        except ArchiveError as error:
+            cause = f"this program cannot be saved, since the file would not load: {error.cause}"
+            raise UnsupportedError(cause) from error
+        return container
 
 
 def _current_traces(variants: Sequence[Variant], record: Callable[[Example], Captured]) -> list[Captured]:
@@ -142,11 +176,10 @@ def _is_fresh(variant: Variant) -> bool:
     return variant.is_current() and not has_state and kinds == [x.type for x in captured.signature.graph.weights]
 
 
-def _recorded(example: Example, recorder: Recorder) -> Captured:
+def trace_for_file(arguments: Arguments, recorder: Recorder) -> Captured:
     """Traces the function as it is now, since the file must hold what its next call would run."""
     try:
-        with example.repeated() as arguments:
-            return recorder.record(arguments, is_for_file=True)
+        return _saveable(recorder.record(arguments, is_for_file=True))
     except Abandoned as abandoned:
         raise as_error(abandoned.cause) from None
 
@@ -159,17 +192,6 @@ def _refuse_python(captured: Captured) -> None:
             "write them with operators that anyshape compiles, or move them out of the compiled function",
             *(f"{name} is called at {at}" for name, at in opaque.items() if at),
         )
-
-
-def _refuse_stateful_arguments(captured: Captured) -> None:
-    is_changed = any(mutation.target.kind == "object" for mutation in captured.signature.mutations)
-    for _, tree in walk(Node(tuple, captured.signature.arguments)):
-        if isinstance(tree, Node) and tree.position is not None and (is_changed or not is_container(tree.kind)):
-            raise cannot_save(
-                f"it keeps state in the {tree.kind.__name__} that it is passed",
-                "compile a function that takes the state's tensors and returns the new ones, or turn the cache off",
-                "a file's arguments are tensors, numbers, and tuples, lists and dicts of those",
-            )
 
 
 def _saveable(captured: Captured) -> Captured:

@@ -12,11 +12,26 @@ import numpy as np
 from anyshape.archive import Parameters
 from anyshape.archive.structures import CONSTANT_TYPES, ORDERED, StoredClass
 from anyshape.call.library import frontend_of
-from anyshape.call.signature import CallSignature
-from anyshape.call.tree import Constant, Leaf, Made, Node, Shared, Tagged, Tree, View, leaves_in, map_tree, walk
+from anyshape.call.signature import CallSignature, Mutation
+from anyshape.call.tree import (
+    Constant,
+    Leaf,
+    Made,
+    Node,
+    Shared,
+    Stateful,
+    Tagged,
+    Tree,
+    View,
+    leaves_in,
+    map_tree,
+    walk,
+)
 from anyshape.capture.outcomes import Captured
 from anyshape.errors import UnsupportedError
 from anyshape.graph.dim_orders import inverse
+from anyshape.saved.refusals import cannot_save
+from anyshape.saved.states import Change, by_parameter
 from anyshape.saved.weights import StoredTensors
 from anyshape.shapes import Symbol, symbols_of
 from anyshape.shapes.arguments import sizes_in
@@ -24,16 +39,12 @@ from anyshape.shapes.conditions import symbols_in
 from anyshape.support.pytree import is_container, parts_of
 
 
-def cannot_save(cause: str, fix: str | None = None, *because: str) -> UnsupportedError:
-    return UnsupportedError(f"this program cannot be saved, because {cause}", because=because, fix=fix)
-
-
 def without_python_state(captured: Captured) -> Captured:
     """A function may keep its last result or count its calls, so long as nothing that it returns depends on them."""
     signature, graph, example = captured.signature, captured.signature.graph, captured.example
     numbers = zip(signature.number_order, graph.numbers, strict=False)
     lifted = {symbol for position, symbol in numbers if position >= len(example.numbers)}
-    rebinds = zip(captured.written, signature.of_kind("rebind"), strict=False)
+    rebinds = zip(captured.written, signature.of_kind("rebind"), strict=False)  # Those of arguments come last.
     if (
         any(source not in captured.lifted for source in captured.written)
         or any(position >= len(example.shapes) for position in signature.input_order)
@@ -60,15 +71,27 @@ def _symbols_in_use(signature: CallSignature) -> set[Symbol]:
     nodes = signature.graph.nodes
     checks = [*signature.checks, *(check for x in nodes if x.binding_point for check in x.binding_point.checks)]
     details = [check.error_template.details for check in checks if check.error_template]
-    formulas = [leaf.which for leaf in leaves_in(signature.result) if leaf.kind in ("int", "bool", "real")]
+    kept = Node(tuple, (signature.result, *(x.source for x in signature.mutations if x.target.kind == "object")))
+    formulas = [leaf.which for leaf in leaves_in(kept) if leaf.kind in ("int", "bool", "real")]
     others = symbols_of(*sizes_in((*details, *(mutation.region for mutation in signature.mutations), *formulas)))
     return set().union(others, *(node.symbols for node in nodes), *(symbols_in(check.condition) for check in checks))
 
 
-def stored_signature(signature: CallSignature, parameters: Parameters, tensors: StoredTensors) -> CallSignature:
+def stored_signature(
+    signature: CallSignature, parameters: Parameters, tensors: StoredTensors, states: Mapping[str, Change]
+) -> CallSignature:
     orders: Mapping[str, Any] = {"input": signature.input_order, "number": signature.number_order}
 
     def stored(path: str, tree: Tree) -> Tree:
+        if tree.kind is Stateful:
+            return tree
+        if isinstance(tree, Leaf) and tree.kind == "object":
+            if name := next((name for name, change in states.items() if change.position == tree.which), None):
+                return Leaf("object", name)
+            raise cannot_save(f"{path} is a part of another argument, which keeps state", "use the whole of that")
+        if isinstance(tree, Node) and tree.position is not None and not is_container(tree.kind):
+            cause = f"{path} is a {tree.kind.__name__}, which a file cannot hold, since no call keeps state in it"
+            raise cannot_save(cause, "compile a function that takes its tensors and numbers")
         if isinstance(tree, Node) and tree.kind is Tagged:
             raise cannot_save(f"the code sets `{tree.names[0]}` on {path}, and a file's tensors have no attributes")
         if isinstance(tree, Node) and tree.kind is View:
@@ -99,16 +122,23 @@ def stored_signature(signature: CallSignature, parameters: Parameters, tensors: 
         raise cannot_save(
             f"{path} is a function or another object that a file cannot hold", "leave it out of the result"
         )
-    positional, keywords = signature.arguments
-    bound = parameters.bind(positional.children, dict(zip(keywords.keys or (), keywords.children, strict=True)))
+    keywords = signature.arguments[1]
+    bound = by_parameter(signature.arguments, parameters) | {name: x.before for name, x in states.items()}
     named = {name: map_tree(Node(tuple, x) if type(x) is tuple else x, stored, name) for name, x in bound.items()}
     named = {name: tree for name, tree in named.items() if parameters.defaults.get(name) != tree}
     copies = [x._replace(target=stored("", x.target)) for x in signature.of_kind("copy")]  # type: ignore[arg-type]
+    held = {leaf for name in states for leaf in leaves_in(named[name])}
+    if states and any(write.target not in held for write in copies):
+        fix = "keep that tensor in the object too, or return its new value"
+        raise cannot_save("it keeps state in an argument, and also writes to a tensor outside that", fix)
+    updates = [Mutation("rebind", Leaf("object", name), map_tree(x.after, stored, name)) for name, x in states.items()]
     arguments, result = (
         Node(dict, tuple(named.values()), tuple(named), option=keywords.option),
         map_tree(signature.result, stored, "the result"),
     )
-    return CallSignature.by_name(signature.graph, arguments, result, signature.checks, copies, signature.layout)
+    return CallSignature.by_name(
+        signature.graph, arguments, result, signature.checks, copies + updates, signature.layout
+    )
 
 
 def _complex_result(path: str) -> UnsupportedError:

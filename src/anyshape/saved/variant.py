@@ -88,7 +88,7 @@ class LoadedVariant:
 
     def run(self, matched: Matched) -> Any:
         try:
-            result = self._run_in_turn(matched) if self._written else self._runner_for(matched).run(matched)
+            result = self._launch(matched)
         except BailOut as failure:
             raise Mismatch(_GUARDS, ShapeError, f"it was not saved for this call: {failure}") from None
         if not isinstance(result, Miss):
@@ -102,6 +102,9 @@ class LoadedVariant:
             raise Mismatch(_GUARDS, ArgumentError, cause, "pass a contiguous copy")
         fix = "call the compiled function at these sizes too, and save it again"
         raise Mismatch(_GUARDS, ShapeError, f"it was not saved for these sizes: {result}", fix)
+
+    def _launch(self, matched: Matched) -> Any:
+        return self._run_in_turn(matched) if self._written else self._runner_for(matched).run(matched)
 
     def _run_in_turn(self, matched: Matched) -> Any:
         """Runs a program that writes to its arguments, and again if another thread wrote to them meanwhile."""

@@ -1,0 +1,47 @@
+"""The sampler, which is traced as the end of each step. `tasks/generation/rules.py` describes its inputs.
+
+Each way of choosing takes a number of rows that the call gives, so the ways that are not in use cost nothing.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from anyshape.capture.scan import scan
+from anyshape.tasks.generation.rules import LOWEST_SCORE
+
+_MOST_TIES = 16  # Top-k keeps the tokens that tie with the last, as they often do in half precision.
+
+
+def choose(
+    logits: Tensor, bias: Tensor, seen: Tensor, settings: Tensor, steps: Tensor, uniform: Tensor,
+    top_k: int, top_rows: int, whole_rows: int,
+) -> Tensor:  # fmt: skip
+    """Returns a token for each row, or -1 if there is none to sample."""
+    scores, penalty = logits.float(), settings[0]
+    repeated = scores.gather(1, seen)
+    scores = scores.scatter(1, seen, torch.where(repeated < 0, repeated * penalty, repeated / penalty)) + bias
+
+    best, tokens = scores.narrow(0, 0, top_rows).topk(min(top_k + _MOST_TIES, scores.shape[1]))
+    best = best.masked_fill(best < best.narrow(1, top_k - 1, 1), -torch.inf)
+    places = _draw(best, settings, steps, uniform.narrow(0, 0, top_rows))
+    among_best = torch.where(places < 0, places, tokens.gather(1, places.clamp_min(0)[:, None])[:, 0])
+    among_all = _draw(scores.narrow(0, 0, whole_rows), settings, steps, uniform.narrow(0, 0, whole_rows))
+    return torch.cat([among_best, among_all, scores.argmax(1)]).narrow(0, 0, scores.shape[0])
+
+
+def _draw(scores: Tensor, settings: Tensor, steps: Tensor, uniform: Tensor) -> Tensor:
+    """The nucleus is found without sorting, by bisection for the highest floor that leaves top-p of the mass."""
+    temperature, top_p, min_p = settings[1], settings[2], settings[3]
+    weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp()
+    wanted = weights.sum(1, keepdim=True) * top_p
+
+    def raise_floor(floor: Tensor, step: Tensor) -> tuple[Tensor, None]:
+        mass = torch.where(weights >= (floor + step).exp(), weights, 0).sum(1, keepdim=True)
+        return torch.where(mass >= wanted, floor + step, floor), None
+
+    floor, _ = scan(raise_floor, torch.full_like(wanted, LOWEST_SCORE), steps)
+    running = torch.where(weights >= torch.maximum(floor.exp(), min_p), weights, 0).cumsum(1)
+    total = running[:, -1]
+    return torch.where(total > 0, (running < (uniform * total)[:, None]).sum(1), -1)

@@ -1,0 +1,108 @@
+"""A stored trace that has stateful arguments. It is its own fast path, for calls whose tensors are dense arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anyshape.archive import Parameters, StoredProgram, StoredTrace
+from anyshape.call.fast_path import NOT_TAKEN
+from anyshape.call.library import Frontend, frontend_of
+from anyshape.call.runner import Miss
+from anyshape.call.state import State
+from anyshape.call.stateful_runner import StatefulRunner, with_stored_tensors
+from anyshape.call.tree import Constant, Leaf, Node, Stateful, Tree, View, map_tree
+from anyshape.errors import ArgumentError, DeviceError, Error
+from anyshape.graph import current_tracer
+from anyshape.runtime import BailOut, Program
+from anyshape.runtime.adapter import dense_array
+from anyshape.runtime.weights import Table
+from anyshape.saved.classes import with_class
+from anyshape.saved.coercion import Matched
+from anyshape.saved.variant import LoadedVariant
+from anyshape.shapes.floats import LARGEST_NUMBER, bits_of
+from anyshape.tensor import Tensor
+from anyshape.tensor.options import CPU
+
+
+class StatefulVariant(LoadedVariant):
+    def __init__(
+        self,
+        trace: StoredTrace,
+        stored: StoredProgram,
+        program: Program,
+        parameters: Parameters,
+        table: Table,
+        tensors: Mapping[str, Tensor],
+    ) -> None:
+        super().__init__(trace, stored, program, parameters, table, tensors)
+        self._by_frontend: dict[Frontend | None, StatefulRunner] = {}
+        self._runner = runner = self._runner_giving(None)
+        graph, named = stored.graph, trace.signature.arguments[1]
+        specs = dict(zip(named.keys or (), named.children, strict=True))
+        names = {tree[:2]: name for name, tree in specs.items() if isinstance(tree, Leaf)}
+        self._constants = [(name, tree) for name, tree in specs.items() if isinstance(tree, Constant)]
+        self._count = len(specs)
+        self._is_flat = len(names) + len(self._constants) + len(runner.names) == len(specs) and not named.option
+        self._is_flat &= all(x.kind is Stateful for x in specs.values() if isinstance(x, Node))
+        self._is_flat &= len(names) == len(runner.plain_inputs) + len(runner.plain_numbers)
+        inputs = ((names.get(("input", at)), graph.inputs[at]) for at in runner.plain_inputs)
+        self._arrays = [(name, np.dtype(value.dtype.numpy), len(value.sizes)) for name, value in inputs]
+        self._numbers = [(names.get(("number", at)), graph.numbers[at].is_float) for at in runner.plain_numbers]
+
+    def _runner_giving(self, frontend: Frontend | None) -> StatefulRunner:
+        def copy(name: str) -> Any:
+            array = self._tensors[name].numpy().copy()
+            return frontend.placed(array, CPU) if frontend else array
+
+        def resolved(path: str, tree: Tree) -> Tree:
+            return with_class(tree) if isinstance(tree, Node) and tree.kind is not View else tree
+
+        if frontend not in self._by_frontend:
+            result = with_stored_tensors(map_tree(self._signature.result, resolved), copy)
+            stored = {name: x.numpy() for name, x in self._tensors.items()}
+            self._by_frontend[frontend] = StatefulRunner(self._signature, self.entry, result, stored)
+        return self._by_frontend[frontend]
+
+    def _launch(self, matched: Matched) -> Any:
+        """Another library's tensors are copied to arrays, which costs little beside a step."""
+        given = (frontend_of(type(x)) for x in matched.given if x is not None and type(x) is not np.ndarray)
+        runner = self._runner_giving(frontend := next(filter(None, given), None))
+        pairs = [(matched.frontends[at], matched.tensors[at]) for at in runner.plain_inputs]
+        if strangers := {own.device_of(x) for own, x in pairs} - {CPU}:
+            raise DeviceError(f"it was loaded for {CPU}, and got a tensor on {min(strangers)}", fix="move the tensor")
+        states = [matched.states[name] for name in runner.names]
+        if len(set(states)) < len(states):
+            raise ArgumentError("one state was passed as two arguments")
+        arrays = [dense_array(x) if isinstance(x, np.ndarray) else own.copy_as_array(x) for own, x in pairs]
+        numbers = [matched.numbers[at] for at in runner.plain_numbers]
+        return runner.run(arrays, numbers, states, frontend and partial(frontend.placed, device=CPU))
+
+    def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the result, or `NOT_TAKEN`. A call that fails has changed nothing, so the general path repeats it."""
+        runner, positional = self._runner, self._parameters.positional
+        named: dict[Any, Any] = dict(zip(positional, args, strict=False), **kwargs)
+        if not (self._is_flat and len(named) == len(args) + len(kwargs) == self._count) or current_tracer():
+            return NOT_TAKEN
+        arrays, numbers, states = [], [], [named.get(name) for name in runner.names]
+        for name, dtype, rank in self._arrays:
+            if type(x := named.get(name)) is not np.ndarray or x.dtype != dtype or x.ndim != rank:
+                return NOT_TAKEN
+            arrays.append(dense_array(x))
+        for name, is_float in self._numbers:
+            if type(n := named.get(name)) is not (float if is_float else int) or abs(n) > LARGEST_NUMBER:  # type: ignore[arg-type,operator]
+                return NOT_TAKEN
+            numbers.append(bits_of(n) if is_float else n)  # type: ignore[arg-type]
+        for name, constant in self._constants:
+            if name not in named or (named[name] is not constant.key and Constant.of(named[name]) != constant):
+                return NOT_TAKEN
+        if any(type(state) is not State for state in states):
+            return NOT_TAKEN
+        try:
+            result = runner.run(arrays, numbers, states, None)  # type: ignore[arg-type]
+        except (Error, BailOut):
+            return NOT_TAKEN
+        return NOT_TAKEN if type(result) is Miss else result
