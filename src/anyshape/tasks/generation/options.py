@@ -84,8 +84,8 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
-def _texts(name: str, value: Any) -> str | list[str]:
-    return [_text(name, x) for x in value] if isinstance(value, list | tuple) else _text(name, value)
+def _texts(name: str, value: Any) -> str | tuple[str, ...]:
+    return tuple(_text(name, x) for x in value) if isinstance(value, list | tuple) else _text(name, value)
 
 
 def _option(read: Callable[[str, Any], Any], default: Any = None) -> Any:
@@ -119,7 +119,7 @@ class Options:
     pad_token_id: int | None = _option(_whole(-(2**63)))
     bos_token_id: int | None = _option(_whole(-1))
     decoder_start_token_id: int | None = _option(_whole(0))
-    language: str | list[str] | None = _option(_texts)
+    language: str | tuple[str, ...] | None = _option(_texts)
     task: str | None = _option(_text)
     reuse_prefix: bool = _option(_flag, True)
 

@@ -15,6 +15,7 @@ from anyshape.tensor import Array
 
 LOWEST_SCORE = -32.0  # The search for the edge of the nucleus starts this far below the best score.
 _STEPS = (-LOWEST_SCORE * 0.5 ** np.arange(1, 25)).astype(np.float32)
+_MOST_TIES = 16  # Scores often tie in half precision.
 _LEAST_TEMPERATURE = 1e-20  # Scores that are divided by it are still finite.
 
 
@@ -27,13 +28,14 @@ class Choice(NamedTuple):
     steps: Array  # The search for the edge of the nucleus moves by each of these, or stays.
     uniform: Array  # Each row has a number above 0 and at most 1.
     top_k: int
+    candidates: int  # This many of the best tokens are sorted, which leaves room for those that tie with the last.
     top_rows: int  # This many rows are sampled among their `top_k` best tokens.
     whole_rows: int  # This many are sampled among all tokens.
 
     def of_row(self, row: int) -> Choice:
         own = slice(row, row + 1)
         arrays = self.bias[own], self.seen[own], self.settings, self.steps, self.uniform[own]
-        return Choice(*arrays, self.top_k, min(self.top_rows, 1), min(self.whole_rows, 1))
+        return Choice(*arrays, self.top_k, self.candidates, min(self.top_rows, 1), min(self.whole_rows, 1))
 
 
 def best_among(tokens: Iterable[int] | None, rows: int, vocabulary: int) -> Choice:
@@ -42,7 +44,7 @@ def best_among(tokens: Iterable[int] | None, rows: int, vocabulary: int) -> Choi
     if tokens is not None:
         _allow_only(bias, tokens)
     settings, ones = np.array([1, 1, 1, 0], np.float32), np.ones(rows, np.float32)
-    return Choice(bias, np.zeros((rows, 0), np.int64), settings, np.zeros(1, np.float32), ones, 1, 0, 0)
+    return Choice(bias, np.zeros((rows, 0), np.int64), settings, np.zeros(1, np.float32), ones, 1, 1, 0, 0)
 
 
 def _rule_out(bias: Array, tokens: Iterable[int]) -> None:
@@ -71,10 +73,9 @@ class Rules:
         base.settings[0] = options.repetition_penalty
         if options.do_sample:
             base.settings[1:] = max(options.temperature, _LEAST_TEMPERATURE), options.top_p, options.min_p
-            top_k = options.top_k if options.top_k < vocabulary else 0
-            rows_by_way = {"top_rows" if top_k else "whole_rows": rows}
-            steps = _STEPS if options.top_p < 1 else base.steps
-            self._base = base._replace(steps=steps, top_k=max(top_k, 1), **rows_by_way)  # type: ignore[arg-type]
+            base, top_k = base._replace(steps=_STEPS) if options.top_p < 1 else base, options.top_k
+            among_best = base._replace(top_k=top_k, candidates=min(top_k + _MOST_TIES, vocabulary), top_rows=rows)
+            self._base = among_best if 0 < top_k < vocabulary else base._replace(whole_rows=rows)
         self._random = random.Random(None if options.seed is None else options.seed % 2**64)
         self._biases: dict[tuple[bool, ...], Choice] = {(False,) * 4: self._base}
 

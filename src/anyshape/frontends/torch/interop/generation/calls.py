@@ -59,12 +59,12 @@ class ModelCalls:
         def next_tokens(
             cache: Any, tokens: Tensor, positions: Tensor, mask: Tensor | None, encoded: Tensor | None,
             bias: Tensor, seen: Tensor, settings: Tensor, steps: Tensor, uniform: Tensor,
-            top_k: int, top_rows: int, whole_rows: int,
+            top_k: int, candidates: int, top_rows: int, whole_rows: int,
         ) -> Tensor:  # fmt: skip
             if is_step:
                 tokens, positions = tokens[:, None], positions[:, None]
             logits = self.logits(cache, tokens, positions, mask, encoded)
-            return choose(logits, bias, seen, settings, steps, uniform, top_k, top_rows, whole_rows)
+            return choose(logits, bias, seen, settings, steps, uniform, top_k, candidates, top_rows, whole_rows)
 
         return next_tokens
 

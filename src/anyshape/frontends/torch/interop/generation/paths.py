@@ -174,6 +174,6 @@ class Paths:
         """Returns inputs for the sampler, for each of its ways in turn."""
         greedy, self._turn = best_among(None, rows, self._vocabulary), self._turn + 1
         seen, steps = np.zeros((rows, length), np.int64), np.ones(3, np.float32)
-        top = greedy._replace(seen=seen, steps=steps, top_k=min(3, self._vocabulary), top_rows=rows)
-        choice = (greedy, top, greedy._replace(whole_rows=rows), top._replace(top_k=self._vocabulary))[self._turn % 4]
+        top = greedy._replace(seen=seen, steps=steps, top_k=2, candidates=self._vocabulary, top_rows=rows)
+        choice = (greedy, top, greedy._replace(whole_rows=rows))[self._turn % 3]
         return [tensor_of(x) if isinstance(x, np.ndarray) else x for x in choice]

@@ -11,20 +11,18 @@ from torch import Tensor
 from anyshape.capture.scan import scan
 from anyshape.tasks.generation.rules import LOWEST_SCORE
 
-_MOST_TIES = 16  # Top-k keeps the tokens that tie with the last, as they often do in half precision.
-
 
 def choose(
     logits: Tensor, bias: Tensor, seen: Tensor, settings: Tensor, steps: Tensor, uniform: Tensor,
-    top_k: int, top_rows: int, whole_rows: int,
+    top_k: int, candidates: int, top_rows: int, whole_rows: int,
 ) -> Tensor:  # fmt: skip
     """Returns a token for each row, or -1 if there is none to sample."""
     scores, penalty = logits.float(), settings[0]
     repeated = scores.gather(1, seen)
     scores = scores.scatter(1, seen, torch.where(repeated < 0, repeated * penalty, repeated / penalty)) + bias
 
-    best, tokens = scores.narrow(0, 0, top_rows).topk(min(top_k + _MOST_TIES, scores.shape[1]))
-    best = best.masked_fill(best < best.narrow(1, top_k - 1, 1), -torch.inf)
+    best, tokens = scores.narrow(0, 0, top_rows).topk(candidates)
+    best = best.masked_fill(best < best.narrow(1, 0, top_k).amin(1, keepdim=True), -torch.inf)
     places = _draw(best, settings, steps, uniform.narrow(0, 0, top_rows))
     among_best = torch.where(places < 0, places, tokens.gather(1, places.clamp_min(0)[:, None])[:, 0])
     among_all = _draw(scores.narrow(0, 0, whole_rows), settings, steps, uniform.narrow(0, 0, whole_rows))

@@ -1,0 +1,105 @@
+"""Greedy tokens from the files of many architectures, against transformers' own."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from generating import assert_alike, assert_alike_without_torch, exported, prompt, small_model
+
+import anyshape
+from anyshape.frontends.torch.interop.generation import check_generation, export_generation
+from anyshape.saved.load import load
+from anyshape.tasks.generation import TokenGenerator
+
+slow = pytest.mark.slow
+ARCHITECTURES = """
+    llama mistral gemma2 gemma3_text qwen2 qwen3 phi phi3 gpt2 gpt_neo gpt_neox gptj opt bloom falcon mpt cohere granite
+    olmo2 stablelm starcoder2 xglm biogpt codegen ctrl gpt_bigcode mixtral qwen3_moe gpt_oss deepseek_v3 lfm2 mamba
+    mamba2 jamba qwen3_next t5 bart marian m2m_100 pegasus t5gemma
+"""
+TEXTS = ["The capital of France is", "Once upon a time, in a village by the sea, there lived", "One, two,"]
+
+
+def calls_for(model):
+    greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": 14}
+    calls = [prompt(model, 1, 1), prompt(model, 3, 13, 5), prompt(model, 2, 5, 1), prompt(model, 1, 5)]
+    if not model.config.is_encoder_decoder:
+        so_far = model.generate(**calls[-1], **greedy)
+        longer = torch.cat([so_far, prompt(model, 1, 4)["input_ids"]], 1)
+        calls.append({"input_ids": longer, "attention_mask": torch.ones_like(longer)})
+    return [call | greedy for call in calls]
+
+
+@slow
+@pytest.mark.parametrize("model_type", ARCHITECTURES.split())
+def test_a_small_architecture_gives_transformers_tokens(model_type, tmp_path, run_python):
+    model = small_model(model_type)
+    assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape"), model, calls_for(model))
+
+
+def test_a_sliding_window_slides_in_place(tmp_path):
+    model = small_model("mistral")
+    generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
+    assert_alike(generator, model, **prompt(model, 1, 3), max_new_tokens=30, min_new_tokens=30)
+
+
+def test_an_encoder_decoder_takes_a_padded_batch_and_a_start(tmp_path):
+    model = small_model("t5")
+    generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
+    assert (generator.is_encoder_decoder, generator.main_input) == (True, "input_ids")
+    assert_alike(generator, model, **prompt(model, 3, 9, 4), max_new_tokens=12)
+    assert_alike(generator, model, **prompt(model, 2, 5, 1), decoder_input_ids=torch.tensor([[7, 8], [9, 9]]))
+
+
+@pytest.mark.parametrize(("model_type", "reason"), [("openai-gpt", "takes no cache")])
+def test_a_model_that_cannot_be_exported_gets_the_reason(model_type, reason):
+    model = small_model(model_type)
+    with pytest.raises(anyshape.UnsupportedError, match=f"{type(model).__name__} cannot generate.*{reason}"):
+        export_generation(model, [prompt(model, 2, 6)])
+
+
+def test_a_model_whose_loop_changes_its_inputs_is_refused():
+    class Shifted(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **options):
+            return super().prepare_inputs_for_generation(input_ids // 2, **options)
+
+    (model := small_model("llama")).__class__ = Shifted
+    with pytest.raises(anyshape.UnsupportedError, match="gives it other inputs"):
+        export_generation(model, [prompt(model, 2, 6)])
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_bfloat16_runs_and_chooses_nearly_as_eager_does(model_type, tmp_path):
+    model = small_model(model_type).bfloat16()
+    check_generation(model, TokenGenerator(load(exported(model, tmp_path / "model.anyshape"))), tolerance=0.05)
+
+
+@slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google-t5/t5-small"])
+def test_a_pretrained_model_gives_transformers_tokens(name, tmp_path, run_python):
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right" if "t5" in name else "left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = [f"translate English to German: {text}" for text in TEXTS] if "t5" in name else TEXTS
+    one, batch = (dict(tokenizer(x, padding=True, return_tensors="pt")) for x in (texts[0], texts))
+    calls = [one | {"max_new_tokens": 40}, batch, batch | {"max_new_tokens": 12, "repetition_penalty": 1.3}]
+    assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape"), model, calls)
+
+
+@slow
+def test_whisper_gives_transformers_tokens(tmp_path, run_python):
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    extract, time = transformers.AutoFeatureExtractor.from_pretrained("openai/whisper-tiny"), np.arange(32000) / 16000
+    sounds = [np.sin(2000 * time * (1 + time)) * np.sin(9 * time), np.random.default_rng(0).normal(size=9000) / 9]
+    one, batch = (dict(extract(x, sampling_rate=16000, return_tensors="pt")) for x in (sounds[:1], sounds))
+    calls = [
+        one | {"max_new_tokens": 20},
+        batch | {"max_new_tokens": 12},
+        batch | {"language": "en", "max_length": 9},
+        batch | {"language": ["french", "<|de|>"], "task": "translate", "max_new_tokens": 8},
+        one | {"task": "transcribe", "max_new_tokens": 8, "min_new_tokens": 8},
+        one | {"decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363]]), "max_new_tokens": 8},
+    ]
+    assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape", one), model, calls)
