@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # A process that only loads files needs none of these.
     from anyshape.capture.shape_policy import Policy
     from anyshape.jit.function import CompiledFunction
     from anyshape.jit.report import Report
+    from anyshape.ops.quantization import Precision
 
 __all__ = ["CompiledFunction", "Report", "compile", "explain"]
 
@@ -29,6 +30,7 @@ def compile(
     max_programs: int | None = None,
     padding: str | int | None = None,
     strict: bool = False,
+    precision: Precision | None = None,
 ) -> Any:
     """Compile a PyTorch module, or a function of torch tensors, NumPy arrays or anyshape tensors.
 
@@ -37,13 +39,14 @@ def compile(
     `max_programs` programs exist, or by default 8 for one kind of call, a call that none serves runs in Python. So does
     one that cannot be compiled whole, with its modules compiled and one warning; with `strict`, it raises instead.
     `padding` is the name or the position of a `[batch, length]` mask that is zero where results do not matter. They
-    come back as zeros, and the work for them is skipped. Also a decorator, with or without options.
+    come back as zeros, and the work for them is skipped. `precision` is `int16`, `int8` or `int4`: matmuls and
+    convolutions then run in integers, and results are approximate. Also a decorator, with or without options.
     """
     with IMPORTING:
         from anyshape.jit.function import CompiledFunction
         from anyshape.jit.options import Options
 
-    options = Options(shapes, profile_runs, max_programs, padding, strict)
+    options = Options(shapes, profile_runs, max_programs, padding, strict, precision)
     if model_or_function is None:
         return partial(compile, **vars(options))
     if padding is not None:

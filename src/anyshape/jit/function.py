@@ -132,7 +132,8 @@ class CompiledFunction:
         if whole := self._whole and self._whole():
             return whole.parts
         if self._parts is None:
-            options = Options(max_programs=self._options.max_programs, strict=self._options.strict)
+            own = self._options
+            options = Options(max_programs=own.max_programs, strict=own.strict, precision=own.precision)
             weak, owner, submodules = weakref.ref(self), self._owner, getattr(self._function, "submodules", frozenset)
             self._parts = Parts(lambda call: CompiledFunction(call, options, owner, weak()), submodules)
         return self._parts

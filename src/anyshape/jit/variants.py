@@ -35,6 +35,7 @@ from anyshape.jit.history import PROFILED, VariantStats
 from anyshape.jit.lifetimes import Lifetimes, objects_in
 from anyshape.jit.options import Options
 from anyshape.jit.parts import Family
+from anyshape.jit.precision import applicable_precision, with_precision
 from anyshape.jit.sweeping import sweep, watch
 from anyshape.jit.uncompiled import Refusal, Uncompiled, as_error
 from anyshape.jit.variant import Changed, Variant
@@ -380,12 +381,14 @@ class Variants:
         self.shapes.note_compilation(captured.run)
         self._changed.update(map(holder_id, (*captured.written, *captured.lifted)))
         signature, programs = captured.signature, family.programs
-        fingerprint = signature.graph.fingerprint(), (appendable := appendable_inputs(signature))
+        precision = applicable_precision(self._options, signature, self._name)
+        fingerprint = signature.graph.fingerprint(), (appendable := appendable_inputs(signature)), precision
         if is_new_program := fingerprint not in programs:
             if reason := self._budget.refuses_program(key, miss):
                 self._budget.spend(key)
                 return Uncompiled(reason)
-            program = Program(signature.graph, appendable, waits=bool(signature.needing_grad))
+            graph = with_precision(signature.graph, precision, self._options)
+            program = Program(graph, appendable, waits=bool(signature.needing_grad))
             known = [name for other in programs.values() for name in fallbacks_in(other.graph)]
             warn_of_fallbacks(program.graph, self._name, known=known)
             programs[fingerprint] = program

@@ -175,6 +175,45 @@ class MatmulKernel:
 
 
 @dataclass(frozen=True)
+class IntegerMatmulKernel:
+    """A matmul by panels of integers, which rounds each row of `left` to integers too. On a CPU only.
+
+    `left` has a step of one. With an `equalizer`, each row is first multiplied by that and rotated.
+    """
+
+    batch: Symbol
+    row: Symbol
+    column: Symbol
+    inner: Symbol
+    left: Matrix
+    panels: Buffer
+    has_codes: bool  # Whether a byte of the panels holds two weights.
+    equalizer: Buffer | None
+    store: Store
+
+
+@dataclass(frozen=True)
+class RotationKernel:
+    """Stores the rotation of each row of `element`. On a CPU only."""
+
+    row: Symbol
+    position: Symbol
+    element: Scalar
+    store: Store
+
+
+@dataclass(frozen=True)
+class InterleaveKernel:
+    """Fills the panels with each `width` rows of `element` in turn, four bytes of a row at a time. On a CPU only."""
+
+    row: Symbol
+    position: Symbol
+    element: Scalar
+    width: int
+    panels: Buffer
+
+
+@dataclass(frozen=True)
 class WinogradKernel:
     """A convolution whose last two axes have three taps and a stride of one, and a batch for each group. On a CPU only.
 
@@ -316,6 +355,7 @@ class AttentionGradientKernel(AttentionKernel):
 Kernel: TypeAlias = (
     RowKernel | MatmulKernel | AttentionKernel | FourierKernel | PrefixKernel | SortKernel
     | DirectConvolutionKernel | CorrelationKernel | WeightGradientKernel | WinogradKernel | TransposeKernel
+    | IntegerMatmulKernel | RotationKernel | InterleaveKernel
     | JoinKernel | CheckKernel | PythonKernel | BindKernel | LoopStartKernel | LoopEndKernel
 )  # fmt: skip
 

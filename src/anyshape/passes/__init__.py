@@ -12,10 +12,11 @@ from anyshape.passes.causal import recognise_causal_masks
 from anyshape.passes.decompose import decompose
 from anyshape.passes.driver import Driver, logger
 from anyshape.passes.half_precision import multiply_in_half_precision
+from anyshape.passes.integer_packing import pack_integers
 from anyshape.passes.kv_cache import Append, append_in_place
 from anyshape.passes.loops import hoist_invariants
 from anyshape.passes.matmuls import merge_sibling_matmuls, recognise_matrix_by_vector
-from anyshape.passes.packing import PanelWidth, pack_convolutions, pack_weights
+from anyshape.passes.packing import Processor, pack_convolutions, pack_weights
 from anyshape.passes.padding import skip_padding
 from anyshape.passes.prepacking import independent_parts, into_given_memory, split_off_prepacking
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
@@ -46,13 +47,14 @@ def optimise(graph: Graph, driver: Driver | None = None) -> Graph:
 
 
 def run_pipeline(
-    traced: Graph, panel_width: PanelWidth, appendable: Collection[int] = ()
+    traced: Graph, processor: Processor, appendable: Collection[int] = ()
 ) -> tuple[Graph, Graph, Graph, list[Append]]:
     """Runs every pass. Returns the optimised graph, the prepacking and main graphs, and the KV-cache appends."""
     driver = Driver()
     optimised = graph = optimise(traced, driver)
     if not graph.is_on_gpu:
-        graph = driver.accept(pack_weights(graph, panel_width), pack_weights)
+        graph = driver.accept(pack_integers(graph, processor.integer_layout), pack_integers)
+        graph = driver.accept(pack_weights(graph, processor.panel_width), pack_weights)
     prepacking, main = (driver.accept(part, split_off_prepacking) for part in split_off_prepacking(graph))
     main, appends = append_in_place(main, appendable)
     return optimised, prepacking, driver.accept(main, append_in_place), appends

@@ -10,6 +10,7 @@ from anyshape.ops import Pattern
 from anyshape.ops.attention_training import DroppedAttention
 from anyshape.ops.direct_convolution import directly
 from anyshape.ops.fourier import Fourier
+from anyshape.ops.quantization import Dequantize, Rotate
 from anyshape.passes.group_norm import images_of_group_norms, standardise_by_channel
 from anyshape.passes.packing import is_direct_convolution, is_packed_convolution
 from anyshape.passes.rebuild import Rebuilder
@@ -17,6 +18,8 @@ from anyshape.shapes import ShapeEnvironment
 
 
 def decompose(graph: Graph) -> Graph:
+    if graph.is_on_gpu:
+        graph = decompose_weights(graph)
     if graph.is_on_gpu and any(map(_has_no_gpu_kernel, graph.nodes)):
         graph = _decomposed(graph, _has_no_gpu_kernel)
 
@@ -26,12 +29,22 @@ def decompose(graph: Graph) -> Graph:
     return _decomposed(graph, lambda node: is_direct(node) or _is_composite(node))
 
 
+def decompose_weights(graph: Graph) -> Graph:
+    """Turns the integer weights that no integer kernel has taken into floats."""
+
+    def is_weight(node: Node) -> bool:
+        return isinstance(node.primitive, Dequantize)
+
+    return _decomposed(graph, is_weight) if any(map(is_weight, graph.nodes)) else graph
+
+
 def _has_no_gpu_kernel(node: Node) -> bool:
-    return isinstance(node.primitive, DroppedAttention | Fourier)
+    return isinstance(node.primitive, DroppedAttention | Fourier | Rotate)
 
 
 def _is_composite(node: Node) -> bool:
-    return node.primitive.pattern is Pattern.DECOMPOSED and not is_packed_convolution(node)
+    is_kept = is_packed_convolution(node) or isinstance(node.primitive, Dequantize)
+    return node.primitive.pattern is Pattern.DECOMPOSED and not is_kept
 
 
 def _decomposed(graph: Graph, is_chosen: Callable[[Node], bool]) -> Graph:

@@ -38,19 +38,29 @@ def multiply_in_half_precision(graph: Graph) -> Graph:
     return rebuilder.graph
 
 
-def as_half(value: Value, rebuilder: Rebuilder) -> Value:
-    """Returns the value in the half precision that it was widened from, or the value itself if it was not widened."""
+def widened_from(value: Value) -> DType:
+    """Returns the dtype that holds a float tensor's elements, if it was converted from half precision or int8."""
     node = value.node
-    if node is None or not (widens_half(node) or _only_moves(node)):
+    if node and isinstance(node.primitive, Convert) and value.dtype is value.dtype.arithmetic:
+        is_exact = widens_half(node) or (node.source.dtype is DType.int8 and value.dtype.is_floating_point)
+        return node.source.dtype if is_exact else value.dtype
+    dtypes = set(map(widened_from, node.operands)) if node and _only_moves(node) else set()
+    return dtypes.pop() if len(dtypes) == 1 else value.dtype
+
+
+def as_stored(value: Value, rebuilder: Rebuilder) -> Value:
+    """Returns the value in the dtype that it was widened from."""
+    node, dtype = value.node, widened_from(value)
+    if node is None or dtype is value.dtype:
         return value
-    if widens_half(node):
+    if isinstance(node.primitive, Convert):
         return node.arg("x")
-    halves = {operand: as_half(operand, rebuilder) for operand in node.operands}
-    dtypes = {half.dtype for half in halves.values()}
-    if len(dtypes) != 1 or value.dtype in dtypes:
-        return value
-    kind = TensorType(value.sizes, *dtypes)
-    return rebuilder.emit(node.primitive, *map_values(node.args, halves.__getitem__), kind=kind)
+    arguments = map_values(node.args, lambda operand: as_stored(operand, rebuilder))
+    return rebuilder.emit(node.primitive, *arguments, kind=TensorType(value.sizes, dtype))
+
+
+def as_half(value: Value, rebuilder: Rebuilder) -> Value:
+    return as_stored(value, rebuilder) if widened_from(value).is_floating_point else value
 
 
 def _only_moves(node: Node) -> bool:

@@ -10,6 +10,7 @@ from anyshape.graph import Graph, Node, Value
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.pointwise import Convert, add, mul
+from anyshape.ops.quantization import Dequantize
 from anyshape.ops.reductions import sum_over
 from anyshape.ops.views import Permute, Slice
 from anyshape.ops.windows import Regroup
@@ -33,7 +34,7 @@ def merge_sibling_matmuls(graph: Graph) -> Graph:
     branches = graph.branches()
     for layer in _gpu_layers(graph) if graph.is_on_gpu else ([node] for node in weight_matmuls(graph)):
         steps = ((step.primitive, step.result.dtype, step.operands[-1].dtype) for step in layer)
-        alike[layer[0].arg("left"), branches[layer[0]], *steps].append(layer)
+        alike[layer[0].arg("left"), _narrow_kind(layer[0].arg("right")), branches[layer[0]], *steps].append(layer)
     families = {layer[-1]: family for family in alike.values() if len(family) > 1 for layer in family}
     rebuilder = Rebuilder(graph)
     merged: dict[Node, Value] = {}
@@ -53,6 +54,24 @@ def weight_matmuls(graph: Graph) -> list[Node]:
     fixed = foldable_values(graph)
     matmuls = (node for node in graph.nodes if isinstance(node.primitive, Matmul) and node.result not in fixed)
     return [node for node in matmuls if node.arg("right") in fixed and len(node.arg("right").sizes) == 2]
+
+
+def _narrow_kind(matrix: Value) -> Hashable:
+    """Returns what sibling matmuls must have in common for one integer kernel to serve them."""
+    pieces = dequantized(matrix)
+    return (pieces[0].arg("values").dtype, pieces[0].arg("equalizer")) if pieces else None
+
+
+def dequantized(weight: Value) -> list[Node]:
+    """Returns the nodes that give a product's weight, if it is read as `narrow` leaves it, or as a merge of those."""
+    if weight.node and isinstance(weight.node.primitive, Concatenate) and weight.node.arg("axis") == 1:
+        kinds = set(map(_narrow_kind, weight.node.operands))
+        is_alike = len(kinds) == 1 and None not in kinds and len(weight.sizes) == 2
+        return [node for piece in weight.node.operands for node in dequantized(piece)] if is_alike else []
+    view, rank = weight.node, len(weight.sizes)
+    axes = (1, 0) if rank == 2 else (0, rank - 1, *range(1, rank - 1))
+    node = view.source.node if view and isinstance(view.primitive, Permute) and view.arg("axes") == axes else None
+    return [node] if node and isinstance(node.primitive, Dequantize) else []
 
 
 def _gpu_layers(graph: Graph) -> Iterator[list[Node]]:

@@ -1,18 +1,19 @@
-"""Packs weights into the panels that a matmul reads. Half-precision weights stay in half precision."""
+"""Packs weights into the panels that a matmul reads. Weights in half precision or int8 stay so."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.convolution import Convolution, ConvolvePanels, is_depthwise
 from anyshape.ops.direct_convolution import is_direct
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.pointwise import Convert
+from anyshape.ops.quantization import IntegerLayout
 from anyshape.ops.views import Permute
 from anyshape.ops.windows import Pad, Regroup, Slide, Windows
-from anyshape.passes.half_precision import as_half
+from anyshape.passes.half_precision import as_half, as_stored
 from anyshape.passes.matmuls import weight_matmuls
 from anyshape.passes.rebuild import Rebuilder
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
@@ -22,6 +23,15 @@ from anyshape.tensor import DType
 PanelWidth: TypeAlias = Callable[[DType, Size], int]  # The width for a matrix with that dtype and number of columns.
 
 _SHORT_RUN = 16  # Fewer channels cost more to find than to multiply.
+
+
+class Processor(Protocol):
+    """What packing needs to know of the target."""
+
+    @property
+    def integer_layout(self) -> IntegerLayout: ...
+
+    def panel_width(self, dtype: DType, columns: Size) -> int: ...
 
 
 def is_packed_convolution(node: Node) -> bool:
@@ -42,13 +52,16 @@ def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:
     eligible = set(weight_matmuls(graph))
     rebuilder = Rebuilder(graph)
 
-    def packed(matrix: Value) -> Value:
-        return rebuilder.emit(PackPanels, as_half(matrix, rebuilder), panel_width(matrix.dtype, matrix.sizes[-1]))
+    def packed(matrix: Value, keeps_int8: bool = False) -> Value:
+        stored = (as_stored if keeps_int8 else as_half)(matrix, rebuilder)
+        return rebuilder.emit(PackPanels, stored, panel_width(matrix.dtype, matrix.sizes[-1]))
 
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         if old in eligible:
             left, right = node.args_named("left", "right")
-            rebuilder.replace(rebuilder.emit(MatmulPanels, left, packed(right), right.sizes[1]))
+            rebuilder.replace(
+                rebuilder.emit(MatmulPanels, left, packed(right, right.dtype is DType.float32), right.sizes[1])
+            )
         elif is_packed_convolution(node):
             rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))

@@ -62,7 +62,7 @@ class Program:
         """
         self._target = current_target()
         with stage("passes"):
-            results = run_pipeline(traced, self._target.panel_width, appendable)
+            results = run_pipeline(traced, self._target, appendable)
         self.graph, self.prepacking, self._main_graph, self.appends = results
         self._prepackers: dict[tuple[Value, ...], Executable | None] = {}
         if not waits:

@@ -111,7 +111,7 @@ def fuse(graph: Graph) -> Fusion:
             fusion.left_sources[node] = source
             (fusion.dense if must_be_dense else read_in_place).add(source)
             if MatmulSpace.of(node, graph.is_on_gpu).right_index is None:
-                fusion.dense.add(node.operands[1])
+                fusion.dense.update(node.operands[1:])
         elif node.primitive.pattern is Pattern.CONVOLUTION:
             fusion.dense.update(buffers_read_whole(node))
         elif node.primitive.pattern is Pattern.SCATTER:

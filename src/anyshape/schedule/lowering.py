@@ -13,6 +13,7 @@ from anyshape.graph import Graph, Node, Value, map_values
 from anyshape.kernel import Buffer, Index, Scalar, Source, build, loop_nest
 from anyshape.kernel.loops import (
     BindKernel,
+    IntegerMatmulKernel,
     JoinKernel,
     Kernel,
     LoopEndKernel,
@@ -31,6 +32,7 @@ from anyshape.ops.direct_convolution import WeightGradient
 from anyshape.ops.joining import SliceScatter
 from anyshape.ops.loops import LoopEnd, LoopStart
 from anyshape.ops.pointwise import Convert
+from anyshape.ops.quantization import IntegerConvolution, IntegerMatmul
 from anyshape.ops.rules import replaced
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Argsort, Sequential
@@ -291,7 +293,7 @@ class Lowering:
 
     def _matmul(self, anchor: Anchor, stored: Value) -> Iterator[Nest | Launch]:
         space = MatmulSpace.of(anchor.node, self._is_on_gpu)
-        left, right = anchor.node.operands
+        left, right, *equalizer = anchor.node.operands
         at = space.right_index
         right_side = self.placements[right].buffer if at is None else self._element(right, at)
         store = self._epilogue(anchor, stored, space.result_index, *space.result_loops)
@@ -302,8 +304,14 @@ class Lowering:
             matrix = space.matrix(self.placements[source].buffer, self.placements[source].offset(index))
         # With taps, each element is read many times. A GPU reads wide only along the channels.
         is_gpu_image = self._is_on_gpu and isinstance(anchor.node.primitive, ConvolvePanels)
-        if matrix.step != 1 and (matrix.taps or matrix.limits or is_gpu_image):
-            copy = self._place(Value(left.type), left.sizes, prefers_channels_last=True)
+        is_integer = isinstance(anchor.node.primitive, IntegerMatmul | IntegerConvolution)
+        if matrix.step != 1 and (matrix.taps or matrix.limits or is_gpu_image or is_integer):
+            copy = self._place(Value(left.type), left.sizes, prefers_channels_last=space.rows_in_image is not None)
             yield self._transposition(self._source(left), copy) or self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
-        yield Launch(space.kernel(matrix, right_side, store))
+        if not is_integer:
+            yield Launch(space.kernel(matrix, right_side, store))
+            return
+        has_codes = isinstance(anchor.node.primitive, IntegerMatmul) and anchor.node.arg("has_codes")
+        factors = self.placements[equalizer[0]].buffer if equalizer else None
+        yield Launch(IntegerMatmulKernel(*space[:4], matrix, self.placements[right].buffer, has_codes, factors, store))

@@ -10,6 +10,7 @@ from anyshape.kernel import Buffer, Index, Scalar, broadcast_index, flatten, loo
 from anyshape.kernel.loops import Kernel, MatmulKernel, Matrix, Store, WinogradKernel
 from anyshape.ops.convolution import ConvolvePanels
 from anyshape.ops.matmul import MatmulPanels
+from anyshape.ops.quantization import IntegerConvolution, IntegerMatmul
 from anyshape.ops.views import View
 from anyshape.ops.windows import Slide
 from anyshape.shapes import Size, Symbol, ceil_div, extent_of, loop_index, product, stride_of, substitute, symbols_of
@@ -34,7 +35,8 @@ class MatmulSpace(NamedTuple):
 
     @staticmethod
     def of(node: Node, is_on_gpu: bool) -> MatmulSpace:
-        return _of_convolution(node, is_on_gpu) if isinstance(node.primitive, ConvolvePanels) else _of_matmul(node)
+        is_convolution = isinstance(node.primitive, ConvolvePanels | IntegerConvolution)
+        return _of_convolution(node, is_on_gpu) if is_convolution else _of_matmul(node)
 
     @property
     def result_loops(self) -> tuple[Symbol, ...]:
@@ -67,9 +69,9 @@ class MatmulSpace(NamedTuple):
 
 
 def _of_matmul(node: Node) -> MatmulSpace:
-    left, right = node.operands
+    left, right = node.operands[:2]
     *leading, columns = node.result.sizes
-    is_packed = isinstance(node.primitive, MatmulPanels)
+    is_packed = isinstance(node.primitive, MatmulPanels | IntegerMatmul)
     # With one right side for all, every leading axis is just more rows.
     split = 0 if is_packed or len(right.sizes) == 2 else len(leading) - 1
     batches, rows = tuple(leading[:split]), leading[split:]
@@ -90,11 +92,12 @@ def _of_convolution(node: Node, is_on_gpu: bool) -> MatmulSpace:
     """Treats a convolution as a matmul with a batch for each group, and a row for each position in each image."""
     x, panels, channels, kernel, sizes = node.args_named("x", "panels", "channels", "kernel", "sizes")
     stride, dilation, before = node.args_named("stride", "dilation", "before")
-    groups, _, depth, _ = panels.sizes
+    is_integer = isinstance(node.primitive, IntegerConvolution)
+    groups, depth = (1, x.sizes[1] * product(kernel)) if is_integer else panels.sizes[::2]
     outputs, inputs, rows_in_image = channels // groups, depth // product(kernel), product(sizes)
     in_squares: tuple[Symbol, ...] = ()
     is_3x3 = (*kernel[-2:], *stride[-2:], *dilation[-2:]) == (3, 3, 1, 1, 1, 1)
-    if is_3x3 and min(inputs, outputs) >= _WINOGRAD_CHANNELS and not is_on_gpu and 0 not in x.sizes:
+    if is_3x3 and min(inputs, outputs) >= _WINOGRAD_CHANNELS and not (is_on_gpu or is_integer) and 0 not in x.sizes:
         planes = (x.sizes[0], *sizes[:-2])
         in_squares = tuple(map(loop_index, ("plane", "y", "x"), (product(planes), *sizes[-2:])))
         stored = (*unflatten(in_squares[0], planes), *in_squares[1:])

@@ -33,6 +33,9 @@ _TASKS: dict[type, Callable[[Any], str]] = {
     loops.MatmulKernel: lambda x: (
         "shallow_matmul:packed_matmul_tasks" if isinstance(x.right, Buffer) else "thin_matmul:unpacked_matmul_tasks"
     ),
+    loops.IntegerMatmulKernel: lambda _: "integers.matmul:IntegerMatmulTasks",
+    loops.RotationKernel: lambda _: "integers.preparing:RotationTasks",
+    loops.InterleaveKernel: lambda _: "integers.preparing:InterleaveTasks",
     loops.DirectConvolutionKernel: lambda _: "convolutions.depthwise:direct_convolution_tasks",
     loops.CorrelationKernel: lambda _: "convolutions.direct:CorrelationTasks",
     loops.WeightGradientKernel: lambda _: "convolutions.weight_gradients:WeightGradientTasks",

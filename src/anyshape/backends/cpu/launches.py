@@ -9,7 +9,7 @@ from anyshape.backends.host import abi
 from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import FAILING_VALUE, SCRATCH, SCRATCH_STRIDE, ContextLayout
 from anyshape.backends.host.sequencer import Sequencer
-from anyshape.backends.llvm.ir import Function, Module, Value, leave_if
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, leave_if
 from anyshape.kernel import Buffer
 from anyshape.kernel.loops import Kernel, PythonKernel
 from anyshape.schedule import Schedule
@@ -43,6 +43,10 @@ class Launcher(Sequencer):
             chunks = (self._sizes.size(tasks.work) // _LEAST_CHUNK_WORK).at_most(most).at_most(count)
             self._sizes.known[tasks] = chunks
         usual_scratch = self._take_dynamic_scratch(tasks)
+        if tasks.remembers:
+            scratch, stride = (self._context + SCRATCH).of("ptr").load(), (self._context + SCRATCH_STRIDE).load()
+            with function.loop(0, self._threads) as thread:
+                (Pointer(scratch, "i8") + thread * stride).of("i64").store(0)
         function.call("parallel", [function.address_of(name), self._context, operands, count, chunks])
         for word, value in usual_scratch.items():
             (self._context + word).store(value)

@@ -22,6 +22,7 @@ class Tasks:
     count: Size
     work: Size
     scratch_bytes: Size = 0
+    remembers = False  # If so, the first word of each thread's scratch memory is zero when a launch begins.
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         raise NotImplementedError

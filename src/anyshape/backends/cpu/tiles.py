@@ -47,7 +47,8 @@ class Tile:
     """Up to `height` rows of one panel's `width` columns. Sizes are arguments, so a program holds one copy."""
 
     def __init__(self, target: Target, panel_dtype: DType, columns: Size) -> None:
-        self.target, self.panel_dtype, self.dtype = target, panel_dtype, panel_dtype.arithmetic
+        self.target, self.panel_dtype = target, panel_dtype
+        self.dtype = DType.float32 if panel_dtype is DType.int8 else panel_dtype.arithmetic
         self.element = register_type(self.dtype)
         self.height, self.vectors, _ = target.tile_for(self.dtype, columns)
         self.width = target.panel_width(self.dtype, columns)
@@ -109,6 +110,11 @@ class Tile:
                         self._emit_variant(function, height, 1)
                 self._emit_variant(function, height, streams)
 
+    def _widened(self, stored: Value) -> Value:
+        if self.panel_dtype is DType.int8:
+            return stored.cast("sitofp", self.element)
+        return from_memory(stored, self.panel_dtype, self.target)
+
     def _emit_variant(self, function: Function, height: int, streams: int) -> None:
         _, table, length, skipped, step, runs, pitch, panel, result, stride, adds, *ahead = function.parameters
         lanes = self.target.lanes_of(self.dtype)
@@ -129,9 +135,7 @@ class Tile:
                         (Pointer(fetched.get(), "i8") + apart * stream).prefetch(1 if height <= FEW_ROWS else 2)
                     fetched.set((Pointer(fetched.get(), "i8") + pace).address)
                 row_of_panel = Pointer(right.get(), memory_type(self.panel_dtype))
-                vectors = {
-                    c: from_memory((row_of_panel + c).load(lanes), self.panel_dtype, self.target) for c in columns
-                }
+                vectors = {c: self._widened((row_of_panel + c).load(lanes)) for c in columns}
                 for row, address in enumerate(starts):
                     factor = (Pointer(address, "i8") + place.get()).of(self.element).load().splat(lanes)
                     for column, vector in vectors.items():

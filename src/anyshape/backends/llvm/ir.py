@@ -378,6 +378,10 @@ class Module:
     def declare_data(self, name: str) -> None:
         self._globals[name] = f"@{name} = external global i8"
 
+    def define_variable(self, name: str) -> None:
+        """Defines a word that starts at zero. Only one function may use it, since each part has its own."""
+        self._globals[name] = f"@{name} = internal global i64 0"
+
     def define_integers(self, name: str, numbers: Sequence[int]) -> None:
         items = ", ".join(f"i64 {number}" for number in numbers)
         self._globals[name] = f"@{name} = private constant [{len(numbers)} x i64] [{items}]"

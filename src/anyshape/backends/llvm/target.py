@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from anyshape import settings
 from anyshape.errors import SettingError, UnsupportedError
+from anyshape.ops.quantization import IntegerLayout
 from anyshape.shapes import Size
 from anyshape.tensor import DType
 
@@ -30,6 +34,7 @@ class Target:
     features: str
     lanes: int  # How many float32 one register holds.
     tiles: tuple[TileShape, ...]  # The first serves when the number of columns is not known.
+    extensions: tuple[str, ...] = ()  # Those of `_EXTENSIONS` that integer tiles may use.
 
     @property
     def is_x86(self) -> bool:
@@ -43,6 +48,23 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return self.name != "sse2"
+
+    @property
+    def has_vnni(self) -> bool:
+        return not {"avxvnni", "avx512vnni"}.isdisjoint(self.extensions)
+
+    @property
+    def integer_layout(self) -> IntegerLayout:
+        width, has_amx = self.tiles[0].vectors * self.lanes, "amx-int8" in self.extensions
+        return IntegerLayout(width, 64 if has_amx else 16, self.is_x86, self.name != "sse2", not self.has_dot_product)
+
+    @property
+    def has_dot_product(self) -> bool:
+        return self.has_vnni or "dotprod" in self.extensions
+
+    def extended(self, extensions: Sequence[str]) -> Target:
+        features = ",".join(filter(None, [self.features, *(f"+{name}" for name in extensions)]))
+        return replace(self, features=features, extensions=tuple(extensions))
 
     def lanes_of(self, dtype: DType) -> int:
         return self.lanes * 4 // dtype.itemsize
@@ -71,6 +93,8 @@ BASELINES = {
     "sse2": Target("sse2", "x86_64-linux-gnu", "x86-64", "+sse2", 4, (TileShape(4, 2),)),
     "neon": Target("neon", "aarch64-linux-gnu", "generic", "", 4, (TileShape(5, 4), TileShape(8, 2, 1.25))),
 }
+# Each needs those before it.
+_EXTENSIONS = {"avx512": ("avx512vnni", "amx-int8"), "avx2": ("avxvnni",), "sse2": (), "neon": ("dotprod",)}
 
 
 @cache
@@ -83,15 +107,30 @@ def runnable_targets() -> dict[str, Target]:
         needed = [feature[1:] for feature in baseline.features.split(",") if feature]
         if baseline.triple.startswith(architecture) and all(features.get(feature) for feature in needed):
             tuning = {} if targets else {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
-            targets[name] = replace(baseline, triple=triple, **tuning)
+            extensions = () if targets else host_extensions(name)
+            targets[name] = replace(baseline, triple=triple, extensions=extensions, **tuning)
     if not targets or "windows" in triple:
         raise UnsupportedError(f"cannot generate code for {triple}: only x86-64 and aarch64 with POSIX threads")
     return targets
 
 
+@cache
+def host_extensions(name: str) -> tuple[str, ...]:
+    """Returns the extensions of a target that this processor has. Only Linux is asked for the use of AMX."""
+    features = llvm.get_host_cpu_features()
+    return tuple(
+        takewhile(lambda x: features.get(x) and (x != "amx-int8" or sys.platform == "linux"), _EXTENSIONS[name])
+    )
+
+
 def current_target() -> Target:
+    """`avx2+avxvnni` names a target with its extensions up to that one, and `avx512+none` one with none."""
     targets = runnable_targets()
-    name = settings.cpu_target() or next(iter(targets))
+    name, _, last = (setting := settings.cpu_target() or next(iter(targets))).partition("+")
     if name not in targets:
-        raise SettingError(f"ANYSHAPE_CPU_TARGET is {name!r}, but this processor runs only {', '.join(targets)}")
-    return targets[name]
+        raise SettingError(f"ANYSHAPE_CPU_TARGET is {setting!r}, but this processor runs only {', '.join(targets)}")
+    if not last:
+        return targets[name]
+    if last not in (choices := ("none", *host_extensions(name))):
+        raise SettingError(f"ANYSHAPE_CPU_TARGET is {setting!r}, but {name} can only have {', '.join(choices)} here")
+    return replace(BASELINES[name], triple=targets[name].triple).extended(choices[1 : choices.index(last) + 1])

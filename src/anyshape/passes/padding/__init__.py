@@ -32,7 +32,7 @@ def skip_padding(graph: Graph) -> Graph:
     mask, source = declared[0].args_named("mask", "tokens")
     has_tokens_to_skip = product(mask.sizes) not in (0, 1)  # A lone token's axes look like ones that are broadcast.
     if graph.is_on_gpu or not has_tokens_to_skip or not {mask, source} <= set(graph.inputs):
-        return replace(graph, remarks=("padding is not skipped" + " on a GPU" * graph.is_on_gpu,))
+        return replace(graph, remarks=(*graph.remarks, "padding is not skipped" + " on a GPU" * graph.is_on_gpu))
     graph = remove_dead_code(share_common_subexpressions(simplify(hoist_invariants(graph))))
     demand = Demand(graph, mask, source)
     mixing = {node for mixer in demand.mixers.values() for node in mixer.nodes}
@@ -41,7 +41,7 @@ def skip_padding(graph: Graph) -> Graph:
     remarks = [f"padding is skipped in {skipping} of the {layers} matmuls over tokens", *_obstacles(demand)]
     if skipping and products & mixing:
         remarks.append("attention that is spelled out is left padded, since it could not be fused")
-    return replace(_Packer(graph, demand, mask).graph if skipping else graph, remarks=tuple(remarks))
+    return replace(_Packer(graph, demand, mask).graph if skipping else graph, remarks=(*graph.remarks, *remarks))
 
 
 def _obstacles(demand: Demand) -> list[str]:

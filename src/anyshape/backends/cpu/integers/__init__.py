@@ -1,0 +1,1 @@
+"""Products in integer arithmetic, and the kernels that prepare their operands."""

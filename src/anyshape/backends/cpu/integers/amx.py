@@ -1,0 +1,85 @@
+"""The tile for Intel's Advanced Matrix Extensions. It reads the same panels as the tile for VNNI."""
+
+from __future__ import annotations
+
+from anyshape.backends.cpu.integers.tiles import Operands
+from anyshape.backends.host.abi import CACHE_LINE
+from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
+from anyshape.ops.quantization import WORD_BYTES
+
+SIDE = 16  # A register has this many rows of this many words.
+HEIGHT, _WIDTH = 2 * SIDE, 4 * SIDE
+_REGISTERS = 8
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+
+
+def start(caller: Function) -> Value:
+    """Emits the configuration of this thread's registers. Returns false if Linux does not let the process use them."""
+    module, name, answer = caller.module, "start_amx", "amx_permission"
+    if name not in module.functions:
+        function = Function(module, name, [], "i1")
+        module.define_variable(answer)
+        known = Pointer(function.address_of(answer), "i64")  # It is 1 if granted, and 2 if refused.
+        with function.when(known.load().equals(0)):
+            status = function.call("syscall", [_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA], "i64")
+            known.store(status.equals(0).select(1, status.like(2)))
+        with function.when(is_granted := known.load().equals(1)):
+            configuration = function.stack("i8", 64)
+            configuration.clear(64)
+            configuration.store(1)
+            (configuration + 16).store(function.constant(SIDE * WORD_BYTES, "i16", _REGISTERS))
+            (configuration + 48).store(function.constant(SIDE, "i8", _REGISTERS))
+            function.call("llvm.x86.ldtilecfg", [configuration])
+        function.leave(is_granted)
+    return caller.call(name, [], "i1")
+
+
+def finish(caller: Function) -> None:
+    """Registers that are in use make every switch between threads slower."""
+    if (name := "finish_amx") not in caller.module.functions:
+        Function(caller.module, name, []).call("llvm.x86.tilerelease", [])
+    caller.call(name, [])
+
+
+def routine(module: Module) -> str:
+    """Returns the name of the tile's function. It reads and stores whole registers, whatever the number of rows."""
+    if (name := "tile_amx") not in module.functions:
+        operands = Operands.of_new(module, name)
+        function, fetched = operands.rows.function, Variable(operands.ahead)
+
+        def two_by_two() -> None:
+            for first in 0, 2:
+                _emit(operands, range(2), range(first, first + 2), fetched)
+
+        function.either(operands.rows > SIDE, two_by_two, lambda: _emit(operands, range(1), range(4), fetched))
+    return name
+
+
+def _emit(operands: Operands, rows: range, columns: range, fetched: Variable) -> None:
+    function = operands.rows.function
+
+    def instruction(name: str, *registers: int, at: tuple[Pointer, Value] | None = None) -> None:
+        function.call(f"llvm.x86.{name}", [*(function.constant(x, "i8") for x in registers), *(at or ())])
+
+    def place(start: Value, pitch: Value, row: Value | int, column: Value | int) -> tuple[Pointer, Value]:
+        return Pointer(start, "i32") + (pitch * row + column), pitch * WORD_BYTES
+
+    sums = {key: number for number, key in enumerate((row, column) for row in rows for column in columns)}
+    for register in sums.values():
+        instruction("tilezero", register)
+    turns = operands.steps // SIDE * len(rows) * CACHE_LINE
+    lines = (operands.ahead_bytes + turns - 1) // turns
+    with function.loop(0, operands.steps, SIDE) as step:
+        for column in columns:
+            right = _REGISTERS - 1 - column % 2
+            instruction("tileloaddt164", right, at=place(operands.panel, step.like(_WIDTH), step, column * SIDE))
+            for row in rows:
+                left = len(sums) + row
+                if column == columns[0]:
+                    instruction("tileloadd64", left, at=place(operands.left, operands.left_pitch, row * SIDE, step))
+                instruction("tdpbsud", sums[row, column], left, right)
+        with function.loop(0, lines):
+            Pointer(fetched.get(), "i8").prefetch()
+            fetched.set((Pointer(fetched.get(), "i8") + CACHE_LINE).address)
+    for (row, column), register in sums.items():
+        instruction("tilestored64", register, at=place(operands.sums, operands.sums_pitch, row * SIDE, column * SIDE))
