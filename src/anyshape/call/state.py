@@ -19,7 +19,7 @@ from anyshape.tensor import Array
 from anyshape.tensor.dtype import convert_array, from_numpy_dtype
 
 _LEAST_SPARE, _MOST_FREE_SPARE = 64, 512  # These count positions.
-_FREE_BYTES = 16 << 20  # A block may have this much spare capacity, however short its rows are.
+_FREE_BYTES = 4 << 20  # A block may have this much spare capacity, however short its rows are.
 
 
 class Dense:

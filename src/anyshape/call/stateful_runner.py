@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshape.call.mutations import region_keys
+from anyshape.call.repetition import Counter, Growth, Repetition
 from anyshape.call.runner import Miss
 from anyshape.call.signature import CallSignature
 from anyshape.call.state import Block, Dense, Form, Held, Kind, Row, State, kind_of
@@ -23,7 +24,8 @@ from anyshape.runtime import Entry
 from anyshape.runtime.adapter import output_as_array
 from anyshape.shapes import SizeCheck, evaluate, symbols_of
 from anyshape.shapes.floats import as_int64, bits_of
-from anyshape.tensor import Array
+from anyshape.system.forking import cached_property
+from anyshape.tensor import Array, DType
 
 
 def states_of(signature: CallSignature) -> dict[str, Node]:
@@ -171,6 +173,42 @@ class StatefulRunner:
         finally:
             for state, held in zip(states, taken, strict=False):
                 state.put(held)
+
+    def repetition(self, arrays: Mapping[str, Array], numbers: list[int], state: State) -> Repetition | None:
+        """Returns one for a state that this trace has just left, if each call only appends to it and counts."""
+        held, inputs = (
+            state.peek(),
+            dict(zip(arrays, zip(self.plain_inputs, arrays.values(), strict=True), strict=True)),
+        )
+        if [key for _, key in self._forms] != [held.key] or self.keys != [held.key]:
+            return None
+        blocks: list[Any] = [held.blocks.get(group.pick(held.items)) for group in self._groups]
+        counters, dense = self._counters, self._pick_dense(held.items)
+        if counters is None or None in blocks or any(type(item) is not Dense for item in dense):
+            return None
+        pool = [*held.items, *numbers, *(n for x in arrays.values() for n in (*x.shape, x.ctypes.data))]
+        words, _ = self._words_with([*pool, *(n for item in dense for n in item.words)], blocks)
+        if not words or self._entry.refusal(words):
+            return None
+        growths = [Growth(group.buffer, x, group.inputs) for group, x in zip(self._groups, blocks, strict=True)]
+        return Repetition(self._entry, words, inputs, state, growths, counters)
+
+    @cached_property
+    def _counters(self) -> list[Counter] | None:
+        """Returns None unless the result is one vector of int64, and all else in the state stays where it is."""
+        signature, counters = self._signature, dict[Any, Counter]()
+        kinds = [(Leaf("output", at), dtype, len(signature.graph.outputs[at].sizes)) for at, dtype in self._allocated]
+        if self._writes or kinds != [(signature.result, DType.int64, 1)]:
+            return None
+        before: Any = states_of(signature)[self.names[0]].children
+        for slot, (old, new) in enumerate(zip(before, self._updates[0].children, strict=True)):
+            if old.kind == "number" and new.kind in (int, "int") and self._slots[old[:2]] == slot:
+                counter = counters.setdefault(new[1], Counter(new[1], [], []))
+                counter.numbers.append(old.which)
+                counter.slots.append(slot)
+            elif old != new and not (new.kind == "output" and self._appended.get(new.which) == slot):
+                return None
+        return list(counters.values())
 
     def _launch(self, tensors: list[Array], numbers: list[int], taken: list[Held]) -> Any:
         items: list[Any] = [item for held in taken for item in held.items] if taken[1:] else list(taken[0].items)

@@ -120,7 +120,7 @@ class Entry:
         self.main = program._main
         self.outputs, self.sizes = self.main.outputs, self.main.sizes
         self._function = compile_entry(self.main.run, program.graph.symbols, checks)
-        self.address, self.binding = self._function.address, weights
+        self.address, self.native, self.binding = self._function.address, self._function.call, weights
         self._seen: weakref.ref[Table] | None = None  # The prepacked weights of the last call.
         self._is_settled = False  # Whether the call before it had the same ones.
 

@@ -12,6 +12,7 @@ from anyshape.archive import Container, ContainerFile, Contents
 from anyshape.archive.container import FUNCTION, Meanwhile
 from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import NOT_TAKEN, FastPath
+from anyshape.call.repetition import Repetition
 from anyshape.call.state import State
 from anyshape.call.stateful_runner import states_of
 from anyshape.call.tree import Constant, Leaf, Node, leaves_in, walk
@@ -226,6 +227,11 @@ class LoadedFunction:
             error.at = error.at or user_line()
             error.__traceback__ = without_machinery(error.__traceback__, False)
             raise
+
+    def repetition(self, *args: Any) -> Repetition | None:
+        """Returns a cheaper way to make this stateful call many times, if it is like the state's last one."""
+        variants = (x for x in self._fast_paths if isinstance(x, StatefulVariant))
+        return next(filter(None, (variant.repetition(args) for variant in variants)), None)
 
     def _serve(self, named: dict[str, Any]) -> tuple[Any, bool]:
         """Returns the result, and whether the arguments needed no conversion."""

@@ -11,6 +11,7 @@ import numpy as np
 from anyshape.archive import Parameters, StoredProgram, StoredTrace
 from anyshape.call.fast_path import NOT_TAKEN
 from anyshape.call.library import Frontend, frontend_of
+from anyshape.call.repetition import Repetition
 from anyshape.call.runner import Miss
 from anyshape.call.state import State
 from anyshape.call.stateful_runner import StatefulRunner, with_stored_tensors
@@ -45,13 +46,13 @@ class StatefulVariant(LoadedVariant):
         specs = dict(zip(named.keys or (), named.children, strict=True))
         names = {tree[:2]: name for name, tree in specs.items() if isinstance(tree, Leaf)}
         self._constants = [(name, tree) for name, tree in specs.items() if isinstance(tree, Constant)]
-        self._count = len(specs)
+        self._names = specs.keys()
         self._is_flat = len(names) + len(self._constants) + len(runner.names) == len(specs) and not named.option
         self._is_flat &= all(x.kind is Stateful for x in specs.values() if isinstance(x, Node))
         self._is_flat &= len(names) == len(runner.plain_inputs) + len(runner.plain_numbers)
-        inputs = ((names.get(("input", at)), graph.inputs[at]) for at in runner.plain_inputs)
+        inputs = ((names.get(("input", at), ""), graph.inputs[at]) for at in runner.plain_inputs)
         self._arrays = [(name, np.dtype(value.dtype.numpy), len(value.sizes)) for name, value in inputs]
-        self._numbers = [(names.get(("number", at)), graph.numbers[at].is_float) for at in runner.plain_numbers]
+        self._numbers = [(names.get(("number", at), ""), graph.numbers[at].is_float) for at in runner.plain_numbers]
 
     def _runner_giving(self, frontend: Frontend | None) -> StatefulRunner:
         def copy(name: str) -> Any:
@@ -83,26 +84,36 @@ class StatefulVariant(LoadedVariant):
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result, or `NOT_TAKEN`. A call that fails has changed nothing, so the general path repeats it."""
-        runner, positional = self._runner, self._parameters.positional
-        named: dict[Any, Any] = dict(zip(positional, args, strict=False), **kwargs)
-        if not (self._is_flat and len(named) == len(args) + len(kwargs) == self._count) or current_tracer():
-            return NOT_TAKEN
-        arrays, numbers, states = [], [], [named.get(name) for name in runner.names]
-        for name, dtype, rank in self._arrays:
-            if type(x := named.get(name)) is not np.ndarray or x.dtype != dtype or x.ndim != rank:
-                return NOT_TAKEN
-            arrays.append(dense_array(x))
-        for name, is_float in self._numbers:
-            if type(n := named.get(name)) is not (float if is_float else int) or abs(n) > LARGEST_NUMBER:  # type: ignore[arg-type,operator]
-                return NOT_TAKEN
-            numbers.append(bits_of(n) if is_float else n)  # type: ignore[arg-type]
-        for name, constant in self._constants:
-            if name not in named or (named[name] is not constant.key and Constant.of(named[name]) != constant):
-                return NOT_TAKEN
-        if any(type(state) is not State for state in states):
+        if not (flat := self._flattened(args, kwargs)):
             return NOT_TAKEN
         try:
-            result = runner.run(arrays, numbers, states, None)  # type: ignore[arg-type]
+            result = self._runner.run(*flat, None)
         except (Error, BailOut):
             return NOT_TAKEN
         return NOT_TAKEN if type(result) is Miss else result
+
+    def repetition(self, args: tuple[Any, ...]) -> Repetition | None:
+        if not (flat := self._flattened(args, {})) or len(flat[2]) > 1:
+            return None
+        arrays = {name: x for (name, _, _), x in zip(self._arrays, flat[0], strict=True)}
+        return self._runner.repetition(arrays, flat[1], flat[2][0])
+
+    def _flattened(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], list[Any], list[Any]] | None:
+        """Returns the arrays, the numbers and the states, if they need no conversion."""
+        named: dict[str, Any] = dict(zip(self._parameters.positional, args, strict=False), **kwargs)
+        if not (self._is_flat and len(named) == len(args) + len(kwargs) == len(self._names)) or current_tracer():
+            return None
+        if named.keys() != self._names or any(Constant.of(named[name]) != x for name, x in self._constants):
+            return None
+        arrays, numbers, states = [], [], [named[name] for name in self._runner.names]
+        for name, dtype, rank in self._arrays:
+            if type(x := named[name]) is not np.ndarray or x.dtype != dtype or x.ndim != rank:
+                return None
+            arrays.append(dense_array(x))
+        for name, is_float in self._numbers:
+            if type(x := named[name]) is not (float if is_float else int) or abs(x) > LARGEST_NUMBER:
+                return None
+            numbers.append(bits_of(x) if is_float else x)
+        return (arrays, numbers, states) if all(type(state) is State for state in states) else None

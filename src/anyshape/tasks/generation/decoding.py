@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
+from anyshape.call.repetition import Repetition
 from anyshape.call.state import State
 from anyshape.errors import ArchiveError
 from anyshape.saved.load import LoadedFunction
 from anyshape.tasks.generation.description import EXTEND, PADDED, PROMPT, STEP, Description
+from anyshape.tasks.generation.history import History
 from anyshape.tasks.generation.rules import Choice
 from anyshape.tensor import Array
 
@@ -29,44 +29,83 @@ class Decoding:
         self._encoded, self._source_mask = source or (None, None)
         self._suffix = "" if (source[1] if source else mask).all() else PADDED
         self._extends = EXTEND + self._suffix in loaded.function_names
-        self._step: Callable[..., Array] | None = None
         self._state: State | None = None
-        self.length = 0
-
-    @property
-    def state(self) -> State:
-        assert self._state is not None
-        return self._state
+        self._repetition: Repetition | None = None
+        self._choice: Choice
+        self.length, self._has_stepped = 0, False
 
     def resume(self, state: State, length: int) -> None:
         self._state, self.length = state, length
 
-    def next_tokens(self, tokens: Array, choice: Choice) -> Array:
+    def finish(self) -> State | None:
+        """Returns the state, which holds `length` tokens."""
+        if repetition := self._repetition:
+            self._repetition = None
+            repetition.end()
+        return self._state
+
+    def next_tokens(self, history: History, choice: Choice) -> list[int]:
         """Feeds those of the tokens that are new, and returns the ones that follow."""
-        end = tokens.shape[1]
-        if end > self._positions.shape[1]:
-            self._make_room(end)
+        if self._has_stepped and history.length == self.length + 1 and (chosen := self._repeat(history, choice)):
+            return chosen
+        self.finish()
+        return self.feed(history.tokens(), choice)
+
+    def feed(self, tokens: Array, choice: Choice) -> list[int]:
+        self._make_room(end := tokens.shape[1])
         if not self.length:
-            prompt = self._loaded.function(PROMPT + self._suffix)
-            self._state = prompt.new_state()
-            chosen = self._run(prompt, tokens, slice(0, 1 if self._description.by_token else end), choice)
+            self._state = self._loaded.function(PROMPT + self._suffix).new_state()
+            chosen = self._run(PROMPT, tokens, slice(0, 1 if self._description.by_token else end), choice)
         elif self._extends and end - self.length > 1:
-            chosen = self._run(self._loaded.function(EXTEND + self._suffix), tokens, slice(self.length, end), choice)
+            chosen = self._run(EXTEND, tokens, slice(self.length, end), choice)
         while self.length < end:
-            self._step = self._step or self._loaded.function(STEP + self._suffix)
-            chosen = self._run(self._step, tokens, self.length, choice)
+            chosen = self._run(STEP, tokens, self.length, choice)
+            self._has_stepped = True
         if not (isinstance(chosen, np.ndarray) and chosen.shape == tokens.shape[:1] and chosen.dtype == np.int64):
             raise ArchiveError("the file is malformed: a step does not give a token for each row")
-        return chosen
+        return chosen.tolist()
 
-    def _run(self, function: Callable[..., Array], tokens: Array, new: slice | int, choice: Choice) -> Array:
-        end = new.stop if isinstance(new, slice) else new + 1
-        mask = None if not self._suffix else self._mask[:, :end] if self._encoded is None else self._source_mask
-        chosen = function(self._state, tokens[:, new], self._positions[:, new], mask, self._encoded, *choice)
+    def _mask_up_to(self, end: int) -> Array | None:
+        return None if not self._suffix else self._mask[:, :end] if self._encoded is None else self._source_mask
+
+    def _run(self, name: str, tokens: Array, new: slice | int, choice: Choice) -> Array:
+        end, function = new.stop if isinstance(new, slice) else new + 1, self._loaded.function(name + self._suffix)
+        chosen = function(
+            self._state, tokens[:, new], self._positions[:, new], self._mask_up_to(end), self._encoded, *choice
+        )
         self.length = end
         return chosen
 
+    def _repeat(self, history: History, choice: Choice) -> list[int] | None:
+        """Makes a step in the way of the last one, if it can."""
+        if repetition := self._repetition:
+            for row, token in enumerate(history.last):
+                self._last_tokens[row] = token
+                self._last_positions[row] += 1
+            for name, old, new in (
+                zip(choice._fields, self._choice, choice, strict=True) if choice is not self._choice else ()
+            ):
+                if isinstance(new, np.ndarray) and new is not old:
+                    repetition.replace(name, new)
+            if self._suffix and self._encoded is None:
+                self._make_room(history.length)
+                repetition.replace("mask", self._mask[:, : history.length])
+        else:
+            self._make_room(history.length)
+            last = np.array(history.last, np.int64), self._positions[:, self.length].copy()
+            self._last_tokens, self._last_positions = (x.data for x in last)
+            others = self._mask_up_to(history.length), self._encoded, *choice
+            repetition = self._repetition = self._loaded.function(STEP + self._suffix).repetition(
+                self._state, *last, *others
+            )
+        self._choice = choice
+        chosen = repetition() if repetition else None
+        self.length += chosen is not None
+        return chosen
+
     def _make_room(self, end: int) -> None:
+        if end <= self._positions.shape[1]:
+            return
         more = np.arange(1, 2 * end)
         self._positions = np.concatenate([self._positions, self._positions[:, -1:] + more], 1)
         self._mask = np.concatenate([self._mask, np.ones((len(self._mask), len(more)), np.int64)], 1)
@@ -79,8 +118,8 @@ class RowByRow:
         self._mask = mask.astype(bool)
         self._rows = [Decoding(loaded, description, np.ones((1, row.sum()), np.int64)) for row in mask]
 
-    def next_tokens(self, tokens: Array, choice: Choice) -> Array:
-        start = self._mask.shape[1]
-        rows = (np.concatenate([x[:start][own], x[start:]])[None] for x, own in zip(tokens, self._mask, strict=True))
-        pairs = enumerate(zip(self._rows, rows, strict=True))
-        return np.concatenate([decoding.next_tokens(row, choice.of_row(at)) for at, (decoding, row) in pairs])
+    def next_tokens(self, history: History, choice: Choice) -> list[int]:
+        start, chosen = self._mask.shape[1], []
+        for at, (decoding, own, tokens) in enumerate(zip(self._rows, self._mask, history.tokens(), strict=True)):
+            chosen += decoding.feed(np.concatenate([tokens[:start][own], tokens[start:]])[None], choice.of_row(at))
+        return chosen

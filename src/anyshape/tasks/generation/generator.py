@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from anyshape.errors import ArchiveError, ArgumentError, Error, NumberError, Sha
 from anyshape.saved.load import LoadedFunction
 from anyshape.tasks.generation.decoding import Decoding, RowByRow
 from anyshape.tasks.generation.description import ATTACHMENT, ENCODE, EXTEND, PADDED, STEP, read_description
+from anyshape.tasks.generation.history import History
 from anyshape.tasks.generation.inputs import prompt_mask, read_features, read_mask, read_tokens
 from anyshape.tasks.generation.options import Options, read_option, resolve
 from anyshape.tasks.generation.prefixes import Prefix, Prefixes
@@ -59,14 +60,14 @@ class TokenGenerator:
         `stopping` gets a row and its new tokens so far after each step, and ends that row by returning True.
         """
         start = self._start(inputs, stopping, options)
-        new = np.stack(list(self._steps(start)), 1)
+        new = np.array(list(self._steps(start)), np.int64).T
         return transcripts(new, start.options) if self.description.speech else np.concatenate([start.prompt, new], 1)
 
     def steps(
         self, inputs: Any = None, /, *, stopping: Stopping | None = None, **options: Any
     ) -> Generator[Array, None, None]:
         """Yields each step's token for every row, as it is made. A row that has ended has the pad token."""
-        return self._steps(self._start(inputs, stopping, options))
+        return _as_arrays(self._steps(self._start(inputs, stopping, options)))
 
     def forget(self) -> None:
         """Frees the states that are kept for prompts that begin like earlier ones."""
@@ -127,7 +128,7 @@ class TokenGenerator:
         decoding = Decoding(self._loaded, description, np.ones_like(start), source)
 
         def detect(tokens: Sequence[int]) -> Array:
-            return decoding.next_tokens(start, best_among(tokens, rows, description.vocabulary))
+            return np.array(decoding.feed(start, best_among(tokens, rows, description.vocabulary)))
 
         if given is None:
             return speech_prompt(description.speech, options, start, detect) if description.speech else start, decoding
@@ -157,14 +158,10 @@ class TokenGenerator:
             _require_within(context, least - 1, f"the prompt and its new tokens would come to {least:,}")
         return most
 
-    def _steps(self, start: _Start) -> Generator[Array, None, None]:
-        prompt, mask, decoding = start.prompt, start.mask, start.decoding
+    def _steps(self, start: _Start) -> Generator[list[int], None, None]:
+        prompt, mask, decoding, history = start.prompt, start.mask, start.decoding, History(start.prompt)
         may_extend = self.description.by_token or self.has_function(EXTEND if mask.all() else EXTEND + PADDED)
-        history = [prompt]
-        if (
-            not (isinstance(decoding, Decoding) and may_extend and start.options.reuse_prefix)
-            or self.is_encoder_decoder
-        ):
+        if not (may_extend and start.options.reuse_prefix) or isinstance(decoding, RowByRow):
             yield from self._loop(start, history)
             return
         if found := self._prefixes.take(prompt, mask):
@@ -172,42 +169,43 @@ class TokenGenerator:
         reused = decoding.length
         with suppress(GeneratorExit):  # After any other exception, the state may be half updated.
             yield from self._loop(start, history)
-        self._prefixes.keep(Prefix(decoding.state, history[0][:, : decoding.length], mask, reused))
+        if (state := decoding.finish()) is not None:
+            self._prefixes.keep(Prefix(state, history.tokens()[:, : decoding.length], mask, reused))
 
-    def _loop(self, start: _Start, history: list[Array]) -> Generator[Array, None, None]:
-        """The one item of `history` has the tokens for the model, and room for more."""
-        options, prompt, mask, decoding, most, stopping = start
+    def _loop(self, start: _Start, history: History) -> Generator[list[int], None, None]:
+        options, _, mask, decoding, most, stopping = start
         rules, context = Rules(options, self.description.vocabulary, mask, most), self.description.context
         ends, filler = frozenset(options.eos_token_id), options.filler
-        new: dict[int, list[int]] = {row: [] for row in range(len(prompt))}  # It has the rows that have not ended.
-        for length in range(prompt.shape[1], most):
+        new: dict[int, list[int]] = {row: [] for row in range(history.rows)}  # It has the rows that have not ended.
+        for length in range(history.length, most):
             if context is not None and length > context:
                 _require_within(context, length, f"the text has reached {length:,} tokens without ending")
-            if length == history[0].shape[1]:
-                history[0] = np.concatenate([history[0], np.zeros_like(history[0])], 1)
-            tokens = history[0][:, :length]
-            history[0][:, length] = chosen = _next_tokens(decoding, tokens, rules)
-            for row, token in enumerate(chosen.tolist()):
-                if row not in new:
-                    history[0][row, length] = max(token, 0)
-                    chosen[row] = max(token, 0) if filler is None else filler
-                    continue
-                if token < 0:
+            try:
+                chosen = decoding.next_tokens(history, rules.choice(history))
+            except Error as error:  # The list of a step's calls would not help whoever asked for tokens.
+                error.because = ()
+                raise
+            shown = chosen.copy()
+            for row, token in enumerate(shown):
+                if row not in new:  # The model is not fed the pad token, which it may lack.
+                    chosen[row] = max(token, 0)
+                    shown[row] = chosen[row] if filler is None else filler
+                elif token < 0:
                     raise NumberError(f"no token can follow in row {row}: each is ruled out, or its score is NaN")
-                new[row].append(token)
-                if (stopping and stopping(row, new[row])) or token in ends:
-                    del new[row]
-            yield chosen
+                else:
+                    new[row].append(token)
+                    if (stopping and stopping(row, new[row])) or token in ends:
+                        del new[row]
+            history.append(chosen)
+            yield shown
             if not new:
                 return
 
 
-def _next_tokens(decoding: Decoding | RowByRow, tokens: Array, rules: Rules) -> Array:
-    try:
-        return decoding.next_tokens(tokens, rules.choice(tokens))
-    except Error as error:  # The list of a step's calls would not help whoever asked for tokens.
-        error.because = ()
-        raise
+def _as_arrays(steps: Generator[list[int], None, None]) -> Generator[Array, None, None]:
+    with closing(steps):
+        for tokens in steps:
+            yield np.array(tokens, np.int64)
 
 
 def _require_within(context: int | None, length: int, what: str) -> None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshape.errors import ArgumentError
+from anyshape.tasks.generation.history import History
 from anyshape.tasks.generation.options import Options
 from anyshape.tensor import Array
 
 LOWEST_SCORE = -32.0  # The search for the edge of the nucleus starts this far below the best score.
-_STEPS = (-LOWEST_SCORE * 0.5 ** np.arange(1, 25)).astype(np.float32)
+_STEPS = (-LOWEST_SCORE * 0.5 ** np.arange(1, 21)).astype(np.float32)
 _MOST_TIES = 16  # Scores often tie in half precision.
 _LEAST_TEMPERATURE = 1e-20  # Scores that are divided by it are still finite.
 
@@ -26,7 +27,7 @@ class Choice(NamedTuple):
     seen: Array  # The penalty applies to these tokens.
     settings: Array  # These are the penalty, the temperature, top-p and min-p.
     steps: Array  # The search for the edge of the nucleus moves by each of these, or stays.
-    uniform: Array  # Each row has a number above 0 and at most 1.
+    uniform: Array  # Each row has two numbers above 0 and at most 1.
     top_k: int
     candidates: int  # This many of the best tokens are sorted, which leaves room for those that tie with the last.
     top_rows: int  # This many rows are sampled among their `top_k` best tokens.
@@ -43,7 +44,7 @@ def best_among(tokens: Iterable[int] | None, rows: int, vocabulary: int) -> Choi
     bias = np.zeros((rows, vocabulary), np.float32)
     if tokens is not None:
         _allow_only(bias, tokens)
-    settings, ones = np.array([1, 1, 1, 0], np.float32), np.ones(rows, np.float32)
+    settings, ones = np.array([1, 1, 1, 0], np.float32), np.ones((rows, 2), np.float32)
     return Choice(bias, np.zeros((rows, 0), np.int64), settings, np.zeros(1, np.float32), ones, 1, 1, 0, 0)
 
 
@@ -77,11 +78,12 @@ class Rules:
             among_best = base._replace(top_k=top_k, candidates=min(top_k + _MOST_TIES, vocabulary), top_rows=rows)
             self._base = among_best if 0 < top_k < vocabulary else base._replace(whole_rows=rows)
         self._random = random.Random(None if options.seed is None else options.seed % 2**64)
+        self._uniform: Any = base.uniform.reshape(-1).data
         self._biases: dict[tuple[bool, ...], Choice] = {(False,) * 4: self._base}
 
-    def choice(self, tokens: Array) -> Choice:
+    def choice(self, history: History) -> Choice:
         """Returns the inputs for the step that follows these tokens."""
-        options, length = self._options, tokens.shape[1]
+        options, length = self._options, history.length
         phase = (
             length < self._least,
             length == self._first and bool(options.begin_suppress_tokens),
@@ -90,11 +92,12 @@ class Rules:
         )
         choice = self._biases.get(phase) or self._biases.setdefault(phase, self._in_phase(*phase))
         if (self._words or options.no_repeat_ngram_size) and not any(phase[2:]):
-            choice = choice._replace(bias=self._without_repeats(choice.bias, tokens))
+            choice = choice._replace(bias=self._without_repeats(choice.bias, history.tokens()))
         if options.repetition_penalty != 1:
+            tokens = history.tokens()
             choice = choice._replace(seen=self._without_padding(tokens) if self._has_padding else tokens)
-        if options.do_sample:
-            choice.uniform[:] = [1 - self._random.random() for _ in range(len(tokens))]
+        for at in range(len(self._uniform)) if options.do_sample else ():
+            self._uniform[at] = 1 - self._random.random()
         return choice
 
     def _in_phase(self, is_short: bool, is_first: bool, forces_start: bool, forces_end: bool) -> Choice:
