@@ -332,8 +332,3 @@ def test_the_weights_of_an_object_with_state_stay_weights():
     model, x = Counting(), torch.randn(2, 4)
     assert_close([model.apply(x), model.apply(x), model.calls], [x @ model.weight] * 2 + [2])
     assert [len(program.graph.weights) for program in Counting.apply.programs] == [1]
-
-
-def test_saving_is_refused(fast, pair, tmp_path):
-    with pytest.raises(anyshape.UnsupportedError, match="keeps state in the Cache that it is passed"):
-        anyshape.save(fast, tmp_path / "step.anyshape")

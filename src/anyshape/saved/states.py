@@ -119,6 +119,7 @@ def _with_stored(node: Node, key: Any, source: Any) -> Node:
 
 def _parts(path: str, tree: Any, nodes: dict[Any, Node], met: set[Any]) -> Iterator[tuple[str, Any, Hashable]]:
     """Yields each part's path, its tree if it is a tensor or a number, and what it adds to the form."""
+    tree = tree.children[0] if tree.kind is Shared and tree.children[0].kind is View else tree
     position = tree.which if tree.kind == "object" else tree.position if isinstance(tree, Node) else None
     if tree.kind is Shared or position in met or (tree.kind == "object" and (tree.detail or position not in nodes)):
         raise cannot_save(f"{path} is an object that is in several places, and a file's states are trees")

@@ -73,6 +73,8 @@ _library_patches = Patches(
            _MANY_PROGRAMS),
     Rebind("transformers.pytorch_utils:is_torchdynamo_compiling", partial(answer_while_tracing, True),
            "transformers caches tables of positions by size, so each size needs a program"),
+    Rebind("transformers.cache_utils:is_torchdynamo_compiling", partial(answer_while_tracing, True),
+           "a cache with a recurrent state marks its new tensors for Dynamo, so its first call runs in Python"),
     waits_for_import=True,
 )  # fmt: skip
 

@@ -91,5 +91,5 @@ def _paths(calls: ModelCalls, description: Description, is_padded: bool, options
     if calls.is_paired:
         lengths = (2, 2, 2) if description.source_shape else (6, 1, 11)
         paths.trace_encoder(partial(made_up_source, calls.model, description.source_shape), lengths)
-    paths.trace_steps(description.by_token)
+    paths.trace_token_by_token() if description.by_token else paths.trace_steps()
     return paths

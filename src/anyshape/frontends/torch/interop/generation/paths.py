@@ -101,6 +101,7 @@ class Paths:
         self._longest = min(context or _LONGEST_REHEARSAL, _LONGEST_REHEARSAL)
         self.functions: dict[str, Function] = {}
         self._sources: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # The key is the number of rows.
+        self._known_lengths: list[int] = []
         self._turn = 0
 
     def trace_encoder(self, make_source: Callable[[int, int], torch.Tensor], lengths: Sequence[int]) -> None:
@@ -111,20 +112,20 @@ class Paths:
             source, mask = make_source(rows, length), self._mask(rows, length)
             encode.rehearse((source, mask))
             self._sources[rows] = self._calls.encode(source, mask), mask
-        for length in self._lengths({encode}, set()) if len(set(lengths)) > 1 else ():
+        for length in self._lengths(self._is_padded) if len(set(lengths)) > 1 else ():
             encode.rehearse((make_source(2, length), self._mask(2, length)), is_short=length <= _LONGEST_REAL_RUN)
 
-    def trace_steps(self, by_token: bool) -> None:
-        done: set[int] = set()
-        numbers = set(Arguments((cache := self._calls.new_cache(),), {}, {type(cache)}).numbers)
-        while lengths := [n for n in self._lengths(set(self.functions.values()), numbers) if n not in done]:
-            done.update(lengths)
-            for length in lengths[:1] if by_token else lengths:
+    def trace_steps(self) -> None:
+        has_padding, done = self._is_padded and not self._calls.is_paired, self._known_lengths
+        while lengths := [n for n in self._lengths(has_padding) if n not in done]:
+            done += lengths
+            for length in lengths:
                 for rows in (2, 1, 3) if length <= _SHORT_LENGTHS[0] else (2,):
-                    self._generate(
-                        rows, [1] * max(n for n in done if n <= 2 * _LONGEST_REAL_RUN) if by_token else [length, 1, 1]
-                    )
-        self._known_lengths = sorted(done, key=lambda length: length != _SHORT_LENGTHS[0])
+                    self._generate(rows, [length, 1, 1])
+
+    def trace_token_by_token(self) -> None:
+        for rows in 2, 1, 3:
+            self._generate(rows, [1] * (_LONGEST_REAL_RUN if rows == 2 else 3))
 
     def trace_extending(self) -> None:
         try:
@@ -136,11 +137,12 @@ class Paths:
             self.functions.pop(EXTEND + PADDED * self._is_padded, None)
             raise
 
-    def _lengths(self, functions: set[Function], numbers: set[int]) -> list[int]:
-        landmarks = sorted(numbers.union(*(function.landmarks() for function in functions)))
+    def _lengths(self, has_padding: bool) -> list[int]:
+        numbers = set(Arguments((cache := self._calls.new_cache(),), {}, {type(cache)}).numbers)
+        landmarks = sorted(numbers.union(*(function.landmarks() for function in self.functions.values())))
         near = (number + step for number in landmarks for step in (-2, -1, 0, 1, 2))
         lengths = dict.fromkeys([*_SHORT_LENGTHS, *near])
-        return [length for length in lengths if self._is_padded < length <= self._longest]
+        return [length for length in lengths if has_padding < length <= self._longest]
 
     def _function(self, kind: str) -> Function:
         if (name := kind + PADDED * self._is_padded) not in self.functions:
