@@ -25,7 +25,7 @@ sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
 
 fuzz: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python -m fuzz $(SEEDS)
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(SEEDS) $(ARGS)
 
 fuzz-python: SEEDS = 0:5000
 fuzz-python: $(VENV)/.installed

@@ -4,6 +4,7 @@ It appends schemas that are new to schemas.txt, and writes the files of cases th
 what is there, and nor may you: those stand for files that people already have. Expected results are eager PyTorch's.
 """
 
+import functools
 import math
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from torch.nn import functional
 
 import anyshape
 from anyshape.dispatch import all_operators
+from anyshape.ops.quantization import Dequantize, Rotate
 
 FROZEN, SCHEMAS = Path(__file__).with_name("frozen"), Path(__file__).with_name("schemas.txt")
 CASES = {}
@@ -175,6 +177,33 @@ def freeze_structures(path):
     anyshape.save(fast, path)
 
 
+def freeze_integers(path):
+    """The meaning of integer weights, which docs/format.md gives. They are added here, since a product would round."""
+    scales, equalizer, x = torch.rand(3), torch.rand(720) + 0.5, torch.randn(3, 720)
+    rotation = functools.reduce(torch.kron, (torch.eye(n, dtype=torch.float64) - 2 / n for n in (5, 3, 3, 4, 4)))
+    levels = torch.tensor([-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127])
+    words, whole, codes = (
+        torch.randint(-999, 999, (3, 720)),
+        torch.randint(-127, 128, (3, 720)),
+        torch.randint(256, (3, 360)),
+    )
+    weights = [(words.short(), None), (whole.char(), equalizer), (codes.byte(), equalizer)]
+    weights = [
+        [y if y is None else anyshape.tensor(y.numpy()) for y in (values, scales / 64, own)] for values, own in weights
+    ]
+    decoded = levels[torch.cat([codes % 16, codes // 16], 1)]
+    scaled = [values.double() * scales[:, None] / 64 for values in (words, whole, decoded)]
+    expected = [x @ rotation.float(), x + scaled[0], *(x + one @ rotation * equalizer for one in scaled[1:])]
+
+    def integers(x):
+        return [Rotate.operator(x.reshape(3, 720)), *(x + Dequantize.operator(*weight) for weight in weights)]
+
+    (fast := anyshape.compile(integers, shapes="static"))(anyshape.tensor(x.numpy()))
+    anyshape.save(fast, path)
+    tensors = {f"{n}.{key}": y.float().clone() for n in (0, 1) for key, y in [("x", x), *enumerate(expected)]}
+    safetensors.torch.save_file(tensors, path.with_suffix(".calls"))
+
+
 def freeze(name, function, draw):
     fast, tensors = anyshape.compile(function, padding="mask" if "mask" in draw(1) else None), {}
     fast(**draw(6))
@@ -197,6 +226,8 @@ def main():
             print(f"froze {name}")
     if not (FROZEN / "structures.anyshape").exists():
         freeze_structures(FROZEN / "structures.anyshape")
+    if not (FROZEN / "integers.anyshape").exists():
+        freeze_integers(FROZEN / "integers.anyshape")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import sys
 import warnings
 
 import torch
+from fuzz import precision
 from fuzz.checking import Verdict
 from fuzz.sweeping import parse_seeds, sweep
 
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("seeds", nargs="+", type=parse_seeds, help="each a seed, or a range such as 0:1000")
     parser.add_argument("--whole", action="store_true", help="print failures without shrinking them")
     parser.add_argument("--excused", action="store_true", help="also print what was refused or ran uncompiled")
+    parser.add_argument("--precision", action="store_true", help="draw layers for precision= in place of operators")
     options = parser.parse_args()
     os.environ["ANYSHAPE_CACHE_MB"] = "0"
     torch.set_num_threads(1)
@@ -27,7 +29,8 @@ def main():
     warnings.simplefilter("ignore")
     logging.getLogger("anyshape").setLevel(logging.ERROR)
     gc.freeze()
-    counts = sweep([seed for seeds in options.seeds for seed in seeds], not options.whole, options.excused)
+    seeds = [seed for seeds in options.seeds for seed in seeds]
+    counts = precision.sweep(seeds) if options.precision else sweep(seeds, not options.whole, options.excused)
     sys.exit(any(Verdict(kind).is_failure for kind in counts))
 
 

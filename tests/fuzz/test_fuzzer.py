@@ -36,6 +36,12 @@ def test_random_programs_equal_eager(first):
     assert int(re.search(r"(\d+) right", done.stdout)[1]) >= 28
 
 
+def test_random_layers_in_integers_are_near_eager():
+    command = [sys.executable, "-m", "fuzz", "--precision", "45:55"]  # With one thread, and with three.
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "10 right" in done.stdout, done.stdout + done.stderr
+
+
 def test_a_wrong_result_is_shrunk_to_its_step_and_printed_as_a_script(monkeypatch):
     case = case_of(("v0.flip(0)", "plain"), ("v1 * 2", "plain"), ("v2.sum(1)", "plain"))
     assert verdict_of(case).kind == "right"

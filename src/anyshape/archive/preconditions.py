@@ -15,6 +15,7 @@ from anyshape.errors import OutOfRangeError
 from anyshape.graph import Tracer
 from anyshape.ops import BUILT_IN_PRIMITIVES
 from anyshape.ops.fourier import frequencies_of
+from anyshape.ops.quantization import ROTATED_MULTIPLE
 from anyshape.ops.rules import broadcast, replaced
 from anyshape.ops.sequential import UFUNCS
 from anyshape.shapes import (
@@ -35,6 +36,7 @@ from anyshape.shapes import (
     product,
     require,
     specialise,
+    symbols_of,
     total,
 )
 from anyshape.tensor import DType, Sizes, Tensor
@@ -55,6 +57,9 @@ _NEVER_STORED = (
     "prim::pack_panels",
     "prim::matmul_panels",
     "prim::convolve_panels",
+    "prim::pack_integers",
+    "prim::integer_matmul",
+    "prim::integer_convolution",
     "prim::convolve_directly",
     "prim::correlate",
     "prim::weight_gradient",
@@ -215,6 +220,25 @@ def _scatter(tracer: Tracer, base: Tensor, indices: Sequence[Tensor], values: Te
 @_rule("matmul")
 def _matmul(_: Tracer, left: Tensor, right: Tensor) -> Needs:
     yield min(len(left.sizes), len(right.sizes)) >= 2 and _computes_in_place(left, right)
+
+
+@_rule("rotate")
+def _rotate(_: Tracer, x: Tensor) -> Needs:
+    yield x.dtype is DType.float32 and x.ndim > 0 and _can_rotate(x.sizes[-1])
+
+
+def _can_rotate(length: Size) -> bool:
+    return isinstance(length, int) and length > 0 and length % ROTATED_MULTIPLE == 0
+
+
+@_rule("dequantize")
+def _dequantize(_: Tracer, values: Tensor, scales: Tensor, equalizer: Tensor | None) -> Needs:
+    yield values.dtype in (DType.int16, DType.int8, DType.uint8) and values.ndim > 1 and not symbols_of(*values.sizes)
+    yield scales.dtype is DType.float32 and scales.sizes == values.sizes[:1]
+    if equalizer is not None or values.dtype is DType.uint8:
+        length = values.sizes[1] * (2 if values.dtype is DType.uint8 else 1)
+        yield equalizer is not None and equalizer.dtype is DType.float32 and equalizer.sizes == (length,)
+        yield values.ndim == 2 and _can_rotate(length)
 
 
 @_rule("attention")

@@ -133,7 +133,7 @@ def _decoded(codes: Array) -> Array:
 
 def decoded(codes: Tensor) -> Tensor:
     """Returns the levels that the bytes of a 4-bit weight stand for, as int16."""
-    places = convert(Concatenate.operator([codes & 15, codes >> 4], codes.ndim - 1), DType.int16)
+    places = convert(Concatenate.operator([codes & 15, codes // 16], codes.ndim - 1), DType.int16)
     levels = places.new_full((), LEVELS[0])
     for place, level in enumerate(LEVELS[1:], 1):
         levels = where(places == place, places.new_full((), level), levels)

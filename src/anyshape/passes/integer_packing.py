@@ -17,13 +17,14 @@ from anyshape.ops.quantization import (
     PackIntegers,
     decoded,
 )
+from anyshape.ops.rules import replaced
 from anyshape.ops.windows import Pad, Regroup
 from anyshape.passes.decompose import decompose_weights
 from anyshape.passes.half_precision import as_stored, widened_from
 from anyshape.passes.matmuls import dequantized
 from anyshape.passes.rebuild import Rebuilder, foldable_values
 from anyshape.passes.redundancy import remove_dead_code
-from anyshape.shapes import ShapeEnvironment, product, round_up, symbols_of
+from anyshape.shapes import ShapeEnvironment, Size, product, round_up, symbols_of
 from anyshape.tensor import DType, Tensor
 
 
@@ -61,6 +62,7 @@ def _may_be_exact(node: Node) -> bool:
 
 def _exact(node: Node, layout: IntegerLayout, rebuilder: Rebuilder, tracer: Tracer) -> Tensor:
     left, right = (tracer.tensor_of(as_stored(x, rebuilder)) for x in node.operands)
+    left = _with_size(left, -1, right.sizes[0])
     panels = _panels(convert(right.T, DType.int16) if layout.limits_pairs else right.T, layout)
     return Convert.operator(IntegerMatmul.operator(left, panels, None, right.sizes[1], False), DType.float64)
 
@@ -78,11 +80,17 @@ def _rounding(node: Node, layout: IntegerLayout, tracer: Tracer) -> Tensor | Non
         values = decoded(values)
     outputs, has_codes, equalizer = values.sizes[0], values.dtype is DType.uint8, pieces[0].arg("equalizer")
     panels = _panels(Regroup.operator(values, (outputs, product(values.sizes[1:]))), layout)
+    x = _with_size(x, -1, node.operands[1].sizes[0]) if is_matmul else _with_size(x, 1, values.sizes[-1])
     if is_matmul:
         return IntegerMatmul.operator(x, panels, equalizer and tracer.tensor_of(equalizer), outputs, has_codes) * scales
     geometry = node.args_named("stride", "dilation", "before", "sizes")
     sums = IntegerConvolution.operator(x, panels, outputs, values.sizes[1:-1], *geometry)
     return sums * Regroup.operator(scales, (outputs, *[1] * (x.ndim - 2)))
+
+
+def _with_size(x: Tensor, axis: int, size: Size) -> Tensor:
+    """The kernel needs a constant depth, where `x` may have a formula that a fact makes equal to it."""
+    return x if x.sizes[axis] == size else Regroup.operator(x, replaced(x.sizes, axis % x.ndim, size))
 
 
 def _panels(matrix: Tensor, layout: IntegerLayout) -> Tensor:

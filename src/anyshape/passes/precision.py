@@ -47,7 +47,7 @@ _MOST_CLIPPED = 0.6  # The highest level is at least this part of a row's larges
 
 class Narrowed(NamedTuple):
     graph: Graph
-    stored: list[Value]  # A file holds these in place of the weights that they are made from.
+    stored: dict[Value, str]  # A file holds these, by these names, in place of the weights that they are made from.
 
 
 class _Source(NamedTuple):
@@ -96,9 +96,14 @@ def narrow(graph: Graph, precision: Precision) -> Narrowed:
             if old in readers:
                 tracer.line = node.at
                 rebuilder.replace(_read(node, integers[readers[old]], rebuilder, tracer))
-        stored = [tracer.value_of(x) for own in integers.values() for x in own if x is not None]
+        stored = {
+            tracer.value_of(x): _name_of(source.value) + suffix
+            for source, own in reversed(integers.items())
+            for x, suffix in zip(own, ("", ".scales", ".equalizer"), strict=True)
+            if x is not None
+        }
     remarks = (*graph.remarks, *_remarks(list(layers.values()), left_wide, precision))
-    return Narrowed(replace(remove_dead_code(rebuilder.graph), remarks=remarks), list(dict.fromkeys(stored)))
+    return Narrowed(replace(remove_dead_code(rebuilder.graph), remarks=remarks), dict(reversed(stored.items())))
 
 
 def _find_layers(graph: Graph) -> tuple[dict[_Source, _Layer], dict[Node, _Source], dict[Value, str]]:
@@ -276,4 +281,4 @@ def _remarks(layers: Sequence[_Layer], left_wide: dict[Value, str], precision: s
 def _name_of(weight: Value) -> str:
     while weight.node and weight.node.operands:
         weight = weight.node.operands[0]
-    return weight.name or "a constant"
+    return weight.name or "constant"

@@ -134,11 +134,11 @@ class Prepacked(Table):
             self.fingerprint = address_of(words := array("q", [pairs.address, len(flat)]))
             memory += pairs, words
 
-        self._results = self._borrow(others)
-        missing = tuple(value for value in prepacking.outputs if value not in self._results)
+        self.results = self._borrow(others)
+        missing = tuple(value for value in prepacking.outputs if value not in self.results)
         if executable := prepacker(missing):
-            self._results.update(zip(missing, run_prepacking(executable, addresses, Block([executable])), strict=True))
-        addresses.extend(address_of_array(self._results[value]) for value in prepacking.outputs)
+            self.results.update(zip(missing, run_prepacking(executable, addresses, Block([executable])), strict=True))
+        addresses.extend(address_of_array(self.results[value]) for value in prepacking.outputs)
         finish_prepacking(prepacking)
         if not self.is_current():  # Another thread wrote meanwhile, and may later put the old values back.
             self.guards.same(True, bool)
@@ -165,7 +165,7 @@ class Prepacked(Table):
             # This is asked after our own guards were added, so that no write can fall between the two.
             if other._graph.device == self._graph.device and other.is_current() and not self.disagrees_with(other):
                 numbers = other._numbered(formulas)
-                available.update((numbers[value], result) for value, result in other._results.items())
+                available.update((numbers[value], result) for value, result in other.results.items())
         numbers = self._numbered(formulas) if available else {}
         return {value: available[numbers[value]] for value in self._graph.outputs if numbers.get(value) in available}
 

@@ -35,6 +35,7 @@ from anyshape.ops import Pattern
 from anyshape.saved.coverage import serves_example, with_guard_coverage
 from anyshape.saved.key_order import with_order_marked
 from anyshape.saved.load import LoadedFunction, require_path
+from anyshape.saved.narrowing import Narrower
 from anyshape.saved.refusals import cannot_save
 from anyshape.saved.states import Forms, stateful_parameters
 from anyshape.saved.storable import stored_signature, without_python_state
@@ -64,6 +65,7 @@ class Saver:
     def __init__(self) -> None:
         self._tensors, self._forms = StoredTensors(), Forms()
         self._written: set[str] = set()
+        self._narrower = Narrower()
 
     def add(self, compiled: Any) -> str:
         """Returns the document for the calls that were made.
@@ -118,6 +120,8 @@ class Saver:
         names = stateful_parameters(traces, parameters)
         programs: dict[Hashable, list[StoredTrace]] = {}
         for captured in traces:
+            if precision := function._options.precision:
+                captured = self._narrower.narrowed(captured, precision)
             graph, states = captured.signature.graph, self._forms.changes(captured, parameters, names)
             signature = stored_signature(captured.signature, parameters, tensors, states)
             weights = [(value.name, *weight) for value, weight in zip(graph.weights, captured.weights, strict=True)]

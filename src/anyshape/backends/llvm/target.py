@@ -63,7 +63,9 @@ class Target:
         return self.has_vnni or "dotprod" in self.extensions
 
     def extended(self, extensions: Sequence[str]) -> Target:
-        features = ",".join(filter(None, [self.features, *(f"+{name}" for name in extensions)]))
+        # Without this hint, LLVM splits VNNI's 16-bit instruction in two, to shorten a chain that a tile hides anyway.
+        names = [*extensions, "fast-dpwssd"] if extensions and self.is_x86 else extensions
+        features = ",".join(filter(None, [self.features, *(f"+{name}" for name in names)]))
         return replace(self, features=features, extensions=tuple(extensions))
 
     def lanes_of(self, dtype: DType) -> int:
@@ -108,7 +110,7 @@ def runnable_targets() -> dict[str, Target]:
         if baseline.triple.startswith(architecture) and all(features.get(feature) for feature in needed):
             tuning = {} if targets else {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
             extensions = () if targets else host_extensions(name)
-            targets[name] = replace(baseline, triple=triple, extensions=extensions, **tuning)
+            targets[name] = replace(baseline, triple=triple, **tuning).extended(extensions)
     if not targets or "windows" in triple:
         raise UnsupportedError(f"cannot generate code for {triple}: only x86-64 and aarch64 with POSIX threads")
     return targets
