@@ -16,8 +16,7 @@ from anyshape.archive import Container
 from anyshape.saved.load import LoadedFunction, load
 from anyshape.saved.save import Saver
 
-on_the_cpu = pytest.mark.skipif("config.getoption('--on-gpu')", reason="a loaded state needs a CPU")
-pytestmark = on_the_cpu
+pytestmark = pytest.mark.skipif("config.getoption('--on-gpu')", reason="a loaded state needs a CPU")
 
 
 class Cache:

@@ -16,13 +16,17 @@ import anyshape
 from anyshape.frontends.torch.interop.generation import check_generation
 from anyshape.frontends.torch.interop.generation.sampler import choose
 from anyshape.saved.load import LoadedFunction, load
+from anyshape.shapes import evaluate
 from anyshape.tasks.generation import TokenGenerator
 from anyshape.tasks.generation.decoding import Decoding
 from anyshape.tasks.generation.history import History
 from anyshape.tasks.generation.options import resolve
 from anyshape.tasks.generation.rules import Rules
 
-pytestmark = pytest.mark.skipif("config.getoption('--on-gpu')", reason="a loaded state needs a CPU")
+pytestmark = [
+    pytest.mark.skipif("config.getoption('--on-gpu')", reason="a loaded state needs a CPU"),
+    pytest.mark.filterwarnings("ignore:Using the model-agnostic default"),
+]
 CONTEXT = 700
 
 
@@ -113,11 +117,15 @@ def test_a_step_attends_to_the_cache_in_place_and_a_prompt_has_one_row_of_logits
     (step,), (first,) = (loaded.function(name).programs for name in ("step", "prompt"))
     kernels = [type(launch.kernel).__name__ for launch in step.schedule.launches]
     assert (kernels.count("AttentionKernel"), len(step.appends)) == (2, 4)
-    past = step.appends[0].buffer.before
-    assert not [x for x in step.schedule.memory.slots if str(past) in str(x)]
+    sizes = dict.fromkeys((*step.schedule.symbols, *step.graph.inner_symbols), 1) | {
+        step.appends[0].buffer.before: 2000
+    }
+    one_layers_keys = 2000 * 16 * 4
+    assert max(evaluate(size, sizes) for size in step.schedule.memory.slot_bytes) < one_layers_keys / 8
     head = [node for node in first.graph.nodes if str(node.primitive) == "matmul"][-1]
-    assert head.result.sizes[-1] == 64 and "tokens.shape[1]" not in str(head.result.sizes).replace(
-        "min(tokens.shape[1], 1)", ""
+    assert [evaluate(size, dict.fromkeys(first.graph.symbols, 9)) for size in head.result.sizes] in (
+        [9, 64],
+        [9, 1, 64],
     )
 
 

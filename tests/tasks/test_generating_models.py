@@ -7,10 +7,15 @@ import transformers
 from generating import assert_alike, assert_alike_without_torch, exported, prompt, small_model
 
 import anyshape
+from anyshape.call.state import Block
 from anyshape.frontends.torch.interop.generation import check_generation, export_generation
 from anyshape.saved.load import load
 from anyshape.tasks.generation import TokenGenerator
 
+pytestmark = [
+    pytest.mark.skipif("config.getoption('--on-gpu')", reason="a loaded state needs a CPU"),
+    pytest.mark.filterwarnings("ignore:Using the model-agnostic default"),
+]
 slow = pytest.mark.slow
 ARCHITECTURES = """
     llama mistral gemma2 gemma3_text qwen2 qwen3 phi phi3 gpt2 gpt_neo gpt_neox gptj opt bloom falcon mpt cohere granite
@@ -23,6 +28,7 @@ TEXTS = ["The capital of France is", "Once upon a time, in a village by the sea,
 def calls_for(model):
     greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": 14}
     calls = [prompt(model, 1, 1), prompt(model, 3, 13, 5), prompt(model, 2, 5, 1), prompt(model, 1, 5)]
+    calls[1]["no_repeat_ngram_size"] = 1  # A random model may repeat one token, which would test little.
     if not model.config.is_encoder_decoder:
         so_far = model.generate(**calls[-1], **greedy)
         longer = torch.cat([so_far, prompt(model, 1, 4)["input_ids"]], 1)
@@ -37,10 +43,19 @@ def test_a_small_architecture_gives_transformers_tokens(model_type, tmp_path, ru
     assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape"), model, calls_for(model))
 
 
-def test_a_sliding_window_slides_in_place(tmp_path):
+@pytest.fixture
+def blocks(monkeypatch):
+    """It has an item for each time that a cache was copied."""
+    made, make = [], Block.__init__
+    monkeypatch.setattr(Block, "__init__", lambda *args: made.append(make(*args)))
+    return made
+
+
+def test_a_sliding_window_slides_in_place(tmp_path, blocks):
     model = small_model("mistral")
     generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
     assert_alike(generator, model, **prompt(model, 1, 3), max_new_tokens=30, min_new_tokens=30)
+    assert len(blocks) == 1
 
 
 def test_an_encoder_decoder_takes_a_padded_batch_and_a_start(tmp_path):
@@ -51,10 +66,9 @@ def test_an_encoder_decoder_takes_a_padded_batch_and_a_start(tmp_path):
     assert_alike(generator, model, **prompt(model, 2, 5, 1), decoder_input_ids=torch.tensor([[7, 8], [9, 9]]))
 
 
-@pytest.mark.parametrize(("model_type", "reason"), [("openai-gpt", "takes no cache")])
-def test_a_model_that_cannot_be_exported_gets_the_reason(model_type, reason):
-    model = small_model(model_type)
-    with pytest.raises(anyshape.UnsupportedError, match=f"{type(model).__name__} cannot generate.*{reason}"):
+def test_a_model_that_cannot_be_exported_gets_the_reason():
+    model = small_model("openai-gpt")
+    with pytest.raises(anyshape.UnsupportedError, match=r"OpenAIGPTLMHeadModel cannot generate.*takes no cache"):
         export_generation(model, [prompt(model, 2, 6)])
 
 

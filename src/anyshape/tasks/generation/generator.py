@@ -60,7 +60,7 @@ class TokenGenerator:
         `stopping` gets a row and its new tokens so far after each step, and ends that row by returning True.
         """
         start = self._start(inputs, stopping, options)
-        new = np.array(list(self._steps(start)), np.int64).T
+        new = np.array(list(self._steps(start)), np.int64).T.copy()
         return transcripts(new, start.options) if self.description.speech else np.concatenate([start.prompt, new], 1)
 
     def steps(
@@ -160,16 +160,17 @@ class TokenGenerator:
 
     def _steps(self, start: _Start) -> Generator[list[int], None, None]:
         prompt, mask, decoding, history = start.prompt, start.mask, start.decoding, History(start.prompt)
-        may_extend = self.description.by_token or self.has_function(EXTEND if mask.all() else EXTEND + PADDED)
-        if not (may_extend and start.options.reuse_prefix) or isinstance(decoding, RowByRow):
+        if isinstance(decoding, RowByRow):
             yield from self._loop(start, history)
             return
-        if found := self._prefixes.take(prompt, mask):
+        may_extend = self.description.by_token or self.has_function(EXTEND if mask.all() else EXTEND + PADDED)
+        reuses = may_extend and start.options.reuse_prefix
+        if reuses and (found := self._prefixes.take(prompt, mask)):
             decoding.resume(*found)
         reused = decoding.length
         with suppress(GeneratorExit):  # After any other exception, the state may be half updated.
             yield from self._loop(start, history)
-        if (state := decoding.finish()) is not None:
+        if (state := decoding.finish()) is not None and reuses:
             self._prefixes.keep(Prefix(state, history.tokens()[:, : decoding.length], mask, reused))
 
     def _loop(self, start: _Start, history: History) -> Generator[list[int], None, None]:

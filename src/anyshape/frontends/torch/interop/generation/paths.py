@@ -31,7 +31,7 @@ from anyshape.tasks.generation.rules import best_among
 
 _MOST_TRACES = 6  # For one function.
 _SHORT_LENGTHS = 5, 1, 2, 3, 4, 7, 8, 9, 16, 17, 33
-_LONGEST_REHEARSAL = 1 << 15
+_LONGEST_REHEARSAL = 1 << 17
 _LONGEST_REAL_RUN = 64
 
 
