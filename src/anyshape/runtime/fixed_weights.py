@@ -18,6 +18,7 @@ from anyshape.gpu import DeviceArray, device_named
 from anyshape.graph import Value
 from anyshape.passes import prepacking_for, prepacking_parts
 from anyshape.runtime.adapter import dense_array
+from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.program import Program, executable_of
 from anyshape.runtime.weights import Block, Table, address_of_array, finish_prepacking, run_prepacking
@@ -125,3 +126,5 @@ def _run(jobs: dict[_Job, Executable], store: WeightStore) -> None:
             readers[weight.name] -= 1
             if not readers[weight.name]:
                 store.release(weight.name)
+    if jobs:  # Packing the largest weight may have needed more working memory than any call will.
+        ArenaPool.shared().idle.clear()
