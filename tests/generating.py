@@ -12,11 +12,16 @@ from anyshape.archive import write_container
 from anyshape.frontends.torch.interop.generation import export_generation
 
 WITHOUT_TORCH = """
-    import pickle, sys
+    import functools, pickle, sys
     sys.modules["torch"] = sys.modules["transformers"] = None
     from anyshape.saved.load import load
     from anyshape.tasks.generation import TokenGenerator
 
+    if sys.argv[3] == "False":  # As in conftest.py, the IR is the same, and LLVM takes a fraction of the time.
+        from anyshape.backends.llvm import toolchain
+
+        toolchain._new_machine = lambda target, _=None, new=toolchain._new_machine: new(target, False)
+        toolchain._machine = functools.cache(toolchain._new_machine)
     generator = TokenGenerator(load(sys.argv[1]))
     with open(sys.argv[2], "rb") as file:
         print([generator.generate(**call).tolist() for call in pickle.load(file)])
@@ -76,7 +81,7 @@ def assert_alike(generator, model, **call):
     return expected
 
 
-def assert_alike_without_torch(run_python, path, model, calls):
+def assert_alike_without_torch(run_python, path, model, calls, is_optimised=True):
     path.with_suffix(".calls").write_bytes(pickle.dumps(list(map(as_arrays, calls))))
     expected = [model.generate(**call).tolist() for call in calls]
-    assert run_python(WITHOUT_TORCH, path, path.with_suffix(".calls"), threads=1) == str(expected)
+    assert run_python(WITHOUT_TORCH, path, path.with_suffix(".calls"), is_optimised, threads=1) == str(expected)

@@ -40,7 +40,8 @@ def calls_for(model):
 @pytest.mark.parametrize("model_type", ARCHITECTURES.split())
 def test_a_small_architecture_gives_transformers_tokens(model_type, tmp_path, run_python):
     model = small_model(model_type)
-    assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape"), model, calls_for(model))
+    path = exported(model, tmp_path / "model.anyshape")
+    assert_alike_without_torch(run_python, path, model, calls_for(model), is_optimised=False)
 
 
 @pytest.fixture
