@@ -1,4 +1,4 @@
-"""How each contender is set up, in float32 and on the same number of threads."""
+"""How each contender is set up, on the same number of threads."""
 
 from __future__ import annotations
 
@@ -95,6 +95,36 @@ class OptimisedOnnxRuntime(OnnxRuntime):
         optimize_model(path, "bert", config.num_attention_heads, config.hidden_size).save_model_to_file(path)
 
 
+class IntegerOnnxRuntime(OptimisedOnnxRuntime):
+    def export(self, stream: Stream, model: Any, folder: Path) -> None:
+        import onnx
+        from onnxruntime.quantization import quantize_dynamic
+
+        super().export(stream, model, folder)
+        path, options = folder / "model.onnx", {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        quantize_dynamic(path, path, per_channel=True, extra_options=options)
+
+
+class CTranslate2(Contender):
+    package = "ctranslate2"
+
+    def export(self, stream: Stream, model: Any, folder: Path) -> None:
+        from ctranslate2.converters import TransformersConverter
+
+        TransformersConverter(model.name_or_path).convert(str(folder / "model"), quantization="int8")
+
+    def start(self, stream: Stream, model: Any, folder: Path, threads: int) -> Binder:
+        import ctranslate2
+
+        encoder = ctranslate2.Encoder(str(folder / "model"), compute_type="int8", intra_threads=threads)
+
+        def bind(inputs: Inputs) -> Callable[[], Any]:
+            rows = [row[: mask.sum()].tolist() for row, mask in zip(*inputs.values(), strict=True)]
+            return lambda: encoder.forward_batch(rows).last_hidden_state
+
+        return bind
+
+
 def _openvino() -> Any:
     if importlib.util.find_spec("openvino_telemetry"):
         raise RuntimeError("importing openvino would send telemetry: run `pip uninstall openvino-telemetry`")
@@ -113,7 +143,10 @@ class OpenVino(Contender):
             for name, x in example.items()
         ]
         converted = openvino.convert_model(_Exportable(stream, model), input=shapes, example_input=(*example.values(),))
-        openvino.save_model(converted, folder / "model.xml", compress_to_fp16=False)
+        openvino.save_model(self.optimise(stream, converted), folder / "model.xml", compress_to_fp16=False)
+
+    def optimise(self, stream: Stream, converted: Any) -> Any:
+        return converted
 
     def start(self, stream: Stream, model: Any, folder: Path, threads: int) -> Binder:
         core = _openvino().Core()
@@ -128,12 +161,25 @@ class OpenVino(Contender):
         return bind
 
 
+class IntegerOpenVino(OpenVino):
+    def optimise(self, stream: Any, converted: Any) -> Any:
+        import nncf
+
+        return nncf.quantize(converted, nncf.Dataset(stream.calibration(), lambda inputs: list(inputs.values())))
+
+
 CONTENDERS: dict[str, Contender] = {
     "eager": Contender(),
     "torch.compile": TorchCompile(),
     "onnxruntime": OnnxRuntime(),
     "onnxruntime-optimised": OptimisedOnnxRuntime(),
     "openvino": OpenVino(),
+    "onnxruntime-int8": IntegerOnnxRuntime(),
+    "ctranslate2-int8": CTranslate2(),
+    "openvino-int8": IntegerOpenVino(),
     "anyshape": Anyshape(),
+    "anyshape-int16": Anyshape(precision="int16"),
+    "anyshape-int8": Anyshape(precision="int8"),
+    "anyshape-int8-padding": Anyshape(precision="int8", padding="attention_mask"),
     "anyshape-padding": Anyshape(padding="attention_mask"),
 }

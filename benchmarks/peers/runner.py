@@ -58,7 +58,7 @@ class Runner:
         return unseen / repeated if repeated else None
 
     def result(self, number: int) -> np.ndarray:
-        return np.asarray(self._calls[number]())
+        return np.array(self._calls[number]())
 
     def error(self, number: int, result: np.ndarray) -> float:
         return self._stream.error(self._model, self._inputs[number], result)

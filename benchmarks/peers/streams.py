@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
 
 import networks
 import numpy as np
+import samples
 import torch
 import transformers
 
@@ -88,11 +90,16 @@ class Encoder(Stream):
         expected, is_real = self.bind(model, tensors_of(inputs))().numpy(), inputs["attention_mask"] != 0
         return _relative_error(result[is_real], expected[is_real]) if result.shape == expected.shape else np.inf
 
-    @staticmethod
-    def _batch(lengths: list[int]) -> Inputs:
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(ENCODER)
+
+    def _batch(self, lengths: list[int]) -> Inputs:
         mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
-        ids = np.random.default_rng(lengths).integers(1000, 20000, mask.shape)
-        return {"input_ids": ids * mask, "attention_mask": mask}
+        ids, choose = np.zeros_like(mask), random.Random(str(lengths))
+        for row, length in zip(ids, lengths, strict=True):
+            row[:length] = samples.token_ids(self._tokenizer, length, choose)
+        return {"input_ids": ids, "attention_mask": mask}
 
 
 class Sentences(Encoder):
@@ -124,14 +131,42 @@ class Images(Stream):
 
     def calls(self) -> list[Inputs]:
         shapes = (2, 160, 192), (1, 224, 224), (1, 96, 128), (2, 131, 96), (1, 256, 200), (2, 112, 256), (1, 177, 145)
-        numbers = np.random.default_rng(0)
-        return [{"pixel_values": numbers.standard_normal((batch, 3, *sides), np.float32)} for batch, *sides in shapes]
+        return [{"pixel_values": samples.photographs(*shape, random.Random(str(shape)))} for shape in shapes]
 
     def load(self) -> Any:
         return _pretrained(transformers.AutoModelForImageClassification, "microsoft/resnet-50")
 
     def bind(self, model: Any, tensors: dict[str, torch.Tensor]) -> Callable[[], torch.Tensor]:
         return lambda: model(**tensors).logits
+
+
+class InIntegers(Stream):
+    """The peers are int8 engines. Any result that is still like eager's passes, and the table gives its error."""
+
+    tolerance, first_call_target, limit = 0.5, None, None
+
+
+class IntegerSentences(InIntegers, Sentences):
+    title, targets = f"{Sentences.title}, int8", {"anyshape-int8": 1.4}
+    contenders = "eager", "onnxruntime-int8", "ctranslate2-int8", *targets
+
+
+class IntegerBatches(InIntegers, Batches):
+    title, targets = f"{Batches.title}, int8", {"anyshape-int8": 1.1, "anyshape-int8-padding": 1.7}
+    contenders = "eager", "onnxruntime-int8", "ctranslate2-int8", *targets
+
+
+class WideIntegerBatches(Batches):
+    title, targets = f"{Batches.title}, int16 beside float32", {"anyshape-int16": 1.35}
+    contenders, tolerance, limit = ("eager", "anyshape", *targets), 0.01, None
+
+
+class IntegerImages(InIntegers, Images):
+    title, targets = f"{Images.title}, int8", {"anyshape-int8": 1}
+    contenders = "eager", "openvino-int8", *targets
+
+    def calibration(self) -> list[Inputs]:
+        return [{"pixel_values": samples.photographs(1, 224, 224, random.Random(seed))} for seed in range(32)]
 
 
 class MobileImages(Images):
@@ -254,6 +289,10 @@ STREAMS: dict[str, Stream] = {
     "sentences": Sentences(),
     "batches": Batches(),
     "images": Images(),
+    "sentences-int8": IntegerSentences(),
+    "batches-int8": IntegerBatches(),
+    "batches-int16": WideIntegerBatches(),
+    "images-int8": IntegerImages(),
     "mobile-images": MobileImages(),
     "denoising": Denoising(),
     "chain": Chain(),
