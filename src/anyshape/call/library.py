@@ -267,6 +267,10 @@ class Frontend(TensorAdapter):
     def is_weight(self, tensor: Any) -> bool:
         return False
 
+    def is_wrapper(self, tensor: Any) -> bool:
+        """Tells whether a tensor only holds others, so that its class and its attributes say what it means."""
+        return False
+
     def unfollowed(self) -> str | None:
         """Names a mode or a transform that is active on this thread, and that only eager code obeys."""
         return None

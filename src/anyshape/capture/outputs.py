@@ -89,7 +89,9 @@ class Outputs:
     def _spec_of_new(self, value: Any) -> Tree:
         """The code made this value, and whoever gets it may change it, so each call needs its own."""
         kind, before = type(value), self._traced_leaves
-        if frontend_of(kind):
+        if frontend := frontend_of(kind):
+            if frontend.is_wrapper(value):
+                raise RunEagerly(f"the code makes a tensor of the subclass {kind.__name__}, which outlives the call")
             is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
             return Leaf("copy", value, _read_only_copy if is_read_only else copy.deepcopy)
         if id(value) in self._open:

@@ -434,12 +434,14 @@ class Discovery:
             self._watch(value, source := self._entries(namespace, path))
             if self._opens_all or kind is types.SimpleNamespace:  # Its `==` and its `repr` read every attribute.
                 self._open(source)
-        if id(value) in self.tensors:
+        if (is_tensor := id(value) in self.tensors) and not any(frontend.is_wrapper(value) for frontend in frontends()):
             return
         if not kind.__flags__ & _IS_IMMUTABLE_TYPE:
             self.add(Instance(value, namespace, path))
         for name in _descriptors_of(kind):
-            self._when_mentioned(name, functools.partial(self._follow_descriptor, value, name, path))
+            # A tensor's own properties are the front end's to guard.
+            if not is_tensor or isinstance(getattr(kind, name), types.MemberDescriptorType):
+                self._when_mentioned(name, functools.partial(self._follow_descriptor, value, name, path))
 
     def _follow_descriptor(self, value: object, name: str, path: str) -> None:
         self.add_slot(Attribute(value, name, f"{path}.{name}".lstrip(".")), name not in self.mentioned)

@@ -26,7 +26,7 @@ from anyshape.frontends.torch.modes import intercepting, not_intercepting
 from anyshape.frontends.torch.patches.seeding import leave_seeded_draws_to_pytorch
 from anyshape.frontends.torch.patches.table import repeating_patches
 from anyshape.frontends.torch.resizable import find_storage_fields
-from anyshape.frontends.torch.tensors import VIEWS, as_pairs, tensor_of
+from anyshape.frontends.torch.tensors import VIEWS, as_pairs, is_wrapper, tensor_of
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.flow import refuse_if_history_is_lost
 from anyshape.frontends.torch.tracing.profiling import Observer
@@ -306,7 +306,10 @@ class TorchFrontend(Frontend):
         return issubclass(type(value), torch.nn.Module)
 
     def is_weight(self, tensor: Any) -> bool:
-        return isinstance(tensor, torch.nn.Parameter)
+        return isinstance(tensor, torch.nn.Parameter) or self.is_wrapper(tensor)
+
+    def is_wrapper(self, tensor: Any) -> bool:
+        return is_wrapper(type(tensor))
 
 
 class _ComplexReader(TorchFrontend):

@@ -37,6 +37,8 @@ def readings_of(native: Any) -> Sequence[Reading] | None:
         return None if _EFFECTS_IN_SCRIPTS.search(str(native.inlined_graph)) else ()
     if isinstance(native, torch.ScriptMethod):
         return _readings_of_script(native)
+    if private.is_packed_linear(native):  # It never changes.
+        return ()
     # The operator that is given a generator refuses it. A script module is read through its methods.
     is_inert = isinstance(native, (*_VALUES, torch.Generator, *private.INERT_CLASSES))
     is_enum = str(type(native).__module__).startswith("torch") and hasattr(native, "__members__")

@@ -17,6 +17,7 @@ from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.function_mode import TracingFunctionMode
 from anyshape.frontends.torch.tracing.sizes import NUMBER_CLASSES
+from anyshape.frontends.torch.tracing.wrappers import current_wrappers
 from anyshape.graph import Tracer
 from anyshape.introspect.observation import RunEagerly
 from anyshape.shapes.numbers import number_classes
@@ -39,6 +40,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
     torch.set_autocast_cache_enabled(False)  # The cache would keep our proxies, or return casts of older weights.
     classes, token = number_classes.set(NUMBER_CLASSES), _current.set(dispatch_mode)
     keys = _keys_outside.set((private.included_keys(), private.excluded_keys()))
+    wrappers = current_wrappers.set(dispatch_mode.wrappers)
     try:
         with (
             private.below_autograd(),
@@ -61,6 +63,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
         if dispatch_mode.failed_fallback:  # Only the data can tell whether the next call raises too.
             raise RunEagerly(f"the code catches an error that {dispatch_mode.failed_fallback} raised")
     finally:
+        current_wrappers.reset(wrappers)
         _keys_outside.reset(keys)
         _current.reset(token)
         number_classes.reset(classes)

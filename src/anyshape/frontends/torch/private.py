@@ -34,6 +34,7 @@ with relying_on("torch", torch.__version__):
     below_autograd = _C._AutoDispatchBelowADInplaceOrView
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
     count_function_modes, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
+    are_subclasses_enabled = _C._is_torch_function_enabled
     pop_function_mode = _C._pop_torch_function_stack
     _push_mode, _pop_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
 
@@ -85,13 +86,15 @@ with relying_on("torch", torch.__version__):
         tensor_hooks(torch.Tensor),
         identity_of_storage(torch.UntypedStorage),
     )
-    forward_ad._current_level, torch.cuda._initialized  # noqa: B018
+    forward_ad._current_level, torch.cuda._initialized, torch.cpu._is_vnni_supported  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
 MACHINERY_MODULES = [
     f"torch.{name}"
     for name in ("_ops", "_library", "library", "_dynamo", "_compile", "jit", "_jit_internal", "_functorch.predispatch")
 ]
+_PACKED_LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
+_REFUSALS_OF_DOUBLES = {"fbgemm": "expected scalar type Float", "qnnpack": "Quantize only works on Float"}
 LOGGING_MODULE = "torch._logging"
 # What these read or set is part of a call's mode, is compared when a trace ends, or makes no difference to results.
 FOLLOWED_CALLS = frozenset({
@@ -133,6 +136,29 @@ class DispatchMode(_TorchDispatchMode):
 
 def is_operator(function: Any) -> bool:
     return any(getattr(owner, function.__name__, None) is function for owner in _OPERATOR_SETS)
+
+
+def name_of_operator(function: object) -> str:
+    """Returns the name of one of `torch.ops`, without its overload. For any other function it is empty."""
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    return packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else ""
+
+
+def is_packed_linear(value: Any) -> bool:
+    return type(value) is torch.ScriptObject and value._type().qualified_name() == _PACKED_LINEAR
+
+
+def engine_of(packed: Any, columns: int) -> str | None:
+    """Returns the engine that packed a weight, which stays in charge of it. Only the words of its errors tell which."""
+    try:
+        torch.ops.quantized.linear_dynamic(torch.zeros(1, columns, dtype=torch.float64, device="cpu"), packed)
+    except RuntimeError as error:
+        return next((engine for engine, words in _REFUSALS_OF_DOUBLES.items() if words in str(error)), None)
+    return None
+
+
+def has_vnni() -> bool:
+    return torch.cpu._is_vnni_supported()
 
 
 def getter_of(setting: str) -> Any:

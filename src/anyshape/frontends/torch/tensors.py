@@ -89,6 +89,12 @@ def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def is_wrapper(kind: type) -> bool:
+    """Tells whether a subclass holds other tensors in place of data, and lists them by PyTorch's protocol."""
+    is_listed = kind is not torch.Tensor and hasattr(kind, "__tensor_flatten__") and issubclass(kind, torch.Tensor)
+    return is_listed and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
 def tensors_in(value: Any) -> list[Any]:
     return instances_in(value, torch.Tensor)
 

@@ -12,6 +12,7 @@ from anyshape.frontends.torch.patches.repeating import WhileRepeating, call_oper
 from anyshape.frontends.torch.patches.replacing import SwapCode
 from anyshape.frontends.torch.tracing.inner_gradients import traced_grad_and_value, traced_variable, traced_vjp
 from anyshape.frontends.torch.tracing.sizes import TorchBool, TorchFloat, TorchInt, choose, constructor_for
+from anyshape.frontends.torch.tracing.wrappers import noting_wrappers
 from anyshape.system.patching import Hook, Patches, Rebind, RebindWhileTracing, version_of
 from anyshape.system.versions import check_version
 
@@ -46,6 +47,8 @@ torch_patches = Patches(
     RebindWhileTracing("torch._functorch.eager_transforms:grad_and_value_impl", traced_grad_and_value, _NO_TRANSFORM),
     SwapCode("torch.func:vjp", traced_vjp, _NO_TRANSFORM),
     Rebind("torch.autograd:Variable.__new__", traced_variable, "a traced Variable never requires grad"),
+    RebindWhileTracing("torch:Tensor._make_wrapper_subclass", noting_wrappers,
+                       "code that makes a tensor of a wrapper subclass runs in Python"),
     Rebind("torch:_check_with", libraries.traced_check, "PyTorch's checks of sizes import sympy, and can only guard"),
     Rebind("torch:SymInt.__new__", partial(constructor_for, TorchInt), _NO_ARITHMETIC),
     Rebind("torch:SymFloat.__new__", partial(constructor_for, TorchFloat), _NO_ARITHMETIC),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_TRANSLATIONS, MAKE_COMPLEX
 from anyshape.frontends.torch.aten.recurrent import HIDDEN_FROM_AUTOCAST
 from anyshape.frontends.torch.aten.table import NotTranslated
-from anyshape.frontends.torch.tensors import result_device
+from anyshape.frontends.torch.tensors import is_wrapper, result_device, tensors_in
 from anyshape.frontends.torch.tracing.autocast import NO_AUTOCAST
 from anyshape.frontends.torch.tracing.derivatives import DERIVATIVES, PIECEWISE_LINEAR
 from anyshape.frontends.torch.tracing.dim_orders import CHANNELS_LAST, contiguous, note_results, require_viewable
@@ -30,6 +30,7 @@ from anyshape.frontends.torch.tracing.flow import (
 from anyshape.frontends.torch.tracing.forms import can_rebind, out_names, pure_form, resized_for
 from anyshape.frontends.torch.tracing.proxy import ComplexProxy, Proxy, Translator, our_dtype
 from anyshape.frontends.torch.tracing.speculation import speculated_values
+from anyshape.frontends.torch.tracing.wrappers import Wrappers, sees_composites
 from anyshape.graph import Tracer
 from anyshape.graph.aliases import Storage
 from anyshape.introspect.observation import RunEagerly
@@ -87,7 +88,9 @@ class TracingDispatchMode(private.DispatchMode):
         self._call_records_grad = torch.is_grad_enabled()
         self.autocasts = NO_AUTOCAST  # PyTorch hides autocast from us, so the function mode notes it on the way in.
         self.failed_fallback: str | None = None
-        self._in_composite = False
+        self.wrappers = Wrappers()
+        self.function_mode: Callable[[], Any] = nullcontext  # It returns the function mode, which refers to this one.
+        self._in_composite = self._in_wrapper = False
         self._written: list[Storage] = []
         self._over_arrays: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
         # Inside one of PyTorch's composites, a fallback is better than a guard on data.
@@ -100,6 +103,8 @@ class TracingDispatchMode(private.DispatchMode):
         if operator.namespace == "profiler":  # It times the trace, and leaves nothing in the graph.
             return operator(*args, **kwargs or {})
         kwargs = dict(kwargs or {})
+        if any(map(is_wrapper, types)):
+            return self._through_wrappers(operator, types, args, kwargs)
         memory_format = kwargs.pop("memory_format", None) or next(filter(_is_format, args), None)
         if self._tracer.is_seeded and (drawn := self._constant_draw(operator, args, kwargs)) is not None:
             operator, args, kwargs = _LIFT_FRESH, (drawn,), {}
@@ -120,6 +125,25 @@ class TracingDispatchMode(private.DispatchMode):
         else:
             return self._laid_out(operator, args, result, memory_format)
         return self._laid_out(operator, args, self._fall_back(operator, args, kwargs), memory_format)
+
+    def _through_wrappers(self, operator: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Traces the subclasses' own `__torch_dispatch__`, which gets the operators that it would get from eager."""
+        name, operands, was_inside = operator.name(), tensors_in((*args, *kwargs.values())), self._in_wrapper
+        self.wrappers.before_dispatch(operator, operands)
+        is_composite = private.has_kernel(name) and private.has_kernel_for_key(name, _COMPOSITE)
+        if is_composite and not (was_inside or sees_composites(operands)):
+            with self:
+                return with_events(partial(private.caller_by_key(operator), _COMPOSITE, *args, **kwargs))
+        kinds, self._in_wrapper = tuple(filter(is_wrapper, types)), True
+        try:
+            with self, self.function_mode():
+                for kind in kinds:
+                    result = with_events(partial(kind.__torch_dispatch__, operator, kinds, args, kwargs))
+                    if result is not NotImplemented:
+                        return result
+        finally:
+            self._in_wrapper = was_inside
+        raise _MissingOperator(operator, "no subclass among its operands implements it")
 
     def _laid_out(self, operator: Any, args: Any, result: Any, memory_format: Any) -> Any:
         if args and result is args[0] and memory_format in (*CHANNELS_LAST, torch.contiguous_format):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -16,12 +17,14 @@ from anyshape.errors import DTypeError, UnsupportedError
 from anyshape.frontends.torch import private
 from anyshape.frontends.torch.aten import TRANSLATIONS, Translation
 from anyshape.frontends.torch.aten.complex import COMPLEX_METHODS
+from anyshape.frontends.torch.tensors import is_wrapper, tensors_in
 from anyshape.frontends.torch.tracing.autocast import Autocasts
 from anyshape.frontends.torch.tracing.dim_orders import contiguous, note_results
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.flow import needs_grad, note_untracked_views, set_needs_grad
 from anyshape.frontends.torch.tracing.inner_gradients import autograd_grad, guard_inference_mode
 from anyshape.frontends.torch.tracing.literals import literal_tensor, with_sizes_read
+from anyshape.frontends.torch.tracing.packed import packed_linear, takes_packed_weights
 from anyshape.frontends.torch.tracing.plain_numbers import (
     as_operator_call,
     holds_float,
@@ -72,7 +75,7 @@ class TracingFunctionMode(TorchFunctionMode):
 
     def __init__(self, dispatch: TracingDispatchMode) -> None:
         super().__init__()
-        self._dispatch = dispatch
+        self._dispatch, dispatch.function_mode = dispatch, weakref.ref(self)
         self._asked_for_strides: list[Proxy] = []
         self._started_in_inference_mode = torch.is_inference_mode_enabled()
         self._started_with_grad = torch.is_grad_enabled()
@@ -81,6 +84,11 @@ class TracingFunctionMode(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         self._dispatch.autocasts = Autocasts.current()
+        if any(map(is_wrapper, types)) and private.are_subclasses_enabled():
+            self._dispatch.wrappers.require_followed(tensors_in((*args, *kwargs.values())))
+            return NotImplemented  # PyTorch now calls the subclass's own `__torch_function__`, with this mode on.
+        if takes_packed_weights(function, args):
+            return packed_linear(self._dispatch, function, *args, **kwargs)
         if name == "grad":
             if not self._started_in_inference_mode:  # Otherwise the code leaves that mode itself.
                 guard_inference_mode()
@@ -144,8 +152,13 @@ class TracingFunctionMode(TorchFunctionMode):
             raise RunEagerly(f"the code calls {name}() on a tensor from outside it")
         result = _call(function, args, kwargs)
         if not isinstance(result, torch.Tensor) and not instances_in(values, Proxy, Symbolic):
-            note_answer(name, args[0], partial(function, *args, **kwargs), result)
+            self._note_answer(name, args[0], partial(function, *args, **kwargs), result)
         return result
+
+    def _note_answer(self, name: str, tensor: torch.Tensor, ask: Callable[[], Any], answer: object) -> None:
+        self._dispatch.wrappers.require_followed([tensor])
+        if not self._dispatch.wrappers.is_new(tensor):
+            note_answer(name, tensor, ask, answer)
 
     def _copy_would_lose_grad(self, tensor: torch.Tensor) -> bool:
         is_paused = self._started_with_grad and not (torch.is_grad_enabled() or running_tracer().flow.custom_depth)
@@ -184,7 +197,7 @@ class TracingFunctionMode(TorchFunctionMode):
         if attribute in ("grad", "_grad", "_version", "_base"):
             raise UnsupportedError(f"reading a tensor's `{attribute}` is not supported inside compiled code")
         if not isinstance(tensor, Proxy):
-            note_answer(attribute, tensor, partial(accessor, tensor), answer := accessor(*args))
+            self._note_answer(attribute, tensor, partial(accessor, tensor), answer := accessor(*args))
             return answer
         if attribute == "requires_grad":
             return tensor.needs_grad or ((base := tensor.viewed) is not None and self._access(accessor, [base]))
