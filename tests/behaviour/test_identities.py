@@ -97,6 +97,14 @@ def test_is_leaf(compile):
 
 
 @like_eager
+def test_is_contiguous_of_a_single_column(compile):
+    """It is so for all of a pointwise result, whatever the order of its axes, but not for a part of one."""
+    x = torch.ones(2, 3, 4).permute(2, 0, 1)
+    columns = lambda x: (x + 1).reshape(-1, 1), lambda x: (x[0] + 1)[:, :1], lambda x: (x[:1, 0, 0] + 1).expand(3)
+    return [compile(lambda x, column=column: column(x).is_contiguous())(x) for column in columns]
+
+
+@like_eager
 def test_is_contiguous_of_views(compile):
     f = compile(lambda x: (x.T.is_contiguous(), x[:, :2].is_contiguous(), x[1:].is_contiguous()))
     return f(rows()), f(rows(16).T), f(rows(1))

@@ -288,23 +288,41 @@ def test_an_integer_product_is_exact_and_wraps_around():
         assert_close(fast(x, y), (x.long() @ y.long()).int())
 
 
+def test_a_layer_may_take_what_attention_gives():
+    """torchao asks whether its scales are contiguous, and eager's strides are not known after attention."""
+    layer = KINDS["activations too"](mlp())
+
+    def attend(x):
+        heads = x.unflatten(-1, (2, 10)).transpose(1, 2)
+        return layer(nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2))
+
+    assert_follows_eager(attend, [(torch.randn(2, 3, 20),)], strict=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MAIN_KINDS)
 @torch.no_grad()
 def test_minilm(kind):
-    """A last bit can change an activation's code, so the bound is what such a change of the input does to eager."""
+    """A last bit can change an activation's code, and later layers amplify that, in eager too.
+
+    So layers are compared on eager's own inputs, and the model is held to the error that quantising it makes.
+    """
     import transformers
 
-    model = KINDS[kind](transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"))
-    nudged, fast = copy.deepcopy(model), anyshape.compile(model, strict=True)
-    nudged.embeddings.LayerNorm.weight.mul_(1 + 2**-22)
-    errors, noise = [], []
+    original = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    fast = anyshape.compile(model := KINDS[kind](copy.deepcopy(original)), strict=True)
     for shape in (2, 40), (3, 17), (4, 64):
         mask = (torch.arange(shape[1]) < shape[1] - torch.arange(shape[0])[:, None] * 3).long()
         inputs = {"input_ids": torch.randint(1000, 30000, shape) * mask, "attention_mask": mask}
-        expected = model(**inputs).last_hidden_state
-        errors.append(relative_error(fast(**inputs).last_hidden_state, expected))
-        noise.append(relative_error(nudged(**inputs).last_hidden_state, expected))
-    print(kind, errors, noise)
-    assert max(errors) < max(1e-4, 2 * max(noise))
+        result, expected, exact = (one(**inputs).last_hidden_state for one in (fast, model, original))
+        assert relative_error(result, expected) < (1e-4 if kind == "weight only" else relative_error(expected, exact))
     assert (len(fast.programs), fast.fallbacks, fast.eager_calls) == (1, [], 0)
+    calls = []
+    layers = [x for x in model.encoder.layer[-1].modules() if hasattr(x, "in_features")]
+    hooks = [x.register_forward_hook(lambda *call: calls.append(call)) for x in layers]
+    model(**inputs)
+    for hook in hooks:
+        hook.remove()
+    assert len(calls) == 6
+    for layer, (x,), expected in calls:
+        assert relative_error(anyshape.compile(layer, strict=True)(x), expected) < 1e-6

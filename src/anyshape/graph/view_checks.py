@@ -20,6 +20,18 @@ class KnownLayouts:
 
     def __init__(self) -> None:
         self._orders: dict[Alias, Order] = {}
+        self._dense: set[Alias] = set()  # These have no gaps and no repeats, in whatever order their axes lie.
+
+    def note_dense(self, alias: Alias) -> None:
+        self._dense.add(alias)
+
+    def is_dense(self, alias: Alias) -> bool:
+        for one in alias.lineage():
+            if one in self._dense:
+                return True
+            if one.source and not isinstance(one.source[1].primitive, Reshape | StrictReshape | Permute | Contiguous):
+                break
+        return False
 
     def note_row_major(self, alias: Alias) -> None:
         self._orders[alias] = tuple(range(len(alias.sizes)))

@@ -86,7 +86,7 @@ with relying_on("torch", torch.__version__):
         tensor_hooks(torch.Tensor),
         identity_of_storage(torch.UntypedStorage),
     )
-    forward_ad._current_level, torch.cuda._initialized, torch.cpu._is_vnni_supported  # noqa: B018
+    forward_ad._current_level, torch.cuda._initialized  # noqa: B018
 
 READ_MEMORY = frozenset({"from_file", "frombuffer", "from_dlpack", "_from_dlpack"})
 MACHINERY_MODULES = [

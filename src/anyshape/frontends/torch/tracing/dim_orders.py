@@ -79,6 +79,11 @@ def _rule_of(function: Any) -> Rule | None:
     return _format_of_first if name.startswith(_SPATIAL) else _RULES.get(name)
 
 
+@cache
+def _gives_dense(function: Any) -> bool:
+    return _rule_of(function) is pointwise_order or function.__name__.partition(".")[0] in ("to", "_to_copy", "type_as")
+
+
 def note_results(tracer: Tracer, function: Any, args: Any, returned: Any, memory_format: Any = None) -> None:
     """A translation may end in a view of what it computed, where PyTorch's result has memory of its own."""
     if not (results := [tracer.alias_of(x.traced) for x in instances_in([returned], Proxy)]):
@@ -92,6 +97,8 @@ def note_results(tracer: Tracer, function: Any, args: Any, returned: Any, memory
         rule = None
     for result in results:
         if not any(alias in operands for alias in result.lineage()):
+            if not result.storage.owner and (_gives_dense(function) or tracer.layouts.is_dense(result)):
+                tracer.layouts.note_dense(result)
             result.source = None
             if rule and len(result.sizes) > 1 and not result.storage.owner:
                 aligned = [tracer.alias_of(_aligned(translator.to_ours(x), is_complex)) for x in tensors_in(args)]

@@ -30,6 +30,8 @@ def strides_of(tracer: Tracer, x: Tensor, dim: int | None = None) -> Any:
 def is_contiguous(tracer: Tracer, x: Tensor, memory_format: Any = torch.contiguous_format) -> bool:
     if memory_format is not torch.contiguous_format:
         raise RunEagerly("the code asks for the memory format of a tensor that it computed")
+    if sum(size != 1 for size in x.sizes) <= 1 and tracer.layouts.is_dense(tracer.alias_of(x)):
+        return True  # Its axes can lie in only one order.
     if not tracer.knows_strides:
         raise NeedsStrides(user_line())
     if (layout := tracer.alias_of(x).eager_layout()) is None:
