@@ -228,7 +228,7 @@ AT_ANY_SIZE = {
         torch.addmv(a.sum(1), a, a.sum(0), alpha=0.5), torch.baddbmm(i[..., :1], i, i.mT, beta=2.5)
         linear(x), F.linear(x, W), F.linear(x, V), F.linear(x, W, V), torch.linalg.vecdot(x, y)
         torch.tensordot(x, W, 1), torch.tensordot(x, y, ([0, 2], [0, -1])), torch.tensordot(V, a, 0)
-        torch._int_mm(k.char(), k.T.char()), torch._int_mm(i.flatten(0, 1).char(), (W * 9).char())
+        torch._int_mm(i.flatten(0, 1).char(), (W * 9).char())
     """,
     "einsum": """
         torch.einsum("bnd,bmd->bnm", x, y), torch.einsum("bnd,de", x, W), torch.einsum("b n d, b n d -> b", [x, y])

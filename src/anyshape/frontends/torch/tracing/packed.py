@@ -16,6 +16,7 @@ import torch
 from anyshape.capture.observer import current_observer
 from anyshape.errors import DTypeError, UnsupportedError
 from anyshape.frontends.torch import private
+from anyshape.frontends.torch.aten import TRANSLATIONS
 from anyshape.frontends.torch.aten.quantised import dynamic_linear, require_input
 from anyshape.frontends.torch.tracing.dispatch_mode import TracingDispatchMode
 from anyshape.frontends.torch.tracing.proxy import Proxy
@@ -48,16 +49,17 @@ def packed_linear(dispatch: TracingDispatchMode, function: Any, x: Any, packed: 
         raise UnsupportedError(f"the operator {name} is not supported in this form")
     if x.dtype is not torch.float32:
         raise DTypeError(f"a dynamically quantised layer takes float32, not {x.dtype}", fix="convert it with float()")
-    (engine, *tensors), bias = observer.unobserved(lambda: (_unpack(packed), packed.bias()))
+    unpacked, bias = observer.unobserved(lambda: (_unpack(packed), packed.bias()))
+    tensors = unpacked[1:]
     for field, tensor in zip((*_Unpacked._fields[1:], "bias"), (*tensors, bias), strict=True):
         observer.state.reach(tensor, f"{observer.state.paths[id(packed)]}.{field}")  # This names it in a file.
     observer.state.finish()
-    is_half = tensors[0].dtype is torch.float16
+    is_half = unpacked.weight.dtype is torch.float16
     if is_half != name.endswith("_fp16"):
         raise UnsupportedError(f"the operator {name} is not supported with weights that were packed for another")
-    highest = None if is_half else _highest_code(engine, reduce_range)
+    highest = None if is_half else _highest_code(unpacked.engine, reduce_range)
     if bias is not None and not is_half:  # Only the half-precision layer adds its bias where autograd sees that.
-        bias = dispatch.run("aten::detach", Tensor.detach, [bias], {}, keeps_grad=False)
+        bias = dispatch.run("aten::detach", TRANSLATIONS["detach"], [bias], {}, keeps_grad=False)
     result = dispatch.run(name, partial(_linear, highest, "_relu" in name), [x, *tensors, bias], {})
     assert isinstance(result, Proxy)
     running_tracer().layouts.note_row_major(running_tracer().alias_of(result.traced))
