@@ -90,7 +90,8 @@ class TracingDispatchMode(private.DispatchMode):
         self.failed_fallback: str | None = None
         self.wrappers = Wrappers()
         self.function_mode: Callable[[], Any] = nullcontext  # It returns the function mode, which refers to this one.
-        self._in_composite = self._in_wrapper = False
+        self._in_wrappers: list[tuple[Any, ...]] = []  # Each is an operator and the ids of its operands.
+        self._in_composite = False
         self._written: list[Storage] = []
         self._over_arrays: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
         # Inside one of PyTorch's composites, a fallback is better than a guard on data.
@@ -128,13 +129,16 @@ class TracingDispatchMode(private.DispatchMode):
 
     def _through_wrappers(self, operator: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Traces the subclasses' own `__torch_dispatch__`, which gets the operators that it would get from eager."""
-        name, operands, was_inside = operator.name(), tensors_in((*args, *kwargs.values())), self._in_wrapper
+        name, operands = operator.name(), tensors_in((*args, *kwargs.values()))
+        if (call := (operator, *map(id, operands))) in self._in_wrappers:
+            raise _MissingOperator(operator, "the subclass hands it back to PyTorch, which implements it in C++")
         self.wrappers.before_dispatch(operator, operands)
         is_composite = private.has_kernel(name) and private.has_kernel_for_key(name, _COMPOSITE)
-        if is_composite and not (was_inside or sees_composites(operands)):
+        if is_composite and not (self._in_wrappers or sees_composites(operands)):
             with self:
                 return with_events(partial(private.caller_by_key(operator), _COMPOSITE, *args, **kwargs))
-        kinds, self._in_wrapper = tuple(filter(is_wrapper, types)), True
+        kinds = tuple(filter(is_wrapper, types))
+        self._in_wrappers.append(call)
         try:
             with self, self.function_mode():
                 for kind in kinds:
@@ -142,7 +146,7 @@ class TracingDispatchMode(private.DispatchMode):
                     if result is not NotImplemented:
                         return result
         finally:
-            self._in_wrapper = was_inside
+            self._in_wrappers.pop()
         raise _MissingOperator(operator, "no subclass among its operands implements it")
 
     def _laid_out(self, operator: Any, args: Any, result: Any, memory_format: Any) -> Any:
