@@ -44,6 +44,7 @@ architectures: $(VENV)/.installed
 bench: $(VENV)/.peers-installed
 	$(BIN)/python benchmarks/peers/main.py $(ARGS)
 ifndef ARGS
+	$(BIN)/python benchmarks/peers/decoding.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/hints.py
 	$(BIN)/python benchmarks/scaling.py

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anyshape.graph import Graph, Node, Tracer
+from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.ops.convolution import Convolution
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
@@ -33,16 +33,22 @@ def pack_integers(graph: Graph, layout: IntegerLayout) -> Graph:
         return graph
     fixed, rebuilder = foldable_values(graph), Rebuilder(graph)
     tracer = Tracer(ShapeEnvironment.without_examples((*graph.symbols, *graph.inner_symbols)), rebuilder.graph)
+    exact: dict[Value, Tensor] = {}  # The int32 sums that each float64 product is converted from.
     with tracer.active():
         for old, node in zip(graph.nodes, rebuilder, strict=True):
+            if isinstance(node.primitive, Convert) and (sums := exact.get(node.source)) is not None:
+                if node.result.dtype in (DType.int32, DType.float32):  # These need not go through float64.
+                    rebuilder.replace(tracer.value_of(convert(sums, node.result.dtype)))
+                continue
             is_product = isinstance(node.primitive, Matmul | Convolution) and old.operands[1] in fixed
             if not is_product or 0 in node.result.sizes or not 0 < _depth_of(node) <= LONGEST_SUM:
                 continue
             tracer.line = node.at
-            result = (
-                _rounding(node, layout, tracer) if not _may_be_exact(node) else _exact(node, layout, rebuilder, tracer)
-            )
-            if result is not None:
+            if _may_be_exact(node):
+                sums = _exact(node, layout, rebuilder, tracer)
+                rebuilder.replace(widened := tracer.value_of(convert(sums, DType.float64)))
+                exact[widened] = sums
+            elif (result := _rounding(node, layout, tracer)) is not None:
                 rebuilder.replace(tracer.value_of(result))
     return decompose_weights(remove_dead_code(rebuilder.graph))
 
@@ -64,7 +70,7 @@ def _exact(node: Node, layout: IntegerLayout, rebuilder: Rebuilder, tracer: Trac
     left, right = (tracer.tensor_of(as_stored(x, rebuilder)) for x in node.operands)
     left = _with_size(left, -1, right.sizes[0])
     panels = _panels(convert(right.T, DType.int16) if layout.limits_pairs else right.T, layout)
-    return Convert.operator(IntegerMatmul.operator(left, panels, None, right.sizes[1], False), DType.float64)
+    return IntegerMatmul.operator(left, panels, None, right.sizes[1], False)
 
 
 def _rounding(node: Node, layout: IntegerLayout, tracer: Tracer) -> Tensor | None:
