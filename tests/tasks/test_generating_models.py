@@ -84,6 +84,16 @@ def test_a_model_whose_loop_changes_its_inputs_is_refused():
 
 
 @slow
+def test_a_model_that_loops_over_chunks_takes_a_prompt_of_any_length(tmp_path):
+    def in_chunks(module, args, result):
+        return torch.cat([result[:, 50 * at : 50 * at + 50] for at in range((result.shape[1] + 49) // 50)], 1)
+
+    (model := small_model("llama")).model.embed_tokens.register_forward_hook(in_chunks)
+    generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
+    assert_alike(generator, model, **prompt(model, 2, 640, 7), max_new_tokens=6)
+
+
+@slow
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
 def test_bfloat16_runs_and_chooses_nearly_as_eager_does(model_type, tmp_path):
     model = small_model(model_type).bfloat16()

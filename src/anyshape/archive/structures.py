@@ -73,7 +73,7 @@ class StructureReader(NamedTuple):
         kind, body = tagged(data, "a state")
         fields = record(body if kind == "state" else data, "a state", ("form", "items"))
         named = typed(fields["items"], dict, "`items`")
-        children = tuple(self.read(item, 1) for item in named.values())
+        children: Any = tuple(self.read(item, 1) for item in named.values())
         allowed = (*self.counts, *((View, "tensor", "int", "real", int, float) if self.formulas else ()))
         if any(x.kind not in allowed or (x.kind is int and abs(x[1]) > LARGEST_NUMBER) for x in children):
             raise malformed("a state holds something other than tensors and numbers")

@@ -61,4 +61,5 @@ class Example(NamedTuple):
         with ExitStack() as stack:
             for frontend, mode in self.modes.items():
                 stack.enter_context(frontend.in_mode(mode))
-            yield Arguments(*builder(self.spec)(Values(tensors, numbers=self.numbers)), stateful_kinds)
+            args, kwargs = builder(self.spec)(Values(tensors, numbers=self.numbers))
+            yield Arguments(args, kwargs, stateful_kinds)

@@ -80,7 +80,7 @@ class StatefulVariant(LoadedVariant):
             raise ArgumentError("one state was passed as two arguments")
         arrays = [dense_array(x) if isinstance(x, np.ndarray) else own.copy_as_array(x) for own, x in pairs]
         numbers = [matched.numbers[at] for at in runner.plain_numbers]
-        return runner.run(arrays, numbers, states, frontend and partial(frontend.placed, device=CPU))
+        return runner.run(arrays, numbers, states, partial(frontend.placed, device=CPU) if frontend else None)
 
     def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the result, or `NOT_TAKEN`. A call that fails has changed nothing, so the general path repeats it."""

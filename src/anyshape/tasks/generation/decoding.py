@@ -26,7 +26,7 @@ class Decoding:
     ) -> None:
         """`mask` is that of the prompt. `source` is the encoder's result and its mask."""
         self._loaded, self._description, self._mask, self._positions = loaded, description, mask, positions_of(mask)
-        self._encoded, self._source_mask = source or (None, None)
+        self._encoded, self._source_mask = (source[0], source[1]) if source else (None, None)
         self._suffix = "" if (source[1] if source else mask).all() else PADDED
         self._extends = EXTEND + self._suffix in loaded.function_names
         self._state: State | None = None
@@ -78,30 +78,33 @@ class Decoding:
 
     def _repeat(self, history: History, choice: Choice) -> list[int] | None:
         """Makes a step in the way of the last one, if it can."""
-        if repetition := self._repetition:
-            for row, token in enumerate(history.last):
-                self._last_tokens[row] = token
-                self._last_positions[row] += 1
-            for name, old, new in (
-                zip(choice._fields, self._choice, choice, strict=True) if choice is not self._choice else ()
-            ):
-                if isinstance(new, np.ndarray) and new is not old:
-                    repetition.replace(name, new)
-            if self._suffix and self._encoded is None:
-                self._make_room(history.length)
-                repetition.replace("mask", self._mask[:, : history.length])
+        if self._repetition:
+            self._update(self._repetition, history, choice)
         else:
-            self._make_room(history.length)
-            last = np.array(history.last, np.int64), self._positions[:, self.length].copy()
-            self._last_tokens, self._last_positions = (x.data for x in last)
-            others = self._mask_up_to(history.length), self._encoded, *choice
-            repetition = self._repetition = self._loaded.function(STEP + self._suffix).repetition(
-                self._state, *last, *others
-            )
+            self._repetition = self._new_repetition(history, choice)
         self._choice = choice
-        chosen = repetition() if repetition else None
+        chosen = self._repetition() if self._repetition else None
         self.length += chosen is not None
         return chosen
+
+    def _new_repetition(self, history: History, choice: Choice) -> Repetition | None:
+        self._make_room(history.length)
+        tokens, positions = np.array(history.last, np.int64), self._positions[:, self.length].copy()
+        self._last_tokens, self._last_positions = tokens.data, positions.data
+        step, mask = self._loaded.function(STEP + self._suffix), self._mask_up_to(history.length)
+        return step.repetition(self._state, tokens, positions, mask, self._encoded, *choice)
+
+    def _update(self, repetition: Repetition, history: History, choice: Choice) -> None:
+        for row, token in enumerate(history.last):
+            self._last_tokens[row] = token
+            self._last_positions[row] += 1
+        if choice is not self._choice:  # Its numbers stay the same throughout a generation.
+            for name, old, new in zip(choice._fields, self._choice, choice, strict=True):
+                if new is not old and isinstance(new, np.ndarray):
+                    repetition.replace(name, new)
+        if self._suffix and self._encoded is None:
+            self._make_room(history.length)
+            repetition.replace("mask", self._mask[:, : history.length])
 
     def _make_room(self, end: int) -> None:
         if end <= self._positions.shape[1]:

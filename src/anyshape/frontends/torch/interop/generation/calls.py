@@ -48,7 +48,7 @@ class ModelCalls:
         inputs: dict[str, Any] = {self._cache_name: cache, **self._options}
         inputs |= {} if mask is None else {"attention_mask": mask}
         if self.is_paired:
-            inputs |= {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}  # type: ignore[arg-type]
+            inputs |= {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}
         else:
             inputs |= {"input_ids": tokens} | ({"position_ids": positions} if "position_ids" in self.parameters else {})
         return self.model(**inputs).logits[:, -1]

@@ -55,7 +55,7 @@ def eager_logits(model: Any, inputs: Mapping[str, Tensor], new: Tensor) -> Tenso
     forcing: Any = transformers.LogitsProcessorList([force])
     options = {"max_new_tokens": new.shape[1], "return_dict_in_generate": True, "output_logits": True}
     with _without_defaults(model):
-        result: Any = transformers.GenerationMixin.generate(model, **given, logits_processor=forcing, **options)  # type: ignore[arg-type]
+        result: Any = transformers.GenerationMixin.generate(model, **given, logits_processor=forcing, **options)
     return torch.stack(result.logits, 1)
 
 
@@ -85,8 +85,8 @@ def check_generation(model: Any, generator: TokenGenerator, tolerance: float = 1
 def _require_alike(model: Any, generator: TokenGenerator, inputs: dict[str, Tensor], tolerance: float) -> Tensor:
     options: dict[str, Any] = dict.fromkeys(generator.description.defaults)
     options |= {"max_new_tokens": _NEW_TOKENS, "decoder_start_token_id": start_token(model)}
-    arrays = {name: x.numpy() for name, x in inputs.items()}
-    new = torch.from_numpy(np.stack(list(generator.steps(**arrays, **options)), 1))
+    options |= {name: x.numpy() for name, x in inputs.items()}
+    new = torch.from_numpy(np.stack(list(generator.steps(**options)), 1))
     mask = inputs.get("attention_mask")
     if mask is None or mask.all() or generator.has_function(STEP + PADDED):
         logits = eager_logits(model, inputs, new)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -74,16 +75,24 @@ def _trace(model: Any, call: Mapping[str, Any], options: Mapping[str, Any]) -> t
             description = description._replace(by_token=True)
             return description, trace(description, is_padded=False).functions
         if "attention_mask" in calls.parameters and not shape:
-            each.append(trace(description, is_padded=True))
+            with _doing_without("a padded batch"):
+                each.append(trace(description, is_padded=True))
         if not calls.is_paired and probe.is_alike_in_parts([2, 3]) and probe.is_alike_in_parts([2, 1, 1, 1]):
             growing, counters = probe.growth()
             description = description._replace(growing=growing, counters=counters)
             for paths in each:
-                try:
+                with _doing_without("a prompt behind a prefix"):
                     paths.trace_extending()
-                except Exception as error:  # Generation does without it, and computes each prompt whole.
-                    logger.info("no prefix can be reused: %s", error)
     return description, {name: function for paths in each for name, function in paths.functions.items()}
+
+
+@contextmanager
+def _doing_without(what: str) -> Iterator[None]:
+    """A decoder can take a padded batch a row at a time, and any prompt whole."""
+    try:
+        yield
+    except Exception as error:
+        logger.info("the file has no function for %s: %s", what, error)
 
 
 def _paths(calls: ModelCalls, description: Description, is_padded: bool, options: Mapping[str, Any]) -> Paths:

@@ -31,6 +31,7 @@ from anyshape.tasks.generation.rules import best_among
 
 _MOST_TRACES = 6  # For one function.
 _SHORT_LENGTHS = 5, 1, 2, 3, 4, 7, 8, 9, 16, 17, 33
+_LONG_LENGTHS = 67, 131, 197, 263, 331, 389, 521, 1031, 2053, 4099, 8209  # These find loops over chunks of tokens.
 _LONGEST_REHEARSAL = 1 << 17
 _LONGEST_REAL_RUN = 64
 
@@ -131,7 +132,7 @@ class Paths:
         try:
             for length in self._known_lengths:
                 self._generate(2, [length, 3, 1])
-                self._generate(1, [length, 2, 2])
+                self._generate(1, [length, 2])
                 self._generate(3, [2, 1, max(length, 2)])
         except BaseException:
             self.functions.pop(EXTEND + PADDED * self._is_padded, None)
@@ -141,7 +142,7 @@ class Paths:
         numbers = set(Arguments((cache := self._calls.new_cache(),), {}, {type(cache)}).numbers)
         landmarks = sorted(numbers.union(*(function.landmarks() for function in self.functions.values())))
         near = (number + step for number in landmarks for step in (-2, -1, 0, 1, 2))
-        lengths = dict.fromkeys([*_SHORT_LENGTHS, *near])
+        lengths = dict.fromkeys([*_SHORT_LENGTHS, *(min(n, self._longest) for n in _LONG_LENGTHS), *near])
         return [length for length in lengths if has_padding < length <= self._longest]
 
     def _function(self, kind: str) -> Function:

@@ -28,7 +28,7 @@ def _contents(cache: Any) -> dict[str, Any]:
     flat = Arguments((cache,), {}, {type(cache)})
     values = {"input": flat.tensors, "number": flat.python_numbers()}
     leaves = ((path.removeprefix("."), x) for path, x in walk(flat.spec[0].children[0]) if isinstance(x, Leaf))
-    return {path: values[x.kind][x.which] for path, x in leaves if x.kind in values}  # type: ignore[index]
+    return {path: values[x.kind][x.which] for path, x in leaves if x.kind in values}
 
 
 class Probe:
