@@ -278,7 +278,9 @@ def test_closing_and_ctrl_c_leave_it_usable(generator, model):
     longer = torch.cat([inputs["input_ids"], torch.tensor(np.array(new)).T, torch.tensor([[7, 8]])], 1)
     assert_alike(generator, model, input_ids=longer)
     with pytest.raises(KeyboardInterrupt):
-        generator.generate(longer, stopping=lambda row, new: len(new) == 4 and signal.raise_signal(signal.SIGINT))
+        generator.generate(
+            longer, stopping=lambda row, new: len(new) == 4 and signal.default_int_handler(signal.SIGINT, None)
+        )
     assert_alike(generator, model, input_ids=longer)
 
 

@@ -28,6 +28,8 @@ TEXTS = ["The capital of France is", "Once upon a time, in a village by the sea,
 def calls_for(model):
     greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": 14}
     calls = [prompt(model, 1, 1), prompt(model, 3, 13, 5), prompt(model, 2, 5, 1), prompt(model, 1, 5)]
+    calls[-1]["input_ids"][0, 1] = model.generation_config.pad_token_id or 0  # The mask shows it all the same.
+    calls.insert(2, prompt(model, 1, 21))
     calls[1]["no_repeat_ngram_size"] = 1  # A random model may repeat one token, which would test little.
     if not model.config.is_encoder_decoder:
         so_far = model.generate(**calls[-1], **greedy)
@@ -75,8 +77,8 @@ def test_a_model_that_cannot_be_exported_gets_the_reason():
 
 def test_a_model_whose_loop_changes_its_inputs_is_refused():
     class Shifted(transformers.LlamaForCausalLM):
-        def prepare_inputs_for_generation(self, input_ids, **options):
-            return super().prepare_inputs_for_generation(input_ids // 2, **options)
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            return super().prepare_inputs_for_generation(input_ids // 2, **kwargs)
 
     (model := small_model("llama")).__class__ = Shifted
     with pytest.raises(anyshape.UnsupportedError, match="gives it other inputs"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from anyshape.call.repetition import Repetition
@@ -18,16 +20,23 @@ def positions_of(mask: Array) -> Array:
     return (mask.cumsum(1) - 1) * mask
 
 
+class Source(NamedTuple):
+    """An encoder's result, and the mask of its input."""
+
+    encoded: Array
+    mask: Array | None
+
+
 class Decoding:
     """The state of one generation. `length` counts the columns of tokens that it has been fed."""
 
     def __init__(
-        self, loaded: LoadedFunction, description: Description, mask: Array, source: tuple[Array, Array] | None = None
+        self, loaded: LoadedFunction, description: Description, mask: Array, source: Source | None = None
     ) -> None:
-        """`mask` is that of the prompt. `source` is the encoder's result and its mask."""
+        """`mask` is that of the prompt."""
         self._loaded, self._description, self._mask, self._positions = loaded, description, mask, positions_of(mask)
-        self._encoded, self._source_mask = (source[0], source[1]) if source else (None, None)
-        self._suffix = "" if (source[1] if source else mask).all() else PADDED
+        self._encoded, self._source_mask = (source.encoded, source.mask) if source else (None, None)
+        self._suffix = "" if mask.all() and self._source_mask is None else PADDED
         self._extends = EXTEND + self._suffix in loaded.function_names
         self._state: State | None = None
         self._repetition: Repetition | None = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from anyshape.errors import ArchiveError, ArgumentError, Error, NumberError, ShapeError, UnsupportedError
 from anyshape.saved.load import LoadedFunction
-from anyshape.tasks.generation.decoding import Decoding, RowByRow
+from anyshape.tasks.generation.decoding import Decoding, RowByRow, Source
 from anyshape.tasks.generation.description import ATTACHMENT, ENCODE, EXTEND, PADDED, STEP, read_description
 from anyshape.tasks.generation.history import History
 from anyshape.tasks.generation.inputs import prompt_mask, read_features, read_mask, read_tokens
@@ -103,24 +103,27 @@ class TokenGenerator:
             decoding = (Decoding if is_served else RowByRow)(self._loaded, description, mask)
         return _Start(options, prompt, mask, decoding, self._greatest_length(prompt, options, stopping), stopping)
 
-    def _encode(self, inputs: Any, mask: Any, options: Options) -> tuple[Array, Array]:
-        description, name = self.description, self.main_input
+    def _encode(self, inputs: Any, given_mask: Any, options: Options) -> Source:
+        description, name, mask = self.description, self.main_input, None
         if description.source_shape:
             source = read_features(name, inputs, 1 + len(description.source_shape))
-            if not (mask is None or description.speech or np.all(np.asarray(mask) == 1)):
+            if not (given_mask is None or description.speech or np.all(np.asarray(given_mask) == 1)):
                 raise UnsupportedError(f"a file takes no padded {name}", fix="generate for one row at a time")
-            mask = np.ones((len(source), 1), np.int64)
         else:
-            mask = read_mask(mask, (source := read_tokens(name, inputs)).shape)
+            source = read_tokens(name, inputs)
             _require_within(description.source_context, source.shape[1], f"{name} has {source.shape[1]:,} tokens")
-        if not (mask.all() or self.has_function(ENCODE + PADDED)):
-            raise UnsupportedError("this model takes no padded batch", fix="generate for one row at a time")
-        function = self._loaded.function(ENCODE if mask.all() else ENCODE + PADDED)
-        encoded = function(source, None if mask.all() else mask)
-        return encoded.repeat(options.num_return_sequences, 0), mask.repeat(options.num_return_sequences, 0)
+            mask, takes_mask = read_mask(given_mask, source.shape), self.has_function(ENCODE + PADDED)
+            if not (mask.all() or takes_mask):
+                raise UnsupportedError("this model takes no padded batch", fix="generate for one row at a time")
+            # Some models hide their pad tokens unless they are given a mask.
+            shows_pads = takes_mask and given_mask is not None and options.pad_token_id in source
+            mask = None if mask.all() and not shows_pads else mask
+        encoded = self._loaded.function(ENCODE if mask is None else ENCODE + PADDED)(source, mask)
+        copies = options.num_return_sequences
+        return Source(encoded.repeat(copies, 0), None if mask is None else mask.repeat(copies, 0))
 
-    def _start_decoder(self, source: tuple[Array, Array], given: Any, options: Options) -> tuple[Array, Decoding]:
-        rows, description = len(source[1]), self.description
+    def _start_decoder(self, source: Source, given: Any, options: Options) -> tuple[Array, Decoding]:
+        rows, description = len(source.encoded), self.description
         first = options.bos_token_id if options.decoder_start_token_id is None else options.decoder_start_token_id
         if first is None:
             raise ArgumentError("the model names no token to start with", fix="pass decoder_start_token_id")

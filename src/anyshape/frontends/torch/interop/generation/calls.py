@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -27,13 +27,25 @@ class ModelCalls:
             raise UnsupportedError("it takes no cache, so each step would compute all the tokens again")
         self._cache_name, self._main_input, self._dtype = names[0], model.main_input_name, model.dtype
         self._encoder = model.get_encoder() if self.is_paired else None
+        self._empty_cache: Any = None
         self._options = {"use_cache": True, "return_dict": True}
         self._options |= {"logits_to_keep": 1} if "logits_to_keep" in self.parameters else {}  # type: ignore[dict-item]
 
+    @contextmanager
+    def noting_the_cache(self) -> Iterator[None]:
+        """Keeps a copy of the empty cache that `generate` makes meanwhile, since a model may choose its own kind."""
+
+        def note(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if self._empty_cache is None:
+                self._empty_cache = copy.deepcopy(kwargs.get(self._cache_name))
+            if self._empty_cache is None:
+                raise UnsupportedError("it makes its own cache, where a file needs one that is passed in")
+
+        with self.model.register_forward_pre_hook(note, with_kwargs=True):
+            yield
+
     def new_cache(self) -> Any:
-        config = self.model.config.get_text_config(decoder=True)
-        caches = [transformers.DynamicCache(config=config) for _ in range(1 + self.is_paired)]
-        return transformers.EncoderDecoderCache(*caches) if self.is_paired else caches[0]
+        return copy.deepcopy(self._empty_cache)
 
     def encode(self, source: Tensor, mask: Tensor | None) -> Tensor:
         assert self._encoder is not None

@@ -59,13 +59,13 @@ def _trace(model: Any, call: Mapping[str, Any], options: Mapping[str, Any]) -> t
     if name != "input_ids" and not (calls.is_paired and name in call and call[name].is_floating_point()):
         raise UnsupportedError(f"it begins with {name}, which is neither tokens nor the input of an encoder")
     shape = [] if name == "input_ids" else list(call[name].shape[1:])
-    usual = (probe := Probe(calls, shape)).usual_logits()
+    probe = Probe(calls, shape)
     description = Description(
         name, probe.vocabulary, describing.defaults_of(model, speech), calls.is_paired, describing.context_of(model),
         describing.source_context_of(model) if calls.is_paired and not shape else None, shape, speech=speech,
     )  # fmt: skip
     with calls.last_position_only():
-        probe.require_logits(usual)
+        probe.require_usual_logits()
         trace = partial(_paths, calls, options=options)
         try:
             each = [trace(description, is_padded=False)]

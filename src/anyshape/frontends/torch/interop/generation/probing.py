@@ -37,7 +37,13 @@ class Probe:
         self._source = made_up_source(model, source_shape, _ROWS, _LONG)
         self._encoded = calls.encode(self._source, None) if calls.is_paired else None
         self._tokens = torch.full((_ROWS, _LONG), start_token(model)) if calls.is_paired else self._source
-        self.vocabulary = self._fed([1])[0].shape[-1]
+        inputs = {model.main_input_name: self._source, "decoder_input_ids": self._tokens[:, :_SHORT]}
+        if not calls.is_paired:
+            inputs = {"input_ids": self._tokens[:, :_SHORT], "attention_mask": torch.ones(_ROWS, _SHORT).long()}
+        self._tokens[:, _SHORT:] = torch.arange(_LONG - _SHORT)  # The model may have fewer logits than embeddings.
+        with calls.noting_the_cache():
+            self._usual = eager_logits(model, inputs, self._tokens[:, _SHORT:])
+        self.vocabulary = self._usual.shape[-1]
 
     def _fed(self, counts: Sequence[int]) -> tuple[Tensor, Any]:
         """Feeds these numbers of tokens in turn. Returns the logits after each, and the cache."""
@@ -48,16 +54,9 @@ class Probe:
             logits.append(self._calls.logits(cache, self._tokens[:, start:end], positions, None, self._encoded))
         return torch.stack(logits, 1), cache
 
-    def usual_logits(self) -> Tensor:
-        """Returns what transformers' own loop computes for a short prompt and two steps."""
-        model, prompt = self._calls.model, self._tokens[:, :_SHORT]
-        inputs = {model.main_input_name: self._source, "decoder_input_ids": prompt}
-        inputs = inputs if self._calls.is_paired else {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-        return eager_logits(model, inputs, self._tokens[:, _SHORT:].clamp_max(self.vocabulary - 1))
-
-    def require_logits(self, usual: Tensor) -> None:
-        self._tokens = torch.cat([self._tokens[:, :_SHORT], self._tokens[:, _SHORT:].clamp_max(self.vocabulary - 1)], 1)
-        if not _are_close(self._fed([_SHORT, 1, 1])[0], usual, self._calls.model.dtype):
+    def require_usual_logits(self) -> None:
+        """Compares a short prompt and two steps with what transformers' own loop computed."""
+        if not _are_close(self._fed([_SHORT, 1, 1])[0], self._usual, self._calls.model.dtype):
             raise UnsupportedError("its `generate` gives it other inputs than the new tokens, a mask and a cache")
 
     def is_alike_in_parts(self, counts: Sequence[int]) -> bool:
