@@ -13,7 +13,7 @@ from anyshape.system.gc import collector_paused as _collector_paused
 with _collector_paused():  # It would take a fifth of the time.
     from anyshape import frontends as _frontends  # noqa: F401  (registers them)
     from anyshape.saved import pickles as _pickles  # noqa: F401  (registers the old paths)
-    from anyshape.saved.load import load
+    from anyshape.tasks.model import load
 
 from anyshape.autograd import grad, register_derivative, value_and_grad
 from anyshape.backends.llvm.toolchain import IMPORTING as _IMPORTING

@@ -210,8 +210,9 @@ def _parse_header(header: bytes) -> tuple[str, dict[str, str], dict[str, _Place]
     metadata = typed(table.pop("__metadata__"), dict, "the metadata")
     if not isinstance(document := metadata.get(_DOCUMENT), str):
         raise malformed("it has no document")
-    attached = {key.removeprefix(_ATTACHMENT): text for key, text in metadata.items() if key.startswith(_ATTACHMENT)}
-    attachments = {name: typed(text, str, "an attachment") for name, text in attached.items()}
+    attachments = {key.removeprefix(_ATTACHMENT): x for key, x in metadata.items() if key.startswith(_ATTACHMENT)}
+    if not all(isinstance(text, str) for text in attachments.values()):  # Only the header's limit bounds its length.
+        raise malformed("an attachment must be text")
     places, end = dict(sorted(((name, _place(entry)) for name, entry in table.items()), key=lambda x: x[1][:2])), 0
     for start, stop, *_ in places.values():
         if start != end:

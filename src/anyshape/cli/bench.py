@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import describe, relative_error, require_native, step, timed
+from anyshape.cli.comparing import RealText, describe, relative_error, require_native, step, timed
+from anyshape.cli.numerics import Numerics
 from anyshape.errors import ArgumentError, Error
 from anyshape.jit import compile
 from anyshape.jit.function import compiled_function_of
@@ -34,19 +35,22 @@ class _Case(NamedTuple):
     error_of: Callable[[Any], float]  # Takes the compiled model's result.
 
 
-def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds: int, tolerance: float) -> None:
+def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds: int, numerics: Numerics) -> None:
     with step(f"Loading {name}"):
         from anyshape.frontends.torch.interop.hub import HubModel
 
         hub = HubModel(name, has_head=True)
     with hub.on_threads(thread_count()):
         with step("Running eager PyTorch"):
+            text = RealText(hub) if numerics.is_lossy else None
+            hub = hub.converted(numerics.dtype)
             cases = _forward_cases(hub, shapes)
             if tokens and hub.generates_text:
                 cases.append(_generation_case(hub, tokens))
         with step(f"Compiling {type(hub.model).__name__}"):
-            first_call = timed(cases[0].call, fast := compile(hub.model))[0]
+            first_call = timed(cases[0].call, fast := compile(hub.model, **numerics.compile_options))[0]
             errors = [case.error_of(case.call(fast)) for case in cases]
+            text_error = text.error_of(lambda inputs: hub.run(fast, hub.in_own_dtype(inputs))) if text else 0.0
         with step("Timing"):
             times = [[_round(cases, model) for model in (hub.model, fast)] for _ in range(rounds)]
 
@@ -61,11 +65,14 @@ def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds:
     typer.echo(f"Threads:    {thread_count()}")
     typer.echo(f"First call: {describe_duration(first_call)} (less once its code is cached)")
     typer.echo(f"Programs:   {len(function.programs)}, and {function.eager_calls} uncompiled calls")
+    if text:
+        typer.echo(f"Accuracy:   {text.report(text_error)}")
     if function.fallbacks:
         typer.echo(f"Run by PyTorch: {', '.join(function.fallbacks)}")
-    for case, error in zip(cases, errors, strict=True):
-        if not error <= tolerance:
-            raise Error(f"at {case.title}, it differs from eager by {error:.1e}, and {tolerance:.1e} is allowed")
+    checked = [(f"at {case.title}", error) for case, error in zip(cases, errors, strict=True)]
+    for where, error in checked + ([(f"on {text.title}", text_error)] if text else []):
+        if not error <= (tolerance := numerics.tolerance):
+            raise Error(f"{where}, it differs from eager by {error:.1e}, and {tolerance:.1e} is allowed")
     require_native(fast, "these times are not those of whole programs")
 
 
@@ -75,7 +82,7 @@ def _forward_cases(hub: HubModel, shapes: Sequence[tuple[int, int]]) -> list[_Ca
         return float(np.max([relative_error(actual.get(name), wanted) for name, wanted in expected.items()]))
 
     cases: dict[str, _Case] = {}  # Shapes may give the same inputs: an image's sides are fixed.
-    for inputs in (hub.named_inputs(*shape) for shape in shapes):
+    for inputs in (hub.in_own_dtype(hub.named_inputs(*shape)) for shape in shapes):
         title = describe(dict([next(iter(inputs.items()))]))
         try:
             expected = flattened(hub.run(hub.model, inputs))

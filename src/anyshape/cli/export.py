@@ -1,28 +1,35 @@
-"""`anyshape export`: a Hugging Face model as a file, which is put in place only once it has matched eager PyTorch."""
+"""`anyshape export`: a Hugging Face model as a file, which is put in place only once it has matched the original."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import Inputs, describe, relative_error, require_native, step
-from anyshape.errors import ArgumentError, Error, ShapeError
+from anyshape.archive import Container, write_container
+from anyshape.cli.comparing import Inputs, require_native, step
+from anyshape.cli.export_checks import DirectCalls, PipelineCalls
+from anyshape.cli.numerics import Numerics
+from anyshape.cli.samples import SENTENCES, UNUSUAL_TEXTS
+from anyshape.errors import DataDependentError, Error, UnsupportedError
 from anyshape.jit import compile
-from anyshape.saved.load import load
-from anyshape.saved.save import save
-from anyshape.tensor import Array
+from anyshape.saved.save import whole_container
+from anyshape.tasks.model import LoadedModel, load
+from anyshape.tasks.text.settings import EMBEDDING, GENERATION
 
-# (batch, length) pairs. The file is also checked at shapes that no trace has seen.
-_TRACED, _UNSEEN = ((2, 9), (1, 1)), ((1, 7), (3, 17), (5, 40), (1, 512))
+if TYPE_CHECKING:
+    from anyshape.frontends.torch.interop.hub import HubModel
 
 
-def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: bool, tolerance: float) -> None:
+def run_export(
+    name: str, output: Path, input_sets: Sequence[str] = (), has_head: bool = True, numerics: Numerics | None = None
+) -> None:
+    numerics = numerics or Numerics()
     with tempfile.TemporaryDirectory(prefix=".anyshape-", dir=output.resolve().parent) as folder:
         with step(f"Loading {name}"):
             from anyshape.frontends.torch.interop.hub import HubModel
@@ -30,49 +37,109 @@ def run_export(name: str, output: Path, input_sets: Sequence[str], has_head: boo
             hub = HubModel(name, has_head)
         if hub.untrained:
             typer.echo(f"warning: the checkpoint lacks {', '.join(hub.untrained)}, so they are random", err=True)
-        fast, cases = compile(hub.model), []
-        with step(f"Compiling {type(hub.model).__name__}"):
-            for names in [text.replace(",", " ").split() for text in input_sets or [""]]:
-                for shape in (*_TRACED, *_UNSEEN):
-                    inputs = hub.named_inputs(*shape, names)
-                    try:
-                        cases.append((inputs, flattened(hub.run(hub.model, inputs))))
-                    except Exception as error:
-                        if shape == _TRACED[0]:
-                            raise ArgumentError(f"the model does not run on {describe(inputs)}: {error}") from None
-                        continue  # The eager model does not run at this shape either.
-                    if shape in _TRACED:
-                        hub.run(fast, inputs)
-        require_native(fast, "no file was written")
-        with step("Saving"):
-            try:
-                save(fast, unchecked := Path(folder) / output.name)
-            except Error as refusal:
-                refusal.at = None  # There is no user line to point at.
-                raise
+        with step("Running eager PyTorch"):
+            direct = DirectCalls(hub, input_sets)
+        exporter = _Exporter(hub := hub.converted(numerics.dtype), direct.traced(hub), numerics)
+        try:
+            write_container(unchecked := Path(folder) / output.name, exporter.container())
             loaded = load(unchecked)
-        typer.echo("Checking the file against eager PyTorch", err=True)
-        if not sum(_is_served(loaded, inputs, expected, tolerance) for inputs, expected in cases):
-            raise Error("the file serves none of the shapes that it was checked at", because=["no file was written"])
+            typer.echo("Checking the file against the original", err=True)
+            direct.check(loaded, hub, numerics)
+            exporter.check(loaded)
+        except Error as error:
+            error.because += ("no file was written",)
+            raise
         if output.exists():
             shutil.copymode(output, unchecked)
         unchecked.replace(output.resolve())
     typer.echo(f"Wrote {output}, {output.stat().st_size / 1e6:.1f} MB\n{loaded}")
 
 
-def _is_served(loaded: Any, inputs: Inputs, expected: dict[str, Array], tolerance: float) -> bool:
-    """Returns whether the file accepts the inputs, and raises if its results are wrong."""
+class _Exporter:
+    """Puts in a file what it can of the model's task. For a part that it leaves out, it gives the reason."""
+
+    def __init__(self, hub: HubModel, calls: Sequence[Inputs], numerics: Numerics) -> None:
+        self._hub, self._calls, self._numerics = hub, calls, numerics
+        self._pipeline_calls: PipelineCalls | None = None
+
+    def container(self) -> Container:
+        if container := self._with_pipeline():
+            return container
+        container = self._with_generation() or self._compiled(self._hub.model, self._calls)
+        return container._replace(attachments={**container.attachments, **self._tokenizer_attachments(container)})
+
+    def check(self, loaded: LoadedModel) -> None:
+        if self._pipeline_calls:
+            self._pipeline_calls.check(loaded, self._numerics)
+        if GENERATION in loaded.attachments:
+            from anyshape.frontends.torch.interop.generation import check_generation
+
+            check_generation(self._hub.model, loaded._generator, self._numerics.tolerance)
+            typer.echo("  generate: its greedy choices are the original's", err=True)
+
+    def _compiled(self, function: Any, calls: Sequence[Inputs], **options: Any) -> Container:
+        with step(f"Compiling {type(self._hub.model).__name__}"):
+            fast = compile(function, **self._numerics.compile_options, **options)
+            for inputs in calls:
+                self._hub.run(fast, inputs)
+            require_native(fast, "they cannot be saved")
+            try:
+                return whole_container(fast)
+            except Error as refusal:
+                refusal.at = None  # There is no user line to point at.
+                raise
+
+    def _with_pipeline(self) -> Container | None:
+        from anyshape.frontends.torch.interop.pipeline import MASK, Pipeline, task_of
+        from anyshape.frontends.torch.interop.tokenizer import tokenizer_attachments
+
+        hub, dtype = self._hub, self._numerics.dtype
+        with _leaving_out("encode() or predict(), only the bare model"):
+            task = task_of(hub.name, hub.model)
+            if task is None or hub.tokenizer is None or not (hub.has_head or task == EMBEDDING):
+                return None
+            with step("Running sentence-transformers"):
+                calls = PipelineCalls(pipeline := Pipeline(hub.name, task))
+            pipeline = pipeline if dtype == "float32" else Pipeline(hub.name, task, dtype)
+            attachments = tokenizer_attachments(pipeline.tokenizer, SENTENCES + UNUSUAL_TEXTS) | pipeline.attachments()
+            traced = [*self._calls, *map(pipeline.inputs, calls.traced)]
+            container = self._compiled(pipeline.forward_beside(hub.model), traced, padding=MASK)
+            self._pipeline_calls = calls
+            return container._replace(attachments={**container.attachments, **attachments})
+        return None
+
+    def _with_generation(self) -> Container | None:
+        if (model := self._hub.model).can_generate():
+            from anyshape.frontends.torch.interop.generation import export_generation
+
+            with _leaving_out("generate() or stream()"), step(f"Compiling {type(model).__name__} to generate"):
+                return export_generation(model, self._calls, **self._numerics.compile_options)
+        return None
+
+    def _tokenizer_attachments(self, container: Container) -> dict[str, str]:
+        from anyshape.frontends.torch.interop.tokenizer import chat_refusal, tokenizer_attachments
+
+        hub, texts, changed = self._hub, SENTENCES + UNUSUAL_TEXTS, dict[str, Any]()
+        if GENERATION in container.attachments:  # A prompt that is too long gets an error, and is not cut short.
+            changed = {"max_length": None} | ({} if hub.model.config.is_encoder_decoder else {"padding_side": "left"})
+        with _leaving_out("tokenizer"):
+            if hub.tokenizer_failure:
+                raise UnsupportedError(hub.tokenizer_failure)
+            if hub.tokenizer is None:
+                if hub.model.main_input_name == "input_ids" or GENERATION in container.attachments:
+                    typer.echo("note: the model has no tokenizer, so the file takes and gives no text", err=True)
+                return {}
+            attachments = tokenizer_attachments(hub.tokenizer, texts, **changed)
+            if hub.tokenizer.chat_template and (reason := chat_refusal(hub.tokenizer, attachments, texts)):
+                typer.echo(f"warning: the file has no chat template: {reason}", err=True)
+                return tokenizer_attachments(hub.tokenizer, texts, **changed, chat_templates={})
+            return attachments
+        return {}
+
+
+@contextmanager
+def _leaving_out(what: str) -> Iterator[None]:
     try:
-        actual = flattened(loaded(**inputs))
-    except ShapeError as refusal:
-        typer.echo(f"  {describe(inputs)}: warning: not served, because {refusal.cause}", err=True)
-        return False
-    worst = 0.0
-    for name, wanted in expected.items():
-        error = relative_error(actual.get(name), wanted)
-        if not error <= tolerance:
-            cause = f"at {describe(inputs)}, {name} differs from eager by {error:.1e}, and {tolerance:.1e} is allowed"
-            raise Error(cause, because=["no file was written"])
-        worst = max(worst, error)
-    typer.echo(f"  {describe(inputs)}: error {worst:.1e}", err=True)
-    return True
+        yield
+    except (UnsupportedError, DataDependentError) as error:
+        typer.echo("\n  ".join([f"warning: the file has no {what}: {error.cause}", *error.because]), err=True)

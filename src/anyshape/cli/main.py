@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from anyshape.archive.kinds import SAVED
 from anyshape.cli import saved
+from anyshape.cli.numerics import FloatType, Numerics
 from anyshape.cli.paths import REPORT, expanded, model_named, require_replaceable
 from anyshape.errors import DataDependentError, Error, UnsupportedError
 
@@ -29,7 +30,12 @@ _Shapes = Annotated[
     list[str] | None,
     typer.Option(metavar="BATCHxLENGTH", help="A call to make. Repeat it.", show_default=" ".join(_USUAL_SHAPES)),
 ]
-_Tolerance = Annotated[float, typer.Option(min=0, help="The largest relative L2 error against eager.")]
+_Tolerance = Annotated[
+    float | None,
+    typer.Option(min=0, help="The largest relative L2 error against eager.", show_default="1e-4 in float32"),
+]
+_DType = Annotated[FloatType, typer.Option(help="The type of the weights and the activations.")]
+_GENERATING = "With --prompt"
 _SavedFile = Annotated[Path, typer.Argument(help="A file that `anyshape export` or `anyshape.save` wrote.")]
 
 
@@ -68,7 +74,8 @@ def bench(
     shape: _Shapes = None,
     tokens: Annotated[int, typer.Option(min=0, help="How many a language model is to generate, besides.")] = 16,
     rounds: Annotated[int, typer.Option(min=1, help="Each time is the median of so many.")] = 5,
-    tolerance: _Tolerance = 1e-4,
+    dtype: _DType = FloatType.float32,
+    tolerance: _Tolerance = None,
 ) -> None:
     """Time a model beside eager PyTorch on made-up inputs of several shapes, and check its results."""
     shapes = list(map(_batch_and_length, shape or _USUAL_SHAPES))
@@ -76,7 +83,7 @@ def bench(
     from anyshape.cli.bench import run_bench
 
     with _reporting_mistakes():
-        run_bench(model_named(model), shapes, tokens, rounds, tolerance)
+        run_bench(model_named(model), shapes, tokens, rounds, Numerics(dtype, tolerance))
 
 
 @app.command()
@@ -112,9 +119,10 @@ def export(
         ),
     ] = None,
     head: Annotated[bool, typer.Option(help="Keep the checkpoint's head, such as a classifier.")] = True,
-    tolerance: _Tolerance = 1e-4,
+    dtype: _DType = FloatType.float32,
+    tolerance: _Tolerance = None,
 ) -> None:
-    """Save a model as a file that runs without PyTorch, and check the file against eager at several shapes."""
+    """Save a model and its tokenizer as a file that runs without PyTorch, and check it against the original."""
     with _reporting_mistakes():
         require_replaceable(output := expanded(output), SAVED, [expanded(Path(model))])
         model = model_named(model)
@@ -122,26 +130,60 @@ def export(
     from anyshape.cli.export import run_export
 
     with _reporting_mistakes():
-        run_export(model, output, inputs or (), head, tolerance)
+        run_export(model, output, inputs or (), head, Numerics(dtype, tolerance))
 
 
 @app.command()
 def inspect(
-    file: _SavedFile, graph: Annotated[bool, typer.Option("--graph", help="Print each program's graph too.")] = False
+    file: _SavedFile,
+    calls: Annotated[bool, typer.Option("--calls", help="List every call and condition in full.")] = False,
+    graph: Annotated[bool, typer.Option("--graph", help="Print each program's graph too.")] = False,
 ) -> None:
     """Verify a saved file, and show its weights and the calls that it serves."""
     with _reporting_mistakes():
-        saved.inspect_file(expanded(file), graph)
+        saved.inspect_file(expanded(file), calls, graph)
+
+
+def _generating(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=_GENERATING, show_default=False)
 
 
 @app.command()
 def run(
     file: _SavedFile,
-    inputs: Annotated[Path, typer.Argument(help="An .npz or .safetensors file, with each argument under its name.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz or .safetensors file to write.")],
+    inputs: Annotated[
+        Path | None, typer.Argument(help="An .npz or .safetensors file, with each argument under its name.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The .npz or .safetensors to write.")] = None,
     device: Annotated[str, typer.Option(help="Where to run it, such as cuda or cuda:1.")] = "cpu",
+    prompt: Annotated[str | None, typer.Option(help="Text to answer, or - to read it from standard input.")] = None,
+    system: Annotated[str | None, _generating("A system message to put before the prompt.")] = None,
+    raw: Annotated[bool | None, _generating("Continue the prompt, without the chat template.", "--raw")] = None,
+    max_new_tokens: Annotated[int | None, _generating("The most tokens to generate.")] = None,
+    min_new_tokens: Annotated[int | None, _generating("No end token comes before so many.")] = None,
+    temperature: Annotated[float | None, _generating("Sample at this temperature. 0 is greedy.")] = None,
+    top_k: Annotated[int | None, _generating("Sample among so many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _generating("Sample among the likeliest, up to this probability.")] = None,
+    repetition_penalty: Annotated[float | None, _generating("Above 1, tokens are repeated less.")] = None,
+    seed: Annotated[int | None, _generating("The same seed samples the same answer.")] = None,
+    stop: Annotated[list[str] | None, _generating("End the answer before this text. Repeat it.")] = None,
 ) -> None:
-    """Call a saved file on arrays, and write its results."""
+    """Stream a saved model's answer to a prompt, or call a saved file on arrays and write its results."""
+    options = {"max_new_tokens": max_new_tokens, "min_new_tokens": min_new_tokens, "seed": seed}
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    if prompt is not None:
+        if inputs or output:
+            raise typer.BadParameter("it goes with neither INPUTS nor --output", param_hint="--prompt")
+        with _reporting_mistakes():
+            saved.answer_prompt(
+                expanded(file), prompt, system, bool(raw), device, stop_strings=stop or None, **options, **sampling
+            )
+        return
+    if inputs is None or output is None:
+        raise typer.BadParameter("give INPUTS and --output, or give --prompt")
+    others = {"system": system, "raw": raw or None, "stop": stop or None}
+    if unused := [name for name, value in {**options, **sampling, **others}.items() if value is not None]:
+        raise typer.BadParameter("it needs --prompt", param_hint=f"--{unused[0].replace('_', '-')}")
     with _reporting_mistakes():
         saved.run_file(expanded(file), expanded(inputs), expanded(output), device)
 
@@ -168,6 +210,8 @@ def _require_hugging_face(subject: str) -> None:
 def _reporting_mistakes() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # The reader has seen enough, and Typer ends quietly.
+        raise
     except (UnsupportedError, DataDependentError, OSError) as error:  # The first two name a line of the model.
         raise _failure(str(error)) from None
     except Error as error:

@@ -164,7 +164,7 @@ class LoadedFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         document, tensors, attachments = self.container()
-        return _unpickled, (document, tensors, self.device, attachments)
+        return _unpickled, (document, tensors, self.device, attachments, type(self))
 
     def __repr__(self) -> str:
         return f"<loaded {self.__name__}>"
@@ -174,8 +174,12 @@ class LoadedFunction:
 
 
 def _unpickled(
-    document: str, tensors: dict[str, Array], device: str = CPU, attachments: Mapping[str, str] | None = None
+    document: str,
+    tensors: dict[str, Array],
+    device: str = CPU,
+    attachments: Mapping[str, str] | None = None,
+    kind: type[LoadedFunction] = LoadedFunction,
 ) -> LoadedFunction:
     """Arrays that were pickled out of band are read-only, or are still the sender's."""
     owned = {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}
-    return LoadedFunction(Container(document, owned, attachments or {}), device)
+    return kind(Container(document, owned, attachments or {}), device)

@@ -47,10 +47,10 @@ def save(compiled: Any, path: str | os.PathLike[str], /) -> None:
     """
     require_path(path, "save(compiled, path)")
     refuse_to_destroy_data(path := os.path.expanduser(path), SAVED)
-    write_container(path, compiled.container() if isinstance(compiled, LoadedFunction) else _whole_container(compiled))
+    write_container(path, compiled.container() if isinstance(compiled, LoadedFunction) else whole_container(compiled))
 
 
-def _whole_container(compiled: Any) -> Container:
+def whole_container(compiled: Any) -> Container:
     """A module's hooks and its own `__call__` run in Python around its programs, so a file needs new traces."""
     function = compiled_function_of(compiled, "save")
     whole = getattr(compiled, WHOLE_CALL)() if hasattr(type(compiled), WHOLE_CALL) else None
