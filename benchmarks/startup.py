@@ -37,9 +37,9 @@ print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM"
 SHAPES = (1, 1), (1, 16), (4, 64), (16, 512)
 
 
-def first_embedding(file: Path, tokenizer: Path, cache: Path) -> tuple[float, float]:
+def first_embedding(file: Path, cache: Path) -> tuple[float, float]:
     """Seconds and bytes."""
-    command = [sys.executable, "-c", CHILD, EXAMPLE, file, "How do I reset my password?", "--tokenizer", tokenizer]
+    command = [sys.executable, "-c", CHILD, EXAMPLE, file, "How do I reset my password?"]
     environment = os.environ | {"ANYSHAPE_CACHE_DIR": str(cache), "ANYSHAPE_CACHE_MB": ""}
     start = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
@@ -64,8 +64,6 @@ def compare_speeds(name: str, file: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    import transformers
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rounds", type=int, default=7)
@@ -74,13 +72,12 @@ def main() -> None:
     compileall.compile_dir(Path(anyshape.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as name:
         folder, runs = Path(name), {"cold cache": [], "warm cache": []}
-        run_export(options.model, file := folder / "model.anyshape", (), has_head=True, tolerance=1e-4)
-        transformers.AutoTokenizer.from_pretrained(options.model).save_pretrained(folder)
+        run_export(options.model, file := folder / "model.anyshape")
         weights = sum(x.nbytes for x in ContainerFile(file).read().tensors.values())
         for number in range(options.rounds):
             for own in runs.values():
                 time.sleep(0.2)  # Until this process's threads have stopped spinning.
-                own.append(first_embedding(file, folder / "tokenizer.json", folder / f"cache{number}"))
+                own.append(first_embedding(file, folder / f"cache{number}"))
 
         print(f"\n{options.model}, {weights / 1e6:.1f} MB of weights, {thread_count()} threads")
         print(f"{'':14}{'median':>10}{'least':>10}{'most':>10}{'peak above the weights':>26}")

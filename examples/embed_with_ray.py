@@ -10,8 +10,6 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from embed import embed, load_tokenizer
-
 import anyshape
 from anyshape.settings import thread_count
 
@@ -19,12 +17,12 @@ from anyshape.settings import thread_count
 class Embedder:
     """Each worker makes one. Its program takes as many threads as Ray gave the worker CPUs."""
 
-    def __init__(self, file, tokenizer):
-        self.encoder, self.tokenizer = anyshape.load(file), tokenizer
+    def __init__(self, file):
+        self.encoder = anyshape.load(file)
         print(f"a worker runs on {thread_count()} threads", flush=True)
 
     def __call__(self, batch):
-        return {"text": batch["text"], "embedding": embed(self.encoder, self.tokenizer, list(batch["text"]))}
+        return {"text": batch["text"], "embedding": self.encoder.encode(batch["text"])}
 
 
 @contextmanager
@@ -53,16 +51,12 @@ def main():
     parser.add_argument("output", type=Path, help="a folder for Parquet files")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cpus", type=int, default=1, help="for each worker")
-    parser.add_argument(
-        "--tokenizer", default="sentence-transformers/all-MiniLM-L6-v2", help="a Hugging Face id, or a tokenizer.json"
-    )
     options = parser.parse_args()
-    arguments = options.file.resolve(), load_tokenizer(options.tokenizer)
     with local_ray(options.workers * options.cpus + 1) as ray:  # One more CPU reads and writes.
         lines = ray.data.read_text(str(options.text.resolve()), override_num_blocks=4 * options.workers)
         embedded = lines.map_batches(
             Embedder,
-            fn_constructor_args=arguments,
+            fn_constructor_args=[options.file.resolve()],
             batch_size=32,
             num_cpus=options.cpus,
             compute=ray.data.ActorPoolStrategy(size=options.workers),
