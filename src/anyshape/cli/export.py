@@ -18,7 +18,7 @@ from anyshape.cli.numerics import Numerics
 from anyshape.cli.samples import SENTENCES, UNUSUAL_TEXTS
 from anyshape.errors import DataDependentError, Error, UnsupportedError
 from anyshape.jit import compile
-from anyshape.saved.save import whole_container
+from anyshape.saved.save import Saver
 from anyshape.tasks.model import LoadedModel, load
 from anyshape.tasks.text.settings import EMBEDDING, GENERATION
 
@@ -65,7 +65,8 @@ class _Exporter:
     def container(self) -> Container:
         if container := self._with_pipeline():
             return container
-        container = self._with_generation() or self._compiled(self._hub.model, self._calls)
+        if not (container := self._with_generation()):
+            container = (saver := Saver()).container(self._add_model(saver))
         return container._replace(attachments={**container.attachments, **self._tokenizer_attachments(container)})
 
     def check(self, loaded: LoadedModel) -> None:
@@ -77,21 +78,23 @@ class _Exporter:
             check_generation(self._hub.model, loaded._generator, self._numerics.tolerance)
             typer.echo("  generate: its greedy choices are the original's", err=True)
 
-    def _compiled(self, function: Any, calls: Sequence[Inputs], **options: Any) -> Container:
-        with step(f"Compiling {type(self._hub.model).__name__}"):
+    def _add_model(self, saver: Saver) -> str:
+        return self._add(saver, type(self._hub.model).__name__, self._hub.model, self._calls)
+
+    def _add(self, saver: Saver, title: str, function: Any, calls: Sequence[Inputs], **options: Any) -> str:
+        with step(f"Compiling {title}"):
             fast = compile(function, **self._numerics.compile_options, **options)
             for inputs in calls:
                 self._hub.run(fast, inputs)
             require_native(fast, "they cannot be saved")
             try:
-                return whole_container(fast)
+                return saver.add(fast)
             except Error as refusal:
                 refusal.at = None  # There is no user line to point at.
                 raise
 
     def _with_pipeline(self) -> Container | None:
-        from anyshape.frontends.torch.interop.pipeline import MASK, Pipeline, task_of
-        from anyshape.frontends.torch.interop.tokenizer import tokenizer_attachments
+        from anyshape.frontends.torch.interop.pipeline import Pipeline, task_of
 
         hub, dtype = self._hub, self._numerics.dtype
         with _leaving_out("encode() or predict(), only the bare model"):
@@ -101,9 +104,11 @@ class _Exporter:
             with step("Running sentence-transformers"):
                 calls = PipelineCalls(pipeline := Pipeline(hub.name, task))
             pipeline = pipeline if dtype == "float32" else Pipeline(hub.name, task, dtype)
-            attachments = tokenizer_attachments(pipeline.tokenizer, SENTENCES + UNUSUAL_TEXTS) | pipeline.attachments()
-            traced = [*self._calls, *map(pipeline.inputs, calls.traced)]
-            container = self._compiled(pipeline.forward_beside(hub.model), traced, padding=MASK)
+            pipeline.share_weights_with(hub.model)
+            attachments, traced = pipeline.attachments(SENTENCES + UNUSUAL_TEXTS), map(pipeline.inputs, calls.traced)
+            direct = self._add_model(saver := Saver())
+            whole = self._add(saver, "its pipeline", pipeline.forward, list(traced), padding="attention_mask")
+            container = saver.container(direct, {task: whole})
             self._pipeline_calls = calls
             return container._replace(attachments={**container.attachments, **attachments})
         return None

@@ -258,6 +258,30 @@ def test_other_models_and_padding_on_the_left(tiny, tmp_path, kind, side, config
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_embedder_with_a_chat_template(tiny, tmp_path, side):
+    template = tiny.template.replace("{% endfor %}", "{% endfor %}{{ task }}")
+    tokenizer = tiny.tokenizer("bytes", chat_template=template, padding_side=side)
+    after = [modules.Pooling(16, ["lasttoken", "mean"], include_prompt=False)]
+    folder = saved_pipeline(tiny, tmp_path, after, transformers.LlamaModel, tokenizer, prompts={"query": "a"})
+    ours, theirs = anyshape.load(tiny.export(folder)[0]), SentenceTransformer(str(folder))
+    assert "message" in theirs.modalities
+    assert_same(ours.encode(TEXTS), theirs.encode(TEXTS))
+    assert_same(ours.encode_query(TEXTS), theirs.encode_query(TEXTS))
+
+
+@pytest.mark.slow
+def test_a_reranker_that_reads_a_language_models_logits(tiny, tmp_path):
+    (tokenizer := tiny.tokenizer("bytes", chat_template=tiny.template)).add_tokens(["yes", "no"])
+    tiny.save(tmp_path / "base", transformers.LlamaForCausalLM, tokenizer)
+    original = CrossEncoder(str(tmp_path / "base"), max_length=60, prompts={"task": "Fit?"}, default_prompt_name="task")
+    original[0].processing_kwargs = {"chat_template": {"add_generation_prompt": True}}
+    original.save(str(tmp_path / "model"))
+    ours, theirs = anyshape.load(tiny.export(tmp_path / "model")[0]), CrossEncoder(str(tmp_path / "model"))
+    assert_same(ours.predict(PAIRS), theirs.predict(PAIRS))
+
+
+@pytest.mark.slow
 def test_layers_that_are_weighted_and_a_transformer_in_a_subfolder(tiny, tmp_path):
     after = [modules.WeightedLayerPooling(16, 2, 1, torch.nn.Parameter(torch.rand(2))), modules.Pooling(16, "cls")]
     folder = saved_pipeline(tiny, tmp_path, after, config={"num_hidden_layers": 2, "output_hidden_states": True})

@@ -11,7 +11,8 @@ import numpy as np
 
 from anyshape.archive.fields import malformed
 from anyshape.errors import ArgumentError
-from anyshape.tasks.text.settings import PIPELINE_PREFIX, PROMPT_LENGTH, PipelineSettings
+from anyshape.tasks.text.settings import EMBEDDING, PROMPT_LENGTH, RERANKING, PipelineSettings
+from anyshape.tasks.text.templated import templated_inputs
 from anyshape.tasks.text.tokenizer import Text, Tokenizer, checked_pair, checked_text, checked_texts
 from anyshape.tensor import Array
 
@@ -35,10 +36,12 @@ class HasPipeline(Protocol):
     @property
     def _pipeline(self) -> PipelineSettings: ...
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def function(self, name: str) -> Callable[..., Any]: ...
 
 
 class _Pipeline:
+    _function: str
+
     def __init__(self, model: HasPipeline) -> None:
         self._model = model
 
@@ -64,18 +67,29 @@ class _Pipeline:
             raise ArgumentError(f"there is no prompt named {name!r}; the file has {reprlib.repr([*settings.prompts])}")
         return checked_text(settings.prompts[name], "the prompt")
 
-    def _run(self, texts: Sequence[Text], prompt: str, batch_size: int, shows_progress: Any, output: str) -> Array:
+    def _inputs(self, texts: Sequence[Text], prompt: str, task: str | None) -> dict[str, Array]:
+        tokenizer, settings = self._model._tokenizer, self._model._pipeline
+        if "attention_mask" not in tokenizer.settings.input_names:
+            raise malformed("its pipeline has no attention_mask")
+        if settings.chat:
+            inputs = templated_inputs(tokenizer, settings.chat, texts, prompt, task)
+        else:
+            inputs = tokenizer.encode([_after(prompt, text) for text in texts])
+        if not inputs["input_ids"].size:  # The texts are empty, and this tokenizer adds nothing to them.
+            inputs = {name: np.zeros((len(texts), 1), np.int64) for name in inputs}
+        return inputs if settings.include_prompt else inputs | {PROMPT_LENGTH: _prompt_length(tokenizer, prompt)}
+
+    def _run(
+        self, texts: Sequence[Text], prompt: str, task: str | None, batch_size: int, shows_progress: Any, output: str
+    ) -> Array:
         """Returns a row of the named output for each text, in their order."""
-        model, batch_size = self._model, _positive(batch_size, "batch_size")
-        tokenizer, results = model._tokenizer, None
-        constants = {} if model._pipeline.include_prompt else {PROMPT_LENGTH: _prompt_length(tokenizer, prompt)}
+        batch_size, results = _positive(batch_size, "batch_size"), None
+        function = self._model.function(self._function)
+        # The batches are those of sentence-transformers, in case a model's results depend on its padding.
         order = np.argsort([-len(x) if isinstance(x, str) else -len(x[0]) - len(x[1]) for x in texts])
         for start in _with_progress(range(0, len(texts), batch_size), shows_progress):
             rows = order[start : start + batch_size]
-            inputs = tokenizer.encode([_after(prompt, texts[row]) for row in rows])
-            if not inputs["input_ids"].size:  # The texts are empty, and this tokenizer adds nothing to them.
-                inputs = {name: np.zeros((len(rows), 1), np.int64) for name in inputs}
-            result = model(**{PIPELINE_PREFIX + name: x for name, x in (inputs | constants).items()})
+            result = function(**self._inputs([texts[row] for row in rows], prompt, task))
             found = result.get(output) if isinstance(result, Mapping) else None
             if not (isinstance(found, np.ndarray) and found.ndim == 2 and found.dtype == np.float32):
                 raise malformed(f"its pipeline does not return `{output}` as a float32 matrix")
@@ -88,6 +102,8 @@ class _Pipeline:
 
 
 class Embedder(_Pipeline):
+    _function = EMBEDDING
+
     def encode(
         self,
         inputs: Any = None,
@@ -98,6 +114,7 @@ class Embedder(_Pipeline):
         *,
         normalize_embeddings: bool = False,
         truncate_dim: int | None = None,
+        task: str | None = None,
         **options: Any,
     ) -> Array:
         """Returns a float32 row for each text, or a vector for one string, as `SentenceTransformer.encode` does."""
@@ -108,7 +125,7 @@ class Embedder(_Pipeline):
         width = self._model._pipeline.truncate_dim if truncate_dim is None else _positive(truncate_dim, "truncate_dim")
         if not texts:
             return np.empty(0, np.float32)
-        embeddings = self._run(texts, prompt, batch_size, show_progress_bar, "sentence_embedding")
+        embeddings = self._run(texts, prompt, task, batch_size, show_progress_bar, "sentence_embedding")
         embeddings = np.ascontiguousarray(embeddings[:, :width])
         if normalize_embeddings:
             embeddings /= np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-12)
@@ -118,14 +135,14 @@ class Embedder(_Pipeline):
         self, inputs: Any, prompt_name: str | None = None, prompt: str | None = None, **more: Any
     ) -> Array:
         """As `encode`, with the prompt named `query` unless another is given."""
-        return self.encode(inputs, self._name_among(["query"], prompt_name, prompt), prompt, **more)
+        return self.encode(inputs, self._name_among(["query"], prompt_name, prompt), prompt, task="query", **more)
 
     def encode_document(
         self, inputs: Any, prompt_name: str | None = None, prompt: str | None = None, **more: Any
     ) -> Array:
         """As `encode`, with the prompt named `document`, `passage` or `corpus` unless another is given."""
         name = self._name_among(["document", "passage", "corpus"], prompt_name, prompt)
-        return self.encode(inputs, name, prompt, **more)
+        return self.encode(inputs, name, prompt, task="document", **more)
 
     def _name_among(self, usual: Sequence[str], name: str | None, prompt: str | None) -> str | None:
         if name is not None or prompt is not None:
@@ -134,6 +151,8 @@ class Embedder(_Pipeline):
 
 
 class Reranker(_Pipeline):
+    _function = RERANKING
+
     def predict(
         self,
         inputs: Any = None,
@@ -162,7 +181,7 @@ class Reranker(_Pipeline):
             pairs = [checked_pair(items, "inputs")]
         else:
             pairs = [checked_pair(item, f"inputs[{at}]") for at, item in enumerate(items)]
-        scores = self._run(pairs, prompt, batch_size, show_progress_bar, "logits" if activation_fn else "scores")
+        scores = self._run(pairs, prompt, None, batch_size, show_progress_bar, "logits" if activation_fn else "scores")
         scores = np.asarray(activation_fn(scores)) if activation_fn else scores
         if scores.shape[1:] == (1,):
             scores = scores[:, 0]

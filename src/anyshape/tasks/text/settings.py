@@ -14,7 +14,6 @@ T = TypeVar("T")
 TOKENIZER, TOKENIZER_SETTINGS = "tokenizer", "tokenizer_settings"
 EMBEDDING, RERANKING, GENERATION = "embedding", "reranking", "generation"
 TOKEN_INPUTS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
-PIPELINE_PREFIX = "pipeline_"  # The arguments of the call that runs a whole pipeline start with this.
 PROMPT_LENGTH = "prompt_length"
 _SIDES = "left", "right"
 
@@ -39,7 +38,9 @@ class TokenizerSettings(NamedTuple):
     def read(attachments: Mapping[str, str]) -> TokenizerSettings:
         if TOKENIZER not in attachments or TOKENIZER_SETTINGS not in attachments:
             raise malformed("it lacks its tokenizer, or the tokenizer's settings")
-        read = _Fields(attachments, TOKENIZER_SETTINGS, TokenizerSettings._fields)
+        read = _Fields(
+            parse_json(attachments[TOKENIZER_SETTINGS]), f"`{TOKENIZER_SETTINGS}`", TokenizerSettings._fields
+        )
         settings = TokenizerSettings(
             input_names=read("input_names", _list_of(_one_of(tuple(TOKEN_INPUTS)))),
             pad_id=read("pad_id", _token),
@@ -59,6 +60,20 @@ class TokenizerSettings(NamedTuple):
         return settings
 
 
+class ChatSettings(NamedTuple):
+    """How a pipeline puts a text through the chat template."""
+
+    format: str  # A message's content is a string if this is `flat`, and a list of parts if `structured`.
+    variables: Mapping[str, Any]
+    max_length: int | None
+
+    @staticmethod
+    def read(data: object, what: str) -> ChatSettings:
+        read = _Fields(data, what, ChatSettings._fields)
+        form, variables = read("format", _one_of(("flat", "structured"))), read("variables", _object)
+        return ChatSettings(form, variables, read("max_length", _optional(_count)))
+
+
 class PipelineSettings(NamedTuple):
     """The part of a pipeline that comes before the tokenizer or after the program. The rest is traced."""
 
@@ -67,31 +82,38 @@ class PipelineSettings(NamedTuple):
     include_prompt: bool
     truncate_dim: int | None
     labels: Sequence[str]
+    chat: ChatSettings | None
 
     @staticmethod
     def read(attachments: Mapping[str, str], task: str) -> PipelineSettings:
-        read = _Fields(attachments, task, PipelineSettings._fields)
+        read = _Fields(parse_json(attachments[task]), f"`{task}`", PipelineSettings._fields)
         prompts = read("prompts", _texts_by_name)
         if (default := read("default_prompt_name", _optional(_text))) is not None and default not in prompts:
             raise malformed(f"its default prompt {reprlib.repr(default)} is not among its prompts")
         include_prompt, truncate_dim = read("include_prompt", _flag), read("truncate_dim", _optional(_count))
-        return PipelineSettings(prompts, default, include_prompt, truncate_dim, read("labels", _list_of(_text)))
+        labels, chat = read("labels", _list_of(_text)), read("chat", _optional(ChatSettings.read))
+        return PipelineSettings(prompts, default, include_prompt, truncate_dim, labels, chat)
 
 
 def as_attachment(settings: TokenizerSettings | PipelineSettings) -> str:
-    return json.dumps(settings._asdict(), separators=(",", ":"))
+    fields = {name: x._asdict() if isinstance(x, ChatSettings) else x for name, x in settings._asdict().items()}
+    return json.dumps(fields, separators=(",", ":"))
 
 
 class _Fields:
-    def __init__(self, attachments: Mapping[str, str], name: str, fields: Sequence[str]) -> None:
-        self._name, self._fields = name, record(parse_json(attachments[name]), f"the attachment `{name}`", fields)
+    def __init__(self, data: object, what: str, fields: Sequence[str]) -> None:
+        self._what, self._fields = what, record(data, what, fields)
 
     def __call__(self, field: str, read: Callable[[object, str], T]) -> T:
-        return read(self._fields[field], f"`{field}` of `{self._name}`")
+        return read(self._fields[field], f"`{field}` of {self._what}")
 
 
 def _text(data: object, what: str) -> str:
     return typed(data, str, what)
+
+
+def _object(data: object, what: str) -> dict[str, Any]:
+    return typed(data, dict, what)
 
 
 def _flag(data: object, what: str) -> bool:

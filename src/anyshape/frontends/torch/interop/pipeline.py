@@ -1,13 +1,12 @@
-"""A sentence-transformers pipeline, as a second call of a model's file: tokens in, and embeddings or scores out."""
+"""A sentence-transformers pipeline, as one more function of a model's file: tokens in, and embeddings or scores out."""
 
 from __future__ import annotations
 
 import importlib.util
-import inspect
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,22 +14,22 @@ import torch
 from anyshape.errors import UnsupportedError
 from anyshape.frontends.torch.interop.pooling import POOLING_MODES, pooled
 from anyshape.frontends.torch.interop.pretrained import first_line, json_of
+from anyshape.frontends.torch.interop.tokenizer import length_limit, tokenizer_attachments
 from anyshape.tasks.text.settings import (
     EMBEDDING,
-    PIPELINE_PREFIX,
     PROMPT_LENGTH,
     RERANKING,
-    TOKEN_INPUTS,
+    ChatSettings,
     PipelineSettings,
     as_attachment,
 )
 from anyshape.tensor import Array
 
-MASK = PIPELINE_PREFIX + "attention_mask"
 _CLASSES = {EMBEDDING: "SentenceTransformer", RERANKING: "CrossEncoder"}
 # These treat each text by itself, whatever its batch and its padding, and so can be traced as they are.
 _AFTER_THE_MODEL = "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout", "WeightedLayerPooling", "LogitScore"
-_SETTINGS_THAT_WE_LACK = "processing_kwargs", "query_length", "document_length", "query_expansion"
+_SETTINGS_THAT_WE_LACK = "query_length", "document_length", "query_expansion"
+_NOT_VARIABLES = {"padding", "truncation", "max_length", "restore_suffix", "chat_template", "continue_final_message"}
 
 
 def modules_of(name: str) -> list[dict[str, Any]]:
@@ -62,36 +61,47 @@ class Pipeline:
         self._first, *self._rest = self.original
         self.tokenizer = self._first.tokenizer
         self._require_plain_text()
+        self._chat = self._chat_settings()
         for module in self._rest:
             module.float()
         pools = [module for module in self._rest if type(module).__name__ == "Pooling"]
         if unknown := [mode for module in pools for mode in _modes(module) if mode not in POOLING_MODES]:
             raise UnsupportedError(f"it pools by {unknown[0]}, which anyshape lacks")
-        self._includes_prompt = all(module.include_prompt for module in pools)
+        self._includes_prompt = bool(self._chat) or all(module.include_prompt for module in pools)
         self._activation = self.original.activation_fn if task == RERANKING else None
 
     def _require_plain_text(self) -> None:
         first = self._first
         if lacking := [name for name in _SETTINGS_THAT_WE_LACK if getattr(first, name, None)]:
             raise UnsupportedError(f"its pipeline sets {lacking[0]}, which anyshape lacks")
-        if "message" in first.modality_config:
-            raise UnsupportedError("its pipeline puts each text through a chat template, which anyshape's do not")
         if "text" not in first.modality_config or first.processor is not self.tokenizer:
             raise UnsupportedError(f"its pipeline needs a {type(first.processor).__name__}, and not only a tokenizer")
         if "attention_mask" not in self.tokenizer("a"):
             raise UnsupportedError("its tokenizer gives no attention_mask, so its results depend on the padding")
 
-    def attachments(self) -> dict[str, str]:
+    def _chat_settings(self) -> ChatSettings | None:
+        groups = {name: group for name, group in self._first.processing_kwargs.items() if group}
+        variables = groups.pop("chat_template", {})
+        if lacking := [*groups, *(_NOT_VARIABLES & variables.keys())]:
+            raise UnsupportedError(f"its pipeline sets `{lacking[0]}` in processing_kwargs, which anyshape lacks")
+        if "message" not in self._first.modality_config:
+            return None
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            raise UnsupportedError("its tokenizer asks for sanitize_control_tokens, which anyshape lacks")
+        return ChatSettings(self._first.input_formatter.message_format, variables, length_limit(self.tokenizer))
+
+    def attachments(self, texts: Sequence[str]) -> dict[str, str]:
+        """The tokenizer is checked on the texts."""
         original, labels = self.original, []
         if self.task == RERANKING:
             names = getattr(original.config, "id2label", None) or {}
             names = names if len(names) == original.num_labels else {}
             labels = [str(names.get(at, f"LABEL_{at}")) for at in range(original.num_labels)]
         width = getattr(original, "truncate_dim", None)
-        settings = PipelineSettings(
-            original.prompts, original.default_prompt_name, self._includes_prompt, width, labels
-        )
-        return {self.task: as_attachment(settings)}
+        prompts = original.prompts, original.default_prompt_name, self._includes_prompt
+        settings = PipelineSettings(*prompts, width, labels, self._chat)
+        changed = {"max_length": None} if self._chat else {}  # A conversation is cut short after it is tokenized.
+        return tokenizer_attachments(self.tokenizer, texts, **changed) | {self.task: as_attachment(settings)}
 
     def expected(self, inputs: Sequence[Any], **options: Any) -> Array:
         """Returns what sentence-transformers itself gives."""
@@ -99,36 +109,35 @@ class Pipeline:
         return method(list(inputs), show_progress_bar=False, **options)
 
     def inputs(self, texts: Sequence[Any]) -> dict[str, Any]:
-        """Returns the arguments of the call that `forward_beside` adds."""
+        """Returns arguments with which to trace `forward`."""
         named = dict(self.tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt"))
-        named |= {} if self._includes_prompt else {PROMPT_LENGTH: torch.tensor(1)}
-        return {PIPELINE_PREFIX + name: x for name, x in named.items()}
+        return named if self._includes_prompt else named | {PROMPT_LENGTH: torch.tensor(1)}
 
-    def forward_beside(self, model: torch.nn.Module) -> Callable[..., Any]:
-        """Returns the model's own call, with further keywords that run the pipeline in its place."""
-        _share_equal_weights(self._first, model)
-        added = [PIPELINE_PREFIX + name for name in (*TOKEN_INPUTS, PROMPT_LENGTH)]
+    def share_weights_with(self, model: torch.nn.Module) -> None:
+        """Both were loaded from one checkpoint, and a file holds each piece of memory once."""
+        alike = defaultdict(list)
+        for x in (*model.parameters(), *model.buffers()):
+            alike[x.shape, x.dtype].append(x)
+        for own in (*self._first.parameters(), *self._first.buffers()):
+            if (equal := next((x for x in alike[own.shape, own.dtype] if torch.equal(x, own)), None)) is not None:
+                own.data = equal.data
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if MASK not in kwargs:
-                return model(*args, **kwargs)
-            return self._run({name.removeprefix(PIPELINE_PREFIX): kwargs[name] for name in added if name in kwargs})
-
-        own = list(inspect.signature(model.forward).parameters.values())
-        own += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in added]
-        forward.__signature__ = inspect.Signature(sorted(own, key=lambda one: one.kind))  # type: ignore[attr-defined]
-        forward.__qualname__ = f"{type(model).__name__}.forward"
-        return forward
-
-    def _run(self, inputs: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        skipped, mask = inputs.pop(PROMPT_LENGTH, None), inputs["attention_mask"]
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        token_type_ids: torch.Tensor | None = None,
+        prompt_length: torch.Tensor | None = None,
+    ) -> dict[str, torch.Tensor]:
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
+        inputs |= {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         last_only = {"logits_to_keep": 1} if self._first.transformer_task == "text-generation" else {}
         features = self._first({**inputs, **last_only, "modality": "text"})
         features[self._first.module_output_name] = features[self._first.module_output_name].float()
         for module in self._rest:
             if type(module).__name__ == "Pooling":
-                own = None if module.include_prompt else skipped
-                features["sentence_embedding"] = pooled(features["token_embeddings"], mask, _modes(module), own)
+                states, skipped = features["token_embeddings"], None if module.include_prompt else prompt_length
+                features["sentence_embedding"] = pooled(states, attention_mask, _modes(module), skipped)
             else:
                 features = module(features)
         if self._activation is None:
@@ -151,13 +160,3 @@ def _load(name: str, task: str, dtype: str) -> Any:
 
 def _modes(pooling: Any) -> Sequence[str]:
     return [pooling.pooling_mode] if isinstance(pooling.pooling_mode, str) else pooling.pooling_mode
-
-
-def _share_equal_weights(module: torch.nn.Module, other: torch.nn.Module) -> None:
-    """Both were loaded from one checkpoint, and a file holds each piece of memory once."""
-    alike = defaultdict(list)
-    for x in (*other.parameters(), *other.buffers()):
-        alike[x.shape, x.dtype].append(x)
-    for own in (*module.parameters(), *module.buffers()):
-        if (equal := next((x for x in alike[own.shape, own.dtype] if torch.equal(x, own)), None)) is not None:
-            own.data = equal.data

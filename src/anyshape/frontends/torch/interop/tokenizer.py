@@ -76,6 +76,10 @@ def chat_refusal(tokenizer: Any, attachments: dict[str, str], texts: Sequence[st
     return None if actual == expected else f"the Python code of {type(tokenizer).__name__} changes its tokens"
 
 
+def length_limit(tokenizer: Any) -> int | None:
+    return int(tokenizer.model_max_length) if tokenizer.model_max_length < _NO_LIMIT else None
+
+
 def _settings_of(tokenizer: Any) -> TokenizerSettings:
     backend, templates = tokenizer.backend_tokenizer, tokenizer.chat_template or {}
     added = [number for number, token in backend.get_added_tokens_decoder().items() if not token.special]
@@ -89,7 +93,7 @@ def _settings_of(tokenizer: Any) -> TokenizerSettings:
         pad_type_id=tokenizer.pad_token_type_id,
         padding_side=tokenizer.padding_side,
         truncation_side=tokenizer.truncation_side,
-        max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < _NO_LIMIT else None,
+        max_length=length_limit(tokenizer),
         split_special_tokens=bool(tokenizer.split_special_tokens),
         clean_up_spaces=tokenizer.decode(probe) != plain,
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
