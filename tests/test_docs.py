@@ -1,7 +1,8 @@
 """The examples of the README and of each page in docs/ run.
 
 A page's Python blocks run in order, as one script. Those that load a pretrained model run only in the sweep. Its
-commands run as they are written, on a small model in a folder that has the pretrained one's name.
+commands run as they are written, on a small model in a folder that has MiniLM's name. Those for another pretrained
+model run on that model, in the sweep.
 """
 
 import re
@@ -21,7 +22,8 @@ from anyshape.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```", re.MULTILINE)
-PRETRAINED = re.compile(r"from_pretrained\(|SentenceTransformer\(")
+PRETRAINED = re.compile(r"from_pretrained\(|SentenceTransformer\(|load\(\"(minilm|reranker|smol)\.anyshape")
+NOT_MINILM = re.compile(r"\b(reranker|smol)\.anyshape")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 TEXTS = {name: page.read_text(encoding="utf-8") for name, page in PAGES.items()}
@@ -49,6 +51,11 @@ def blocks_of(page, language):
     return [block[2] for block in BLOCK.finditer(TEXTS[page]) if block[1] == language]
 
 
+def run_command(line):
+    result = CliRunner().invoke(app, shlex.split(line, comments=True)[1:], catch_exceptions=False)
+    assert result.exit_code == 0, (line, result.output)
+
+
 SCRIPTS = [
     pytest.param(script, id=page, marks=[pytest.mark.slow] * is_pretrained)
     for page, text in TEXTS.items()
@@ -62,6 +69,10 @@ def test_the_code_of_a_page_runs(script, request, tmp_path, monkeypatch):
     """In this process, which has imported PyTorch and can simulate a GPU, unless the page defines operators."""
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "page.py").write_text(script, encoding="utf-8")
+    for file in set(re.findall(r'load\("(\w+\.anyshape)"', script)) if PRETRAINED.search(script) else ():
+        exports = re.findall(rf"^anyshape export .* -o {file}\b.*", "".join(TEXTS.values()), re.MULTILINE)
+        for line in exports[:1]:
+            run_command(line)
     if "cuda" in script:
         request.getfixturevalue("gpu")
     if "anyshape.define(" in script:
@@ -81,12 +92,25 @@ def small_model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "sh")])
-def test_the_commands_of_a_page_run(page, small_model, tmp_path, monkeypatch):
+def commands_of(page, is_pretrained):
+    lines = "".join(blocks_of(page, "sh")).splitlines()
+    return [line for line in lines if bool(NOT_MINILM.search(line)) == is_pretrained]
+
+
+COMMANDS = [
+    pytest.param(commands, id=page, marks=[pytest.mark.slow] * is_pretrained)
+    for page in PAGES
+    for is_pretrained in (False, True)
+    if (commands := commands_of(page, is_pretrained))
+]
+
+
+@pytest.mark.parametrize("commands", COMMANDS)
+def test_the_commands_of_a_page_run(commands, small_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path(MINILM).parent.mkdir()
     Path(MINILM).symlink_to(small_model)
-    for line in "".join(blocks_of(page, "sh")).splitlines():
+    for line in commands:
         program, *words = shlex.split(line, comments=True)
         if tests := [test for start, test in RUN_ELSEWHERE.items() if f"{line} ".startswith(f"{start} ")]:
             assert (ROOT / "tests" / tests[0]).is_file()
@@ -96,8 +120,7 @@ def test_the_commands_of_a_page_run(page, small_model, tmp_path, monkeypatch):
             subprocess.run([sys.executable, *words], check=True)
         else:
             assert program == "anyshape", f"no test runs `{line}`"
-            result = CliRunner().invoke(app, words, catch_exceptions=False)
-            assert result.exit_code == 0, (line, result.output)
+            run_command(line)
 
 
 def test_the_error_is_quoted_as_it_is_raised(tmp_path):

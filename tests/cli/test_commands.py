@@ -196,3 +196,17 @@ def test_help_and_a_mistyped_folder(tmp_path):
     for words in ["demo", "--model"], ["bench"], ["explain"], ["export", "-o", tmp_path / "file"]:
         assert "does not exist" in command(*words, tmp_path / "mistyped", status=1)
         assert "holds no config.json" in command(*words, tmp_path, status=1)
+
+
+def test_the_calls_of_a_file_fit_a_screen_unless_all_are_asked_for(saved):
+    def step(x, cache):
+        return [torch.cat([x, past]) for past in cache] if x.shape[0] <= 77 else None
+
+    path = saved(step, *((torch.ones(2, 3), [torch.ones(4, 3) for _ in range(count)]) for count in (60, 1, 2, 3, 4)))
+    with pytest.raises(anyshape.ArgumentError) as caught:
+        (loaded := anyshape.load(path))(np.ones((2, 3), np.float32), [])
+    for text in str(loaded), "\n".join(caught.value.because), command("inspect", path):
+        assert sum(len(line) // 110 + 1 for line in text.splitlines()) <= 30
+        assert "x.shape[0] <= 77" in text and "and 2 more calls" in text and "inspect --calls" in text
+    whole = command("inspect", path, "--calls")
+    assert whole.count("step(") == 5 and "cache[59].shape[1]" in whole and " ... " not in whole

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 from support import relative_error
 
 import anyshape
+from anyshape.cli.export import run_export
 from anyshape.shapes.conditions import holds
 
 ROOT, NAME = Path(__file__).parents[2], "sentence-transformers/all-MiniLM-L6-v2"
@@ -104,13 +106,26 @@ def test_the_conditions_of_the_file_admit_every_shape_up_to_16_by_512(file):
         assert all(holds(check.condition, sizes) for check in trace.entry.checks) == (length < 512)
 
 
-def test_the_example_embeds_as_pytorch_does(model, file):
-    sentences = ["How do I reset my password?", "I cannot log in to my account.", "Rain."]
-    batch = transformers.AutoTokenizer.from_pretrained(NAME)(sentences, padding=True, return_tensors="pt")
-    embeddings = torch.nn.functional.normalize((model(**batch)[0] * batch["attention_mask"][..., None]).sum(1))
-    script = f"import runpy, sys; runpy.run_path({str(ROOT / 'examples/embed.py')!r}, run_name='__main__')"
-    command = [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules", file, *sentences]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@pytest.mark.slow
+def test_the_example_embeds_as_sentence_transformers_does_with_the_latest_tokenizers(folder):
+    """transformers holds this environment's `tokenizers` back, and nothing does that where a file is served."""
+    sentences = ["How do I reset my password?", "", "Il pleut à Köln. 你好", "Rain is likely. " * 200]
+    run_export(NAME, folder / "whole.anyshape")
+    example = "env/bin/python", ROOT / "examples/embed.py", "whole.anyshape", *sentences
+    assert "needs the package tokenizers\n" in run(*example, folder=folder, status=1)
+    (wheel,) = folder.glob("*.whl")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        "env/bin/python",
+        "install",
+        "--no-compile",
+        f"{wheel}[text]",
+        folder=folder,
+    )
+    embeddings, said = SentenceTransformer(NAME).encode(sentences), run(*example, folder=folder)
     assert list(map(float, re.findall(r"-?\d\.\d+", said))) == pytest.approx(embeddings @ embeddings[0], abs=1e-4)
 
 

@@ -10,11 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
+import transformers
 from pyarrow import parquet
+from sentence_transformers import SentenceTransformer
 
-import anyshape
+from anyshape.cli.export import run_export
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -44,23 +45,19 @@ def test_two_ranks_with_their_own_lengths_end_with_the_weights_of_one_eager_proc
 
 @pytest.mark.slow
 def test_a_saved_program_runs_in_ray_workers_on_the_cpus_that_they_were_given(tmp_path):
-    words, table = ["[PAD]", "red", "green", "blue"], torch.randn(4, 5)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "[PAD]"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    encoder = anyshape.compile(
-        lambda input_ids, attention_mask, token_type_ids: SimpleNamespace(last_hidden_state=table[input_ids].tanh())
-    )
-    encoder(*torch.ones(3, 2, 7, dtype=torch.int64).clone().unbind())
-    anyshape.save(encoder, tmp_path / "encoder.anyshape")
-    lines = {" ".join(words[i] for i in ids): ids for ids in (torch.randint(1, 4, (n,)) for n in range(1, 100))}
+    words, folder = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "blue"], tmp_path / "model"
+    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(folder)
+    (original := SentenceTransformer(str(folder), local_files_only=True)).save(str(folder), create_model_card=False)
+    run_export(str(folder), tmp_path / "encoder.anyshape")
+    lines = [" ".join(words[i] for i in torch.randint(5, 8, (n,))) for n in range(1, 100)]
     (tmp_path / "lines.txt").write_text("\n".join(lines))
 
     files = (tmp_path / name for name in ("encoder.anyshape", "lines.txt", "embeddings"))
-    printed = run_example("embed_with_ray.py", *files, "--tokenizer", tmp_path / "tokenizer.json")
+    printed = run_example("embed_with_ray.py", *files)
     assert set(re.findall(r"runs on (\d+) threads", printed)) == {"1"}
     rows = parquet.read_table(tmp_path / "embeddings").to_pylist()
     assert sorted(row["text"] for row in rows) == sorted(lines)
-    for row in rows:
-        expected = torch.nn.functional.normalize(table[lines[row["text"]]].tanh().sum(0), dim=0)
-        np.testing.assert_allclose(row["embedding"], expected, atol=1e-5)
+    expected = original.encode([row["text"] for row in rows])
+    np.testing.assert_allclose([row["embedding"] for row in rows], expected, atol=1e-5)

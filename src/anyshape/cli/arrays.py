@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from anyshape.call.library import frontend_of
 from anyshape.errors import ArgumentError
 from anyshape.system.files import replacing
 from anyshape.tensor import Array, DType
@@ -64,4 +65,5 @@ def _leaves(path: str, value: Any) -> Iterator[tuple[str, Array]]:
         for key, item in value.items() if isinstance(value, Mapping) else zip(names, value, strict=True):
             yield from _leaves(f"{path}.{key}", item)
     elif value is not None and not isinstance(value, str):
-        yield path[1:], np.asarray(value, order="C")
+        frontend = None if isinstance(value, np.ndarray | np.generic) else frontend_of(type(value))
+        yield path[1:], np.asarray(frontend.copy_as_array(value) if frontend else value, order="C")

@@ -26,7 +26,7 @@ def model_named(name: str) -> str:
     """Returns a model's folder or its id, which is a name or `owner/name`."""
     path = os.path.expanduser(name)
     if os.path.isdir(path):
-        if not any(Path(path).glob("*config.json")):
+        if not (any(Path(path).glob("*config.json")) or Path(path, "modules.json").exists()):
             cause = f"cannot load the model {name!r}: that folder holds no config.json"
             raise ArgumentError(cause, fix="give one that save_pretrained wrote")
     elif os.path.exists(path):

@@ -1,4 +1,4 @@
-"""`load`: a saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
+"""A saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
 
 from __future__ import annotations
 
@@ -41,16 +41,6 @@ from anyshape.tensor.options import CPU
 
 _MOST_FAST_PATHS, _MOST_KINDS_OF_CALL = 8, 64
 _NOT_ABOUT_THE_GRAPH = ArchiveError, OSError, MemoryError, UnsupportedError, SettingError, DeviceError
-
-
-def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
-    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python.
-
-    It runs on the device, such as "cuda", wherever it was traced. Its results go to where its arguments came from.
-    """
-    require_path(path, "load(path)")
-    with naming_the_file(path):
-        return LoadedFunction(ContainerFile(os.path.expanduser(path)), str(device))
 
 
 def require_path(path: object, usage: str) -> None:

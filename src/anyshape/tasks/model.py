@@ -147,23 +147,20 @@ class LoadedModel(LoadedFunction):
     def _tokenizer(self) -> Tokenizer:
         if TOKENIZER not in self.attachments:
             raise ArgumentError("this needs a tokenizer, and the file holds none", fix="export a model that has one")
-        with self._naming_the_file():
+        with self._naming_the_file("cannot use"):
             return Tokenizer(self.attachments)
 
     @cached_property
     def _pipeline(self) -> PipelineSettings:
-        with self._naming_the_file():
+        with self._naming_the_file("cannot use"):
             return PipelineSettings.read(self.attachments, EMBEDDING if EMBEDDING in self.attachments else RERANKING)
 
     @cached_property
     def _generator(self) -> TokenGenerator:
         from anyshape.tasks.generation import TokenGenerator
 
-        with self._naming_the_file():
+        with self._naming_the_file("cannot use"):
             return TokenGenerator(weakref.proxy(self))  # A cycle would keep the weights until the next collection.
-
-    def _naming_the_file(self) -> Any:
-        return naming_the_file(getattr(self._source, "path", "the program"), "cannot use")
 
     def __str__(self) -> str:
         methods = methods_of(self.attachments)

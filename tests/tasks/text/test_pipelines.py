@@ -112,8 +112,8 @@ def test_predict_and_rank(reranker):
 
 def test_padding_is_skipped_in_every_matmul_over_tokens(embedder, reranker):
     for function in embedder[0].function("embedding"), reranker[0].function("reranking"):
-        remarks = [remark for program in function.programs for remark in program.graph.remarks]
-        assert remarks and all(re.fullmatch(r"padding is skipped in (\d+) of the \1 matmuls.*", x) for x in remarks)
+        counts = [re.findall(r"\d+", program.graph.remarks[0]) for program in function.programs]
+        assert counts and all(int(skipping) == int(layers) >= 6 for skipping, layers in counts)
 
 
 def test_a_direct_call_takes_what_the_tokenizer_gives_and_zeroes_nothing(embedder, reranker, no_grad):
@@ -286,9 +286,7 @@ def test_layers_that_are_weighted_and_a_transformer_in_a_subfolder(tiny, tmp_pat
     after = [modules.WeightedLayerPooling(16, 2, 1, torch.nn.Parameter(torch.rand(2))), modules.Pooling(16, "cls")]
     folder = saved_pipeline(tiny, tmp_path, after, config={"num_hidden_layers": 2, "output_hidden_states": True})
     (inner := folder / "0_Transformer").mkdir()
-    for path in [
-        x for x in folder.iterdir() if x.is_file() and x.stem not in ("modules", "config_sentence_transformers")
-    ]:
+    for path in [x for x in folder.glob("*.*") if x.stem not in ("modules", "config_sentence_transformers")]:
         path.rename(inner / path.name)
     entries = json.loads((folder / "modules.json").read_text())
     (folder / "modules.json").write_text(json.dumps([{**entries[0], "path": inner.name}, *entries[1:]]))

@@ -83,7 +83,7 @@ def test_a_row_stops_at_the_token_that_completes_a_stop_string(tiny, kind):
 @pytest.mark.parametrize(
     "template",
     [
-        "{{ bos_token }}{% for m in messages %}\n  {% if m.name is defined %}!{% endif %}\n{{ m | tojson }}{% endfor %}",
+        "{{ bos_token }}{% for m in messages %}\n {% if m.name is defined %}!{% endif %}\n{{ m|tojson }}{% endfor %}",
         "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}{{ m.role }}{% break %}{% endfor %}",
         "{% set x = 1 %}{% generation %}{% set x = 2 %}{{ messages[1].content }}{% endgeneration %}{{ x }}",
         "{{ tools | tojson(indent=2) }}{{ documents is none }}{{ add_generation_prompt }}{{ think }}{{ absent }}",

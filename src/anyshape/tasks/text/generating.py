@@ -17,6 +17,8 @@ from anyshape.tensor import Array
 if TYPE_CHECKING:
     from anyshape.tasks.generation import TokenGenerator
 
+_NEW_TOKENS = 512  # The 20 that `generate` takes from transformers would cut most answers short.
+
 
 class HasGenerator(Protocol):
     @property
@@ -72,6 +74,12 @@ class TextGenerator:
             if not inputs.size:
                 raise ArgumentError("the prompt has no tokens", fix="pass some text")
             options.setdefault("attention_mask", np.ones_like(inputs))  # The padding token may be part of the text.
+        limits = {**generator.description.defaults, **options}
+        if limits.get("num_return_sequences") not in (None, 1):
+            raise ArgumentError("stream() gives one text, so num_return_sequences must be 1", fix="call generate()")
+        if limits.get("max_new_tokens") is None and limits.get("max_length") is None:
+            context, used = generator.description.context, 1 if generator.is_encoder_decoder else inputs.shape[1]
+            options["max_new_tokens"] = max(1, min(_NEW_TOKENS, context - used)) if context else _NEW_TOKENS
         if stops := self._stop_strings(options):  # One that is a special token is not in the text, and ends it too.
             options["stopping"] = _either(StopStrings(tokenizer, stops), options.get("stopping"))
         return self._pieces(generator.steps(inputs, **options), continued, stops)
@@ -82,7 +90,8 @@ class TextGenerator:
             yield from until_stop_string(text_pieces(self._model._tokenizer, tokens, continued), stops)
 
     def _stop_strings(self, options: dict[str, Any]) -> list[str]:
-        stops = options.pop("stop_strings", self._model._generator.default_stop_strings)
+        """Takes them out of the options, since the generator would refuse them."""
+        stops, options["stop_strings"] = options.get("stop_strings", self._model._generator.default_stop_strings), None
         stops = [stops] if isinstance(stops, str) else [] if stops is None else stops
         if not isinstance(stops, list | tuple | set | frozenset) or "" in stops:
             raise ArgumentError(f"stop_strings must be strings that are not empty, not {reprlib.repr(stops)}")
@@ -104,7 +113,6 @@ def _either(first: Any, second: Any) -> Any:
 
 
 def _prompts(inputs: Any, options: Mapping[str, Any]) -> Any:
-    """They are read only once the generator has accepted them."""
     given = options.get("input_ids") if inputs is None else inputs
     return () if given is None else given.tolist() if hasattr(given, "tolist") else given
 
