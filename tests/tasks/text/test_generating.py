@@ -162,7 +162,8 @@ def test_a_model_that_cannot_generate_from_a_file_is_written_without_that(decode
     monkeypatch.setattr("anyshape.frontends.torch.interop.generation.export_generation", refuse)
     said = tiny.command("export", decoder[3].with_suffix(""), "-o", tmp_path / "file").output
     assert "warning: the file has no generate() or stream(): its cache is odd" in said
-    assert not hasattr(bare := anyshape.load(tmp_path / "file"), "generate")
+    bare = anyshape.load(tmp_path / "file")
+    assert not hasattr(bare, "generate")
     assert_close(bare(**bare.tokenize("a fox")).logits, decoder[0](**bare.tokenize("a fox")).logits)
 
 
