@@ -30,7 +30,9 @@ def small_model(model_type):
         try:
             torch.manual_seed(0)
             config = _shrunk(transformers.AutoConfig.for_model(model_type), re.compile(spared), {})
-            kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+            kind = (
+                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+            )
             config.is_decoder = not config.is_encoder_decoder
             with torch.device("meta"):
                 assert sum(x.numel() for x in kind.from_config(config).parameters()) < 40_000_000

@@ -6,7 +6,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import transformers
-from support import assert_close
+from support import assert_close, relative_error
 from typer.testing import CliRunner
 
 import anyshape
@@ -210,3 +210,12 @@ def test_the_calls_of_a_file_fit_a_screen_unless_all_are_asked_for(saved):
         assert "x.shape[0] <= 77" in text and "and 2 more calls" in text and "inspect --calls" in text
     whole = command("inspect", path, "--calls")
     assert whole.count("step(") == 5 and "cache[59].shape[1]" in whole and " ... " not in whole
+
+
+def test_a_narrow_export_is_held_to_its_tolerance_on_made_up_inputs(classifier, tmp_path):
+    words = "export", classifier[1], "-o", tmp_path / "file", "--no-head", "--dtype", "bfloat16"
+    assert "last_hidden_state differs from eager by" in command(*words, "--tolerance", "1e-4", status=1)
+    assert "against the float32 model, on made-up inputs" in command(*words)
+    ids = torch.randint(50, (2, 5))
+    result = anyshape.load(tmp_path / "file")(ids, torch.ones_like(ids), torch.zeros_like(ids)).last_hidden_state
+    assert result.dtype is torch.bfloat16 and relative_error(result, classifier[0].bert(ids)[0]) < 2e-2

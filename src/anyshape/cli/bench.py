@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import RealText, describe, relative_error, require_native, step, timed
+from anyshape.cli.comparing import RealText, describe, median_error, relative_error, require_native, step, timed
 from anyshape.cli.numerics import Numerics
 from anyshape.errors import ArgumentError, Error
 from anyshape.jit import compile
@@ -44,7 +44,7 @@ def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds:
         with step("Running eager PyTorch"):
             text = RealText(hub) if numerics.is_lossy else None
             hub = hub.converted(numerics.dtype)
-            cases = _forward_cases(hub, shapes)
+            cases = _forward_cases(hub, shapes, median_error if numerics.is_lossy else relative_error)
             if tokens and hub.generates_text:
                 cases.append(_generation_case(hub, tokens))
         with step(f"Compiling {type(hub.model).__name__}"):
@@ -76,10 +76,10 @@ def run_bench(name: str, shapes: Sequence[tuple[int, int]], tokens: int, rounds:
     require_native(fast, "these times are not those of whole programs")
 
 
-def _forward_cases(hub: HubModel, shapes: Sequence[tuple[int, int]]) -> list[_Case]:
+def _forward_cases(hub: HubModel, shapes: Sequence[tuple[int, int]], measure: Callable[..., float]) -> list[_Case]:
     def error_of(expected: dict[str, Any], result: Any) -> float:
         actual = flattened(result)
-        return float(np.max([relative_error(actual.get(name), wanted) for name, wanted in expected.items()]))
+        return float(np.max([measure(actual.get(name), wanted) for name, wanted in expected.items()]))
 
     cases: dict[str, _Case] = {}  # Shapes may give the same inputs: an image's sides are fixed.
     for inputs in (hub.in_own_dtype(hub.named_inputs(*shape)) for shape in shapes):

@@ -68,6 +68,16 @@ def relative_error(actual: Array | None, expected: Array) -> float:
     return float(difference / (np.linalg.norm(expected[is_finite]) or 1))
 
 
+def median_error(actual: Array | None, expected: Array) -> float:
+    """As `relative_error`, but the median of those of the vectors along the last axis."""
+    if actual is None or not (whole := relative_error(actual, expected)) < np.inf:
+        return np.inf
+    if expected.ndim < 2 or not expected.size:
+        return whole
+    pairs = zip(actual.reshape(-1, expected.shape[-1]), expected.reshape(-1, expected.shape[-1]), strict=True)
+    return float(np.median([relative_error(*pair) for pair in pairs]))
+
+
 def widened(arrays: dict[str, Array]) -> dict[str, Array]:
     """Half-precision results are compared with those of the float32 model."""
     halves = "float16", "bfloat16"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 from anyshape.cli.arrays import flattened
-from anyshape.cli.comparing import Inputs, RealText, describe, relative_error, widened
+from anyshape.cli.comparing import Inputs, RealText, describe, median_error, relative_error, widened
 from anyshape.cli.numerics import Numerics
 from anyshape.cli.samples import SENTENCES, UNUSUAL_TEXTS
 from anyshape.errors import ArgumentError, Error, ShapeError, UnsupportedError
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 # (batch, length) pairs. The file is also checked at shapes that no trace has seen.
 _TRACED, _UNSEEN = ((2, 9), (1, 1)), ((1, 7), (3, 17), (5, 40), (1, 512))
+# Rounding can change a model's whole result at a few random tokens, in eager mode too. So a lossy file is held to the
+# median of its positions there, or if they are fewer than this, only to being finite.
+_FEWEST_FOR_A_MEDIAN = 16
 
 
 class DirectCalls:
@@ -64,10 +68,13 @@ class DirectCalls:
         except ShapeError as refusal:
             typer.echo(f"  {describe(inputs)}: warning: not served, because {refusal.cause}", err=True)
             return False
-        errors = {name: relative_error(actual.get(name), wanted) for name, wanted in expected.items()}
+        measure = median_error if numerics.is_lossy else relative_error
+        errors = {name: measure(actual.get(name), wanted) for name, wanted in expected.items()}
         for name, error in errors.items():
-            _require_close(f"at {describe(inputs)}, {name}", error, numerics)
-        typer.echo(f"  {describe(inputs)}: error {max(errors.values(), default=0):.1e}", err=True)
+            if not (numerics.is_lossy and prod(expected[name].shape[:-1]) < _FEWEST_FOR_A_MEDIAN and error < inf):
+                _require_close(f"at {describe(inputs)}, {name}", error, numerics)
+        kind = "median error" if numerics.is_lossy else "error"
+        typer.echo(f"  {describe(inputs)}: {kind} {max(errors.values(), default=0):.1e}", err=True)
         return True
 
 
