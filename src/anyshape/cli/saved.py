@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import typer
 
 from anyshape import settings
 from anyshape.archive import ContainerFile, read_document
+from anyshape.archive.container import FUNCTION
+from anyshape.archive.fields import shown
 from anyshape.backends.llvm import cache
 from anyshape.cli.arrays import flattened, read_arrays, require_known_suffix, write_arrays
 from anyshape.cli.paths import ARRAYS, require_replaceable
@@ -29,6 +31,10 @@ def inspect_file(path: Path, shows_calls: bool, shows_graphs: bool) -> None:
     with naming_the_file(path):
         container = ContainerFile(path).read()
         contents = read_document(container.document, container.types)
+        documents = {
+            name.removeprefix(FUNCTION): x for name, x in container.attachments.items() if name.startswith(FUNCTION)
+        }
+        functions = {shown(name, "a name"): read_document(x, container.types) for name, x in documents.items()}
         tasks = list(_describe_tasks(container.attachments))
     weights, programs = container.tensors.values(), contents.programs
     operators = Counter(str(node.primitive) for program in programs for node in program.graph.nodes)
@@ -40,9 +46,17 @@ def inspect_file(path: Path, shows_calls: bool, shows_graphs: bool) -> None:
     common = [f"{name} {count}" for name, count in operators.most_common(None if shows_graphs else _MOST_OPERATORS)]
     others = [f"and {len(operators) - len(common)} more"] * (len(common) < len(operators))
     typer.echo(f"operators   {', '.join(common + others) or 'none'}")
+    if functions:
+        typer.echo(f"functions   {_listed(functions)}")
     typer.echo("\n".join([*tasks, "serves", *(f"  {line}" for line in contents.describe_calls(shows_calls))]))
-    for program in programs if shows_graphs else ():
+    for name, function in functions.items() if shows_calls else ():
+        typer.echo("\n".join([f"function {name}", *(f"  {line}" for line in function.describe_calls(True))]))
+    for program in (x for own in (contents, *functions.values()) for x in own.programs) if shows_graphs else ():
         typer.echo(f"\n{program.graph}")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return textwrap.shorten(", ".join(names), 100, placeholder=" ...")
 
 
 def _describe_tasks(attachments: Mapping[str, str]) -> Iterator[str]:
@@ -59,12 +73,13 @@ def _describe_tasks(attachments: Mapping[str, str]) -> Iterator[str]:
         prompts = [name for name, text in pipeline.prompts.items() if text]
         for title, names in {"prompts": prompts, "labels": pipeline.labels}.items():
             if names:
-                yield f"{title:12}{textwrap.shorten(', '.join(map(repr, names)), 100, placeholder=' ...')}"
+                yield f"{title:12}{_listed(map(repr, names))}"
 
 
 def answer_prompt(path: Path, prompt: str, system: str | None, is_raw: bool, device: str, **options: Any) -> None:
     """Streams the answer to standard output. `options` that are None keep the model's own defaults."""
     stream = (model := load(path, device=device)).stream
+    model._prepare_to_stream()
     is_chat = bool(model._tokenizer.settings.chat_templates) and not is_raw
     if system is not None and not is_chat:
         raise ArgumentError(

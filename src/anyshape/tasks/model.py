@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import reprlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anyshape.archive import ContainerFile
-from anyshape.errors import ArgumentError
+from anyshape.errors import ArgumentError, Error
 from anyshape.saved.load import LoadedFunction, naming_the_file, require_path
 from anyshape.system.forking import cached_property
 from anyshape.tasks.text.generating import TextGenerator, template_variables
@@ -161,6 +163,22 @@ class LoadedModel(LoadedFunction):
 
         with self._naming_the_file("cannot use"):
             return TokenGenerator(weakref.proxy(self))  # A cycle would keep the weights until the next collection.
+
+    def _prepare_to_stream(self) -> None:
+        """Reads the tokenizer on another thread while the first function loads. From 1.0, that needs no GIL."""
+        from anyshape.tasks.generation.description import ENCODE, PROMPT
+
+        def read() -> None:
+            with suppress(Error):  # The caller meets it when it asks for the tokenizer itself.
+                self._tokenizer  # noqa: B018
+
+        if "_tokenizer" not in vars(self):
+            first = self.function(ENCODE if self._generator.is_encoder_decoder else PROMPT)
+            (reader := threading.Thread(target=read)).start()
+            try:
+                first._prepare()
+            finally:
+                reader.join()
 
     def __str__(self) -> str:
         methods = methods_of(self.attachments)

@@ -27,6 +27,8 @@ class HasGenerator(Protocol):
     @property
     def _generator(self) -> TokenGenerator: ...
 
+    def _prepare_to_stream(self) -> None: ...
+
 
 class TextGenerator:
     def __init__(self, model: HasGenerator) -> None:
@@ -57,6 +59,7 @@ class TextGenerator:
 
         The prompt is a list of messages, a string that gets no chat template, or a speech model's input features.
         """
+        self._model._prepare_to_stream()
         generator, tokenizer = self._model._generator, self._model._tokenizer
         continued: list[int] = []
         if not is_conversation(prompt) and (tools is not None or chat_template_kwargs is not None):

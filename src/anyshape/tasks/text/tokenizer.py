@@ -13,6 +13,7 @@ import numpy as np
 from anyshape.archive.fields import malformed, shown
 from anyshape.errors import ArgumentError
 from anyshape.system.forking import cached_property
+from anyshape.system.heap import release_free_memory
 from anyshape.tasks.text.extra import require_package
 from anyshape.tasks.text.settings import TOKEN_INPUTS, TOKENIZER, TokenizerSettings
 from anyshape.tensor import Array
@@ -36,6 +37,7 @@ class Tokenizer:
         require_package("tokenizers", "text")
         with _blaming_the_file("cannot be read"):
             self._encode, self._decode, added = _backend(attachments[TOKENIZER], settings)
+        release_free_memory()  # Parsing leaves as much garbage as the tokenizer's own size.
         self.skipped = frozenset({*(number for number, token in added.items() if token.special), *settings.skipped_ids})
 
     def encode(self, texts: Sequence[Text], add_special_tokens: bool = True) -> dict[str, Array]:
