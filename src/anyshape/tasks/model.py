@@ -161,8 +161,9 @@ class LoadedModel(LoadedFunction):
     def _generator(self) -> TokenGenerator:
         from anyshape.tasks.generation import TokenGenerator
 
+        weak: Any = weakref.proxy(self)  # A cycle would keep the weights until the next collection.
         with self._naming_the_file("cannot use"):
-            return TokenGenerator(weakref.proxy(self))  # A cycle would keep the weights until the next collection.
+            return TokenGenerator(weak)
 
     def _prepare_to_stream(self) -> None:
         """Reads the tokenizer on another thread while the first function loads. From 1.0, that needs no GIL."""

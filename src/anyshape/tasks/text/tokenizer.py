@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -81,8 +82,7 @@ class Tokenizer:
 
 def _backend(description: str, settings: TokenizerSettings) -> tuple[Any, Any, Mapping[int, Any]]:
     """Returns the functions that encode a batch and decode a row, and the added tokens. The API changed in 1.0."""
-    import tokenizers
-
+    tokenizers: Any = importlib.import_module("tokenizers")
     own = tokenizers.Tokenizer.from_str(description)
     padding = {"direction": settings.padding_side, "pad_id": settings.pad_id, "pad_type_id": settings.pad_type_id}
     truncation = {"max_length": settings.max_length, "direction": settings.truncation_side}

@@ -17,7 +17,7 @@ class _Tokens(NamedTuple):
         return torch.where(is_taken[..., None], self.states, 0.0).sum(1)
 
     @property
-    def count(self) -> torch.Tensor:
+    def size(self) -> torch.Tensor:
         return self.is_pooled.float().sum(1, keepdim=True).clamp(min=1e-9)
 
 
@@ -41,8 +41,8 @@ POOLING_MODES: dict[str, Callable[[_Tokens], torch.Tensor]] = {
     "cls": _first,
     "lasttoken": _last,
     "max": lambda tokens: torch.where(tokens.is_pooled[..., None], tokens.states, -torch.inf).amax(1),
-    "mean": lambda tokens: tokens.total(tokens.is_pooled) / tokens.count,
-    "mean_sqrt_len_tokens": lambda tokens: tokens.total(tokens.is_pooled) / tokens.count.sqrt(),
+    "mean": lambda tokens: tokens.total(tokens.is_pooled) / tokens.size,
+    "mean_sqrt_len_tokens": lambda tokens: tokens.total(tokens.is_pooled) / tokens.size.sqrt(),
     "weightedmean": _weighted_mean,
 }
 
