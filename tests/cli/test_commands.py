@@ -6,7 +6,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import transformers
-from support import assert_close
+from support import assert_close, relative_error
 from typer.testing import CliRunner
 
 import anyshape
@@ -196,3 +196,26 @@ def test_help_and_a_mistyped_folder(tmp_path):
     for words in ["demo", "--model"], ["bench"], ["explain"], ["export", "-o", tmp_path / "file"]:
         assert "does not exist" in command(*words, tmp_path / "mistyped", status=1)
         assert "holds no config.json" in command(*words, tmp_path, status=1)
+
+
+def test_the_calls_of_a_file_fit_a_screen_unless_all_are_asked_for(saved):
+    def step(x, cache):
+        return [torch.cat([x, past]) for past in cache] if x.shape[0] <= 77 else None
+
+    path = saved(step, *((torch.ones(2, 3), [torch.ones(4, 3) for _ in range(count)]) for count in (60, 1, 2, 3, 4)))
+    with pytest.raises(anyshape.ArgumentError) as caught:
+        (loaded := anyshape.load(path))(np.ones((2, 3), np.float32), [])
+    for text in str(loaded), "\n".join(caught.value.because), command("inspect", path):
+        assert sum(len(line) // 110 + 1 for line in text.splitlines()) <= 30
+        assert "x.shape[0] <= 77" in text and "and 2 more calls" in text and "inspect --calls" in text
+    whole = command("inspect", path, "--calls")
+    assert whole.count("step(") == 5 and "cache[59].shape[1]" in whole and " ... " not in whole
+
+
+def test_a_narrow_export_is_held_to_its_tolerance_on_made_up_inputs(classifier, tmp_path):
+    words = "export", classifier[1], "-o", tmp_path / "file", "--no-head", "--dtype", "bfloat16"
+    assert "last_hidden_state differs from eager by" in command(*words, "--tolerance", "1e-4", status=1)
+    assert "against the float32 model, on made-up inputs" in command(*words)
+    ids = torch.randint(50, (2, 5))
+    result = anyshape.load(tmp_path / "file")(ids, torch.ones_like(ids), torch.zeros_like(ids)).last_hidden_state
+    assert result.dtype is torch.bfloat16 and relative_error(result, classifier[0].bert(ids)[0]) < 2e-2

@@ -1,4 +1,4 @@
-"""`load`: a saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
+"""A saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from anyshape.archive import Container, ContainerFile, Contents
 from anyshape.archive.container import FUNCTION, Meanwhile
 from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import NOT_TAKEN, FastPath
+from anyshape.call.repetition import Repetition
 from anyshape.call.state import State
 from anyshape.call.stateful_runner import states_of
 from anyshape.call.tree import Constant, Leaf, Node, leaves_in, walk
@@ -41,16 +42,6 @@ from anyshape.tensor.options import CPU
 
 _MOST_FAST_PATHS, _MOST_KINDS_OF_CALL = 8, 64
 _NOT_ABOUT_THE_GRAPH = ArchiveError, OSError, MemoryError, UnsupportedError, SettingError, DeviceError
-
-
-def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
-    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python.
-
-    It runs on the device, such as "cuda", wherever it was traced. Its results go to where its arguments came from.
-    """
-    require_path(path, "load(path)")
-    with naming_the_file(path):
-        return LoadedFunction(ContainerFile(os.path.expanduser(path)), str(device))
 
 
 def require_path(path: object, usage: str) -> None:
@@ -227,6 +218,11 @@ class LoadedFunction:
             error.__traceback__ = without_machinery(error.__traceback__, False)
             raise
 
+    def repetition(self, *args: Any) -> Repetition | None:
+        """Returns a cheaper way to make this stateful call many times, if it is like the state's last one."""
+        variants = (x for x in self._fast_paths if isinstance(x, StatefulVariant))
+        return next(filter(None, (variant.repetition(args) for variant in variants)), None)
+
     def _serve(self, named: dict[str, Any]) -> tuple[Any, bool]:
         """Returns the result, and whether the arguments needed no conversion."""
         closest: Mismatch | None = None
@@ -257,7 +253,7 @@ class LoadedFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         document, tensors, attachments = self.container()
-        return _unpickled, (document, tensors, self.device, attachments)
+        return _unpickled, (document, tensors, self.device, attachments, type(self))
 
     def __repr__(self) -> str:
         return f"<loaded {self.__name__}>"
@@ -274,8 +270,12 @@ def _read(source: ContainerFile | Container, meanwhile: Meanwhile = lambda *_: N
 
 
 def _unpickled(
-    document: str, tensors: dict[str, Array], device: str = CPU, attachments: Mapping[str, str] | None = None
+    document: str,
+    tensors: dict[str, Array],
+    device: str = CPU,
+    attachments: Mapping[str, str] | None = None,
+    kind: type[LoadedFunction] = LoadedFunction,
 ) -> LoadedFunction:
     """Arrays that were pickled out of band are read-only, or are still the sender's."""
     owned = {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}
-    return LoadedFunction(Container(document, owned, attachments or {}), device)
+    return kind(Container(document, owned, attachments or {}), device)
