@@ -1,6 +1,7 @@
 """A CUDA driver with no GPU behind it. Kernels run in Triton's interpreter, and the real host code launches them.
 
-Its memory starts as garbage, and a kernel that touches any byte outside an allocation fails the test.
+Its memory starts as garbage, and a kernel that touches any byte outside an allocation fails the test. As in the
+real driver, waiting for a stream that captures, or for its whole context, is an error that spoils the capture.
 """
 
 import bisect
@@ -15,6 +16,7 @@ from collections import defaultdict
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from gpu import structures
 from triton.language.extra import cuda, libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -26,6 +28,7 @@ from anyshape.gpu import driver
 ATTRIBUTES = {16: 4, 75: 9, 76: 0, 97: 232448}  # Few processors, so that small tests reach the large tiles.
 MEMORY_BYTES = 1 << 30
 _OUT_OF_MEMORY, _LAUNCH_FAILED = 2, 719
+PROGRAMMATIC = structures.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, structures.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
 _BLOCKS, _NUMPY_DTYPES = {}, {}
 _LIBDEVICE = {
     "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2, "pow": np.power, "exp": np.exp,
@@ -39,14 +42,40 @@ def _word(address):
     return ctypes.c_uint64.from_address(address)
 
 
+def _shared_bytes_of(source):
+    """Any number that differs between kernels shows whether it reaches each launch."""
+    return len(source.text)
+
+
+class Graph:
+    def __init__(self):
+        self.nodes, self.edges = {}, {}
+
+    def append(self, handle, launch):
+        if self.nodes:
+            self.edges[next(reversed(self.nodes)), handle] = 0, 0
+        self.nodes[handle] = launch
+
+    def in_order(self):
+        """Only the edges order the nodes. Of those that are ready, the newest runs first."""
+        waiting = list(self.nodes)
+        while waiting:
+            blocked = {target for source, target in self.edges if source in waiting}
+            waiting.remove(ready := max(set(waiting) - blocked))
+            yield self.nodes[ready]
+
+
 class Simulator:
     def __init__(self):
         self.faults = []
         self.launched = []  # The source of each launch.
         self.waits = 0
+        self.driver_version = 13000
+        self.before_each_call = lambda name: None  # Where a test lets another thread in.
+        self.refused = {}  # The status with which a function of this name is to fail.
         self.blocks, self._starts, self._freed = {}, [], defaultdict(list)
         self._modules, self._handles = {}, itertools.count(1)
-        self._callbacks, self._captures, self.graphs = {}, {}, {}
+        self._callbacks, self._captures, self._spoiled, self.graphs = {}, {}, set(), {}
         self._contexts = threading.local()
         self._lock = threading.RLock()  # The interpreter patches Triton's modules while it runs.
 
@@ -58,8 +87,9 @@ class Simulator:
                 try:
                     needs_context = not name.startswith(("cuInit", "cuDevice", "cuCtxPush", "cuGetError", "cuDriver"))
                     assert not needs_context or getattr(self._contexts, "depth", 0), f"{name} without a context"
+                    self.before_each_call(name)
                     with self._lock:
-                        return function(*words) or 0
+                        return self.refused.get(name) or function(*words) or 0
                 except Exception as fault:
                     self.faults.append(fault)
                     return _LAUNCH_FAILED
@@ -75,7 +105,7 @@ class Simulator:
             if compiles:
                 with self._lock:
                     compile_function(function, source, target)
-            return toolchain.Binary(json.dumps(source).encode(), 32 * source.warps, 0)
+            return toolchain.Binary(json.dumps(source).encode(), 32 * source.warps, _shared_bytes_of(source))
 
         driver.address_of, toolchain.compile_function = self.address_of, as_text
 
@@ -111,10 +141,15 @@ class Simulator:
         self._contexts.depth -= 1
 
     def cuCtxSynchronize(self):
-        self.waits += 1
+        return self._wait_for(set(self._captures))
 
     def cuStreamSynchronize(self, stream):
+        return self._wait_for({stream} & set(self._captures))
+
+    def _wait_for(self, capturing):
         self.waits += 1
+        self._spoiled |= capturing
+        return structures.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if capturing else 0
 
     def cuEventSynchronize(self, event):
         self.waits += 1
@@ -165,24 +200,48 @@ class Simulator:
         self.cuMemcpyHtoDAsync_v2(target, source, size, stream)
 
     def cuDriverGetVersion(self, answer):
-        _word(answer).value = 13000
+        _word(answer).value = self.driver_version
 
     def cuStreamCreate(self, answer, flags):
         _word(answer).value = next(self._handles)
 
     def cuStreamIsCapturing(self, stream, answer):
-        pass
+        ctypes.c_int.from_address(answer).value = stream in self._captures
 
     def cuStreamBeginCapture_v2(self, stream, mode):
-        self._captures[stream] = []
+        self._captures[stream] = Graph()
 
     def cuStreamEndCapture(self, stream, answer):
+        graph = self._captures.pop(stream)
+        if stream in self._spoiled:
+            self._spoiled.remove(stream)
+            return structures.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+        self._keep(graph, answer)
+
+    def _keep(self, graph, answer):
         _word(answer).value = handle = next(self._handles)
-        self.graphs[handle] = self._captures.pop(stream)
+        self.graphs[handle] = graph
+
+    def cuGraphCreate(self, answer, flags):
+        assert flags == 0
+        self._keep(Graph(), answer)
+
+    def cuGraphAddKernelNode_v2(self, answer, graph, dependencies, count, parameters):
+        node = structures.KernelNode.from_address(parameters)
+        assert not (count or node.extra or node.kern or node.ctx)
+        _word(answer).value = handle = next(self._handles)
+        self.graphs[graph].nodes[handle] = self._launch_of(node, node.func, node.kernelParams)
+
+    def cuGraphAddDependencies_v2(self, graph, sources, targets, data, count):
+        assert self.driver_version >= 12030
+        for at, edge in enumerate((structures.Edge * count).from_address(data)):
+            source, target = _word(sources + 8 * at).value, _word(targets + 8 * at).value
+            assert (edge.from_port, edge.type) in ((0, 0), PROGRAMMATIC) and not (edge.to_port or any(edge.reserved))
+            self._require_that_it_waits(self.graphs[graph].nodes[target][0], edge.type)
+            self.graphs[graph].edges[source, target] = edge.from_port, edge.type
 
     def cuGraphInstantiateWithFlags(self, answer, graph, flags):
-        _word(answer).value = handle = next(self._handles)
-        self.graphs[handle] = self.graphs[graph]
+        self._keep(self.graphs[graph], answer)
 
     def cuGraphDestroy(self, graph):
         del self.graphs[graph]
@@ -190,7 +249,8 @@ class Simulator:
     cuGraphExecDestroy = cuGraphDestroy
 
     def cuGraphLaunch(self, graph, stream):
-        for launch in self.graphs[graph]:
+        assert stream not in self._captures, "a graph cannot be launched into a capture"
+        for launch in self.graphs[graph].in_order():
             self._run(*launch)
 
     def cuModuleLoadData(self, answer, code):
@@ -211,22 +271,37 @@ class Simulator:
         pass
 
     def cuLaunchKernelEx(self, config, handle, parameters, extra):
-        source, function = self._modules[handle]
-        tasks, *ones, threads, _, _ = (ctypes.c_uint32 * 6).from_address(config)
-        assert (ones, threads) == ([1, 1], 32 * source.warps) and tasks
-        self.launched.append(source)
+        config = structures.LaunchConfig.from_address(config)
+        launch = self._launch_of(config, handle, parameters)
+        for attribute in (structures.LaunchAttribute * config.numAttrs).from_address(config.attrs):
+            assert attribute.id == structures.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            self._require_that_it_waits(handle, attribute.value[0])
+        self.launched.append(self._modules[handle][0])
+        if config.hStream in self._captures:
+            self._captures[config.hStream].append(next(self._handles), launch)
+        else:
+            self._run(*launch)
+
+    def _require_that_it_waits(self, handle, starts_early):
+        assert not starts_early or "gdc_wait" in self._modules[handle][0].text, "it would race with the kernel before"
+
+    def _launch_of(self, sides, handle, parameters):
+        source = self._modules[handle][0]
+        assert (sides.gridDimY, sides.gridDimZ, sides.blockDimY, sides.blockDimZ) == (1, 1, 1, 1) and sides.gridDimX
+        assert (sides.blockDimX, sides.sharedMemBytes) == (32 * source.warps, _shared_bytes_of(source))
+        addresses = (ctypes.c_uint64 * (len(source.types) + 2)).from_address(parameters)
+        *values, scratch, profile = (_word(address).value for address in addresses)
+        assert scratch == profile == 0  # The two parameters that Triton adds.
         arguments = []
-        for position, kind in enumerate(source.types):
-            value, dtype = _word(_word(parameters + 8 * position).value).value, tl.str_to_ty(kind, None)
+        for position, (kind, value) in enumerate(zip(source.types, values, strict=True)):
+            dtype = tl.str_to_ty(kind, None)
             assert not dtype.is_ptr() or value % 16 == 0, f"parameter {position} of {source.name} is misaligned"
             data = np.array([value], np.uint64).view(np.uint64 if dtype.is_ptr() else np.int64)
             arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
-        if (stream := _word(config + 32).value) in self._captures:
-            self._captures[stream].append((function, tasks, arguments))
-        else:
-            self._run(function, tasks, arguments)
+        return handle, sides.gridDimX, arguments
 
-    def _run(self, function, tasks, arguments):
+    def _run(self, handle, tasks, arguments):
+        function = self._modules[handle][1]
         builder, patches = interpreter.interpreter_builder, interpreter._patch_lang(function)
         try:
             self._complete_the_interpreter(patches)

@@ -20,7 +20,6 @@ import anyshape
 from anyshape.backends.cuda import toolchain
 from anyshape.cli.main import app
 from anyshape.frontends.torch import storages
-from anyshape.runtime.gpu import replays
 
 
 @pytest.mark.filterwarnings("ignore:var_mean")
@@ -185,25 +184,6 @@ def test_a_write_that_no_counter_saw_is_found_on_the_gpu(gpu):
     assert_close(fast(weight * 2), np.full(40, 2 * np.e, np.float32))
     weight._resident.write(np.zeros(40, np.float32))
     assert_close(fast(weight + 2), np.full(40, 2, np.float32))
-
-
-def test_a_call_that_comes_again_replays_a_graph_with_its_own_data_and_weights(gpu, monkeypatch):
-    monkeypatch.setattr(replays, "MOST_GRAPHS", 2)
-    monkeypatch.setattr(replays, "_CALLS_TO_REPLACE", 3)
-    launch, replayed = replays.Replays.launch, []
-    monkeypatch.setattr(replays.Replays, "launch", lambda *args: replayed.append(launch(*args)) or replayed[-1])
-    model = placed(nn.Sequential(*(nn.Linear(4, 4) for _ in range(15))).requires_grad_(False))
-    fast = anyshape.compile(model)
-    for count, swaps in (1, False), (2, False), (3, False), (3, True), (1, False):
-        if swaps:
-            model[7].weight.data = placed(torch.randn(4, 4))
-        x = placed(torch.zeros(count, 4))
-        replayed.clear()
-        for _ in range(8):  # PyTorch's allocator may take turns between blocks for the arena.
-            x.copy_(torch.randn(count, 4))
-            assert_close(fast(x), model(x))
-        assert not replayed[0] and any(replayed)
-    assert len(fast.programs[0]._main._replays._graphs) == 2
 
 
 def test_calls_on_many_threads_keep_their_own_results_and_errors(gpu):

@@ -3,9 +3,12 @@
 import copy
 import itertools
 import pickle
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from gpu.placing import HAS_GPU, needs_simulator
 from ops.drawing import for_anyshape, mapped, tensors_in
 from ops.promises import Subject, check_compiled, public_operators
@@ -82,6 +85,29 @@ def test_dlpack_shares_its_memory(dtype):
     shared = anyshape.from_dlpack(Exporter(x.T[1:]))
     shared.zero_()
     assert (shared.device, shared.dtype, x.long().sum(0).tolist()) == ("cuda:0", dtype, [3, 0, 0, 0])
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_dlpack_copies_to_the_host_when_asked(copy):
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    x = anyshape.tensor(values, device="cuda")
+    for view, expected in (x, values), (x.T[1:], values.T[1:]), (x[:0], values[:0]), (x[1, 2], values[1, 2]):
+        exported = np.from_dlpack(view, device="cpu", copy=copy)
+        assert_close(exported, expected)
+        exported[...] = -1
+    assert_close(x, values)
+    capsule = x.bfloat16().__dlpack__(dl_device=(1, 0), copy=copy)
+    assert_close(torch.from_dlpack(capsule), torch.tensor(values).bfloat16())
+
+
+def test_dlpack_copies_on_the_gpu_when_asked_and_refuses_what_it_cannot_do():
+    x = anyshape.ones(3, device="cuda")
+    exporter = SimpleNamespace(__dlpack__=partial(x.__dlpack__, copy=True), __dlpack_device__=x.__dlpack_device__)
+    twin = anyshape.from_dlpack(exporter).mul_(2)
+    assert (twin.device, twin.tolist(), x.tolist()) == ("cuda:0", [2, 2, 2], [1, 1, 1])
+    for options in {"dl_device": (1, 0), "copy": False}, {"dl_device": (2, 1)}:
+        with pytest.raises(BufferError, match="cuda:0 is exported only there"):
+            x.__dlpack__(**options)
 
 
 def loss(w, x, scale):

@@ -78,9 +78,7 @@ class DeviceArray:
         self._transfer("cuMemcpyDtoHAsync_v2", target.ctypes.data, self.address, target.nbytes)
         return target
 
-    def __dlpack__(self, stream: int | None = None, max_version: Any = None, **options: Any) -> object:
-        if options.get("copy") or options.get("dl_device") not in (None, (DEVICE_CUDA, self.device.ordinal)):
-            raise BufferError("a tensor on a GPU is exported only where it lies: use cpu() or clone() first")
+    def __dlpack__(self, stream: int | None = None, max_version: Any = None) -> object:
         if stream != -1 and (stream or _DEFAULT_STREAM) != (allocator().stream(self.device) or _DEFAULT_STREAM):
             self.device.synchronise()
         size = self.dtype.itemsize

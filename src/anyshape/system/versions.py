@@ -13,6 +13,7 @@ SUPPORTED: dict[str, tuple[str, str | None]] = {
     "torch": ("2.11", "2.14"),
     "transformers": ("5.0", "5.x"),
     "llvmlite": ("0.45", None),
+    "triton": ("3.6", None),
 }
 
 

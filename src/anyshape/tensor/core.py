@@ -25,6 +25,7 @@ from anyshape.introspect.observation import require_logged_text
 from anyshape.shapes import SymInt, product, specialise, to_user
 from anyshape.shapes.profiling import current_observations
 from anyshape.tensor.dlpack import export_array
+from anyshape.tensor.dlpack_layout import DEVICE_CPU
 from anyshape.tensor.dtype import DEFAULT_FLOAT, NUMPYS_OWN, DType, from_numpy_dtype
 from anyshape.tensor.lookup import named_operator
 from anyshape.tensor.methods import Methods
@@ -275,10 +276,18 @@ class Tensor(Methods):
         return np.array(self._read("conversion to a NumPy array"), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        if self._resident:
-            self._memory.accesses, self._memory.is_foreign = self._memory.accesses + 1, True
-            return self._resident.__dlpack__(**options)
-        return export_array(self._read("export through DLPack"), **options)
+        if not self._resident:
+            return export_array(self._read("export through DLPack"), **options)
+        stream, version, copy = (options.get(name) for name in ("stream", "max_version", "copy"))
+        wanted = tuple(options.get("dl_device") or self.__dlpack_device__())
+        if wanted == (DEVICE_CPU, 0) and copy is not False:
+            return export_array(self._values("export through DLPack"), max_version=version, copy=True)
+        if wanted != self.__dlpack_device__():
+            raise BufferError(f"a tensor on {self.device} is exported only there, or as a copy on the cpu")
+        if copy:
+            return Context().run(self._untracked_alias().clone).__dlpack__(stream=stream, max_version=version)
+        self._memory.accesses, self._memory.is_foreign = self._memory.accesses + 1, True
+        return self._resident.__dlpack__(stream, version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (self._resident or self._read("export through DLPack")).__dlpack_device__()

@@ -13,12 +13,14 @@ RESERVE = 3  # `reserve(bytes, part)`: new memory for a part of the arena.
 NEW_OUTPUT = 4  # `new_output(address of its sizes, position)`
 LOAD = 5  # `load(unused, entry)`: fills an entry of the table of functions.
 BEGIN_SEGMENT = 6  # `begin_segment(unused, its first launch)` answers with one of the three below.
-END_CAPTURE = 7  # `end_capture(unused, unused)`: launches what was captured.
-DRIVER_STATUS = 8  # Out.
-FIXED_SCRATCH = 9  # For kernels whose need does not depend on the sizes. It lies in the arena, after the slots.
-PARTS = 10  # Then two words for each part of the arena: its address and its bytes.
+RECORD = 7  # `record(address of its function, tasks, threads, shared bytes and parameters, their count)`
+END_SEGMENT = 8  # `end_segment(unused, unused)`: builds a graph of what was recorded.
+IS_RECORDING = 9  # Whether each launch is recorded, besides being made.
+DRIVER_STATUS = 10  # Out.
+FIXED_SCRATCH = 11  # For kernels whose need does not depend on the sizes. It lies in the arena, after the slots.
+PARTS = 12  # Then two words for each part of the arena: its address and its bytes.
 
-LAUNCH_EACH, CAPTURING, REPLAYED = range(3)
+LAUNCH_EACH, RECORDING, REPLAYED = range(3)
 
 FINGERPRINT_PAIRS, FINGERPRINT_PAIR_COUNT = range(2)
 

@@ -48,7 +48,8 @@ def load_functions(device: Device, sources: Sequence[Source]) -> list[Function]:
             with owner:
                 driver.call("cuModuleUnload", module)
         missing = [source for source in dict.fromkeys(sources) if source not in found]
-        for source, binary in zip(missing, toolchain.binaries_of(missing, target_of(device)), strict=True):
+        binaries = toolchain.binaries_of(missing, target_of(device), driver.query("cuDriverGetVersion"))
+        for source, binary in zip(missing, binaries, strict=True):
             found[source] = _loaded[device, source] = Function(device, source.name, binary)
         return [found[source] for source in sources]
 

@@ -87,5 +87,11 @@ def define_launch(module: Module, target: Target) -> None:
     fields += attribute.address, int(target.overlaps_launches)
     for word, field in enumerate(fields):
         (config + word).store(field)
-    host.call_driver("cuLaunchKernelEx", config, (entry + abi.FUNCTION_HANDLE).load(), addresses, 0)
+    handle = (entry + abi.FUNCTION_HANDLE).load()
+    host.call_driver("cuLaunchKernelEx", config, handle, addresses, 0)
+    with function.when(host.word(abi.IS_RECORDING).differs(0)):
+        record = function.stack("i64", 5)
+        for word, field in enumerate([handle, tasks, threads, shared, words]):
+            (record + word).store(field)
+        host.call_back(abi.RECORD, record, count)
     function.leave(Status.DONE)

@@ -49,8 +49,8 @@ class Launcher(Sequencer):
         way = self._host.call_back(abi.BEGIN_SEGMENT, 0, first)
         with self._function.when(way.differs(abi.REPLAYED)):
             yield
-            with self._function.when(way.equals(abi.CAPTURING)):
-                self._host.call_back(abi.END_CAPTURE, 0, 0)
+            with self._function.when(way.equals(abi.RECORDING)):
+                self._host.call_back(abi.END_SEGMENT, 0, 0)
 
     def _memory_for(self, buffer: Buffer) -> Value:
         if dynamic := self._schedule.memory.dynamic.get(buffer):

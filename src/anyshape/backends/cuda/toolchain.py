@@ -16,9 +16,11 @@ from anyshape import settings
 from anyshape.backends.cuda.routines import Source, Target
 from anyshape.backends.cuda.writer import INDEX
 from anyshape.backends.llvm import cache as disk_cache
-from anyshape.errors import UnsupportedError
+from anyshape.errors import DeviceError, UnsupportedError
+from anyshape.system.versions import release_of, relying_on
 
 _MOST_THREADS = 16
+_OLDEST_CUDA, _TRITON_FOR_OLDEST_CUDA = 12, "3.6"
 
 
 class Binary(NamedTuple):
@@ -39,11 +41,35 @@ def with_indices(source: Source, bits: int) -> Source:
     return source._replace(text=source.text.replace(INDEX, f"tl.int{bits}"))
 
 
-def binaries_of(sources: Sequence[Source], target: Target) -> list[Binary]:
+def assembler_release(architecture: int) -> str:
+    """Returns the release of CUDA, such as "12.8", whose ptxas Triton uses for an architecture."""
+    with relying_on("triton", triton_version()):
+        from triton.backends.nvidia.compiler import get_ptxas
+    return get_ptxas(architecture).version
+
+
+def require_driver_for_assembler(target: Target, driver_version: int) -> None:
+    """A driver loads the code of any assembler up to the end of its own major release."""
+    (major, minor), assembler = divmod(driver_version // 10, 100), assembler_release(target.architecture)
+    if (needed := release_of(assembler)[0]) > major:
+        fix = f"install a driver for CUDA {needed} or later"
+        if major >= _OLDEST_CUDA:
+            fix += f", or `pip install 'triton=={_TRITON_FOR_OLDEST_CUDA}.*'`, which assembles with CUDA {_OLDEST_CUDA}"
+        raise DeviceError(
+            f"the NVIDIA driver is for CUDA {major}.{minor}, and cannot load code from CUDA {assembler}",
+            because=[f"Triton {triton_version()} assembles for sm_{target.architecture} with that release"],
+            fix=fix,
+        )
+
+
+def binaries_of(sources: Sequence[Source], target: Target, driver_version: int) -> list[Binary]:
     """Compiles the sources that the disk cache lacks, in threads, since most of a compilation runs without the GIL."""
-    keys = [disk_cache.key_of("triton", triton_version(), repr(target), repr(source)) for source in sources]
+    # Machines may share a cache, and an entry is known to suit only the kind of driver that it was checked against.
+    tools = f"triton {triton_version()} for CUDA {driver_version // 1000}"
+    keys = [disk_cache.key_of(tools, repr(target), repr(source)) for source in sources]
     found = {at: Binary(*stored) for at, key in enumerate(keys) if (stored := disk_cache.get_record(key))}
     if missing := [at for at in range(len(sources)) if at not in found]:
+        require_driver_for_assembler(target, driver_version)
         functions = {at: function_of(sources[at]) for at in missing}
         # Triton swaps the filters of warnings as it parses, and threads would put back each other's.
         with warnings.catch_warnings(), ThreadPoolExecutor(min(settings.thread_count(), _MOST_THREADS)) as pool:

@@ -5,22 +5,19 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anyshape.backends.cuda import abi
 from anyshape.backends.cuda.checks import REPORT_BASE, REPORT_FAILING_VALUE, REPORT_NUMBER
 from anyshape.backends.cuda.functions import FunctionTable
-from anyshape.errors import Error
 from anyshape.gpu import Device, DeviceArray, allocator, driver
+from anyshape.runtime.gpu.graphs import Launch
 from anyshape.runtime.gpu.replays import Replays, is_capturing
 from anyshape.tensor import DType
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _MAPPED_EVERYWHERE, _UNTIMED = 3, 2  # The driver's flags for the report's memory, and for the event.
-
-_NON_BLOCKING, _RELAXED = 1, 2  # Its flags for a stream, and for a capture that leaves other threads free.
 _LARGEST_ROUNDED = 64 << 20
 
 
@@ -44,17 +41,17 @@ class Workspace:
         with device:
             self._report = (ctypes.c_int64 * 2).from_address(driver.query("cuMemHostAlloc", 16, _MAPPED_EVERYWHERE))
             event = driver.query("cuEventCreate", _UNTIMED)
-            self._capture_stream = driver.query("cuStreamCreate", _NON_BLOCKING)
         self._report[REPORT_NUMBER] = 0
-        served = self._reserve, self._new_output, self._load, self._begin_segment, self._end_capture
+        served = self._reserve, self._new_output, self._load, self._begin_segment, self._record, self._end_segment
         self._callbacks = list(map(self._guarded, served))
         addresses = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in self._callbacks)
-        self._header = [ctypes.addressof(self._report), event, *addresses, 0, 0]
+        self._header = [ctypes.addressof(self._report), event, *addresses, 0, 0, 0]
         self._words = array("q")
         self._parts: dict[int, object] = {}
         self._call: Any = None
         self._stream = 0
-        self._captured: Hashable = None  # The key of the graph that is being captured.
+        self._segment: Hashable = None  # The key of the segment whose launches are being recorded.
+        self._recorded: list[Launch] = []
         self.outputs: list[Any] = []
         self.error: BaseException | None = None
 
@@ -73,9 +70,6 @@ class Workspace:
 
     def failed_check(self) -> tuple[int, int] | None:
         """Waits for what was launched. Returns the launch number and the failing value, if a check failed."""
-        if self._captured is not None:
-            with suppress(Error), self._finished_capture():
-                pass
         driver.call("cuStreamSynchronize", self._stream)
         number, self._report[REPORT_NUMBER] = self._report[REPORT_NUMBER], 0
         return (number - REPORT_BASE, self._report[REPORT_FAILING_VALUE]) if number else None
@@ -121,23 +115,19 @@ class Workspace:
             return abi.LAUNCH_EACH
         if replays.launch(key, self._stream):
             return abi.REPLAYED
-        if not replays.is_worth_capturing(key):
+        if not replays.is_worth_building(key):
             return abi.LAUNCH_EACH
-        driver.call("cuStreamBeginCapture_v2", self._capture_stream, _RELAXED)
-        self._captured, self._words[abi.STREAM] = key, self._capture_stream
-        return abi.CAPTURING
+        self._segment, self._recorded, self._words[abi.IS_RECORDING] = key, [], 1
+        return abi.RECORDING
 
-    def _end_capture(self, *_: int) -> int:
-        key = self._captured
-        with self._finished_capture() as graph:
-            self._call.replays.add(key, graph, self._stream)
+    def _record(self, launch: int, count: int) -> int:
+        function, tasks, threads, shared_bytes, parameters = (ctypes.c_int64 * 5).from_address(launch)
+        values = (ctypes.c_int64 * count).from_address(parameters)[:]
+        self._recorded.append(Launch(function, tasks, threads, shared_bytes, values))
         return 0
 
-    @contextmanager
-    def _finished_capture(self) -> Iterator[int]:
-        self._captured, self._words[abi.STREAM], graph = None, self._stream, ctypes.c_uint64()
-        driver.call("cuStreamEndCapture", self._capture_stream, ctypes.addressof(graph))
-        try:
-            yield graph.value
-        finally:
-            driver.call("cuGraphDestroy", graph.value)
+    def _end_segment(self, *_: int) -> int:
+        launches, self._recorded, self._words[abi.IS_RECORDING] = self._recorded, [], 0
+        if launches:
+            self._call.replays.add(self._segment, launches)
+        return 0
