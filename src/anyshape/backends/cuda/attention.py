@@ -26,7 +26,7 @@ TILES: dict[int, list[tuple[Tile, int]]] = {
     8: [(Tile(16, 16, 4, 1), 0)],
 }
 NARROW_TILES = TILES | {2: [(Tile(16, 32, 4, 2), 32), (Tile(64, 32, 4, 2), 0)]}  # Each load holds a register.
-_LARGEST_TILE_OF_KEYS = 8192  # In elements.
+_MOST_KEYS, _FEWEST_KEYS = 128, 32  # In a tile that has more than the fewest queries.
 _FEWEST_KEYS_FOR_PARTS = 512  # Fewer are done before a second kernel could start.
 
 
@@ -42,15 +42,32 @@ def attention_variants(planner: Planner, kernel: AttentionKernel) -> Iterator[Va
 def _options(planner: Planner, kernel: AttentionKernel) -> Iterator[Option[tuple[AttentionKernel, Tile, bool]]]:
     """Yields options, each a form of the kernel, its tile, and whether it takes the keys in parts."""
     grouped, queries, keys = _with_groups_as_queries(kernel), extent_of(kernel.query), extent_of(kernel.key)
-    width = max(piece_width(kernel, index) for index in (kernel.feature, kernel.column))
-    table = (TILES if planner.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
-    tiles = [(tile, most) for tile, most in table if tile.keys * width <= _LARGEST_TILE_OF_KEYS]
+    tiles = _tiles_that_fit(planner, kernel)
     if not kernel.is_causal and keys != queries:
         limits = [(tasks_of(grouped, tiles[0][0]), planner.target.processors), (-keys, -_FEWEST_KEYS_FOR_PARTS)]
         yield Option((grouped, tiles[0][0], True), limits, needs_limits=True)
     for tile, most in tiles[:-1]:
         yield Option((grouped, tile, False), [(queries, most)])
-    yield Option((grouped if tiles[-1] is table[0] else kernel, tiles[-1][0], False))
+    yield Option((grouped if len(tiles) == 1 else kernel, tiles[-1][0], False))
+
+
+def _tiles_that_fit(planner: Planner, kernel: AttentionKernel) -> list[tuple[Tile, int]]:
+    """Returns the tiles whose values stay in registers, by rules that tests/gpu/test_registers.py checks with ptxas."""
+    first, *larger = (TILES if planner.reads_wide else NARROW_TILES)[kernel.queries.dtype.itemsize]
+    is_wide_head = max(piece_width(kernel, index) for index in (kernel.feature, kernel.column)) > 64
+    has_bias_for_each_query = kernel.bias is not None and kernel.query in kernel.bias.symbols
+    is_in_pieces = not _holds_whole_head(kernel)
+    halvings = is_wide_head + has_bias_for_each_query + is_in_pieces
+    if not planner.reads_wide and (is_in_pieces or halvings > 1):
+        return [first]
+    most_keys = max(_MOST_KEYS >> halvings, _FEWEST_KEYS)
+    fitting = [(tile, most) for tile, most in larger if tile.keys <= most_keys]
+    return [first, *(fitting or [(tile._replace(keys=most_keys), most) for tile, most in larger[:1]])]
+
+
+def _holds_whole_head(kernel: AttentionKernel) -> bool:
+    features = extent_of(kernel.feature)
+    return isinstance(features, int) and 0 < features <= piece_width(kernel, kernel.feature)
 
 
 def _with_groups_as_queries(kernel: AttentionKernel) -> AttentionKernel:
@@ -98,9 +115,7 @@ class _Attention:
         )
         sums = writer.variable(zeros(emitter, tile.queries, self._columns.width, wide))
         with emitter.tile(self._head):
-            features = extent_of(kernel.feature)
-            fits = isinstance(features, int) and 0 < features <= self._depth
-            held = self._query_tile(Term("0")) if fits else None
+            held = self._query_tile(Term("0")) if _holds_whole_head(kernel) else None
             # Fetched a step ahead by hand. Triton would have every thread copy the whole of a mask of keys, and
             # would move the whole softmax into the layout in which it loads a mask of queries and keys.
             next_bias = writer.variable(self._bias(first, lowest))

@@ -26,7 +26,9 @@ class Tile(NamedTuple):
 
 def piece_width(kernel: AttentionKernel, index: Symbol) -> int:
     extent, widest = extent_of(index), _WIDEST_BYTES // kernel.queries.dtype.itemsize
-    return width_for(extent, LEAST_SIDE, widest if isinstance(extent, int) else min(widest, 64))
+    if not isinstance(extent, int):  # Then each element has an address and a mask of its own, in registers.
+        widest = min(widest, 64) // (2 if index is kernel.feature else 1)
+    return width_for(extent, LEAST_SIDE, widest)
 
 
 def pieces_of(kernel: AttentionKernel) -> Size:
