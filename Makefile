@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 LIBRARIES_VENV ?= .venv-libraries
+VERSIONS ?= .venv-versions
+ARM ?= .venv-arm
 JOBS ?= 2
 SEEDS ?= 0:20000
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick-tests lint sweep fuzz fuzz-python soak conformance architectures bench libraries
+.PHONY: demo test quick-tests lint sweep fuzz fuzz-python soak conformance architectures bench libraries versions arm
 
 demo: $(VENV)/.installed
 	$(BIN)/anyshape demo
@@ -40,6 +42,14 @@ conformance: $(VENV)/.installed
 architectures: $(VENV)/.installed
 	$(BIN)/python conformance/architectures.py $(ARGS)
 
+# With ARGS, such as "--ends lowest", only those environments run.
+versions: $(VERSIONS)/uv/.installed
+	$(VERSIONS)/uv/bin/python conformance/versions/main.py $(VERSIONS) $(ARGS)
+
+# With ARGS, such as "--processors cortex-a72 --checks saved_files", only those run.
+arm: $(VENV)/.installed $(ARM)/.arm-installed
+	$(BIN)/python conformance/arm/main.py $(ARM) $(ARGS)
+
 # With ARGS, such as "--streams chain --contenders openvino anyshape", only that comparison runs.
 bench: $(VENV)/.peers-installed
 	$(BIN)/python benchmarks/peers/main.py $(ARGS)
@@ -66,6 +76,15 @@ $(VENV)/.installed: requirements-dev.txt pyproject.toml
 $(VENV)/.peers-installed: $(VENV)/.installed requirements-bench.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --requirement requirements-bench.txt
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+$(VERSIONS)/uv/.installed:
+	$(PYTHON) -m venv $(VERSIONS)/uv
+	$(VERSIONS)/uv/bin/pip install --quiet uv
+	touch $@
+
+$(ARM)/.arm-installed: conformance/arm/install.sh requirements-dev.txt pyproject.toml | $(VENV)/.installed
+	conformance/arm/install.sh $(ARM) $(BIN)/python
 	touch $@
 
 $(LIBRARIES_VENV)/.libraries-installed: requirements-libraries.txt pyproject.toml

@@ -109,6 +109,7 @@ def pytest_addoption(parser):
 def _simulator(request):
     if torch.cuda.is_available():
         return None
+    pytest.importorskip("triton", reason="Triton is only for Linux")
     from gpu.simulator import Simulator
 
     simulator = Simulator()

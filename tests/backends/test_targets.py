@@ -1,6 +1,7 @@
 """Code for every target, whether or not this processor runs it, read as assembly."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,6 +52,15 @@ def test_each_target_uses_its_widest_vectors_and_nothing_that_it_lacks(graph, na
     assembly = assembly_of(ProgramBuilder(schedule(main), target, 4).module, target)
     assert re.search(needed, assembly)
     assert not re.search(absent, assembly)
+
+
+def test_code_for_an_apple_processor_calls_only_the_c_library_and_our_own_functions(graph):
+    apple = replace(BASELINES["neon"], triple="arm64-apple-darwin24", cpu="apple-m1")
+    _, main = split_off_prepacking(pack_weights(graph, apple.panel_width))
+    module = ProgramBuilder(schedule(main), apple, 4).module
+    called = set(re.findall(r"\tbl?\t_(\w+)$", assembly_of(module, apple), re.MULTILINE))
+    declared = set(re.findall(r"@(\w+)\(", str(module)))
+    assert called and called - declared <= {"bzero", "memcpy", "memset"}
 
 
 @pytest.mark.parametrize(("name", "machine", "pause"), [("sse2", 62, "pause"), ("neon", 183, "isb")])

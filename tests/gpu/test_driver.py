@@ -7,15 +7,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import triton
 from gpu import structures
 from gpu.placing import needs_simulator
-from gpu.simulator import Simulator
 from support import raises_saying
 
 import anyshape
 from anyshape.backends.cuda import functions, toolchain
 
+triton = pytest.importorskip("triton")
 HEADER = Path(triton.__file__).parent / "backends/nvidia/include/cuda.h"
 needs_c = pytest.mark.skipif(not shutil.which("cc"), reason="it reads cuda.h with a C compiler")
 
@@ -40,6 +39,8 @@ def test_the_simulator_has_the_layouts_and_constants_of_the_header():
 
 @needs_c
 def test_the_simulator_has_the_functions_of_the_header():
+    from gpu.simulator import Simulator
+
     declared = dict(re.findall(r"CUresult (cu\w+)\(([^)]*)\)", run_c_compiler("-E", "")))
     ours = {name: method.__code__.co_argcount - 1 for name, method in vars(Simulator).items() if name.startswith("cu")}
     assert ours == {name: 0 if declared[name] == "void" else declared[name].count(",") + 1 for name in ours}

@@ -7,13 +7,13 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
 from gpu.placing import needs_simulator
 
 import anyshape
 from anyshape.backends.cuda import attention, toolchain
 from anyshape.backends.cuda.routines import Target
 
+triton = pytest.importorskip("triton")
 pytestmark = needs_simulator
 compile_function = toolchain.compile_function  # The simulator replaces it.
 HOPPER = Target(90, 132, 232448)

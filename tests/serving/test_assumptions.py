@@ -78,6 +78,7 @@ def test_the_package_asks_for_the_supported_releases():
     assert SUPPORTED["transformers"] == ("5.0", "5.x")
     assert "transformers>=5,<6" in project["optional-dependencies"]["hf"]
     assert f"llvmlite>={SUPPORTED['llvmlite'][0]}" in project["dependencies"]
+    assert project["optional-dependencies"]["cuda"] == [f"triton>={SUPPORTED['triton'][0]}"]
     assert project["requires-python"] == f">={SUPPORTED['Python'][0]}"
 
 
