@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
 from pathlib import Path
 
+import integer_tiles
 import numpy as np
 from safetensors import safe_open
 
@@ -54,6 +55,7 @@ def assert_gives(loaded, call):
 def the_target_is_the_emulated_processor(folder):
     has_dot_product = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
     assert (current_target().name, current_target().cpu) == ("neon", "neoverse-n1" if has_dot_product else "cortex-a72")
+    assert current_target().has_dot_product == has_dot_product
 
 
 @check
@@ -68,6 +70,19 @@ def saved_files(folder):
         except AssertionError as error:
             error.add_note(f"in {path.stem}")
             raise
+
+
+@check
+def each_integer_tile_is_exact(folder):
+    integer_tiles.check_tiles()
+    for precision in "int16", "int8":
+        integer_tiles.check_worst_rounding(precision)
+
+
+@check
+def a_decoder_generates_what_transformers_does(folder):
+    loaded, tokens = anyshape.load(folder / "decoder.anyshape"), np.load(folder / "decoder.npy")
+    assert_close(loaded.generate(tokens[:, :7], max_new_tokens=12, min_new_tokens=12, pad_token_id=0), tokens)
 
 
 @check

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -10,6 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 import anyshape
+from anyshape.archive import write_container
+from anyshape.frontends.torch.interop.generation import export_generation
 
 FROZEN = Path(__file__).parents[2] / "tests/archive/frozen"
 CASES = []
@@ -29,11 +32,11 @@ def write_calls(path, function, calls, tolerance=None):
     safetensors.torch.save_file(tensors, path.with_suffix(".calls"), {"format": "pt", **metadata})
 
 
-def write(path, function, calls, tolerance=None, oracle=None):
+def write(path, function, calls, tolerance=None, **options):
     """Saves a function that returns a list of tensors, with its calls."""
-    (fast := anyshape.compile(function, strict=True))(**calls[0])
+    (fast := anyshape.compile(function, strict=True, **options))(**calls[0])
     anyshape.save(fast, path.with_suffix(".anyshape"))
-    write_calls(path, oracle or function, calls, tolerance)
+    write_calls(path, function, calls, tolerance)
 
 
 @case
@@ -66,6 +69,25 @@ def convolutions(folder):
     model = nn.Sequential(*layers, nn.MaxPool2d(2))
     calls = [{"x": torch.randn(shape)} for shape in ((2, 3, 21, 17), (1, 3, 40, 45))]
     write(folder / "convolutions", lambda x: [model(x)], calls, 1e-5)
+
+
+@case
+def each_precision(folder):
+    table, first, second, image = nn.Embedding(2800, 96), nn.Linear(96, 144), nn.Linear(144, 50), nn.Conv2d(17, 40, 3)
+    calls = [{"ids": torch.randint(2800, (n,)), "x": torch.randn(1, 17, n % 7 + 3, 9)} for n in (37, 1, 2, 130)]
+    for precision, tolerance in ("int16", 1e-3), ("int8", 0.03), ("int4", 0.2):
+        path = folder / precision
+        write(path, lambda ids, x: [second(first(table(ids)).relu()), image(x)], calls, tolerance, precision=precision)
+
+
+@case
+def generation(folder):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=99, initializer_range=0.3, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (2, 7))
+    tokens = model.generate(prompt, max_new_tokens=12, min_new_tokens=12, pad_token_id=0)
+    write_container(folder / "decoder.anyshape", export_generation(model, [{"input_ids": prompt}]))
+    np.save(folder / "decoder.npy", tokens.numpy())
 
 
 def write_all(folder):

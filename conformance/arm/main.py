@@ -13,6 +13,7 @@ from pathlib import Path
 from expected import write_all
 
 HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 _ARMV8 = "fp asimd aes pmull sha1 sha2 crc32 cpuid"
 # Each one's part number and features, as Linux lists them.
 PROCESSORS = {
@@ -29,7 +30,7 @@ def emulate(installed, processor, *arguments):
     variables = {
         "QEMU_LD_PREFIX": str(installed / "root"),
         "PYTHONHOME": str(installed / "root/usr"),
-        "PYTHONPATH": os.pathsep.join(map(str, [HERE.parents[1] / "src", installed / "packages"])),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "src", ROOT / "tests/backends", installed / "packages"])),
         "LANG": "C.UTF-8",
         "ANYSHAPE_CACHE_MB": "0",
         "ANYSHAPE_NUM_THREADS": "3",

@@ -13,7 +13,7 @@ import typer
 
 from anyshape.archive.kinds import SAVED
 from anyshape.cli import saved
-from anyshape.cli.numerics import FloatType, Numerics
+from anyshape.cli.numerics import FloatType, IntegerType, Numerics
 from anyshape.cli.paths import REPORT, expanded, model_named, require_replaceable
 from anyshape.errors import DataDependentError, Error, UnsupportedError
 
@@ -35,6 +35,7 @@ _Tolerance = Annotated[
     typer.Option(min=0, help="The largest relative L2 error against eager.", show_default="1e-4 in float32"),
 ]
 _DType = Annotated[FloatType, typer.Option(help="The type of the weights and the activations.")]
+_Precision = Annotated[IntegerType | None, typer.Option(help="Run matmuls and convolutions in these integers.")]
 _GENERATING = "With --prompt"
 _SavedFile = Annotated[Path, typer.Argument(help="A file that `anyshape export` or `anyshape.save` wrote.")]
 
@@ -75,6 +76,7 @@ def bench(
     tokens: Annotated[int, typer.Option(min=0, help="How many a language model is to generate, besides.")] = 16,
     rounds: Annotated[int, typer.Option(min=1, help="Each time is the median of so many.")] = 5,
     dtype: _DType = FloatType.float32,
+    precision: _Precision = None,
     tolerance: _Tolerance = None,
 ) -> None:
     """Time a model beside eager PyTorch on made-up inputs of several shapes, and check its results."""
@@ -83,7 +85,7 @@ def bench(
     from anyshape.cli.bench import run_bench
 
     with _reporting_mistakes():
-        run_bench(model_named(model), shapes, tokens, rounds, Numerics(dtype, tolerance))
+        run_bench(model_named(model), shapes, tokens, rounds, Numerics(dtype, tolerance, precision))
 
 
 @app.command()
@@ -120,6 +122,7 @@ def export(
     ] = None,
     head: Annotated[bool, typer.Option(help="Keep the checkpoint's head, such as a classifier.")] = True,
     dtype: _DType = FloatType.float32,
+    precision: _Precision = None,
     tolerance: _Tolerance = None,
 ) -> None:
     """Save a model and its tokenizer as a file that runs without PyTorch, and check it against the original."""
@@ -130,7 +133,7 @@ def export(
     from anyshape.cli.export import run_export
 
     with _reporting_mistakes():
-        run_export(model, output, inputs or (), head, Numerics(dtype, tolerance))
+        run_export(model, output, inputs or (), head, Numerics(dtype, tolerance, precision))
 
 
 @app.command()
