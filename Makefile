@@ -27,7 +27,7 @@ sweep: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses $(JOBS) -m slow
 
 fuzz: $(VENV)/.installed
-	PYTHONPATH=tests $(BIN)/python -m fuzz $(SEEDS)
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(SEEDS) $(ARGS)
 
 fuzz-python: SEEDS = 0:5000
 fuzz-python: $(VENV)/.installed
@@ -54,6 +54,7 @@ arm: $(VENV)/.installed $(ARM)/.arm-installed
 bench: $(VENV)/.peers-installed
 	$(BIN)/python benchmarks/peers/main.py $(ARGS)
 ifndef ARGS
+	$(BIN)/python benchmarks/peers/decoding.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/hints.py
 	$(BIN)/python benchmarks/scaling.py
