@@ -1,6 +1,6 @@
 """The emulated half of `make arm`, which has no PyTorch. Each check gets the folder that `expected.py` filled."""
 
-import ctypes
+import json
 import os
 import sys
 import time
@@ -14,10 +14,11 @@ from safetensors import safe_open
 
 import anyshape
 from anyshape.backends.llvm.target import current_target
+from anyshape.saved.load import load
+from anyshape.tasks.generation import TokenGenerator
 
 # Relative and absolute, as in the tests on the host.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 CHECKS = []
 check = CHECKS.append
 
@@ -52,8 +53,8 @@ def assert_gives(loaded, call):
 
 @check
 def the_target_is_the_emulated_processor(folder):
-    has_dot_product = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
-    assert (current_target().name, current_target().cpu) == ("neon", "neoverse-n1" if has_dot_product else "cortex-a72")
+    target, has_dot_product = current_target(), "asimddp" in Path("/proc/cpuinfo").read_text().split()
+    assert (target.name, target.has_dot_product) == ("neon", has_dot_product)
 
 
 @check
@@ -68,6 +69,14 @@ def saved_files(folder):
         except AssertionError as error:
             error.add_note(f"in {path.stem}")
             raise
+
+
+@check
+def generation(folder):
+    prompt, expected = json.loads((folder / "generation.json").read_text())
+    generator, ids = TokenGenerator(load(folder / "generation.anyshape")), np.array(prompt)
+    tokens = generator.generate(input_ids=ids, attention_mask=np.ones_like(ids), max_new_tokens=12, min_new_tokens=12)
+    assert tokens.tolist() == expected
 
 
 @check

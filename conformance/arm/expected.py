@@ -1,5 +1,6 @@
 """The host's half of `make arm`: each case writes saved files, and the results that eager PyTorch gives."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 import anyshape
+from anyshape.archive import write_container
+from anyshape.frontends.torch.interop.generation import export_generation
 
 FROZEN = Path(__file__).parents[2] / "tests/archive/frozen"
 CASES = []
@@ -29,11 +32,11 @@ def write_calls(path, function, calls, tolerance=None):
     safetensors.torch.save_file(tensors, path.with_suffix(".calls"), {"format": "pt", **metadata})
 
 
-def write(path, function, calls, tolerance=None, oracle=None):
+def write(path, function, calls, tolerance=None, **options):
     """Saves a function that returns a list of tensors, with its calls."""
-    (fast := anyshape.compile(function, strict=True))(**calls[0])
+    (fast := anyshape.compile(function, strict=True, **options))(**calls[0])
     anyshape.save(fast, path.with_suffix(".anyshape"))
-    write_calls(path, oracle or function, calls, tolerance)
+    write_calls(path, function, calls, tolerance)
 
 
 @case
@@ -66,6 +69,25 @@ def convolutions(folder):
     model = nn.Sequential(*layers, nn.MaxPool2d(2))
     calls = [{"x": torch.randn(shape)} for shape in ((2, 3, 21, 17), (1, 3, 40, 45))]
     write(folder / "convolutions", lambda x: [model(x)], calls, 1e-5)
+
+
+@case
+def each_precision(folder):
+    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Flatten(2))
+    layer, shapes = nn.Linear(64, 80), [(2, 32, 9, 8), (1, 32, 3, 3), (1, 32, 3, 5)]
+    calls = [{"x": torch.randn(shape)} for shape in shapes]
+    for precision, tolerance in ("int16", 1e-3), ("int8", 0.03), ("int4", 0.25):
+        write(folder / precision, lambda x: [layer(model(x).mT)], calls, tolerance, precision=precision)
+
+
+@case
+def generation(folder):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 100}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, initializer_range=0.3, **sizes))
+    call = {"input_ids": (ids := torch.randint(3, 100, (2, 6))), "attention_mask": torch.ones_like(ids)}
+    write_container(folder / "generation.anyshape", export_generation(model.eval(), [call | {"use_cache": False}]))
+    tokens = model.generate(**call, max_new_tokens=12, min_new_tokens=12)
+    (folder / "generation.json").write_text(json.dumps([ids.tolist(), tokens.tolist()]))
 
 
 def write_all(folder):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -97,12 +98,22 @@ BASELINES = {
 }
 # Each needs those before it.
 _EXTENSIONS = {"avx512": ("avx512vnni", "amx-int8"), "avx2": ("avxvnni",), "sse2": (), "neon": ("dotprod",)}
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+
+
+def _host_features() -> Any:
+    """LLVM does not list Arm's dot product. Linux has a bit for it, and every Mac with an Arm processor has it."""
+    features = llvm.get_host_cpu_features()
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        is_listed = sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+        features["dotprod"] = is_listed or sys.platform == "darwin"
+    return features
 
 
 @cache
 def runnable_targets() -> dict[str, Target]:
     """Returns the targets that this processor runs, best first. Only the best is tuned beyond its named features."""
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    triple, features = llvm.get_process_triple(), _host_features()
     architecture = triple.partition("-")[0].replace("arm64", "aarch64")
     targets: dict[str, Target] = {}
     for name, baseline in BASELINES.items():
@@ -119,7 +130,7 @@ def runnable_targets() -> dict[str, Target]:
 @cache
 def host_extensions(name: str) -> tuple[str, ...]:
     """Returns the extensions of a target that this processor has. Only Linux is asked for the use of AMX."""
-    features = llvm.get_host_cpu_features()
+    features = _host_features()
     return tuple(
         takewhile(lambda x: features.get(x) and (x != "amx-int8" or sys.platform == "linux"), _EXTENSIONS[name])
     )
