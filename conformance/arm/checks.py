@@ -1,6 +1,6 @@
 """The emulated half of `make arm`, which has no PyTorch. Each check gets the folder that `expected.py` filled."""
 
-import json
+import ctypes
 import os
 import sys
 import time
@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
 from pathlib import Path
 
+import integer_tiles
 import numpy as np
 from safetensors import safe_open
 
 import anyshape
 from anyshape.backends.llvm.target import current_target
-from anyshape.saved.load import load
-from anyshape.tasks.generation import TokenGenerator
 
 # Relative and absolute, as in the tests on the host.
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 CHECKS = []
 check = CHECKS.append
 
@@ -53,8 +53,9 @@ def assert_gives(loaded, call):
 
 @check
 def the_target_is_the_emulated_processor(folder):
-    target, has_dot_product = current_target(), "asimddp" in Path("/proc/cpuinfo").read_text().split()
-    assert (target.name, target.has_dot_product) == ("neon", has_dot_product)
+    has_dot_product = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    assert (current_target().name, current_target().cpu) == ("neon", "neoverse-n1" if has_dot_product else "cortex-a72")
+    assert current_target().has_dot_product == has_dot_product
 
 
 @check
@@ -72,11 +73,16 @@ def saved_files(folder):
 
 
 @check
-def generation(folder):
-    prompt, expected = json.loads((folder / "generation.json").read_text())
-    generator, ids = TokenGenerator(load(folder / "generation.anyshape")), np.array(prompt)
-    tokens = generator.generate(input_ids=ids, attention_mask=np.ones_like(ids), max_new_tokens=12, min_new_tokens=12)
-    assert tokens.tolist() == expected
+def each_integer_tile_is_exact(folder):
+    integer_tiles.check_tiles()
+    for precision in "int16", "int8":
+        integer_tiles.check_worst_rounding(precision)
+
+
+@check
+def a_decoder_generates_what_transformers_does(folder):
+    loaded, tokens = anyshape.load(folder / "decoder.anyshape"), np.load(folder / "decoder.npy")
+    assert_close(loaded.generate(tokens[:, :7], max_new_tokens=12, min_new_tokens=12, pad_token_id=0), tokens)
 
 
 @check

@@ -1,9 +1,9 @@
 """The host's half of `make arm`: each case writes saved files, and the results that eager PyTorch gives."""
 
-import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -73,21 +73,21 @@ def convolutions(folder):
 
 @case
 def each_precision(folder):
-    model = nn.Sequential(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Flatten(2))
-    layer, shapes = nn.Linear(64, 80), [(2, 32, 9, 8), (1, 32, 3, 3), (1, 32, 3, 5)]
-    calls = [{"x": torch.randn(shape)} for shape in shapes]
-    for precision, tolerance in ("int16", 1e-3), ("int8", 0.03), ("int4", 0.25):
-        write(folder / precision, lambda x: [layer(model(x).mT)], calls, tolerance, precision=precision)
+    table, first, second, image = nn.Embedding(2800, 96), nn.Linear(96, 144), nn.Linear(144, 50), nn.Conv2d(17, 40, 3)
+    calls = [{"ids": torch.randint(2800, (n,)), "x": torch.randn(1, 17, n % 7 + 3, 9)} for n in (37, 1, 2, 130)]
+    for precision, tolerance in ("int16", 1e-3), ("int8", 0.03), ("int4", 0.2):
+        path = folder / precision
+        write(path, lambda ids, x: [second(first(table(ids)).relu()), image(x)], calls, tolerance, precision=precision)
 
 
 @case
 def generation(folder):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "vocab_size": 100}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, initializer_range=0.3, **sizes))
-    call = {"input_ids": (ids := torch.randint(3, 100, (2, 6))), "attention_mask": torch.ones_like(ids)}
-    write_container(folder / "generation.anyshape", export_generation(model.eval(), [call | {"use_cache": False}]))
-    tokens = model.generate(**call, max_new_tokens=12, min_new_tokens=12)
-    (folder / "generation.json").write_text(json.dumps([ids.tolist(), tokens.tolist()]))
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=99, initializer_range=0.3, **sizes)
+    model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (2, 7))
+    tokens = model.generate(prompt, max_new_tokens=12, min_new_tokens=12, pad_token_id=0)
+    write_container(folder / "decoder.anyshape", export_generation(model, [{"input_ids": prompt}]))
+    np.save(folder / "decoder.npy", tokens.numpy())
 
 
 def write_all(folder):
