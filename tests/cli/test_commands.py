@@ -56,15 +56,27 @@ def test_inspect(classifier):
     assert "forward(input_ids=int64[?, ?])" in said and "attention 2" in said and "= matmul(" in said
 
 
-def test_export_of_a_decoder_and_of_an_image_model(tmp_path):
-    decoder = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2))
-    vision = transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SMALL))
-    ids = torch.randint(50, (4, 6))
-    calls = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, {"pixel_values": torch.randn(4, 3, 8, 8)}
-    for model, inputs in zip([decoder, vision], calls, strict=True):
-        model.eval().save_pretrained(tmp_path / model.config.model_type)
-        assert "warning" not in command("export", tmp_path / model.config.model_type, "-o", tmp_path / "file")
-        assert_close(anyshape.load(tmp_path / "file")(**inputs)[0], model(**inputs)[0])
+def test_export_of_an_image_model(tmp_path):
+    model = transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SMALL)).eval()
+    model.save_pretrained(tmp_path)
+    assert "warning" not in command("export", tmp_path, "-o", tmp_path / "file")
+    images = torch.randn(4, 3, 8, 8)
+    assert_close(anyshape.load(tmp_path / "file")(pixel_values=images)[0], model(images)[0])
+
+
+@pytest.mark.slow
+def test_export_of_a_decoder_without_a_tokenizer(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)).eval()
+    model.save_pretrained(tmp_path)
+    said = command("export", tmp_path, "-o", tmp_path / "file")
+    assert "warning" not in said and "note: the model has no tokenizer" in said
+    loaded, ids = anyshape.load(tmp_path / "file"), torch.randint(50, (4, 6))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    assert_close(loaded(**inputs)[0], model(**inputs)[0])
+    assert_close(loaded.generate(**inputs, max_new_tokens=4), model.generate(**inputs, max_new_tokens=4))
+    assert not hasattr(loaded, "stream")
+    with pytest.raises(anyshape.ArgumentError, match="needs a tokenizer"):
+        loaded.generate(ids, stop_strings="a")
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import importlib.util
 import re
 from collections.abc import Iterator
@@ -167,22 +168,27 @@ def run(
     repetition_penalty: Annotated[float | None, _generating("Above 1, tokens are repeated less.")] = None,
     seed: Annotated[int | None, _generating("The same seed samples the same answer.")] = None,
     stop: Annotated[list[str] | None, _generating("End the answer before this text. Repeat it.")] = None,
+    option: Annotated[list[str] | None, _generating("Any other option of generate(), such as num_beams=1.")] = None,
 ) -> None:
     """Stream a saved model's answer to a prompt, or call a saved file on arrays and write its results."""
-    options = {"max_new_tokens": max_new_tokens, "min_new_tokens": min_new_tokens, "seed": seed}
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    named = {"max_new_tokens": max_new_tokens, "min_new_tokens": min_new_tokens, "seed": seed, "top_k": top_k}
+    floats = {"temperature": temperature, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    options = {name: value for name, value in (named | floats).items() if value is not None}
     if prompt is not None:
         if inputs or output:
             raise typer.BadParameter("it goes with neither INPUTS nor --output", param_hint="--prompt")
+        given: dict[str, Any] = {
+            **options,
+            **({"stop_strings": stop} if stop else {}),
+            **dict(map(_option, option or ())),
+        }
         with _reporting_mistakes():
-            saved.answer_prompt(
-                expanded(file), prompt, system, bool(raw), device, stop_strings=stop or None, **options, **sampling
-            )
+            saved.answer_prompt(expanded(file), prompt, system, bool(raw), device, given)
         return
     if inputs is None or output is None:
         raise typer.BadParameter("give INPUTS and --output, or give --prompt")
-    others = {"system": system, "raw": raw or None, "stop": stop or None}
-    if unused := [name for name, value in {**options, **sampling, **others}.items() if value is not None]:
+    others = {"system": system, "raw": raw or None, "stop": stop or None, "option": option or None}
+    if unused := [name for name, value in {**options, **others}.items() if value is not None]:
         raise typer.BadParameter("it needs --prompt", param_hint=f"--{unused[0].replace('_', '-')}")
     with _reporting_mistakes():
         saved.run_file(expanded(file), expanded(inputs), expanded(output), device)
@@ -199,6 +205,17 @@ def _batch_and_length(text: str) -> tuple[int, int]:
     if sizes := re.fullmatch(r"\s*([1-9]\d*)\s*[xX,]\s*([1-9]\d*)\s*", text):
         return int(sizes[1]), int(sizes[2])
     raise typer.BadParameter(f"{text!r} is not a batch size and a length, such as 4x32", param_hint="--shape")
+
+
+def _option(text: str) -> tuple[str, Any]:
+    """Reads the value as Python does, since errors suggest values such as `None`. Anything else is text."""
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise typer.BadParameter(f"{text!r} is not a name and a value, such as num_beams=1", param_hint="--option")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError):
+        return name, value
 
 
 def _require_hugging_face(subject: str) -> None:

@@ -76,8 +76,10 @@ def _describe_tasks(attachments: Mapping[str, str]) -> Iterator[str]:
                 yield f"{title:12}{_listed(map(repr, names))}"
 
 
-def answer_prompt(path: Path, prompt: str, system: str | None, is_raw: bool, device: str, **options: Any) -> None:
-    """Streams the answer to standard output. `options` that are None keep the model's own defaults."""
+def answer_prompt(
+    path: Path, prompt: str, system: str | None, is_raw: bool, device: str, options: Mapping[str, Any]
+) -> None:
+    """Streams the answer to standard output."""
     stream = (model := load(path, device=device)).stream
     model._prepare_to_stream()
     is_chat = bool(model._tokenizer.settings.chat_templates) and not is_raw
@@ -87,10 +89,9 @@ def answer_prompt(path: Path, prompt: str, system: str | None, is_raw: bool, dev
         )
     turns = {"system": system, "user": (prompt := sys.stdin.read() if prompt == "-" else prompt)}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    given = {name: value for name, value in options.items() if value is not None}
     is_open = False
     try:
-        for piece in stream(messages if is_chat else prompt, **given):
+        for piece in stream(messages if is_chat else prompt, **options):
             print(piece, end="", flush=True)
             is_open = not piece.endswith("\n")
     finally:

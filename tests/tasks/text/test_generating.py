@@ -108,6 +108,8 @@ def test_run_streams_the_answer_to_a_prompt(decoder, tiny):
         (["in.npz", "-o", "out.npz", "--seed", "0"], 2, "it needs --prompt"),
         (["--prompt", "a", "--raw", "--system", "b"], 1, "--system needs a chat template"),
         (["--prompt", "a", "--top-p", "2"], 1, "top_p must be"),
+        (["--prompt", "a", "--option", "num_beams=4"], 1, "num_beams=4 is not supported"),
+        (["--prompt", "a", "--option", "beams"], 2, "not a name and a value"),
         (["--prompt", "fox " * 99], 1, "context length is 96"),
     ],
 )
