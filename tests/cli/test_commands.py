@@ -224,6 +224,7 @@ def test_the_calls_of_a_file_fit_a_screen_unless_all_are_asked_for(saved):
     assert whole.count("step(") == 5 and "cache[59].shape[1]" in whole and " ... " not in whole
 
 
+@pytest.mark.slow
 def test_a_narrow_export_is_held_to_its_tolerance_on_made_up_inputs(classifier, tmp_path):
     words = "export", classifier[1], "-o", tmp_path / "file", "--no-head", "--dtype", "bfloat16"
     assert "last_hidden_state differs from eager by" in command(*words, "--tolerance", "1e-4", status=1)

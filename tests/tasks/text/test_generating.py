@@ -82,6 +82,7 @@ def test_stop_strings(decoder):
     assert text == whole[0].partition(stop)[0]
 
 
+@pytest.mark.slow
 def test_run_streams_the_answer_to_a_prompt(decoder, tiny):
     ours, model, tokenizer, path = decoder
     limit = "--max-new-tokens", 12
@@ -135,6 +136,7 @@ def test_stream_refuses_at_once(decoder, prompt, options, cause):
         decoder[0].stream(prompt, **options)
 
 
+@pytest.mark.slow
 def test_a_stream_keeps_its_model_alive_and_nothing_else_does(decoder):
     expected = list(decoder[0].stream("a", max_new_tokens=5))
     pieces = (model := pickle.loads(pickle.dumps(decoder[0]))).stream("a", max_new_tokens=5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from anyshape.tasks.text.settings import (
 )
 from anyshape.tensor import Array
 
+_OLDEST = 6, 3  # Earlier releases of sentence-transformers prepare some inputs differently.
 _CLASSES = {EMBEDDING: "SentenceTransformer", RERANKING: "CrossEncoder"}
 # These treat each text by itself, whatever its batch and its padding, and so can be traced as they are.
 _AFTER_THE_MODEL = "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout", "WeightedLayerPooling", "LogitScore"
@@ -146,10 +148,15 @@ class Pipeline:
 
 
 def _load(name: str, task: str, dtype: str) -> Any:
+    cause = "reading its pipeline needs sentence-transformers {}.{} or later, which is in the `hf` extra".format(
+        *_OLDEST
+    )
     if importlib.util.find_spec("sentence_transformers") is None:
-        raise UnsupportedError("reading its pipeline needs sentence-transformers, which is in the `hf` extra")
+        raise UnsupportedError(cause)
     import sentence_transformers
 
+    if tuple(map(int, re.findall(r"\d+", sentence_transformers.__version__)[:2])) < _OLDEST:
+        raise UnsupportedError(cause)
     logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
     kind, options = getattr(sentence_transformers, _CLASSES[task]), {"dtype": getattr(torch, dtype)}
     try:
