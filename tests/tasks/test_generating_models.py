@@ -40,7 +40,8 @@ def calls_for(model):
 @pytest.mark.parametrize("model_type", ARCHITECTURES.split())
 def test_a_small_architecture_gives_transformers_tokens(model_type, tmp_path, run_python):
     model = small_model(model_type)
-    assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape"), model, calls_for(model))
+    path = exported(model, tmp_path / "model.anyshape")
+    assert_alike_without_torch(run_python, path, model, calls_for(model), is_optimised=False)
 
 
 @pytest.fixture
@@ -80,6 +81,16 @@ def test_a_model_whose_loop_changes_its_inputs_is_refused():
     (model := small_model("llama")).__class__ = Shifted
     with pytest.raises(anyshape.UnsupportedError, match="gives it other inputs"):
         export_generation(model, [prompt(model, 2, 6)])
+
+
+@slow
+def test_a_model_that_loops_over_chunks_takes_a_prompt_of_any_length(tmp_path):
+    def in_chunks(module, args, result):
+        return torch.cat([result[:, 50 * at : 50 * at + 50] for at in range((result.shape[1] + 49) // 50)], 1)
+
+    (model := small_model("llama")).model.embed_tokens.register_forward_hook(in_chunks)
+    generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
+    assert_alike(generator, model, **prompt(model, 2, 640, 7), max_new_tokens=6)
 
 
 @slow
