@@ -53,6 +53,7 @@ def test_a_file_holds_integers_once_and_gives_what_the_compiled_model_does(preci
         assert least < relative_error(fast(*arguments), model(*arguments)) < most
         assert_close(loaded(*arguments), fast(*arguments))
     assert_close(pickle.loads(pickle.dumps(loaded))(*arguments), fast(*arguments))
+    assert "table.weight" not in {x.name for program in loaded.programs for x in program.weights_read}
     with safetensors.safe_open(path, "pt") as file:
         matrices = {name: x.dtype for name in file.keys() if (x := file.get_tensor(name)).ndim == 2}  # noqa: SIM118
     whole = torch.int16 if precision == "int16" else torch.int8

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from anyshape.graph import Graph, Node, Tracer, Value
 from anyshape.ops.convolution import Convolution
+from anyshape.ops.indexing import Take
 from anyshape.ops.joining import Concatenate
 from anyshape.ops.matmul import Matmul
 from anyshape.ops.pointwise import Convert, convert
@@ -21,7 +22,7 @@ from anyshape.ops.rules import replaced
 from anyshape.ops.windows import Pad, Regroup
 from anyshape.passes.decompose import decompose_weights
 from anyshape.passes.half_precision import as_stored, widened_from
-from anyshape.passes.matmuls import dequantized
+from anyshape.passes.matmuls import dequantized, weight_matmuls
 from anyshape.passes.rebuild import Rebuilder, foldable_values
 from anyshape.passes.redundancy import remove_dead_code
 from anyshape.shapes import ShapeEnvironment, Size, product, round_up, symbols_of
@@ -34,8 +35,16 @@ def pack_integers(graph: Graph, layout: IntegerLayout) -> Graph:
     fixed, rebuilder = foldable_values(graph), Rebuilder(graph)
     tracer = Tracer(ShapeEnvironment.without_examples((*graph.symbols, *graph.inner_symbols)), rebuilder.graph)
     exact: dict[Value, Tensor] = {}  # The int32 sums that each float64 product is converted from.
+    matmuls = [dequantized(node.arg("right")) for node in weight_matmuls(graph)]
+    heads = {pieces[0].arg("values") for pieces in matmuls if len(pieces) == 1}
     with tracer.active():
         for old, node in zip(graph.nodes, rebuilder, strict=True):
+            tracer.line = node.at
+            if isinstance(node.primitive, Take) and old.source in heads and node.source.dtype is not DType.uint8:
+                if len(indices := node.arg("indices")) == 1 and 0 not in node.source.sizes:
+                    rows = _looked_up(tracer.tensor_of(node.source), tracer.tensor_of(indices[0]), layout)
+                    rebuilder.replace(tracer.value_of(rows))
+                continue
             if isinstance(node.primitive, Convert) and (sums := exact.get(node.source)) is not None:
                 if node.result.dtype in (DType.int32, DType.float32):  # These need not go through float64.
                     rebuilder.replace(tracer.value_of(convert(sums, node.result.dtype)))
@@ -43,7 +52,6 @@ def pack_integers(graph: Graph, layout: IntegerLayout) -> Graph:
             is_product = isinstance(node.primitive, Matmul | Convolution) and old.operands[1] in fixed
             if not is_product or 0 in node.result.sizes or not 0 < _depth_of(node) <= LONGEST_SUM:
                 continue
-            tracer.line = node.at
             if _may_be_exact(node):
                 sums = _exact(node, layout, rebuilder, tracer)
                 rebuilder.replace(widened := tracer.value_of(convert(sums, DType.float64)))
@@ -85,13 +93,21 @@ def _rounding(node: Node, layout: IntegerLayout, tracer: Tracer) -> Tensor | Non
     if values.dtype is DType.uint8 and not layout.multiplies_bytes:
         values = decoded(values)
     outputs, has_codes, equalizer = values.sizes[0], values.dtype is DType.uint8, pieces[0].arg("equalizer")
-    panels = _panels(Regroup.operator(values, (outputs, product(values.sizes[1:]))), layout)
+    panels = _panels(values if is_matmul else Regroup.operator(values, (outputs, product(values.sizes[1:]))), layout)
     x = _with_size(x, -1, node.operands[1].sizes[0]) if is_matmul else _with_size(x, 1, values.sizes[-1])
     if is_matmul:
         return IntegerMatmul.operator(x, panels, equalizer and tracer.tensor_of(equalizer), outputs, has_codes) * scales
     geometry = node.args_named("stride", "dilation", "before", "sizes")
     sums = IntegerConvolution.operator(x, panels, outputs, values.sizes[1:-1], *geometry)
     return sums * Regroup.operator(scales, (outputs, *[1] * (x.ndim - 2)))
+
+
+def _looked_up(table: Tensor, index: Tensor, layout: IntegerLayout) -> Tensor:
+    """Reads rows from the panels of the head that is tied to a table, so that memory holds the table once."""
+    panels, index = _panels(table, layout), convert(index, DType.int64) % table.sizes[0]
+    words = Take.operator(panels.transpose(1, 2), [index // layout.width, index % layout.width])
+    rows = Regroup.operator(words, (*index.sizes, product(words.sizes[-2:]))).narrow(-1, 0, table.sizes[1])
+    return convert(rows ^ UNSIGNED_OFFSET if rows.dtype is DType.uint8 else rows, table.dtype)
 
 
 def _with_size(x: Tensor, axis: int, size: Size) -> Tensor:

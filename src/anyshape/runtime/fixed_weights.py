@@ -21,7 +21,7 @@ from anyshape.runtime.adapter import dense_array
 from anyshape.runtime.arenas import ArenaPool
 from anyshape.runtime.executable import Executable
 from anyshape.runtime.program import Program, executable_of
-from anyshape.runtime.weights import Block, Table, address_of_array, finish_prepacking, run_prepacking
+from anyshape.runtime.weights import Block, Table, address_of_array, bytes_of, finish_prepacking, run_prepacking
 from anyshape.support.timing import stage
 from anyshape.tensor import Array
 from anyshape.tensor.dtype import from_numpy_dtype
@@ -118,7 +118,9 @@ class WeightStore:
 
 def _run(jobs: dict[_Job, Executable], store: WeightStore) -> None:
     readers, block = Counter(weight.name for job in jobs for weight in job.weights), Block(jobs.values())
-    for job, executable in jobs.items():
+    # While a job runs, its weights are in memory twice. The first does so before the process has grown further.
+    largest = max(jobs, key=lambda job: sum(map(bytes_of, jobs[job].graph.weights)), default=None)
+    for job, executable in sorted(jobs.items(), key=lambda pair: pair[0] != largest):
         operands = [weight.read(store.arrays, executable.graph.device) for weight in job.weights]
         store.results[job] = run_prepacking(executable, array("q", [address_of_array(x) for x in operands]), block)
         del operands

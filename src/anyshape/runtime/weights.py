@@ -76,16 +76,16 @@ class Block:
     """One allocation for the outputs of some prepackers. NumPy asks for huge pages, so the weights stream faster."""
 
     def __init__(self, executables: Iterable[Executable]) -> None:
-        size = sum(_bytes_of(value) + CACHE_LINE for one in executables for value in one.graph.inputs)
+        size = sum(bytes_of(value) + CACHE_LINE for one in executables for value in one.graph.inputs)
         self._rest = np.empty(size, np.uint8)
 
     def take(self, value: Value) -> Array:
         start = -self._rest.ctypes.data % CACHE_LINE
-        taken, self._rest = self._rest[start : start + _bytes_of(value)], self._rest[start + _bytes_of(value) :]
+        taken, self._rest = self._rest[start : start + bytes_of(value)], self._rest[start + bytes_of(value) :]
         return taken
 
 
-def _bytes_of(weight: Value) -> int:
+def bytes_of(weight: Value) -> int:
     return math.prod(size for size in weight.sizes if isinstance(size, int)) * weight.dtype.itemsize
 
 
@@ -201,7 +201,7 @@ def _fingerprints(prepacking: Graph, addresses: Sequence[int], read: set[Value])
     """
     fingerprints = {}
     for position, (value, address) in enumerate(zip(prepacking.weights, addresses, strict=True)):
-        last = _bytes_of(value) - 8
+        last = bytes_of(value) - 8
         if value in read and last >= 0:
             offsets = (last * number // (_FINGERPRINT_WORDS - 1) for number in range(_FINGERPRINT_WORDS))
             places = (address + offset // 8 * 8 for offset in offsets)

@@ -36,7 +36,7 @@ from anyshape.ops.quantization import IntegerConvolution, IntegerMatmul
 from anyshape.ops.rules import replaced
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Argsort, Sequential
-from anyshape.ops.views import Rearrangement, Slice
+from anyshape.ops.views import Expand, Rearrangement, Slice
 from anyshape.schedule.attention import attention_kernel
 from anyshape.schedule.convolutions import convolution_kernel, reindexed, transposition
 from anyshape.schedule.fusion import Anchor, Fusion
@@ -107,6 +107,16 @@ class Lowering:
         self._first_ranks = _first_ranks(graph, self._readers)
         for value in (*graph.inputs, *graph.weights):
             self._place(value, value.sizes)
+        # A kernel of its own can store a whole output where it belongs, without a copy.
+        self._destinations = {patch: x for x in self.in_place if (patch := self._whole_patch(x))}
+
+    def _whole_patch(self, output: Value) -> Value | None:
+        assert output.node is not None
+        base, patch, start, step = output.node.args_named("base", "patch", "start", "step")
+        if patch.node and isinstance(patch.node.primitive, Expand):
+            patch = patch.node.source
+        is_whole = (patch.type, start, step) == (base.type, 0, 1) and self._readers[base] == 1
+        return patch if is_whole and patch.node and isinstance(patch.node.primitive, Sequential) else None
 
     def steps(self) -> Iterator[Nest | Launch]:
         """A nest is left open, for the next stage to group with its neighbours."""
@@ -124,12 +134,17 @@ class Lowering:
                 yield from self._start_loop(node)
             elif isinstance(node.primitive, LoopEnd):
                 yield from self._end_loop(node)
+            elif node.result in self.placements:
+                continue
             elif 0 in node.result.sizes:
                 self._place(node.result, node.result.sizes)
             elif node in self._fusion.joined:
                 yield self._join(node)
             elif isinstance(node.primitive, Sequential):
                 target = self._place(node.result, node.result.sizes)
+                if (output := self._destinations.get(node.result)) and output.node:
+                    target = self.placements[output.node.arg("base")]
+                    self.placements[node.result] = self.placements[output] = target
                 kernel = node.primitive.kernel(target.store, *map_values(node.args, self._source))
                 if isinstance(kernel, SortKernel):
                     kernel = replace(kernel, first_rank=self._first_ranks.get(node, 0))

@@ -41,8 +41,8 @@ class Bundle:
         count = floor_div(kernel.length, 2) + 1 if kernel.form == "rfft" else kernel.length
         result = plan.other_than(spectrum).real
         with self._function.loop(0, emitter.size(count)) as k:
-            for part, plane in enumerate(spectrum[::order]):
-                (result + (k * 2 + part) * lanes).store((plane + k * lanes).load(lanes))
+            for half, plane in enumerate(spectrum[::order]):
+                (result + (k * 2 + half) * lanes).store((plane + k * lanes).load(lanes))
         self._store(result, count * 2)
 
     def _load(self, planes: Planes, k: Value) -> Complex:
