@@ -1,4 +1,4 @@
-"""`load`: a saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
+"""A saved file as a function. It has no Python to fall back on, so a call that no trace serves is an error."""
 
 from __future__ import annotations
 
@@ -42,16 +42,6 @@ from anyshape.tensor.options import CPU
 
 _MOST_FAST_PATHS, _MOST_KINDS_OF_CALL = 8, 64
 _NOT_ABOUT_THE_GRAPH = ArchiveError, OSError, MemoryError, UnsupportedError, SettingError, DeviceError
-
-
-def load(path: str | os.PathLike[str], /, *, device: Any = CPU) -> LoadedFunction:
-    """Verify a file that `save` wrote, and compile it for this machine. It needs no PyTorch, and runs no Python.
-
-    It runs on the device, such as "cuda", wherever it was traced. Its results go to where its arguments came from.
-    """
-    require_path(path, "load(path)")
-    with naming_the_file(path):
-        return LoadedFunction(ContainerFile(os.path.expanduser(path)), str(device))
 
 
 def require_path(path: object, usage: str) -> None:
@@ -263,7 +253,7 @@ class LoadedFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         document, tensors, attachments = self.container()
-        return _unpickled, (document, tensors, self.device, attachments)
+        return _unpickled, (document, tensors, self.device, attachments, type(self))
 
     def __repr__(self) -> str:
         return f"<loaded {self.__name__}>"
@@ -280,8 +270,12 @@ def _read(source: ContainerFile | Container, meanwhile: Meanwhile = lambda *_: N
 
 
 def _unpickled(
-    document: str, tensors: dict[str, Array], device: str = CPU, attachments: Mapping[str, str] | None = None
+    document: str,
+    tensors: dict[str, Array],
+    device: str = CPU,
+    attachments: Mapping[str, str] | None = None,
+    kind: type[LoadedFunction] = LoadedFunction,
 ) -> LoadedFunction:
     """Arrays that were pickled out of band are read-only, or are still the sender's."""
     owned = {name: x if x.flags.owndata else x.copy() for name, x in tensors.items()}
-    return LoadedFunction(Container(document, owned, attachments or {}), device)
+    return kind(Container(document, owned, attachments or {}), device)
