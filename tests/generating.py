@@ -14,7 +14,7 @@ from anyshape.frontends.torch.interop.generation import export_generation
 WITHOUT_TORCH = """
     import functools, pickle, sys
     sys.modules["torch"] = sys.modules["transformers"] = None
-    from anyshape.saved.load import load
+    from anyshape import load
     from anyshape.tasks.generation import TokenGenerator
 
     if sys.argv[3] == "False":  # As in conftest.py, the IR is the same, and LLVM takes a fraction of the time.

@@ -12,8 +12,9 @@ from archive.documents import edited
 from support import assert_close
 
 import anyshape
+from anyshape import load
 from anyshape.archive import Container
-from anyshape.saved.load import LoadedFunction, load
+from anyshape.saved.load import LoadedFunction
 from anyshape.saved.save import Saver
 
 pytestmark = pytest.mark.skipif("config.getoption('--on-gpu')", reason="a loaded state needs a CPU")

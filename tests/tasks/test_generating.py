@@ -13,9 +13,10 @@ from generating import as_arrays, assert_alike, assert_alike_without_torch, expo
 from support import assert_close
 
 import anyshape
+from anyshape import load
 from anyshape.frontends.torch.interop.generation import check_generation
 from anyshape.frontends.torch.interop.generation.sampler import choose
-from anyshape.saved.load import LoadedFunction, load
+from anyshape.saved.load import LoadedFunction
 from anyshape.shapes import evaluate
 from anyshape.tasks.generation import TokenGenerator
 from anyshape.tasks.generation.decoding import Decoding

@@ -7,9 +7,9 @@ import transformers
 from generating import assert_alike, assert_alike_without_torch, exported, prompt, small_model
 
 import anyshape
+from anyshape import load
 from anyshape.call.state import Block
 from anyshape.frontends.torch.interop.generation import check_generation, export_generation
-from anyshape.saved.load import load
 from anyshape.tasks.generation import TokenGenerator
 
 pytestmark = [
