@@ -54,6 +54,7 @@ def blocks(monkeypatch):
     return made
 
 
+@slow
 def test_a_sliding_window_slides_in_place(tmp_path, blocks):
     model = small_model("mistral")
     generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
