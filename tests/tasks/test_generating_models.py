@@ -97,6 +97,19 @@ def test_a_model_that_loops_over_chunks_takes_a_prompt_of_any_length(tmp_path):
 
 
 @slow
+def test_longrope_generates_up_to_where_its_frequencies_change(tmp_path):
+    config = small_model("phi3").config
+    factors = {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "original_max_position_embeddings": 32}
+    config.rope_parameters |= factors | {"rope_type": "longrope"}
+    config.original_max_position_embeddings, config.initializer_range = 32, 0.3
+    model = transformers.Phi3ForCausalLM(config).eval()
+    generator, inputs = TokenGenerator(load(exported(model, tmp_path / "model.anyshape"))), prompt(model, 2, 20, 3)
+    assert_alike(generator, model, **inputs, max_new_tokens=13, min_new_tokens=13)
+    with pytest.raises(anyshape.ShapeError, match="context length is 32"):
+        generator.generate(**inputs, max_new_tokens=14, min_new_tokens=14)
+
+
+@slow
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
 def test_bfloat16_runs_and_chooses_nearly_as_eager_does(model_type, tmp_path):
     model = small_model(model_type).bfloat16()

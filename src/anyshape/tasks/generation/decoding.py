@@ -35,7 +35,8 @@ class Decoding:
     ) -> None:
         """`mask` is that of the prompt."""
         self._loaded, self._description, self._mask, self._positions = loaded, description, mask, positions_of(mask)
-        self._encoded, self._source_mask = (source.encoded, source.mask) if source else (None, None)
+        self._encoded: Array | None = source.encoded if source else None
+        self._source_mask: Array | None = source.mask if source else None
         self._suffix = "" if mask.all() and self._source_mask is None else PADDED
         self._extends = EXTEND + self._suffix in loaded.function_names
         self._state: State | None = None

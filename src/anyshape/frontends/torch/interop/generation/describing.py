@@ -25,7 +25,13 @@ def _limit(config: Any, names: tuple[str, ...]) -> int | None:
 
 
 def context_of(model: Any) -> int | None:
-    return _limit(model.config.get_text_config(decoder=True), _DECODER_LIMITS) or _limit(model.config, _DECODER_LIMITS)
+    """LongRoPE changes its frequencies at its original length, which spoils all the keys in a cache."""
+    config = model.config.get_text_config(decoder=True)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    for own in (rotary, *(x for x in rotary.values() if isinstance(x, dict))):
+        if own.get("rope_type") == "longrope":
+            return int(own["original_max_position_embeddings"])
+    return _limit(config, _DECODER_LIMITS) or _limit(model.config, _DECODER_LIMITS)
 
 
 def source_context_of(model: Any) -> int | None:

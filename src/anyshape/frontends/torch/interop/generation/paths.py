@@ -7,6 +7,7 @@ lengths include those at which a guard or a number in the cache, such as a slidi
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 from anyshape.call.arguments import Arguments
 from anyshape.call.mutations import committer
-from anyshape.call.tree import Values
+from anyshape.call.tree import Leaf, Values
 from anyshape.capture.examples import Example
 from anyshape.capture.outcomes import Captured
 from anyshape.errors import UnsupportedError
@@ -79,7 +80,29 @@ class Function:
     def add_to(self, saver: Saver) -> str:
         if not self._name.startswith(PROMPT):  # No generation begins with the others.
             self._recorder.first_stateful = None
-        return saver.add_traces(self._compiled, self._recorder, self.traces)
+        return saver.add_traces(self._compiled, self._recorder, _without_unread_writes(self.traces))
+
+
+def _without_unread_writes(traces: Sequence[Captured]) -> list[Captured]:
+    """A buffer that each call overwrites before it reads it, such as rotary frequencies, holds no state."""
+    read = set()
+    for captured in traces:
+        counts, pairs = (
+            captured.signature.graph.read_counts(),
+            zip(captured.signature.graph.weights, captured.weights, strict=True),
+        )
+        read |= {id(weight.tensor) for value, weight in pairs if value in counts}
+
+    def without(captured: Captured) -> Captured:
+        signature, copies = captured.signature, captured.signature.of_kind("copy")
+        kept = [x for x in copies if x.target.kind != "weight" or id(captured.weights[x.target.which].tensor) in read]
+        first = len(signature.graph.outputs) - len(copies)  # The written values are the last outputs.
+        outputs = [*signature.graph.outputs[:first], *(signature.graph.outputs[first + copies.index(x)] for x in kept)]
+        changes = [x._replace(source=Leaf("output", at)) for at, x in enumerate(kept, first)]
+        graph, rebinds = replace(signature.graph, outputs=outputs), signature.of_kind("rebind")
+        return replace(captured, signature=replace(signature, graph=graph, mutations=changes + rebinds))
+
+    return list(map(without, traces))
 
 
 def _blank_outputs(captured: Captured, sizes: Mapping[Any, int]) -> list[torch.Tensor]:
