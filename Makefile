@@ -74,6 +74,8 @@ $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
 	touch $@
 
+# Without this flag, GCC 12 drops the stores that configure AMX in llama.cpp, which then crashes.
+$(VENV)/.peers-installed: export CXXFLAGS += -fno-tree-dse -fno-dse
 $(VENV)/.peers-installed: $(VENV)/.installed requirements-bench.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --requirement requirements-bench.txt
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry

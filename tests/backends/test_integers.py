@@ -1,5 +1,6 @@
 """The integer kernels, on every target and with every extension that this processor has."""
 
+import ctypes
 import re
 
 import numpy as np
@@ -12,8 +13,9 @@ from support import assert_close
 import anyshape
 from anyshape.backends.cpu.integers import amx
 from anyshape.backends.cpu.integers.tiles import IntegerTile
-from anyshape.backends.llvm.ir import Module
-from anyshape.backends.llvm.target import BASELINES, host_extensions
+from anyshape.backends.llvm.ir import Function, Module
+from anyshape.backends.llvm.target import BASELINES, current_target, host_extensions
+from anyshape.backends.llvm.toolchain import Library, compile_module
 from anyshape.ops.quantization import PackIntegers, Rotate
 
 
@@ -31,6 +33,22 @@ def test_a_process_that_is_refused_amx_uses_vnni(monkeypatch):
     monkeypatch.setattr(amx, "_TILE_DATA", 63)  # Linux knows no such feature.
     monkeypatch.setattr(amx, "_emit", lambda *_: None)
     integer_tiles.check_tile(8, 100, 70, [40])
+
+
+@pytest.mark.skipif("amx-int8" not in host_extensions("avx512"), reason="needs AMX")
+def test_another_librarys_configuration_of_amx_outlasts_a_call():
+    module, names = Module(), ["ldtilecfg", "sttilecfg"]
+    for name in names:
+        (function := Function(module, name, ["ptr"])).call(f"llvm.x86.{name}", function.parameters)
+    library = Library(compile_module(module, current_target()), names, {})
+    load, store = (ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library[name]) for name in names)
+    integer_tiles.check_tile(8, 100, 70, [40])  # It gets the permission.
+    theirs, found = bytes([1, *[0] * 15, 32, *[0] * 31, 5, *[0] * 15]), ctypes.create_string_buffer(64)
+    load(theirs)
+    integer_tiles.check_tile(8, 16, 16, [8])  # So small a product runs on this thread.
+    store(found)
+    load(bytes(64))
+    assert found.raw == theirs
 
 
 def test_a_product_of_int8_tensors_is_exact(integer_target):

@@ -9,36 +9,39 @@ from anyshape.ops.quantization import WORD_BYTES
 
 SIDE = 16  # A register has this many rows of this many words.
 HEIGHT, _WIDTH = 2 * SIDE, 4 * SIDE
+CONFIGURATION_BYTES = 64
 _REGISTERS = 8
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
-def start(caller: Function) -> Value:
+def start(caller: Function, earlier: Pointer) -> Value:
     """Emits the configuration of this thread's registers. Returns false if Linux does not let the process use them."""
     module, name, answer = caller.module, "start_amx", "amx_permission"
     if name not in module.functions:
-        function = Function(module, name, [], "i1")
+        function = Function(module, name, ["ptr"], "i1")
         module.define_variable(answer)
         known = Pointer(function.address_of(answer), "i64")  # It is 1 if granted, and 2 if refused.
         with function.when(known.load().equals(0)):
             status = function.call("syscall", [_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA], "i64")
             known.store(status.equals(0).select(1, status.like(2)))
         with function.when(is_granted := known.load().equals(1)):
-            configuration = function.stack("i8", 64)
-            configuration.clear(64)
+            function.call("llvm.x86.sttilecfg", function.parameters)
+            configuration = function.stack("i8", CONFIGURATION_BYTES)
+            configuration.clear(CONFIGURATION_BYTES)
             configuration.store(1)
             (configuration + 16).store(function.constant(SIDE * WORD_BYTES, "i16", _REGISTERS))
             (configuration + 48).store(function.constant(SIDE, "i8", _REGISTERS))
             function.call("llvm.x86.ldtilecfg", [configuration])
         function.leave(is_granted)
-    return caller.call(name, [], "i1")
+    return caller.call(name, [earlier], "i1")
 
 
-def finish(caller: Function) -> None:
-    """Registers that are in use make every switch between threads slower."""
+def finish(caller: Function, earlier: Pointer) -> None:
+    """Restores the configuration, which other libraries set once for a thread. A blank one frees the registers."""
     if (name := "finish_amx") not in caller.module.functions:
-        Function(caller.module, name, []).call("llvm.x86.tilerelease", [])
-    caller.call(name, [])
+        function = Function(caller.module, name, ["ptr"])
+        function.call("llvm.x86.ldtilecfg", function.parameters)
+    caller.call(name, [earlier])
 
 
 def routine(module: Module) -> str:

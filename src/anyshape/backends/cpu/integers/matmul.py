@@ -83,10 +83,10 @@ class IntegerMatmulTasks(Tasks):
         function, held = emitter.function, self._rounded.within(scratch, emitter)
         sizes = extent_of(self._kernel.row), self._units, self._blocks, self._groups
         rows, units, blocks, groups = map(emitter.size, sizes)
-        uses_amx = Variable(function.constant(False, "i1"))
+        uses_amx, earlier = Variable(function.constant(False, "i1")), function.stack("i8", amx.CONFIGURATION_BYTES)
         if self._may_use_amx:
             with function.when(rows > self._tile.height):
-                uses_amx.set(amx.start(function))
+                uses_amx.set(amx.start(function, earlier))
         with function.loop(first, end) as task, emitter.scope({self._kernel.batch: first.like(0)}):
             block = task // groups
             top, bottom = ((unit * self._unit).at_most(rows) for unit in share(units, block, blocks))
@@ -96,7 +96,7 @@ class IntegerMatmulTasks(Tasks):
             self._emit_task(emitter, top, bottom, task - block * groups, uses_amx.get(), scratch)
         if self._may_use_amx:
             with function.when(uses_amx.get()):
-                amx.finish(function)
+                amx.finish(function, earlier)
 
     def _round_block(self, emitter: Emitter, top: Value, bottom: Value, scratch: Pointer) -> None:
         kernel, function = self._kernel, emitter.function
