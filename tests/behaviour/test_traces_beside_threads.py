@@ -12,6 +12,7 @@ from torch import nn
 
 import anyshape
 from anyshape.capture import other_threads
+from anyshape.system import cpython
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:anyshape (runs|lets)"),
@@ -182,3 +183,19 @@ def test_a_trace_that_waits_for_the_thread_is_given_up(monkeypatch):
         _starts.append(lambda: ((job := pool.submit(lambda: state.flag)).result(), job)[1])
         fast(X), fast(X)
     assert (state.flag, fast.eager_calls) == (1, 1)
+
+
+def test_looking_at_a_frame_from_a_hook_leaves_its_variables_alone():
+    def hook(frame, *_):
+        seen.extend(cpython.ids_in(frame))
+
+    def work(item):
+        return item
+
+    seen, item, before = [], object(), sys.gettrace()
+    sys.settrace(hook)  # A new thread's first frame meets such a hook while another thread traces.
+    try:
+        result = work(item)
+    finally:
+        sys.settrace(before)
+    assert result is item and seen == [id(item)]

@@ -148,7 +148,7 @@ def test_each_mode_is_followed_between_warm_calls():
 def test_programs_share_what_they_prepare_until_it_changes():
     def prepared(fast):
         held = filter(None, (variant.runner.entry.binding.prepacked for variant in variants_of(fast)))
-        return {id(array) for one in held for array in one._results.values()}
+        return {id(array) for one in held for array in one.results.values()}
 
     model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
     fast, inputs = anyshape.compile(model), [torch.randn(2, 40), torch.randn(2, 3, 40), torch.randn(1, 2, 3, 40)]

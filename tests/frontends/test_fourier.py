@@ -1,5 +1,6 @@
 """Fourier transforms are native at every length, and so are spectrograms and their windows."""
 
+import numpy as np
 import pytest
 import torch
 from torch import fft
@@ -17,10 +18,10 @@ def assert_near(results, expected):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
-def assert_native(function, calls):
+def assert_native(function, calls, oracle=None):
     fast = anyshape.compile(function, strict=True)
     for args in calls:
-        assert_near(fast(*args), function(*args))
+        assert_near(fast(*args), (oracle or function)(*args))
     assert (len(fast.programs), fast.fallbacks) == (1, [])
     return fast
 
@@ -33,9 +34,22 @@ def test_one_program_transforms_any_length(target, dtype, monkeypatch):
         z = torch.complex(x, y)
         return fft.fft(z), fft.ifft(z), fft.rfft(x), fft.irfft(z, x.shape[1]), fft.ifft(z.T, dim=0)
 
+    def in_long_double(x, y):
+        """On Intel's processors, eager's own error at a length of 34 is ten times ours."""
+        z = torch.complex(x, y).numpy().astype(np.clongdouble)
+        exact = (
+            np.fft.fft(z),
+            np.fft.ifft(z),
+            np.fft.rfft(z.real),
+            np.fft.irfft(z, x.shape[1]),
+            np.fft.ifft(z.T, axis=0),
+        )
+        return [torch.from_numpy(one.astype(complex if one.dtype.kind == "c" else float)) for one in exact]
+
     monkeypatch.setenv("ANYSHAPE_CPU_TARGET", target)
     lengths = [9, *range(1, 70), 127, 128, 129, 400, 441, 1009, 1024, 2018, 44100]
-    assert_native(transforms, [torch.randn(2, rows, n, dtype=dtype).unbind() for n in lengths for rows in (1, 19)])
+    calls = [torch.randn(2, rows, n, dtype=dtype).unbind() for n in lengths for rows in (1, 19)]
+    assert_native(transforms, calls, in_long_double if dtype is torch.float64 else None)
 
 
 def test_lengths_axes_and_norms():

@@ -95,4 +95,4 @@ class Guards:
         patch.setattr(Launcher, "_take_dynamic_scratch", guarded_scratch)
         for user in launches, program:
             patch.setattr(user, "allocate_output", guarded_output)
-        patch.setattr(weights.Block, "take", lambda block, value: self.take(weights._bytes_of(value)))
+        patch.setattr(weights.Block, "take", lambda block, value: self.take(weights.bytes_of(value)))

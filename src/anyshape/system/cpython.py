@@ -9,8 +9,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, wraps
 from itertools import accumulate, chain, pairwise, repeat, takewhile
+from operator import call
 from types import CellType, FrameType, FunctionType
 from typing import Any, TypeVar, cast
 
@@ -250,7 +251,10 @@ def ids_in(frame: FrameType) -> list[int]:
         return []
     found = list(map(id, list((variables := frame.f_locals).values())))
     if type(variables) is dict and sys.getrefcount(variables) <= 3 and frame.f_trace in (None, _ignore_event):
-        variables.clear()
+        # A hook in Python that is running for the frame would copy the empty dict back to the variables, unless they
+        # have been copied back since they were read. No bytecode runs between these steps, so no other thread does.
+        copy_back = _function("PyFrame_LocalsToFast", None, ctypes.py_object, ctypes.c_int)
+        list(map(call, [partial(getattr, frame, "f_locals"), partial(copy_back, frame, 0), variables.clear]))
     return found
 
 

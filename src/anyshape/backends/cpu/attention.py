@@ -24,7 +24,7 @@ from anyshape.shapes import Symbol, ceil_div, extent_of, floor_div, maximum, min
 _LEAST_BLOCK_QUERIES = 32  # A block may have to pack the keys and values again.
 _VECTORS_IN_A_SLICE = 32  # A row's weights are summed in slices, since rounding errors grow with a chain's length.
 _CACHED_BYTES = 384 << 10  # Larger keys and values are not in the second-level cache,
-_TILES_TOGETHER = 6  # so this many tiles use each of their panels at once.
+_ROWS_TOGETHER = 36  # so up to this many rows use each of their panels at once.
 _FEW_QUERIES = 3  # They would leave most of a tile idle.
 _FEW_ROWS = 24  # Queries of a whole group of heads. So few would not pay for packing the keys and values.
 
@@ -107,7 +107,7 @@ class AttentionTasks(Tasks):
         features, columns = extent_of(kernel.feature), round_up(extent_of(kernel.column), tile.width)
         self._padded_keys = round_up(keys, tile.width)
         are_cached = at_most(keys * (features + columns) * tile.dtype.itemsize, _CACHED_BYTES)
-        self._height = height = tile.height * maximum(_TILES_TOGETHER * (1 - are_cached), 1)
+        self._height = height = tile.height * maximum(_ROWS_TOGETHER // tile.height * (1 - are_cached), 1)
         counts = height * features, self._padded_keys * features, columns * keys, height * self._padded_keys
         self._scratch = [self.reserve(count + spare_elements(tile), tile.dtype) for count in counts]
         for_threads = ceil_div(THREADS * CHUNKS_PER_THREAD, maximum(heads, 1))
@@ -117,7 +117,7 @@ class AttentionTasks(Tasks):
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, tile, function = self._kernel, self._tile, emitter.function
-        tables = [function.stack("ptr", tile.height * _TILES_TOGETHER) for _ in range(2)]
+        tables = [function.stack("ptr", _ROWS_TOGETHER) for _ in range(2)]
         space = _Workspace._make([*(place.within(scratch, emitter) for place in self._scratch), *tables])
         zero, height = function.integer(0), emitter.size(self._height)
         widths = emitter.size(extent_of(kernel.feature)), emitter.size(self._padded_keys)
@@ -151,8 +151,8 @@ class AttentionTasks(Tasks):
         features, columns = (emitter.size(extent_of(index)) for index in (kernel.feature, kernel.column))
         keys, rows, stride = self._count(emitter, kernel.key), bottom - top, emitter.size(self._padded_keys)
         visible = keys.at_most(bottom) if kernel.is_causal else keys
-        normalisers = function.stack(tile.element, tile.height * _TILES_TOGETHER)
-        sums = function.stack(tile.element, tile.height * _TILES_TOGETHER * tile.width)
+        normalisers = function.stack(tile.element, _ROWS_TOGETHER)
+        sums = function.stack(tile.element, _ROWS_TOGETHER * tile.width)
 
         def multiply(table: Pointer, depth: Value, panel: Pointer, result: Pointer, apart: Value | int) -> None:
             with function.loop(0, rows, tile.height) as row:

@@ -164,10 +164,11 @@ class DirectConvolutionTasks(Tasks):
             patch += own if in_lanes else own // self._outputs * (self._inputs * boxes.patch_size)
             sums += own if in_lanes else own * boxes.size
             with boxes.tiles(box, patch, sums) as (corner, results):
-                # A unit may hold more than one tile, if its elements are wide.
-                in_tile = 1 if in_lanes else self._lanes * (self._length if self._is_in_row else 1)
-                with function.loop(0, 1 if in_lanes else boxes.units[-1], in_tile) as at:
-                    self._emit_tile(corner + at * kernel.windows[-1].stride, weights, results + at)
+                # A unit is whole vectors of float32, and so may hold more than one tile.
+                in_tile = self._length if in_lanes else self._lanes * (self._length if self._is_in_row else 1)
+                with function.loop(0, (box[-1].stop - box[-1].start).at_most(boxes.units[-1]), in_tile) as at:
+                    place = corner + at * (kernel.windows[-1].stride * boxes.patch_pitches[-1])
+                    self._emit_tile(place, weights, results + at * boxes.pitches[-1])
 
     def _emit_tile(self, patch: Pointer, weights: list[Pointer], results: Pointer) -> None:
         """Some taps along the tile are unrolled, so that one load serves several of its vectors."""
