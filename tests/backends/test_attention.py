@@ -106,9 +106,9 @@ def test_the_score_matrix_is_never_held_whole(run_python):
         import numpy as np, anyshape
         from anyshape.runtime.arenas import ArenaPool
 
-        x = anyshape.tensor(np.ones((1, 4096, 16), np.float32))
+        x = anyshape.tensor(np.ones((1, 8192, 16), np.float32))
         fast = anyshape.compile(lambda x: anyshape.scaled_dot_product_attention(x, x, x, x[..., 0] > 0))
         np.testing.assert_allclose(np.asarray(fast(x)), 1, rtol=1e-5)
         print(sum(arena.size for arena in ArenaPool.shared().idle))
     """
-    assert 0 < int(run_python(script, threads=2)) < 4096 * 4096 * 4 / 20
+    assert 0 < int(run_python(script, threads=2)) < 8192 * 8192 * 4 / 20

@@ -14,8 +14,9 @@ from contextvars import ContextVar
 from operator import sub
 from threading import get_ident
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from anyshape.backends.llvm.toolchain import IMPORTING
 from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import NOT_TAKEN
 from anyshape.call.library import COMPILED_ATTRIBUTE, Frontend, frontends
@@ -29,13 +30,15 @@ from anyshape.jit.history import History
 from anyshape.jit.options import Options
 from anyshape.jit.outer_calls import OuterCalls
 from anyshape.jit.parts import Family, Parts
-from anyshape.jit.report import Report, build_report
 from anyshape.jit.uncompiled import Uncompiled, may_stand_in
 from anyshape.jit.variant import Variant
 from anyshape.jit.variants import Variants
 from anyshape.runtime import Program
 from anyshape.shapes.profiling import Observations
 from anyshape.support.journal import Journal, start_pass
+
+if TYPE_CHECKING:
+    from anyshape.jit.report import Report
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +102,9 @@ class CompiledFunction:
 
     def explain(self) -> Report:
         """Reports each program, what it serves and why it was compiled. Print it, or call its `to_html(path)`."""
+        with IMPORTING:
+            from anyshape.jit.report import build_report
+
         with self._family.lock:
             return build_report(self._family.history, self.programs, self._options.shapes, self.fallbacks)
 

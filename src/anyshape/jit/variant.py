@@ -13,6 +13,7 @@ from operator import is_
 from typing import Any
 
 from anyshape import dispatch
+from anyshape.backends.llvm.toolchain import IMPORTING
 from anyshape.call.arguments import Arguments
 from anyshape.call.fast_path import FastPath
 from anyshape.call.kv_cache import with_appends
@@ -32,7 +33,6 @@ from anyshape.runtime.adapter import MemoryExtent, TensorAdapter
 from anyshape.runtime.bindings import Bindings
 from anyshape.runtime.guard_table import GuardTable
 from anyshape.training.ends import Ends
-from anyshape.training.runner import TrainingRunner
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +83,9 @@ class Variant:
         signature, log = with_appends(captured.signature, program.appends), CallLog(stats, history.calls.append)
         self.runner: Runner
         if ends:
+            with IMPORTING:
+                from anyshape.training.runner import TrainingRunner
+
             self.runner = TrainingRunner(captured, ends, program, bindings, log)
         else:
             entry = Entry(program, signature.checks, bindings.bind(program, captured.weights))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import KW_ONLY, fields, is_dataclass
 from typing import TypeAlias
 
 from anyshape.kernel.scalar import Buffer, Load, Reduce, Scalar, indirect_values, size_of, walk
 from anyshape.shapes import Expr, Size, Symbol
 from anyshape.shapes.expr import atoms_of
+from anyshape.support.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Store:
+    """Writes one element."""
+
     buffer: Buffer
     offset: Size
     value: Scalar
@@ -22,14 +25,16 @@ class Store:
         return f"{self.buffer}[{self.offset}] {self.function or ''}= {self.value}"
 
 
-@dataclass(frozen=True)
+@record
 class Nest:
+    """Loops around one store."""
+
     loops: tuple[Symbol, ...]
     store: Store
     overwrites: bool = False  # Whether earlier nests read what the buffer held before.
 
 
-@dataclass(frozen=True)
+@record
 class RowKernel:
     """Rows are independent. Each runs the nests in order, passing values on through local buffers."""
 
@@ -43,7 +48,7 @@ class RowKernel:
     scattered_over: Size | None = None  # If its stores may meet: the elements of their buffer. There is one row.
 
 
-@dataclass(frozen=True)
+@record
 class JoinKernel:
     """Each row of `target` is that row of every piece in turn. `width` is the sum of `lengths`. Not for a GPU."""
 
@@ -54,7 +59,7 @@ class JoinKernel:
     target: Buffer
 
 
-@dataclass(frozen=True)
+@record
 class CheckKernel:
     """Ends the program with an error when `failed` is true. `failing_value` is an int64 for the message."""
 
@@ -62,7 +67,7 @@ class CheckKernel:
     failing_value: Scalar
 
 
-@dataclass(frozen=True)
+@record
 class PythonKernel:
     """Hands the addresses of whole buffers to an opaque operator: first its operands, and later its results."""
 
@@ -70,7 +75,7 @@ class PythonKernel:
     stores_results: bool
 
 
-@dataclass(frozen=True)
+@record
 class BindKernel:
     """Gives symbols their values: the 64-bit elements of `source`, or else those that an opaque operator left."""
 
@@ -78,7 +83,7 @@ class BindKernel:
     source: Buffer | None
 
 
-@dataclass(frozen=True)
+@record
 class LoopStartKernel:
     """The kernels up to the matching end run `length` times, and fill the `collected` buffers a step at a time."""
 
@@ -87,12 +92,12 @@ class LoopStartKernel:
     collected: tuple[Buffer, ...]
 
 
-@dataclass(frozen=True)
+@record
 class LoopEndKernel:
-    pass
+    """Ends the body of the innermost loop."""
 
 
-@dataclass(frozen=True)
+@record
 class PrefixKernel:
     """For each row and column, combines `element` over the positions in order, and stores after each one.
 
@@ -108,7 +113,7 @@ class PrefixKernel:
     condition: Scalar | None = None
 
 
-@dataclass(frozen=True)
+@record
 class SortKernel:
     """For each row and column, sorts the positions by an int64 `key`, and stores the one at each `rank`. Stable."""
 
@@ -121,7 +126,7 @@ class SortKernel:
     first_rank: Size = 0  # Nothing reads the ranks before it, so they need not be stored.
 
 
-@dataclass(frozen=True)
+@record
 class FourierKernel:
     """Transforms each row, on a CPU only. `parts` are its real and imaginary elements, or the real ones alone.
 
@@ -138,7 +143,7 @@ class FourierKernel:
     is_across: bool = False  # If so, the result is `[line, position, row in line]`, and lines may have several axes.
 
 
-@dataclass(frozen=True)
+@record
 class Matrix:
     """Rows `stride` apart, of elements `step` apart.
 
@@ -156,7 +161,7 @@ class Matrix:
     rows_in_line: Size | None = None
 
 
-@dataclass(frozen=True)
+@record
 class MatmulKernel:
     """Stores a function of `sum(left[row, inner] * right[inner, column])`.
 
@@ -174,7 +179,7 @@ class MatmulKernel:
     rows_in_image: Size | None = None  # If it is a convolution.
 
 
-@dataclass(frozen=True)
+@record
 class IntegerMatmulKernel:
     """A matmul by panels of integers, which rounds each row of `left` to integers too. On a CPU only.
 
@@ -192,7 +197,7 @@ class IntegerMatmulKernel:
     store: Store
 
 
-@dataclass(frozen=True)
+@record
 class RotationKernel:
     """Stores the rotation of each row of `element`. On a CPU only."""
 
@@ -202,7 +207,7 @@ class RotationKernel:
     store: Store
 
 
-@dataclass(frozen=True)
+@record
 class InterleaveKernel:
     """Fills the panels with each `width` rows of `element` in turn, four bytes of a row at a time. On a CPU only."""
 
@@ -213,7 +218,7 @@ class InterleaveKernel:
     panels: Buffer
 
 
-@dataclass(frozen=True)
+@record
 class WinogradKernel:
     """A convolution whose last two axes have three taps and a stride of one, and a batch for each group. On a CPU only.
 
@@ -233,7 +238,7 @@ class WinogradKernel:
     store: Store
 
 
-@dataclass(frozen=True)
+@record
 class Window:
     """One axis of a convolution. Tap `k < size` of `position` reads `position * stride + k * dilation - before`."""
 
@@ -249,7 +254,7 @@ class Window:
         return (self.size - 1) * self.dilation + 1
 
 
-@dataclass(frozen=True)
+@record
 class DirectConvolutionKernel:
     """Convolves `element`, of `image`, `channel` and the places, and stores at `output`. On a CPU only."""
 
@@ -266,7 +271,7 @@ class DirectConvolutionKernel:
     has_channels_in_lanes: bool  # Only if each group has one input and one output.
 
 
-@dataclass(frozen=True)
+@record
 class CorrelationKernel:
     """For each tap, sums `factor` at each position times `element` at the place that the tap reads. On a CPU only."""
 
@@ -279,7 +284,7 @@ class CorrelationKernel:
     store: Store
 
 
-@dataclass(frozen=True)
+@record
 class Patches:
     """For each `step`, the runs of channels that it reads from an image and from the gradient of its convolution."""
 
@@ -288,7 +293,7 @@ class Patches:
     gradient: Matrix
 
 
-@dataclass(frozen=True)
+@record
 class WeightGradientKernel:
     """Sums an image's patches times the gradient over one `part` of the positions. On a CPU only.
 
@@ -309,7 +314,7 @@ class WeightGradientKernel:
     store: Store
 
 
-@dataclass(frozen=True)
+@record
 class TransposeKernel:
     """Stores an `element` that lies along the rows so that it lies along the columns, or the reverse. On a CPU only."""
 
@@ -320,7 +325,7 @@ class TransposeKernel:
     store: Store
 
 
-@dataclass(frozen=True)
+@record
 class AttentionKernel:
     """Stores a function of `softmax(queries @ keys.T * scale + bias) @ values`, at `head`, `query` and `column`."""
 
@@ -343,10 +348,11 @@ class AttentionKernel:
     is_safe: bool = True  # Whether a query whose scores are all -inf gets zeros, and not NaN. Not for a GPU.
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class AttentionGradientKernel(AttentionKernel):
     """The backward of attention, on a CPU only. `gradient` is the result's, and `store` gets that of the queries."""
 
+    _: KW_ONLY
     gradient: Scalar
     of_keys: Store
     of_values: Store
