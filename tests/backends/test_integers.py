@@ -23,7 +23,7 @@ def test_each_tile_is_exact_at_its_extremes(integer_target):
     integer_tiles.check_tiles()
 
 
-@pytest.mark.parametrize("precision", ["int16", "int8"])
+@pytest.mark.parametrize("precision", [pytest.param("int16", marks=pytest.mark.slow), "int8"])
 def test_no_sum_overflows_or_saturates(integer_target, precision):
     integer_tiles.check_worst_rounding(precision)
 

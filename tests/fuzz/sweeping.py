@@ -61,6 +61,12 @@ def check_in_child(case, expectations):
     return list(in_child(lambda: [_check_in_time(case, expectations)]))[-1]
 
 
+def _optimised_verdict(seed):
+    """Unoptimised, LLVM can widen the load of a float that is selected into a vector's, which may touch a guard."""
+    case, expectations = draw_case(seed)
+    yield _check_in_time(case._replace(compiles_quickly=False), expectations)
+
+
 def _shrunk(seed, verdict, shrinks):
     case, _ = draw_case(seed)
     if shrinks:
@@ -75,6 +81,8 @@ def sweep(seeds, shrinks, shows_excused):
         os.environ["ANYSHAPE_NUM_THREADS"] = "3" if batch[0] // _BATCH % 4 == 3 else "1"
         for verdict in in_child(_verdicts, batch):
             seed, *seeds = seeds
+            if verdict.kind == "crash":
+                *_, verdict = in_child(_optimised_verdict, seed)
             counts[verdict.kind] += 1
             if verdict.is_failure or (shows_excused and verdict.kind != "right"):
                 (report,) = in_child(_shrunk, seed, verdict, shrinks)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import assert_close, assert_follows_eager, assert_matches_eager
 
 import anyshape
+from anyshape.backends.llvm.target import runnable_targets
 
 
 def whole(*shape, dtype=torch.float32):
@@ -161,3 +162,9 @@ def test_a_sum_is_as_accurate_in_every_layout_and_with_constant_sizes(shape, axe
 def test_an_empty_vector_by_matrices_gives_zeros():
     calls = [(whole(0), whole(batch, columns, 0)) for batch, columns in ((1, 2), (3, 40))]
     assert_matches_eager(lambda x, y: (y.chunk(2, 2)[-1], x @ y.mT), calls)
+
+
+def test_a_float64_total_is_narrowed_to_float16_without_a_library(monkeypatch):
+    for target in runnable_targets():
+        monkeypatch.setenv("ANYSHAPE_CPU_TARGET", target)
+        assert_matches_eager(lambda x: F.tanhshrink(x.norm(1, 0)), [(whole(2, dtype=torch.float16),)])

@@ -62,6 +62,7 @@ def test_a_sliding_window_slides_in_place(tmp_path, blocks):
     assert len(blocks) == 1
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_takes_a_padded_batch_and_a_start(tmp_path):
     model = small_model("t5")
     generator = TokenGenerator(load(exported(model, tmp_path / "model.anyshape")))
@@ -144,3 +145,13 @@ def test_whisper_gives_transformers_tokens(tmp_path, run_python):
         one | {"decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363]]), "max_new_tokens": 8},
     ]
     assert_alike_without_torch(run_python, exported(model, tmp_path / "model.anyshape", one), model, calls)
+
+
+def test_a_model_that_keeps_its_state_in_attributes_is_refused_and_left_as_it_was():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "lru_width": 32, "num_attention_heads": 2, "vocab_size": 99}
+    model = transformers.RecurrentGemmaForCausalLM(transformers.RecurrentGemmaConfig(num_hidden_layers=3, **sizes))
+    prompt = torch.randint(3, 99, (1, 5))
+    expected = model.eval().generate(prompt, max_new_tokens=3)
+    with pytest.raises(anyshape.UnsupportedError, match="keeps state in a Python attribute"):
+        export_generation(model, [{"input_ids": prompt}])
+    assert torch.equal(model.generate(prompt, max_new_tokens=3), expected)

@@ -42,7 +42,10 @@ def to_memory(value: Value, dtype: DType, target: Target) -> Value:
         bits = value.cast("bitcast", "i32")
         return value.differs(value).select(0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).cast("trunc", "i16")
     if dtype is DType.float16:
-        return value.cast("fptrunc", "half").cast("bitcast", "i16") if target.converts_float16 else _narrow_half(value)
+        if not target.converts_float16:
+            return _narrow_half(value)
+        # LLVM would join this with a narrowing of a float64, into a call of a function that the process may lack.
+        return value.intrinsic("arithmetic.fence").cast("fptrunc", "half").cast("bitcast", "i16")
     return value
 
 

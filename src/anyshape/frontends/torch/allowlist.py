@@ -18,6 +18,8 @@ set_origins(
     {
         "torch": Origin.LIBRARY,
         **dict.fromkeys(["torch.nn.modules.rnn", "torch.nn.modules.batchnorm"], Origin.USER),  # These fix numbers.
+        # These call a model that is exported, whose state is found only through observed code.
+        **dict.fromkeys([f"{__package__}.interop.{name}" for name in ("generation.calls", "pipeline")], Origin.USER),
         **dict.fromkeys(private.MACHINERY_MODULES, Origin.MACHINERY),
         private.LOGGING_MODULE: Origin.LOGGING,
     }
