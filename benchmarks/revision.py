@@ -66,7 +66,7 @@ def training(anyshape: Any, is_tiny: bool) -> Calls:
 
 
 CASES: dict[str, Callable[[Any], Calls]] = {
-    **{name: partial(stream, name) for name in STREAMS},
+    **{name: partial(stream, name) for name, own in STREAMS.items() if "anyshape" in own.targets},
     "padding": partial(stream, "batches", padding="attention_mask"),
     "training": partial(training, is_tiny=False),
     "tiny-training": partial(training, is_tiny=True),

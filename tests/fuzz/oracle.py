@@ -194,12 +194,16 @@ class Expectation:
         if dtype not in self._precise:
             case, carried = self.run.case.in_float64(self.run.call), self.run.carried
             self._precise[dtype] = {}
-            with contextlib.suppress(Invalid), contextlib.ExitStack() as stack:
-                if dtype is torch.float64:
-                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                    stack.enter_context(ExtendedPrecision())
-                carried = carried.double() if carried is not None and carried.is_floating_point() else carried
-                self._precise[dtype] = Expectation(case, case.calls[0], carried).outcome
+            carried = carried.double() if carried is not None and carried.is_floating_point() else carried
+            for default in torch.float32, torch.float64:  # A function of integers may have to meet a float64 weight.
+                with contextlib.suppress(Invalid), contextlib.ExitStack() as stack:
+                    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                    torch.set_default_dtype(default)
+                    if dtype is torch.float64:
+                        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                        stack.enter_context(ExtendedPrecision())
+                    self._precise[dtype] = Expectation(case, case.calls[0], carried).outcome
+                    break
         return self._precise[dtype]
 
     def wrong_elements(self, name, got, ignored=None):

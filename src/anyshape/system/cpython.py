@@ -254,7 +254,8 @@ def ids_in(frame: FrameType) -> list[int]:
         # A hook in Python that is running for the frame would copy the empty dict back to the variables, unless they
         # have been copied back since they were read. No bytecode runs between these steps, so no other thread does.
         copy_back = _function("PyFrame_LocalsToFast", None, ctypes.py_object, ctypes.c_int)
-        list(map(call, [partial(getattr, frame, "f_locals"), partial(copy_back, frame, 0), variables.clear]))
+        steps: list[Any] = [partial(getattr, frame, "f_locals"), partial(copy_back, frame, 0), variables.clear]
+        list(map(call, steps))
     return found
 
 
