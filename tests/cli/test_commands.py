@@ -56,6 +56,12 @@ def test_inspect(classifier):
     assert "forward(input_ids=int64[?, ?])" in said and "attention 2" in said and "= matmul(" in said
 
 
+def test_export_in_integers_reports_its_error_and_writes_integers(classifier, tmp_path):
+    said = command("export", classifier[1], "-o", path := tmp_path / "file", "--precision", "int8")
+    assert "error against the float32 model" in said
+    assert b'"I8"' in path.read_bytes()
+
+
 def test_export_of_an_image_model(tmp_path):
     model = transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **SMALL)).eval()
     model.save_pretrained(tmp_path)

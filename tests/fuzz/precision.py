@@ -64,7 +64,8 @@ class Layers(nn.Module):
     def sums(self, x):
         if self.kind == "table":
             rows = self.layers[0](x)
-            return [rows, functional.linear(rows.flip(-1), self.layers[0].weight)]
+            is_tied = self.view != "plain"
+            return [rows, functional.linear(rows.flip(-1), self.layers[0].weight)] if is_tied else [rows]
         if self.kind == "convolution":
             return [self.layers[0](x if self.view == "later rows" else _VIEWS[self.view](x)).movedim(1, -1)]
         x = _VIEWS[self.view](x)

@@ -93,6 +93,11 @@ def test_weights_that_are_zero_or_not_finite_affect_only_their_own_outputs(no_gr
     assert relative_error(got[:, 7:], layer(x)[:, 7:]) < 0.03
 
 
+def test_a_table_that_no_head_shares_is_saved(reloaded, no_grad):
+    table, ids = nn.Embedding(4200, 64), torch.randint(4200, (2, 5))
+    assert 1e-3 < relative_error(reloaded(table, [ids], precision="int8")(ids), table(ids)) < 0.02
+
+
 def test_a_depth_that_is_a_product_of_sizes(no_grad):
     model = nn.Sequential(nn.Flatten(), nn.Linear(96, 32))
     fast = anyshape.compile(model, precision="int8")

@@ -103,7 +103,9 @@ def narrow(graph: Graph, precision: Precision) -> Narrowed:
             if x is not None
         }
     remarks = (*graph.remarks, *_remarks(list(layers.values()), left_wide, precision))
-    return Narrowed(replace(remove_dead_code(rebuilder.graph), remarks=remarks), dict(reversed(stored.items())))
+    narrowed = replace(remove_dead_code(rebuilder.graph), remarks=remarks)
+    read = narrowed.read_counts()  # A table that is only looked up has no use for its equalizer.
+    return Narrowed(narrowed, {value: name for value, name in reversed(stored.items()) if value in read})
 
 
 def _find_layers(graph: Graph) -> tuple[dict[_Source, _Layer], dict[Node, _Source], dict[Value, str]]:
