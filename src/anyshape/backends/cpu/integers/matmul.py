@@ -25,6 +25,7 @@ from anyshape.shapes import Size, ceil_div, extent_of, floor_div, maximum, minim
 from anyshape.tensor import DType
 
 _BLOCK_BYTES, _GROUP_BYTES = 192 << 10, 128 << 10  # A block and two groups stay in the second-level cache.
+_MOST_FETCHED = 1024  # Bytes of a row. The processor then goes on by itself.
 _BLOCK_ROWS = 64, 256
 _MOST_COLUMNS = 256  # In a group. A tile's sums stay in the first-level cache.
 
@@ -108,6 +109,10 @@ class IntegerMatmulTasks(Tasks):
         equalizer = emitter.buffers[kernel.equalizer] if kernel.equalizer else floats
         round_row = self._format.routine(function.module, emitter.target)
         with function.loop(0, bottom - top) as row:
+            if self._runs == 1:  # The next row is in another cache, and nothing else would ask for it in time.
+                ahead = Pointer((table.of("ptr") + (row + 1).at_most(bottom - top - 1)).load(), "i8")
+                with function.loop(0, min(self._length * self._format.dtype.itemsize, _MOST_FETCHED), CACHE_LINE) as at:
+                    (ahead + at).prefetch(1)
             results = integers + row * self._pitch, self._padded, summaries + row * 2
             function.call(round_row, [table + row * self._runs, self._runs, self._length, equalizer, floats, *results])
 

@@ -13,6 +13,7 @@ from anyshape.ops.quantization import ACTIVATION_NORM, ROTATED_MULTIPLE, UNSIGNE
 from anyshape.tensor import DType
 
 LANES = ROTATED_MULTIPLE  # LLVM splits these vectors into the target's.
+_UNROLLED = 4
 _ROUNDER = 1.5 * 2**23  # A float that has had this added has its nearest integer in its low bits.
 _LEAST_PEAK = 2.0**-110  # Any integer's limit over this is finite.
 
@@ -65,10 +66,13 @@ class RowFormat(NamedTuple):
             # An infinite scale could give an infinity of either sign, so it becomes NaN.
             Pointer(summary, "float").store(peak / top + (peak - peak))
         total = Variable(function.constant(0, "i32", LANES))
-        with function.loop(0, count, LANES) as at:
+
+        def round_vector(at: Value) -> None:
             rounded = (floats + at).load(LANES).multiply_add(inverse, _ROUNDER).cast("bitcast", "i32")
             (Pointer(integers, f"i{self.bits}") + at).store(rounded.cast("trunc", f"i{self.bits}"))
             total.set(total.get() + rounded)
+
+        _each_vector(count, round_vector)
         # Times the offset, the high bits of sixteen rounders add up to a multiple of 2**32.
         (Pointer(summary, "i32") + 1).store(total.get().across(Value.__add__) * UNSIGNED_OFFSET)
 
@@ -80,10 +84,18 @@ class RowFormat(NamedTuple):
             (floats + at).store(x := x if x.is_float else x.cast("sitofp", "float"))
             note(x)
 
-        with function.loop(0, whole, LANES) as at:
-            step(at)
+        _each_vector(whole, step)
         with function.when(whole < length):
             step(whole, function.lane_numbers(LANES, element="i32") < (length - whole).cast("trunc", "i32"))
+
+
+def _each_vector(count: Value, step: Callable[[Value], None]) -> None:
+    """A step does so little that the loop around it would be much of the work."""
+    with count.function.loop(0, end := count & -(_UNROLLED * LANES), _UNROLLED * LANES) as at:
+        for vector in range(_UNROLLED):
+            step(at + vector * LANES)
+    with count.function.loop(end, count, LANES) as at:
+        step(at)
 
 
 def _top_by_norm(floats: Pointer, count: Value, peak: Value) -> Value:
