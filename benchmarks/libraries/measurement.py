@@ -43,9 +43,12 @@ class Measurement:
         result, workload = self._result, self._compiled
         result.first_seconds = self._check(seed=0)[0]
         first_traces = self._traces.count
-        self._warm_up()
-        warm_traces = self._traces.count
-        self._time(seconds)
+        for _ in range(2):  # Giving up on speculation takes one more trace, once wrong branches have cost enough time.
+            self._warm_up()
+            warm_traces = self._traces.count
+            self._time(seconds)
+            if self._traces.count == warm_traces:
+                break
         inputs = [_inputs(workload, shape, seed=0) for shape in self._shapes]
         found = profile(lambda: [workload.call(*arguments) for arguments in inputs])
         result.programs, result.native_share, result.traces = found.programs, found.native_share, self._traces.count

@@ -86,7 +86,7 @@ def generation(folder):
     config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=99, initializer_range=0.3, **sizes)
     model, prompt = transformers.LlamaForCausalLM(config).eval(), torch.randint(3, 99, (2, 7))
     tokens = model.generate(prompt, max_new_tokens=12, min_new_tokens=12, pad_token_id=0)
-    write_container(folder / "decoder.anyshape", export_generation(model, [{"input_ids": prompt}]))
+    write_container(folder / "decoder.anyshape", export_generation(model, [{"input_ids": prompt, "use_cache": False}]))
     np.save(folder / "decoder.npy", tokens.numpy())
 
 
