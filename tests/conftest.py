@@ -18,6 +18,7 @@ from support import quick_machine
 
 import anyshape
 from anyshape.backends.llvm import toolchain
+from anyshape.capture import other_threads
 from anyshape.graph import Tracer
 
 # Tests replace parts of the compiler, and must neither read nor fill the user's cache. Its own tests turn it on.
@@ -90,6 +91,12 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def _seed():
     seed(0)  # A test draws the same whether or not it is the first to use those.
+
+
+@pytest.fixture(autouse=True)
+def _no_thread_is_left_waiting():
+    yield
+    assert not other_threads._active, "a trace has ended, and other threads would still wait for it"
 
 
 @pytest.fixture(scope="module", autouse=True)

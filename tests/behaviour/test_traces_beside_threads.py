@@ -185,6 +185,26 @@ def test_a_trace_that_waits_for_the_thread_is_given_up(monkeypatch):
     assert (state.flag, fast.eager_calls) == (1, 1)
 
 
+def test_no_thread_waits_once_a_custom_backward_has_been_traced():
+    state = SimpleNamespace(seen=0)
+
+    class Counting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            state.seen += 1
+            return gradient * 2
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        anyshape.compile(lambda x: Counting.apply(x).sum())(torch.ones(2, requires_grad=True)).backward()
+        assert (pool.submit(sys.gettrace).result(), threading.gettrace()) == (None, None)
+        assert pool.submit(lambda: state.seen).result() == 1
+
+
 def test_looking_at_a_frame_from_a_hook_leaves_its_variables_alone():
     def hook(frame, *_):
         seen.extend(cpython.ids_in(frame))

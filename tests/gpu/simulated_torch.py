@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._device import _device_constructors
 
 from anyshape.frontends.torch.interop.devices import TorchAllocator
 from anyshape.frontends.torch.tracing.proxy import our_dtype
@@ -22,6 +23,7 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.Tensor, "cuda", lambda self, device=None: self.to("cuda:0"))
+    _device_constructors()  # It is cached for good, and `torch.device("meta")` must go on knowing the real `tensor`.
     monkeypatch.setattr(torch, "tensor", _tensor_by_way_of_the_host)
     monkeypatch.setattr(TorchAllocator, "is_active", lambda self: True)
     monkeypatch.setattr(TorchAllocator, "stream", lambda self, device: 0)

@@ -89,8 +89,8 @@ class Attempt:
         self._exclusion.extend({*self._settings.lessons.excluded, *(x.path.rpartition(".")[2] for x in self._slots)})
         self._lifted = liftable_now(self._slots)
         arguments.lift([slot.contents[0] for slot in self._lifted])
-        parts = self._tracer, copy_context(), self._activate, arguments.positions, self._lifted, self._settings.lessons
-        observer = self._observer = Observer(*parts, self._exclusion)
+        parts = self._tracer, copy_context(), self._activate, self._exclusion, arguments.positions, self._lifted
+        observer = self._observer = Observer(*parts, self._settings.lessons)
         observer.arguments = arguments.tensors
         names, untouched = arguments.names(self._settings.function), Contents(arguments.objects)
         try:

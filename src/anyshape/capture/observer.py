@@ -71,19 +71,19 @@ class Observer(Observation):
         tracer: Tracer,
         outside: Context,
         on_frontend: Callable[[Frontend], None],
+        exclusion: Exclusion,
         apart: Container[int] = (),
         lifted: Collection[Slot] = (),
         lessons: Lessons | None = None,
-        exclusion: Exclusion | None = None,
     ) -> None:
-        """`outside` is the context in which the trace was started. The rest is for `Discovery`."""
+        """`outside` is the context in which the trace was started. The caller must end the exclusion."""
         self._tracer, self._outside, self._on_frontend = tracer, outside, on_frontend
         self._lessons, self._redirection = lessons or Lessons(), Redirection()
         self.state, self._apart = Discovery(apart, lifted, self._redirection.add, on_frontend), apart
         self.arguments: Sequence[Any] = ()  # These are the call's real tensors.
         self.argument_guards: list[ArgumentGuard] = []
         self.tensors_asked: dict[int, Reading] = {}  # A weight's shape and dtype are checked anyway.
-        self.stores = Stores(self.state, exclusion or Exclusion(), self._lessons.excluded)
+        self.stores = Stores(self.state, exclusion, self._lessons.excluded)
         self.compared: set[str] = set()
         self.takes_locks = self.has_unguarded_text = self.uses_numpy = False
         self.has_started = False

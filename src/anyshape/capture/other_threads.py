@@ -31,6 +31,12 @@ class Exclusion:
         self.is_broken = False  # If so, a thread has given up waiting.
         self._thread, self._has_containers, self._ended = threading.get_ident(), False, threading.Event()
 
+    def __enter__(self) -> Exclusion:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()
+
     def extend(self, keys: Collection[Hashable]) -> None:
         """From now on, other threads stop before they use these."""
         self.keys.update(keys)

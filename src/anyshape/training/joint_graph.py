@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 from anyshape.call.library import Frontend, frontend_of, reader_of
 from anyshape.capture.changes import Changes
 from anyshape.capture.observer import Lessons, Observer
+from anyshape.capture.other_threads import Exclusion
 from anyshape.capture.state.guards import StateGuards
 from anyshape.capture.state.native import Computed
 from anyshape.errors import UnsupportedError
@@ -198,8 +199,8 @@ class JointGraph:
         fix = "apply that function outside the compiled code"
         while True:
             outside = copy_context()
-            with self._tracing(sizes) as tracer, frontend.autograd.in_backward(records):
-                observer = Observer(tracer, outside, lambda _: None, lessons=lessons)
+            with Exclusion() as exclusion, self._tracing(sizes) as tracer, frontend.autograd.in_backward(records):
+                observer = Observer(tracer, outside, lambda _: None, exclusion, lessons=lessons)
                 observer.state.mention(["backward", "vjp"])
                 try:
                     with frontend.tracing(tracer):
