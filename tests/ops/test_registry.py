@@ -62,7 +62,7 @@ def test_every_primitive_is_reached():
             handle.remove()
     others = {"pack_panels", "matmul_panels", "convolve_panels", "declare_padding", "ragged_attention", "strided"}
     others |= {"shift_left", "shift_right", "random_bits", "dropped_attention", "attention_gradients"}
-    others |= {"convolve_directly", "correlate", "weight_gradient"}
+    others |= {"convolve_directly", "convolve_transformed", "correlate", "weight_gradient"}
     others |= {"rotate", "dequantize", "pack_integers", "integer_matmul", "integer_convolution"}
     others |= {"written_out_attention", "ragged_written_out_attention", "dft", "real_dft", "inverse_real_dft"}
     assert {operator.name for operator in eager - reached} == others

@@ -57,6 +57,7 @@ _NEVER_STORED = (
     "prim::pack_panels",
     "prim::matmul_panels",
     "prim::convolve_panels",
+    "prim::convolve_transformed",
     "prim::pack_integers",
     "prim::integer_matmul",
     "prim::integer_convolution",

@@ -235,6 +235,7 @@ class WinogradKernel:
     channels: Size
     left: Matrix
     panels: Buffer
+    transformed: Buffer | None  # The same weights as `passes/winograd.py` leaves them, if they were prepacked.
     store: Store
 
 

@@ -83,4 +83,4 @@ def hardsigmoid(x: Tensor) -> Tensor:
 
 @composite("anyshape::hardswish(Tensor x) -> Tensor")
 def hardswish(x: Tensor) -> Tensor:
-    return _activation("hardswish", x, lambda x: x * _ramp(x) / 6)
+    return _activation("hardswish", x, lambda x: x * _ramp(x) * (1 / 6))  # A division would be most of its time.

@@ -131,6 +131,20 @@ class ConvolvePanels(Primitive):
         return Convolution().reference(result, x, np.moveaxis(by_tap, -1, 1).astype(x.dtype), groups, *geometry)
 
 
+@primitive(
+    "prim::convolve_transformed(Tensor x, Tensor panels, Tensor transformed, int channels, int[] kernel, int[] stride,"
+    " int[] dilation, SymInt[] before, SymInt[] sizes) -> Tensor"
+)
+class ConvolveTransformed(ConvolvePanels):
+    """The same, for a kernel that also reads the panels after Winograd's transform."""
+
+    def shape(self, x: Typed, panels: Typed, *others: Any) -> TensorType:
+        return super().shape(x, panels, *others[1:])
+
+    def reference(self, result: TensorType, x: Array, panels: Array, *others: Any) -> Array:
+        return super().reference(result, x, panels, *others[1:])
+
+
 def is_depthwise(weight: Typed, groups: Size) -> bool:
     return weight.sizes[1] == 1 and groups != 1
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from anyshape.graph import Graph, Node, Value
-from anyshape.ops.convolution import Convolution, ConvolvePanels, is_depthwise
+from anyshape.ops.convolution import Convolution, ConvolvePanels, ConvolveTransformed, is_depthwise
 from anyshape.ops.direct_convolution import is_direct
 from anyshape.ops.matmul import MatmulPanels, PackPanels
 from anyshape.ops.pointwise import Convert
@@ -15,8 +15,9 @@ from anyshape.ops.views import Permute
 from anyshape.ops.windows import Pad, Regroup, Slide, Windows
 from anyshape.passes.half_precision import as_half, as_stored
 from anyshape.passes.matmuls import weight_matmuls
-from anyshape.passes.rebuild import Rebuilder
+from anyshape.passes.rebuild import Rebuilder, foldable_values
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
+from anyshape.passes.winograd import is_worth_keeping_transformed, suits_winograd, transformed_panels
 from anyshape.shapes import Size, product, symbols_of
 from anyshape.tensor import DType
 
@@ -49,7 +50,7 @@ def is_direct_convolution(node: Node) -> bool:
 
 
 def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:
-    eligible = set(weight_matmuls(graph))
+    eligible, fixed = set(weight_matmuls(graph)), foldable_values(graph)
     rebuilder = Rebuilder(graph)
 
     def packed(matrix: Value, keeps_int8: bool = False) -> Value:
@@ -63,7 +64,7 @@ def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:
                 rebuilder.emit(MatmulPanels, left, packed(right, right.dtype is DType.float32), right.sizes[1])
             )
         elif is_packed_convolution(node):
-            rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands))
+            rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands, old.arg("weight") in fixed))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
 
 
@@ -84,13 +85,17 @@ def pack_convolutions(graph: Graph) -> Graph:
 
 
 def _convolve_panels(
-    rebuilder: Rebuilder, packed: Callable[[Value], Value], node: Node, x: Value, weight: Value
+    rebuilder: Rebuilder, packed: Callable[[Value], Value], node: Node, x: Value, weight: Value, is_fixed: bool = False
 ) -> Value:
     channels, inputs, *kernel = weight.sizes
     groups, *geometry = node.args_named("groups", "stride", "dilation", "before", "sizes")
     by_group = rebuilder.emit(Regroup, weight, (groups, channels // groups, inputs, product(kernel)))
     by_tap = rebuilder.emit(Permute, by_group, (0, 3, 2, 1))
     panels = packed(rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups)))
+    uses_winograd = suits_winograd(inputs, channels // groups, tuple(kernel), *geometry[:2])
+    if uses_winograd and is_fixed and is_worth_keeping_transformed(panels):
+        transformed = transformed_panels(rebuilder, panels, inputs)
+        return rebuilder.emit(ConvolveTransformed, x, panels, transformed, channels, tuple(kernel), *geometry)
     has_few_channels = groups == 1 and isinstance(inputs, int) and inputs < _SHORT_RUN
     if has_few_channels and kernel[-1] != 1 and node.arg("dilation")[-1] == 1:
         x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)

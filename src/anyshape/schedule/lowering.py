@@ -308,7 +308,7 @@ class Lowering:
 
     def _matmul(self, anchor: Anchor, stored: Value) -> Iterator[Nest | Launch]:
         space = MatmulSpace.of(anchor.node, self._is_on_gpu)
-        left, right, *equalizer = anchor.node.operands
+        left, right, *others = anchor.node.operands
         at = space.right_index
         right_side = self.placements[right].buffer if at is None else self._element(right, at)
         store = self._epilogue(anchor, stored, space.result_index, *space.result_loops)
@@ -324,9 +324,9 @@ class Lowering:
             copy = self._place(Value(left.type), left.sizes, prefers_channels_last=space.rows_in_image is not None)
             yield self._transposition(self._source(left), copy) or self._copy(left, copy)
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
+        third = self.placements[others[0]].buffer if others else None  # Transformed panels, or an equalizer.
         if not is_integer:
-            yield Launch(space.kernel(matrix, right_side, store))
+            yield Launch(space.kernel(matrix, right_side, store, third))
             return
         has_codes = isinstance(anchor.node.primitive, IntegerMatmul) and anchor.node.arg("has_codes")
-        factors = self.placements[equalizer[0]].buffer if equalizer else None
-        yield Launch(IntegerMatmulKernel(*space[:4], matrix, self.placements[right].buffer, has_codes, factors, store))
+        yield Launch(IntegerMatmulKernel(*space[:4], matrix, self.placements[right].buffer, has_codes, third, store))

@@ -13,9 +13,8 @@ from anyshape.ops.matmul import MatmulPanels
 from anyshape.ops.quantization import IntegerConvolution, IntegerMatmul
 from anyshape.ops.views import View
 from anyshape.ops.windows import Slide
+from anyshape.passes.winograd import suits_winograd
 from anyshape.shapes import Size, Symbol, ceil_div, extent_of, loop_index, product, stride_of, substitute, symbols_of
-
-_WINOGRAD_CHANNELS = 16  # With fewer in a group, the transforms cost more than they save.
 
 
 class MatmulSpace(NamedTuple):
@@ -42,12 +41,12 @@ class MatmulSpace(NamedTuple):
     def result_loops(self) -> tuple[Symbol, ...]:
         return self.batch, *(self.in_squares or [self.row]), self.column
 
-    def kernel(self, left: Matrix, right: Scalar | Buffer, store: Store) -> Kernel:
+    def kernel(self, left: Matrix, right: Scalar | Buffer, store: Store, transformed: Buffer | None) -> Kernel:
         if not self.in_squares:
             return MatmulKernel(self.batch, self.row, self.column, self.inner, left, right, store, self.rows_in_image)
         (plane, y, x), channels = self.in_squares, extent_of(self.along_run)
         assert isinstance(right, Buffer)
-        return WinogradKernel(self.batch, self.row, self.column, plane, y, x, channels, left, right, store)
+        return WinogradKernel(self.batch, self.row, self.column, plane, y, x, channels, left, right, transformed, store)
 
     def matrix(self, buffer: Buffer, offset: Size) -> Matrix:
         """Describes the left side of the matmul, whose elements lie at `offset` in the buffer."""
@@ -96,8 +95,7 @@ def _of_convolution(node: Node, is_on_gpu: bool) -> MatmulSpace:
     groups, depth = (1, x.sizes[1] * product(kernel)) if is_integer else panels.sizes[::2]
     outputs, inputs, rows_in_image = channels // groups, depth // product(kernel), product(sizes)
     in_squares: tuple[Symbol, ...] = ()
-    is_3x3 = (*kernel[-2:], *stride[-2:], *dilation[-2:]) == (3, 3, 1, 1, 1, 1)
-    if is_3x3 and min(inputs, outputs) >= _WINOGRAD_CHANNELS and not (is_on_gpu or is_integer) and 0 not in x.sizes:
+    if suits_winograd(inputs, outputs, kernel, stride, dilation) and not (is_on_gpu or is_integer) and 0 not in x.sizes:
         planes = (x.sizes[0], *sizes[:-2])
         in_squares = tuple(map(loop_index, ("plane", "y", "x"), (product(planes), *sizes[-2:])))
         stored = (*unflatten(in_squares[0], planes), *in_squares[1:])

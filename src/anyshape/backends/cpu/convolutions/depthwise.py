@@ -34,13 +34,16 @@ def direct_convolution_tasks(kernel: DirectConvolutionKernel, target: Target) ->
     lanes = math.gcd(target.lanes_of(element.dtype), kernel.groups)
     has_room = kernel.windows[-1].size <= _MOST_TAPS and lanes * element.dtype.itemsize >= _LEAST_BYTES
     if kernel.has_channels_in_lanes and is_in_place and has_room:
-        return DepthwiseTasks(kernel, lanes)
+        return DepthwiseTasks(kernel, target.lanes_of(element.dtype), lanes)
     return DirectConvolutionTasks(kernel, target)
 
 
 class DepthwiseTasks(Tasks):
-    def __init__(self, kernel: DirectConvolutionKernel, lanes: int) -> None:
-        self._kernel, self._lanes, dtype = kernel, lanes, kernel.element.dtype
+    def __init__(self, kernel: DirectConvolutionKernel, lanes: int, last_lanes: int) -> None:
+        """The channels that do not fill a vector of `lanes` take narrower ones."""
+        self._kernel, dtype, whole = kernel, kernel.element.dtype, kernel.groups // lanes * lanes
+        ranges = (lanes, 0, whole), (last_lanes, whole, kernel.groups)
+        self._ranges = [(width, start, stop) for width, start, stop in ranges if start < stop]
         *outer, last = kernel.windows
         self._lines, self._pitch = math.prod(window.size for window in outer), _span(last, _STRETCH)
         self._table = self.reserve(self._lines * self._pitch, DType.int64)
@@ -49,14 +52,13 @@ class DepthwiseTasks(Tasks):
         self._stretches = ceil_div(extent_of(last.position), _STRETCH)
         lines = count_of((kernel.image, *(window.position for window in outer)))
         self.count = lines * self._stretches
-        self.work = lines * extent_of(last.position) * (kernel.groups // lanes * (self._lines * last.size + 16))
+        self.work = lines * extent_of(last.position) * (-(-kernel.groups // lanes) * (self._lines * last.size + 16))
 
     def emit(self, emitter: Emitter, first: Value, end: Value, scratch: Pointer) -> None:
         kernel, function, (*outer, last) = self._kernel, emitter.function, self._kernel.windows
         table, zeros, sums = (part.within(scratch, emitter) for part in (self._table, self._zeros, self._sums))
         zeros.clear(kernel.groups * kernel.element.dtype.itemsize)
-        tile = _tile_function(function.module, last, kernel.element.dtype, self._lanes)
-
+        panels = emitter.buffers[kernel.panels]
         with function.loop(first, end) as task, emitter.scope():
             rest = task // (stretches := emitter.size(self._stretches))
             stretch = piece_of(emitter, last.position, task - rest * stretches, _STRETCH)
@@ -67,9 +69,9 @@ class DepthwiseTasks(Tasks):
             self._list_positions(emitter, stretch.start, stretch.stop, table.of("ptr"), zeros)
             with function.loop(stretch.start, stretch.stop, _LENGTH) as start:
                 stop, own = (start + _LENGTH).at_most(stretch.stop), table + (start - stretch.start) * last.stride
-                function.call(
-                    tile, [stop - start, own, self._lines, emitter.buffers[kernel.panels], kernel.groups, sums]
-                )
+                for lanes, *channels in self._ranges:
+                    tile = _tile_function(function.module, last, kernel.element.dtype, lanes)
+                    function.call(tile, [stop - start, own, self._lines, panels, *channels, kernel.groups, sums])
                 with emitter.loop(last.position, start, stop, [kernel.store]) as position:
                     emitter.finish_row(kernel.store, kernel.output, sums + (position - start) * kernel.groups)
 
@@ -98,10 +100,10 @@ def _span(window: Window, positions: int) -> int:
 
 
 def _tile_function(module: Module, window: Window, dtype: DType, lanes: int) -> str:
-    """Returns the name of a function that stores the sums of every channel at up to `_LENGTH` positions."""
+    """Returns the name of a function that stores the sums of a range of channels at up to `_LENGTH` positions."""
     name = f"depthwise_{dtype.short}x{lanes}_{window.size}_{window.stride}_{window.dilation}"
     if name not in module.functions:
-        function = Function(module, name, ["i64", "ptr", "i64", "ptr", "i64", "ptr"])
+        function = Function(module, name, ["i64", "ptr", "i64", "ptr", "i64", "i64", "i64", "ptr"])
         with function.when(function.parameters[0] > _LENGTH // 2):
             _emit_tile(function, window, register_type(dtype), lanes, _LENGTH)
         _emit_tile(function, window, register_type(dtype), lanes, _LENGTH // 2)
@@ -109,11 +111,11 @@ def _tile_function(module: Module, window: Window, dtype: DType, lanes: int) -> 
 
 
 def _emit_tile(function: Function, window: Window, element: str, lanes: int, length: int) -> None:
-    _, table, lines, panels, channels, results = function.parameters
+    _, table, lines, panels, first, end, channels, results = function.parameters
     terms = sorted(
         (at * window.stride + tap * window.dilation, tap, at) for at in range(length) for tap in range(window.size)
     )
-    with function.loop(0, channels, lanes) as channel:
+    with function.loop(first, end, lanes) as channel:
         panel = Pointer(panels, element) + ((channel & -PANEL) * lines * window.size + (channel & PANEL - 1))
         sums = [Variable(function.constant(0, element, lanes)) for _ in range(length)]
         with function.loop(0, lines) as line:

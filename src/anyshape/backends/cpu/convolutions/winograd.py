@@ -1,9 +1,9 @@
 """Winograd's F(2x2, 3x3): 16 products give a square of four results, for which a direct convolution needs 36.
 
-The panels are those of the direct convolution, and each slice is transformed just before its use. That reads less
-memory than transformed panels would, and any block can still be computed directly. One is if the image is too small
-to gain, or if a result is not finite: the transforms subtract, and so turn infinity into NaN. Larger squares would
-save more, but they round worse, and let an element disturb results whose windows do not hold it.
+Unless transformed panels were prepacked, each slice of the plain ones is transformed just before its use. The plain
+ones also serve a block that is computed directly. One is if the image is too small to gain, or if a result is not
+finite: the transforms subtract, and so turn infinity into NaN. Larger squares would save more, but they round worse,
+and let an element disturb results whose windows do not hold it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # The transformed squares of a block stay in the second-level cache,
 _BLOCK_SQUARES = 60, 96  # unless they would be too few to pay for transforming the panels.
-_SLICE_BYTES = 8 << 10  # For one of the 16 products.
+_PREPACKED_BLOCK_SQUARES = 54
+_SLICE_BYTES, _MOST_STEPS = 32 << 10, 128  # For one of the 16 products. Half as much, if it is transformed here.
 _FILTER_COST = 80  # Transforming a panel takes as long as multiplying it by this many rows.
 _SPARE = 16  # Elements between planes, so that they do not fall into the same sets of the cache.
 
@@ -46,6 +47,7 @@ class WinogradTasks(Tasks):
         self._panels = ceil_div(extent_of(kernel.column), tile.width)
         fitting = floor_div(_BLOCK_BYTES // (16 * tile.dtype.itemsize), depth)
         most = minimum(maximum(fitting, _BLOCK_SQUARES[0]), _BLOCK_SQUARES[1])
+        most = most if kernel.transformed is None else _PREPACKED_BLOCK_SQUARES
         self._blocks = ceil_div(squares, most)
         # Each thread that takes a part of a block transforms it again, so the parts are few.
         self._groups = minimum(THREADS * maximum(3 - batches * self._blocks, 1), self._panels)
@@ -78,12 +80,15 @@ class WinogradTasks(Tasks):
                 start = (first - all_blocks * groups).at_least(0) * panels // groups
                 stop = (end - all_blocks * groups).at_most(groups) * panels // groups
                 with function.loop(start, stop) as number, emitter.scope():
-                    panel = emitter.buffers[kernel.panels] + (batch * panels + number) * layers * channels * (
-                        9 * tile.width
-                    )
+                    before = (batch * panels + number) * layers * channels * tile.width
+                    panel = emitter.buffers[kernel.panels] + before * 9
                     is_done = Variable(function.constant(False, "i1"))
                     with function.when(pays):
-                        _call(_multiply_transformed, tile, [*block, transformed, panel, rows, sums])
+                        if kernel.transformed is None:
+                            _call(_transform_and_multiply, tile, [*block, transformed, panel, rows, sums])
+                        else:
+                            filters = emitter.buffers[kernel.transformed] + before * 16
+                            _call(_multiply_prepacked, tile, [*block, transformed, filters, rows, sums])
                         is_done.set(_call(_transform_sums, tile, [bottom - top, sums, results], "i1"))
                     with function.when(~is_done.get()):
                         _call(_multiply_directly, tile, [*block, *sides, table, panel, rows, results])
@@ -133,6 +138,10 @@ def _of_sums(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
     return [(b + c).multiply_add(0.5, a), (b - c) * 0.5 - d]
 
 
+def _steps_in(size: int, tile: Tile) -> int:
+    return min(size // (tile.width * tile.dtype.itemsize), _MOST_STEPS)
+
+
 def _pitches(count: Value, depth: Value) -> tuple[Value, Value]:
     """Returns how far apart the transformed squares lie, and how far their 16 planes."""
     pitch = (depth + (_SPARE - 1)) & -_SPARE
@@ -158,11 +167,7 @@ def _transform_filters(
     tile: Tile, row: Value, start: Value, stop: Value, channels: Value, panel: Pointer, out: Pointer
 ) -> None:
     """Transforms a slice of a panel's depth, for one row of the 16 products."""
-    function, lanes, steps = (
-        row.function,
-        tile.target.lanes_of(tile.dtype),
-        _SLICE_BYTES // (tile.width * tile.dtype.itemsize),
-    )
+    function, lanes, steps = row.function, tile.target.lanes_of(tile.dtype), _steps_in(_SLICE_BYTES // 2, tile)
     with function.loop(start // channels, (stop - 1) // channels + 1) as layer:
         first, end = (layer * channels).at_least(start), ((layer + 1) * channels).at_most(stop)
         taps = [panel + (layer * 8 + tap) * channels * tile.width for tap in range(9)]
@@ -188,7 +193,23 @@ def _multiply_rows(
         tile.multiply(height, own, panel, (sums + start * tile.width, tile.width), adds, fetched)
 
 
-def _multiply_transformed(
+def _list_squares(count: Value, squares: Pointer, pitch: Value, table: Pointer) -> None:
+    with count.function.loop(0, count) as square:
+        (table.of("ptr") + square).store((squares + square * pitch).address)
+
+
+def _multiply_prepacked(tile: Tile, count: Value, layers: Value, channels: Value, *memory: Pointer) -> None:
+    function, depth, (squares, filters, table, sums) = count.function, layers * channels, memory
+    (pitch, plane), steps = _pitches(count, depth), _steps_in(_SLICE_BYTES, tile)
+    _list_squares(count, squares, pitch, table)
+    with function.loop(0, 16) as number, function.loop(0, slices := (depth + (steps - 1)) // steps) as position:
+        start, stop = share(depth, position, slices)
+        right, own = filters + (number * depth + start) * tile.width, sums + number * (count * tile.width + _SPARE)
+        left = Left(table, stop - start, number * plane + start)
+        _multiply_rows(tile, count, left, right, own, position, right + (stop - start) * tile.width)
+
+
+def _transform_and_multiply(
     tile: Tile,
     count: Value,
     layers: Value,
@@ -198,11 +219,10 @@ def _multiply_transformed(
     table: Pointer,
     sums: Pointer,
 ) -> None:
-    function, depth, steps = count.function, layers * channels, _SLICE_BYTES // (tile.width * tile.dtype.itemsize)
+    function, depth, steps = count.function, layers * channels, _steps_in(_SLICE_BYTES // 2, tile)
     wide, (pitch, plane) = Tile(tile.target, tile.dtype, tile.width), _pitches(count, depth)
     filters, slices = function.stack(tile.element, 4 * (steps * tile.width + _SPARE)), (depth + (steps - 1)) // steps
-    with function.loop(0, count) as square:
-        (table.of("ptr") + square).store((squares + square * pitch).address)
+    _list_squares(count, squares, pitch, table)
     with function.loop(0, slices) as position:
         start, stop = share(depth, position, slices)
         following = panel + (stop // channels * 8 * channels + stop) * tile.width
@@ -249,7 +269,7 @@ def _multiply_directly(
     ):
         (table + entry.get()).store((runs + ((square * layers + layer) * 16 + (y + down) * 4 + x + across)).load())
         entry.set(entry.get() + 1)
-    steps = 4 * _SLICE_BYTES // tile.step_bytes
+    steps = _SLICE_BYTES // tile.step_bytes
     with function.loop(0, layers * 9) as run, function.loop(0, channels, steps) as start:
         left = Left(table + run, (channels - start).at_most(steps), start, pitch=layers * 9)
         right = panel + (run * channels + start) * tile.width
