@@ -119,7 +119,7 @@ def speed_up(build):
     args = arguments(2)
     torch.testing.assert_close(fast(*args), function(*args), rtol=2e-3, atol=2e-3)
     best = {}
-    for _ in range(3):
+    for _ in range(7):
         for contender in function, fast:
             time.sleep(0.02)  # The other's workers stop spinning.
             for _ in range(4):

@@ -8,6 +8,7 @@ from support import assert_close
 from torch import nn
 
 import anyshape
+from anyshape.kernel.loops import WinogradKernel
 
 # Batch, height and width. They fall on both sides of a vector, a tile, a box and a block.
 SIZES = [(2, 9, 11), (1, 1, 1), (0, 3, 3), (3, 2, 1), (1, 1, 8), (2, 3, 4), (1, 70, 83), (1, 2, 270)]
@@ -23,6 +24,7 @@ LAYERS = {
     "3x3": (lambda: nn.Conv2d(38, 42, 3, padding=1, groups=2), "Winograd"),
     "deep 3x3": (lambda: nn.Conv2d(136, 16, 3, padding=(2, 1)), "Winograd"),
     "1x1": (lambda: nn.Conv2d(13, 21, 1), "Matmul"),
+    "five vectors": (lambda: nn.Conv2d(5, 75, 1), "Matmul"),
     "transposed": (lambda: nn.ConvTranspose2d(10, 9, (4, 3), (2, 3), (1, 0), 1), "Matmul"),
 }
 
@@ -68,6 +70,25 @@ def test_one_and_three_axes(build):
     for lengths in [(5,), (1,), (1100,)] if layer.weight.ndim == 3 else [(4, 5, 6), (1, 1, 1), (5, 19, 18)]:
         x = image_for(layer, 2, *lengths)
         assert_close(fast(x), layer(x))
+
+
+@pytest.mark.parametrize("name", ["3x3", "deep 3x3"])
+@torch.no_grad()
+def test_only_a_weight_that_is_prepacked_is_kept_transformed(name):
+    layer = LAYERS[name][0]()
+
+    def convolve(x, weight):
+        return torch.conv2d(x, weight, None, 1, layer.padding, 1, layer.groups)
+
+    prepacked, given = anyshape.compile(lambda x: convolve(x, layer.weight)), anyshape.compile(convolve)
+    anyshape.mark_static(weight := layer.weight.clone(), range(4))
+    for size, tap in zip(SIZES[::3], (0.5, math.inf, -2), strict=True):
+        weight[3, 2, 1, 1] = layer.weight[3, 2, 1, 1] = tap
+        x = image_for(layer, *size)
+        assert_close([prepacked(x), given(x, weight)], [convolve(x, weight)] * 2)
+    for fast in prepacked, given:
+        kernels = [launch.kernel for launch in fast.programs[0].schedule.launches]
+        assert [x.transformed is None for x in kernels if isinstance(x, WinogradKernel)] == [fast is given]
 
 
 @pytest.mark.parametrize("name", ["3x3", "depthwise", "transposed"])

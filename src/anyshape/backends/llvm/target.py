@@ -88,7 +88,7 @@ class Target:
 # Best first. Each is the least processor of its kind, with the features that it needs.
 _AVX2 = "+avx2,+fma,+f16c"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-_AVX512_TILES = TileShape(6, 4), TileShape(8, 3), TileShape(8, 2, 1.25), TileShape(8, 1, 2)
+_AVX512_TILES = TileShape(6, 4), TileShape(8, 3), TileShape(5, 5, 1.02), TileShape(8, 2, 1.25), TileShape(8, 1, 2)
 _AVX2_TILES = TileShape(6, 2), TileShape(4, 3, 1.06), TileShape(8, 1, 1.7)
 BASELINES = {
     "avx512": Target("avx512", "x86_64-linux-gnu", "x86-64", _AVX512, 16, _AVX512_TILES),
