@@ -117,7 +117,10 @@ def speed_up(build):
     fast, args = anyshape.compile(function), arguments(1)
     fast(*args)
     args = arguments(2)
-    torch.testing.assert_close(fast(*args), function(*args), rtol=2e-3, atol=2e-3)
+    expected = function(*args)
+    # Two right results may round to neighbouring numbers, which in bfloat16 are further apart than the tolerance.
+    spacing = torch.finfo(torch.bfloat16).eps if getattr(expected, "dtype", None) is torch.bfloat16 else 0
+    torch.testing.assert_close(fast(*args), expected, rtol=max(2e-3, spacing), atol=2e-3)
     best = {}
     for _ in range(7):
         for contender in function, fast:

@@ -78,7 +78,8 @@ def test_only_a_weight_that_is_prepacked_is_kept_transformed(name):
     layer = LAYERS[name][0]()
 
     def convolve(x, weight):
-        return torch.conv2d(x, weight, None, 1, layer.padding, 1, layer.groups)
+        rows, columns = layer.padding  # Only some of eager's kernels multiply an infinite weight by their own padding.
+        return torch.conv2d(nn.functional.pad(x, (columns, columns, rows, rows)), weight, groups=layer.groups)
 
     prepacked, given = anyshape.compile(lambda x: convolve(x, layer.weight)), anyshape.compile(convolve)
     anyshape.mark_static(weight := layer.weight.clone(), range(4))
