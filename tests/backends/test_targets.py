@@ -48,7 +48,7 @@ def graph(request):
 @pytest.mark.parametrize("name", list(BASELINES))
 def test_each_target_uses_its_widest_vectors_and_nothing_that_it_lacks(graph, name):
     target, (needed, absent) = BASELINES[name], INSTRUCTIONS[name]
-    _, main = split_off_prepacking(pack_weights(graph, target.panel_width))
+    _, main = split_off_prepacking(pack_weights(graph, target))
     assembly = assembly_of(ProgramBuilder(schedule(main), target, 4).module, target)
     assert re.search(needed, assembly)
     assert not re.search(absent, assembly)
@@ -56,7 +56,7 @@ def test_each_target_uses_its_widest_vectors_and_nothing_that_it_lacks(graph, na
 
 def test_code_for_an_apple_processor_calls_only_the_c_library_and_our_own_functions(graph):
     apple = replace(BASELINES["neon"], triple="arm64-apple-darwin24", cpu="apple-m1")
-    _, main = split_off_prepacking(pack_weights(graph, apple.panel_width))
+    _, main = split_off_prepacking(pack_weights(graph, apple))
     module = ProgramBuilder(schedule(main), apple, 4).module
     called = set(re.findall(r"\tbl?\t_(\w+)$", assembly_of(module, apple), re.MULTILINE))
     declared = set(re.findall(r"@(\w+)\(", str(module)))

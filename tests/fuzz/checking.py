@@ -99,7 +99,7 @@ def _make_calls(case, expectations, memory):
 
 
 def _emit(graph, target):
-    _, main = split_off_prepacking(pack_weights(graph, target.panel_width))
+    _, main = split_off_prepacking(pack_weights(graph, target))
     compile_module(ProgramBuilder(schedule(main), target, 4).module, target)
 
 

@@ -10,6 +10,7 @@ from interpreting import interpret
 from support import assert_close
 
 import anyshape
+from anyshape.backends.llvm.target import BASELINES
 from anyshape.graph import verify
 from anyshape.passes import PIPELINE, optimise, pack_weights, split_off_prepacking
 
@@ -34,7 +35,7 @@ def operators(graph):
 
 def test_every_pass_keeps_the_results_at_other_shapes(trace):
     graph, weights = trace(block, sample(2, 3, 8))
-    for transform in (*PIPELINE, lambda graph: pack_weights(graph, lambda dtype, columns: 16)):
+    for transform in (*PIPELINE, lambda graph: pack_weights(graph, BASELINES["avx2"])):
         graph = transform(graph)
         verify(graph)
         for x in sample(1, 1, 8), sample(3, 7, 8), sample(2, 0, 8):
@@ -57,7 +58,7 @@ def test_sibling_matmuls_become_one_without_the_dead_one(trace):
 
 def test_work_on_weights_alone_runs_in_the_prepare_step(trace):
     graph, weights = trace(block, sample(2, 3, 8))
-    prepare, main = split_off_prepacking(pack_weights(optimise(graph), lambda dtype, columns: 16))
+    prepare, main = split_off_prepacking(pack_weights(optimise(graph), BASELINES["avx2"]))
     assert operators(prepare) == {"exp": 1, "cat": 1, "pack_panels": 1}
     assert operators(main)["exp"] == 0
     x = sample(2, 5, 8)
@@ -67,7 +68,7 @@ def test_work_on_weights_alone_runs_in_the_prepare_step(trace):
 def test_nothing_is_prepared_from_a_weight_whose_writes_cannot_be_seen(trace):
     shared = anyshape.from_dlpack(np.ones((8, 4), np.float32))
     graph, _ = trace(lambda x: x @ shared.exp(), sample(2, 8))
-    assert not split_off_prepacking(pack_weights(optimise(graph), lambda dtype, columns: 16))[0].nodes
+    assert not split_off_prepacking(pack_weights(optimise(graph), BASELINES["avx2"]))[0].nodes
 
 
 def test_numbers_that_compare_equal_are_not_confused(trace):

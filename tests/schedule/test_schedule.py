@@ -8,6 +8,7 @@ import torch
 from support import assert_close, assert_matches_eager
 
 import anyshape
+from anyshape.backends.llvm.target import BASELINES
 from anyshape.kernel.loops import buffers_of
 from anyshape.passes import optimise, pack_weights, split_off_prepacking
 from anyshape.schedule import schedule
@@ -24,7 +25,7 @@ WEIGHT, BIAS = sample(32, 32), sample(32)
 @pytest.fixture
 def plan(trace):
     def plan(function, *examples):
-        graph = pack_weights(optimise(trace(function, *examples)[0]), lambda dtype, columns: 16)
+        graph = pack_weights(optimise(trace(function, *examples)[0]), BASELINES["avx2"])
         return schedule(split_off_prepacking(graph)[1])
 
     return plan

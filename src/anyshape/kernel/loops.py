@@ -177,6 +177,7 @@ class MatmulKernel:
     right: Scalar | Buffer
     store: Store
     rows_in_image: Size | None = None  # If it is a convolution.
+    is_bfloat16: bool = False  # Whether bfloat16 holds every element of both sides.
 
 
 @record

@@ -139,15 +139,20 @@ def reciprocal(x: Tensor) -> Tensor:
     return pointwise.div(1, x)
 
 
+def _logarithm(x: Tensor, base: int) -> Tensor:
+    """It is in float64, so that a power gives a whole number. Rounding to float32 hides a reciprocal's error."""
+    natural = pointwise.log(convert(x, DType.float64))
+    return natural / math.log(base) if x.dtype is DType.float64 else natural * (1 / math.log(base))
+
+
 @composite("anyshape::log2(Tensor x) -> Tensor")
 def log2(x: Tensor) -> Tensor:
-    # In float64, so that a power of two gives a whole number.
-    return in_floats(x, lambda x: pointwise.log(convert(x, DType.float64)) / math.log(2))
+    return in_floats(x, lambda x: _logarithm(x, 2))
 
 
 @composite("anyshape::log10(Tensor x) -> Tensor")
 def log10(x: Tensor) -> Tensor:
-    return in_floats(x, lambda x: pointwise.log(convert(x, DType.float64)) / math.log(10))
+    return in_floats(x, lambda x: _logarithm(x, 10))
 
 
 @composite("anyshape::exp2(Tensor x) -> Tensor")

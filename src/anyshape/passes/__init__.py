@@ -54,7 +54,7 @@ def run_pipeline(
     optimised = graph = optimise(traced, driver)
     if not graph.is_on_gpu:
         graph = driver.accept(pack_integers(graph, processor.integer_layout), pack_integers)
-        graph = driver.accept(pack_weights(graph, processor.panel_width), pack_weights)
+        graph = driver.accept(pack_weights(graph, processor), pack_weights)
     prepacking, main = (driver.accept(part, split_off_prepacking) for part in split_off_prepacking(graph))
     main, appends = append_in_place(main, appendable)
     return optimised, prepacking, driver.accept(main, append_in_place), appends

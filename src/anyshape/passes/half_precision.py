@@ -48,6 +48,14 @@ def widened_from(value: Value) -> DType:
     return dtypes.pop() if len(dtypes) == 1 else value.dtype
 
 
+def holds_bfloat16(value: Value) -> bool:
+    """Whether bfloat16 holds every element of a tensor, since it was only widened, copied and moved."""
+    if value.dtype is not DType.float32 or (node := value.node) is None:
+        return value.dtype is DType.bfloat16
+    is_copy = isinstance(node.primitive, Convert) or _only_moves(node)
+    return is_copy and bool(node.operands) and all(map(holds_bfloat16, node.operands))
+
+
 def as_stored(value: Value, rebuilder: Rebuilder) -> Value:
     """Returns the value in the dtype that it was widened from."""
     node, dtype = value.node, widened_from(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from anyshape.graph import Graph, Node, Value
 from anyshape.ops.convolution import Convolution, ConvolvePanels, ConvolveTransformed, is_depthwise
@@ -13,7 +13,7 @@ from anyshape.ops.pointwise import Convert
 from anyshape.ops.quantization import IntegerLayout
 from anyshape.ops.views import Permute
 from anyshape.ops.windows import Pad, Regroup, Slide, Windows
-from anyshape.passes.half_precision import as_half, as_stored
+from anyshape.passes.half_precision import as_half, as_stored, holds_bfloat16
 from anyshape.passes.matmuls import weight_matmuls
 from anyshape.passes.rebuild import Rebuilder, foldable_values
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
@@ -21,8 +21,7 @@ from anyshape.passes.winograd import is_worth_keeping_transformed, suits_winogra
 from anyshape.shapes import Size, product, symbols_of
 from anyshape.tensor import DType
 
-PanelWidth: TypeAlias = Callable[[DType, Size], int]  # The width for a matrix with that dtype and number of columns.
-
+_FEW_COLUMNS = 8
 _SHORT_RUN = 16  # Fewer channels cost more to find than to multiply.
 
 
@@ -31,6 +30,9 @@ class Processor(Protocol):
 
     @property
     def integer_layout(self) -> IntegerLayout: ...
+
+    @property
+    def multiplies_bfloat16(self) -> bool: ...
 
     def panel_width(self, dtype: DType, columns: Size) -> int: ...
 
@@ -49,13 +51,13 @@ def is_direct_convolution(node: Node) -> bool:
     return isinstance(node.primitive, Convolution) and is_direct(*node.args)
 
 
-def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:
-    eligible, fixed = set(weight_matmuls(graph)), foldable_values(graph)
+def pack_weights(graph: Graph, processor: Processor) -> Graph:
+    eligible, fixed = set(filter(_fills_a_tile, weight_matmuls(graph))), foldable_values(graph)
     rebuilder = Rebuilder(graph)
 
     def packed(matrix: Value, keeps_int8: bool = False) -> Value:
         stored = (as_stored if keeps_int8 else as_half)(matrix, rebuilder)
-        return rebuilder.emit(PackPanels, stored, panel_width(matrix.dtype, matrix.sizes[-1]))
+        return rebuilder.emit(PackPanels, stored, processor.panel_width(matrix.dtype, matrix.sizes[-1]))
 
     for old, node in zip(graph.nodes, rebuilder, strict=True):
         if old in eligible:
@@ -64,8 +66,16 @@ def pack_weights(graph: Graph, panel_width: PanelWidth) -> Graph:
                 rebuilder.emit(MatmulPanels, left, packed(right, right.dtype is DType.float32), right.sizes[1])
             )
         elif is_packed_convolution(node):
-            rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands, old.arg("weight") in fixed))
+            on_amx = processor.multiplies_bfloat16 and all(map(holds_bfloat16, node.operands))
+            is_fixed = old.arg("weight") in fixed
+            rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands, is_fixed, on_amx))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
+
+
+def _fills_a_tile(matmul: Node) -> bool:
+    """A few long columns are better multiplied with the depth in the lanes, which needs no panels."""
+    depth, columns = matmul.arg("right").sizes
+    return not (isinstance(depth, int) and isinstance(columns, int) and 0 < columns <= min(_FEW_COLUMNS, depth // 16))
 
 
 def pack_convolutions(graph: Graph) -> Graph:
@@ -85,7 +95,13 @@ def pack_convolutions(graph: Graph) -> Graph:
 
 
 def _convolve_panels(
-    rebuilder: Rebuilder, packed: Callable[[Value], Value], node: Node, x: Value, weight: Value, is_fixed: bool = False
+    rebuilder: Rebuilder,
+    packed: Callable[[Value], Value],
+    node: Node,
+    x: Value,
+    weight: Value,
+    is_fixed: bool = False,
+    on_amx: bool = False,
 ) -> Value:
     channels, inputs, *kernel = weight.sizes
     groups, *geometry = node.args_named("groups", "stride", "dilation", "before", "sizes")
@@ -97,7 +113,12 @@ def _convolve_panels(
         transformed = transformed_panels(rebuilder, panels, inputs)
         return rebuilder.emit(ConvolveTransformed, x, panels, transformed, channels, tuple(kernel), *geometry)
     has_few_channels = groups == 1 and isinstance(inputs, int) and inputs < _SHORT_RUN
-    if has_few_channels and kernel[-1] != 1 and node.arg("dilation")[-1] == 1:
+    # AMX is quicker than Winograd's squares, and a convolution with joined taps no longer suits those.
+    if (
+        (has_few_channels or (on_amx and uses_winograd and groups == 1))
+        and kernel[-1] != 1
+        and node.arg("dilation")[-1] == 1
+    ):
         x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)
     return rebuilder.emit(ConvolvePanels, x, panels, channels, tuple(kernel), *geometry)
 

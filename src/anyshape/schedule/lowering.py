@@ -37,6 +37,7 @@ from anyshape.ops.rules import replaced
 from anyshape.ops.scatters import Scatter
 from anyshape.ops.sequential import Argsort, Sequential
 from anyshape.ops.views import Expand, Rearrangement, Slice
+from anyshape.passes.half_precision import holds_bfloat16
 from anyshape.schedule.attention import attention_kernel
 from anyshape.schedule.convolutions import convolution_kernel, reindexed, transposition
 from anyshape.schedule.fusion import Anchor, Fusion
@@ -326,7 +327,7 @@ class Lowering:
             matrix = space.matrix(copy.buffer, copy.offset(space.left_index))
         third = self.placements[others[0]].buffer if others else None  # Transformed panels, or an equalizer.
         if not is_integer:
-            yield Launch(space.kernel(matrix, right_side, store, third))
+            yield Launch(space.kernel(matrix, right_side, store, third, holds_bfloat16(left) and holds_bfloat16(right)))
             return
         has_codes = isinstance(anchor.node.primitive, IntegerMatmul) and anchor.node.arg("has_codes")
         yield Launch(IntegerMatmulKernel(*space[:4], matrix, self.placements[right].buffer, has_codes, third, store))

@@ -41,9 +41,11 @@ class MatmulSpace(NamedTuple):
     def result_loops(self) -> tuple[Symbol, ...]:
         return self.batch, *(self.in_squares or [self.row]), self.column
 
-    def kernel(self, left: Matrix, right: Scalar | Buffer, store: Store, transformed: Buffer | None) -> Kernel:
+    def kernel(
+        self, left: Matrix, right: Scalar | Buffer, store: Store, transformed: Buffer | None, is_bfloat16: bool
+    ) -> Kernel:
         if not self.in_squares:
-            return MatmulKernel(self.batch, self.row, self.column, self.inner, left, right, store, self.rows_in_image)
+            return MatmulKernel(*self[:4], left, right, store, self.rows_in_image, is_bfloat16)
         (plane, y, x), channels = self.in_squares, extent_of(self.along_run)
         assert isinstance(right, Buffer)
         return WinogradKernel(self.batch, self.row, self.column, plane, y, x, channels, left, right, transformed, store)

@@ -6,9 +6,12 @@ the result is written in the order of memory, which matters when a result takes 
 
 from __future__ import annotations
 
+from functools import partial
+
+from anyshape.backends.cpu.bfloat16_matmul import BFloat16MatmulTasks, suits_bfloat16
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.matmul import MatmulTasks, find_runs, if_row_major
-from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
+from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks, first_that_suits
 from anyshape.backends.cpu.tiles import Left, Tile
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value
@@ -24,6 +27,11 @@ _MOST_TILES = 16  # In a block.
 
 
 def packed_matmul_tasks(kernel: MatmulKernel, target: Target) -> Tasks:
+    on_amx = suits_bfloat16(kernel, target), partial(BFloat16MatmulTasks, kernel, target)
+    return first_that_suits(on_amx, (1, partial(_with_vectors, kernel, target)))
+
+
+def _with_vectors(kernel: MatmulKernel, target: Target) -> Tasks:
     depth, columns = extent_of(kernel.inner), extent_of(kernel.column)
     if isinstance(depth, int) and isinstance(columns, int) and 0 < depth <= _MOST_DEPTH and columns <= _MOST_COLUMNS:
         is_small = depth * columns * kernel.left.buffer.dtype.itemsize <= _MOST_BYTES

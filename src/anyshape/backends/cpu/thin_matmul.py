@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from anyshape.backends.cpu.bfloat16_matmul import BFloat16MatmulTasks, suits_bfloat16
 from anyshape.backends.cpu.emitter import Emitter
+from anyshape.backends.cpu.narrow_matmul import NarrowMatmulTasks, suits_narrow
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks, at_most, first_that_suits
 from anyshape.backends.cpu.thin_products import Rows, multiply_thin
 from anyshape.backends.cpu.tiles import share
@@ -42,6 +44,8 @@ def unpacked_matmul_tasks(kernel: MatmulKernel, target: Target) -> Tasks:
         (is_small, partial(SmallMatmulTasks, kernel, target)),
         (has_few_columns, partial(ThinMatmulTasks, kernel, target, kernel.column)),
         (has_few_rows, partial(ThinMatmulTasks, kernel, target, kernel.row)),
+        (suits_narrow(kernel, target), partial(NarrowMatmulTasks, kernel, target)),
+        (suits_bfloat16(kernel, target), partial(BFloat16MatmulTasks, kernel, target)),
         (1, partial(UnpackedMatmulTasks, kernel, target)),
     )
 

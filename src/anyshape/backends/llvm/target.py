@@ -35,7 +35,7 @@ class Target:
     features: str
     lanes: int  # How many float32 one register holds.
     tiles: tuple[TileShape, ...]  # The first serves when the number of columns is not known.
-    extensions: tuple[str, ...] = ()  # Those of `_EXTENSIONS` that integer tiles may use.
+    extensions: tuple[str, ...] = ()  # Those of `_EXTENSIONS` that tiles may use.
 
     @property
     def is_x86(self) -> bool:
@@ -53,6 +53,10 @@ class Target:
     @property
     def has_vnni(self) -> bool:
         return not {"avxvnni", "avx512vnni"}.isdisjoint(self.extensions)
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return "amx-bf16" in self.extensions
 
     @property
     def integer_layout(self) -> IntegerLayout:
@@ -97,7 +101,7 @@ BASELINES = {
     "neon": Target("neon", "aarch64-linux-gnu", "generic", "", 4, (TileShape(5, 4), TileShape(8, 2, 1.25))),
 }
 # Each needs those before it.
-_EXTENSIONS = {"avx512": ("avx512vnni", "amx-int8"), "avx2": ("avxvnni",), "sse2": (), "neon": ("dotprod",)}
+_EXTENSIONS = {"avx512": ("avx512vnni", "amx-int8", "amx-bf16"), "avx2": ("avxvnni",), "sse2": (), "neon": ("dotprod",)}
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
@@ -132,7 +136,7 @@ def host_extensions(name: str) -> tuple[str, ...]:
     """Returns the extensions of a target that this processor has. Only Linux is asked for the use of AMX."""
     features = _host_features()
     return tuple(
-        takewhile(lambda x: features.get(x) and (x != "amx-int8" or sys.platform == "linux"), _EXTENSIONS[name])
+        takewhile(lambda x: features.get(x) and ("amx" not in x or sys.platform == "linux"), _EXTENSIONS[name])
     )
 
 

@@ -27,10 +27,9 @@ class Operands(NamedTuple):
     ahead_bytes: Value  # and this much.
 
     @staticmethod
-    def of_new(module: Module, name: str) -> Operands:
-        return Operands(
-            *Function(module, name, ["i64", "ptr", "i64", "i64", "ptr", "ptr", "i64", "ptr", "i64"]).parameters
-        )
+    def of_new(module: Module, name: str, *more: str) -> Operands:
+        kinds = ["i64", "ptr", "i64", "i64", "ptr", "ptr", "i64", "ptr", "i64"]
+        return Operands(*Function(module, name, [*kinds, *more]).parameters[: len(kinds)])
 
 
 class IntegerTile:
