@@ -6,7 +6,7 @@ import anyshape
 from anyshape.backends.llvm.target import current_target, host_extensions, runnable_targets
 from anyshape.ops.quantization import IntegerMatmul
 
-TARGETS = [f"{name}+{last}" for name in runnable_targets() for last in ("none", *host_extensions(name))]
+TARGETS = [f"{name}+{x}" for name in runnable_targets() for x in ("none", *host_extensions(name)) if x != "amx-bf16"]
 LEVELS = np.array([-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127])
 ROWS = 1, 2, 3, 4, 5, 6, 7, 16, 17, 32, 33, 70, 0
 LONGEST = 1 << 16

@@ -46,7 +46,7 @@ def test_one_program_multiplies_any_sizes(target, dtype):
 def test_packed_weights_of_any_size_serve_any_number_of_rows(target, dtype):
     width = panel_width(target, dtype)
     sizes = [(0, 5), (5, 0), (1, 1), (7, width - 1), (16, width), (3, width + 1), (701, 3 * width + 2)]
-    sizes.append((9, 3 * width // 4))
+    sizes += [(9, 3 * width // 4), (701, 1), (130, 8)]
     weights = [whole(k, n, dtype=dtype) for k, n in sizes]
     transposed = whole(width + 3, 701, dtype=dtype)
 
@@ -69,6 +69,9 @@ def test_thin_and_small_products_serve_any_layout_and_epilogue(target):
         (2, 1100, 9, 1),
         (2, 3, 1030, 21),
         (1, 8, 20, 1100),
+        (3, 140, 128, 32),
+        (4, 9, 17, 13),
+        (2, 27, 129, 16),
     ]
     assert_matches_eager(products, [(whole(b, m, k), whole(b, k, n), whole(n)) for b, m, k, n in sizes])
 

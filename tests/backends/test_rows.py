@@ -43,6 +43,11 @@ def test_normalisations_serve_any_shape(target):
     assert_matches_eager(normalise, [(torch.randn(shape) * 3,) for shape in SHAPES + EMPTY])
 
 
+def test_running_totals_of_costly_elements_go_on_from_block_to_block(target):
+    calls = [(torch.randn(rows, length),) for rows, length in [(3, 17), (1, 1), (2, 0), (2, 1024), (3, 2051)]]
+    assert_matches_eager(lambda x: (x.sigmoid().cumsum(1), x.double().tanh().cummax(1).values), calls)
+
+
 def test_a_long_sum_loses_no_small_terms(target):
     x = torch.full((3_000_000, 2), 0.1)
     total, columns = anyshape.compile(lambda x: (x.sum(), x.sum(0)))(x)

@@ -70,6 +70,19 @@ def test_functions_of_two_numbers(target, function, ulps):
     assert apart[~exact.isnan()].abs().max() <= ulps
 
 
+def test_float32_remainders_are_exact(target):
+    divisors = torch.randn(4096) * 2.0 ** torch.randint(-140, 100, (4096,))
+    multiples = divisors * torch.randint(-(2**23), 2**23, (4096,))
+    special = torch.tensor([0.0, -0.0, 1.5, -3e38, 1e-45, math.inf, -math.inf, math.nan])
+    pairs = [(multiples, divisors), (multiples.nextafter(0 * divisors), divisors), (divisors.flip(0), divisors)]
+    fast = anyshape.compile(torch.fmod)
+    for x, y in (*pairs, (special.repeat(8), special.repeat_interleave(8))):
+        with np.errstate(invalid="ignore"):
+            expected = np.fmod(x.numpy(), y.numpy())
+        np.testing.assert_array_equal(result := fast(x, y).numpy(), expected)
+        assert (np.signbit(result) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
 def test_powers_that_a_float_holds_are_exact(target):
     x, y = torch.cartesian_prod(torch.arange(-15.0, 16), torch.arange(7.0)).T
     assert torch.equal(anyshape.compile(lambda x, y: x**y)(x, y), x**y)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from anyshape.backends.cpu.blocks import Axis, drain, fill
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.panels import Span
+from anyshape.backends.cpu.prefetching import Prefetcher
 from anyshape.backends.cpu.tasks import CHUNKS_PER_THREAD, Tasks
 from anyshape.backends.cpu.tiles import FEW_ROWS, Left, Prefetch, Tile, share
 from anyshape.backends.host.context import THREADS
@@ -23,7 +25,21 @@ from anyshape.kernel.loops import MatmulKernel, Matrix, Store
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Load
 from anyshape.schedule.nests import count_of
-from anyshape.shapes import Symbol, ceil_div, extent_of, floor_div, loop_index, maximum, minimum, round_up, stride_of
+from anyshape.shapes import (
+    Size,
+    Symbol,
+    ceil_div,
+    extent_of,
+    floor_div,
+    loop_index,
+    maximum,
+    minimum,
+    round_up,
+    stride_of,
+    symbols_of,
+)
+from anyshape.shapes.algebra import divide, rewrite
+from anyshape.shapes.expr import Atom, FloorDiv
 from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # A block of the left side stays in the second-level cache while the panels stream past.
@@ -132,6 +148,10 @@ class MatmulTasks(Tasks):
                 turn = (among_all * slices + position) & (together - 1)
                 ahead = Prefetch(panel.of("i8") + size * (together - turn), size * together, part + turn, tiles)
                 tile.multiply(height, left, panel, (sums, tile.width), position, ahead)
+                if self._turned:
+                    with function.when(position.equals(slices - 1) & turns), emitter.scope():
+                        columns = (column + at for at in share(top.like(tile.width), part, tiles))
+                        self._fetch_results(emitter, top, bottom, *columns)
                 with (
                     function.when(position.equals(slices - 1) & ~turns),
                     emitter.loop(kernel.row, top + start, top + start + height, [kernel.store]) as row,
@@ -142,6 +162,17 @@ class MatmulTasks(Tasks):
             (store, images), stop = self._turned, tile.end_of_panel(emitter, kernel.column, column)
             with function.when(turns), emitter.scope(), images.parts(emitter, top, bottom, tile.width) as (rows, first):
                 drain(emitter, store, [rows, Axis(kernel.column, column, stop)], all_sums + first * tile.width)
+
+    def _fetch_results(self, emitter: Emitter, top: Value, bottom: Value, first: Value, end: Value) -> None:
+        """A row-major result gets a short run for each column, which the processor would not foresee."""
+        assert self._turned
+        (store, images), column = self._turned, self._kernel.column
+        with images.parts(emitter, top, bottom, 0) as (rows, _):
+            spans = {
+                rows.symbol: (rows.start, rows.stop),
+                column: (first, end.at_most(emitter.size(extent_of(column)))),
+            }
+            Prefetcher(emitter, store, spans, 1).fetch_part()
 
 
 class _Images(NamedTuple):
@@ -171,6 +202,18 @@ def if_row_major(kernel: MatmulKernel, access: Access) -> tuple[Access, _Images]
     return (split, images) if stride_of(split.offset, images.position) == 1 else None
 
 
+def _by_line(row: Symbol, line: Symbol, x: Symbol, size: Size) -> Size:
+    """Puts lines in place of rows. The algebra alone would not see that an image's area is whole lines."""
+
+    def of_lines(atom: Atom) -> Size:
+        if isinstance(atom, FloorDiv) and atom.operands[0] is row:
+            lines, rest = divide(atom.operands[1], extent_of(x))
+            return floor_div(line, lines) if rest == 0 and lines != 0 else atom
+        return atom
+
+    return Rewriter({row: line * extent_of(x) + x})(rewrite(size, of_lines, {}))
+
+
 def find_runs(emitter: Emitter, left: Matrix, rows: Span, table: Pointer, zeros: Pointer, length: Value) -> None:
     """Fills the table with the address of each run of some rows."""
     (row, top, bottom), offset, limits = rows, left.offset + rows[0] * left.stride, left.limits
@@ -181,7 +224,8 @@ def find_runs(emitter: Emitter, left: Matrix, rows: Span, table: Pointer, zeros:
         if (size := left.rows_in_line) not in (None, 1) and (limits or stride_of(offset, row) is None):
             # Taking a row apart into its axes needs divisions, which a line's rows share.
             line, x = loop_index("line", ceil_div(extent_of(row), maximum(size, 1))), loop_index("x", size)
-            offset, limits = Rewriter({row: line * size + x})((offset, limits))
+            by_line = partial(_by_line, row, line, x)
+            offset, limits = by_line(offset), tuple((by_line(position), limit) for position, limit in limits)
             count = emitter.size(size)
             first = loops.enter_context(emitter.loop(line, top // count, (bottom - 1) // count + 1, ())) * count
             along, top = (x, (top - first).at_least(0), (bottom - first).at_most(count)), top - first
@@ -190,8 +234,13 @@ def find_runs(emitter: Emitter, left: Matrix, rows: Span, table: Pointer, zeros:
         for tap in left.taps:
             count = emitter.size(extent_of(tap))
             run = run * count + loops.enter_context(emitter.loop(tap, 0, count, uses))
+        # LLVM is not asked to move anything out of a loop, and this one does little else.
+        entries, is_inside = table.of("ptr") + (run - top * runs), emitter.function.constant(True, "i1")
+        moving = [limit for limit in limits if along[0] in symbols_of(limit[0])]
+        for position, limit in (limit for limit in limits if limit not in moving):
+            is_inside &= emitter.size(position).compare("ult", emitter.size(limit))
         at = loops.enter_context(emitter.loop(*along, uses))
+        for position, limit in moving:
+            is_inside &= emitter.size(position).compare("ult", emitter.size(limit))
         address = (emitter.buffers[left.buffer] + emitter.size(offset)).address
-        for position, limit in limits:
-            address = emitter.size(position).compare("ult", emitter.size(limit)).select(address, zeros.address)
-        (table.of("ptr") + ((at - top) * runs + run)).store(address)
+        (entries + at * runs).store(is_inside.select(address, zeros.address))

@@ -12,6 +12,7 @@ from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
+from anyshape.kernel.build import as_size
 from anyshape.kernel.loops import Nest, RowKernel, loads_of, scalars_of
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Branch, Indirect, Reduce
@@ -29,7 +30,8 @@ from anyshape.shapes import (
     stride_of,
     symbols_of,
 )
-from anyshape.shapes.expr import factors_of, split_linear
+from anyshape.shapes.algebra import rewrite
+from anyshape.shapes.expr import Atom, factors_of, split_linear
 
 _STEPS_AHEAD = 12
 _CACHED_BYTES, _MOST_PREFETCHED = 1 << 22, 512
@@ -68,6 +70,9 @@ class ScatterTasks(Tasks):
         if len(loops) > 1:
             with emitter.loop(loops[0], 0, emitter.size(extent_of(loops[0])), [store]):
                 self._emit_loops(emitter, loops[1:], owned)
+        elif loops and loops[0].extent == 1 and self._slice == 0:
+            with emitter.scope({loops[0]: function.integer(0)}):
+                emitter.store(store)
         elif self._slice == 0:
             emitter.nest(loops, partial(emitter.store, store), [store])
         else:
@@ -97,7 +102,10 @@ class ScatterTasks(Tasks):
 
 
 def _steps_are_apart(nest: Nest) -> bool:
-    parts = split_linear(nest.store.offset, nest.loops[0]) if len(nest.loops) > 1 else None
+    def unclamped(atom: Atom) -> Size:  # Indices have been checked, so a step that is one needs no clamp.
+        return nest.loops[0] if isinstance(atom, Indirect) and as_size(atom.value) is nest.loops[0] else atom
+
+    parts = split_linear(rewrite(nest.store.offset, unclamped, {}), nest.loops[0]) if len(nest.loops) > 1 else None
     if parts is None or parts[0] == 0 or any(symbol.extent is not None for symbol in symbols_of(parts[0])):
         return False
     return lies_below(parts[1], parts[0])

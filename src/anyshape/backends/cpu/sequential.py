@@ -10,6 +10,7 @@ from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel.build import apply, identity_of, index_value
 from anyshape.kernel.loops import PrefixKernel
+from anyshape.schedule.nests import is_cheap
 from anyshape.shapes import ceil_div, extent_of, floor_div, maximum, minimum
 from anyshape.tensor import DType
 
@@ -31,7 +32,10 @@ class PrefixTasks(Tasks):
             start = (task - task // blocks * blocks) * lanes
             if kernel.column.extent == 1:
                 with emitter.scope({kernel.column: start}):
-                    self._walk(emitter, 0)
+                    if is_cheap(kernel.element) or not kernel.element.dtype.is_floating_point:
+                        self._walk(emitter, 0)
+                    else:
+                        self._walk_in_blocks(emitter)
             else:
                 stop = (start + lanes).at_most(columns)
                 emitter.vector_loop(kernel.column, start, stop, lambda: self._walk(emitter, lanes))
@@ -43,6 +47,26 @@ class PrefixTasks(Tasks):
             emitter.accumulated = elements.apply(kernel.function, dtype, total.get(), emitter.value(kernel.element))
             total.set(emitter.accumulated)
             emitter.store(kernel.store)
+
+    def _walk_in_blocks(self, emitter: Emitter) -> None:
+        """Only the total needs one element at a time, so costly elements are first computed in vectors."""
+        kernel, function, dtype = self._kernel, emitter.function, self._kernel.element.dtype
+        total, length = (
+            Variable(emitter.value(identity_of(kernel.function, dtype))),
+            emitter.size(extent_of(kernel.position)),
+        )
+        block = function.stack(elements.register_type(dtype), _BLOCK)
+        with function.loop(0, length, _BLOCK) as start:
+            stop, values = (start + _BLOCK).at_most(length), block + (start.like(0) - start)
+
+            def compute() -> None:
+                emitter.put(values, emitter.value(kernel.element))
+
+            emitter.vector_loop(kernel.position, start, stop, compute, [kernel.element])
+            with emitter.loop(kernel.position, start, stop, ()) as position:
+                emitter.accumulated = elements.apply(kernel.function, dtype, total.get(), (values + position).load())
+                total.set(emitter.accumulated)
+                emitter.store(kernel.store)
 
 
 class CompactionTasks(Tasks):

@@ -9,19 +9,18 @@ from __future__ import annotations
 
 from anyshape.backends.cpu.emitter import Emitter
 from anyshape.backends.cpu.panels import pack, spare_elements
+from anyshape.backends.cpu.prefetching import Prefetcher
 from anyshape.backends.cpu.tasks import Tasks
 from anyshape.backends.cpu.tiles import Left, Tile, share
 from anyshape.backends.cpu.zero_terms import list_steps, merge_zero_rows
-from anyshape.backends.host.abi import CACHE_LINE
 from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.ir import Pointer, Value, Variable
 from anyshape.backends.llvm.target import Target
 from anyshape.kernel import Buffer, Scalar, build, index_value
-from anyshape.kernel.loops import MatmulKernel, Store, loads_of
+from anyshape.kernel.loops import MatmulKernel
 from anyshape.kernel.rewrite import Rewriter
 from anyshape.kernel.scalar import Load, indirect_values
 from anyshape.shapes import (
-    Symbol,
     ceil_div,
     extent_of,
     is_negative,
@@ -158,7 +157,7 @@ class UnpackedMatmulTasks(Tasks):
                 self._copy_slice(emitter, of_left, block, taken, scratch)
             walk = (0, emitter.target.lanes) if self._is_transposed else (steps[0], emitter.size(kernel.left.step))
             spans = {kernel.row: block, kernel.inner: following}
-            next_left = _Prefetcher(emitter, self._left, spans, tiles * (end - first))
+            next_left = Prefetcher(emitter, self._left, spans, tiles * (end - first))
             is_left_new = ~is_last & ((end - first > 1) | first.equals(0))
             with function.loop(first, end) as number, emitter.scope():
                 column, ends_group = number * tile.width, number.equals(end - 1)
@@ -166,7 +165,7 @@ class UnpackedMatmulTasks(Tasks):
                 next_column = (ends_group & ~is_last).select(first, number + 1) * tile.width
                 next_steps = ends_group.select(following[0], steps[0]), ends_group.select(following[1], steps[1])
                 spans = {kernel.inner: next_steps, kernel.column: (next_column, next_column + tile.width)}
-                next_right, cursor = _Prefetcher(emitter, self._right, spans, tiles), Variable(top.like(0))
+                next_right, cursor = Prefetcher(emitter, self._right, spans, tiles), Variable(top.like(0))
                 with function.loop(0, tiles) as part, emitter.scope():
                     start = cursor.get()
                     cursor.set(stop := start + least + (part < spare).cast("zext", "i64"))
@@ -179,7 +178,7 @@ class UnpackedMatmulTasks(Tasks):
                             next_left.fetch_part()
                         with function.when(is_last):
                             spans = {kernel.row: (rows[0], rows[1]), kernel.column: (column, column + tile.width)}
-                            _Prefetcher(emitter, kernel.store, spans, 1).fetch_part()
+                            Prefetcher(emitter, kernel.store, spans, 1).fetch_part()
                     # A tile's sums are kept if another slice adds to them, or a later row of zeros may read them.
                     place = (slices > 1).select((number - first) * emitter.size(self._height) + start, 0)
                     place = (count < bottom - top).select((slices > 1).select(place, start), place)
@@ -197,32 +196,3 @@ def _is_row_major(kernel: MatmulKernel) -> bool:
         return False
     apart = stride_of(right.offset, kernel.inner)
     return stride_of(right.offset, kernel.column) == 1 and apart is not None and kernel.column not in symbols_of(apart)
-
-
-class _Prefetcher:
-    """Brings a rectangle of what an expression reads or stores into the second-level cache, in several parts."""
-
-    def __init__(self, emitter: Emitter, user: Scalar | Store, spans: dict[Symbol, Span], parts: Value | int) -> None:
-        self._emitter, self._spans = emitter, spans
-        places = [(load.buffer, load.offset) for load in loads_of(user)]
-        places += [(user.buffer, user.offset)] if isinstance(user, Store) else []
-        places = [
-            (buffer, at) for buffer, at in places if spans.keys() <= symbols_of(at) and not any(indirect_values(at))
-        ]
-        self._along, self._across = sorted(spans, key=lambda index: -sum(stride_of(at, index) == 1 for _, at in places))
-        self._places = [(buffer, at) for buffer, at in places if stride_of(at, self._along) == 1]
-        first, self._end = spans[self._across]
-        self._next, self._pace = Variable(first), (self._end - first + parts - 1) // parts
-
-    def fetch_part(self) -> None:
-        emitter, function, (start, stop) = self._emitter, self._emitter.function, self._spans[self._along]
-        if not self._places:
-            return
-        first = self._next.get()
-        self._next.set(end := (first + self._pace).at_most(self._end))
-        with function.loop(first, end) as across, emitter.scope({self._across: across, self._along: start}):
-            runs = [emitter.buffers[buffer] + emitter.size(offset) for buffer, offset in self._places]
-            line = CACHE_LINE // max(buffer.dtype.itemsize for buffer, _ in self._places)
-            with function.loop(0, stop - start, line) as along:
-                for run in runs:
-                    (run + along).prefetch()

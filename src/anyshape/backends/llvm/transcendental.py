@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from anyshape.backends.llvm.ir import Value, widened
+from anyshape.backends.llvm.ir import Value, Variable, widened
 
 # exp(r) for |r| <= ln(2) / 2
 _EXP = (0.00138146017, 0.00836871329, 0.0416683877, 0.166665207, 0.499999934, 1.0, 1.0)
@@ -166,6 +166,18 @@ def power(x: Value, y: Value) -> Value:
     return (~is_whole & (x < 0.0) & (x > -math.inf)).select(math.nan, result)
 
 
+def fmod(x: Value, divisor: Value) -> Value:
+    """In float64 a quotient below 2**24 has the right whole part, and its product with the divisor is exact."""
+    x, divisor = widened(x, divisor)
+    wide, step = x.cast("fpext", "double"), divisor.cast("fpext", "double")
+    is_easy = ((quotient := wide / step).intrinsic("fabs") < 2.0**24) & (divisor.intrinsic("fabs") < math.inf)
+    whole = is_easy.select(quotient, 0.0).cast("fptosi", "i32").cast("sitofp", "double")
+    rest = Variable((wide - whole * step).cast("fptrunc", "float").intrinsic("copysign", x))
+    with x.function.when((~is_easy).any()):
+        rest.set(call_math_library("fmod", x, divisor))
+    return rest.get()
+
+
 def call_math_library(name: str, *given: Value) -> Value:
     """Calls a function of C's for each lane in turn."""
     operands = widened(*given)
@@ -182,5 +194,5 @@ def call_math_library(name: str, *given: Value) -> Value:
 
 
 FLOAT32_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "pow": power, "tanh": tanh, "erf": erf,
+    "exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "pow": power, "tanh": tanh, "erf": erf, "fmod": fmod,
 }  # fmt: skip
