@@ -92,8 +92,9 @@ def test_layers_of_other_widths_and_sizes_add_no_code():
         torch.testing.assert_close(fast(x), model(x))
     (program,) = fast.programs
     module = ProgramBuilder(program.schedule, current_target(), 2).module
-    widths = {current_target().panel_width(anyshape.float32, level[0].out_channels) for level in model[1:]}
-    assert sum(name.startswith("MatmulKernel") for name in module.functions) <= len(widths) + 1 < len(model)
+    # The first layer reads a row-major image, and the last one writes one.
+    widths = {current_target().panel_width(anyshape.float32, level[0].out_channels) for level in model[1:-1]}
+    assert sum(name.startswith("MatmulKernel") for name in module.functions) <= len(widths) + 2 < len(model)
 
 
 def test_a_process_compiles_a_register_tile_once(monkeypatch):

@@ -122,10 +122,18 @@ def test_pytorchs_threads_are_borrowed_and_given_back(run_after_prelude):
 
         big = torch.ones(1 << 20)
         print(status_of_child(lambda: big.add(1).sum() == 1 << 21 and fast(x, first).eq(10000).all()))
-        in_daemon_threads(lambda: fast(x, first))
-        for size in 2, 5, 3:
-            libc.omp_set_num_threads(size)
-            assert all(fast(x * n, first).eq(10000 * n**3).all() for n in range(5))
+        def call_until_done():  # It is no daemon, since PyTorch aborts if one is in an operator when Python exits.
+            while not done.is_set():
+                fast(x, first)
+
+        done = threading.Event()
+        threading.Thread(target=call_until_done).start()
+        try:
+            for size in 2, 5, 3:
+                libc.omp_set_num_threads(size)
+                assert all(fast(x * n, first).eq(10000 * n**3).all() for n in range(5))
+        finally:
+            done.set()
     """
     assert run_after_prelude(script, threads=3).split() == ["0", "0"]
 

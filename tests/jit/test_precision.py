@@ -176,3 +176,14 @@ def test_an_unknown_precision_is_refused_and_a_useless_one_is_reported():
         anyshape.compile(torch.relu, precision=8)
     (fast := anyshape.compile(torch.relu, precision="int8"))(torch.ones(3))
     assert "narrows nothing" in remarks_of(fast)
+
+
+@torch.no_grad()
+def test_a_weight_that_a_convolution_makes_is_narrowed_in_a_file(reloaded):
+    code, widen, x = torch.randn(1, 16, 8, 8), nn.Conv2d(16, 32, 3, padding=1), torch.randn(5, 64)
+
+    def layer(x):
+        return functional.linear(x, widen(code).reshape(32, 64))
+
+    least, most = ERRORS["int8"]
+    assert least < relative_error(reloaded(layer, (x,), precision="int8")(x), layer(x)) < most

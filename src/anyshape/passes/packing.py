@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from anyshape.graph import Graph, Node, Value
@@ -18,7 +17,7 @@ from anyshape.passes.matmuls import weight_matmuls
 from anyshape.passes.rebuild import Rebuilder, foldable_values
 from anyshape.passes.redundancy import remove_dead_code, share_common_subexpressions
 from anyshape.passes.winograd import is_worth_keeping_transformed, suits_winograd, transformed_panels
-from anyshape.shapes import Size, product, symbols_of
+from anyshape.shapes import Size, floor_div, product, specialise, symbols_of
 from anyshape.tensor import DType
 
 _FEW_COLUMNS = 8
@@ -66,9 +65,18 @@ def pack_weights(graph: Graph, processor: Processor) -> Graph:
                 rebuilder.emit(MatmulPanels, left, packed(right, right.dtype is DType.float32), right.sizes[1])
             )
         elif is_packed_convolution(node):
-            on_amx = processor.multiplies_bfloat16 and all(map(holds_bfloat16, node.operands))
-            is_fixed = old.arg("weight") in fixed
-            rebuilder.replace(_convolve_panels(rebuilder, packed, node, *node.operands, is_fixed, on_amx))
+            x, weight = node.operands
+            panels, geometry = packed(_as_matrices(rebuilder, node, weight)), _geometry_of(node)
+            outputs, inputs = floor_div(weight.sizes[0], node.arg("groups")), weight.sizes[1]
+            uses_winograd = suits_winograd(specialise(inputs), specialise(outputs), *geometry[:3])
+            if uses_winograd and old.arg("weight") in fixed and is_worth_keeping_transformed(panels):
+                transformed = transformed_panels(rebuilder, panels, specialise(inputs))
+                result = rebuilder.emit(ConvolveTransformed, x, panels, transformed, weight.sizes[0], *geometry)
+            else:
+                # AMX is quicker than Winograd's squares, which a convolution with joined taps no longer suits.
+                on_amx = processor.multiplies_bfloat16 and all(map(holds_bfloat16, node.operands))
+                result = _convolve_panels(rebuilder, node, x, panels, joins_taps=on_amx and uses_winograd)
+            rebuilder.replace(result)
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
 
 
@@ -83,42 +91,31 @@ def pack_convolutions(graph: Graph) -> Graph:
     if not any(map(is_packed_convolution, graph.nodes)):
         return graph
     rebuilder = Rebuilder(graph)
-
-    def packed(matrix: Value) -> Value:
-        return rebuilder.emit(PackPanels, matrix, matrix.sizes[-1])
-
     for node in filter(is_packed_convolution, rebuilder):
         x, weight = (as_half(operand, rebuilder) for operand in node.operands)
-        factors = (x, weight) if x.dtype is weight.dtype else node.operands
-        rebuilder.replace(_convolve_panels(rebuilder, packed, node, *factors))
+        x, weight = (x, weight) if x.dtype is weight.dtype else node.operands
+        matrices = _as_matrices(rebuilder, node, weight)
+        panels = rebuilder.emit(PackPanels, matrices, matrices.sizes[-1])
+        rebuilder.replace(_convolve_panels(rebuilder, node, x, panels))
     return share_common_subexpressions(remove_dead_code(rebuilder.graph))
 
 
-def _convolve_panels(
-    rebuilder: Rebuilder,
-    packed: Callable[[Value], Value],
-    node: Node,
-    x: Value,
-    weight: Value,
-    is_fixed: bool = False,
-    on_amx: bool = False,
-) -> Value:
-    channels, inputs, *kernel = weight.sizes
-    groups, *geometry = node.args_named("groups", "stride", "dilation", "before", "sizes")
+def _geometry_of(node: Node) -> list[Any]:
+    return [node.arg("weight").sizes[2:], *node.args_named("stride", "dilation", "before", "sizes")]
+
+
+def _as_matrices(rebuilder: Rebuilder, node: Node, weight: Value) -> Value:
+    """Returns a convolution's weight as `[group, tap and input channel, output channel]`."""
+    (channels, inputs, *kernel), groups = weight.sizes, node.arg("groups")
     by_group = rebuilder.emit(Regroup, weight, (groups, channels // groups, inputs, product(kernel)))
     by_tap = rebuilder.emit(Permute, by_group, (0, 3, 2, 1))
-    panels = packed(rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups)))
-    uses_winograd = suits_winograd(inputs, channels // groups, tuple(kernel), *geometry[:2])
-    if uses_winograd and is_fixed and is_worth_keeping_transformed(panels):
-        transformed = transformed_panels(rebuilder, panels, inputs)
-        return rebuilder.emit(ConvolveTransformed, x, panels, transformed, channels, tuple(kernel), *geometry)
-    has_few_channels = groups == 1 and isinstance(inputs, int) and inputs < _SHORT_RUN
-    # AMX is quicker than Winograd's squares, and a convolution with joined taps no longer suits those.
-    if (
-        (has_few_channels or (on_amx and uses_winograd and groups == 1))
-        and kernel[-1] != 1
-        and node.arg("dilation")[-1] == 1
-    ):
+    return rebuilder.emit(Regroup, by_tap, (groups, product(kernel) * inputs, channels // groups))
+
+
+def _convolve_panels(rebuilder: Rebuilder, node: Node, x: Value, panels: Value, joins_taps: bool = False) -> Value:
+    (channels, inputs, *_), (kernel, *geometry) = node.arg("weight").sizes, _geometry_of(node)
+    can_join = node.arg("groups") == 1 and kernel[-1] != 1 and node.arg("dilation")[-1] == 1
+    if can_join and (joins_taps or inputs < _SHORT_RUN):
         x, kernel, geometry = _with_last_taps_as_channels(x, kernel, geometry, rebuilder)
     return rebuilder.emit(ConvolvePanels, x, panels, channels, tuple(kernel), *geometry)
 

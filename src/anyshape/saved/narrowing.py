@@ -61,7 +61,7 @@ class Narrower:
                 return None
             # Weights may be made by convolutions and softmaxes of others, which only the whole pipeline can lower.
             part = remove_dead_code(replace(work, outputs=list(missing), unfoldable=set(work.weights)))
-            part = pack_weights(optimise(part), current_target().panel_width)
+            part = pack_weights(optimise(part), current_target())
             return Executable(prepacking_for(part, part.outputs), current_target())
 
         self._earlier.append(prepacked := Prepacked(work, prepacker, captured.weights, self._earlier))

@@ -19,8 +19,9 @@ from anyshape.backends.host.context import THREADS
 from anyshape.backends.llvm.calls import call_shared
 from anyshape.backends.llvm.ir import Pointer, Value
 from anyshape.backends.llvm.target import Target
-from anyshape.kernel import Buffer, build
+from anyshape.kernel import Buffer
 from anyshape.kernel.loops import MatmulKernel
+from anyshape.kernel.scalar import Load
 from anyshape.schedule.nests import count_of
 from anyshape.shapes import Size, ceil_div, extent_of, floor_div, maximum, minimum, round_up
 from anyshape.tensor import DType
@@ -112,7 +113,7 @@ class BFloat16MatmulTasks(Tasks):
             if left.step == 1:
                 find_runs(emitter, left, (kernel.row, top, bottom), table, zeros, length)
             else:
-                element = build.load(left.buffer, left.offset + kernel.row * left.stride + kernel.inner * left.step)
+                element = Load(left.buffer, left.offset + kernel.row * left.stride + kernel.inner * left.step)
                 inner, taken = Axis(kernel.inner, *steps), (top.like(0), steps[1] - steps[0])
                 if split := if_row_major(kernel, element):
                     with split[1].parts(emitter, top, bottom, pitch) as (rows, first):

@@ -38,8 +38,9 @@ from anyshape.shapes import (
     stride_of,
     symbols_of,
 )
-from anyshape.shapes.algebra import divide, rewrite
+from anyshape.shapes.algebra import rewrite
 from anyshape.shapes.expr import Atom, FloorDiv
+from anyshape.shapes.polynomial_division import divide
 from anyshape.tensor import DType
 
 _BLOCK_BYTES = 256 << 10  # A block of the left side stays in the second-level cache while the panels stream past.
