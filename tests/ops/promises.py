@@ -280,18 +280,25 @@ def _weighted_sum(subject, function, arguments):
     return total
 
 
-def _assert_gradient_is_slope(function, variables, generator, step=1e-6):
+def gradient_is_slope(function, variables, generator, step=1e-6):
+    """Raises if it is not. Returns False where differences cannot tell, as beside a pole or a jump."""
     for position, gradient in enumerate(anyshape.grad(function)(variables)):
         x = variables[position]
         assert types_of(gradient) == types_of(x)
         direction = anyshape.tensor(np.asarray(generator.uniform(-1, 1, x.shape)))
-        above, below = (
-            function([*variables[:position], x + direction * move, *variables[position + 1 :]]).item()
-            for move in (step, -step)
-        )
-        rounding = 1e-8 * max(abs(above), 1)
-        slope = (gradient * direction).sum().item()
-        assert slope == pytest.approx((above - below) / (2 * step), rel=1e-5, abs=rounding), f"variable {position}"
+
+        def difference(step, x=x, position=position, direction=direction):
+            above, below = (
+                function([*variables[:position], x + direction * move, *variables[position + 1 :]]).item()
+                for move in (step, -step)
+            )
+            return pytest.approx((above - below) / (2 * step), rel=1e-5, abs=1e-8 * max(abs(above), 1))
+
+        if (slope := (gradient * direction).sum().item()) != (expected := difference(step)):
+            # The error of a difference grows with its step, so one that is not to be trusted moves with it.
+            assert difference(2 * step).expected != expected, f"variable {position} has {slope}, not {expected}"
+            return False
+    return True
 
 
 def _is_differentiable(subject):
@@ -317,9 +324,8 @@ def check_derivatives(subject):
             return sum((g * one).sum() for g, one in zip(anyshape.grad(total)(variables), directions, strict=True))
 
         with subject.noting(arguments):
-            _assert_gradient_is_slope(total, variables, generator)
-            _assert_gradient_is_slope(slope, variables, generator)
-        checked += all(x.numel() for x in variables)
+            is_smooth = [gradient_is_slope(function, variables, generator) for function in (total, slope)]
+        checked += all(is_smooth) and all(x.numel() for x in variables)
     subject.require_samples(checked, "is finite and float64 throughout")
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from ops.drawing import NoSamples, for_anyshape
 from ops.entries import ENTRIES, entry
-from ops.promises import CHECKS, Subject, public_operators
+from ops.promises import CHECKS, Subject, gradient_is_slope, public_operators
 
 import anyshape
 from anyshape.dispatch import Alias, Key
@@ -138,3 +138,11 @@ def test_one_line_makes_such_an_operator_testable(undefining, monkeypatch):
     line = entry(manner=lambda d: d.pick("sin", "cos"), oracle=lambda x, manner: getattr(torch, manner)(x))
     monkeypatch.setitem(ENTRIES, "unheard_of", line)
     assert failed_checks("unheard_of") == []
+
+
+def test_differences_notice_a_wrong_slope_and_do_not_judge_beside_a_pole():
+    generator, x = np.random.default_rng(0), anyshape.tensor(np.array([1.0, 2.0]))
+    assert gradient_is_slope(lambda xs: (xs[0] ** 3).sum(), [x], generator)
+    assert not gradient_is_slope(lambda xs: (1 / xs[0]).sum(), [x * 1e-5], generator)
+    with pytest.raises(AssertionError, match="variable 0"):
+        gradient_is_slope(lambda xs: (xs[0] * xs[0].detach()).sum(), [x], generator)
