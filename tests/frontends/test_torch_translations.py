@@ -27,7 +27,8 @@ def test_one_program_matches_eager_at_every_size_above_zero(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", cases.RARER)
 def test_one_program_matches_eager_for_rarer_operators(family):
-    assert_cases_match(lines(cases.RARER[family]), inputs, NAMESPACE, NOT_EMPTY if family == "resampling" else ANY_SIZE)
+    sizes = NOT_EMPTY if family in ("resampling", "spectra") else ANY_SIZE  # Eager refuses those of empty tensors.
+    assert_cases_match(lines(cases.RARER[family]), inputs, NAMESPACE, sizes)
 
 
 def test_results_whose_number_or_rank_follows_the_sizes_match_eager():

@@ -157,9 +157,14 @@ def convolution(rank, is_transposed=False):
             return x.isfinite().all() and (weight * 2 % 1 == 0).all()
         return weight.isfinite().all()  # Only some of PyTorch's kernels multiply the padding by the weight.
 
+    def plainly(*args, **kwargs):
+        """With AMX, oneDNN gives some strided bfloat16 convolutions other results than PyTorch's own kernel does."""
+        with torch.backends.mkldnn.flags(enabled=args[0].dtype is not torch.bfloat16):
+            return getattr(torch, f"conv{rank}d")(*args, **kwargs)
+
     return on_images(
         rank,
-        **{"padding": padding} if is_transposed else {},
+        **{"padding": padding} if is_transposed else {"oracle": plainly},
         weight=weight,
         bias=lambda d: d.pick(OMIT, d.tensor(d.outputs)),
         groups=lambda d: d.groups,
@@ -211,9 +216,20 @@ def on_contiguous(function):
     return lambda x, *args, **kwargs: function(x.contiguous(), *args, **kwargs)
 
 
-def slices_compare(x, dim=None, **_):
-    """PyTorch's order of slices that hold NaN is arbitrary."""
-    return dim is None or not x.isnan().any()
+def slices_compare(x, dim=None, return_inverse=False, **_):
+    """PyTorch's order of NaNs, and of slices that hold one, is arbitrary."""
+    return x.isnan().sum() <= (0 if dim is not None else 1 if return_inverse else math.inf)
+
+
+def wraps_what_is_left(x, pad, mode=None, **_):
+    """Asked to wrap more than a crop has left, PyTorch copies memory that it has not written."""
+    axes = zip(x.shape[::-1], pad[::2], pad[1::2], strict=False)
+    return mode != "circular" or not any(min(ends) < 0 and size + min(ends) < max(ends) for size, *ends in axes)
+
+
+def uses_all_of_source(x, index, src, **rest):
+    """PyTorch has this gradient only where the index has the source's shape, and does not always say so."""
+    return (x.dtype is not torch.float64 or index.shape == src.shape) and shares_evenly(x, src, **rest)
 
 
 def reduction(d):
@@ -332,6 +348,7 @@ ENTRIES = {
         mode=lambda d: d.pick(OMIT, OMIT, "constant", "reflect", "replicate", d.rarely("edge", "circular")),
         value=lambda d: d.pick(OMIT, 3, 0.5) if d.mode == "constant" else d.rarely(3, OMIT),
         wider=[torch.bool],
+        keep=wraps_what_is_left,
     ),
     "roll": entry(shifts=lambda d: d.pick([1], [-7], [0], [2, -1])),
     # Reductions.
@@ -373,12 +390,13 @@ ENTRIES = {
         source=lambda d: d.tensor(*d.resized(d.dim, 4)),
         keep=lambda x, dim, source, **_: x.numel() or not source.numel(),  # PyTorch checks no index of an empty tensor.
     ),
-    "scatter_reduce": entry(src=lambda d: d.tensor(*d.resized(d.dim, 4)), reduce=reduction, keep=shares_evenly),
+    "scatter_reduce": entry(src=lambda d: d.tensor(*d.resized(d.dim, 4)), reduce=reduction, keep=uses_all_of_source),
     "index_reduce": entry(
         index=lambda d: d.indices(d.size(d.dim), 4),
         source=lambda d: d.tensor(*d.resized(d.dim, 4)),
         reduce=reduction,
         keep=lambda x, source, **rest: (x.numel() or not source.numel()) and shares_evenly(x, source, **rest),
+        wider=[torch.bool],
     ),
     "index_copy": entry(index=lambda d: d.indices(d.size(d.dim), d.size(d.dim), distinct_along=0), source=same),
     "index_fill": entry(index=lambda d: d.indices(d.size(d.dim), *d.pick((), (0,), (2,))) - d.pick(0, 1)),

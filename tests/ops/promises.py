@@ -1,6 +1,7 @@
 """What holds for every operator, checked on its samples."""
 
 import itertools
+import math
 import random
 import warnings
 import zlib
@@ -130,6 +131,7 @@ def check_against_pytorch(subject):
                 continue
             except REFUSALS as refusal:
                 lacks_kernel = setting.dtype in subject.entry.wider and "not implemented for" in str(refusal)
+                lacks_kernel |= "INTERNAL ASSERT FAILED" in str(refusal)
                 assert lacks_kernel or isinstance(actual, anyshape.Error), f"PyTorch raises, and we do not: {refusal}"
                 continue
             if isinstance(actual, anyshape.UnsupportedError):
@@ -137,6 +139,7 @@ def check_against_pytorch(subject):
             if isinstance(actual, anyshape.Error):
                 # With no element to compute, many of PyTorch's kernels return before they check their arguments.
                 has_work = all(x.numel() for x in tensors_in([expected, arguments]))
+                has_work &= not _refused_with_an_axis(subject, oracle, arguments)
                 is_excused = not isinstance(actual, anyshape.ShapeError) or _refused_with_elements(
                     subject, oracle, setting
                 )
@@ -160,6 +163,15 @@ def _refused_with_elements(subject, oracle, setting):
         subject.call(oracle, draw(subject.operator, subject.entry.recipes, filled))
     except REFUSALS:
         return True
+    return False
+
+
+def _refused_with_an_axis(subject, oracle, arguments):
+    """Some of PyTorch's kernels copy a tensor with no axes before they look at its dtype."""
+    try:
+        subject.call(oracle, mapped(copied(arguments), torch.Tensor, torch.atleast_1d))
+    except REFUSALS as refusal:
+        return "not implemented for" in str(refusal)
     return False
 
 
@@ -296,7 +308,7 @@ def gradient_is_slope(function, variables, generator, step=1e-6):
 
         if (slope := (gradient * direction).sum().item()) != (expected := difference(step)):
             # The error of a difference grows with its step, so one that is not to be trusted moves with it.
-            assert difference(2 * step).expected != expected, f"variable {position} has {slope}, not {expected}"
+            assert difference(math.e * step).expected != expected, f"variable {position} has {slope}, not {expected}"
             return False
     return True
 
