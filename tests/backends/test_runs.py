@@ -103,3 +103,16 @@ def test_bags_of_equal_length_and_their_gradient(mode):
     assert not fast.eager_calls
     with pytest.raises(IndexError):
         fast(torch.tensor([[0, 50]]))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("options", [{}, {"include_last_offset": True}, {"padding_idx": 2}], ids=str)
+def test_ragged_and_empty_bags_and_their_gradient(mode, options):
+    bag = nn.EmbeddingBag(6, 40, mode=mode, **options)
+    fast = anyshape.compile(bag)
+    for lengths in [3, 0, 20, 1, 0], [1], [0, 0, 5]:
+        indices, edges = torch.randint(6, (sum(lengths),)), torch.tensor([0, *lengths]).cumsum(0)
+        offsets = edges if bag.include_last_offset else edges[:-1]
+        results = [call(indices, offsets) for call in (fast, bag)]
+        assert_close(*[(out, *torch.autograd.grad(out.square().sum(), bag.weight)) for out in results])
+    assert not fast.eager_calls

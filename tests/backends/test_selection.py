@@ -25,7 +25,8 @@ def awkward(length, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8], ids=str)
 def test_ranks_are_those_of_a_stable_sort(dtype):
     fast = anyshape.compile(lambda x, k: (x.topk(k).indices, x.kthvalue(k).indices, x.T.argsort(dim=0, stable=True)))
-    for length, counts in (7, [3, 7]), (1, [1]), (25, [2, 24, 25]), (300, [1, 25, 150]), (5003, [24, 25, 400, 5003]):
+    short = (7, [3, 7]), (1, [1]), (9, [4, 5]), (25, [2, 24, 25]), (32, [15, 16, 32]), (33, [24, 33])
+    for length, counts in *short, (300, [1, 25, 150]), (5003, [24, 25, 400, 5003]):
         x = awkward(length, dtype)
         rising, falling = (x.argsort(dim=1, descending=down, stable=True) for down in (False, True))
         for k in counts:

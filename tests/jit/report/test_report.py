@@ -58,6 +58,15 @@ def test_the_whole_text_of_a_report():
     ]
 
 
+def test_a_long_formula_for_the_arena_is_left_to_the_page(tmp_path):
+    layers = [torch.nn.Conv2d(4 * n, 4 * n + 4, 3, 2, 1) for n in range(1, 5)]
+    fast = anyshape.compile(torch.nn.Sequential(*layers).requires_grad_(False))
+    fast(torch.ones(2, 4, 40, 50))
+    assert "  arena         a long formula, which the report's page shows" in str(fast.explain()).splitlines()
+    fast.explain().to_html(tmp_path / "report.html")
+    assert re.search(r"<code>[^<]{200,} bytes</code>", (tmp_path / "report.html").read_text())
+
+
 ONE = torch.ones(2)
 
 

@@ -21,7 +21,7 @@ def key_of(item: Pointer) -> Value:
     return item.of("i64").load()
 
 
-def _position_of(item: Pointer) -> Value:
+def position_of(item: Pointer) -> Value:
     return (item.of("i64") + 1).load()
 
 
@@ -44,6 +44,7 @@ def define_sorts(module: Module) -> None:
     if "sort_items" not in module.functions:
         _define_sort(module)
         _define_keep_least(module)
+        _define_rank_keys(module)
 
 
 def _bit_length(number: Value) -> Value:
@@ -62,14 +63,14 @@ def _insert(items: Pointer, end: Value, key: Value, position: Value) -> None:
         return key < passed.get()
 
     with function.repeat_while(moves_up):
-        put_item(items + place.get(), passed.get(), _position_of(items + (place.get() - 1)))
+        put_item(items + place.get(), passed.get(), position_of(items + (place.get() - 1)))
         place.set(place.get() - 1)
     put_item(items + place.get(), key, position)
 
 
 def _insertion_sort(source: Pointer, target: Pointer, length: Value) -> None:
     with length.function.loop(0, length) as step:
-        _insert(target, step, key_of(source + step), _position_of(source + step))
+        _insert(target, step, key_of(source + step), position_of(source + step))
 
 
 def _define_sort(module: Module) -> None:
@@ -109,7 +110,7 @@ def _define_sort(module: Module) -> None:
         place = counter.load()
         counter.store(place + 1)
         (spare + (place + 4)).prefetch(1)  # The bucket's next cache line.
-        put_item(spare + place, key, _position_of(items + step))
+        put_item(spare + place, key, position_of(items + step))
 
     passed.set(0)
     with function.loop(0, (shift > 0).select(buckets, 0)) as bucket:
@@ -157,3 +158,22 @@ def _define_keep_least(module: Module) -> None:
                 drop_the_rest()
     with function.when(held.get() > count):
         drop_the_rest()
+
+
+def _define_rank_keys(module: Module) -> None:
+    """`rank_keys(keys, items, counters, length)` sorts a few keys into items, by counting those that precede each.
+
+    It has no branch that depends on a key, and so none to mispredict.
+    """
+    function = Function(module, "rank_keys", ["ptr", "ptr", "ptr", "i64"])
+    keys, items, ranks = map(Pointer, function.parameters[:3], ("i64", ITEM, "i64"))
+    length = function.parameters[3]
+    with function.loop(0, length) as position:
+        key, rank = (keys + position).load(), Variable(position)
+        with function.loop(0, position) as earlier:
+            follows = ((keys + earlier).load() > key).cast("zext", "i64")
+            (ranks + earlier).store((ranks + earlier).load() + follows)
+            rank.set(rank.get() - follows)
+        (ranks + position).store(rank.get())
+    with function.loop(0, length) as position:
+        put_item(items + (ranks + position).load(), (keys + position).load(), position)

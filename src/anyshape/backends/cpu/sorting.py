@@ -9,6 +9,7 @@ from anyshape.backends.cpu.radix_sort import (
     counters_for,
     define_sorts,
     key_of,
+    position_of,
     put_item,
     room_for_candidates,
 )
@@ -24,6 +25,7 @@ _LEAST_PART = 4096  # Ranks that are worth a thread.
 _MOST_PARTS = 16  # Each part reads the whole line.
 _SAMPLES = 512
 _SPARSE = 4  # If the candidates are at most one key in so many, the others are filtered out before any sorting.
+_ALWAYS_RANKED, _LONGEST_RANKED = 8, 32  # Keys. Between them, comparing all pairs pays if most ranks are wanted.
 _PADDING = 32  # Vectors are read whole, even past the last key or item.
 
 
@@ -46,6 +48,7 @@ class SortTasks(Tasks):
         columns, length, count = (emitter.size(extent_of(i)) for i in (kernel.column, kernel.position, kernel.rank))
         parts, first_rank = emitter.size(self._parts), emitter.size(kernel.first_rank)
         is_sparse = (count < LONGEST_INSERTION + 1) | (room_for_candidates(count) * _SPARSE < length)
+        is_short = length < (count * 2).at_least(_ALWAYS_RANKED).at_most(_LONGEST_RANKED) + 1
         filters = is_sparse & parts.equals(1)
         define_sorts(function.module)
 
@@ -55,21 +58,34 @@ class SortTasks(Tasks):
             emitter.accumulated = pairs.shuffle(range(1, 2 * lanes, 2))
             emitter.store(kernel.store)
 
+        def sort_short_line() -> None:
+            with emitter.loop(kernel.position, 0, length, [kernel.key]) as position:
+                (keys + position).store(emitter.value(kernel.key))
+            function.call("rank_keys", [keys, items, counters, length])
+            with emitter.loop(kernel.rank, first_rank, count, [kernel.store]) as rank:
+                emitter.accumulated = position_of(items + rank)
+                emitter.store(kernel.store)
+
+        def sort_line() -> None:
+            emitter.fill(keys, kernel.position, kernel.key)
+            with function.when(filters):
+                function.call("keep_least", [keys, items, counters, length, count])
+            with function.when(~filters):
+                _gather_part(keys, items, counters, length, task - line * parts, parts, below, held)
+            start, stop = first_rank.at_least(below.get()), count.at_most(below.get() + held.get())
+            with function.when(~filters & (start < stop)):  # The keys are no longer needed.
+                ranks = start - below.get(), stop - below.get()
+                function.call("sort_items", [items, keys, counters, held.get(), *ranks])
+            emitter.vector_loop(kernel.rank, start, stop, store)
+
         with function.loop(first, end) as task, function.when(count > first_rank):
             line = _quotient(task, parts)
             row = _quotient(line, columns)
             below, held = Variable(function.integer(0)), Variable(count)
             with emitter.scope({kernel.row: row, kernel.column: line - row * columns}):
-                emitter.fill(keys, kernel.position, kernel.key)
-                with function.when(filters):
-                    function.call("keep_least", [keys, items, counters, length, count])
-                with function.when(~filters):
-                    _gather_part(keys, items, counters, length, task - line * parts, parts, below, held)
-                start, stop = first_rank.at_least(below.get()), count.at_most(below.get() + held.get())
-                with function.when(~filters & (start < stop)):  # The keys are no longer needed.
-                    ranks = start - below.get(), stop - below.get()
-                    function.call("sort_items", [items, keys, counters, held.get(), *ranks])
-                emitter.vector_loop(kernel.rank, start, stop, store)
+                for condition, sort in (is_short, sort_short_line), (~is_short, sort_line):
+                    with function.when(condition), emitter.scope():
+                        sort()
 
 
 def _quotient(number: Value, divisor: Value) -> Value:

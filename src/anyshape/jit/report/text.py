@@ -9,6 +9,7 @@ from anyshape.jit.report.findings import Findings, ProgramFindings, Rule
 from anyshape.support.timing import describe_duration, describe_stages
 
 _SLOWEST_SHOWN = 5
+_LONGEST_FORMULA = 200  # Characters. That of a convolutional network would fill the screen.
 _LABEL_WIDTH = 14
 
 
@@ -36,7 +37,8 @@ def _program_lines(program: ProgramFindings) -> Iterator[str]:
     yield f"program {program.number}: {counted(program.calls, 'call')} served"
     yield from _labelled("serves", program.serves or ["a call with no tensors"])
     yield from _labelled("runs", [program.rung])
-    yield from _labelled("arena", [program.arena])
+    is_short = len(arena := program.arena) <= _LONGEST_FORMULA
+    yield from _labelled("arena", [arena if is_short else "a long formula, which the report's page shows"])
     yield from _labelled("training", program.training)
     yield from _labelled("remarks", program.graph.remarks)
     yield from _rule_lines(program.shared_rules, 2)

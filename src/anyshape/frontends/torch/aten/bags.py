@@ -23,11 +23,12 @@ _SUM, _MEAN, _MAX = range(3)  # ATen's numbers for `mode`.
 
 
 def _bag_of_each(indices: Tensor, offsets: Tensor) -> Tensor:
+    """Bags are counted from 1, and an index before the first is in bag 0."""
     count = indices.sizes[0]
     CheckAll.operator(offsets[:1] == 0, "the first offset of embedding_bag must be 0")
     CheckAll.operator(offsets[:-1] <= offsets[1:], "the offsets of embedding_bag cannot decrease")
     CheckAll.operator(less_equal(offsets, count), "an offset of embedding_bag lies past the end of the indices")
-    return offsets.new_zeros([count + 1]).index_add(0, offsets, offsets.ones_like()).narrow(0, 0, count).cumsum(0) - 1
+    return offsets.new_zeros([count + 1]).index_add(0, offsets, offsets.ones_like()).narrow(0, 0, count).cumsum(0)
 
 
 def _length_of_all(indices: Tensor, offsets: Tensor) -> Size | None:
@@ -76,18 +77,20 @@ def _embedding_bag(
         totals = rows.reshape(floor_div(indices.sizes[0], length), length, rows.sizes[1]).sum(1)
         return convert(totals if mode == _SUM else div(totals, length), weight.dtype), None, None, None
     # An extra bag takes the rows that belong to none.
-    places = _bag_of_each(indices, convert(offsets, DType.int64))
-    places = where(places < 0, bags, places)
+    places = _bag_of_each(indices, offsets := convert(offsets, DType.int64))
     if padding is not None:
         length = weight.sizes[0]
         fits = all_of(lt(padding, length), le(-padding, length))
         require(fits, "padding_idx {} is out of range for {} rows", padding, length, error=OutOfRangeError)
-        places = where(equal(indices, padding if padding >= 0 else length + padding), bags, places)
-    blank = rows.new_zeros([bags + 1, rows.sizes[1]])
+        places = where(equal(indices, padding if padding >= 0 else length + padding), 0, places)
+    blank = rows.new_zeros([offsets.sizes[0] + 1, rows.sizes[1]])
     if mode == _SUM:
         combined = blank.index_add(0, places, rows)
+    elif mode == _MEAN and padding is None:
+        edges = ours("cat")([offsets.new_zeros([1]), offsets, offsets.new_full([1], indices.sizes[0])])
+        combined = blank.index_add(0, places, rows) / (edges[1:] - edges[:-1]).clamp_min(1).unsqueeze(1)
     else:
         combined = blank.index_reduce(0, places, rows, "mean" if mode == _MEAN else "amax", include_self=False)
     if mode == _MAX:
         with_gradients(combined, [rows], _to_first_maximum, combined, places)
-    return convert(combined.narrow(0, 0, bags), weight.dtype), None, None, None
+    return convert(combined.narrow(0, 1, bags), weight.dtype), None, None, None
