@@ -266,6 +266,7 @@ ENTRIES = {
     # Order. Unless a sort is stable, PyTorch may put equal elements in any order.
     "argsort": entry(stable=lambda d: True),
     "sort": entry(stable=lambda d: True),
+    "msort": entry(orders_ties=False),
     "topk": entry(x=without_ties, k=lambda d: d.pick(0, 1, 1, 2, 3, -1), sorted=lambda d: True),
     "kthvalue": entry(x=without_ties),
     "median.dim": entry(oracle=on_contiguous(torch.median)),

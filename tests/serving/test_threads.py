@@ -85,3 +85,17 @@ def test_traces_that_overlap_leave_the_process_as_it_was():
             stop.released.set()
             assert trace.result().tolist() == [3, 3, 3]
     assert gc.isenabled() and not is_in_torch_dispatch_mode()
+
+
+def test_bad_calls_on_many_threads_each_get_our_error_and_leave_the_next_call_to_compile():
+    model = nn.Sequential(nn.Linear(8, 4), nn.GELU()).requires_grad_(False)
+    fast = anyshape.compile(model)
+
+    def fail(width):
+        with pytest.raises(anyshape.ShapeError):
+            fast(torch.ones(3, width % 7 + 1))
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(fail, range(120)))
+    assert_close(fast(x := torch.randn(3, 8)), model(x))
+    assert (len(fast.programs), fast.eager_calls) == (1, 0)

@@ -55,6 +55,7 @@ class PythonRun(NamedTuple):
     thread: int
     reach: Reach
     follows: bool  # If so, it runs in Python only because another thread did.
+    is_failing: bool  # If so, it is expected to raise, and so to end soon.
 
     def start(self) -> None:
         _python_runs.append(self)
@@ -124,6 +125,12 @@ class Claim:
             deadline = perf_counter() + CALLBACK_PATIENCE
             while (runs := self.python_runs()) and all(run.follows for run in runs) and perf_counter() < deadline:
                 sleep(_POLL_SECONDS)
+
+    def let_failing_calls_finish(self, deadline: float) -> bool:
+        """Returns whether no call that runs in Python is in the way any longer, by this reading of `perf_counter`."""
+        while (runs := self.python_runs()) and all(run.is_failing for run in runs) and perf_counter() < deadline:
+            sleep(_POLL_SECONDS)
+        return not runs and perf_counter() < deadline
 
     def _meets(self, other: Claim) -> bool:
         if any(one._is_trace and (two._is_trace or two._state) for one, two in ((self, other), (other, self))):

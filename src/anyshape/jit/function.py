@@ -201,7 +201,7 @@ class CompiledFunction:
         before = parts.tally()
         if not (how.has_failed or how.should_profile):
             self._warn(how)
-        running = PythonRun(get_ident(), family.reach, how.follows)
+        running = PythonRun(get_ident(), family.reach, how.follows, how.has_failed)
         try:
             running.start()
             result = self._run_observed(args, kwargs) if how.should_profile else self._run(args, kwargs, how)
@@ -216,6 +216,8 @@ class CompiledFunction:
             raise
         finally:
             running.end()
+            if how.refusal and how.has_failed:
+                how.refusal.tested_by = None
             how.error = None  # Its traceback holds the frames that hold `how`.
             if is_counted:
                 self.eager_calls += 1

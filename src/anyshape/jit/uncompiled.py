@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from anyshape.call.runner import Miss
@@ -36,9 +37,10 @@ class Uncompiled(Miss):
 class Refusal:
     """What is remembered of an abandoned trace, so that calls of its kind go straight to Python."""
 
-    def __init__(self, abandoned: Abandoned, earlier: Refusal | None) -> None:
+    def __init__(self, key: Hashable, abandoned: Abandoned, earlier: Refusal | None) -> None:
         cause = abandoned.cause
-        self.reason = _reason_of(cause)
+        self.key, self.reason = key, _reason_of(cause)
+        self.tested_by: int | None = None  # This thread's Python has yet to show whether the call itself was wrong.
         self.guards, self._is_conditional = abandoned.state_guards, abandoned.is_conditional
         self._failures: int = earlier._failures + 1 if earlier else 1
         self._wait = 0 if self._failures <= _QUICK_RETRIES else 4 ** (self._failures - 1)

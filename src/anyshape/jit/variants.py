@@ -27,7 +27,7 @@ from anyshape.capture.state.sources import FREED, holder_id
 from anyshape.errors import DataDependentError, Error, OutOfMemoryError, StorageError
 from anyshape.introspect.observation import RunEagerly
 from anyshape.jit.budget import Budget
-from anyshape.jit.claims import TRACE_PATIENCE, Claim, ClaimingFastPath, Conflict, released_since
+from anyshape.jit.claims import CALLBACK_PATIENCE, TRACE_PATIENCE, Claim, ClaimingFastPath, Conflict, released_since
 from anyshape.jit.differences import describe
 from anyshape.jit.fallbacks import fallbacks_in, warn_of_fallbacks
 from anyshape.jit.frame_state import FrameState
@@ -119,6 +119,7 @@ class Variants:
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the call's result, or an `Uncompiled`."""
+        deadline = None
         while True:
             traces, start = self._family.traces, perf_counter()
             arguments = Arguments(args, kwargs, self.recorder.stateful_kinds)
@@ -133,14 +134,22 @@ class Variants:
                 return result if isinstance(result, Uncompiled) else Uncompiled(str(result))
             with self._lock:
                 # While another thread traced, the state and the arguments may have held its proxies.
-                if traces == self._family.traces:
-                    return self._answer_miss(key, arguments, result, misses)
+                if traces != self._family.traces:
+                    continue
+                result = self._answer_miss(key, arguments, result, misses)
+            if type(result) is not Uncompiled or result.is_final or not result.follows:
+                return result
+            # Another thread's bad call is no reason for this one to run in Python.
+            deadline = deadline or perf_counter() + CALLBACK_PATIENCE
+            if not self._claim_for_trace(arguments).let_failing_calls_finish(deadline):
+                return result
 
     def forgive(self, how: Uncompiled) -> None:
-        with self._lock:
-            for key in [key for key, refusal in self._refusals.items() if refusal is how.refusal]:
-                del self._refusals[key]
-                self._budget.spend(key, -1)
+        if refusal := how.refusal:
+            with self._lock:
+                if self._refusals.get(refusal.key) is refusal:
+                    del self._refusals[refusal.key]
+                self._budget.spend(refusal.key, -1)
                 self._budget.forget_last_failure()
 
     def _try_each(self, key: _Key, arguments: Arguments, start: float, misses: _Misses) -> Any:
@@ -220,7 +229,7 @@ class Variants:
         if self._budget.is_wasteful(key, wasted, served, sum(one.stats.calls for one in self._each.get(key, ()))):
             with self._lock:
                 reason, variants = "running the wrong branches first costs more than it gains", self._each.get(key, ())
-                self._refusals[key] = Refusal(Abandoned(RunEagerly(reason), has_started=True), None)
+                self._refusals[key] = Refusal(key, Abandoned(RunEagerly(reason), has_started=True), None)
                 self._retire(lambda one: reason if one in variants and one.captured.is_speculated else None)
 
     def _put_first(self, key: _Key, variant: Variant, arguments: Arguments) -> None:
@@ -260,7 +269,9 @@ class Variants:
 
     def _answer_miss(self, key: _Key, arguments: Arguments, miss: Miss, misses: _Misses) -> Any:
         budget, why = self._budget, misses[0][1] if misses else miss
-        if (refusal := self._refusals.get(key)) and not refusal.is_due():
+        if (refusal := self._refusals.get(key)) and refusal.tested_by not in (None, threading.get_ident()):
+            refusal = None
+        if refusal and not refusal.is_due():
             return refusal.outcome()
         if self._may_change_state and self._claim_for_trace(arguments).python_runs():
             return refusal.outcome() if refusal else _following()
@@ -287,7 +298,7 @@ class Variants:
             variant = self._compile(key, arguments, miss, misses, seconds)
             if isinstance(variant, Uncompiled):
                 variant.may_split |= may_split and not variant.refusal
-                if is_suspect and not budget.is_chosen:
+                if is_suspect and not (budget.is_chosen or variant.follows):
                     budget.note_suspect(None)
                 return variant
             self._each[key] = (variant, *self._each.get(key, ()))
@@ -363,11 +374,12 @@ class Variants:
 
     def _refuse(self, key: _Key, abandoned: Abandoned) -> Uncompiled:
         cause = abandoned.cause
-        self._refusals[key] = refusal = Refusal(abandoned, self._refusals.get(key))
+        self._refusals[key] = refusal = Refusal(key, abandoned, self._refusals.get(key))
         self._budget.spend(key, cause=refusal.reason)
         how = refusal.outcome()
         if not is_refusal(cause):
             how.has_failed, how.may_split, how.error = True, False, cause if isinstance(cause, Error) else None
+            refusal.tested_by = threading.get_ident()
             how.notes = tuple(getattr(cause, "__notes__", ()))[-1:]
         return how
 
