@@ -10,9 +10,8 @@ import torch.nn.functional as F
 import anyshape
 from anyshape.backends.cpu.pool import pool_module
 from anyshape.backends.cpu.program import ProgramBuilder
-from anyshape.backends.llvm.private import LLVM_LOCK
 from anyshape.backends.llvm.target import BASELINES
-from anyshape.backends.llvm.toolchain import _machine, _optimised, compile_module
+from anyshape.backends.llvm.toolchain import COMPILING, _machine, _optimised, compile_module
 from anyshape.passes import pack_weights, split_off_prepacking
 from anyshape.schedule import schedule
 
@@ -34,7 +33,7 @@ FUNCTIONS = {
 
 
 def assembly_of(module, target):
-    with LLVM_LOCK:
+    with COMPILING:
         return _machine(target).emit_assembly(_optimised(str(module), _machine(target)))
 
 

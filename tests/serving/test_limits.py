@@ -114,4 +114,4 @@ def test_a_long_chain_of_weights_needs_no_more_stack(count):
 @only_on_linux
 @pytest.mark.slow
 def test_a_short_soak(run_python):
-    assert "No wrong answer" in run_python(Path(__file__).parents[2] / "conformance/soak.py", "--calls", 4000)
+    assert "No wrong answer" in run_python(Path(__file__).parents[2] / "conformance/soak.py", "--calls", 12_000)

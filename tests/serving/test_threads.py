@@ -99,3 +99,27 @@ def test_bad_calls_on_many_threads_each_get_our_error_and_leave_the_next_call_to
         list(threads.map(fail, range(120)))
     assert_close(fast(x := torch.randn(3, 8)), model(x))
     assert (len(fast.programs), fast.eager_calls) == (1, 0)
+
+
+def test_a_collection_on_a_compilers_thread_may_free_an_object_of_llvms(run_python):
+    script = """
+        import faulthandler, gc, threading
+        import llvmlite.binding as llvm
+        import numpy as np
+        import anyshape
+
+        contexts, collected = [llvm.create_context() for _ in range(50)], []
+
+        def collect(frame, event, argument):
+            if event == "call" and frame.f_code.co_name == "run":
+                cycle = [contexts.pop()]
+                cycle.append(cycle)
+                del cycle
+                collected.append(gc.collect())
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        threading.setprofile(collect)
+        x = np.ones((3, 3), np.float32)
+        print(anyshape.compile(lambda x: np.sin(x @ x).sum(0) @ np.exp(x.T))(x).shape, bool(collected))
+    """
+    assert run_python(script, threads=2).strip() == "(3,) True"

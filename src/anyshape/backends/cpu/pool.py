@@ -19,9 +19,8 @@ from functools import cache
 from anyshape import settings
 from anyshape.backends.cpu.openmp import end_team_before_forks, find_openmp
 from anyshape.backends.llvm.ir import Function, Module, Pointer, Value, Variable
-from anyshape.backends.llvm.private import LLVM_LOCK
 from anyshape.backends.llvm.target import Target, current_target
-from anyshape.backends.llvm.toolchain import Library, compile_or_fetch
+from anyshape.backends.llvm.toolchain import COMPILING, Library, compile_or_fetch
 
 # A kernel is called as kernel(context, operands, first task, end task, thread number).
 KERNEL_PARAMETERS = ("ptr", "ptr", "i64", "i64", "i64")
@@ -214,7 +213,7 @@ class Pool:
     def exports(self) -> dict[str, int]:
         """Returns the functions that programs call. A program calls `return_team` before any other code runs."""
         words = (ctypes.c_uint64 * (_OPENMP_END + 1)).from_address(self._state)
-        with LLVM_LOCK:
+        with COMPILING:
             if self.threads > 1 and not words[_MAIN_THREAD] and (openmp := find_openmp()):
                 end_team_before_forks()
                 words[_OPENMP_THREADS], words[_OPENMP_START], words[_OPENMP_END] = openmp
@@ -240,5 +239,5 @@ _pool = cache(Pool)
 
 def shared_pool() -> Pool:
     """Returns the process's thread pool, which the first compilation starts."""
-    with LLVM_LOCK:
+    with COMPILING:
         return _pool()

@@ -26,12 +26,14 @@ _MOST_PARTS, _LEAST_LINES_IN_PART = 8, 120
 _routines: dict[tuple[str, Any], bytes] = {}  # The code of the latest ones, by text and machine.
 _MOST_ROUTINES = 256
 
-# We hold llvmlite's lock for longer than it does: a target machine serves one compilation at a time, and a forked
-# child must not inherit half of one.
-os.register_at_fork(before=LLVM_LOCK.__enter__, after_in_parent=LLVM_LOCK.__exit__, after_in_child=LLVM_LOCK.__exit__)
-atexit.register(LLVM_LOCK.__enter__)  # For good: a daemon thread must not be in LLVM while its globals are destroyed.
+# A target machine serves one compilation at a time, and a forked child must not inherit half of one. llvmlite's lock
+# would not do: a compilation waits for its threads, on which a collection may free an object of llvmlite's.
+COMPILING = threading.RLock()
+for _lock in LLVM_LOCK, COMPILING:  # These hooks take them in the reverse order.
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+    atexit.register(_lock.__enter__)  # For good: a daemon thread must not be in LLVM while its globals are destroyed.
 # Held while a part of the compiler is first imported: a child would wait for ever for the rest of a module. A fork
-# takes it before the other, which a finaliser may need in mid-import.
+# takes it before the others, which a finaliser may need in mid-import.
 IMPORTING = threading.RLock()
 os.register_at_fork(before=IMPORTING.acquire, after_in_parent=IMPORTING.release, after_in_child=IMPORTING.release)
 
@@ -49,7 +51,7 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        with LLVM_LOCK:
+        with COMPILING:
             number = next(_library_numbers)
             self._handle = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"anyshape{number}")
 
@@ -61,7 +63,7 @@ def compile_module(module: Module, target: Target) -> bytes:
     """Returns object files, each followed by its length. A large module is compiled in parts, in parallel."""
     threads = min(settings.thread_count(), _MOST_PARTS)
     parts = module.parts(threads, _LEAST_LINES_IN_PART)
-    with LLVM_LOCK:
+    with COMPILING:
         machine = _machine(target)
         objects = {part: _routines.get((part.text, machine), b"") if part.is_routine else b"" for part in parts}
         missing, jobs = [part for part in parts if not objects[part]], dict[Part, _Emission]()
