@@ -44,7 +44,7 @@ def _without_defaults(model: Any) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def eager_logits(model: Any, inputs: Mapping[str, Tensor], new: Tensor) -> Tensor:
+def eager_logits(model: Any, inputs: Mapping[str, Tensor], new: Tensor, **options: Any) -> Tensor:
     """Returns the logits of each step of transformers' loop, which is made to choose the new tokens."""
     columns = iter(new.T)
 
@@ -53,7 +53,7 @@ def eager_logits(model: Any, inputs: Mapping[str, Tensor], new: Tensor) -> Tenso
 
     given = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     forcing: Any = transformers.LogitsProcessorList([force])
-    options = {"max_new_tokens": new.shape[1], "return_dict_in_generate": True, "output_logits": True}
+    options |= {"max_new_tokens": new.shape[1], "return_dict_in_generate": True, "output_logits": True}
     with _without_defaults(model):
         result: Any = transformers.GenerationMixin.generate(model, **given, logits_processor=forcing, **options)
     return torch.stack(result.logits, 1)

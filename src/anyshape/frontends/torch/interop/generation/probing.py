@@ -42,7 +42,10 @@ class Probe:
             inputs = {"input_ids": self._tokens[:, :_SHORT], "attention_mask": torch.ones(_ROWS, _SHORT).long()}
         self._tokens[:, _SHORT:] = torch.arange(_LONG - _SHORT)  # The model may have fewer logits than embeddings.
         with calls.noting_the_cache():
-            self._usual = eager_logits(model, inputs, self._tokens[:, _SHORT:])
+            try:
+                self._usual = eager_logits(model, inputs, self._tokens[:, _SHORT:])
+            except UnsupportedError:  # In transformers 5.0, `generate` makes a cache only if its kind is named.
+                self._usual = eager_logits(model, inputs, self._tokens[:, _SHORT:], cache_implementation="dynamic")
         self.vocabulary = self._usual.shape[-1]
 
     def _fed(self, counts: Sequence[int]) -> tuple[Tensor, Any]:
