@@ -1,7 +1,9 @@
 """Many threads, from the very first call."""
 
 import gc
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import anyshape
+from anyshape.jit import claims
 
 
 def together(job, count=6):
@@ -123,3 +126,17 @@ def test_a_collection_on_a_compilers_thread_may_free_an_object_of_llvms(run_pyth
         print(anyshape.compile(lambda x: np.sin(x @ x).sum(0) @ np.exp(x.T))(x).shape, bool(collected))
     """
     assert run_python(script, threads=2).strip() == "(3,) True"
+
+
+def test_a_call_that_waits_for_a_trace_holds_no_claim_that_the_trace_needs():
+    weight, count, x = nn.Parameter(torch.ones(3), requires_grad=False), torch.zeros(()), torch.ones(3)
+    fast = anyshape.compile(lambda x: x * weight + count.add_(1))
+    fast(x)
+    weight.data = torch.full((1,), 2.0)  # The next call retires the variant, for which it needs the lock.
+    with ThreadPoolExecutor(1) as threads:
+        with fast._family.lock:
+            call = threads.submit(fast, x)
+            while not (call.done() or any(x.f_code.co_name == "_retire" for x in sys._current_frames().values())):
+                time.sleep(0.001)
+            assert not (call.done() or claims._held)
+        assert_close(call.result(), x * 4)

@@ -156,7 +156,7 @@ class Variants:
         """Returns the result of the first variant that serves the call, or the last of the `misses` that it adds."""
         result, variants = _NEW_ARGUMENTS, self._each.get(key, ())
         for variant in variants:
-            result = (self._run_in_turn if variant.has_effects else self._run)(key, variant, arguments, start)
+            result = self._try(key, variant, arguments, start)
             if not isinstance(result, Miss):
                 is_waiting = variant.awaits_fast_path or (
                     variant.fast_path and variant.fast_path not in self.fast_paths
@@ -171,9 +171,18 @@ class Variants:
                 break
         return result
 
-    def _run_in_turn(
-        self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False
-    ) -> Any:
+    def _try(self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False) -> Any:
+        """What needs the lock comes after the variant's claim has ended, since a trace waits for claims under it."""
+        try:
+            return (self._run_in_turn if variant.has_effects else self._run)(variant, arguments, start, is_new)
+        except StaleVariant:
+            if variant.is_current():
+                self._retire(lambda other: other.describe_change() if other is variant else None)
+            return Changed(variant.stats.retired_because or variant.describe_change())
+        except BailOut as failure:
+            return self._bail_out(key, variant, failure)
+
+    def _run_in_turn(self, variant: Variant, arguments: Arguments, start: float, is_new: bool) -> Any:
         """Runs a variant that has effects, so that no other thread's update is lost."""
         claim = variant.claim(arguments, self._family.reach)
         if not is_new:
@@ -185,22 +194,21 @@ class Variants:
                 raise NewStatefulKind
             is_new = is_new and not released_since(self._traced_at)
             # While it compiled, uncompiled code on another thread may have changed what it is about to write.
-            return self._run(key, variant, arguments, start, is_new and threading.active_count() == 1)
+            return self._run(variant, arguments, start, is_new and threading.active_count() == 1)
 
-    def _run(self, key: _Key, variant: Variant, arguments: Arguments, start: float, is_new: bool = False) -> Any:
+    def _run(self, variant: Variant, arguments: Arguments, start: float, is_new: bool) -> Any:
         start_pass()
         began = perf_counter() if variant.captured.is_speculated else 0.0
         try:
             if is_new or variant.runner.launches_ahead or variant.is_current():
                 return variant.run(arguments, start, self._family.profilers > 0)
         except StaleVariant:
-            if variant.is_current():
-                self._retire(lambda other: other.describe_change() if other is variant else None)
+            raise
         except Conflict:
             return _following(is_final=True, reason="another thread changed its state while its program ran")
         except BailOut as failure:
             if not failure.is_speculated:
-                return self._bail_out(key, variant, failure)
+                raise
             if (seconds := perf_counter() - began) > _CHEAP_MISS:  # It would run the program a second time.
                 self.fast_paths = tuple(path for path in self.fast_paths if path is not variant.fast_path)
                 variant.fast_path, variant.awaits_fast_path = None, False
@@ -309,8 +317,7 @@ class Variants:
                 variant.runner.entry.prepack()
             if variant.awaits_fast_path and not any(own.defers_fast_path for own in arguments.frontends):
                 variant.make_fast_path(arguments, key[1:])
-        run = self._run_in_turn if variant.has_effects else self._run
-        result = run(key, variant, arguments, perf_counter(), is_new=True)
+        result = self._try(key, variant, arguments, perf_counter(), is_new=True)
         if isinstance(result, Miss):  # Rounding may have taken the program down another branch than the trace.
             return result if isinstance(result, Uncompiled) else Uncompiled(str(result))
         return result
